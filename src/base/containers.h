@@ -1,0 +1,91 @@
+// Small helpers over standard containers and variants.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <numeric>
+#include <type_traits>
+#include <vector>
+
+namespace flambeau {
+
+using Ints = std::vector<int64_t>;
+
+template <class... Cases>
+struct Overloaded : Cases... {
+  using Cases::operator()...;
+};
+template <class... Cases>
+Overloaded(Cases...) -> Overloaded<Cases...>;
+
+template <class Range, class Function>
+auto mapped(const Range& items, Function function) {
+  std::vector<std::decay_t<decltype(function(*std::begin(items)))>> result;
+  result.reserve(std::size(items));
+  for (const auto& item : items) result.push_back(function(item));
+  return result;
+}
+
+template <class Range, class Item>
+bool contains(const Range& items, const Item& item) {
+  return std::find(std::begin(items), std::end(items), item) != std::end(items);
+}
+
+/// The size of `items` if `item` is not among them.
+template <class Range, class Item>
+int64_t position_of(const Range& items, const Item& item) {
+  return std::find(std::begin(items), std::end(items), item) - std::begin(items);
+}
+
+template <class T>
+std::vector<T> joined(std::vector<T> first, const std::vector<T>& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
+/// Items [begin, end).
+template <class T>
+std::vector<T> part(const std::vector<T>& items, int64_t begin, int64_t end) {
+  return {items.begin() + begin, items.begin() + end};
+}
+
+template <class T>
+std::vector<T> part(const std::vector<T>& items, int64_t begin) {
+  return {items.begin() + begin, items.end()};
+}
+
+template <class T>
+std::vector<T> with(std::vector<T> items, int64_t position, std::type_identity_t<T> item) {
+  items.at(position) = std::move(item);
+  return items;
+}
+
+template <class T>
+std::vector<T> without(std::vector<T> items, int64_t position) {
+  items.erase(items.begin() + position);
+  return items;
+}
+
+template <class T>
+std::vector<T> inserted(std::vector<T> items, int64_t position, std::type_identity_t<T> item) {
+  items.insert(items.begin() + position, std::move(item));
+  return items;
+}
+
+template <class T>
+std::vector<T> picked(const std::vector<T>& items, const Ints& positions) {
+  return mapped(positions, [&](int64_t position) { return items.at(position); });
+}
+
+/// The integers [begin, end).
+inline Ints sequence(int64_t begin, int64_t end) {
+  Ints result(std::max<int64_t>(end - begin, 0));
+  std::iota(result.begin(), result.end(), begin);
+  return result;
+}
+
+inline Ints inverse_permutation(const Ints& order) {
+  return mapped(sequence(0, std::ssize(order)), [&](int64_t i) { return position_of(order, i); });
+}
+
+}  // namespace flambeau

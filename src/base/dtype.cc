@@ -1,0 +1,76 @@
+#include "base/dtype.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <ostream>
+
+namespace flambeau {
+namespace {
+
+struct Facts {
+  std::string_view short_name, long_name;
+  int64_t size;
+};
+
+constexpr std::array<Facts, 11> kFacts{{
+    {"bool", "bool", 1},
+    {"u8", "uint8", 1},
+    {"i8", "int8", 1},
+    {"i16", "int16", 2},
+    {"i32", "int32", 4},
+    {"i64", "int64", 8},
+    {"f16", "float16", 2},
+    {"bf16", "bfloat16", 2},
+    {"f32", "float32", 4},
+    {"f64", "float64", 8},
+    {"index", "index", 8},
+}};
+
+const Facts& facts(DType t) { return kFacts.at(static_cast<size_t>(t)); }
+
+/// Rounds to a binary format with `digits` significant bits and exponents up to `top`.
+double round_binary(double value, int digits, int top) {
+  if (!std::isfinite(value) || value == 0) return value;
+  const int step = std::max(std::ilogb(value), 1 - top) - (digits - 1);
+  const double rounded = std::ldexp(std::nearbyint(std::ldexp(value, -step)), step);
+  return std::abs(rounded) < std::ldexp(1.0, top + 1) ? rounded : std::copysign(INFINITY, value);
+}
+
+}  // namespace
+
+int64_t size_of(DType t) { return facts(t).size; }
+
+int64_t highest_integer(DType t) {
+  if (is_unsigned(t)) return t == DType::Bool ? 1 : UINT8_MAX;
+  return INT64_MAX >> (64 - 8 * size_of(t));
+}
+
+int64_t lowest_integer(DType t) { return is_unsigned(t) ? 0 : -highest_integer(t) - 1; }
+
+double round_to(DType t, double value) {
+  if (t == DType::F64) return value;
+  const double single = round_binary(value, 24, 127);  // PyTorch reaches half types through float.
+  if (t == DType::F16) return round_binary(single, 11, 15);
+  return t == DType::BF16 ? round_binary(single, 8, 127) : single;
+}
+
+int64_t wrap_to(DType t, int64_t value) {
+  if (is_unsigned(t)) return t == DType::Bool ? int64_t{value != 0} : value & UINT8_MAX;
+  const int64_t spare = 64 - 8 * size_of(t);
+  return static_cast<int64_t>(static_cast<uint64_t>(value) << spare) >> spare;
+}
+
+std::string_view long_name(DType t) { return facts(t).long_name; }
+std::string_view short_name(DType t) { return facts(t).short_name; }
+
+std::optional<DType> parse_dtype(std::string_view name) {
+  for (size_t i = 0; i < kFacts.size(); ++i) {
+    if (kFacts[i].short_name == name) return static_cast<DType>(i);
+  }
+  return std::nullopt;
+}
+
+std::ostream& operator<<(std::ostream& out, DType t) { return out << short_name(t); }
+
+}  // namespace flambeau

@@ -1,0 +1,107 @@
+#include "base/file.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cerrno>
+#include <system_error>
+
+#include "base/error.h"
+#include "base/text.h"
+
+namespace flambeau {
+namespace {
+
+std::string last_error() { return std::generic_category().message(errno); }
+
+Bytes map_descriptor(int descriptor, size_t size) {
+  if (size == 0) return {};
+  void* address = mmap(nullptr, size, PROT_READ, MAP_SHARED, descriptor, 0);
+  if (address == MAP_FAILED) throw Error(cat("cannot map ", size, " bytes: ", last_error()));
+  return {{static_cast<const char*>(address), size},
+          std::shared_ptr<void>(address, [size](void* start) { munmap(start, size); })};
+}
+
+}  // namespace
+
+Bytes Bytes::own(std::string data) {
+  auto held = std::make_shared<const std::string>(std::move(data));
+  return {*held, held};
+}
+
+Bytes Bytes::slice(size_t offset, size_t size) const {
+  if (offset > view.size() || size > view.size() - offset) {
+    throw FormatError(cat("the file is truncated: it should hold ", size, " bytes at offset ",
+                          offset, ", but ends at ", view.size(), "; copy or write it again"));
+  }
+  return {view.substr(offset, size), owner};
+}
+
+Bytes map_file(const std::filesystem::path& path) {
+  int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  if (descriptor < 0) {
+    throw FormatError(cat("cannot open ", path.string(), ": ", last_error(), "; check the path"));
+  }
+  const std::unique_ptr<int, void (*)(const int*)> closer(&descriptor,
+                                                          [](const int* d) { close(*d); });
+  struct stat status{};
+  if (fstat(descriptor, &status) != 0 || !S_ISREG(status.st_mode)) {
+    throw FormatError(cat(path.string(), " is a folder or a device: name a file"));
+  }
+  return map_descriptor(descriptor, status.st_size);
+}
+
+OutputFile::OutputFile()
+    : destination_("a file in memory"), descriptor_(memfd_create("flambeau", MFD_CLOEXEC)) {
+  if (descriptor_ < 0) fail();
+}
+
+OutputFile::OutputFile(const std::filesystem::path& destination) : destination_(destination) {
+  static std::atomic<int> count;
+  std::error_code ignored;
+  if (exists(destination, ignored) && !is_regular_file(destination, ignored)) {
+    throw Error(cat("cannot write ", destination.string(), ": it is a folder or a device"));
+  }
+  temporary_ = cat(destination.string(), ".", getpid(), "-", count++, ".partial");
+  descriptor_ = open(temporary_.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+  if (descriptor_ < 0) fail();
+}
+
+OutputFile::~OutputFile() {
+  close(descriptor_);
+  if (!temporary_.empty()) unlink(temporary_.c_str());
+}
+
+void OutputFile::append(std::string_view data) {
+  while (!data.empty()) {
+    const ssize_t written = write(descriptor_, data.data(), data.size());
+    if (written < 0 && errno == EINTR) continue;
+    if (written < 0) fail();
+    data.remove_prefix(written);
+    size_ += written;
+  }
+}
+
+void OutputFile::commit() {
+  if (rename(temporary_.c_str(), destination_.c_str()) != 0) fail();
+  temporary_.clear();
+}
+
+Bytes OutputFile::map() const { return map_descriptor(descriptor_, size_); }
+
+std::string OutputFile::handle_path() const { return cat("/proc/self/fd/", descriptor_); }
+
+void OutputFile::fail() const {
+  throw Error(cat("cannot write ", destination_.string(), ": ", last_error()));
+}
+
+void write_file(const std::filesystem::path& path, std::string_view data) {
+  OutputFile file(path);
+  file.append(data);
+  file.commit();
+}
+
+}  // namespace flambeau

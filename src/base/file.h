@@ -1,0 +1,55 @@
+// Mapped input, and output that appears whole or not at all.
+#pragma once
+
+#include <cstddef>
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <string_view>
+
+namespace flambeau {
+
+/// Read-only bytes, with whatever keeps them alive.
+struct Bytes {
+  std::string_view view;
+  std::shared_ptr<const void> owner;
+
+  static Bytes own(std::string data);
+  /// Throws if the range is not inside.
+  Bytes slice(size_t offset, size_t size) const;
+};
+
+/// The path is not used again, so the file may then be replaced or deleted.
+Bytes map_file(const std::filesystem::path& path);
+
+/// A file being written. Nothing is left of it unless it is committed.
+class OutputFile {
+ public:
+  /// A file in memory alone.
+  OutputFile();
+  /// A file that replaces `destination` on commit.
+  explicit OutputFile(const std::filesystem::path& destination);
+  OutputFile(const OutputFile&) = delete;
+  OutputFile& operator=(const OutputFile&) = delete;
+  ~OutputFile();
+
+  void append(std::string_view data);
+  size_t size() const { return size_; }
+  void commit();
+
+  /// What has been written so far; it outlives this object.
+  Bytes map() const;
+  /// A path that opens the file while this object lives.
+  std::string handle_path() const;
+
+ private:
+  [[noreturn]] void fail() const;
+
+  std::filesystem::path destination_, temporary_;
+  int descriptor_ = -1;
+  size_t size_ = 0;
+};
+
+void write_file(const std::filesystem::path& path, std::string_view data);
+
+}  // namespace flambeau

@@ -1,0 +1,41 @@
+#include "base/target.h"
+
+#include <algorithm>
+
+#include "base/containers.h"
+#include "base/error.h"
+
+namespace flambeau {
+namespace {
+
+const std::vector<Target>& known_targets() {
+  static const std::vector<Target> targets{{"x86-64-v4", 64, 32}, {"x86-64-v3", 32, 16}};
+  return targets;
+}
+
+std::string resolve(const std::string& name) {
+  for (const Target& target : known_targets()) {
+    if (name == "host" ? host_supports(target.name) : name == target.name) return target.name;
+  }
+  if (name == "host") throw UnsupportedError("this processor lacks AVX2 and FMA (x86-64-v3)");
+  throw UnsupportedError(cat("unknown target '", name, "': use host, ",
+                             join(known_targets(), ", ", [](const Target& t) { return t.name; })));
+}
+
+}  // namespace
+
+std::vector<Target> parse_targets(std::string_view list) {
+  std::vector<std::string> names;
+  std::istringstream items(cat(list, ","));
+  for (std::string name; std::getline(items, name, ',');) names.push_back(resolve(name));
+  std::vector<Target> targets = known_targets();
+  std::erase_if(targets, [&](const Target& target) { return !contains(names, target.name); });
+  return targets;
+}
+
+bool host_supports(std::string_view name) {
+  if (name == "x86-64-v3") return __builtin_cpu_supports("x86-64-v3") != 0;
+  return name == "x86-64-v4" && __builtin_cpu_supports("x86-64-v4") != 0;
+}
+
+}  // namespace flambeau
