@@ -1,0 +1,37 @@
+// The text form of expressions; see docs/ir.md.
+#pragma once
+
+#include <string>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "expr/expr.h"
+
+namespace flambeau {
+
+/// Prints expressions, giving each variable and buffer one name that no other has. The text does
+/// not depend on the order in which variables were made.
+class ExprPrinter {
+ public:
+  std::string print(const Expr& e);
+  /// "[a, b]"
+  std::string print(const Exprs& list);
+  /// "n: index in 0..512", "x: f32"
+  std::string declare(const Expr& variable);
+
+ private:
+  std::string print(const Expr& e, int precedence);
+  std::string print_node(const Expr& e, int precedence);
+  std::string print_polynomial(const Expr& e, int precedence);
+  std::string print_call(std::string_view function, const Exprs& args);
+  std::string name(const Expr& e);
+  std::string unique(const std::string& wanted);
+
+  std::unordered_map<int64_t, std::string> names_;
+  std::unordered_set<std::string> taken_;
+  /// The data nodes that the current expression uses twice; named once they have been printed.
+  std::unordered_map<Expr, std::string> shared_;
+  int shared_count_ = 0;
+};
+
+}  // namespace flambeau

@@ -1,0 +1,34 @@
+// Walks over expressions. Each visits a shared node once.
+#pragma once
+
+#include <functional>
+#include <unordered_map>
+
+#include "expr/expr.h"
+
+namespace flambeau {
+
+using ExprMap = std::unordered_map<Expr, Expr>;
+
+/// Every distinct node, each after its arguments.
+Exprs nodes_of(const Expr& e);
+Exprs nodes_of(const Expr& e, Kind kind);
+
+/// Whether `part` stands anywhere inside `e`.
+bool depends_on(const Expr& e, const Expr& part);
+
+/// The variables that no reduction inside `e` binds.
+Exprs free_variables(const Expr& e);
+
+/// Replaces all the keys at once, and simplifies what is above them.
+Expr substitute(const Expr& e, const ExprMap& replacements);
+Expr substitute(const Expr& e, const Exprs& from, const Exprs& to);
+
+/// Rebuilds from the leaves up; `change` sees each node with its arguments already changed.
+Expr rewrite(const Expr& e, const std::function<Expr(const Expr&)>& change);
+
+/// The value of an index with every free variable set to `value`, and every load to zero.
+/// Heuristics use it to compare symbolic sizes.
+int64_t estimate(const Expr& index, int64_t value = 64);
+
+}  // namespace flambeau
