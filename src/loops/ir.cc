@@ -1,0 +1,142 @@
+#include "loops/ir.h"
+
+#include <unordered_set>
+
+#include "base/containers.h"
+#include "base/error.h"
+#include "expr/traverse.h"
+
+namespace flambeau {
+namespace {
+
+constexpr int64_t kCacheLine = 64;
+
+/// Walks a kernel, checking its rules and noting the variables that nothing binds.
+class Checker {
+ public:
+  explicit Checker(const Kernel& kernel) {
+    scope_.bound.insert(kernel.buffers.begin(), kernel.buffers.end());
+    require(kernel.task.is_counter(), "the task of a kernel must be a counter");
+    use(kernel.task.extent());
+    use(kernel.work);
+    for (const Scratch& scratch : kernel.scratch) {
+      use(scratch.count);
+      scope_.bound.insert(scratch.memory);
+    }
+    scope_.bound.insert(kernel.task);
+    check(kernel.body);
+  }
+
+  const Exprs& unbound() const { return unbound_; }
+
+ private:
+  struct Scope {
+    std::unordered_set<Expr> bound;
+    Exprs varying;  ///< What differs between lanes; empty outside a vector loop.
+  };
+
+  void check(const Block& block) {
+    const Scope outer = scope_;
+    for (const Stmt& stmt : block) std::visit([&](const auto& node) { check(node); }, stmt.node);
+    scope_ = outer;
+  }
+
+  void check(const For& loop) {
+    require(loop.counter.is_counter(), "a loop runs over a counter");
+    use_uniform(loop.counter.extent(), "the extent of a loop");
+    const Scope outer = scope_;
+    if (loop.lanes != 0) {
+      require(scope_.varying.empty(), "vector loops cannot nest");
+      require(proved(loop.counter.extent() <= loop.lanes), "the extent ", loop.counter.extent(),
+              " may not fit in ", loop.lanes, " lanes");
+      scope_.varying.push_back(loop.counter);
+    }
+    scope_.bound.insert(loop.counter);
+    check(loop.body);
+    scope_ = outer;
+  }
+
+  void check(const If& branch) {
+    require(branch.condition.type() == DType::Bool, "a condition must be a bool");
+    use_uniform(branch.condition, "the condition of a branch");
+    check(branch.then);
+    check(branch.otherwise);
+  }
+
+  void check(const Let& let) {
+    require(let.name.type() == let.value.type(), let.name, " is ", let.name.type(),
+            " but its value is ", let.value.type());
+    use(let.value);
+    if (varies(let.value)) scope_.varying.push_back(let.name);
+    scope_.bound.insert(let.name);
+  }
+
+  void check(const Allocate& allocation) {
+    require(allocation.count > 0, "an allocation cannot be empty");
+    if (!scope_.varying.empty()) scope_.varying.push_back(allocation.memory);
+    scope_.bound.insert(allocation.memory);
+  }
+
+  void check(const Store& store) {
+    require(store.element.kind() == Kind::Load, "only an element can be stored to");
+    require(store.element.type() == store.value.type(), "cannot store ", store.value.type(), " to ",
+            store.element.arg(0), ", which holds ", store.element.type());
+    use(store.element);
+    use(store.value);
+  }
+
+  void check(const Prefetch& prefetch) {
+    require(prefetch.element.kind() == Kind::Load, "only an element can be prefetched");
+    use_uniform(prefetch.element, "a prefetch");
+  }
+
+  bool varies(const Expr& e) const {
+    return std::ranges::any_of(scope_.varying, [&](const Expr& v) { return depends_on(e, v); });
+  }
+
+  void use_uniform(const Expr& e, std::string_view role) {
+    use(e);
+    require(!varies(e), role, " differs between lanes: ", e);
+  }
+
+  void use(const Expr& e) {
+    for (const Expr& node : nodes_of(e)) {
+      require(node.kind() != Kind::Reduce, "a reduction must be lowered to loops");
+      if (node.kind() == Kind::Load) {
+        require(node.args().size() == 2, "buffers take one index");
+        require(!contains(scope_.varying, node.arg(0)) || !varies(node.arg(1)),
+                "the index of a lane's own memory differs between lanes");
+      }
+      if ((node.kind() != Kind::Var && node.kind() != Kind::Buffer) || scope_.bound.contains(node))
+        continue;
+      require(node.kind() == Kind::Var && !node.is_counter(), node->name,
+              " is used outside its scope");
+      if (!contains(unbound_, node)) unbound_.push_back(node);
+    }
+  }
+
+  Scope scope_;
+  Exprs unbound_;
+};
+
+}  // namespace
+
+Exprs scratch_offsets(const Kernel& kernel) {
+  Exprs offsets{0};
+  for (const auto& [memory, count] : kernel.scratch) {
+    offsets.push_back(offsets.back() +
+                      ceil_div(count * size_of(memory.type()), kCacheLine) * kCacheLine);
+  }
+  return offsets;
+}
+
+void verify(const Kernel& kernel) {
+  const Checker checker(kernel);
+  for (const Expr& name : checker.unbound()) {
+    require(contains(kernel.scalars, name), name, " is used outside its scope");
+  }
+}
+
+void collect_scalars(Kernel& kernel) { kernel.scalars = Checker(kernel).unbound(); }
+
+}  // namespace flambeau

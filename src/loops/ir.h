@@ -1,0 +1,84 @@
+// Loop IR: statements over flat buffers. See docs/ir.md.
+#pragma once
+
+#include <functional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "expr/expr.h"
+
+namespace flambeau {
+
+struct Stmt;
+using Block = std::vector<Stmt>;
+
+/// Runs `body` for each value of `counter`. With `lanes` set, the iterations are the lanes of one
+/// vector: there are at most that many, they advance in step, and each has its own copy of what
+/// the body allocates. Loops, branches and local indices inside must be the same for every lane.
+struct For {
+  Expr counter;
+  int64_t lanes = 0;
+  Block body;
+};
+
+struct If {
+  Expr condition;
+  Block then, otherwise;
+};
+
+/// Let and Allocate bind their names for the rest of the block.
+struct Let {
+  Expr name, value;
+};
+
+/// Uninitialised stack memory. It becomes registers where every index is a constant.
+struct Allocate {
+  Expr memory;
+  int64_t count;
+};
+
+/// `element` is a Load.
+struct Store {
+  Expr element, value;
+};
+
+/// A hint that `element` will be read. It may lie outside its buffer.
+struct Prefetch {
+  Expr element;
+};
+
+struct Stmt {
+  std::variant<For, If, Let, Allocate, Store, Prefetch> node;
+};
+
+/// Uninitialised memory that each thread has to itself.
+struct Scratch {
+  Expr memory, count;
+};
+
+/// What one launch runs: `body`, once for each value of the counter `task`, in any order and on
+/// any thread. No two buffers overlap, unless both are only read.
+struct Kernel {
+  std::string name;
+  Exprs buffers;
+  Exprs scalars;  ///< The symbols that it mentions.
+  std::vector<Scratch> scratch;
+  Expr task;
+  Expr work;  ///< Roughly, the operations in the whole launch; small launches stay on one thread.
+  Block body;
+};
+
+/// Where each scratch buffer starts, in bytes, and then their total size.
+Exprs scratch_offsets(const Kernel& kernel);
+
+/// Throws an Error if a name is unbound or a rule above is broken.
+void verify(const Kernel& kernel);
+
+/// Sets `scalars` to the symbols that the kernel mentions.
+void collect_scalars(Kernel& kernel);
+
+std::string print(const Kernel& kernel);
+Kernel parse_kernel(std::string_view text);
+
+}  // namespace flambeau

@@ -1,0 +1,113 @@
+#include "loops/writer.h"
+
+#include <utility>
+
+#include "expr/traverse.h"
+
+namespace flambeau {
+namespace {
+
+constexpr int64_t kLargestStackBytes = int64_t{64} << 10;
+
+}  // namespace
+
+Index Writer::tasks(const Shape& extents, const Expr& work) {
+  kernel_.task = counter("task", element_count(extents));
+  kernel_.work = work;
+  open_counters_.push_back(kernel_.task);
+  return unflatten(kernel_.task.extent().is(1) ? 0 : kernel_.task, extents);
+}
+
+Block Writer::nested(const Body& body) {
+  Block outer = std::exchange(kernel_.body, {});
+  if (body) body();
+  return std::exchange(kernel_.body, std::move(outer));
+}
+
+void Writer::open(const Expr& counter, int64_t lanes, const LoopBody& body) {
+  if (proved(counter.extent() <= 0)) return;
+  if (counter.extent().is(1)) return body(0);
+  const bool was_in_vector = std::exchange(in_vector_, in_vector_ || lanes != 0);
+  open_counters_.push_back(counter);
+  Block block = nested([&] { body(counter); });
+  open_counters_.pop_back();
+  in_vector_ = was_in_vector;
+  kernel_.body.push_back({For{counter, lanes, std::move(block)}});
+}
+
+void Writer::loop(const std::string& name, const Expr& extent, const LoopBody& body) {
+  open(counter(name, extent), 0, body);
+}
+
+void Writer::loops(const Shape& extents, const NestBody& body) {
+  if (extents.empty()) return body({});
+  loop("i", extents[0], [&](const Expr& i) {
+    loops(part(extents, 1), [&](const Index& rest) { body(joined({i}, rest)); });
+  });
+}
+
+void Writer::vector(const Expr& extent, int64_t lanes, const LoopBody& body) {
+  open(counter("lane", min(extent, lanes)), extent.as_int().value_or(lanes), body);
+}
+
+void Writer::vector_loop(const Expr& extent, int64_t lanes,
+                         const std::function<void(const Expr&, const Expr&)>& body) {
+  loop("v", extent / lanes, [&](const Expr& v) {
+    vector(lanes, lanes, [&](const Expr& lane) { body(v * lanes, lane); });
+  });
+  vector(extent % lanes, lanes, [&](const Expr& lane) { body(extent / lanes * lanes, lane); });
+}
+
+void Writer::branch(const Expr& condition, const Body& then, const Body& otherwise) {
+  if (condition.kind() == Kind::Const) {
+    if (const Body& taken = proved(condition) ? then : otherwise) taken();
+    return;
+  }
+  If node{condition, nested(then), nested(otherwise)};
+  kernel_.body.push_back({std::move(node)});
+}
+
+Expr Writer::let(const std::string& name, const Expr& value) {
+  if (value.kind() == Kind::Const || value.kind() == Kind::Var) return value;
+  Expr named =
+      value.type() == DType::Index ? symbol(name, value->range) : variable(name, value.type());
+  kernel_.body.push_back({Let{named, value}});
+  return named;
+}
+
+Array Writer::allocate(const std::string& name, DType type, const Expr& count) {
+  const Expr memory = buffer(name, type);
+  if (const auto fixed = count.as_int(); fixed && *fixed * size_of(type) <= kLargestStackBytes) {
+    kernel_.body.push_back({Allocate{memory, std::max<int64_t>(*fixed, 1)}});
+  } else {
+    kernel_.scratch.push_back({memory, count});
+  }
+  return {memory};
+}
+
+Expr Writer::cell(const std::string& name, const Expr& initial) {
+  Expr element = allocate(name, initial.type(), 1)[0];
+  store(element, initial);
+  return element;
+}
+
+void Writer::store(const Expr& element, const Expr& value) {
+  kernel_.body.push_back({Store{element, value}});
+}
+
+void Writer::prefetch(const Expr& element) { kernel_.body.push_back({Prefetch{element}}); }
+
+bool Writer::can_evaluate(const Expr& e) const {
+  return std::ranges::all_of(free_variables(e), [&](const Expr& v) {
+    return !v.is_counter() || contains(open_counters_, v);
+  });
+}
+
+Kernel Writer::finish(std::string name, Exprs buffers) {
+  kernel_.name = std::move(name);
+  kernel_.buffers = std::move(buffers);
+  collect_scalars(kernel_);
+  return std::move(kernel_);
+}
+
+}  // namespace flambeau

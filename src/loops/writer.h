@@ -1,0 +1,60 @@
+// Writes a kernel statement by statement, in the order that they run.
+#pragma once
+
+#include <functional>
+
+#include "loops/ir.h"
+#include "loops/tensor.h"
+
+namespace flambeau {
+
+/// Flat memory, indexed as an array.
+struct Array {
+  Expr memory;
+  Expr operator[](const Expr& i) const { return load(memory, {i}); }
+};
+
+class Writer {
+ public:
+  using Body = std::function<void()>;
+  using LoopBody = std::function<void(const Expr&)>;
+  using NestBody = std::function<void(const Index&)>;
+
+  /// Declares the kernel's tasks, one for each index below `extents`, and gives the index of the
+  /// running one. Without this call there is one task.
+  Index tasks(const Shape& extents, const Expr& work);
+
+  void loop(const std::string& name, const Expr& extent, const LoopBody& body);
+  void loops(const Shape& extents, const NestBody& body);
+  /// One vector, of `extent` lanes out of `lanes`.
+  void vector(const Expr& extent, int64_t lanes, const LoopBody& body);
+  /// A loop of whole vectors, and then a partial one. The body gets the first position and the
+  /// lane.
+  void vector_loop(const Expr& extent, int64_t lanes,
+                   const std::function<void(const Expr&, const Expr&)>& body);
+  void branch(const Expr& condition, const Body& then, const Body& otherwise = {});
+
+  Expr let(const std::string& name, const Expr& value);
+  /// On the stack if the count is a small constant, and otherwise in the thread's scratch.
+  Array allocate(const std::string& name, DType type, const Expr& count);
+  /// An element that can be stored to.
+  Expr cell(const std::string& name, const Expr& initial);
+  void store(const Expr& element, const Expr& value);
+  void prefetch(const Expr& element);
+
+  /// Whether every counter that `e` needs belongs to an open loop.
+  bool can_evaluate(const Expr& e) const;
+  bool in_vector() const { return in_vector_; }
+
+  Kernel finish(std::string name, Exprs buffers);
+
+ private:
+  Block nested(const Body& body);
+  void open(const Expr& counter, int64_t lanes, const LoopBody& body);
+
+  Kernel kernel_{.task = counter("task", 1)};
+  Exprs open_counters_;
+  bool in_vector_ = false;
+};
+
+}  // namespace flambeau
