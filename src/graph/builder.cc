@@ -1,0 +1,141 @@
+#include "graph/builder.h"
+
+#include "expr/traverse.h"
+
+namespace flambeau {
+namespace {
+
+Values values_in(const Tensor& formula) {
+  return mapped(nodes_of(formula.element(), Kind::Buffer),
+                [](const Expr& memory) { return Value(memory); });
+}
+
+Function rewrite_into(Builder b, const Function& function, const RewriteRule& rule,
+                      ByValue<Value>& replacements) {
+  const auto current = [&](const Value& value) {
+    const auto found = replacements.find(value);
+    return found == replacements.end() ? value : found->second;
+  };
+  for (const Node& original : function.nodes) {
+    Node node = original;
+    node.inputs = mapped(node.inputs, current);
+    b.set_origin(node.origin);
+    for (Function& region : node.regions) {
+      if (!node.is<Fused>()) region = rewrite_into(Builder(&b), region, rule, replacements);
+    }
+    if (const std::optional<Values> made = rule(b, node)) {
+      for (size_t i = 0; i < node.outputs.size(); ++i) {
+        invariant(made->at(i).type() == node.outputs[i].type());
+        replacements.insert_or_assign(node.outputs[i], made->at(i));
+      }
+    } else {
+      b.append(std::move(node));
+    }
+  }
+  Function result = b.finish(tensors_of(mapped(function.results, current)));
+  result.params = function.params;
+  return result;
+}
+
+}  // namespace
+
+Value Builder::parameter(const TensorType& type, const std::string& name) {
+  const Value& added = params_.emplace_back(type);
+  if (!name.empty()) names_.emplace(added, name);
+  return added;
+}
+
+Value Builder::emit(const Tensor& formula) {
+  if (const std::optional<Value> existing = Value::behind(formula)) return *existing;
+  // An empty tensor reads nothing, and its formula need not make sense.
+  if (element_count(formula.shape()).is(0))
+    return emit(Map{formula.shape(), cast(formula.dtype(), 0)}, {});
+  const Values operands = values_in(formula);
+  ExprMap placeholders;
+  for (const Value& value : operands) {
+    placeholders.emplace(value.memory(), operand(std::ssize(placeholders), value.dtype()));
+  }
+  return emit(Map{formula.shape(), substitute(formula.element(), placeholders)},
+              tensors_of(operands));
+}
+
+Values Builder::emit_all(const Op& op, const Tensors& operands, std::vector<Function> regions) {
+  const Values inputs = mapped(operands, [&](const Tensor& x) { return emit(x); });
+  Operands in(types_of(inputs));
+  Values outputs =
+      mapped(infer_types(op, in, regions), [](const TensorType& type) { return Value(type); });
+  for (const auto& [condition, message] : in.obligations()) assume(condition, message);
+  append({op, inputs, outputs, std::move(regions), origin_});
+  return outputs;
+}
+
+void Builder::append(Node node) {
+  if (const auto* assertion = node.as<Assert>()) asserted_.insert(assertion->condition);
+  const Node& added = nodes_.emplace_back(std::move(node));
+  for (const Value& output : added.outputs) producers_.emplace(output, &added);
+}
+
+void Builder::assume(const Expr& condition, const std::string& message, const Exprs& shown) {
+  if (proved(condition) || is_asserted(condition)) return;
+  if (refuted(condition)) throw Error(fill_in(message, shown));
+  Assert assertion{condition, message, shown};
+  if (shown.empty()) {
+    assertion.shown = free_variables(condition);
+    std::erase_if(assertion.shown, [](const Expr& v) { return v.type() != DType::Index; });
+    const auto binding = [](const Expr& v) { return cat(v, " = {}"); };
+    if (!assertion.shown.empty())
+      assertion.message += cat(", with ", join(assertion.shown, ", ", binding));
+  }
+  emit_all(assertion, {});
+}
+
+bool Builder::is_asserted(const Expr& condition) const {
+  return asserted_.contains(condition) || (parent_ != nullptr && parent_->is_asserted(condition));
+}
+
+Expr Builder::item(const Tensor& scalar, Interval range) {
+  const bool real = is_float(scalar.dtype());
+  const Expr element = cast(real ? DType::F64 : DType::I64, scalar(Index(scalar.rank())));
+  // What depends on no data is known without a kernel.
+  Expr direct = real ? element : cast(DType::Index, element);
+  if (direct.kind() == Kind::Const) return direct;
+  Expr bound = real ? variable("f", DType::F64) : symbol("u", range);
+  emit_all(Item{bound}, {Tensor({}, element)});
+  return bound;
+}
+
+const Node* Builder::producer(const Value& value) const {
+  if (const auto found = producers_.find(value); found != producers_.end()) return found->second;
+  return parent_ == nullptr ? nullptr : parent_->producer(value);
+}
+
+std::vector<std::string> Builder::inputs_behind(const Tensor& formula) const {
+  Values pending = values_in(formula);
+  std::vector<std::string> found;
+  ValueSet seen;
+  while (!pending.empty()) {
+    const Value value = pending.back();
+    pending.pop_back();
+    if (!seen.insert(value).second) continue;
+    if (const Node* node = producer(value)) {
+      pending = joined(std::move(pending), used_values(*node));
+    } else if (names_.contains(value)) {
+      found.push_back(names_.at(value));
+    }
+  }
+  std::ranges::sort(found);
+  return found;
+}
+
+Function Builder::finish(const Tensors& results) {
+  Values values = mapped(results, [&](const Tensor& x) { return emit(x); });
+  return {params_,
+          {std::move_iterator(nodes_.begin()), std::move_iterator(nodes_.end())},
+          std::move(values)};
+}
+
+Function rewrite(const Function& function, const RewriteRule& rule, ByValue<Value> replacements) {
+  return rewrite_into(Builder(), function, rule, replacements);
+}
+
+}  // namespace flambeau

@@ -1,0 +1,70 @@
+// Builds a function node by node, inferring types as it goes.
+#pragma once
+
+#include <deque>
+#include <functional>
+
+#include "graph/ir.h"
+
+namespace flambeau {
+
+class Builder {
+ public:
+  Builder() = default;
+  /// For a region of the function that `parent` is building.
+  explicit Builder(const Builder* parent)
+      : parent_(parent), origin_(parent->origin_), names_(parent->names_) {}
+
+  /// The name is for messages about what is computed from it.
+  Value parameter(const TensorType& type, const std::string& name = {});
+
+  /// The value that holds a formula. Unless the formula only names a value, that adds a Map.
+  Value emit(const Tensor& formula);
+  /// Adds an operator with one result. A size condition that its rule cannot prove becomes an
+  /// Assert.
+  Value emit(const Op& op, const Tensors& operands) { return emit_all(op, operands).at(0); }
+  Values emit_all(const Op& op, const Tensors& operands, std::vector<Function> regions = {});
+  /// Adds a node as it is.
+  void append(Node node);
+
+  /// Throws now if the condition is false, and checks it on each call if it cannot be proved.
+  /// Each "{}" in the message stands for the next of `shown`.
+  void assume(const Expr& condition, const std::string& message, const Exprs& shown = {});
+  /// A new symbol for the one element of `scalar`, which the caller knows to lie in `range`.
+  Expr item(const Tensor& scalar, Interval range = {});
+
+  /// Null for a parameter or a constant.
+  const Node* producer(const Value& value) const;
+  /// The named parameters that `formula` is computed from, sorted.
+  std::vector<std::string> inputs_behind(const Tensor& formula) const;
+
+  /// Marks the nodes that follow.
+  void set_origin(std::shared_ptr<const Origin> origin) { origin_ = std::move(origin); }
+  const std::shared_ptr<const Origin>& origin() const { return origin_; }
+
+  Function finish(const Tensors& results);
+
+ private:
+  bool is_asserted(const Expr& condition) const;
+
+  const Builder* parent_ = nullptr;
+  std::shared_ptr<const Origin> origin_;
+  Values params_;
+  ByValue<std::string> names_;
+  std::deque<Node> nodes_;  // Growing it moves no node, so producers_ stays valid.
+  ByValue<const Node*> producers_;
+  std::unordered_set<Expr> asserted_;
+};
+
+inline Tensors tensors_of(const Values& values) { return {values.begin(), values.end()}; }
+
+/// Gives the values that replace a node's outputs, or nothing to keep the node. The node's inputs
+/// and regions have been rewritten already.
+using RewriteRule = std::function<std::optional<Values>(Builder&, const Node&)>;
+
+/// Applies `rule` to each node, those in branches and loops too. `replacements` seeds the map from
+/// old values to new.
+Function rewrite(const Function& function, const RewriteRule& rule,
+                 ByValue<Value> replacements = {});
+
+}  // namespace flambeau

@@ -1,0 +1,112 @@
+// The type rules of the host operators, and the one entry to every rule.
+#include "graph/ir.h"
+
+namespace flambeau {
+namespace {
+
+bool is_symbol(const Expr& e) { return e.kind() == Kind::Var && !e.is_counter(); }
+
+class Rules {
+ public:
+  Rules(Operands& in, const std::vector<Function>& regions) : in_(in), regions_(regions) {}
+
+  template <class Computation>
+  Types operator()(const Computation& op) const {
+    require_regions(0);
+    return {op.infer(in_)};
+  }
+
+  Types operator()(const Item& item) const {
+    require_regions(0);
+    in_.require_count(1, 1);
+    require(is_symbol(item.symbol), item.symbol, " is not a symbol");
+    const DType type = item.symbol.type();
+    require(type == DType::Index || type == DType::F64, "a symbol is an index or an f64");
+    in_.assume_type(0, "operand", {type == DType::Index ? DType::I64 : type, {}});
+    return {};
+  }
+
+  Types operator()(const Assert& assertion) const {
+    require_regions(0);
+    require_condition(assertion.condition);
+    for (const Expr& e : assertion.shown) require(e.type() == DType::Index, e, " is not an index");
+    return {};
+  }
+
+  Types operator()(const Branch& branch) const {
+    require_regions(2);
+    require_condition(branch.condition);
+    require(regions_[0].params.empty() && regions_[1].params.empty(),
+            "a branch takes no parameters");
+    Types types = types_of(regions_[0].results);
+    const Types others = types_of(regions_[1].results);
+    require(types.size() == others.size(), "the branches give different numbers of results");
+    auto fresh = branch.sizes.begin();
+    for (size_t i = 0; i < types.size(); ++i) {
+      require(types[i].dtype == others[i].dtype && types[i].rank() == others[i].rank(),
+              "one branch gives ", types[i], " and the other ", others[i]);
+      for (int64_t axis = 0; axis < types[i].rank(); ++axis) {
+        if (types[i].shape[axis] == others[i].shape[axis]) continue;
+        require(fresh != branch.sizes.end() && is_symbol(*fresh),
+                "the sizes that differ need symbols");
+        types[i].shape[axis] = *fresh++;
+      }
+    }
+    require(fresh == branch.sizes.end(), "there are more symbols than sizes that differ");
+    return types;
+  }
+
+  Types operator()(const Loop& loop) const {
+    require_regions(1);
+    require(is_symbol(loop.step) && loop.step.type() == DType::Index &&
+                loop.count.type() == DType::Index,
+            "a loop needs an index symbol and a count");
+    require(
+        types_of(regions_[0].params) == in_.types() && types_of(regions_[0].results) == in_.types(),
+        "the body of a loop must take and give ", join(in_.types()));
+    if (loop.conditional) {
+      require(in_.count() > 0, "a conditional loop needs a flag");
+      in_.assume_type(0, "flag", {DType::I64, {}});
+    }
+    return in_.types();
+  }
+
+  Types operator()(const Fused& /*fused*/) const {
+    require_regions(1);
+    const Function& body = regions_[0];
+    require(types_of(body.params) == in_.types() && free_values(body).empty(),
+            "the body of a kernel must take its operands, and nothing else");
+    require(!body.nodes.empty() && body.results == body.nodes.back().outputs,
+            "the last node of a kernel must give its result");
+    for (const Node& node : body.nodes) {
+      require(&node == &body.nodes.back() ? is_computation(node.op) : has_formula(node.op),
+              name_of(node.op), " cannot stand there in a kernel");
+    }
+    return types_of(body.results);
+  }
+
+ private:
+  void require_regions(size_t count) const {
+    require(regions_.size() == count, "expected ", count, " regions, got ", regions_.size());
+  }
+
+  void require_condition(const Expr& condition) const {
+    in_.require_count(0, 0);
+    require(condition.type() == DType::Bool, condition, " is not a condition");
+  }
+
+  Operands& in_;
+  const std::vector<Function>& regions_;
+};
+
+}  // namespace
+
+Types infer_types(const Op& op, Operands& in, const std::vector<Function>& regions) {
+  try {
+    return std::visit(Rules(in, regions), op);
+  } catch (const Error& error) {
+    throw Error(cat(name_of(op), ": ", error.what()));
+  }
+}
+
+}  // namespace flambeau

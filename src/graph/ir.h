@@ -1,0 +1,91 @@
+// Graph IR: pure functions of tensors, in SSA form. See docs/ir.md.
+#pragma once
+
+#include <memory>
+
+#include "base/file.h"
+#include "graph/op.h"
+
+namespace flambeau {
+
+struct Node;
+
+/// Nodes run in order.
+struct Function {
+  Values params;
+  std::vector<Node> nodes;
+  Values results;
+};
+
+struct Node {
+  Op op;
+  Values inputs;
+  Values outputs = {};
+  /// A region sees the values and symbols that are defined before its node.
+  std::vector<Function> regions = {};
+  std::shared_ptr<const Origin> origin = nullptr;
+
+  template <class T>
+  const T* as() const {
+    return std::get_if<T>(&op);
+  }
+  template <class T>
+  bool is() const {
+    return std::holds_alternative<T>(op);
+  }
+  const Value& output() const { return outputs.at(0); }
+};
+
+/// Row-major data. A weight read from text has a name but no bytes.
+struct Constant {
+  Value value;
+  std::string name;
+  Bytes data;
+};
+
+/// One parameter of the main function.
+struct Parameter {
+  std::string name;
+  /// Set for state: a session keeps the tensor between calls, starting from this constant.
+  std::optional<Value> initial = std::nullopt;
+  /// Whether one of the last results is its new value.
+  bool written = false;
+  /// If not empty, the strides that the caller's tensor must have.
+  Exprs strides = {};
+};
+
+struct Module {
+  std::vector<Constant> constants;
+  /// Computes further constants, at compile time. `main` sees its results.
+  Function prepare;
+  /// Its results are the outputs, and then the new value of each written parameter.
+  Function main;
+  std::vector<Parameter> parameters;
+  std::vector<std::string> outputs;
+  /// How Python nests the tensors of a call, as JSON; see docs/artifact.md. May be empty.
+  std::string structure;
+};
+
+/// The types of a node's results. Throws an Error if the node is malformed.
+Types infer_types(const Op& op, Operands& in, const std::vector<Function>& regions);
+
+/// Throws an Error if anything is used before it is defined, or has another type than it should.
+void verify(const Module& module);
+
+/// The node's inputs, and the values that its regions take from outside.
+Values used_values(const Node& node);
+/// The values that a function uses and does not define, each once.
+Values free_values(const Function& function);
+/// The symbols in the node's fields and types, and in its regions.
+Exprs mentioned_symbols(const Node& node);
+/// How often the nodes and results of a function use each value.
+ByValue<int> count_uses(const Function& function);
+
+std::string print(const Module& module);
+/// Two functions have the same text if they differ only in which values and symbols they use.
+std::string print(const Function& function);
+/// Whether `text` begins as a module does.
+bool looks_like_text_ir(std::string_view text);
+Module parse_module(std::string_view text);
+
+}  // namespace flambeau

@@ -1,0 +1,54 @@
+#include "graph/op.h"
+
+namespace flambeau {
+
+std::string_view name_of(const Op& op) {
+  return std::visit([](const auto& each) { return each.name; }, op);
+}
+
+std::optional<Op> find_op(std::string_view name) {
+  const auto all = []<class... Ops>(const std::variant<Ops...>&) {
+    return std::vector<Op>{Ops{}...};
+  };
+  for (const Op& op : all(Op())) {
+    if (name_of(op) == name) return op;
+  }
+  return std::nullopt;
+}
+
+bool has_formula(const Op& op) {
+  return std::visit([]<class T>(const T&) { return DefinedByFormula<T>; }, op);
+}
+
+bool is_computation(const Op& op) {
+  return std::visit([]<class T>(const T&) { return DefinedByFormula<T> || DefinedByLoops<T>; }, op);
+}
+
+Tensor define(const Op& op, const Tensors& in) {
+  return std::visit(
+      Overloaded{
+          [&](const DefinedByFormula auto& each) -> Tensor { return each.define(in); },
+          [](const auto& each) -> Tensor { throw Error(cat(each.name, " has no formula")); },
+      },
+      op);
+}
+
+void write_loops(const Op& op, Writer& w, const Tensors& in, const Array& out) {
+  std::visit(Overloaded{
+                 [&](const DefinedByLoops auto& each) { each.write(w, in, out); },
+                 [](const auto& each) { throw Error(cat(each.name, " is not defined by loops")); },
+             },
+             op);
+}
+
+Exprs bound_symbols(const Op& op) {
+  return std::visit(Overloaded{
+                        [](const Item& item) { return Exprs{item.symbol}; },
+                        [](const Branch& branch) { return branch.sizes; },
+                        [](const Loop& loop) { return Exprs{loop.step}; },
+                        [](const auto&) { return Exprs{}; },
+                    },
+                    op);
+}
+
+}  // namespace flambeau

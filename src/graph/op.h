@@ -1,0 +1,51 @@
+// The list of operators, and what can be asked of any of them.
+#pragma once
+
+#include <variant>
+
+#include "graph/ops/contractions.h"
+#include "graph/ops/host.h"
+#include "graph/ops/map.h"
+#include "graph/ops/norms.h"
+#include "graph/ops/sequential.h"
+
+namespace flambeau {
+
+using Op = std::variant<Map, Copy, Softmax, LayerNorm, GroupNorm, ChannelAffine, Matmul, Pack,
+                        PackedMatmul, Conv, Attention, Scan, Argsort, Scatter, Item, Assert, Branch,
+                        Loop, Fused>;
+
+template <class T>
+concept DefinedByFormula = requires(const T& op, const Tensors& in) { op.define(in); };
+template <class T>
+concept DefinedByLoops =
+    requires(const T& op, Writer& w, const Tensors& in, const Array& out) { op.write(w, in, out); };
+
+/// Calls `visit(name, member)` for each field. The members are const if `op` is.
+template <class AnyOp, class Visit>
+void for_each_field(AnyOp& op, Visit visit) {
+  std::visit(
+      [&](auto& each) {
+        std::apply([&](const auto&... field) { (visit(field.name, each.*field.member), ...); },
+                   each.fields());
+      },
+      op);
+}
+
+std::string_view name_of(const Op& op);
+/// The operator of that name, with default fields.
+std::optional<Op> find_op(std::string_view name);
+
+bool has_formula(const Op& op);
+/// Whether kernels compute it, rather than the VM.
+bool is_computation(const Op& op);
+
+/// For an operator that has a formula.
+Tensor define(const Op& op, const Tensors& in);
+/// For a computation that has none.
+void write_loops(const Op& op, Writer& w, const Tensors& in, const Array& out);
+
+/// The symbols that the operator gives a value to.
+Exprs bound_symbols(const Op& op);
+
+}  // namespace flambeau

@@ -1,0 +1,68 @@
+// Operators that the VM carries out itself. Their type rules are in graph/infer.cc, since they
+// look at regions and may have any number of results.
+#pragma once
+
+#include "graph/ops/rules.h"
+
+namespace flambeau {
+
+/// Binds `symbol` to the one element of its operand: an index to an int64, a float to a float64.
+/// This is how a size comes to depend on data.
+struct Item {
+  Expr symbol;
+
+  static constexpr std::string_view name = "item";
+  static auto fields() { return std::tuple{Field{"symbol", &Item::symbol}}; }
+  bool operator==(const Item&) const = default;
+};
+
+/// Ends the call with an InputError unless `condition` holds. Each "{}" in the message stands for
+/// the next of the `shown` indices.
+struct Assert {
+  Expr condition;
+  std::string message;
+  Exprs shown = {};
+
+  static constexpr std::string_view name = "assert";
+  static auto fields() {
+    return std::tuple{Field{"condition", &Assert::condition}, Field{"message", &Assert::message},
+                      Field{"shown", &Assert::shown}};
+  }
+  bool operator==(const Assert&) const = default;
+};
+
+/// The results of the first region if `condition` holds, and else of the second. Each size that
+/// the two disagree on becomes the next of the symbols in `sizes`.
+struct Branch {
+  Expr condition;
+  Exprs sizes = {};
+
+  static constexpr std::string_view name = "branch";
+  static auto fields() {
+    return std::tuple{Field{"condition", &Branch::condition}, Field{"sizes", &Branch::sizes}};
+  }
+  bool operator==(const Branch&) const = default;
+};
+
+/// Passes its operands through its region `count` times, with the symbol `step` counting from
+/// zero. If conditional, the first operand is an int64 scalar, and the loop stops when it is zero.
+struct Loop {
+  Expr step, count;
+  bool conditional = false;
+
+  static constexpr std::string_view name = "loop";
+  static auto fields() {
+    return std::tuple{Field{"step", &Loop::step}, Field{"count", &Loop::count},
+                      Field{"conditional", &Loop::conditional}};
+  }
+  bool operator==(const Loop&) const = default;
+};
+
+/// One kernel launch. Its region takes the operands as parameters, and sees no other value.
+struct Fused {
+  static constexpr std::string_view name = "fused";
+  static auto fields() { return std::tuple{}; }
+  bool operator==(const Fused&) const = default;
+};
+
+}  // namespace flambeau

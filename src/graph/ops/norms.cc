@@ -1,0 +1,106 @@
+#include "graph/ops/norms.h"
+
+#include "loops/views.h"
+
+namespace flambeau {
+namespace {
+
+Tensor mean(const Tensor& x, const Ints& axes) {
+  const Expr count = cast(x.dtype(), element_count(picked(x.shape(), axes)));
+  return transform(reduce(Combiner::Sum, x, axes), [&](const Expr& sum) { return sum / count; });
+}
+
+/// Two passes, since E[x^2] - E[x]^2 cancels when the mean is large.
+Tensor standardise(const Tensor& x, const Ints& axes, double epsilon, bool centred) {
+  const Tensor centre = mean(x, axes);
+  const Tensor offset =
+      centred ? compute(x.shape(), [&](const Index& i) { return x(i) - centre(i); }) : x;
+  const Tensor variance = mean(transform(offset, [](const Expr& d) { return d * d; }), axes);
+  return compute(x.shape(),
+                 [&](const Index& i) { return offset(i) * (1 / sqrt(variance(i) + epsilon)); });
+}
+
+void check_affine(Operands& in, const Ints& axes) {
+  const TensorType expected{in[0].dtype, picked(in[0].shape, axes)};
+  if (in.count() > 1) in.assume_type(1, "scale", expected);
+  if (in.count() > 2) in.assume_type(2, "shift", expected);
+}
+
+/// Applies whichever of the scale and shift are among the operands, and rounds to the data's type.
+Tensor apply_affine(const Tensor& normal, const Tensors& in, const Ints& axes) {
+  return compute(normal.shape(), [&](const Index& i) {
+    Expr y = normal(i);
+    if (in.size() > 1) y = y * widen(in[1](picked(i, axes)));
+    if (in.size() > 2) y = y + widen(in[2](picked(i, axes)));
+    return cast(in[0].dtype(), y);
+  });
+}
+
+}  // namespace
+
+TensorType Softmax::infer(Operands& in) const {
+  in.require_count(1, 1);
+  require_floating(in[0]);
+  require_axes(in[0], {axis});
+  return in[0];
+}
+
+Tensor Softmax::define(const Tensors& in) const {
+  const Tensor x = widen(in[0]);
+  // The peak cancels in the quotient; subtracting it keeps exp from overflowing.
+  const Tensor peak = reduce(Combiner::Max, x, {axis});
+  const Tensor shifted = compute(x.shape(), [&](const Index& i) { return x(i) - peak(i); });
+  const Tensor total =
+      reduce(Combiner::Sum, transform(shifted, [](const Expr& s) { return exp(s); }), {axis});
+  return compute(x.shape(), [&](const Index& i) {
+    return cast(in[0].dtype(),
+                logarithm ? shifted(i) - log(total(i)) : exp(shifted(i)) * (1 / total(i)));
+  });
+}
+
+TensorType LayerNorm::infer(Operands& in) const {
+  in.require_count(1, 3);
+  require_floating(in[0]);
+  require_axes(in[0], axes);
+  check_affine(in, axes);
+  return in[0];
+}
+
+Tensor LayerNorm::define(const Tensors& in) const {
+  return apply_affine(standardise(widen(in[0]), axes, epsilon, centred), in, axes);
+}
+
+TensorType GroupNorm::infer(Operands& in) const {
+  in.require_count(1, 3);
+  require_floating(in[0]);
+  require_axes(in[0], joined({channel_axis}, axes));
+  require(groups > 0, "expected at least one group, got ", groups);
+  const Expr& channels = in[0].shape[channel_axis];
+  in.assume(eq(channels % groups, 0), channels, " channels are not divisible into ", groups,
+            " groups");
+  check_affine(in, {channel_axis});
+  return in[0];
+}
+
+Tensor GroupNorm::define(const Tensors& in) const {
+  const Shape& shape = in[0].shape();
+  const Shape grouped =
+      inserted(with(shape, channel_axis, shape[channel_axis] / groups), channel_axis, groups);
+  Ints over = mapped(joined({channel_axis}, axes),
+                     [&](int64_t axis) { return axis >= channel_axis ? axis + 1 : axis; });
+  std::ranges::sort(over);
+  const Tensor normal = standardise(reshape(widen(in[0]), grouped), over, epsilon, true);
+  return apply_affine(reshape(normal, shape), in, {channel_axis});
+}
+
+TensorType ChannelAffine::infer(Operands& in) {
+  in.require_count(3, 3);
+  require_floating(in[0]);
+  require_axes(in[0], {1});
+  check_affine(in, {1});
+  return in[0];
+}
+
+Tensor ChannelAffine::define(const Tensors& in) { return apply_affine(widen(in[0]), in, {1}); }
+
+}  // namespace flambeau

@@ -1,0 +1,60 @@
+// What every operator is made of. docs/adding-an-operator.md walks through one.
+//
+// An operator is a struct with a `name`, its `fields()`, a type rule `infer`, and a meaning:
+//   define  gives the result as a formula over the operands, or
+//   write   gives it as loops, where no formula would do.
+#pragma once
+
+#include <string_view>
+#include <tuple>
+
+#include "base/error.h"
+#include "graph/value.h"
+
+namespace flambeau {
+
+/// A named attribute. The list of them drives printing, parsing and the search for symbols.
+template <class Op, class T>
+struct Field {
+  std::string_view name;
+  T Op::* member;
+};
+template <class Op, class T>
+Field(const char*, T Op::*) -> Field<Op, T>;
+
+/// What a type rule sees, and how it objects.
+class Operands {
+ public:
+  /// A condition on sizes that only a run can settle.
+  struct Obligation {
+    Expr condition;
+    std::string message;
+  };
+
+  explicit Operands(Types types) : types_(std::move(types)) {}
+
+  const TensorType& operator[](size_t position) const { return types_.at(position); }
+  const Types& types() const { return types_; }
+  int64_t count() const { return std::ssize(types_); }
+  const std::vector<Obligation>& obligations() const { return obligations_; }
+
+  void require_count(int64_t least, int64_t most) const;
+  /// Throws if the condition is false. If it cannot be proved, it becomes an obligation.
+  template <class... Parts>
+  void assume(const Expr& condition, const Parts&... message) {
+    require(!refuted(condition), message...);
+    if (!proved(condition)) obligations_.push_back({condition, cat(message...)});
+  }
+  /// The dtype and rank must match now, and the sizes now or at run time.
+  void assume_type(size_t position, std::string_view role, const TensorType& expected);
+
+ private:
+  Types types_;
+  std::vector<Obligation> obligations_;
+};
+
+void require_floating(const TensorType& x);
+/// Each axis is in range, and none is repeated.
+void require_axes(const TensorType& x, const Ints& axes);
+
+}  // namespace flambeau

@@ -1,0 +1,102 @@
+#include "graph/ops/sequential.h"
+
+namespace flambeau {
+namespace {
+
+/// Whether `a` sorts strictly below `b`.
+Expr sorts_below(const Expr& a, const Expr& b) {
+  return is_float(a.type()) ? a < b || (is_nan(b) && !is_nan(a)) : a < b;
+}
+
+/// Merges each pair of neighbouring runs of `from`, of `width` positions each, into `to`.
+void merge_runs(Writer& w, const Array& from, const Array& to, const Expr& length,
+                const Expr& width, const std::function<Expr(const Expr&, const Expr&)>& precedes) {
+  w.loop("pair", ceil_div(length, 2 * width), [&](const Expr& pair) {
+    const Expr begin = pair * 2 * width;
+    const Expr middle = min(begin + width, length), end = min(begin + 2 * width, length);
+    const Expr left = w.cell("left", begin), right = w.cell("right", middle);
+    w.loop("step", end - begin, [&](const Expr& step) {
+      const Expr right_first =
+          guard(left < middle && right < end, precedes(from[right], from[left]), right < end);
+      const Expr take_right = w.let("take_right", right_first);
+      w.store(to[begin + step], from[select(take_right, right, left)]);
+      w.store(right, right + cast(DType::Index, take_right));
+      w.store(left, left + cast(DType::Index, !take_right));
+    });
+  });
+}
+
+}  // namespace
+
+TensorType Scan::infer(Operands& in) const {
+  in.require_count(1, 1);
+  require_axes(in[0], {axis});
+  require(!is_half(in[0].dtype), "widen ", in[0], " before scanning it");
+  return in[0];
+}
+
+void Scan::write(Writer& w, const Tensors& in, const Array& out) const {
+  const Tensor& x = in[0];
+  const Index row = w.tasks(without(x.shape(), axis), element_count(x.shape()));
+  const Expr total = w.cell("total", identity(combiner, x.dtype()));
+  w.loop("k", x.size(axis), [&](const Expr& k) {
+    const Index i = inserted(row, axis, k);
+    w.store(total, combine(combiner, total, x(i)));
+    w.store(out[flatten(i, x.shape())], total);
+  });
+}
+
+TensorType Argsort::infer(Operands& in) const {
+  in.require_count(1, 1);
+  require_axes(in[0], {axis});
+  return {DType::I64, in[0].shape};
+}
+
+// A bottom-up merge sort, two levels to a round so that the positions end where they began.
+void Argsort::write(Writer& w, const Tensors& in, const Array& out) const {
+  constexpr int kMostRounds = 24;
+  const Tensor x = widen(in[0]);
+  const Expr& length = x.size(axis);
+  const Index row = w.tasks(without(x.shape(), axis), element_count(x.shape()) * 32);
+  const Array keys = w.allocate("keys", x.dtype(), length);
+  const Array order = w.allocate("order", DType::Index, length);
+  const Array spare = w.allocate("spare", DType::Index, length);
+  const auto precedes = [&](const Expr& a, const Expr& b) {
+    return descending ? sorts_below(keys[b], keys[a]) : sorts_below(keys[a], keys[b]);
+  };
+  w.loop("k", length, [&](const Expr& k) {
+    w.store(keys[k], x(inserted(row, axis, k)));
+    w.store(order[k], k);
+  });
+  w.loop("level", kMostRounds, [&](const Expr& level) {
+    const Expr width = w.let("width", max(Expr(1) << (2 * level), 1));
+    w.branch(width < length, [&] {
+      merge_runs(w, order, spare, length, width, precedes);
+      merge_runs(w, spare, order, length, 2 * width, precedes);
+    });
+  });
+  w.loop("k", length, [&](const Expr& k) {
+    w.store(out[flatten(inserted(row, axis, k), x.shape())], cast(DType::I64, order[k]));
+  });
+}
+
+TensorType Scatter::infer(Operands& in) const {
+  in.require_count(3, 3);
+  in.assume_type(1, "tensor of offsets", {DType::I64, in[2].shape});
+  in.assume_type(2, "tensor of updates", {in[0].dtype, in[2].shape});
+  return in[0];
+}
+
+void Scatter::write(Writer& w, const Tensors& in, const Array& out) const {
+  w.loops(in[2].shape(), [&](const Index& i) {
+    const Expr offset = cast(DType::Index, in[1](i));
+    w.branch(in_range(offset, element_count(in[0].shape())), [&] {
+      Expr value = in[2](i);
+      if (combiner)
+        value = cast(value.type(), combine(*combiner, widen(out[offset]), widen(value)));
+      w.store(out[offset], value);
+    });
+  });
+}
+
+}  // namespace flambeau

@@ -1,0 +1,53 @@
+// Operators whose elements depend on one another, so that they are defined by loops.
+#pragma once
+
+#include "graph/ops/rules.h"
+#include "loops/writer.h"
+
+namespace flambeau {
+
+/// The running combination along an axis, each element included.
+struct Scan {
+  Combiner combiner = Combiner::Sum;
+  int64_t axis = 0;
+
+  static constexpr std::string_view name = "scan";
+  static auto fields() {
+    return std::tuple{Field{"combiner", &Scan::combiner}, Field{"axis", &Scan::axis}};
+  }
+  bool operator==(const Scan&) const = default;
+
+  TensorType infer(Operands& in) const;
+  void write(Writer& w, const Tensors& in, const Array& out) const;
+};
+
+/// The int64 positions that sort an axis. Ties keep their order, and NaN is the greatest.
+struct Argsort {
+  int64_t axis = 0;
+  bool descending = false;
+
+  static constexpr std::string_view name = "argsort";
+  static auto fields() {
+    return std::tuple{Field{"axis", &Argsort::axis}, Field{"descending", &Argsort::descending}};
+  }
+  bool operator==(const Argsort&) const = default;
+
+  TensorType infer(Operands& in) const;
+  void write(Writer& w, const Tensors& in, const Array& out) const;
+};
+
+/// (base, int64 offsets, updates): the base with each update put at its row-major offset, or
+/// combined with what is there. Updates go in row-major order; an offset outside is skipped.
+struct Scatter {
+  std::optional<Combiner> combiner = std::nullopt;
+
+  static constexpr std::string_view name = "scatter";
+  static auto fields() { return std::tuple{Field{"combiner", &Scatter::combiner}}; }
+  bool operator==(const Scatter&) const = default;
+
+  TensorType infer(Operands& in) const;
+  /// `out` holds the base on entry.
+  void write(Writer& w, const Tensors& in, const Array& out) const;
+};
+
+}  // namespace flambeau

@@ -1,0 +1,61 @@
+// The tensors that flow between the nodes of a graph.
+#pragma once
+
+#include <iosfwd>
+#include <optional>
+#include <unordered_map>
+#include <unordered_set>
+
+#include "loops/tensor.h"
+
+namespace flambeau {
+
+struct TensorType {
+  DType dtype;
+  Shape shape;
+
+  bool operator==(const TensorType&) const = default;
+  int64_t rank() const { return std::ssize(shape); }
+  Expr bytes() const { return element_count(shape) * size_of(dtype); }
+};
+
+using Types = std::vector<TensorType>;
+
+/// "f32[n, 4]"
+std::ostream& operator<<(std::ostream& out, const TensorType& type);
+
+/// A tensor that is defined once, by a node or as a parameter or constant. Its formula reads its
+/// own memory, so formulas over values say which values they need.
+class Value : public Tensor {
+ public:
+  explicit Value(const TensorType& type) : Value(buffer("v", type.dtype, type.shape)) {}
+  explicit Value(const Expr& memory) : Tensor(indexed(memory, memory.args())) {}
+
+  /// The value that `tensor` reads whole and unchanged, if that is all it does.
+  static std::optional<Value> behind(const Tensor& tensor);
+
+  const Expr& memory() const { return element().arg(0); }
+  TensorType type() const { return {dtype(), shape()}; }
+  bool operator==(const Value& other) const { return memory() == other.memory(); }
+};
+
+using Values = std::vector<Value>;
+
+}  // namespace flambeau
+
+template <>
+struct std::hash<flambeau::Value> {
+  size_t operator()(const flambeau::Value& value) const noexcept { return value.memory()->hash; }
+};
+
+namespace flambeau {
+
+using ValueSet = std::unordered_set<Value>;
+template <class T>
+using ByValue = std::unordered_map<Value, T>;
+
+inline Types types_of(const Values& values) {
+  return mapped(values, [](const Value& value) { return value.type(); });
+}
+
+}  // namespace flambeau

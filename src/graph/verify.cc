@@ -1,0 +1,94 @@
+#include "expr/traverse.h"
+#include "graph/ir.h"
+
+namespace flambeau {
+namespace {
+
+struct Scope {
+  ValueSet values;
+  Exprs symbols;
+
+  void define(const Values& made) {
+    for (const Value& value : made)
+      require(values.insert(value).second, "a value is defined twice");
+  }
+
+  void use(const Values& used) const {
+    for (const Value& value : used) {
+      require(values.contains(value), "a value of type ", value.type(),
+              " is used before it is defined");
+    }
+  }
+};
+
+void verify(const Function& function, Scope scope) {
+  scope.define(function.params);
+  for (const Node& node : function.nodes) {
+    scope.use(node.inputs);
+    const Exprs bound = bound_symbols(node.op);
+    for (const Expr& symbol : bound) {
+      require(!contains(scope.symbols, symbol), "the symbol ", symbol, " is bound twice");
+    }
+    const Exprs known = joined(scope.symbols, bound);
+    for (const Expr& symbol : mentioned_symbols({node.op, node.inputs, node.outputs})) {
+      require(contains(known, symbol), name_of(node.op), " uses the symbol ", symbol,
+              " before it is bound");
+    }
+    for (const Function& region : node.regions) {
+      verify(region, {node.is<Fused>() ? ValueSet() : scope.values,
+                      node.is<Loop>() ? known : scope.symbols});
+    }
+    Operands in(types_of(node.inputs));
+    const Types types = infer_types(node.op, in, node.regions);
+    require(types == types_of(node.outputs), name_of(node.op), " gives ", join(types), ", not ",
+            join(types_of(node.outputs)));
+    if (!node.is<Loop>()) scope.symbols = known;
+    scope.define(node.outputs);
+  }
+  scope.use(function.results);
+}
+
+void verify_signature(const Module& module, const Scope& constants) {
+  const Function& main = module.main;
+  require(module.parameters.size() == main.params.size(), "each parameter of main needs a name");
+  size_t result = module.outputs.size();
+  for (size_t i = 0; i < main.params.size(); ++i) {
+    const Parameter& parameter = module.parameters[i];
+    const TensorType type = main.params[i].type();
+    require(parameter.strides.empty() || parameter.strides.size() == type.shape.size(),
+            parameter.name, " needs one stride for each axis");
+    if (parameter.initial) {
+      constants.use({*parameter.initial});
+      require(parameter.initial->type() == type, "the state ", parameter.name,
+              " starts with another type");
+    }
+    if (!parameter.written) continue;
+    require(result < main.results.size() && main.results[result++].type() == type,
+            "main gives no new value of type ", type, " for ", parameter.name);
+  }
+  require(result == main.results.size(), "main gives ", main.results.size(), " results, not ",
+          result);
+}
+
+}  // namespace
+
+void verify(const Module& module) {
+  Scope scope;
+  for (const Constant& constant : module.constants) {
+    const Expr bytes = constant.value.type().bytes();
+    require(bytes.as_int().has_value(), "the constant ", constant.name, " must have a fixed size");
+    require(constant.data.view.empty() || bytes.is(std::ssize(constant.data.view)), "the constant ",
+            constant.name, " has the wrong number of elements");
+    scope.define({constant.value});
+  }
+  require(module.prepare.params.empty(), "prepare takes no parameters");
+  verify(module.prepare, scope);
+  scope.define(module.prepare.results);
+  verify_signature(module, scope);
+  for (const Value& param : module.main.params) {
+    scope.symbols = joined(std::move(scope.symbols), free_variables(param.memory()));
+  }
+  verify(module.main, scope);
+}
+
+}  // namespace flambeau
