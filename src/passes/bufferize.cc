@@ -1,0 +1,124 @@
+#include "passes/bufferize.h"
+
+#include <ranges>
+
+#include "expr/traverse.h"
+#include "passes/passes.h"
+
+namespace flambeau {
+namespace {
+
+Function with_own_results(Function function) {
+  ValueSet unclaimed;
+  for (Node& node : function.nodes) {
+    unclaimed.insert(node.outputs.begin(), node.outputs.end());
+    for (Function& region : node.regions) {
+      if (!node.is<Fused>()) region = with_own_results(std::move(region));
+    }
+  }
+  // From the back, so that new state keeps the memory that it was updated in.
+  for (Value& result : std::views::reverse(function.results)) {
+    if (unclaimed.erase(result) != 0) continue;
+    const Value copy(result.type());
+    function.nodes.push_back({Copy(), {result}, {copy}});
+    result = copy;
+  }
+  return function;
+}
+
+class Planner {
+ public:
+  explicit Planner(const Module& module)
+      : leaving_(module.main.results.begin(), module.main.results.end()) {
+    Values states;
+    for (size_t i = 0; i < module.parameters.size(); ++i) {
+      const Value& param = module.main.params[i];
+      plan_.slots.emplace(param, new_slot());
+      if (module.parameters[i].initial && module.parameters[i].written) states.push_back(param);
+    }
+    plan(module.main, states);
+  }
+
+  BufferPlan finish() && { return std::move(plan_); }
+
+ private:
+  /// The slots of `lent` may be overwritten, but belong to the caller.
+  void plan(const Function& function, const Values& lent) {
+    const Ints kept =
+        mapped(lent, [&](const Value& value) -> int64_t { return plan_.slots.at(value); });
+    ValueSet owned(lent.begin(), lent.end());
+    ByValue<int> uses = count_uses(function);
+    const auto release = [&](const Value& value) {
+      if (owned.erase(value) != 0 && !contains(kept, plan_.slots.at(value)))
+        free_.push_back(plan_.slots.at(value));
+    };
+    for (const Node& node : function.nodes) {
+      const Values reused = overwritten_inputs(node), used = used_values(node);
+      for (size_t i = 0; i < node.outputs.size(); ++i) {
+        const bool in_place =
+            i < reused.size() && uses[reused[i]] == 1 && owned.erase(reused[i]) != 0;
+        plan_.slots.emplace(node.outputs[i],
+                            in_place ? plan_.slots.at(reused[i]) : acquire(node.outputs[i]));
+        owned.insert(node.outputs[i]);
+      }
+      if (!node.is<Fused>()) plan_regions(node);
+      for (const Value& value : used) --uses[value];
+      for (const Value& value : joined(used, node.outputs)) {
+        if (uses[value] == 0) release(value);
+      }
+    }
+    for (const Value& result : function.results) release(result);
+  }
+
+  void plan_regions(const Node& node) {
+    for (const Function& region : node.regions) {
+      for (size_t i = 0; i < region.params.size(); ++i) {
+        plan_.slots.emplace(region.params[i], plan_.slots.at(node.outputs[i]));
+      }
+      plan(region, region.params);
+    }
+  }
+
+  /// The free slot nearest in size, and of those the one freed last, which is likely still in
+  /// cache. An output takes its memory away, so it gets a slot of its own.
+  int acquire(const Value& value) {
+    if (free_.empty() || leaving_.contains(value)) free_.push_back(new_slot());
+    const int64_t bytes = estimate(value.type().bytes());
+    const auto misfit = [&](int slot) {
+      return std::pair(sizes_[slot] < bytes, std::abs(sizes_[slot] - bytes));
+    };
+    auto newest_first = std::views::reverse(free_);
+    const int slot = leaving_.contains(value) ? free_.back()
+                                              : *std::ranges::min_element(newest_first, {}, misfit);
+    std::erase(free_, slot);
+    sizes_[slot] = std::max(sizes_[slot], bytes);
+    return slot;
+  }
+
+  int new_slot() {
+    sizes_.push_back(0);
+    return plan_.slot_count++;
+  }
+
+  BufferPlan plan_;
+  ValueSet leaving_;
+  std::vector<int> free_;
+  Ints sizes_;  ///< Estimated bytes, by slot.
+};
+
+}  // namespace
+
+Module own_results(Module module) {
+  module.main = with_own_results(std::move(module.main));
+  return module;
+}
+
+Values overwritten_inputs(const Node& node) {
+  if (node.is<Loop>()) return node.inputs;
+  const bool scatters = node.is<Fused>() && node.regions[0].nodes.back().is<Scatter>();
+  return scatters ? Values{node.inputs[0]} : Values();
+}
+
+BufferPlan bufferize(const Module& module) { return Planner(module).finish(); }
+
+}  // namespace flambeau

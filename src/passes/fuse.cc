@@ -1,0 +1,258 @@
+// Fusion decides which values are stored. Each stored value is the root of one kernel, which holds
+// every node that is inlined into it; a view may be inlined into several.
+#include <map>
+#include <set>
+
+#include "expr/traverse.h"
+#include "graph/formulas.h"
+#include "passes/passes.h"
+
+namespace flambeau {
+namespace {
+
+constexpr int kLongestChain = 64;      ///< Of nodes inlined one into the next.
+constexpr int64_t kLightestCost = 24;  ///< Of integer operations that may be done again and again.
+
+/// How a kernel reads a value, from the most welcoming of inlining to the least.
+enum class Access : uint8_t {
+  Aligned,   ///< Once, at the kernel's own index.
+  Once,      ///< Each element about once.
+  Repeated,  ///< Each element many times.
+  Hot,       ///< In the inner loop of a register tile.
+  Stored,    ///< As memory.
+};
+
+bool is_plain_read(const Expr& e) {
+  return e.kind() == Kind::Load && nodes_of(e, Kind::Load).size() == 1;
+}
+
+class Fuser {
+ public:
+  explicit Fuser(const Function& function) : function_(function), facts_(function.nodes.size()) {
+    for (size_t i = 0; i < facts_.size(); ++i) study(i);
+    for (const Value& result : function.results) {
+      if (producers_.contains(result)) facts_[producers_.at(result)].escapes = true;
+    }
+  }
+
+  /// For each root, the nodes of its kernel in order.
+  std::map<size_t, std::vector<size_t>> kernels() {
+    for (size_t i = 0; i < facts_.size(); ++i) {
+      if (facts_[i].anchors) claim_epilogue(i);
+    }
+    for (size_t i = facts_.size(); i-- > 0;) {
+      if (is_computation(node(i).op) && facts_[i].homes.empty()) place(i);
+    }
+    std::map<size_t, std::vector<size_t>> members;
+    for (size_t i = 0; i < facts_.size(); ++i) {
+      for (const auto& [root, access] : facts_[i].homes) members[root].push_back(i);
+    }
+    return members;
+  }
+
+ private:
+  using Homes = std::map<size_t, Access>;
+
+  struct Facts {
+    std::optional<Tensor> formula;
+    bool anchors = false;  ///< It reduces, so it leads a kernel.
+    bool inlinable = false;
+    bool is_view = false;
+    int64_t cost = INT32_MAX;  ///< With its light producers inlined.
+    bool escapes = false;      ///< Something other than a kernel uses it.
+    std::set<size_t> consumers;
+    Homes homes;  ///< The kernels that it is computed in.
+    int depth = 0;
+  };
+
+  const Node& node(size_t i) const { return function_.nodes[i]; }
+
+  void study(size_t i) {
+    const Node& n = node(i);
+    Facts& facts = facts_[i];
+    int64_t inherited = 0;
+    for (const Value& input : used_values(n)) {
+      if (!producers_.contains(input)) continue;
+      Facts& producer = facts_[producers_.at(input)];
+      producer.consumers.insert(i);
+      producer.escapes |= !is_computation(n.op);
+      if (producer.cost <= kLightestCost) inherited += producer.cost;
+    }
+    for (const Value& output : n.outputs) producers_.emplace(output, i);
+    facts.anchors = is_tiled(n);
+    if (is_tiled(n) || !has_formula(n.op)) return;
+    const Expr element = facts.formula.emplace(formula_of(n)).element();
+    facts.anchors = !nodes_of(element, Kind::Reduce).empty();
+    facts.inlinable = !facts.anchors && !n.is<Copy>() && !n.is<Pack>();
+    facts.is_view = facts.inlinable && (is_plain_read(element) || element.kind() == Kind::Const);
+    if (facts.inlinable) facts.cost = inherited + cost_of(element);
+  }
+
+  static int64_t cost_of(const Expr& element) {
+    int64_t cost = 0;
+    for (const Expr& e : nodes_of(element)) {
+      if (e.type() == DType::Index || e.kind() == Kind::Load || e.kind() == Kind::Buffer ||
+          e.args().empty())
+        continue;
+      const bool heavy = e.kind() == Kind::Guard ||
+                         (is_float(e.type()) && e.kind() != Kind::Select && e.kind() != Kind::Cast);
+      cost += heavy ? kLightestCost + 1 : 1;
+    }
+    return cost;
+  }
+
+  /// Joins to an anchor the longest run of one-to-one consumers that leaves a single value live.
+  void claim_epilogue(size_t anchor) {
+    const Value& first = node(anchor).output();
+    ByValue<Index> positions{{first, mapped(first.shape(), [](const Expr& n) {
+                                return n.is(1) ? 0 : counter("i", n);
+                              })}};
+    std::vector<size_t> run{anchor};
+    std::set<size_t> waiting = facts_[anchor].consumers;
+    size_t length = 1;
+    while (!waiting.empty() && !facts_[run.back()].escapes && std::ssize(run) < kLongestChain) {
+      const size_t next = waiting.extract(waiting.begin()).value();
+      const std::optional<Index> position = position_in(next, positions, is_tiled(node(anchor)));
+      if (!position) break;
+      positions.emplace(node(next).output(), *position);
+      run.push_back(next);
+      // A view at the end is free for its readers to inline.
+      if (waiting.empty() && (!facts_[next].is_view || facts_[next].escapes)) length = run.size();
+      waiting.insert(facts_[next].consumers.begin(), facts_[next].consumers.end());
+    }
+    for (size_t k = 0; k < length; ++k) facts_[run[k]].homes = {{run[length - 1], Access::Aligned}};
+  }
+
+  /// Where node `i` puts the element that its inputs have at `positions`, if they all agree.
+  std::optional<Index> position_in(size_t i, const ByValue<Index>& positions,
+                                   bool may_reshape) const {
+    const Facts& facts = facts_[i];
+    if (!facts.formula || !facts.inlinable || !facts.homes.empty()) return std::nullopt;
+    std::optional<Index> agreed;
+    for (const Value& input : node(i).inputs) {
+      if (!positions.contains(input)) continue;
+      // A reshape could merge the rows that a reduction is hoisted out of.
+      const auto position =
+          (may_reshape ? follow : follow_permutation)(*facts.formula, input, positions.at(input));
+      if (!position || (agreed && *agreed != *position)) return std::nullopt;
+      agreed = position;
+    }
+    return agreed;
+  }
+
+  /// Inlines node `i` into its consumers' kernels, or makes it a root.
+  void place(size_t i) {
+    Facts& facts = facts_[i];
+    Access worst = facts.escapes || !facts.inlinable ? Access::Stored : Access::Aligned;
+    for (const size_t consumer : facts.consumers) {
+      if (worst == Access::Stored) break;
+      const Access direct = access(consumer, node(i).output());
+      for (const auto& [root, onward] : facts_[consumer].homes) {
+        const auto [home, is_first] = facts.homes.emplace(root, std::max(direct, onward));
+        if (!is_first) {
+          const Access both = std::max({home->second, direct, onward});
+          home->second = both == Access::Once ? Access::Repeated : both;
+        }
+        worst = std::max(worst, home->second);
+      }
+      facts.depth = std::max(facts.depth, facts_[consumer].depth + 1);
+    }
+    Access tolerated = Access::Once;
+    if (facts.cost <= kLightestCost) tolerated = Access::Repeated;
+    if (facts.is_view) tolerated = Access::Hot;
+    const bool duplicates_work = facts.homes.size() != 1 && tolerated < Access::Repeated;
+    if (worst > tolerated || duplicates_work || facts.depth > kLongestChain) {
+      facts.homes = {{i, Access::Aligned}};
+      facts.depth = 0;
+    }
+  }
+
+  Access access(size_t consumer, const Value& value) const {
+    const Node& n = node(consumer);
+    if ((n.is<Scatter>() && n.inputs[0] == value) ||
+        (n.is<PackedMatmul>() && n.inputs[1] == value)) {
+      return Access::Stored;
+    }
+    if (is_tiled(n)) return position_of(n.inputs, value) < 3 ? Access::Hot : Access::Repeated;
+    const std::optional<Tensor>& formula = facts_[consumer].formula;
+    if (!formula) return Access::Once;
+    const Exprs reads = reads_of(*formula, value);
+    if (reads.size() > 1) return Access::Repeated;
+    if (formula->shape() == value.shape() && reads == Exprs{value.element()})
+      return Access::Aligned;
+    Expr count = element_count(formula->shape());
+    for (const Expr& reduction : nodes_of(formula->element(), Kind::Reduce)) {
+      for (const Expr& k : part(reduction.args(), 1)) count = count * k.extent();
+    }
+    // Padding and concatenation read less than their size.
+    const int64_t slack =
+        nodes_of(formula->element(), Kind::Guard).empty() || facts_[consumer].anchors ? 1 : 4;
+    return estimate(count) / slack <= estimate(element_count(value.shape())) ? Access::Once
+                                                                             : Access::Repeated;
+  }
+
+  const Function& function_;
+  std::vector<Facts> facts_;
+  ByValue<size_t> producers_;
+};
+
+/// A Fused node that does what `nodes` do, over values of its own.
+Node make_kernel(std::vector<Node> nodes) {
+  Node kernel{Fused(), {}, nodes.back().outputs, {}, nodes.back().origin};
+  Function body;
+  const auto add_parameter = [&](const Value& outer) {
+    kernel.inputs.push_back(outer);
+    return body.params.emplace_back(outer.type());
+  };
+  // The base of a scatter is the first operand, and is named again if anything reads it.
+  if (nodes.back().is<Scatter>()) nodes.back().inputs[0] = add_parameter(nodes.back().inputs[0]);
+  ByValue<Value> inner;
+  for (const Value& param : body.params) inner.emplace(param, param);
+  for (Node& node : nodes) {
+    if (is_tiled(node)) kernel.origin = node.origin;
+    for (Value& input : node.inputs) {
+      if (!inner.contains(input)) inner.emplace(input, add_parameter(input));
+      input = inner.at(input);
+    }
+    node.outputs = {inner.emplace(node.output(), Value(node.output().type())).first->second};
+  }
+  body.results = nodes.back().outputs;
+  body.nodes = std::move(nodes);
+  kernel.regions.push_back(std::move(body));
+  return kernel;
+}
+
+Function fuse_function(const Function& function, bool alone) {
+  std::map<size_t, std::vector<size_t>> kernels;
+  if (!alone) kernels = Fuser(function).kernels();
+  Function fused{function.params, {}, function.results};
+  for (size_t i = 0; i < function.nodes.size(); ++i) {
+    Node node = function.nodes[i];
+    if (!is_computation(node.op)) {
+      for (Function& region : node.regions) {
+        if (!node.is<Fused>()) region = fuse_function(region, alone);
+      }
+      fused.nodes.push_back(std::move(node));
+    } else if (alone) {
+      fused.nodes.push_back(make_kernel({node}));
+    } else if (kernels.contains(i)) {
+      fused.nodes.push_back(
+          make_kernel(mapped(kernels.at(i), [&](size_t k) { return function.nodes[k]; })));
+    }
+  }
+  return fused;
+}
+
+}  // namespace
+
+Module fuse(Module module) {
+  module.main = fuse_function(module.main, false);
+  return module;
+}
+
+Module fuse_nothing(Module module) {
+  module.main = fuse_function(module.main, true);
+  return module;
+}
+
+}  // namespace flambeau

@@ -1,0 +1,117 @@
+// All memory is row-major. A layout is a permutation at the end of the kernel that stores a value,
+// and the inverse view at the start of each kernel that reads it.
+#include "expr/traverse.h"
+#include "graph/builder.h"
+#include "graph/formulas.h"
+#include "loops/views.h"
+#include "passes/passes.h"
+
+namespace flambeau {
+namespace {
+
+/// The offset that the kernel's main operand is read at, for each element of its result. That
+/// operand is the tiled node's result, as if it were stored, or else the largest input.
+std::optional<Tensor> main_offsets(const Function& body) {
+  KernelFormulas formulas(body);
+  std::unordered_map<Expr, int64_t> weights;
+  for (size_t i = 0; i < body.params.size(); ++i) {
+    weights.emplace(formulas.buffers()[i], estimate(element_count(body.params[i].shape())));
+  }
+  for (const Node& node : body.nodes) {
+    if (!is_tiled(node)) continue;
+    const Expr tiles = buffer("tiles", node.output().dtype());
+    formulas.set(node.output(), flat(tiles, node.output().shape()));
+    weights.emplace(tiles, INT64_MAX);
+  }
+  const Tensor result = formulas.of(body.results[0]);
+  const Exprs reads = nodes_of(result.element(), Kind::Load);
+  if (reads.empty()) return std::nullopt;
+  const auto weight = [&](const Expr& read) { return weights.at(read.arg(0)); };
+  return Tensor(result.shape(), std::ranges::max(reads, {}, weight).arg(1));
+}
+
+/// The axes from the longest stride to the shortest. Those that do not move keep their place.
+Ints order_by_stride(const Tensor& offsets) {
+  const Index origin(offsets.rank());
+  Ints order = sequence(0, offsets.rank()), moving;
+  const std::vector<double> strides = mapped(order, [&](int64_t axis) {
+    const Expr last = offsets.size(axis) - 1;
+    const auto span =
+        static_cast<double>(estimate(offsets(with(origin, axis, last)) - offsets(origin)));
+    if (span != 0) moving.push_back(axis);
+    return std::abs(span) / static_cast<double>(std::max<int64_t>(estimate(last), 1));
+  });
+  Ints sorted = moving;
+  std::ranges::sort(sorted, {}, [&](int64_t axis) { return std::pair(-strides[axis], axis); });
+  for (size_t i = 0; i < moving.size(); ++i) order[moving[i]] = sorted[i];
+  return order;
+}
+
+/// The values that something needs as they are.
+ValueSet fixed_values(const Function& function) {
+  ValueSet fixed(function.results.begin(), function.results.end());
+  for (const Node& node : function.nodes) {
+    if (!node.is<Fused>()) {
+      for (const Value& value : used_values(node)) fixed.insert(value);
+      continue;
+    }
+    const Node& last = node.regions[0].nodes.back();
+    if (last.is<Scatter>()) fixed.insert(node.inputs[0]);
+    if (!has_formula(last.op) || last.is<Copy>() || last.is<Pack>()) fixed.insert(node.output());
+  }
+  return fixed;
+}
+
+struct Permuted {
+  Value stored;
+  Ints order;
+};
+
+/// Makes the kernel take the permuted forms of its operands.
+void read_permuted(Node& kernel, const ByValue<Permuted>& permuted) {
+  Function& body = kernel.regions[0];
+  for (size_t i = 0; i < kernel.inputs.size(); ++i) {
+    const auto found = permuted.find(kernel.inputs[i]);
+    if (found == permuted.end()) continue;
+    Builder b;
+    const Value param = b.parameter(found->second.stored.type());
+    Node view = b.finish({permute(param, inverse_permutation(found->second.order))}).nodes.at(0);
+    view.outputs = {body.params[i]};
+    body.nodes.insert(body.nodes.begin(), std::move(view));
+    body.params[i] = param;
+    kernel.inputs[i] = found->second.stored;
+  }
+}
+
+Function choose_in(Function function) {
+  const ValueSet fixed = fixed_values(function);
+  ByValue<Permuted> permuted;
+  for (Node& node : function.nodes) {
+    if (!node.is<Fused>()) {
+      for (Function& region : node.regions) region = choose_in(std::move(region));
+      continue;
+    }
+    read_permuted(node, permuted);
+    if (fixed.contains(node.output())) continue;
+    Function& body = node.regions[0];
+    const std::optional<Tensor> offsets = main_offsets(body);
+    const Ints order = offsets ? order_by_stride(*offsets) : Ints();
+    if (std::ranges::is_sorted(order)) continue;
+    const Function last = Builder().finish({permute(body.results[0], order)});
+    body.nodes.push_back(last.nodes.at(0));
+    body.results = last.results;
+    const Value stored(last.results[0].type());
+    permuted.emplace(node.output(), Permuted{stored, order});
+    node.outputs = {stored};
+  }
+  return function;
+}
+
+}  // namespace
+
+Module choose_layouts(Module module) {
+  module.main = choose_in(std::move(module.main));
+  return module;
+}
+
+}  // namespace flambeau

@@ -1,0 +1,40 @@
+// The passes over graph IR, in the order that driver/pipeline.cc runs them.
+#pragma once
+
+#include "graph/ir.h"
+
+namespace flambeau {
+
+/// Merges nodes that compute the same thing, and then removes nodes and constants that nothing
+/// needs. Assertions are always needed.
+Module clean(Module module);
+/// The second half of `clean`, for one function.
+Function remove_dead_nodes(Function function);
+
+/// Moves what depends on constants alone into `prepare`. What would be larger stored than its
+/// ingredients, such as a broadcast, stays in `main`.
+Module prepare_constants(Module module);
+
+/// Folds a constant scale and shift into the convolution before it.
+Module fold_batch_norms(Module module);
+
+/// Turns matmuls and convolutions into packed matmuls, the convolutions over channels-last data.
+Module pack_contractions(Module module);
+
+/// Makes the other readers of a weight that `prepare` packs read the packed copy, so that a tied
+/// embedding is stored once.
+Module share_packed_weights(Module module);
+
+/// Gives each result of each function memory of its own, copying where it has none.
+Module own_results(Module module);
+
+/// Puts every computation into a Fused node, with as many others as is profitable.
+Module fuse(Module module);
+/// Puts every computation into a Fused node of its own.
+Module fuse_nothing(Module module);
+
+/// Stores each kernel's result with its axes in the order that the kernel's main operand has
+/// them. What follows a convolution therefore stays channels-last, and transposes cost nothing.
+Module choose_layouts(Module module);
+
+}  // namespace flambeau
