@@ -1,0 +1,169 @@
+// A task takes one tile's width of queries through all the keys, rescaling its sums whenever the
+// peak score rises. Each lane holds one query, so the softmax needs no reduction across lanes, and
+// keys and values are read where they lie, with any strides.
+#include <cmath>
+
+#include "schedule/cpu/generators.h"
+#include "schedule/cpu/tile.h"
+
+namespace flambeau {
+namespace {
+
+/// Whole tiles of any height up to 4, and of 6 and 8.
+constexpr int64_t kKeyBlock = 144;
+
+class AttentionWriter {
+ public:
+  AttentionWriter(Writer& w, const Attention& op, const Tensors& in, const Target& target)
+      : w_(w),
+        op_(op),
+        in_(in),
+        dtype_(widened(in[0].dtype())),
+        tile_(Tile::fitting(target, dtype_, in[0].size(1))),
+        width_(tile_.width()) {}
+
+  void write(const Sink& sink) {
+    const Tensor &query = in_[0], &key = in_[1];
+    const Index task = w_.tasks({query.size(0), query.size(2), ceil_div(query.size(1), width_)},
+                                element_count(query.shape()) * key.size(1));
+    batch_ = task[0];
+    head_ = task[1];
+    first_query_ = task[2] * width_;
+    start();
+    const Expr keys = op_.causal ? min(key.size(1), first_query_ + width_) : key.size(1);
+    w_.loop("block", ceil_div(keys, kKeyBlock), [&](const Expr& block) {
+      const Expr first = block * kKeyBlock;
+      const Expr count = w_.let("keys", clamp(keys - first, 0, kKeyBlock));
+      score(first, count, keys);
+      exponentiate(first, count);
+      accumulate(first, count);
+    });
+    finish(sink);
+  }
+
+ private:
+  /// Lanes past the last query repeat it.
+  Expr query_at(const Expr& column) const { return min(first_query_ + column, in_[0].size(1) - 1); }
+  Expr number(double value) const { return cast(dtype_, value); }
+  const Expr& value_width() const { return in_[2].size(3); }
+
+  void for_queries(const Writer::LoopBody& body) {
+    w_.vector_loop(width_, kPanelWidth,
+                   [&](const Expr& first, const Expr& lane) { body(first + lane); });
+  }
+
+  void start() {
+    const Expr& depth = in_[0].size(3);
+    queries_ = w_.allocate("queries", dtype_, depth * width_);
+    scores_ = w_.allocate("scores", dtype_, kKeyBlock * width_);
+    sums_ = w_.allocate("weighted", dtype_, value_width() * width_);
+    peaks_ = w_.allocate("peaks", dtype_, width_);
+    totals_ = w_.allocate("totals", dtype_, width_);
+    decays_ = w_.allocate("decays", dtype_, width_);
+    w_.loop("q", width_, [&](const Expr& q) {
+      w_.vector_loop(depth, kPanelWidth, [&](const Expr& first, const Expr& lane) {
+        const Expr d = first + lane;
+        w_.store(queries_[d * width_ + q], widen(in_[0]({batch_, query_at(q), head_, d})));
+      });
+    });
+    for_queries([&](const Expr& q) {
+      w_.store(peaks_[q], number(-INFINITY));
+      w_.store(totals_[q], number(0));
+      w_.loop("e", value_width(),
+              [&](const Expr& e) { w_.store(sums_[e * width_ + q], number(0)); });
+    });
+  }
+
+  Expr panel_of(const Array& matrix, const Expr& row, int64_t panel, const Expr& lane) const {
+    return matrix[row * width_ + panel * kPanelWidth + lane];
+  }
+
+  void score(const Expr& first, const Expr& count, const Expr& keys) {
+    const Expr key_head = Attention::key_head(in_, head_);
+    write_tiles(
+        w_, tile_,
+        {
+            .dtype = dtype_,
+            .rows = count,
+            .rows_like = kKeyBlock % tile_.rows == 0 ? keys : count,
+            .depth = {in_[0].size(3)},
+            .left = [&](const Expr& k,
+                        const Index& d) { return in_[1]({batch_, first + k, key_head, d[0]}); },
+            .right = [&](const Index& d, int64_t p,
+                         const Expr& lane) { return panel_of(queries_, d[0], p, lane); },
+            .finish = [&](const Expr& k, const Expr& q,
+                          const Expr& sum) { w_.store(scores_[k * width_ + q], sum); },
+        });
+  }
+
+  void exponentiate(const Expr& first, const Expr& count) {
+    for_queries([&](const Expr& q) {
+      const Expr peak = w_.cell("peak", peaks_[q]);
+      w_.loop("k", count, [&](const Expr& k) {
+        const Expr element = scores_[k * width_ + q];
+        w_.store(element, op_.score(in_, {batch_, head_, query_at(q), first + k}, element));
+        w_.store(peak, max(peak, element));
+      });
+      const Expr shift = w_.let("shift", select(eq(peak, -INFINITY), 0, peak));
+      const Expr total = w_.cell("total", number(0));
+      w_.loop("k", count, [&](const Expr& k) {
+        const Expr element = scores_[k * width_ + q];
+        w_.store(element, exp(element - shift));
+        w_.store(total, total + element);
+      });
+      w_.store(decays_[q], exp(peaks_[q] - shift));
+      w_.store(totals_[q], fma(totals_[q], decays_[q], total));
+      w_.store(peaks_[q], peak);
+    });
+  }
+
+  void accumulate(const Expr& first, const Expr& count) {
+    const Expr key_head = Attention::key_head(in_, head_);
+    write_tiles(
+        w_, tile_,
+        {
+            .dtype = dtype_,
+            .rows = value_width(),
+            .rows_like = value_width(),
+            .depth = {count},
+            .left = [&](const Expr& e,
+                        const Index& k) { return in_[2]({batch_, first + k[0], key_head, e}); },
+            .right = [&](const Index& k, int64_t p,
+                         const Expr& lane) { return panel_of(scores_, k[0], p, lane); },
+            .finish =
+                [&](const Expr& e, const Expr& q, const Expr& sum) {
+                  w_.store(sums_[e * width_ + q], fma(sums_[e * width_ + q], decays_[q], sum));
+                },
+        });
+  }
+
+  void finish(const Sink& sink) {
+    w_.loop("q", min(in_[0].size(1) - first_query_, width_), [&](const Expr& q) {
+      const Expr factor = w_.let("factor", select(eq(totals_[q], 0), 0, 1 / totals_[q]));
+      w_.vector_loop(value_width(), kPanelWidth, [&](const Expr& first, const Expr& lane) {
+        const Expr e = first + lane;
+        sink({batch_, first_query_ + q, head_, e}, sums_[e * width_ + q] * factor);
+      });
+    });
+  }
+
+  Writer& w_;
+  const Attention& op_;
+  const Tensors& in_;
+  DType dtype_;
+  Tile tile_;
+  int64_t width_;
+
+  // Of the running task. Each array has one column for each query.
+  Expr batch_, head_, first_query_;
+  Array queries_, scores_, sums_, peaks_, totals_, decays_;
+};
+
+}  // namespace
+
+void write_attention(Writer& w, const Attention& op, const Tensors& in, const Sink& sink,
+                     const Target& target) {
+  AttentionWriter(w, op, in, target).write(sink);
+}
+
+}  // namespace flambeau

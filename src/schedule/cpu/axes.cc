@@ -1,0 +1,78 @@
+#include "schedule/cpu/axes.h"
+
+#include "expr/polynomial.h"
+#include "expr/traverse.h"
+
+namespace flambeau {
+namespace {
+
+constexpr size_t kMostCounters = 12;
+
+std::optional<Expr> exact_quotient(const Expr& a, const Expr& b) {
+  const auto [quotient, rest] = Polynomial(a).split(Polynomial(b));
+  return rest.is_zero() ? std::optional(quotient.expr()) : std::nullopt;
+}
+
+/// The divisions of an index that involve `k`.
+Exprs divisions_of(const Exprs& exprs, const Expr& k) {
+  Exprs divisions;
+  for (const Expr& root : exprs) {
+    for (const Expr& e : nodes_of(root)) {
+      const bool divides =
+          e.type() == DType::Index && (e.kind() == Kind::Div || e.kind() == Kind::Mod);
+      if (divides && depends_on(e.arg(0), k)) divisions.push_back(e);
+    }
+  }
+  return divisions;
+}
+
+Exprs substitute_all(const Exprs& exprs, const ExprMap& replacements) {
+  return mapped(exprs, [&](const Expr& e) { return substitute(e, replacements); });
+}
+
+bool split(Axes& axes, int64_t position) {
+  const Expr k = axes.counters[position];
+  for (const Expr& division : divisions_of(axes.exprs, k)) {
+    const std::optional<Expr> stride = stride_along(division.arg(0), k);
+    const std::optional<Expr> period =
+        stride ? exact_quotient(division.arg(1), *stride) : std::nullopt;
+    if (!period || period->is(1) || !proved(*period >= 0)) continue;
+    const std::optional<Expr> periods = exact_quotient(k.extent(), *period);
+    if (!periods || periods->is(1)) continue;
+    const Expr outer = counter("i", *periods), inner = counter("i", *period);
+    axes.exprs = substitute_all(axes.exprs, {{k, outer * *period + inner}});
+    axes.counters = inserted(with(axes.counters, position, inner), position, outer);
+    return true;
+  }
+  return false;
+}
+
+bool merge(Axes& axes, int64_t position) {
+  const Expr outer = axes.counters[position], inner = axes.counters[position + 1];
+  const Expr both = counter("i", outer.extent() * inner.extent());
+  Exprs merged =
+      substitute_all(axes.exprs, {{outer, both / inner.extent()}, {inner, both % inner.extent()}});
+  if (!divisions_of(merged, both).empty()) return false;
+  axes = {without(with(axes.counters, position, both), position + 1), std::move(merged)};
+  return true;
+}
+
+}  // namespace
+
+Shape Axes::extents() const {
+  return mapped(counters, [](const Expr& k) { return k.extent(); });
+}
+
+Exprs Axes::at(const Index& index) const {
+  return mapped(exprs, [&](const Expr& e) { return substitute(e, counters, index); });
+}
+
+Axes straighten(Axes axes) {
+  for (int64_t i = 0; i < std::ssize(axes.counters) && axes.counters.size() < kMostCounters;) {
+    i = split(axes, i) ? 0 : i + 1;
+  }
+  for (int64_t i = std::ssize(axes.counters) - 2; i >= 0; --i) merge(axes, i);
+  return axes;
+}
+
+}  // namespace flambeau

@@ -1,0 +1,22 @@
+// Chooses the loops that walk an index space with the least arithmetic.
+#pragma once
+
+#include "loops/tensor.h"
+
+namespace flambeau {
+
+/// Expressions over counters, the outermost first.
+struct Axes {
+  Exprs counters;
+  Exprs exprs;
+
+  Shape extents() const;
+  /// The expressions where the counters have these values.
+  Exprs at(const Index& index) const;
+};
+
+/// Splits each counter that the expressions divide, and merges neighbours that they only use
+/// together. The elements are still visited in the same order.
+Axes straighten(Axes axes);
+
+}  // namespace flambeau

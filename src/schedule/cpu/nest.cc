@@ -1,0 +1,138 @@
+// The generator for any formula. The axes that its reductions depend on are its rows. They go
+// outermost, so that each reduction runs once for a row, and vectors run either along the
+// reductions or across the rows, whichever reads memory in order.
+#include "expr/traverse.h"
+#include "loops/reduction.h"
+#include "schedule/cpu/axes.h"
+#include "schedule/cpu/generators.h"
+
+namespace flambeau {
+namespace {
+
+constexpr int64_t kPointwiseLanes = 16;
+constexpr int64_t kPointwiseBlock = 2048;  ///< The elements of the last axis in one task.
+/// Wider, so that several accumulators hide the latency of each.
+constexpr int64_t kAcrossLanes = 32;
+constexpr int64_t kAcrossBlock = 128;
+/// A task takes whole inner axes until it has this many elements.
+constexpr int64_t kSmallestTask = 256;
+
+class NestWriter {
+ public:
+  NestWriter(Writer& w, const Tensor& value, const Array& out) : w_(w), out_(out) {
+    const Index index = mapped(value.shape(), [&](const Expr& n) {
+      return n.is(1) ? 0 : axes_.counters.emplace_back(counter("i", n));
+    });
+    axes_.exprs = {flatten(index, value.shape()), value(index)};
+    axes_ = straighten(axes_);
+    reductions_ = nodes_of(axes_.exprs[1], Kind::Reduce);
+    for (const Expr& k : axes_.counters) {
+      const auto needs = [&](const Expr& reduction) { return depends_on(reduction, k); };
+      (std::ranges::any_of(reductions_, needs) ? rows_ : columns_).push_back(k);
+    }
+  }
+
+  void write() {
+    if (reductions_.empty() && !columns_.empty()) {
+      write_across(without(columns_, std::ssize(columns_) - 1), {}, kPointwiseLanes,
+                   kPointwiseBlock);
+    } else if (prefers_across()) {
+      write_across(without(rows_, std::ssize(rows_) - 1), columns_, kAcrossLanes, kAcrossBlock);
+    } else {
+      write_columns(columns_, bind(axes_.exprs, rows_, w_.tasks(extents(rows_), work())));
+    }
+  }
+
+ private:
+  static Shape extents(const Exprs& counters) { return Axes{counters, {}}.extents(); }
+  static Exprs bind(const Exprs& exprs, const Exprs& counters, const Index& values) {
+    return Axes{counters, exprs}.at(values);
+  }
+
+  bool prefers_across() const {
+    if (rows_.empty() || rows_.back() != axes_.counters.back()) return false;
+    const Expr& last = rows_.back();
+    if (!can_vectorise(axes_.exprs[1], last)) return false;
+    for (const Expr& reduction : reductions_) {
+      for (const Expr& k : part(reduction.args(), 1)) {
+        const auto waste = [&](const Expr& along) {
+          return std::pair(scattered_loads(reduction, along),
+                           -std::min(estimate(along.extent()), kPointwiseLanes));
+        };
+        if (estimate(k.extent()) >= 8 && waste(k) < waste(last)) return false;
+      }
+    }
+    return true;
+  }
+
+  /// Each lane computes elements of its own, with the last axis across the lanes.
+  void write_across(Exprs outer, const Exprs& inside_lane, int64_t lanes, int64_t block) {
+    const Expr& last = axes_.counters.back();
+    const Expr& length = last.extent();
+    const bool blocked = !proved(length <= block);
+    Exprs serial;
+    while (
+        !outer.empty() &&
+        proved(length * element_count(extents(serial)) * outer.back().extent() <= kSmallestTask)) {
+      serial.insert(serial.begin(), outer.back());
+      outer.pop_back();
+    }
+    const Index task =
+        w_.tasks(joined(extents(outer), {blocked ? ceil_div(length, block) : 1}), work());
+    const Exprs exprs = bind(axes_.exprs, outer, task);
+    w_.loops(extents(serial), [&](const Index& i) {
+      const Exprs row = bind(exprs, serial, i);
+      const auto vector = [&](const Expr& first, const Expr& count) {
+        w_.vector(count, lanes, [&](const Expr& lane) {
+          write_columns(inside_lane, bind(row, {last}, {first + lane}));
+        });
+      };
+      const Expr whole = length / lanes, skipped = task.back() * (block / lanes);
+      w_.loop("v", blocked ? min(whole - skipped, block / lanes) : whole,
+              [&](const Expr& v) { vector((skipped + v) * lanes, lanes); });
+      if ((length % lanes).is(0)) return;
+      w_.branch(!blocked || eq(task.back(), whole / (block / lanes)),
+                [&] { vector(whole * lanes, length % lanes); });
+    });
+  }
+
+  /// `exprs` are the offset and the value of an element, over `columns`.
+  void write_columns(const Exprs& columns, Exprs exprs) {
+    exprs[1] = lower_reductions(w_, exprs[1], Reductions::Vectorised);
+    if (columns.empty()) return w_.store(out_[exprs[0]], exprs[1]);
+    const Expr& k = columns[0];
+    const auto rest = [&](const Expr& i) {
+      write_columns(part(columns, 1), bind(exprs, {k}, {i}));
+    };
+    if (columns.size() > 1 || w_.in_vector()) return w_.loop("i", k.extent(), rest);
+    w_.vector_loop(k.extent(), kPointwiseLanes,
+                   [&](const Expr& first, const Expr& lane) { rest(first + lane); });
+  }
+
+  Expr work() const {
+    constexpr int64_t kCallCost = 16;
+    const Expr& value = axes_.exprs[1];
+    const int64_t cost = 1 + std::ssize(nodes_of(value, Kind::Load)) +
+                         kCallCost * std::ssize(nodes_of(value, Kind::Call));
+    Expr count = element_count(axes_.extents());
+    for (const Expr& reduction : reductions_) {
+      const Expr terms = element_count(extents(part(reduction.args(), 1)));
+      if (w_.can_evaluate(terms) && nodes_of(terms, Kind::Load).empty())
+        count = count + element_count(extents(rows_)) * terms;
+    }
+    return count * cost;
+  }
+
+  Writer& w_;
+  const Array& out_;
+  Axes axes_;
+  Exprs reductions_, rows_, columns_;
+};
+
+}  // namespace
+
+void write_nest(Writer& w, const Tensor& value, const Array& out) {
+  NestWriter(w, value, out).write();
+}
+
+}  // namespace flambeau

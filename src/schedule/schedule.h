@@ -1,0 +1,17 @@
+// From the body of a Fused node to loop IR. The kernel's buffers are the body's parameters, and
+// then its result.
+#pragma once
+
+#include "base/target.h"
+#include "graph/ir.h"
+#include "loops/ir.h"
+
+namespace flambeau {
+
+/// Plain serial loops, straight from the definitions: the oracle for every other schedule.
+Kernel reference_schedule(const Function& body);
+
+/// Tiled, parallel and vectorised, by the generator for the kernel's anchor.
+Kernel cpu_schedule(const Function& body, const Target& target);
+
+}  // namespace flambeau
