@@ -1,0 +1,160 @@
+// Drives LLVM's optimiser and back end, and lld.
+#include "codegen/native.h"
+
+#include <lld/Common/Driver.h>
+#include <llvm-c/Target.h>
+#include <llvm-c/Transforms/PassBuilder.h>
+#include <llvm/IR/LegacyPassManager.h>
+#include <llvm/IR/Module.h>
+#include <llvm/IR/Verifier.h>
+#include <llvm/MC/TargetRegistry.h>
+#include <llvm/Support/FileSystem.h>
+#include <llvm/Support/FileUtilities.h>
+#include <llvm/Target/TargetMachine.h>
+
+#include <future>
+#include <list>
+#include <mutex>
+
+#include "base/containers.h"
+#include "base/error.h"
+#include "base/file.h"
+#include "base/processors.h"
+#include "codegen/llvm/emit.h"
+
+LLD_HAS_DRIVER(elf)
+
+namespace flambeau {
+namespace {
+
+// The schedules have done the tiling and vectorising, so what is left is to keep values in
+// registers and to hoist index arithmetic. The standard pipelines take several times as long.
+constexpr const char* kPasses =
+    "function(sroa,early-cse<memssa>,instcombine<no-verify-fixpoint>,simplifycfg,reassociate,"
+    "loop-mssa(licm,indvars,loop-deletion),early-cse<memssa>,instcombine<no-verify-fixpoint>,"
+    "simplifycfg,loop-mssa(licm),adce)";
+
+/// One LLVM module of optimised kernels.
+class Unit {
+ public:
+  Unit(const std::vector<const Kernel*>& kernels, const Target& target)
+      : machine_(make_machine(target)) {
+    module_.setTargetTriple(machine_->getTargetTriple());
+    module_.setDataLayout(machine_->createDataLayout());
+    for (const Kernel* kernel : kernels) emit_kernel(module_, *kernel);
+    for (llvm::Function& function : module_) {
+      if (!function.isDeclaration())
+        function.addFnAttr("prefer-vector-width", cat(8 * target.vector_bytes));
+    }
+    std::string faults;
+    llvm::raw_string_ostream out(faults);
+    if (llvm::verifyModule(module_, &out)) throw Error("internal error: bad LLVM IR: " + faults);
+    LLVMPassBuilderOptionsRef options = LLVMCreatePassBuilderOptions();
+    LLVMErrorRef error =
+        LLVMRunPasses(llvm::wrap(&module_), kPasses,
+                      reinterpret_cast<LLVMTargetMachineRef>(machine_.get()), options);
+    LLVMDisposePassBuilderOptions(options);
+    invariant(error == nullptr);
+  }
+
+  std::string listing() const {
+    std::string text;
+    llvm::raw_string_ostream(text) << module_;
+    return text;
+  }
+
+  std::string generate(llvm::CodeGenFileType type) {
+    llvm::SmallString<0> bytes;
+    llvm::raw_svector_ostream out(bytes);
+    llvm::legacy::PassManager passes;
+    invariant(!machine_->addPassesToEmitFile(passes, out, nullptr, type));
+    passes.run(module_);
+    return std::string(bytes);
+  }
+
+ private:
+  static std::unique_ptr<llvm::TargetMachine> make_machine(const Target& target) {
+    static std::once_flag once;
+    std::call_once(once, [] {
+      LLVMInitializeX86TargetInfo();
+      LLVMInitializeX86Target();
+      LLVMInitializeX86TargetMC();
+      LLVMInitializeX86AsmPrinter();
+    });
+    const llvm::Triple triple("x86_64-unknown-linux-gnu");
+    std::string error;
+    const llvm::Target* backend = llvm::TargetRegistry::lookupTarget(triple, error);
+    require(backend != nullptr, error);
+    llvm::TargetOptions options;
+    options.AllowFPOpFusion = llvm::FPOpFusion::Strict;  // Loop IR says where an FMA is allowed.
+    return std::unique_ptr<llvm::TargetMachine>(
+        backend->createTargetMachine(triple, target.name, "", options, llvm::Reloc::PIC_));
+  }
+
+  std::unique_ptr<llvm::TargetMachine> machine_;
+  llvm::LLVMContext context_;
+  llvm::Module module_{"kernels", context_};
+};
+
+std::string link(const std::vector<std::string>& objects) {
+  std::vector<std::string> args{"ld.lld", "-shared", "--threads=1", "-z", "noexecstack"};
+  std::list<OutputFile> inputs;
+  for (const std::string& object : objects) {
+    inputs.emplace_back().append(object);
+    args.push_back(inputs.back().handle_path());
+  }
+  llvm::SmallString<0> library;  // lld only writes to a file in a directory.
+  const std::error_code failure = llvm::sys::fs::createTemporaryFile("flambeau", "so", library);
+  require(!failure, "cannot create a temporary file: ", failure.message(),
+          "; set TMPDIR to a writable directory");
+  const llvm::FileRemover remover(library);
+  args.insert(args.end(), {"-o", std::string(library)});
+  std::string messages;
+  llvm::raw_string_ostream out(messages);
+  static std::mutex mutex;  // lld keeps global state.
+  const std::scoped_lock lock(mutex);
+  const auto argv = mapped(args, [](const std::string& arg) { return arg.c_str(); });
+  const lld::Result result = lld::lldMain(argv, out, out, {{lld::Gnu, &lld::elf::link}});
+  require(result.retCode == 0, "cannot link the kernels: ", messages);
+  return std::string(map_file(library.c_str()).view);
+}
+
+/// Every `step`th kernel from `first` on.
+std::vector<const Kernel*> share(std::span<const Kernel> kernels, size_t first = 0,
+                                 size_t step = 1) {
+  std::vector<const Kernel*> chosen;
+  for (size_t i = first; i < kernels.size(); i += step) chosen.push_back(&kernels[i]);
+  return chosen;
+}
+
+}  // namespace
+
+std::string compile_kernels(std::span<const Kernel> kernels, const Target& target) {
+  // The division into units does not depend on the machine, so neither does the artifact.
+  constexpr size_t kKernelsInUnit = 4;
+  std::vector<std::string> objects(kernels.size() / kKernelsInUnit + 1);
+  std::atomic<size_t> next = 0;
+  const auto work = [&] {
+    for (size_t i = next++; i < objects.size(); i = next++) {
+      objects[i] = Unit(share(kernels, i, objects.size()), target)
+                       .generate(llvm::CodeGenFileType::ObjectFile);
+    }
+  };
+  std::vector<std::future<void>> helpers;
+  while (helpers.size() + 1 < std::min<size_t>(usable_processors(), objects.size())) {
+    helpers.push_back(std::async(std::launch::async, work));
+  }
+  work();
+  for (std::future<void>& helper : helpers) helper.get();
+  return link(objects);
+}
+
+std::string llvm_listing(std::span<const Kernel> kernels, const Target& target) {
+  return Unit(share(kernels), target).listing();
+}
+
+std::string assembly_listing(std::span<const Kernel> kernels, const Target& target) {
+  return Unit(share(kernels), target).generate(llvm::CodeGenFileType::AssemblyFile);
+}
+
+}  // namespace flambeau

@@ -1,0 +1,19 @@
+// From loop IR to native code, in this process.
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "base/target.h"
+#include "loops/ir.h"
+
+namespace flambeau {
+
+/// A shared object that exports each kernel under its name, as format/kernel_abi.h describes.
+std::string compile_kernels(std::span<const Kernel> kernels, const Target& target);
+
+/// The same code, for people to read.
+std::string llvm_listing(std::span<const Kernel> kernels, const Target& target);
+std::string assembly_listing(std::span<const Kernel> kernels, const Target& target);
+
+}  // namespace flambeau
