@@ -1,0 +1,95 @@
+#include "format/container.h"
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
+#include <cstring>
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+
+namespace flambeau {
+namespace {
+
+constexpr std::string_view kMagic = "FLAMBEAU";
+constexpr size_t kAlignment = 64;
+constexpr size_t kLeadBytes = kMagic.size() + sizeof(kFormatVersion);
+constexpr size_t kTrailerBytes = sizeof(stored::Extent) + kMagic.size();
+
+template <class T>
+std::string_view bytes_of(const T& value) {
+  return {reinterpret_cast<const char*>(&value), sizeof(value)};
+}
+
+template <class T>
+T read_at(const Bytes& file, size_t offset) {
+  T value;
+  std::memcpy(&value, file.slice(offset, sizeof(T)).view.data(), sizeof(T));
+  return value;
+}
+
+uint64_t checksum(std::string_view data) { return XXH3_64bits(data.data(), data.size()); }
+
+[[noreturn]] void refuse_foreign(std::string_view file) {
+  if (file.starts_with("PK")) {
+    throw FormatError(
+        "this is a zip archive, not a compiled model; if it is a .pt2 file, compile it "
+        "first with `flambeau compile`");
+  }
+  throw FormatError(cat(file.empty() ? "the file is empty" : "this is not a .flam file",
+                        "; make one with `flambeau compile model.pt2 -o model.flam`"));
+}
+
+}  // namespace
+
+ContainerWriter::ContainerWriter(OutputFile& file) : file_(file) {
+  file_.append(kMagic);
+  file_.append(bytes_of(kFormatVersion));
+}
+
+stored::Extent ContainerWriter::add(std::string_view data) {
+  const size_t offset = round_up(file_.size(), kAlignment);
+  file_.append(std::string(offset - file_.size(), '\0'));
+  file_.append(data);
+  return {offset, data.size(), checksum(data)};
+}
+
+void ContainerWriter::finish(const stored::ArtifactT& header) {
+  flatbuffers::FlatBufferBuilder builder;
+  builder.Finish(stored::Artifact::Pack(builder, &header));
+  file_.append(bytes_of(
+      add({reinterpret_cast<const char*>(builder.GetBufferPointer()), builder.GetSize()})));
+  file_.append(kMagic);
+}
+
+const stored::Artifact& read_header(const Bytes& file) {
+  if (!file.view.starts_with(kMagic)) refuse_foreign(file.view);
+  const auto version = read_at<uint32_t>(file, kMagic.size());
+  if (version != kFormatVersion) {
+    throw FormatError(cat("the file has format version ", version,
+                          ", and this release reads version ", kFormatVersion,
+                          "; upgrade Flambeau"));
+  }
+  if (file.view.size() < kLeadBytes + kTrailerBytes || !file.view.ends_with(kMagic)) {
+    throw FormatError("the file is truncated; copy or compile it again");
+  }
+  const std::string_view header =
+      read_checked(file, read_at<stored::Extent>(file, file.view.size() - kTrailerBytes));
+  flatbuffers::Verifier verifier(reinterpret_cast<const uint8_t*>(header.data()), header.size());
+  if (!stored::VerifyArtifactBuffer(verifier))
+    throw FormatError("the file's header is malformed; compile it again");
+  return *stored::GetArtifact(header.data());
+}
+
+std::string_view locate(const Bytes& file, const stored::Extent& extent) {
+  return file.slice(extent.offset(), extent.size()).view;
+}
+
+std::string_view read_checked(const Bytes& file, const stored::Extent& extent) {
+  const std::string_view data = locate(file, extent);
+  if (checksum(data) != extent.checksum())
+    throw FormatError("the file is damaged; copy or compile it again");
+  return data;
+}
+
+}  // namespace flambeau

@@ -1,0 +1,31 @@
+// The frame of a .flam file; docs/artifact.md draws it.
+#pragma once
+
+#include "artifact_generated.h"
+#include "base/file.h"
+
+namespace flambeau {
+
+inline constexpr uint32_t kFormatVersion = 1;
+
+/// Writes the parts of an artifact as they become ready, and the header last.
+class ContainerWriter {
+ public:
+  explicit ContainerWriter(OutputFile& file);
+
+  stored::Extent add(std::string_view data);
+  void finish(const stored::ArtifactT& header);
+
+ private:
+  OutputFile& file_;
+};
+
+/// Checks the frame and the header, which points into `file`. Throws a FormatError.
+const stored::Artifact& read_header(const Bytes& file);
+
+/// The bytes of an extent, unread.
+std::string_view locate(const Bytes& file, const stored::Extent& extent);
+/// The same, after checking them against their checksum.
+std::string_view read_checked(const Bytes& file, const stored::Extent& extent);
+
+}  // namespace flambeau

@@ -1,0 +1,20 @@
+// How the runtime calls generated code. Stored artifacts depend on it.
+#pragma once
+
+#include <cstdint>
+
+namespace flambeau {
+
+using MathCall = double (*)(double, double);
+
+struct KernelArguments {
+  void* const* buffers;
+  const int64_t* scalars;  ///< A float64 scalar is stored as its bits.
+  void* scratch;           ///< The calling thread's own, aligned to a cache line.
+  const MathCall* math;    ///< In the order of base/math_library.h.
+};
+
+/// Runs the tasks [begin, end). A kernel cannot fail: the VM makes every check before it.
+using KernelFunction = void (*)(const KernelArguments* arguments, int64_t begin, int64_t end);
+
+}  // namespace flambeau

@@ -1,0 +1,26 @@
+// The checks on a call that come before any bytecode. The bytecode checks the sizes.
+#pragma once
+
+#include <dlpack/dlpack.h>
+
+#include <span>
+
+#include "format/container.h"
+#include "runtime/memory.h"
+
+namespace flambeau {
+
+/// Throws an InputError for a wrong count, dtype or rank, or a written input that cannot be
+/// written.
+void check_inputs(const stored::Function& function, std::span<const TensorView> inputs);
+
+/// "float32 [n, 768]"
+std::string describe(const stored::Port& port);
+
+/// The dtype with this DLPack code and width. Throws an InputError, about `port`, if there is none.
+DType from_dlpack(uint8_t code, uint8_t bits, const stored::Port& port);
+uint8_t dlpack_code(DType dtype);
+/// The caller frees it by calling its deleter.
+DLManagedTensor* to_dlpack(OutputTensor output);
+
+}  // namespace flambeau

@@ -1,0 +1,116 @@
+#include "runtime/memory.h"
+
+#include <sys/mman.h>
+
+#include <cstring>
+
+#include "base/arithmetic.h"
+#include "base/error.h"
+
+namespace flambeau {
+namespace {
+
+constexpr size_t kCacheLine = 64, kHugePage = size_t{2} << 20;
+
+/// Calls `copy(strided, offset, bytes)` for each run of elements, in row-major order.
+template <class Copy>
+void for_each_run(const TensorView& view, Copy copy) {
+  const int64_t size = size_of(view.dtype), total = view.count();
+  size_t outer = view.shape.size();
+  int64_t run = 1;
+  while (outer > 0 && (view.shape[outer - 1] == 1 || view.stride(outer - 1) == run))
+    run *= view.shape[--outer];
+  const Ints strides = mapped(sequence(0, static_cast<int64_t>(outer)),
+                              [&](int64_t axis) { return view.stride(axis) * size; });
+  Ints index(outer);
+  char* address = static_cast<char*>(view.data);
+  for (int64_t done = 0; done < total; done += run) {
+    copy(address, done * size, run * size);
+    for (size_t axis = outer; axis-- > 0;) {
+      if (++index[axis] < view.shape[axis]) {
+        address += strides[axis];
+        break;
+      }
+      address -= (view.shape[axis] - 1) * strides[axis];
+      index[axis] = 0;
+    }
+  }
+}
+
+/// The first address, and one past the last.
+std::pair<intptr_t, intptr_t> span_of(const TensorView& view) {
+  auto first = reinterpret_cast<intptr_t>(view.data);
+  intptr_t end = first + size_of(view.dtype);
+  for (size_t axis = 0; axis < view.shape.size(); ++axis) {
+    const int64_t reach = (view.shape[axis] - 1) * view.stride(axis) * size_of(view.dtype);
+    (reach < 0 ? first : end) += reach;
+  }
+  return {first, end};
+}
+
+}  // namespace
+
+void Allocation::grow(int64_t bytes) {
+  data_.reset();
+  const size_t size = round_up(std::max<int64_t>(bytes, 1), kCacheLine);
+  data_.reset(std::aligned_alloc(kCacheLine, size));
+  if (data_ == nullptr) throw Error(cat("out of memory: cannot allocate ", bytes, " bytes"));
+  capacity_ = static_cast<int64_t>(size);
+  // Whole huge pages inside a large buffer spare it page faults and TLB misses.
+  const size_t skipped = round_up(reinterpret_cast<uintptr_t>(data()), kHugePage) -
+                         reinterpret_cast<uintptr_t>(data());
+  if (size >= skipped + kHugePage) {
+    madvise(static_cast<char*>(data()) + skipped, (size - skipped) / kHugePage * kHugePage,
+            MADV_HUGEPAGE);
+  }
+}
+
+int64_t TensorView::count() const {
+  return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
+}
+
+int64_t TensorView::stride(size_t axis) const {
+  if (!strides.empty()) return strides[axis];
+  return std::accumulate(shape.begin() + static_cast<int64_t>(axis) + 1, shape.end(), int64_t{1},
+                         std::multiplies());
+}
+
+bool TensorView::is_row_major() const {
+  int64_t expected = 1;
+  for (size_t axis = strides.size(); axis-- > 0; expected *= shape[axis]) {
+    if (shape[axis] != 1 && strides[axis] != expected) return count() == 0;
+  }
+  return true;
+}
+
+bool TensorView::overlaps_itself() const {
+  if (is_row_major()) return false;
+  Ints axes = sequence(0, std::ssize(shape));
+  std::ranges::sort(axes, {}, [&](int64_t axis) { return std::abs(strides[axis]); });
+  int64_t reach = 0;
+  for (const int64_t axis : axes) {
+    if (shape[axis] > 1 && std::abs(strides[axis]) <= reach) return true;
+    reach += (shape[axis] - 1) * std::abs(strides[axis]);
+  }
+  return false;
+}
+
+bool TensorView::overlaps(const TensorView& other) const {
+  if (count() == 0 || other.count() == 0) return false;
+  const auto ours = span_of(*this), theirs = span_of(other);
+  return ours.first < theirs.second && theirs.first < ours.second;
+}
+
+void TensorView::copy_to(void* row_major) const {
+  for_each_run(*this, [&](const char* strided, int64_t offset, int64_t bytes) {
+    std::memcpy(static_cast<char*>(row_major) + offset, strided, bytes);
+  });
+}
+
+void TensorView::copy_from(const void* row_major) const {
+  for_each_run(*this, [&](char* strided, int64_t offset, int64_t bytes) {
+    std::memcpy(strided, static_cast<const char*>(row_major) + offset, bytes);
+  });
+}
+
+}  // namespace flambeau

@@ -1,0 +1,64 @@
+// The memory that a call reads and writes.
+#pragma once
+
+#include <cstdlib>
+#include <memory>
+
+#include "base/containers.h"
+#include "base/dtype.h"
+
+namespace flambeau {
+
+/// Heap memory, aligned to a cache line.
+class Allocation {
+ public:
+  void* data() const { return data_.get(); }
+  /// Growing loses the contents. Afterwards the data is not null, even for zero bytes.
+  void reserve(int64_t bytes) {
+    if (data_ == nullptr || bytes > capacity_) grow(bytes);
+  }
+
+ private:
+  void grow(int64_t bytes);
+
+  struct Free {
+    void operator()(void* data) const { std::free(data); }
+  };
+  std::unique_ptr<void, Free> data_;
+  int64_t capacity_ = 0;
+};
+
+/// A caller's tensor.
+struct TensorView {
+  void* data = nullptr;
+  DType dtype = DType::F32;
+  Ints shape;
+  Ints strides = {};  ///< In elements. Empty for row-major.
+  bool read_only = false;
+
+  int64_t count() const;
+  int64_t stride(size_t axis) const;
+  bool is_row_major() const;
+  /// Whether two elements may have one address.
+  bool overlaps_itself() const;
+  /// Whether the ranges of addresses meet.
+  bool overlaps(const TensorView& other) const;
+
+  void copy_to(void* row_major) const;
+  void copy_from(const void* row_major) const;
+};
+
+/// A row-major result, which the caller owns.
+struct OutputTensor {
+  Allocation memory;
+  DType dtype = DType::F32;
+  Ints shape;
+
+  TensorView view() const { return {memory.data(), dtype, shape}; }
+  std::string_view bytes() const {
+    return {static_cast<const char*>(memory.data()),
+            static_cast<size_t>(view().count() * size_of(dtype))};
+  }
+};
+
+}  // namespace flambeau

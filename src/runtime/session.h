@@ -1,0 +1,57 @@
+// The VM, and the memory and state that it keeps between calls.
+#pragma once
+
+#include <functional>
+#include <span>
+
+#include "runtime/memory.h"
+#include "runtime/model.h"
+
+namespace flambeau {
+
+/// Runs one call at a time. A warm call allocates only its outputs.
+class Session {
+ public:
+  explicit Session(std::shared_ptr<const Model> model);
+
+  /// After an InputError the session still works, unless the error says that it needs a reset.
+  std::vector<OutputTensor> run(std::span<const TensorView> inputs, int function = 0);
+  /// Gives the state its first value again.
+  void reset();
+
+  const Model& model() const { return *model_; }
+
+  /// Is told the seconds that each launch takes.
+  using Observer = std::function<void(const stored::Launch&, double)>;
+  void observe(Observer observer) { observer_ = std::move(observer); }
+
+ private:
+  /// A weight or an input is borrowed; any other slot points into its own memory.
+  struct Slot {
+    void* data = nullptr;
+    Allocation own;
+
+    void reserve(int64_t bytes) {
+      own.reserve(bytes);
+      data = own.data();
+    }
+  };
+
+  void bind(const stored::Port& port, const TensorView& input);
+  void execute(const stored::Function& function);
+  void launch(const stored::Launch& launch);
+  [[noreturn]] void fail(const stored::Message& message) const;
+
+  std::shared_ptr<const Model> model_;
+  std::vector<Slot> slots_;
+  Ints registers_;
+  bool state_is_torn_ = false;
+  Observer observer_;
+
+  // Reused by each launch.
+  std::vector<void*> buffers_;
+  Ints scalars_;
+  Allocation scratch_;
+};
+
+}  // namespace flambeau
