@@ -1,0 +1,21 @@
+// From a program exported by PyTorch to graph IR.
+#pragma once
+
+#include "graph/ir.h"
+#include "importer/pt2/program.h"
+
+namespace flambeau {
+
+/// Throws one UnsupportedError that lists every obstacle.
+Module import_program(const pt2::Program& program);
+/// From the bytes of a .pt2 file. The module's constants point into them.
+Module import_archive(const Bytes& file);
+
+/// `op` is as in "aten.add.Tensor".
+bool is_supported(const std::string& op);
+/// The operators of the program that are needed and have no converter, as "aten.name.overload".
+std::vector<std::string> missing_operators(const pt2::Program& program);
+/// The names of the operators that have converters, sorted.
+std::vector<std::string> supported_operators();
+
+}  // namespace flambeau
