@@ -1,0 +1,25 @@
+cmake_minimum_required(VERSION 3.25)
+project(Flambeau VERSION 0.1.0 LANGUAGES C CXX)
+
+option(FLAMBEAU_TESTS "Build the C++ tests" OFF)
+option(FLAMBEAU_PYTHON "Build the Python modules" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_LINK_DEPENDS_NO_SHARED ON)
+add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fno-semantic-interposition)
+
+include(cmake/Dependencies.cmake)
+
+add_subdirectory(src)
+if(FLAMBEAU_PYTHON)
+  add_subdirectory(python/native)
+endif()
+if(FLAMBEAU_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()
+include(cmake/Install.cmake)

@@ -1,0 +1,25 @@
+# Everything here comes from the packages that scripts/setup installs.
+find_package(Threads REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(libzip REQUIRED IMPORTED_TARGET libzip)
+find_package(nlohmann_json 3.11 REQUIRED)
+find_package(CLI11 REQUIRED)
+find_program(FLATC flatc REQUIRED)
+
+find_package(LLVM 22.1 REQUIRED CONFIG HINTS /usr/lib/llvm-22)
+find_library(LLD_ELF lldELF REQUIRED HINTS ${LLVM_LIBRARY_DIR})
+find_library(LLD_COMMON lldCommon REQUIRED HINTS ${LLVM_LIBRARY_DIR})
+# lld sets up every back end, so all of them must be linked.
+llvm_map_components_to_libnames(LLVM_STATIC_LIBRARIES
+  ${LLVM_TARGETS_TO_BUILD} passes lto dtlto option objcarcopts)
+
+find_program(CCACHE ccache)
+if(CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
+  set(CMAKE_CXX_COMPILER_LAUNCHER ${CCACHE})
+endif()
+
+# GNU ld takes a minute over LLVM's archives, and lld a few seconds.
+find_program(LLD_LINKER ld.lld HINTS ${LLVM_TOOLS_BINARY_DIR} NO_DEFAULT_PATH)
+if(LLD_LINKER)
+  add_link_options(-B${LLVM_TOOLS_BINARY_DIR} -fuse-ld=lld)
+endif()

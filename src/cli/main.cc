@@ -1,0 +1,109 @@
+// The `flambeau` command. It ends with 0 when done, 1 when it refuses, and 2 for bad usage.
+#include <CLI/CLI.hpp>
+#include <iostream>
+
+#include "cli/call.h"
+#include "driver/pipeline.h"
+#include "importer/import.h"
+
+namespace flambeau {
+namespace {
+
+void add_compile(CLI::App& app) {
+  struct Options {
+    std::string input, output, target = "host", stage;
+    CompileOptions compiler;
+  };
+  static const std::map<std::string, Stage> kStages{{"imported", Stage::Imported},
+                                                    {"graph", Stage::Graph},
+                                                    {"loops", Stage::Loops},
+                                                    {"llvm", Stage::Llvm},
+                                                    {"asm", Stage::Assembly}};
+  const auto options = std::make_shared<Options>();
+  CLI::App& command =
+      *app.add_subcommand("compile", "Compile a .pt2 archive, or text IR, into a .flam file");
+  command.add_option("model", options->input, "From torch.export.save")->required();
+  command.add_option("-o,--output", options->output,
+                     "The file to write; a listing goes to the terminal without it");
+  command.add_option("--target", options->target, "host, or a list such as x86-64-v3,x86-64-v4");
+  command.add_option("--precision", options->compiler.precision,
+                     "highest, high, medium, or a list such as matmul=high,conv=highest");
+  command.add_option("--emit", options->stage, "Write a listing of this stage instead")
+      ->check(CLI::IsMember(kStages));
+  command.add_flag("--reference", options->compiler.reference,
+                   "Optimise nothing: slow, and useful to isolate a fault");
+  command.callback([options] {
+    if (options->output.empty() && options->stage.empty()) throw CLI::RequiredError("--output");
+    std::error_code ignored;
+    require(!std::filesystem::equivalent(options->input, options->output, ignored),
+            "the output would replace the model itself");
+    options->compiler.targets = parse_targets(options->target);
+    Module module = read_module(options->input);
+    if (options->stage.empty()) {
+      OutputFile file(options->output);
+      compile(std::move(module), options->compiler, file);
+      return file.commit();
+    }
+    const std::string text =
+        listing(std::move(module), options->compiler, kStages.at(options->stage));
+    if (!options->output.empty()) return write_file(options->output, text);
+    std::cout << text;
+  });
+}
+
+std::shared_ptr<CallOptions> add_call_options(CLI::App& command) {
+  const auto options = std::make_shared<CallOptions>();
+  const auto is_assignment = [](const std::string& text) {
+    return text.find('=') == std::string::npos ? "expected NAME=FILE.npy" : "";
+  };
+  command.add_option("model", options->model, "A .flam file")->required();
+  command.add_option("--input", options->npy_inputs, "One input, as NAME=FILE.npy")
+      ->check(is_assignment)
+      ->allow_extra_args(false);
+  command.add_option("--inputs", options->safetensors_inputs, "A safetensors file of inputs");
+  command
+      .add_option("--threads", options->threads,
+                  "By default, as many as there are processors to use")
+      ->check(CLI::PositiveNumber);
+  return options;
+}
+
+void add_run(CLI::App& app) {
+  CLI::App& command = *app.add_subcommand("run", "Run a compiled model once");
+  const auto options = add_call_options(command);
+  const auto output = std::make_shared<std::string>();
+  command.add_option("-o,--output", *output, "The safetensors file to write")->required();
+  command.callback([options, output] {
+    Call call(*options);
+    call.save(call.run(), *output);
+  });
+}
+
+int run(int argc, char** argv) {
+  CLI::App app("Flambeau compiles PyTorch models to native code, and runs them.", "flambeau");
+  app.set_version_flag("--version", FLAMBEAU_VERSION);
+  app.require_subcommand(1);
+  add_compile(app);
+  add_run(app);
+  app.add_subcommand("ops", "List the operators that have converters")->callback([] {
+    std::cout << join(supported_operators(), "\n") << '\n';
+  });
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : 2;
+  }
+  return 0;
+}
+
+}  // namespace
+}  // namespace flambeau
+
+int main(int argc, char** argv) {
+  try {
+    return flambeau::run(argc, argv);
+  } catch (const std::exception& error) {
+    std::cerr << "flambeau: " << error.what() << '\n';
+    return 1;
+  }
+}

@@ -1,0 +1,68 @@
+// Writes bytecode, and keeps track of which register holds which expression.
+#pragma once
+
+#include <unordered_map>
+
+#include "expr/expr.h"
+#include "format/container.h"
+#include "loops/ir.h"
+
+namespace flambeau {
+
+/// The distinct kernels of one variant.
+class KernelSet {
+ public:
+  /// The position of the kernel that has this key, made by `make` if it is new.
+  /// `symbols` are those that it may mention, in an order that every user of the key shares.
+  int find_or_add(const std::string& key, const Exprs& symbols,
+                  const std::function<Kernel()>& make);
+  const std::vector<Kernel>& all() const { return kernels_; }
+  const Exprs& symbols_of(int kernel) const { return symbols_[kernel]; }
+
+ private:
+  std::vector<Kernel> kernels_;
+  std::vector<Exprs> symbols_;
+  std::unordered_map<std::string, int> positions_;
+};
+
+class Assembler {
+ public:
+  Assembler(stored::FunctionT& function, KernelSet& kernels)
+      : function_(function), kernels_(kernels) {}
+
+  int new_register(int64_t initial = 0);
+  int new_slot() { return function_.slot_count++; }
+  /// Says that a register holds a symbol.
+  void bind(const Expr& symbol, int r) { known_[symbol] = r; }
+  bool is_bound(const Expr& symbol) const { return known_.contains(symbol); }
+
+  /// A register that holds `e` from here on. It must not be written.
+  int evaluate(const Expr& e);
+  std::vector<int> evaluate(const Exprs& list);
+
+  void emit(stored::Opcode opcode, int a = 0, int b = 0, int c = 0);
+  /// Each "{}" in the message stands for the next of `shown`.
+  void check(const Expr& condition, const std::string& message, const Exprs& shown);
+  /// `symbols` take the place of those that the kernel was first made with.
+  void launch(int kernel, std::vector<int> slots, const Exprs& symbols, const std::string& origin);
+
+  void emit_branch(const Expr& condition, const std::function<void()>& then,
+                   const std::function<void()>& otherwise);
+  /// `condition` writes the test that comes before each round, and gives its register.
+  void emit_loop(const std::function<int()>& condition, const std::function<void()>& body);
+
+ private:
+  int compute(const Expr& e);
+  int compute_by_kernel(const Expr& e);
+  int binary(stored::Opcode opcode, int x, int y);
+  /// Emits a jump, and gives the action that makes it land at the end of the code by then.
+  std::function<void()> jump_unless(int condition);
+  /// What `body` computes is not known after it, since it may not have run.
+  void scoped(const std::function<void()>& body);
+
+  stored::FunctionT& function_;
+  KernelSet& kernels_;
+  std::unordered_map<Expr, int> known_;
+};
+
+}  // namespace flambeau

@@ -1,0 +1,209 @@
+#include "driver/host_program.h"
+
+#include "driver/signature.h"
+#include "passes/bufferize.h"
+
+namespace flambeau {
+namespace {
+
+using stored::Opcode;
+
+class HostWriter {
+ public:
+  HostWriter(const Module& module, const Scheduler& scheduler, KernelSet& kernels,
+             stored::FunctionT& function)
+      : module_(module),
+        scheduler_(scheduler),
+        kernels_(kernels),
+        function_(function),
+        code_(function, kernels) {}
+
+  void write() {
+    assign_slots();
+    const Function& main = module_.main;
+    std::vector<BoundInput> inputs;
+    for (size_t i = 0; i < main.params.size(); ++i) {
+      const Parameter& parameter = module_.parameters[i];
+      if (!parameter.initial) inputs.push_back({parameter, main.params[i], slot(main.params[i])});
+    }
+    function_.inputs = bind_inputs(code_, inputs);
+    write_nodes(main);
+    write_results();
+  }
+
+ private:
+  int slot(const Value& value) const { return slots_.at(value); }
+  std::vector<int> slots(const Values& values) const {
+    return mapped(values, [&](const Value& value) { return slot(value); });
+  }
+
+  /// Weights come first, then states, and then the rest of the plan.
+  void assign_slots() {
+    for (const Value& weight : weights_of(module_)) slots_.emplace(weight, code_.new_slot());
+    const BufferPlan plan = bufferize(module_);
+    std::vector<int> renumbered(plan.slot_count, -1);
+    for (size_t i = 0; i < module_.parameters.size(); ++i) {
+      if (module_.parameters[i].initial)
+        renumbered[i] = state_slots_.emplace_back(code_.new_slot());
+    }
+    for (int& number : renumbered) {
+      if (number < 0) number = code_.new_slot();
+    }
+    for (const auto& [value, planned] : plan.slots) slots_.emplace(value, renumbered[planned]);
+  }
+
+  /// Everything that can fail has run, so inputs and states change together or not at all.
+  void write_results() {
+    const Function& main = module_.main;
+    std::vector<int> from, to;
+    for (size_t i = 0; i < module_.outputs.size(); ++i) {
+      const Value& result = main.results[i];
+      from.push_back(slot(result));
+      to.push_back(code_.new_slot());
+      function_.outputs.push_back(
+          make_port(module_.outputs[i], result, to.back(), code_.evaluate(result.shape())));
+    }
+    auto updated = main.results.begin() + std::ssize(module_.outputs);
+    for (size_t i = 0; i < main.params.size(); ++i) {
+      if (!module_.parameters[i].written) continue;
+      if (module_.parameters[i].initial) {
+        from.push_back(slot(*updated++));
+        to.push_back(slot(main.params[i]));
+      } else {
+        copy(*updated++, main.params[i]);
+      }
+    }
+    move_slots(from, to);
+  }
+
+  /// Puts the memory of each slot of `from` into the matching slot of `to`, by exchanges.
+  void move_slots(std::vector<int> from, const std::vector<int>& to) {
+    for (size_t i = 0; i < from.size(); ++i) {
+      const int source = from[i];
+      if (source == to[i]) continue;
+      code_.emit(Opcode::Swap, source, to[i]);
+      std::ranges::replace(from, to[i], source);
+    }
+  }
+
+  void copy(const Value& from, const Value& to) {
+    code_.emit(Opcode::Copy, slot(to), slot(from), code_.evaluate(from.type().bytes()));
+  }
+
+  void write_nodes(const Function& function) {
+    for (const Node& node : function.nodes) {
+      std::visit(Overloaded{
+                     [&](const Item& item) { write(node, item); },
+                     [&](const Assert& assertion) { write(node, assertion); },
+                     [&](const Branch& branch) { write(node, branch); },
+                     [&](const Loop& loop) { write(node, loop); },
+                     [&](const Fused&) { write_launch(node); },
+                     [](const auto&) { invariant(false); },
+                 },
+                 node.op);
+    }
+  }
+
+  /// Makes room for a node's results, and starts them from the operands that it updates.
+  void prepare_outputs(const Node& node) {
+    const Values bases = overwritten_inputs(node);
+    for (size_t i = 0; i < node.outputs.size(); ++i) {
+      const Value& output = node.outputs[i];
+      if (contains(state_slots_, slot(output))) code_.emit(Opcode::Touch);
+      if (i < bases.size() && slot(bases[i]) == slot(output)) continue;
+      code_.emit(Opcode::Reserve, slot(output), code_.evaluate(output.type().bytes()));
+      if (i < bases.size()) copy(bases[i], output);
+    }
+  }
+
+  // Kernels that differ only in their symbols are compiled once.
+  void write_launch(const Node& node) {
+    prepare_outputs(node);
+    const Function& body = node.regions[0];
+    const Exprs symbols = mentioned_symbols(node);
+    const int kernel = kernels_.find_or_add(print(body), symbols, [&] { return scheduler_(body); });
+    const Origin origin = node.origin ? *node.origin : Origin();
+    code_.launch(kernel, slots(joined(node.inputs, node.outputs)), symbols,
+                 cat(origin.module, "\t", origin.location));
+  }
+
+  void write(const Node& node, const Item& item) {
+    const int r = code_.new_register();
+    code_.emit(Opcode::Read, r, slot(node.inputs[0]));
+    code_.bind(item.symbol, r);
+  }
+
+  void write(const Node& node, const Assert& assertion) {
+    std::string message = assertion.message;
+    if (node.origin && !node.origin->location.empty())
+      message += cat("\n  ", describe(*node.origin, node.origin->op));
+    code_.check(assertion.condition, message, assertion.shown);
+  }
+
+  void write(const Node& node, const Branch& branch) {
+    const std::vector<int> sizes =
+        mapped(branch.sizes, [&](const Expr&) { return code_.new_register(); });
+    const auto take = [&](const Function& region) {
+      write_nodes(region);
+      for (size_t i = 0; i < node.outputs.size(); ++i) {
+        for (int64_t axis = 0; axis < node.outputs[i].rank(); ++axis) {
+          const int64_t bound = position_of(branch.sizes, node.outputs[i].size(axis));
+          if (bound < std::ssize(sizes))
+            code_.emit(Opcode::Move, sizes[bound], code_.evaluate(region.results[i].size(axis)));
+        }
+      }
+      move_slots(slots(region.results), slots(node.outputs));
+    };
+    code_.emit_branch(
+        branch.condition, [&] { take(node.regions[0]); }, [&] { take(node.regions[1]); });
+    for (size_t i = 0; i < sizes.size(); ++i) code_.bind(branch.sizes[i], sizes[i]);
+  }
+
+  void write(const Node& node, const Loop& loop) {
+    prepare_outputs(node);
+    const int step = code_.new_register();
+    code_.emit(Opcode::Move, step, code_.evaluate(0));
+    const auto condition = [&] {
+      code_.bind(loop.step, step);
+      if (!loop.conditional) return code_.evaluate(loop.step < loop.count);
+      const Expr flag = symbol("flag", {});
+      write({Item{flag}, {node.outputs[0]}}, Item{flag});
+      return code_.evaluate(loop.step < loop.count && ne(flag, 0));
+    };
+    code_.emit_loop(condition, [&] {
+      write_nodes(node.regions[0]);
+      move_slots(slots(node.regions[0].results), slots(node.outputs));
+      code_.emit(Opcode::Add, step, step, code_.evaluate(1));
+    });
+  }
+
+  const Module& module_;
+  const Scheduler& scheduler_;
+  KernelSet& kernels_;
+  stored::FunctionT& function_;
+  Assembler code_;
+  ByValue<int> slots_;
+  std::vector<int> state_slots_;
+};
+
+}  // namespace
+
+Values weights_of(const Module& module) {
+  Values weights = free_values(module.main);
+  for (const Parameter& parameter : module.parameters) {
+    if (parameter.initial && !contains(weights, *parameter.initial))
+      weights.push_back(*parameter.initial);
+  }
+  return weights;
+}
+
+std::unique_ptr<stored::FunctionT> assemble(const Module& module, const Scheduler& scheduler,
+                                            KernelSet& kernels) {
+  auto function = std::make_unique<stored::FunctionT>();
+  function->name = "main";
+  function->structure = module.structure;
+  HostWriter(module, scheduler, kernels, *function).write();
+  return function;
+}
+
+}  // namespace flambeau

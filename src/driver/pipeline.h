@@ -1,0 +1,31 @@
+// The compiler, from a module to an artifact.
+#pragma once
+
+#include <filesystem>
+
+#include "base/target.h"
+#include "graph/ir.h"
+
+namespace flambeau {
+
+struct CompileOptions {
+  std::vector<Target> targets = parse_targets("host");
+  /// What contractions may round their operands to. It is recorded in the artifact; on a CPU every
+  /// policy computes as "highest" does.
+  std::string precision = "highest";
+  /// No optimisation, and the reference schedule: slow, and the oracle for everything else.
+  bool reference = false;
+};
+
+enum class Stage : uint8_t { Imported, Graph, Loops, Llvm, Assembly };
+
+/// Reads a .pt2 archive or a file of text IR.
+Module read_module(const std::filesystem::path& path);
+
+/// Writes the whole artifact to `file`.
+void compile(Module module, const CompileOptions& options, OutputFile& file);
+
+/// The program as it stands at a stage, for the first target.
+std::string listing(Module module, const CompileOptions& options, Stage stage);
+
+}  // namespace flambeau
