@@ -1,0 +1,65 @@
+"""Compiling and loading. The compiler and torch are imported only when they are needed."""
+
+from __future__ import annotations
+
+import os
+from typing import TYPE_CHECKING, Any
+
+from flambeau import _runtime
+from flambeau._errors import InputError
+from flambeau._model import Model
+
+if TYPE_CHECKING:
+    import torch
+    from torch.export import ExportedProgram
+
+
+def compile(
+    model: str | os.PathLike[str] | ExportedProgram | torch.nn.Module,
+    example_args: tuple[Any, ...] | None = None,
+    kwargs: dict[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    *,
+    target: str = "host",
+    precision: str = "highest",
+    threads: int | None = None,
+) -> Model:
+    """Compiles a `.pt2` or text IR file, an `ExportedProgram`, or a module.
+
+    A module is first exported with `example_args`, `kwargs` and `dynamic_shapes`, which mean what
+    they do to `torch.export.export`. `target` is "host" or a list such as "x86-64-v3,x86-64-v4".
+    """
+    from flambeau import _compiler
+
+    options = _compiler.Options(target, precision, _thread_count(threads))
+    has_examples = example_args is not None or kwargs is not None or dynamic_shapes is not None
+    if isinstance(model, str | os.PathLike):
+        if has_examples:
+            raise InputError("a file is exported already, and takes no example arguments")
+        return Model(_compiler.compile_file(model, options))
+
+    from flambeau import _export
+
+    program = _export.exported(model, example_args, kwargs, dynamic_shapes)
+    return Model(_export.compile_program(program, options))
+
+
+def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
+    """Loads a `.flam` file, which holds native code: load only what you trust."""
+    return Model(_runtime.Model.load(path, _thread_count(threads)))
+
+
+def decompose(program: ExportedProgram) -> ExportedProgram:
+    """Lets PyTorch rewrite the operators that Flambeau has no converter for.
+
+    `compile` does this itself. Call it before `torch.export.save` to use the command line.
+    """
+    from flambeau import _export
+
+    return _export.decompose(program)[0]
+
+
+def _thread_count(threads: int | None) -> int:
+    if threads is not None and not (isinstance(threads, int) and 0 < threads < 2**31):
+        raise InputError(f"expected a positive number of threads, got {threads!r}")
+    return threads or 0

@@ -1,0 +1,117 @@
+"""Everything that talks to torch.export."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._export.serde import schema, serialize
+from torch.export import ExportedProgram
+from torch.utils import _pytree as pytree
+
+from flambeau import _compiler, _runtime
+from flambeau._errors import FormatError, InputError, UnsupportedError
+
+
+def exported(
+    model: object, args: tuple[Any, ...] | None, kwargs: dict[str, Any] | None, dynamic_shapes: Any
+) -> ExportedProgram:
+    if isinstance(model, ExportedProgram):
+        if args is not None or kwargs is not None or dynamic_shapes is not None:
+            raise InputError("an ExportedProgram takes no example arguments")
+        return model
+    if not isinstance(model, torch.nn.Module):
+        raise InputError(
+            f"expected a path, an ExportedProgram or an nn.Module, got {type(model).__name__}"
+        )
+    if args is None and kwargs is None:
+        raise InputError("a module needs example arguments: compile(module, (x,))")
+    args = (args,) if isinstance(args, torch.Tensor) else tuple(args or ())
+    try:
+        return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
+    except Exception as error:
+        raise UnsupportedError(f"torch.export cannot export the module: {error}") from error
+
+
+def compile_program(program: ExportedProgram, options: _compiler.Options) -> _runtime.Model:
+    """Hands over the JSON that an archive would hold, with the weights left where they are."""
+    program, text = decompose(program)
+    config, storages = {}, {}
+    for name, tensor in {**program.state_dict, **program.constants}.items():
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+            config[name] = {"use_pickle": True}
+            continue
+        if tensor.is_meta:
+            raise FormatError(f"the weight '{name}' has no data: it is a meta tensor")
+        tensor = tensor.detach().resolve_neg()
+        storage = tensor.untyped_storage()
+        key = str(storage._cdata)
+        storages[key] = torch.empty(0, dtype=torch.uint8).set_(storage.cpu()).numpy(), storage
+        meta = serialize._dataclass_to_dict(serialize.serialize_tensor_meta(tensor))
+        config[name] = {"path_name": key, "tensor_meta": meta}
+    arrays = {key: array for key, (array, _) in storages.items()}
+    return _compiler.compile_json(text, json.dumps({"config": config}), arrays, options)
+
+
+def decompose(program: ExportedProgram) -> tuple[ExportedProgram, str]:
+    """Gives a program with fewer unsupported operators if PyTorch can make one, and its JSON."""
+    text = _to_json(program)
+    missing = _compiler.missing_operators(text)
+    table = _decompositions() if missing else {}
+    if not any(str(op) in missing for op in table):
+        return program, text
+    try:
+        simpler = program.run_decompositions(table)
+    except Exception:
+        return program, text  # The importer then names the operators, which is of more use.
+    return simpler, _to_json(simpler)
+
+
+def _decompositions() -> dict[Any, Callable[..., Any]]:
+    known = {**torch._decomp.decomposition_table, **torch.export.default_decompositions()}
+    return {
+        op: rule
+        for op, rule in known.items()
+        if str(op).startswith("aten.") and not _compiler.is_supported(str(op))
+    }
+
+
+def _to_json(program: ExportedProgram) -> str:
+    serializer = serialize.GraphModuleSerializer(program.graph_signature, [])
+    try:
+        module = serialize._dataclass_to_dict(serializer.serialize(program.graph_module))
+    except Exception as error:
+        raise UnsupportedError(f"PyTorch cannot serialise the program: {error}") from error
+    fields: dict[str, Any] = {}
+    call: Any = program.module_call_graph[0].signature
+    signature = {
+        "in_spec": json.dumps([1, _tree(call.in_spec, fields)]),
+        "out_spec": json.dumps([1, _tree(call.out_spec, fields)]),
+        "forward_arg_names": call.forward_arg_names,
+    }
+    module.update(module_call_graph=[{"signature": signature}], treespec_namedtuple_fields=fields)
+    ranges = serialize.serialize_range_constraints(program.range_constraints)
+    root = {
+        "schema_version": {"major": schema.SCHEMA_VERSION[0]},
+        "graph_module": module,
+        "range_constraints": {size: dataclasses.asdict(span) for size, span in ranges.items()},
+        "guards_code": program._guards_code,
+    }
+    return json.dumps(root, cls=serialize.EnumEncoder)
+
+
+def _tree(spec: Any, fields: dict[str, Any]) -> dict[str, Any]:
+    """As PyTorch writes a tree, but with no need for each class to have a registered name."""
+    if spec.is_leaf():
+        return {"type": None}
+    name, context = f"{spec.type.__module__}.{spec.type.__qualname__}", spec.context
+    if pytree.is_namedtuple_class(context):
+        context = f"{len(fields)}.{context.__name__}"
+        fields[context] = {"field_names": spec.context._fields}
+    else:
+        context = json.dumps(context, default=str)
+    children = [_tree(spec.child(i), fields) for i in range(spec.num_children)]
+    return {"type": name, "context": context, "children_spec": children}

@@ -1,0 +1,173 @@
+"""Between a call's nested Python values and the flat tensors of the runtime.
+
+docs/artifact.md describes the trees that are read here.
+"""
+
+from __future__ import annotations
+
+import collections
+import functools
+import json
+import numbers
+import sys
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from flambeau import _runtime
+from flambeau._errors import InputError
+
+Tree = dict[str, Any]
+
+
+class Record(dict[str, Any]):
+    """Stands for a result of any other class: its fields by name, attribute or position."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self[name]
+        except KeyError:
+            raise AttributeError(name) from None
+
+    def __getitem__(self, key: str | int | slice) -> Any:
+        return super().__getitem__(key) if isinstance(key, str) else tuple(self.values())[key]
+
+
+class Signature:
+    def __init__(self, model: _runtime.Model) -> None:
+        structure = json.loads(model.structure, strict=False) if model.structure else _flat(model)
+        positional, keywords = structure["inputs"]["items"]
+        count = len(positional["items"])
+        names = structure["names"][:count] or [f"argument {i}" for i in range(count)]
+        self._names: list[str] = [*names, *keywords["keys"]]
+        self._inputs: list[Tree] = [*positional["items"], *keywords["items"]]
+        self._most_positional = count
+        self._outputs: Tree = structure["outputs"]
+
+    def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], bool]:
+        """Gives the arrays for the runtime, and whether the results should be NumPy's."""
+        if kwargs or not len(args) == len(self._names) == self._most_positional:
+            args = self._bind(args, kwargs)
+        call = _Arrays()
+        for tree, value, name in zip(self._inputs, args, self._names, strict=True):
+            call.add(tree, value, name)
+        return call.arrays, not call.has_torch and (call.has_numpy or "torch" not in sys.modules)
+
+    def nest(self, results: list[Any], as_numpy: bool) -> Any:
+        if not as_numpy:
+            results = list(map(sys.modules["torch"]._C._from_dlpack, results))
+        return _build(self._outputs, iter(results))
+
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        rest = self._names[len(args) :]
+        if len(args) > self._most_positional or kwargs.keys() != set(rest):
+            expected = self._names[: self._most_positional]
+            expected += [f"{name}=" for name in self._names[self._most_positional :]]
+            given = [f"{len(args)} positional", *(f"{name}=" for name in kwargs)]
+            raise InputError(
+                f"expected the arguments ({', '.join(expected)}), got {', '.join(given)}"
+            )
+        return (*args, *(kwargs[name] for name in rest))
+
+
+class _Arrays:
+    """Collects the leaves of one call."""
+
+    __slots__ = ("arrays", "has_numpy", "has_torch")
+
+    def __init__(self) -> None:
+        self.arrays: list[Any] = []
+        self.has_numpy = self.has_torch = False
+
+    def add(self, tree: Tree, value: Any, path: str) -> None:
+        kind = tree["kind"]
+        if kind == "tensor":
+            self.arrays.append(self._array(value, path))
+        elif kind == "number":
+            self.arrays.append(_number(value, path))
+        elif kind == "literal":
+            fixed = tree["value"]
+            if type(value) is not type(fixed) or repr(value) != repr(fixed):
+                raise InputError(f"input '{path}': expected {fixed!r}, as exported, got {value!r}")
+        else:
+            for item, (key, child) in zip(tree["items"], _children(tree, value, path), strict=True):
+                self.add(item, child, f"{path}[{key!r}]")
+
+    def _array(self, value: Any, path: str) -> Any:
+        torch = sys.modules.get("torch")
+        if torch and isinstance(value, torch.Tensor):
+            self.has_torch = True
+            try:
+                return torch._C._to_dlpack(value.resolve_neg() if value.is_neg() else value)
+            except (RuntimeError, BufferError) as error:
+                raise InputError(f"input '{path}': expected a dense tensor: {error}") from None
+        if not isinstance(value, np.ndarray | np.generic):
+            raise InputError(f"input '{path}': expected a tensor, got {type(value).__name__}")
+        self.has_numpy = True
+        return np.asarray(value)
+
+
+def _number(value: Any, path: str) -> Any:
+    try:
+        if isinstance(value, numbers.Real):
+            return np.array(value, np.int64 if isinstance(value, numbers.Integral) else np.float64)
+    except OverflowError:
+        raise InputError(f"input '{path}': {value} does not fit in 64 bits") from None
+    raise InputError(f"input '{path}': expected a number, got {type(value).__name__}")
+
+
+def _children(tree: Tree, value: Any, path: str) -> list[tuple[Any, Any]]:
+    kind, keys, count = tree["kind"], tree["keys"], len(tree["items"])
+    if kind in ("tuple", "list", "namedtuple"):
+        if isinstance(value, tuple | list) and len(value) == count:
+            return list(enumerate(value))
+        expected = f"a {kind} of {count} items"
+    else:
+        if isinstance(value, Mapping) and value.keys() == set(keys):
+            return [(key, value[key]) for key in keys]
+        if kind == "record" and all(hasattr(value, key) for key in keys):
+            return [(key, getattr(value, key)) for key in keys]
+        expected = f"a {kind} with the keys {keys}"
+    got = type(value).__name__
+    if isinstance(value, Mapping | tuple | list):
+        got += f" of {list(value) if isinstance(value, Mapping) else len(value)}"
+    raise InputError(f"input '{path}': expected {expected}, got {got}")
+
+
+def _build(tree: Tree, leaves: Iterator[Any]) -> Any:
+    kind = tree["kind"]
+    if kind == "tensor":
+        return next(leaves)
+    if kind == "number":
+        return next(leaves).item()
+    if kind == "literal":
+        return tree["value"]
+    items = [_build(item, leaves) for item in tree["items"]]
+    if kind in ("dict", "record"):
+        return (dict if kind == "dict" else Record)(zip(tree["keys"], items, strict=True))
+    if kind == "namedtuple":
+        return _tuple_maker(tree["name"], tuple(tree["keys"]))(items)
+    return items if kind == "list" else tuple(items)
+
+
+@functools.cache
+def _tuple_maker(name: str, fields: tuple[str, ...]) -> Any:
+    module, _, short = name.rpartition(".")
+    if module == "torch.return_types":
+        return getattr(sys.modules.get(module), short, tuple)
+    factory: Any = collections.namedtuple
+    return factory(short if short.isidentifier() else "Result", fields, rename=True)._make
+
+
+def _flat(model: _runtime.Model) -> Tree:
+    """For a model from text IR: tensors in, and a tensor or a tuple of them out."""
+
+    def tensors(count: int) -> Tree:
+        return {"kind": "tuple", "keys": [], "items": [{"kind": "tensor"}] * count}
+
+    return {
+        "names": model.inputs,
+        "inputs": {"items": [tensors(len(model.inputs)), tensors(0)]},
+        "outputs": {"kind": "tensor"} if len(model.outputs) == 1 else tensors(len(model.outputs)),
+    }

@@ -1,0 +1,23 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+set(FLAMBEAU_PYTHON_VERSION ${Python_VERSION} PARENT_SCOPE)
+
+# The build tree holds an importable package: the modules, beside links to the Python source.
+set(package ${PROJECT_BINARY_DIR}/python/flambeau)
+file(MAKE_DIRECTORY ${package})
+file(GLOB python_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/python/flambeau/*.py)
+foreach(source ${python_sources})
+  cmake_path(GET source FILENAME name)
+  file(CREATE_LINK ${source} ${package}/${name} SYMBOLIC)
+endforeach()
+
+# Two modules, so that a program that only runs models never loads LLVM.
+foreach(part runtime compiler)
+  nanobind_add_module(_${part} NB_SUPPRESS_WARNINGS ${part}.cc)
+  target_link_libraries(_${part} PRIVATE flambeau_${part})
+  set_target_properties(_${part} PROPERTIES
+    LIBRARY_OUTPUT_DIRECTORY ${package} INSTALL_RPATH "$ORIGIN/lib")
+  install(TARGETS _${part} LIBRARY DESTINATION .)
+endforeach()
