@@ -65,9 +65,11 @@ def decompose(program: ExportedProgram) -> tuple[ExportedProgram, str]:
         return program, text
     try:
         simpler = program.run_decompositions(table)
+        simpler_text = _to_json(simpler)
+        _compiler.missing_operators(simpler_text)
     except Exception:
         return program, text  # The importer then names the operators, which is of more use.
-    return simpler, _to_json(simpler)
+    return simpler, simpler_text
 
 
 def _decompositions() -> dict[Any, Callable[..., Any]]:

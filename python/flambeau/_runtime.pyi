@@ -5,6 +5,7 @@ class Model:
     structure: str
     inputs: list[str]
     outputs: list[str]
+    kernels: list[str]
     has_state: bool
     @staticmethod
     def load(path: str | PathLike[str], threads: int, /) -> Model: ...

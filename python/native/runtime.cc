@@ -115,6 +115,11 @@ NB_MODULE(_runtime, module) {
                    [](const Model& model) { return names_of(*model.function().inputs()); })
       .def_prop_ro("outputs",
                    [](const Model& model) { return names_of(*model.function().outputs()); })
+      .def_prop_ro("kernels",
+                   [](const Model& model) {
+                     return mapped(*model.variant().kernels(),
+                                   [](const flatbuffers::String* name) { return name->str(); });
+                   })
       .def_prop_ro("has_state", &Model::has_state);
   nb::class_<Session>(module, "Session")
       .def(nb::init<std::shared_ptr<const Model>>())

@@ -30,7 +30,8 @@ enum class Kind : uint8_t {
   Add,     ///< Over indices, Add and Mul take any number of operands.
   Sub,
   Mul,
-  Div,  ///< Over integers, Div and Mod are floor_div and floor_mod.
+  Div,  ///< Over integers, Div and Mod are floor_div and floor_mod. An index over zero is any
+        ///< index.
   Mod,
   Min,  ///< Min and Max keep NaN.
   Max,

@@ -39,6 +39,11 @@ class Alias {
   void write(Builder& b, const Tensor& value);
   const std::shared_ptr<Storage>& storage() const { return storage_; }
   const Shape& shape() const { return shape_; }
+  /// Where in the storage's value its first element is.
+  Index origin() const {
+    return mapped(position_,
+                  [&](const Expr& i) { return Tensor(shape_, i)(Index(shape_.size())); });
+  }
 
  private:
   Tensor over(const Value& base) const { return {shape_, base(position_)}; }

@@ -112,7 +112,7 @@ Bindings GraphImporter::run(const Bindings& inputs) {
       import_node(*node);
     } catch (const FormatError&) {
       throw;
-    } catch (const Error& error) {
+    } catch (const std::exception& error) {
       obstacles_.add(node->origin, error.what());
       bind_placeholders(*node);
     }
@@ -296,11 +296,24 @@ Binding GraphImporter::result_of(const pt2::Node& node, const Conversion& conver
 /// A stride, an offset or a test of contiguity is what PyTorch recorded, for inputs laid out as the
 /// example's.
 Expr GraphImporter::recorded_layout(const pt2::Node& node) {
-  alias_of(node.arguments.at(0).second).storage()->depends_on_strides = true;
+  const Alias& alias = alias_of(node.arguments.at(0).second);
+  const pt2::TensorMeta* base = alias.storage()->meta;
+  alias.storage()->depends_on_strides = true;
   if (const auto* literal = node.outputs.at(0).as<Expr>()) return *literal;
   const pt2::Size& recorded = graph_.numbers.at(node.outputs[0].names().at(0).text);
-  const std::optional<Expr> value = symbols_.find(recorded);
-  if (!value) refuse({"a layout that follows from the sizes", recorded.text});
+  if (symbols_.find(recorded) || base == nullptr ||
+      node.origin.op != "aten.sym_storage_offset.default")
+    return known(recorded);
+  // The view begins at a position that depends on data.
+  Expr offset = known(base->offset);
+  for (size_t axis = 0; axis < base->strides.size(); ++axis)
+    offset = offset + alias.origin().at(axis) * known(base->strides[axis]);
+  return offset;
+}
+
+Expr GraphImporter::known(const pt2::Size& size) const {
+  const std::optional<Expr> value = symbols_.find(size);
+  if (!value) refuse({"a layout that follows from the sizes", size.text});
   return *value;
 }
 
@@ -309,14 +322,13 @@ Expr GraphImporter::recorded_layout(const pt2::Node& node) {
 NamedArgs GraphImporter::storage_of(const pt2::Node& node) {
   const pt2::Argument& first = node.arguments.at(0).second;
   Storage& storage = *alias_of(first).storage();
-  const auto known = [&](const pt2::Size& size) {
-    const std::optional<Expr> value = symbols_.find(size);
-    if (!value) refuse({"strides that follow from the sizes", size.text});
-    return *value;
-  };
+
   storage.depends_on_strides = true;
   const Value& base = storage.current;
-  const Exprs strides = storage.meta == nullptr ? Exprs() : mapped(storage.meta->strides, known);
+  const Exprs strides =
+      storage.meta == nullptr
+          ? Exprs()
+          : mapped(storage.meta->strides, [&](const pt2::Size& stride) { return known(stride); });
   const Expr begin = storage.meta == nullptr ? 0 : known(storage.meta->offset);
   const bool absolute = std::ranges::any_of(node.arguments, [](const auto& each) {
     return each.first == "storage_offset" && each.second.template as<std::monostate>() == nullptr;

@@ -56,6 +56,7 @@ class GraphImporter {
   void bind_placeholders(const pt2::Node& node);
   Tensor conform(const Tensor& formula, const pt2::TensorMeta& meta);
   Expr recorded_layout(const pt2::Node& node);
+  Expr known(const pt2::Size& size) const;
   NamedArgs storage_of(const pt2::Node& node);
   Alias& alias_of(const pt2::Argument& argument);
   const pt2::TensorMeta& meta_of(const pt2::Argument& argument) const;

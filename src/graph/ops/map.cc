@@ -43,8 +43,10 @@ TensorType Map::infer(Operands& in) const {
 
 Tensor Map::define(const Tensors& in) const {
   return {shape, rewrite(body, [&](const Expr& e) {
-            if (e.kind() != Kind::Load) return e;
-            return in.at(placeholder_position(e.arg(0)).value_or(-1))(part(e.args(), 1));
+            // A node may simplify to a read that has been replaced already.
+            const auto position =
+                e.kind() == Kind::Load ? placeholder_position(e.arg(0)) : std::nullopt;
+            return position ? in.at(*position)(part(e.args(), 1)) : e;
           })};
 }
 

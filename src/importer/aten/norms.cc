@@ -112,6 +112,12 @@ Convert batch_norm(bool trains_by_default, Statistics statistics = Statistics::W
   return [=](Builder& b, Args& args) {
     args.ignore("cudnn_enabled");
     const Tensor x = args.tensor("input");
+    if (x.rank() == 1 && x.size(0).is(0)) {
+      for (const char* name :
+           {"weight", "bias", "running_mean", "running_var", "training", "momentum", "eps"})
+        args.ignore(name);
+      return Tensors{x};
+    }
     const Ints axes =
         args.has("use_input_stats") ? sequence(2, x.rank()) : other_axes({1}, x.rank());
     const bool training =
