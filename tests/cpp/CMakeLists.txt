@@ -1,0 +1,12 @@
+find_package(GTest REQUIRED)
+find_package(rapidcheck REQUIRED)
+
+file(GLOB sources CONFIGURE_DEPENDS *.cc)
+add_executable(flambeau_tests ${sources})
+target_link_libraries(flambeau_tests PRIVATE flambeau_compiler GTest::gmock_main rapidcheck)
+target_compile_options(flambeau_tests PRIVATE -O0)  # They take longer to optimise than to run.
+add_test(NAME cpp COMMAND flambeau_tests)
+
+# Built here so that it is checked with the rest.
+add_executable(embed ${PROJECT_SOURCE_DIR}/examples/embed/embed.c)
+target_link_libraries(embed PRIVATE flambeau_runtime)

@@ -1,0 +1,150 @@
+#include "passes/passes.h"
+
+#include "passes/bufferize.h"
+#include "support.h"
+
+namespace flambeau {
+namespace {
+
+/// Names and spacing do not count.
+void expect_pass(const std::function<Module(Module)>& pass, std::string_view before,
+                 std::string_view after) {
+  EXPECT_EQ(print(pass(parse_module(before))), print(parse_module(after)));
+}
+
+TEST(Clean, MergesTwinsAndDropsWhatIsUnused) {
+  expect_pass(clean, R"(
+    constant "unused" %c: f32[1] = [1.0]
+    input "x" %x: f32[4]
+    main {
+      %a = softmax(%x)
+      %b = softmax(%x)
+      %dead = copy(%c)
+      return (%a, %b)
+    })",
+              R"(
+    input "x" %x: f32[4]
+    main {
+      %a = softmax(%x)
+      return (%a, %a)
+    })");
+}
+
+TEST(Clean, KeepsAssertionsAndWhatTheyRead) {
+  constexpr std::string_view kText = R"(
+    symbol u: index in 0..inf
+    input "x" %x: i64[]
+    main {
+      item(%x) {symbol = u}
+      assert() {condition = u < 3, message = "too large"}
+      return (%x)
+    })";
+  expect_pass(clean, kText, kText);
+}
+
+TEST(PrepareConstants, MovesConstantWorkButNotABroadcast) {
+  expect_pass(prepare_constants, R"(
+    constant "w" %w: f32[4]
+    main {
+      %soft = softmax(%w)
+      %wide = map(%soft) {shape = [999, 4], body = a0[i1]}
+      return (%wide)
+    })",
+              R"(
+    constant "w" %w: f32[4]
+    prepare {
+      %soft = softmax(%w)
+      return (%soft)
+    }
+    main {
+      %wide = map(%soft) {shape = [999, 4], body = a0[i1]}
+      return (%wide)
+    })");
+}
+
+TEST(FoldBatchNorms, ScalesTheFilters) {
+  const std::string head = R"(
+    constant "w" %w: f32[4, 2, 3]
+    constant "scale" %scale: f32[4]
+    constant "shift" %shift: f32[4]
+    input "x" %x: f32[1, 2, 9]
+    main {)";
+  expect_pass(fold_batch_norms, head + R"(
+      %y = conv(%x, %w) {strides = [1], padding = [0], dilations = [1]}
+      %z = channel_affine(%y, %scale, %shift)
+      return (%z)
+    })",
+              head + R"(
+      %scaled = map(%w, %scale) {shape = [4, 2, 3], body = a0[i0, i1, i2] * a1[i0]}
+      %z = conv(%x, %scaled, %shift) {strides = [1], padding = [0], dilations = [1]}
+      return (%z)
+    })");
+}
+
+TEST(PackContractions, PacksTheRightOperand) {
+  const std::string head = R"(input "x" %x: f32[5, 8] input "w" %w: f32[20, 8] main {)";
+  expect_pass(pack_contractions, head + "%y = matmul(%x, %w) {transposed = true} return (%y) }",
+              head + R"(
+      %panels: f32[2, 8, 16] = pack(%w) {transposed = true}
+      %y = packed_matmul(%x, %panels) {columns = 20}
+      return (%y)
+    })");
+}
+
+TEST(Fuse, JoinsAnEpilogueButStoresAHotOperand) {
+  const std::string head = R"(input "x" %x: f32[5, 8] input "w" %w: f32[2, 8, 16] main {)";
+  expect_pass(fuse, head + R"(
+      %e = map(%x) {shape = [5, 8], body = exp(a0[i0, i1])}
+      %y = packed_matmul(%e, %w) {columns = 20}
+      %z = map(%y) {shape = [5, 20], body = abs(a0[i0, i1])}
+      return (%z)
+    })",
+              head + R"(
+      %e = fused(%x) do (%a: f32[5, 8]) {
+        %b = map(%a) {shape = [5, 8], body = exp(a0[i0, i1])}
+        return (%b)
+      }
+      %z = fused(%e, %w) do (%c: f32[5, 8], %d: f32[2, 8, 16]) {
+        %f = packed_matmul(%c, %d) {columns = 20}
+        %g = map(%f) {shape = [5, 20], body = abs(a0[i0, i1])}
+        return (%g)
+      }
+      return (%z)
+    })");
+}
+
+TEST(ChooseLayouts, KeepsChannelsLastBetweenConvolutions) {
+  const Module module = parse_module(listing(parse_module(R"(
+    constant "w" %w: f32[16, 16, 1, 1]
+    input "x" %x: f32[1, 16, 5, 7]
+    main {
+      %a = conv(%x, %w) {strides = [1, 1], padding = [0, 0], dilations = [1, 1]}
+      %b = map(%a) {shape = [1, 16, 5, 7], body = abs(a0[0, i1, i2, i3])}
+      %c = conv(%b, %w) {strides = [1, 1], padding = [0, 0], dilations = [1, 1]}
+      return (%c)
+    })"),
+                                             {}, Stage::Graph));
+  EXPECT_THAT(mapped(module.main.nodes, [](const Node& node) { return cat(node.output().type()); }),
+              testing::ElementsAre("f32[1, 5, 7, 16]", "f32[1, 16, 5, 7]"));
+}
+
+TEST(Bufferize, ReusesMemoryAndScattersInPlace) {
+  const Module module = fuse_nothing(parse_module(R"(
+    input "x" %x: f32[8]
+    input "at" %at: i64[8]
+    main {
+      %a = softmax(%x)
+      %b = softmax(%a)
+      %c = softmax(%b)
+      %d = scatter(%c, %at, %x)
+      %e = softmax(%d)
+      return (%e)
+    })"));
+  const BufferPlan plan = bufferize(module);
+  const auto slots =
+      mapped(module.main.nodes, [&](const Node& node) { return plan.slots.at(node.output()); });
+  EXPECT_THAT(slots, testing::ElementsAre(2, 3, 2, 2, 4));
+}
+
+}  // namespace
+}  // namespace flambeau

@@ -1,0 +1,91 @@
+#include <thread>
+
+#include "flambeau/flambeau.h"
+#include "support.h"
+
+namespace flambeau {
+namespace {
+
+using testing::HasSubstr;
+
+constexpr std::string_view kAccumulator = R"(
+  constant "zeros" %zeros: f32[2] = [0.0, 0.0]
+  input "x" %x: f32[2]
+  input "total" %total: f32[2] state %zeros written
+  main {
+    %next = map(%x, %total) {shape = [2], body = a0[i0] + a1[i0]}
+    return (%next, %next)
+  })";
+
+TEST(Session, KeepsItsOwnStateUntilReset) {
+  const auto model = compile_text(kAccumulator);
+  Session first(model), second(model);
+  std::vector<float> x{1, 2};
+  const auto add = [&](Session& session) {
+    return floats_of(session.run({{view_of(x, {2})}})[0])[1];
+  };
+  EXPECT_EQ(add(first), 2);
+  EXPECT_EQ(add(first), 4);
+  EXPECT_EQ(add(second), 2);
+  first.reset();
+  EXPECT_EQ(add(first), 2);
+}
+
+TEST(Session, SharesAModelAcrossThreads) {
+  const auto model = compile_text(
+      R"(input "x" %x: f32[256, 256] main { %y = softmax(%x) {axis = 1} return (%y) })");
+  std::vector<std::jthread> threads(4);
+  for (std::jthread& thread : threads) {
+    thread = std::jthread([&] {
+      Session session(model);
+      std::vector<float> x(size_t{256} * 256, 3);
+      for (int i = 0; i < 20; ++i)
+        EXPECT_EQ(
+            std::ranges::count(floats_of(session.run({{view_of(x, {256, 256})}})[0]), 1.0F / 256),
+            x.size());
+    });
+  }
+}
+
+TEST(Artifact, RefusesEveryTruncationAndDamageToCodeOrHeader) {
+  const std::string whole(compile_text(kAccumulator)->file().view);
+  for (size_t length = 0; length < whole.size(); length += 7) {
+    EXPECT_THROW(Model(Bytes::own(whole.substr(0, length)), 1), FormatError);
+  }
+  for (const size_t place : {size_t{8}, size_t{200}, whole.size() - 50, whole.size() - 20}) {
+    std::string damaged = whole;
+    damaged[place] ^= 4;
+    EXPECT_THROW(Model(Bytes::own(damaged), 1), FormatError);
+  }
+}
+
+TEST(CApi, RunsAModelAndReportsEachFailure) {
+  OutputFile file;
+  compile(parse_module(kAccumulator), {}, file);
+  FlambeauModel* model = nullptr;
+  EXPECT_EQ(flambeau_model_load("/no/such/file", 0, &model), FLAMBEAU_FORMAT_ERROR);
+  EXPECT_EQ(flambeau_model_load(nullptr, 0, &model), FLAMBEAU_INPUT_ERROR);
+  ASSERT_EQ(flambeau_model_load(file.handle_path().c_str(), 0, &model), FLAMBEAU_OK);
+  EXPECT_EQ(flambeau_model_input_count(model), 1);
+  EXPECT_STREQ(flambeau_model_input_name(model, 0), "x");
+  EXPECT_EQ(flambeau_model_output_name(model, flambeau_model_output_count(model)), nullptr);
+  FlambeauSession* session = nullptr;
+  ASSERT_EQ(flambeau_session_create(model, &session), FLAMBEAU_OK);
+  flambeau_model_free(model);
+
+  std::array<float, 3> data{5, 0, 7};
+  int64_t size = 3, stride = 2;
+  const DLTensor input{data.data(), {kDLCPU, 0}, 1, {kDLFloat, 32, 1}, &size, &stride, 0};
+  DLManagedTensor* output = nullptr;
+  stride = 1;
+  EXPECT_EQ(flambeau_session_run(session, &input, 1, &output, 1), FLAMBEAU_INPUT_ERROR);
+  EXPECT_THAT(flambeau_last_error(), HasSubstr("input 'x': expected axis 0 to have size 2, got 3"));
+  size = stride = 2;
+  ASSERT_EQ(flambeau_session_run(session, &input, 1, &output, 1), FLAMBEAU_OK);
+  flambeau_session_free(session);
+  EXPECT_EQ(static_cast<const float*>(output->dl_tensor.data)[1], 7);
+  output->deleter(output);
+}
+
+}  // namespace
+}  // namespace flambeau

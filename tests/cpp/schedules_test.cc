@@ -1,0 +1,100 @@
+// Each generator against the reference schedule, for the tiles of every target.
+#include <random>
+
+#include "expr/traverse.h"
+#include "support.h"
+
+namespace flambeau {
+namespace {
+
+struct Program {
+  std::string name;
+  std::vector<std::string> inputs;
+  std::string body;  ///< Defines %y from %0, %1, ...
+
+  std::string text() const {
+    const auto input = [&](int64_t i) {
+      return cat("input \"x", i, "\" %", i, ": f32", inputs[i], "\n");
+    };
+    return cat("symbol n: index in 0..inf\n", join(sequence(0, std::ssize(inputs)), "", input),
+               "main {", body, " return (%y) }");
+  }
+};
+
+std::ostream& operator<<(std::ostream& out, const Program& program) { return out << program.name; }
+
+std::string conv(const std::string& strides, const std::string& padding, int groups = 1,
+                 const std::string& dilations = "1, 1") {
+  return cat("%y = conv(%0, %1, %2) {strides = [", strides, "], padding = [", padding,
+             "], dilations = [", dilations, "], groups = ", groups, "}");
+}
+
+const std::vector<Program> kPrograms{
+    {"Pointwise",
+     {"[n, 37]", "[37]"},
+     "%y = map(%0, %1) {shape = [n, 37], body = tanh(a0[i0, i1]) * a1[i1]}"},
+    {"Transpose", {"[n, 37]"}, "%y = map(%0) {shape = [37, n], body = a0[i1, i0]}"},
+    {"SoftmaxOfRows", {"[5, n]"}, "%y = softmax(%0) {axis = 1}"},
+    {"SoftmaxOfColumns", {"[n, 41]"}, "%y = softmax(%0) {axis = 0}"},
+    {"LayerNorm", {"[n, 70]", "[70]", "[70]"}, "%y = layer_norm(%0, %1, %2) {axes = [1]}"},
+    {"GroupNorm", {"[2, 6, n, 3]", "[6]"}, "%y = group_norm(%0, %1) {groups = 3, axes = [2, 3]}"},
+    {"Matmul", {"[n, 300]", "[300, 70]"}, "%y = matmul(%0, %1)"},
+    {"MatmulOfAnySize", {"[2, 9, n]", "[2, n, n]"}, "%y = matmul(%0, %1) {transposed = true}"},
+    {"Convolution", {"[1, 5, n, 9]", "[20, 5, 3, 3]", "[20]"}, conv("2, 1", "1, 2")},
+    {"DeepConvolution", {"[1, 64, 17, 14]", "[48, 64, 3, 3]", "[48]"}, conv("1, 1", "1, 1")},
+    {"GroupedConvolution",
+     {"[2, 6, n, 7]", "[8, 3, 1, 2]", "[8]"},
+     conv("1, 1", "0, 0", 2, "1, 2")},
+    {"DepthwiseConvolution", {"[1, 37, n, 9]", "[37, 1, 3, 3]", "[37]"}, conv("1, 2", "1, 1", 37)},
+    {"CausalAttention",
+     {"[1, n, 4, 10]", "[1, n, 2, 10]", "[1, n, 2, 7]"},
+     "%y = attention(%0, %1, %2) {scale = 0.3, causal = true}"},
+    {"MaskedAttention",
+     {"[2, 19, 1, 8]", "[2, n, 1, 8]", "[2, n, 1, 8]", "[2, 1, 19, n]"},
+     "%y = attention(%0, %1, %2, %3) {scale = 0.5}"},
+};
+
+/// The tiles of AVX-512 are also built from AVX2 instructions, so that every machine runs both
+/// kinds.
+std::vector<Target> targets() {
+  std::vector<Target> all{parse_targets("x86-64-v3")[0], parse_targets("x86-64-v4")[0]};
+  if (!host_supports(all[1].name)) all[1].name = all[0].name;
+  return all;
+}
+
+std::vector<float> run(const std::shared_ptr<const Model>& model, const Program& program,
+                       int64_t n) {
+  std::mt19937 random(n);
+  std::vector<std::vector<float>> data;
+  const auto inputs = mapped(parse_module(program.text()).main.params, [&](const Value& param) {
+    std::vector<float>& values = data.emplace_back(estimate(element_count(param.shape()), n));
+    std::ranges::generate(values,
+                          [&] { return std::uniform_real_distribution<float>(-1, 1)(random); });
+    return view_of(values,
+                   mapped(param.shape(), [&](const Expr& size) { return estimate(size, n); }));
+  });
+  return floats_of(Session(model).run(inputs)[0]);
+}
+
+class Schedule : public testing::TestWithParam<Program> {};
+
+TEST_P(Schedule, AgreesWithTheReferenceAtAnyThreadCount) {
+  const auto reference = compile_text(GetParam().text(), {.reference = true});
+  for (const Target& target : targets()) {
+    const auto model = compile_text(GetParam().text(), {.targets = {target}}, 3);
+    const auto serial = std::make_shared<const Model>(model->file(), 1);
+    for (const int64_t n : {1, 7, 50, 229}) {
+      const std::vector<float> actual = run(model, GetParam(), n);
+      EXPECT_THAT(actual,
+                  testing::Pointwise(testing::FloatNear(1e-4), run(reference, GetParam(), n)))
+          << target.vector_bytes << " bytes, n = " << n;
+      EXPECT_EQ(actual, run(serial, GetParam(), n));
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(, Schedule, testing::ValuesIn(kPrograms),
+                         testing::PrintToStringParamName());
+
+}  // namespace
+}  // namespace flambeau

@@ -1,0 +1,33 @@
+// Compiling text IR and running it, for tests.
+#pragma once
+
+#include <gmock/gmock.h>
+
+#include "driver/pipeline.h"
+#include "runtime/session.h"
+
+namespace flambeau {
+
+std::shared_ptr<const Model> compile_text(std::string_view text, const CompileOptions& options = {},
+                                          int threads = 2);
+
+/// Row-major float32 or int64 data.
+template <class T>
+TensorView view_of(std::vector<T>& data, Ints shape) {
+  return {data.data(), std::is_floating_point_v<T> ? DType::F32 : DType::I64, std::move(shape)};
+}
+
+std::vector<float> floats_of(const OutputTensor& tensor);
+
+/// The message of the error that `action` throws, which must be of that class.
+template <class Thrown = Error>
+std::string message_of(const std::function<void()>& action) {
+  try {
+    action();
+  } catch (const Thrown& error) {
+    return error.what();
+  }
+  return "nothing was thrown";
+}
+
+}  // namespace flambeau

@@ -1,0 +1,73 @@
+#include "loops/ir.h"
+#include "support.h"
+
+namespace flambeau {
+namespace {
+
+using testing::HasSubstr;
+
+constexpr std::string_view kProgram = R"(
+  symbol n: index in 0..512
+  symbol u: index in 0..inf
+  symbol step: index in 0..inf
+  constant "w" %w: f32[2, 3] = [1.0, 2.0, 3.0, 4.0, 5.0, -0.5]
+  input "x" %x: f32[n, 2]
+  input "count" %count: i64[]
+  main {
+    item(%count) {symbol = u}
+    assert() {condition = u < 9, message = "got {}", shown = [u]}
+    %y = matmul(%x, %w)
+    %z = loop(%y) {step = step, count = u} do (%carried: f32[n, 3]) {
+      %next = softmax(%carried) {axis = 1}
+      return (%next)
+    }
+    %order = argsort(%z) {axis = 0}
+    return (%z, %order)
+  })";
+
+TEST(GraphText, ParsesBackAtEachStage) {
+  for (const Stage stage : {Stage::Imported, Stage::Graph}) {
+    const std::string text = listing(parse_module(kProgram), {}, stage);
+    EXPECT_EQ(print(parse_module(text)), text);
+  }
+}
+
+TEST(GraphText, CompilesFromItsOptimisedForm) {
+  std::vector<float> x{1, 2};
+  Ints count{0};
+  Session session(compile_text(listing(parse_module(kProgram), {}, Stage::Graph)));
+  EXPECT_EQ(floats_of(session.run({{view_of(x, {1, 2}), view_of(count, {})}})[0]),
+            (std::vector<float>{9, 12, 2}));
+}
+
+TEST(GraphText, SaysWhereItIsWrong) {
+  EXPECT_THAT(
+      message_of<FormatError>([] { parse_module("main {\n %y = softmax(%x)\n return (%y) }"); }),
+      AllOf(HasSubstr("line 2"), HasSubstr("%x is not defined")));
+  EXPECT_THAT(message_of<FormatError>([] { parse_module("main { %y = nonsense() }"); }),
+              HasSubstr("an operator"));
+}
+
+TEST(LoopText, ParsesBack) {
+  const std::string all = listing(parse_module(kProgram), {}, Stage::Loops);
+  int kernels = 0;
+  for (size_t begin = 0; begin < all.size(); ++kernels) {
+    const size_t end = std::min(all.find("\nkernel ", begin), all.size());
+    const std::string text = all.substr(begin, end - begin);
+    EXPECT_EQ(print(parse_kernel(text)), text);
+    begin = end + 1;
+  }
+  EXPECT_GE(kernels, 3);
+}
+
+TEST(LoopText, IsVerified) {
+  const auto complaint = [](const std::string& body) {
+    return message_of([&] { parse_kernel("kernel k(a: f32[]) parallel t < 1 {" + body + "}"); });
+  };
+  EXPECT_EQ(complaint("for i < 4 { a[i] = f32(1.0) }"), "nothing was thrown");
+  EXPECT_THAT(complaint("for i < 4 { } a[i] = f32(1.0)"), HasSubstr("i "));
+  EXPECT_THAT(complaint("a[0] = i32(1)"), HasSubstr("i32"));
+}
+
+}  // namespace
+}  // namespace flambeau

@@ -1,0 +1,1 @@
+"""Random programs, held against eager PyTorch. Run `python -m fuzz --help` in tests/python."""

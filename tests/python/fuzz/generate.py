@@ -1,0 +1,253 @@
+"""Grows a program a line at a time. A line that PyTorch rejects is dropped."""
+
+import contextlib
+import math
+import random
+
+import torch
+
+from fuzz.program import Leaf, Program, Step
+
+# Around the widths of vectors and tiles, so that most loops have a tail.
+SIZES = [1, 2, 3, 4, 5, 7, 8, 13, 16, 17, 24, 33, 48, 65]
+LONG_SIZES = [100, 145, 230, 257, 300, 530]
+FLOATS = [torch.float32] * 9 + [torch.float64, torch.float16, torch.bfloat16]
+DTYPES = [*FLOATS, torch.int64, torch.int32, torch.int8, torch.uint8, torch.bool]
+MOST_ELEMENTS = 150_000
+
+
+class Generator:
+    """Each method in RULES gives the source of an expression in `x`, and whether it is inexact."""
+
+    def __init__(self, seed):
+        self.random = random.Random(seed)
+        self.program = Program()
+        self.scopes = [self.program.scope(), self.program.scope()]
+        self.inexact = set()
+        self.names = []
+        self.count = 0
+
+    def generate(self):
+        dynamic = self.random.random() < 0.4
+        while True:
+            shape = [self.size() for _ in range(self.pick(0, 1, 2, 2, 3, 3, 4, 4, 4))]
+            other = [self.size() if dynamic and n > 1 and self.chance(0.5) else n for n in shape]
+            if max(math.prod(shape), math.prod(other)) <= MOST_ELEMENTS // 3:
+                break
+        self.names.append(self.leaf(shape, other, self.pick(*DTYPES), is_weight=False))
+        wanted = self.random.randint(1, 9)
+        for _ in range(100):
+            if len(self.program.steps) < wanted:
+                with contextlib.suppress(RuntimeError, IndexError, ValueError, TypeError):
+                    self.grow()
+        others = [name for name in self.names[:-1] if self.chance(0.15)]
+        return self.program.pruned([*others, self.names[-1]])
+
+    def grow(self):
+        self.x = self.names[-1] if self.chance(0.75) else self.pick(*self.names)
+        self.shapes = [list(scope[self.x].shape) for scope in self.scopes]
+        self.dtype, self.rank = self.scopes[0][self.x].dtype, len(self.shapes[0])
+        source, inexact = self.pick(*self.RULES)(self)
+        name = self.fresh()
+        step = Step(name, f"{name} = " + source.replace("@x", self.x).replace("@y", name), inexact)
+        for scope in self.scopes:
+            exec(step.source, scope)
+            value = scope[name]
+            if not 0 < value.numel() <= MOST_ELEMENTS or not value.double().abs().max() < 1e4:
+                raise ValueError("too large, empty or not finite")
+        if value.is_floating_point() and (inexact or step.uses() & self.inexact):
+            self.inexact.add(name)
+        self.program.steps.append(step)
+        self.names.append(name)
+
+    def pick(self, *choices):
+        return self.random.choice(choices)
+
+    def chance(self, share):
+        return self.random.random() < share
+
+    def size(self):
+        return self.pick(*(LONG_SIZES if self.chance(0.1) else SIZES))
+
+    def axis(self):
+        return self.random.randrange(self.rank)
+
+    def fresh(self):
+        self.count += 1
+        return f"v{self.count}"
+
+    def leaf(self, shape, other=None, dtype=None, is_weight=None):
+        shapes = tuple(shape), tuple(other or shape)
+        if max(map(math.prod, shapes)) > 2 * MOST_ELEMENTS:
+            raise ValueError("too large")
+        if is_weight is None:
+            is_weight = shapes[0] == shapes[1] and self.chance(0.7)
+        leaf = Leaf(self.fresh(), shapes, dtype or self.dtype, is_weight)
+        self.program.leaves.append(leaf)
+        for call, scope in enumerate(self.scopes):
+            scope[leaf.name] = leaf.value(call)
+        return leaf.name
+
+    def leaf_like(self, shape_of, dtype=None):
+        return self.leaf(*map(shape_of, self.shapes), dtype)
+
+    def partner(self):
+        """Something that may broadcast with x."""
+        if self.chance(0.4):
+            return self.pick(*self.names)
+        ones, start = (
+            [self.chance(0.3) for _ in range(self.rank)],
+            self.random.randint(0, self.rank),
+        )
+        dtype = self.pick(*DTYPES) if self.chance(0.2) else None
+        return self.leaf_like(
+            lambda s: [1 if o else n for n, o in zip(s, ones, strict=True)][start:], dtype
+        )
+
+    def require_exact(self, *names):
+        """A comparison would turn a rounding error into a large one."""
+        if self.inexact & {self.x, *names}:
+            raise ValueError("inexact")
+
+    def require_floating(self):
+        if not self.dtype.is_floating_point:
+            raise ValueError("not floating")
+
+    def unary(self):
+        exact = ["-@x", "@x.abs()", "@x.relu()", "@x.clamp(-1, 2)", "@x * 3", "@x + 1"]
+        smooth = ["@x.tanh()", "@x.sigmoid()", "@x.erf()", "F.gelu(@x)", "F.silu(@x)", "@x.sin()"]
+        smooth += ["@x.clamp(max=3).exp()", "(@x.abs() + 1).log()", "(@x.abs() + 1).rsqrt()"]
+        return (self.pick(*exact), False) if self.chance(0.5) else (self.pick(*smooth), True)
+
+    def binary(self):
+        form = self.pick(
+            "@x + {}", "{} - @x", "@x * {}", "torch.maximum(@x, {})", "@x / ({}.abs() + 1)"
+        )
+        return form.format(self.partner()), "/" in form
+
+    def discrete(self):
+        other = self.partner()
+        self.require_exact(other)
+        return self.pick(
+            f"@x < {other}",
+            f"torch.where(@x > 0, @x, {other})",
+            "@x.floor()",
+            "@x % 3",
+            f"@x.argmax({self.axis()})",
+            f"@x.sort(dim={self.axis()}, stable=True)[1]",
+            "@x[@x > 0]",
+            f"@x.abs().clamp(max=99).to({self.pick(*DTYPES)})",
+        ), False
+
+    def convert(self):
+        return f"@x.to({self.pick(*FLOATS)})", self.x in self.inexact
+
+    def view(self):
+        axis, order = self.axis(), self.random.sample(range(self.rank), self.rank)
+        return self.pick(
+            f"@x.permute({order})",
+            f"@x.transpose({axis}, -1)",
+            f"@x.flatten({axis})",
+            f"@x.flatten(0, {axis})",
+            f"@x.unflatten({axis}, ({self.pick(2, 3, 4)}, -1))",
+            f"@x.reshape(-1, {self.pick(2, 3, 4, 8)})",
+            f"@x.unsqueeze({axis})",
+            f"@x.select({axis}, {self.pick(0, 1, -1)})",
+            f"@x[{':, ' * axis}{self.span()}]",
+            f"@x.expand({self.pick(2, 3)}, *@x.shape)",
+            f"@x.unfold({axis}, 3, 2)",
+        ), False
+
+    def span(self):
+        return self.pick("1:", ":-1", "::2", "1::3", "-3:", ":5")
+
+    def rearrange(self):
+        axis, margins = self.axis(), [self.pick(0, 1, 2, -1) for _ in range(self.pick(2, 4))]
+        return self.pick(
+            f"@x.flip({axis})",
+            f"@x.roll({self.pick(1, -2, 5)}, {axis})",
+            "@x.tril()",
+            f"F.pad(@x, {margins}, value=1)",
+            f"@x.repeat_interleave(2, {axis})",
+            f"torch.cat([@x, {self.pick(*self.names)}, -@x], {axis})",
+            f"torch.stack([@x, @x.abs()], {axis})",
+        ), False
+
+    def gather(self):
+        axis, positions = self.axis(), self.leaf([self.size()], dtype=torch.int64)
+        return f"@x.index_select({axis}, {positions} % @x.shape[{axis}])", False
+
+    def write(self):
+        view = f"@y[{':, ' * self.axis()}{self.span()}]"
+        action = self.pick("mul_(2)", "zero_()", "transpose(0, -1).add_(1)")
+        return f"@x.clone(); {view}.{action}", False
+
+    def reduce(self):
+        axes = self.random.sample(range(self.rank), self.random.randint(1, self.rank))
+        name = self.pick("sum", "mean", "amax", "amin", "var", "logsumexp")
+        return f"@x.{name}({axes}, keepdim={self.chance(0.5)})", name not in ("amax", "amin")
+
+    def normalise(self):
+        self.require_floating()
+        scale = self.leaf_like(lambda s: s[-1:])
+        return self.pick(
+            f"@x.softmax({self.axis()})",
+            f"@x.log_softmax({self.axis()})",
+            f"@x.cumsum({self.axis()})",
+            f"F.layer_norm(@x, @x.shape[-1:], {scale}, {scale}, 0.1)",
+            f"F.group_norm(@x, {self.pick(1, 2, 4)}, eps=0.1)",
+        ), True
+
+    def multiply(self):
+        columns, batch = self.size(), self.pick(0, self.rank - 2)
+        if self.chance(0.5):
+            weight = self.leaf_like(lambda s: [columns, s[-1]])
+            return (
+                f"F.linear(@x, {weight}, {self.leaf([columns]) if self.chance(0.5) else None})",
+                True,
+            )
+        if self.chance(0.2):
+            return "@x @ @x.mT", True
+        return f"@x @ {self.leaf_like(lambda s: [*s[: max(batch, 0)], s[-1], columns])}", True
+
+    def convolve(self):
+        self.require_floating()
+        channels, axes = self.shapes[0][1], self.rank - 2
+        if axes not in (1, 2):
+            raise ValueError("not an image")
+        groups = self.pick(1, 1, 1, 2, channels)
+        filters = groups * (self.pick(1, 2) if groups == channels else self.pick(*SIZES))
+        window = self.pick([3] * axes, [self.pick(1, 2, 3, 5) for _ in range(axes)])
+        weight = self.leaf([filters, channels // groups, *window])
+        options = self.pick(1, 1, 2), self.pick(0, 1, 1, 2), self.pick(1, 1, 1, 2), groups
+        source = f"F.conv{axes}d(@x, {weight}, {self.leaf([filters])}, *{options})"
+        if self.chance(0.3):
+            mean, scale = self.leaf([filters]), self.leaf([filters])
+            source = f"F.batch_norm({source}, {mean}, {scale}.abs() + 1, {scale}, {mean})"
+        return source, True
+
+    def pool(self):
+        self.require_floating()
+        window = (
+            f"{self.pick(2, 3)}, {self.pick(1, 2)}, {self.pick(0, 1)}, ceil_mode={self.chance(0.3)}"
+        )
+        return self.pick(
+            f"F.max_pool2d(@x, {window})",
+            f"F.avg_pool2d(@x, {window})",
+            f"F.adaptive_avg_pool2d(@x, {self.pick(1, 2, 3)})",
+            f"F.interpolate(@x, scale_factor=2, mode={self.pick('nearest', 'bilinear')!r})",
+        ), True
+
+    def attend(self):
+        self.require_floating()
+        keys, width = self.size(), self.size()
+        key = self.leaf_like(lambda s: [*s[:-2], keys, s[-1]])
+        value = self.leaf_like(lambda s: [*s[:-2], keys, width])
+        mask = self.leaf_like(lambda s: [s[-2], keys], self.pick(torch.bool, self.dtype))
+        operands = self.pick(f"{key}, {value}", f"{key}, {value}, {mask}", "@x, @x, is_causal=True")
+        return f"F.scaled_dot_product_attention(@x, {operands})", True
+
+    RULES = (
+        *(unary, binary, view, view, multiply, convolve) * 2,
+        *(discrete, convert, rearrange, gather, write, reduce, reduce, normalise, pool, attend),
+    )

@@ -1,0 +1,24 @@
+"""A short run of the random programs."""
+
+import collections
+
+import pytest
+from fuzz.check import report, shrink
+from fuzz.generate import Generator
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_random_programs_agree_and_reach_every_generator(first):
+    kernels = collections.Counter()
+    reports = [text for seed in range(first, 160, 2) if (text := report(seed, kernels))]
+    assert not reports, "\n\n".join(reports)
+    assert {"map", "packed_matmul", "attention", "softmax", "scatter"} <= set(kernels)
+
+
+def test_a_failure_shrinks_to_its_cause():
+    def fails(program):
+        return any("F.linear" in step.source for step in program.steps)
+
+    programs = (Generator(seed).generate() for seed in range(100))
+    program = next(p for p in programs if fails(p) and len(p.steps) > 3)
+    assert len(shrink(program, fails).steps) == 1

@@ -1,0 +1,91 @@
+"""Views, writes and state."""
+
+import flambeau
+import numpy as np
+import pytest
+import torch
+from support import check, compiled
+from torch import randn, tensor
+
+
+def test_a_write_through_a_view_reaches_its_base_and_no_copy():
+    def function(x):
+        y = x * 2
+        before, row = y.clone(), y[1]
+        y.t()[::2].add_(10)
+        y.view(-1)[:2].zero_()
+        y.diagonal().neg_()
+        return before, row, y
+
+    check(function, randn(3, 4))
+
+
+def test_reshape_aliases_only_where_pytorch_does():
+    def function(x):
+        y = x + 1
+        y.reshape(-1).mul_(2)
+        y.t().reshape(-1).mul_(3)
+        y.to(torch.float32).add_(1)
+        y.to(torch.float32, copy=True).add_(5)
+        return y
+
+    check(function, randn(3, 4))
+
+
+def test_a_write_reaches_the_caller_whatever_its_strides():
+    def function(x, y):
+        x[1:] = x[:-1].clone()
+        return torch.add(x, 1, out=y)
+
+    check(function, (randn(4, 3), randn(4, 3)), (randn(3, 4).t(), randn(4, 6)[:, ::2]))
+
+
+def test_a_written_input_must_be_writable_and_alone():
+    model = compiled(lambda x, y: x.add_(y), randn(3), randn(3))
+    x, frozen = randn(3), np.zeros(3, np.float32)
+    frozen.flags.writeable = False
+    for inputs, message in [
+        ((x, x), "shares memory"),
+        ((frozen, x), "read-only"),
+        ((x[:1].expand(3), randn(3)), "share memory"),
+    ]:
+        with pytest.raises(flambeau.InputError, match=message):
+            model(*inputs)
+
+
+def test_outputs_never_alias_inputs():
+    x = randn(3)
+    first, second = compiled(lambda x: (x, x), x)(x)
+    assert len({x.data_ptr(), first.data_ptr(), second.data_ptr()}) == 3
+
+
+class Cache(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("rows", torch.zeros(4, 2))
+        self.register_buffer("length", tensor([0]))
+
+    def forward(self, row):
+        self.rows.index_copy_(0, self.length, row)
+        self.length += 1
+        return self.rows.sum(0)
+
+
+def test_each_session_has_its_own_state():
+    row = torch.ones(1, 2)
+    model = check(Cache(), row, row, row)
+    session = model.session()
+    assert session(row).tolist() == [1, 1]
+    assert model(row).tolist() == [4, 4]
+    with pytest.raises(flambeau.InputError, match="between 0 and 3, got 4"):
+        model(row)
+    model.reset()
+    assert model(row).tolist() == [1, 1]
+    assert session(row).tolist() == [2, 2]
+
+
+def test_batch_norm_in_training_updates_its_statistics():
+    def function(x, mean, variance):
+        return torch.nn.functional.batch_norm(x, mean, variance, training=True)
+
+    check(function, (randn(5, 3, 2), randn(3), torch.rand(3)))

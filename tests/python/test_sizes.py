@@ -1,0 +1,82 @@
+"""Sizes that are symbolic, or that depend on data."""
+
+import flambeau
+import pytest
+import torch
+import torch.nn.functional as F
+from support import check, compiled
+from torch import randn, tensor
+from torch.export import Dim
+
+
+class Add(torch.nn.Module):
+    def forward(self, x, y):
+        return x.sum(0) + y.sum(0)
+
+
+def test_one_artifact_serves_every_size():
+    def function(x):
+        return x[1:, ::2], x.flatten().roll(2) * x.shape[0], F.pad(x, (1, 2), "reflect"), x @ x.T
+
+    check(function, randn(4, 6), randn(9, 33), randn(3, 5), dynamic=True)
+
+
+def test_a_derived_size_is_solved_and_checked():
+    n = Dim("n", max=8)
+    model = flambeau.compile(Add(), (randn(8), randn(5)), dynamic_shapes=([2 * n], [n + 1]))
+    assert model(torch.ones(6), torch.ones(4)) == 10
+    for sizes, message in [
+        ((7, 4), "'x'.*of the form.*got 7"),
+        ((18, 10), "'x'.*between 0 and 16, got 18"),
+        ((6, 5), "'y'.*size 4, to match axis 0 of 'x', got 5"),
+    ]:
+        with pytest.raises(flambeau.InputError, match=message):
+            model(*map(torch.ones, sizes))
+
+
+def test_a_guard_is_enforced_and_quoted():
+    model = compiled(lambda x: x + 1 if x.shape[0] % 3 == 0 else x, randn(6), dynamic=True)
+    assert model(torch.zeros(9)).sum() == 9
+    with pytest.raises(flambeau.InputError, match="% 3"):
+        model(torch.zeros(7))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.masked_select(x > 0) * 2,
+        lambda x: x[x[:, 0] > 0].sum(0),
+        lambda x: (x.nonzero(), torch.where(x < 0)),
+        lambda x: x.unique(return_inverse=True, return_counts=True),
+        lambda x: x.unique(dim=0),
+        lambda x: x.unique_consecutive(return_counts=True),
+        lambda x: x.repeat_interleave(x[:, 0].abs(), dim=0),
+        lambda x: x.flatten().abs().bincount(),
+        lambda x: torch.arange(x.abs().sum().item()),
+        lambda x: x.tensor_split(x[0].abs()),
+        lambda x: (F.one_hot(x.abs(), 3), x.narrow(0, -2, 1)),
+    ],
+)
+def test_sizes_that_depend_on_data(function):
+    check(function, tensor([[2, -1], [0, 2], [2, -1]]), torch.zeros(3, 2, dtype=torch.int64))
+
+
+def test_a_check_on_an_item_is_enforced():
+    def function(x, length):
+        n = length.item()
+        torch._check(n >= 0)
+        torch._check(n <= 4)
+        return x[:n], n
+
+    model = check(function, (randn(6), tensor(3)), (randn(6), tensor(0)))
+    with pytest.raises(flambeau.InputError, match="<= 4"):
+        model(randn(6), tensor(5))
+
+
+def test_an_integer_input_may_be_a_size():
+    class Repeat(torch.nn.Module):
+        def forward(self, x, count):
+            return x.repeat(count)
+
+    model = flambeau.compile(Repeat(), (randn(2), 3), dynamic_shapes=(None, Dim.DYNAMIC))
+    assert model(tensor([1.0, 2.0]), 4).tolist() == [1, 2] * 4

@@ -1,0 +1,131 @@
+"""Dtypes and values at the edges, where a plausible formula goes wrong."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import check
+from torch import inf, nan, tensor
+
+SPECIAL = [nan, inf, -inf, 0.0, -0.0, 1e-40, -1e-9, 0.5, -1.0, 2.5, 89.0, -104.0, 6e4]
+INTEGERS = [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64]
+FLOATS = [torch.float16, torch.bfloat16, torch.float32, torch.float64]
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_functions_of_special_values(dtype):
+    names = ["exp", "log", "tanh", "erf", "sigmoid", "relu", "sign", "round", "log1p", "expm1"]
+    names += ["rsqrt", "sin", "cos", "erfinv", "nan_to_num", "signbit", "frac"]
+    check(lambda x: [getattr(x, name)() for name in names], tensor(SPECIAL, dtype=dtype))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_pairs_of_special_values(dtype):
+    names = ["maximum", "fmin", "copysign", "logaddexp", "nextafter", "xlogy", "isclose"]
+    x = tensor(SPECIAL, dtype=dtype)
+    check(lambda a, b: [getattr(a, name)(b) for name in names], (x[:, None], x.clone()))
+
+
+@pytest.mark.parametrize("dtype", INTEGERS)
+def test_integers_wrap_and_round_as_pytorch_does(dtype):
+    limits = torch.iinfo(dtype)
+    a = tensor([limits.min + 1, limits.max, 0, 7, 100], dtype=dtype)[:, None]
+    b = tensor([1, 3, 70, -2, -5]).to(dtype)
+    check(
+        lambda a, b: (
+            a + b,
+            a * b,
+            a // b,
+            a % b,
+            a.fmod(b),
+            a << b,
+            a >> b,
+            a**3,
+            -a,
+            a.sum(),
+            a.div(b, rounding_mode="trunc"),
+            a.gcd(b),
+            a / b,
+        ),
+        (a, b),
+    )
+
+
+def test_every_pair_of_dtypes_promotes():
+    values = tuple(tensor([0, 1, 3]).to(dtype) for dtype in [torch.bool, *INTEGERS, *FLOATS])
+    check(
+        lambda *xs: [(a * b, a + b[2]) for a in xs for b in xs] + [(a + 1, a * 0.5) for a in xs],
+        values,
+    )
+
+
+def test_a_mean_accumulates_in_its_dtype():
+    x = tensor([[1e8, 1.0, -1e8, 1.0]])
+    check(lambda x: x.mean(1, dtype=torch.float64), x)
+
+
+def test_long_sums_do_not_drift():
+    check(lambda x: (x.sum(), x.bfloat16().mean()), torch.full((2**22,), 0.1))
+
+
+def test_norms_are_stable_far_from_zero():
+    x = torch.randn(2, 4, 64, dtype=torch.float64) + 1e6
+    check(lambda x: (F.group_norm(x, 2), F.layer_norm(x, (64,)), x.var(-1), x.softmax(-1)), x)
+
+
+def test_a_cast_before_a_product_widens_it():
+    a = torch.full((3, 8), 300.0).half()
+    check(lambda a: (a.float() @ a.float().T, a.to(torch.float32) @ a.to(torch.float32).T), a)
+
+
+def test_half_types_round_after_each_operator():
+    x, y = torch.randn(2, 999).bfloat16()
+    model = check(lambda x, y: x * y + x, (x, y))
+    assert torch.equal(model(x, y), x * y + x)
+
+
+def test_nan_wins_reductions_and_sorts_last():
+    x = tensor([[1.0, nan, inf, nan], [2.0, 2.0, -inf, 0.0]])
+    check(lambda x: (x.max(1), x.argmin(), x.cummax(1), x.sort(dim=1, stable=True), x.amin(0)), x)
+
+
+@pytest.mark.parametrize("shape", [(), (0,), (3, 0, 2), (1, 1)])
+def test_degenerate_shapes(shape):
+    check(
+        lambda x: (x.sum(), x.exp().mean(), x.flatten().cumsum(0), x.nonzero(), x.softmax(0)),
+        torch.ones(shape),
+    )
+
+
+def test_batch_norm_of_an_empty_vector():
+    check(
+        lambda x, m, v: F.batch_norm(x, m, v, training=True),
+        (torch.ones(0), torch.ones(0), torch.ones(0)),
+    )
+
+
+def test_bits_are_viewed_as_wider_and_narrower_dtypes():
+    check(lambda x: [x.view(t) for t in (torch.int32, torch.int8, torch.int64)], torch.randn(3, 4))
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"mode": "bicubic", "antialias": True, "size": (4, 13)},
+        {"mode": "lanczos", "antialias": True, "size": (5, 3)},
+        {"mode": "inter-area", "size": (4, 13)},
+        {"mode": "nearest", "scale_factor": 1.7},
+        {"mode": "bilinear", "scale_factor": 0.6},
+    ],
+)
+def test_resizing(options):
+    check(lambda x: F.interpolate(x, **options), torch.rand(1, 2, 11, 9))
+
+
+def test_fold_sums_overlapping_windows():
+    check(lambda x: F.fold(x, (5, 6), (2, 3), padding=1, stride=(1, 2)), torch.randn(2, 12, 18))
+
+
+def test_a_query_that_sees_no_key_gives_zeros():
+    mask = tensor([[True, False, True], [False, False, False]])
+    inputs = torch.randn(1, 2, 2, 8), torch.randn(1, 2, 3, 8), mask
+    check(lambda q, k, mask: F.scaled_dot_product_attention(q, k, k, mask), inputs)
