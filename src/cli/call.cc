@@ -1,6 +1,10 @@
 #include "cli/call.h"
 
+#include <cstring>
+#include <random>
+
 #include "base/error.h"
+#include "base/lexer.h"
 #include "cli/tensor_files.h"
 #include "runtime/inputs.h"
 
@@ -25,24 +29,75 @@ OutputTensor copy_of(const TensorView& view) {
   return copy;
 }
 
+std::map<std::string, Ints> read_shapes(const CallOptions& options) {
+  std::map<std::string, Ints> shapes;
+  for (const std::string& text : options.shapes) {
+    const std::string name = text.substr(0, text.find('=')),
+                      sizes = text.substr(name.size() + 1) + "]";
+    try {
+      Lexer lexer(sizes);
+      shapes[name] = lexer.list("]", [&] { return lexer.integer(); });
+    } catch (const FormatError&) {
+      throw InputError(cat("expected a shape such as ", name, "=2,128, got ", text));
+    }
+  }
+  return shapes;
+}
+
+OutputTensor invent(DType dtype, const Ints& shape) {
+  OutputTensor tensor{{}, dtype, shape};
+  tensor.memory.reserve(checked_bytes(dtype, shape));
+  std::mt19937_64 random(shape.size());
+  for (int64_t i = 0; i < tensor.view().count(); ++i) {
+    // The exponent of one half, with any sign and fraction.
+    const int64_t width = 8 * size_of(dtype), fraction = dtype == DType::F64   ? 52
+                                                         : dtype == DType::F32 ? 23
+                                                         : dtype == DType::F16 ? 10
+                                                                               : 7;
+    uint64_t bits = 1;
+    if (is_float(dtype))
+      bits = (random() & ((bits << (width - 1)) | ((bits << fraction) - 1))) |
+             ((bits << (width - 2)) - (bits << (fraction + 1)));
+    std::memcpy(static_cast<char*>(tensor.memory.data()) + i * size_of(dtype), &bits,
+                size_of(dtype));
+  }
+  return tensor;
+}
+
 }  // namespace
 
-Call::Call(const CallOptions& options) : session_(Model::load(options.model, options.threads)) {
+Call::Call(std::shared_ptr<const Model> model, const CallOptions& options)
+    : session_(std::move(model)) {
   const auto& ports = *session_.model().function().inputs();
   const std::string expected = join(ports, ", ", [](const stored::Port* port) {
     return cat(port->name()->str(), ": ", describe(*port));
   });
   std::map<std::string, StoredTensor> given = read_inputs(options);
+  std::map<std::string, Ints> shapes = read_shapes(options);
   for (const stored::Port* port : ports) {
-    const auto entry = given.extract(port->name()->str());
-    if (!entry)
-      throw InputError(
-          cat("input '", port->name()->str(), "' is missing; the model takes ", expected));
-    inputs_.push_back(memory_.emplace_back(copy_of(entry.mapped().view)).view());
+    const std::string name = port->name()->str();
+    const auto entry = given.extract(name);
+    const auto shape = shapes.extract(name);
+    if (entry && shape) throw InputError(cat("input '", name, "' is given twice"));
+    if (!entry && !options.invents_inputs)
+      throw InputError(cat("input '", name, "' is missing; the model takes ", expected));
+    const Ints sizes =
+        shape ? shape.mapped() : Ints(port->example()->begin(), port->example()->end());
+    memory_.push_back(entry ? copy_of(entry.mapped().view)
+                            : invent(static_cast<DType>(port->dtype()), sizes));
+    inputs_.push_back(memory_.back().view());
   }
-  if (!given.empty())
-    throw InputError(
-        cat("there is no input '", given.begin()->first, "'; the model takes ", expected));
+  if (given.empty() && shapes.empty()) return;
+  throw InputError(cat("there is no input '",
+                       given.empty() ? shapes.begin()->first : given.begin()->first,
+                       "'; the model takes ", expected));
+}
+
+std::string Call::describe_inputs() const {
+  return join(sequence(0, std::ssize(inputs_)), ", ", [&](int64_t i) {
+    return cat(session_.model().function().inputs()->Get(i)->name()->str(), ": ",
+               long_name(inputs_[i].dtype), " [", join(inputs_[i].shape), "]");
+  });
 }
 
 void Call::save(const std::vector<OutputTensor>& outputs, const std::filesystem::path& path) const {

@@ -2,7 +2,7 @@
 #include <CLI/CLI.hpp>
 #include <iostream>
 
-#include "cli/call.h"
+#include "cli/measure.h"
 #include "driver/pipeline.h"
 #include "importer/import.h"
 
@@ -51,11 +51,12 @@ void add_compile(CLI::App& app) {
   });
 }
 
+std::string is_assignment(const std::string& text) {
+  return text.find('=') == std::string::npos ? "expected NAME=VALUE" : "";
+}
+
 std::shared_ptr<CallOptions> add_call_options(CLI::App& command) {
   const auto options = std::make_shared<CallOptions>();
-  const auto is_assignment = [](const std::string& text) {
-    return text.find('=') == std::string::npos ? "expected NAME=FILE.npy" : "";
-  };
   command.add_option("model", options->model, "A .flam file")->required();
   command.add_option("--input", options->npy_inputs, "One input, as NAME=FILE.npy")
       ->check(is_assignment)
@@ -74,9 +75,27 @@ void add_run(CLI::App& app) {
   const auto output = std::make_shared<std::string>();
   command.add_option("-o,--output", *output, "The safetensors file to write")->required();
   command.callback([options, output] {
-    Call call(*options);
+    Call call(Model::load(options->model, options->threads), *options);
     call.save(call.run(), *output);
   });
+}
+
+std::shared_ptr<MeasureOptions> add_measurement(CLI::App& command,
+                                                void (*measure)(const CallOptions&,
+                                                                const MeasureOptions&)) {
+  const auto call = add_call_options(command);
+  const auto options = std::make_shared<MeasureOptions>();
+  call->invents_inputs = true;
+  command
+      .add_option("--shape", call->shapes,
+                  "Of an input that is not given, as NAME=2,128; by default, the example's")
+      ->check(is_assignment)
+      ->allow_extra_args(false);
+  command.add_option("--seconds", options->seconds, "How long to measure")
+      ->check(CLI::NonNegativeNumber)
+      ->capture_default_str();
+  command.callback([=] { measure(*call, *options); });
+  return options;
 }
 
 int run(int argc, char** argv) {
@@ -85,6 +104,12 @@ int run(int argc, char** argv) {
   app.require_subcommand(1);
   add_compile(app);
   add_run(app);
+  add_measurement(*app.add_subcommand("bench", "Measure latency, throughput, memory and load time"),
+                  bench);
+  CLI::App& profiler =
+      *app.add_subcommand("profile", "Show the time of each kernel, against this machine's limits");
+  profiler.add_option("--trace", add_measurement(profiler, profile)->trace,
+                      "A JSON file to write, which Perfetto opens");
   app.add_subcommand("ops", "List the operators that have converters")->callback([] {
     std::cout << join(supported_operators(), "\n") << '\n';
   });

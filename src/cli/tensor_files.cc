@@ -30,11 +30,7 @@ size_t little_endian(const Bytes& file, size_t offset, size_t width) {
 }
 
 StoredTensor tensor_at(const Bytes& file, size_t offset, DType dtype, const Ints& shape) {
-  int64_t bytes = size_of(dtype);
-  for (const int64_t size : shape) {
-    if (size < 0 || __builtin_mul_overflow(bytes, size, &bytes))
-      throw FormatError(cat("[", join(shape), "] is not a shape"));
-  }
+  const int64_t bytes = checked_bytes(dtype, shape);
   return {{const_cast<char*>(file.slice(offset, bytes).view.data()), dtype, shape, {}, true}, file};
 }
 

@@ -9,10 +9,12 @@ namespace flambeau {
 using stored::Opcode;
 
 int KernelSet::find_or_add(const std::string& key, const Exprs& symbols,
-                           const std::function<Kernel()>& make) {
+                           const std::function<std::pair<Kernel, Cost>()>& make) {
   const auto [entry, is_new] = positions_.try_emplace(key, kernels_.size());
   if (is_new) {
-    kernels_.emplace_back(make()).name += cat("_", entry->second);
+    auto [kernel, cost] = make();
+    kernels_.emplace_back(std::move(kernel)).name += cat("_", entry->second);
+    costs_.push_back(cost);
     symbols_.push_back(symbols);
   }
   return entry->second;
@@ -88,7 +90,7 @@ int Assembler::compute_by_kernel(const Expr& e) {
     Writer w;
     const Array out{buffer("out", value.type())};
     w.store(out[0], value);
-    return w.finish("scalar", {out.memory});
+    return std::pair(w.finish("scalar", {out.memory}), Cost());
   });
   const int slot = new_slot(), r = new_register();
   emit(Opcode::Reserve, slot, evaluate(sizeof(int64_t)));
@@ -114,8 +116,10 @@ void Assembler::launch(int kernel, std::vector<int> slots, const Exprs& symbols,
                        const std::string& origin) {
   const Kernel& code = kernels_.all()[kernel];
   // Copied out first, since evaluating may add kernels.
-  const Exprs needed =
-      joined({code.task.extent(), code.work, scratch_offsets(code).back()}, code.scalars);
+  const Cost& cost = kernels_.cost_of(kernel);
+  const Exprs needed = joined(
+      {code.task.extent(), code.work, scratch_offsets(code).back(), cost.operations, cost.bytes},
+      code.scalars);
   const std::vector<int> registers = evaluate(mapped(
       needed, [&](const Expr& e) { return substitute(e, kernels_.symbols_of(kernel), symbols); }));
   auto entry = std::make_unique<stored::LaunchT>();
@@ -124,7 +128,9 @@ void Assembler::launch(int kernel, std::vector<int> slots, const Exprs& symbols,
   entry->tasks = registers[0];
   entry->work = registers[1];
   entry->scratch_bytes = registers[2];
-  entry->scalars = part(registers, 3);
+  entry->operations = registers[3];
+  entry->bytes = registers[4];
+  entry->scalars = part(registers, 5);
   entry->origin = origin;
   emit(Opcode::Launch, static_cast<int>(function_.launches.size()));
   function_.launches.push_back(std::move(entry));

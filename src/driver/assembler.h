@@ -5,6 +5,7 @@
 
 #include "expr/expr.h"
 #include "format/container.h"
+#include "graph/cost.h"
 #include "loops/ir.h"
 
 namespace flambeau {
@@ -15,13 +16,15 @@ class KernelSet {
   /// The position of the kernel that has this key, made by `make` if it is new.
   /// `symbols` are those that it may mention, in an order that every user of the key shares.
   int find_or_add(const std::string& key, const Exprs& symbols,
-                  const std::function<Kernel()>& make);
+                  const std::function<std::pair<Kernel, Cost>()>& make);
   const std::vector<Kernel>& all() const { return kernels_; }
   const Exprs& symbols_of(int kernel) const { return symbols_[kernel]; }
+  const Cost& cost_of(int kernel) const { return costs_[kernel]; }
 
  private:
   std::vector<Kernel> kernels_;
   std::vector<Exprs> symbols_;
+  std::vector<Cost> costs_;
   std::unordered_map<std::string, int> positions_;
 };
 

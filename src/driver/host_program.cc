@@ -121,10 +121,11 @@ class HostWriter {
     prepare_outputs(node);
     const Function& body = node.regions[0];
     const Exprs symbols = mentioned_symbols(node);
-    const int kernel = kernels_.find_or_add(print(body), symbols, [&] { return scheduler_(body); });
+    const int kernel = kernels_.find_or_add(
+        print(body), symbols, [&] { return std::pair(scheduler_(body), cost_of(body)); });
     const Origin origin = node.origin ? *node.origin : Origin();
     code_.launch(kernel, slots(joined(node.inputs, node.outputs)), symbols,
-                 cat(origin.module, "\t", origin.location));
+                 cat(origin.module, origin.module.empty() ? "" : "  ", origin.location));
   }
 
   void write(const Node& node, const Item& item) {

@@ -104,6 +104,9 @@ std::vector<std::unique_ptr<stored::PortT>> bind_inputs(Assembler& code,
   for (const auto& [parameter, value, slot] : inputs) {
     stored::PortT& port = *ports.emplace_back(make_port(parameter.name, value, slot, {}));
     port.written = parameter.written;
+    port.example = parameter.example;
+    if (port.example.empty())
+      port.example = mapped(value.shape(), [](const Expr& size) { return estimate(size); });
     for (int64_t axis = 0; axis < value.rank(); ++axis) {
       unsolved.push_back({parameter.name, axis, value.size(axis),
                           filled_by_runtime(code, port.sizes, {0, Interval::kMax})});

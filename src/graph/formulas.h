@@ -6,7 +6,10 @@
 namespace flambeau {
 
 /// Whether the operator is computed in register tiles. A kernel has at most one such node.
-inline bool is_tiled(const Node& node) { return node.is<PackedMatmul>() || node.is<Attention>(); }
+inline bool is_tiled(const Node& node) {
+  return node.is<PackedMatmul>() || node.is<WinogradProduct>() || node.is<DepthwiseConv>() ||
+         node.is<Attention>();
+}
 
 /// The node's result over its own inputs.
 Tensor formula_of(const Node& node);

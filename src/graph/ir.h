@@ -52,6 +52,8 @@ struct Parameter {
   bool written = false;
   /// If not empty, the strides that the caller's tensor must have.
   Exprs strides = {};
+  /// If not empty, the shape that it was exported with. Benchmarks use it.
+  Ints example = {};
 };
 
 struct Module {
@@ -78,6 +80,8 @@ Values used_values(const Node& node);
 Values free_values(const Function& function);
 /// The symbols in the node's fields and types, and in its regions.
 Exprs mentioned_symbols(const Node& node);
+/// Those that are stored, and those that `prepare` computes.
+Values constants_of(const Module& module);
 /// How often the nodes and results of a function use each value.
 ByValue<int> count_uses(const Function& function);
 

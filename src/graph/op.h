@@ -8,12 +8,13 @@
 #include "graph/ops/map.h"
 #include "graph/ops/norms.h"
 #include "graph/ops/sequential.h"
+#include "graph/ops/winograd.h"
 
 namespace flambeau {
 
 using Op = std::variant<Map, Copy, Softmax, LayerNorm, GroupNorm, ChannelAffine, Matmul, Pack,
-                        PackedMatmul, Conv, Attention, Scan, Argsort, Scatter, Item, Assert, Branch,
-                        Loop, Fused>;
+                        PackedMatmul, Conv, DepthwiseConv, WinogradWindows, WinogradProduct,
+                        Attention, Scan, Argsort, Scatter, Item, Assert, Branch, Loop, Fused>;
 
 template <class T>
 concept DefinedByFormula = requires(const T& op, const Tensors& in) { op.define(in); };

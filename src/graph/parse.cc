@@ -83,6 +83,7 @@ class GraphParser {
     if (lexer_.accept("state")) parameter.initial = value();
     parameter.written = lexer_.accept("written");
     if (lexer_.accept("strides")) parameter.strides = exprs_.list();
+    if (lexer_.accept("example")) read(parameter.example);
     return parameter;
   }
 

@@ -71,6 +71,7 @@ class GraphPrinter {
     if (parameter.initial) out_ << " state " << name(*parameter.initial);
     if (parameter.written) out_ << " written";
     if (!parameter.strides.empty()) out_ << " strides " << exprs_.print(parameter.strides);
+    if (!parameter.example.empty()) out_ << " example " << show(parameter.example);
     out_ << "\n";
   }
 

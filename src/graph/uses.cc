@@ -48,6 +48,11 @@ Exprs mentioned_symbols(const Node& node) {
   return symbols;
 }
 
+Values constants_of(const Module& module) {
+  return joined(mapped(module.constants, [](const Constant& c) { return c.value; }),
+                module.prepare.results);
+}
+
 ByValue<int> count_uses(const Function& function) {
   ByValue<int> counts;
   for (const Node& node : function.nodes) {

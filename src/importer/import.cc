@@ -1,6 +1,7 @@
 // The edges of a program: its weights, inputs, state and outputs.
 #include "importer/import.h"
 
+#include "expr/traverse.h"
 #include "importer/aten/shapes.h"
 #include "importer/control_flow.h"
 #include "importer/guards.h"
@@ -182,6 +183,10 @@ class ProgramImporter {
       Parameter& parameter =
           module_.parameters.emplace_back(Parameter{.name = name, .written = storage->written});
       if (storage->written) results.push_back(storage->current);
+      for (int64_t axis = 0; axis < original.rank(); ++axis) {
+        parameter.example.push_back(
+            storage->meta->sizes[axis].hint.value_or(estimate(original.size(axis))));
+      }
       if (!storage->depends_on_strides) continue;
       for (const pt2::Size& stride : storage->meta->strides) {
         parameter.strides.push_back(symbols_.find(stride).value_or(stride.hint.value_or(1)));

@@ -9,11 +9,6 @@ namespace {
 /// A table of sines is worth storing up to this size, however small its ingredients.
 constexpr int64_t kLargestTableBytes = int64_t{1} << 20;
 
-Values constants_of(const Module& module) {
-  return joined(mapped(module.constants, [](const Constant& c) { return c.value; }),
-                module.prepare.results);
-}
-
 int64_t bytes_of(const Value& value) { return estimate(value.type().bytes()); }
 
 bool worth_storing(const Node& node, int64_t ingredient_bytes) {

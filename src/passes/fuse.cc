@@ -173,6 +173,7 @@ class Fuser {
         (n.is<PackedMatmul>() && n.inputs[1] == value)) {
       return Access::Stored;
     }
+    if (n.is<WinogradWindows>()) return Access::Hot;
     if (is_tiled(n)) return position_of(n.inputs, value) < 3 ? Access::Hot : Access::Repeated;
     const std::optional<Tensor>& formula = facts_[consumer].formula;
     if (!formula) return Access::Once;

@@ -20,11 +20,7 @@ void check_type(const stored::Port& port, const TensorView& input) {
     reject(port, cat("expected rank ", port.sizes()->size(), ", as in ", port.shape()->str(),
                      ", got rank ", input.shape.size(), ", [", join(input.shape), "]"));
   }
-  int64_t bytes = size_of(dtype);
-  for (const int64_t size : input.shape) {
-    if (size < 0 || __builtin_mul_overflow(bytes, size, &bytes))
-      reject(port, cat("[", join(input.shape), "] is not a shape"));
-  }
+  const int64_t bytes = checked_bytes(dtype, input.shape);
   if (input.data == nullptr && bytes != 0) reject(port, "its data is null");
 }
 

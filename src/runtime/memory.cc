@@ -65,6 +65,15 @@ void Allocation::grow(int64_t bytes) {
   }
 }
 
+int64_t checked_bytes(DType dtype, const Ints& shape) {
+  int64_t bytes = size_of(dtype);
+  for (const int64_t size : shape) {
+    if (size < 0 || __builtin_mul_overflow(bytes, size, &bytes))
+      throw InputError(cat("[", join(shape), "] is not a shape"));
+  }
+  return bytes;
+}
+
 int64_t TensorView::count() const {
   return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
 }

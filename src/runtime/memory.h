@@ -28,6 +28,9 @@ class Allocation {
   int64_t capacity_ = 0;
 };
 
+/// Throws an InputError if a size is negative, or the total is beyond 64 bits.
+int64_t checked_bytes(DType dtype, const Ints& shape);
+
 /// A caller's tensor.
 struct TensorView {
   void* data = nullptr;

@@ -1,7 +1,6 @@
 #include "runtime/model.h"
 
-#include <dlfcn.h>
-
+#include "base/containers.h"
 #include "base/error.h"
 #include "base/processors.h"
 #include "base/target.h"
@@ -33,16 +32,11 @@ Model::Model(Bytes file, int threads)
     : file_(std::move(file)),
       header_(read_header(file_)),
       variant_(choose_variant(header_)),
-      threads_(choose_threads(threads)) {
-  library_file_.append(read_checked(file_, *variant_.library()));
-  void* handle = dlopen(library_file_.handle_path().c_str(), RTLD_NOW | RTLD_LOCAL);
-  if (handle == nullptr) throw Error(cat("cannot load the model's code: ", dlerror()));
-  library_ = {handle, dlclose};
-  for (const flatbuffers::String* name : *variant_.kernels()) {
-    kernels_.push_back(reinterpret_cast<KernelFunction>(dlsym(handle, name->c_str())));
-    if (kernels_.back() == nullptr) throw FormatError(cat("the model's code lacks ", name->str()));
-  }
-}
+      threads_(choose_threads(threads)),
+      library_(read_checked(file_, *variant_.library())),
+      kernels_(mapped(*variant_.kernels(), [&](const flatbuffers::String* name) {
+        return library_.find(name->c_str());
+      })) {}
 
 std::shared_ptr<const Model> Model::load(const std::filesystem::path& path, int threads) {
   Bytes file = map_file(path);

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "format/container.h"
-#include "format/kernel_abi.h"
+#include "runtime/library.h"
 
 namespace flambeau {
 
@@ -37,9 +37,7 @@ class Model {
   const stored::Artifact& header_;
   const stored::Variant& variant_;
   int threads_;
-  /// Kept open: the loader knows the library by this file's path, which must not come round again.
-  OutputFile library_file_;
-  std::shared_ptr<void> library_;
+  Library library_;
   std::vector<KernelFunction> kernels_;
 };
 

@@ -173,7 +173,9 @@ void Session::launch(const stored::Launch& launch) {
   } else {
     run_in_parallel({Work::run, &work, tasks, threads});
   }
-  if (observer_) observer_(launch, std::chrono::duration<double>(Clock::now() - start).count());
+  if (!observer_) return;
+  observer_({&launch, start, std::chrono::duration<double>(Clock::now() - start).count(),
+             registers_[launch.operations()], registers_[launch.bytes()]});
 }
 
 void Session::fail(const stored::Message& message) const {

@@ -1,6 +1,7 @@
 // The VM, and the memory and state that it keeps between calls.
 #pragma once
 
+#include <chrono>
 #include <functional>
 #include <span>
 
@@ -8,6 +9,13 @@
 #include "runtime/model.h"
 
 namespace flambeau {
+
+struct LaunchRecord {
+  const stored::Launch* launch;
+  std::chrono::steady_clock::time_point start;
+  double seconds;
+  int64_t operations, bytes;
+};
 
 /// Runs one call at a time. A warm call allocates only its outputs.
 class Session {
@@ -21,8 +29,8 @@ class Session {
 
   const Model& model() const { return *model_; }
 
-  /// Is told the seconds that each launch takes.
-  using Observer = std::function<void(const stored::Launch&, double)>;
+  /// Is told of each launch.
+  using Observer = std::function<void(const LaunchRecord&)>;
   void observe(Observer observer) { observer_ = std::move(observer); }
 
  private:

@@ -78,9 +78,12 @@ Kernel cpu_schedule(const Function& body, const Target& target) {
     const Sink sink = [&](const Index& at, const Expr& element) {
       write_epilogue(w, body, *anchor, formulas, out, at, element);
     };
-    if (const auto* attention = anchor->as<Attention>())
-      return write_attention(w, *attention, in, sink, target);
-    write_contraction(w, *anchor->as<PackedMatmul>(), in, sink, target);
+    std::visit(
+        [&](const auto& op) {
+          if constexpr (requires { write_tiled(w, op, in, sink, target); })
+            write_tiled(w, op, in, sink, target);
+        },
+        anchor->op);
   });
 }
 

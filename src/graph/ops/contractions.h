@@ -67,6 +67,24 @@ struct Conv {
   Index padded_position(const Index& position, const Index& tap) const;
 };
 
+/// (data [N, height, width, C], weight [down, across, C]): one filter for each channel, with the
+/// channels last. The window's width is a constant.
+struct DepthwiseConv {
+  Ints strides, padding, dilations;
+
+  static constexpr std::string_view name = "depthwise_conv";
+  static auto fields() {
+    return std::tuple{Field{"strides", &DepthwiseConv::strides},
+                      Field{"padding", &DepthwiseConv::padding},
+                      Field{"dilations", &DepthwiseConv::dilations}};
+  }
+  bool operator==(const DepthwiseConv&) const = default;
+
+  TensorType infer(Operands& in) const;
+  Tensor define(const Tensors& in) const;
+  Shape result_shape(const Shape& data, const Shape& weight) const;
+};
+
 /// (query [B, Q, H, D], key [B, K, G, D], value [B, K, G, E], [mask [B, H, Q, K]]) to [B, Q, H, E].
 /// Neighbouring heads share each of the G keys. The mask has the result's type, and is added to
 /// the scaled scores. A query that may see no key gives zeros.

@@ -64,7 +64,8 @@ Results linspace(Builder& /*b*/, Args& args) {
 
 Results logspace(Builder& /*b*/, Args& args) {
   const DType dtype = args.dtype().value_or(DType::F32);
-  return transform(evenly_spaced(args, dtype, DType::F64), [&](const Expr& e) {
+  const DType held_as = args.number("steps").is(1) ? DType::F64 : dtype;
+  return transform(evenly_spaced(args, held_as, DType::F64), [&](const Expr& e) {
     return cast(dtype, call("pow", {args.real("base", 10), e}));
   });
 }

@@ -161,8 +161,8 @@ class AttentionWriter {
 
 }  // namespace
 
-void write_attention(Writer& w, const Attention& op, const Tensors& in, const Sink& sink,
-                     const Target& target) {
+void write_tiled(Writer& w, const Attention& op, const Tensors& in, const Sink& sink,
+                 const Target& target) {
   AttentionWriter(w, op, in, target).write(sink);
 }
 

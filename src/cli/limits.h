@@ -1,0 +1,13 @@
+// What this machine can do at best, measured now.
+#pragma once
+
+namespace flambeau {
+
+struct Limits {
+  double operations_per_second;  ///< In float32, with a multiply-add as two.
+  double bytes_per_second;       ///< Read from main memory.
+};
+
+Limits measure_limits(int threads);
+
+}  // namespace flambeau

@@ -1,0 +1,142 @@
+#include "cli/measure.h"
+
+#include <sys/resource.h>
+
+#include <cstdio>
+#include <map>
+#include <nlohmann/json.hpp>
+
+#include "cli/limits.h"
+
+namespace flambeau {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+double seconds_since(Clock::time_point start) {
+  return std::chrono::duration<double>(Clock::now() - start).count();
+}
+
+/// The seconds that each call took. State is reset between calls, so that a cache never fills.
+std::vector<double> repeat(
+    Call& call, double seconds, const std::function<void()>& before = [] {}) {
+  std::vector<double> times;
+  const Clock::time_point first = Clock::now();
+  do {
+    call.session().reset();
+    before();
+    const Clock::time_point start = Clock::now();
+    call.run();
+    times.push_back(seconds_since(start));
+  } while (seconds_since(first) < seconds);
+  return times;
+}
+
+double percentile(std::vector<double> values, size_t percent) {
+  const auto place = values.begin() + static_cast<int64_t>((values.size() - 1) * percent / 100);
+  std::ranges::nth_element(values, place);
+  return *place;
+}
+
+/// One launch of the program, over all the times that it ran.
+struct Site {
+  const stored::Launch* launch = nullptr;
+  std::vector<double> seconds;
+  double operations = 0, bytes = 0;  ///< In all.
+};
+
+std::string kernel_of(const Model& model, const stored::Launch& launch) {
+  return model.variant().kernels()->Get(launch.kernel())->str();
+}
+
+std::string origin_of(const stored::Launch& launch) {
+  return flatbuffers::GetString(launch.origin());
+}
+
+void write_trace(const std::string& path, const Model& model,
+                 const std::vector<LaunchRecord>& records) {
+  auto events = nlohmann::json::array();
+  for (const LaunchRecord& record : records) {
+    events.push_back(
+        {{"name", kernel_of(model, *record.launch)},
+         {"ph", "X"},
+         {"pid", 1},
+         {"tid", 1},
+         {"ts", std::chrono::duration<double, std::micro>(record.start - records[0].start).count()},
+         {"dur", record.seconds * 1e6},
+         {"args",
+          {{"origin", origin_of(*record.launch)},
+           {"operations", record.operations},
+           {"bytes", record.bytes}}}});
+  }
+  write_file(path, nlohmann::json{{"traceEvents", events}}.dump(
+                       -1, ' ', false, nlohmann::json::error_handler_t::replace));
+}
+
+}  // namespace
+
+void bench(const CallOptions& call_options, const MeasureOptions& options) {
+  const Clock::time_point start = Clock::now();
+  auto model = Model::load(call_options.model, call_options.threads);
+  const double loading = seconds_since(start);
+  Call call(model, call_options);
+  const double first = repeat(call, 0)[0];
+  const std::vector<double> times = repeat(call, options.seconds);
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  std::printf("inputs       %s\n", call.describe_inputs().c_str());
+  std::printf("target       %s, %d threads\n", model->variant().target()->c_str(),
+              model->threads());
+  std::printf("load         %.3f ms\nfirst call   %.3f ms\n", loading * 1e3, first * 1e3);
+  std::printf("latency      p50 %.3f ms, p90 %.3f ms, p99 %.3f ms, over %zu calls\n",
+              percentile(times, 50) * 1e3, percentile(times, 90) * 1e3, percentile(times, 99) * 1e3,
+              times.size());
+  std::printf("throughput   %.1f calls/s\n",
+              static_cast<double>(times.size()) / std::accumulate(times.begin(), times.end(), 0.0));
+  std::printf("peak memory  %.1f MB\n", static_cast<double>(usage.ru_maxrss) * 1024 / 1e6);
+}
+
+void profile(const CallOptions& call_options, const MeasureOptions& options) {
+  const auto model = Model::load(call_options.model, call_options.threads);
+  Call call(model, call_options);
+  call.run();
+  std::map<const stored::Launch*, Site> sites;
+  std::vector<LaunchRecord> last_call;
+  call.session().observe([&](const LaunchRecord& record) {
+    Site& site = sites[record.launch];
+    site.launch = last_call.emplace_back(record).launch;
+    site.seconds.push_back(record.seconds);
+    site.operations += static_cast<double>(record.operations);
+    site.bytes += static_cast<double>(record.bytes);
+  });
+  const auto calls =
+      static_cast<double>(repeat(call, options.seconds, [&] { last_call.clear(); }).size());
+  if (!options.trace.empty()) write_trace(options.trace, *model, last_call);
+
+  // Medians, so that an interruption is not blamed on the kernel that it happened to hit.
+  std::multimap<double, const Site*, std::greater<>> by_time;
+  double total = 0;
+  for (const auto& [launch, site] : sites) {
+    total +=
+        by_time
+            .emplace(percentile(site.seconds, 50) * static_cast<double>(site.seconds.size()), &site)
+            ->first;
+  }
+  const Limits limits = measure_limits(model->threads());
+  std::printf(
+      "%s\n%.3f ms in %zu launches; the limits with %d threads are %.0f GFLOP/s and %.1f GB/s\n\n",
+      call.describe_inputs().c_str(), total / calls * 1e3, last_call.size(), model->threads(),
+      limits.operations_per_second / 1e9, limits.bytes_per_second / 1e9);
+  std::printf("%9s %6s %8s %5s %7s %5s  %-20s %s\n", "ms", "share", "GFLOP/s", "limit", "GB/s",
+              "limit", "kernel", "origin");
+  for (const auto& [seconds, site] : by_time) {
+    const double operations = site->operations / seconds, bytes = site->bytes / seconds;
+    std::printf("%9.3f %5.1f%% %8.1f %4.0f%% %7.1f %4.0f%%  %-20s %s\n", seconds / calls * 1e3,
+                100 * seconds / total, operations / 1e9,
+                100 * operations / limits.operations_per_second, bytes / 1e9,
+                100 * bytes / limits.bytes_per_second, kernel_of(*model, *site->launch).c_str(),
+                origin_of(*site->launch).c_str());
+  }
+}
+
+}  // namespace flambeau

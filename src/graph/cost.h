@@ -1,0 +1,16 @@
+// What a kernel must do at the least, for profiles.
+#pragma once
+
+#include "graph/ir.h"
+
+namespace flambeau {
+
+struct Cost {
+  Expr operations;  ///< On floats. A multiply-add is two, and a call is one.
+  Expr bytes;       ///< Read and written, each once.
+};
+
+/// Of the body of a Fused node, by its operators' definitions.
+Cost cost_of(const Function& body);
+
+}  // namespace flambeau

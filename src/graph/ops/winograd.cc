@@ -1,0 +1,156 @@
+#include "graph/ops/winograd.h"
+
+#include <cmath>
+
+#include "loops/views.h"
+
+namespace flambeau {
+namespace {
+
+/// From the lowest power up, of the polynomial with these roots; `count` of them.
+std::vector<double> coefficients(const std::vector<double>& roots, int64_t count) {
+  std::vector<double> result(count);
+  result[0] = 1;
+  for (const double root : roots) {
+    for (int64_t k = count - 1; k >= 0; --k)
+      result[k] = (k > 0 ? result[k - 1] : 0) - root * result[k];
+  }
+  return result;
+}
+
+Expr entry(const std::vector<std::vector<double>>& matrix, const Expr& row, const Expr& column) {
+  Expr found = 0.0;
+  for (size_t i = 0; i < matrix.size(); ++i) {
+    for (size_t j = 0; j < matrix[i].size(); ++j)
+      found = select(eq(row, i) && eq(column, j), matrix[i][j], found);
+  }
+  return found;
+}
+
+Expr weighted_sum(const std::vector<double>& weights, const Formula& term) {
+  const int64_t first =
+      std::ranges::max_element(weights, {}, [](double w) { return w == 1   ? 2
+                                                                  : w != 0 ? 1
+                                                                           : 0; }) -
+      weights.begin();
+  Expr sum = term({first}) * weights[first];
+  for (int64_t k = 0; k < std::ssize(weights); ++k) {
+    if (k != first && weights[k] != 0) sum = fma(term({k}), weights[k], sum);
+  }
+  return sum;
+}
+
+}  // namespace
+
+// Lagrange interpolation through these points and infinity. Those for a side of 4 are exact in
+// binary, and give a third of the error of the usual 1 and 2.
+Winograd::Winograd(int64_t side) : side_(side), pixels_(side == 4 ? 4 : 2) {
+  require(side == 2 || side == 4, "expected a side of 2 or 4, got ", side);
+  const auto points =
+      side == 2 ? std::vector<double>{0, 1, -1} : std::vector<double>{0, 0.625, -0.625, 1.5, -1.5};
+  for (int64_t j = 0; j < std::ssize(points); ++j) {
+    double divisor = 1;
+    for (const double other : without(points, j)) divisor *= points[j] - other;
+    window_.push_back(coefficients(without(points, j), span()));
+    filter_.push_back({1 / divisor, points[j] / divisor, points[j] * points[j] / divisor});
+    for (int64_t i = 0; i < side; ++i) pixels_[i].push_back(std::pow(points[j], i));
+  }
+  window_.push_back(coefficients(points, span()));
+  filter_.push_back({0, 0, 1});
+  for (int64_t i = 0; i < side; ++i) pixels_[i].push_back(i == side - 1 ? 1 : 0);
+}
+
+Shape Winograd::squares(const Shape& result) const {
+  return {result[0], ceil_div(result[1], side_), ceil_div(result[2], side_)};
+}
+
+Exprs Winograd::apply(const Matrix& matrix, const Exprs& square) {
+  const int64_t width = std::ssize(matrix[0]);
+  Exprs result;
+  for (const std::vector<double>& down : matrix) {
+    const Exprs row = mapped(sequence(0, width), [&](int64_t x) {
+      return weighted_sum(down, [&](const Index& y) { return square.at(y[0]->value * width + x); });
+    });
+    for (const std::vector<double>& across : matrix)
+      result.push_back(weighted_sum(across, [&](const Index& x) { return row[x[0]->value]; }));
+  }
+  return result;
+}
+
+Tensor Winograd::from_filters(const Tensor& weight) const {
+  return compute({span() * span(), weight.size(0), weight.size(1)}, [&](const Index& i) {
+    Expr sum = 0.0;
+    for (const int64_t tap : sequence(0, 9)) {
+      const Expr factor =
+          entry(filter_, i[0] / span(), tap / 3) * entry(filter_, i[0] % span(), tap % 3);
+      sum = sum + factor * cast(DType::F64, weight({i[1], i[2], tap / 3, tap % 3}));
+    }
+    return cast(weight.dtype(), sum);
+  });
+}
+
+Expr Winograd::share(const Expr& point, const Expr& row, const Expr& column) const {
+  return entry(pixels_, row, point / span()) * entry(pixels_, column, point % span());
+}
+
+Shape WinogradWindows::squares(const Shape& data) const {
+  return Winograd(side).squares(
+      {data[0], data[1] + 2 * padding[0] - 2, data[2] + 2 * padding[1] - 2});
+}
+
+TensorType WinogradWindows::infer(Operands& in) const {
+  in.require_count(1, 1);
+  require(in[0].rank() == 4 && in[0].dtype == DType::F32 && padding.size() == 2,
+          "expected float32 images and two paddings, got ", in[0]);
+  return {DType::F32,
+          {(side + 2) * (side + 2), element_count(squares(in[0].shape)), in[0].shape[3]}};
+}
+
+void WinogradWindows::write(Writer& w, const Tensors& in, const Array& out) const {
+  const Tensor& x = in[0];
+  const Winograd method(side);
+  const Shape grid = squares(x.shape()),
+              shape{method.span() * method.span(), element_count(grid), x.size(3)};
+  const Index square = w.tasks(grid, element_count(shape) * 4);
+  const auto places = [&](int64_t axis) {
+    return mapped(sequence(0, method.span()), [&](int64_t k) {
+      return w.let("place", square[axis] * side + k - padding[axis - 1]);
+    });
+  };
+  const Exprs rows = places(1), columns = places(2);
+  w.vector_loop(x.size(3), kPanelWidth, [&](const Expr& first, const Expr& lane) {
+    Exprs window;
+    for (const Expr& row : rows) {
+      for (const Expr& column : columns)
+        window.push_back(w.let("pixel", read_or(x, {square[0], row, column, first + lane}, 0)));
+    }
+    int64_t point = 0;
+    for (const Expr& value : method.from_window(window))
+      w.store(out[flatten({point++, flatten(square, grid), first + lane}, shape)], value);
+  });
+}
+
+TensorType WinogradProduct::infer(Operands& in) const {
+  require(shape.size() == 4, "expected a shape of four axes");
+  const Winograd method(side);
+  const DType dtype = PackedMatmul{shape[3]}.infer(in).dtype;
+  in.assume_type(
+      0, "tensor of windows",
+      {DType::F32,
+       {method.span() * method.span(), element_count(method.squares(shape)), in[0].shape.back()}});
+  return {dtype, shape};
+}
+
+Tensor WinogradProduct::define(const Tensors& in) const {
+  const Winograd method(side);
+  const Tensor products = PackedMatmul{shape[3]}.define(in);
+  return compute(shape, [&](const Index& i) {
+    const Expr square = flatten({i[0], i[1] / side, i[2] / side}, method.squares(shape));
+    return reduce_over(Combiner::Sum, {products.size(0)}, [&](const Index& point) {
+      return cast(DType::F32, method.share(point[0], i[1] % side, i[2] % side)) *
+             products({point[0], square, i[3]});
+    });
+  });
+}
+
+}  // namespace flambeau

@@ -1,0 +1,69 @@
+// A 3x3 convolution by Winograd's method. The result is cut into squares of `side` pixels. The
+// window of each square and each filter are both taken to (side + 2)^2 points, where the
+// convolution is one product for each point, rather than nine for each pixel.
+#pragma once
+
+#include "graph/ops/contractions.h"
+#include "loops/writer.h"
+
+namespace flambeau {
+
+/// The three transforms, for a side of 2 or 4. Each acts on a row-major square.
+class Winograd {
+ public:
+  explicit Winograd(int64_t side);
+
+  int64_t span() const { return side_ + 2; }
+  /// [batch, down, across], for a result of [batch, height, width, ...].
+  Shape squares(const Shape& result) const;
+
+  Exprs from_window(const Exprs& window) const { return apply(window_, window); }
+  Exprs to_pixels(const Exprs& points) const { return apply(pixels_, points); }
+  /// From [filters, channels, 3, 3] to [points, filters, channels].
+  Tensor from_filters(const Tensor& weight) const;
+  /// What one point counts for in one pixel of a square.
+  Expr share(const Expr& point, const Expr& row, const Expr& column) const;
+
+ private:
+  using Matrix = std::vector<std::vector<double>>;
+  static Exprs apply(const Matrix& matrix, const Exprs& square);
+
+  int64_t side_;
+  Matrix window_, filter_, pixels_;
+};
+
+/// From data [batch, height, width, channels], padded with zeros, to [points, squares, channels].
+struct WinogradWindows {
+  int64_t side = 2;
+  Ints padding;
+
+  static constexpr std::string_view name = "winograd_windows";
+  static auto fields() {
+    return std::tuple{Field{"side", &WinogradWindows::side},
+                      Field{"padding", &WinogradWindows::padding}};
+  }
+  bool operator==(const WinogradWindows&) const = default;
+
+  TensorType infer(Operands& in) const;
+  void write(Writer& w, const Tensors& in, const Array& out) const;
+  Shape squares(const Shape& data) const;
+};
+
+/// (windows, packed filters) to the convolution's result, of `shape`: [batch, height, width,
+/// filters].
+struct WinogradProduct {
+  int64_t side = 2;
+  Shape shape;
+
+  static constexpr std::string_view name = "winograd_product";
+  static auto fields() {
+    return std::tuple{Field{"side", &WinogradProduct::side},
+                      Field{"shape", &WinogradProduct::shape}};
+  }
+  bool operator==(const WinogradProduct&) const = default;
+
+  TensorType infer(Operands& in) const;
+  Tensor define(const Tensors& in) const;
+};
+
+}  // namespace flambeau

@@ -1,0 +1,145 @@
+#include "passes/convolutions.h"
+
+#include "expr/traverse.h"
+#include "loops/views.h"
+
+namespace flambeau {
+namespace {
+
+/// A convolution seen with its channels last.
+class ChannelsLastConv {
+ public:
+  ChannelsLastConv(Builder& b, const Conv& conv, const Value& data, const Value& weight)
+      : b_(b),
+        conv_(conv),
+        weight_(weight),
+        last_(data.rank() - 1),
+        window_(part(weight.shape(), 2)),
+        pixels_(without(conv.result_shape(data.shape(), weight.shape()), 1)),
+        filters_(weight.size(0) / conv.groups),
+        data_(move_axis(data, 1, last_)) {}
+
+  /// [batch, space..., filters]
+  Tensor result(bool has_constant_weight) {
+    constexpr int64_t kWidestUnrolledWindow = 16;
+    if (filters_.is(1) && weight_.size(1).is(1) && window_.size() <= 2 &&
+        window_.back().as_int().value_or(INT64_MAX) <= kWidestUnrolledWindow) {
+      return depthwise();
+    }
+    if (const int64_t side = has_constant_weight ? winograd_side() : 0) return by_winograd(side);
+    // Padding is written out, so that the hot loop tests no bounds.
+    if (conv_.padding != Ints(conv_.padding.size())) {
+      const Exprs margin =
+          joined(joined({0}, Exprs(conv_.padding.begin(), conv_.padding.end())), {0});
+      data_ = b_.emit(Copy(), {pad(data_, margin, margin, 0)});
+    }
+    return proved(filters_ < kFewestColumns) ? by_reduction() : by_matmul();
+  }
+
+ private:
+  /// `tap` is a position in the window, and then a channel of the group.
+  Expr data_at(const Index& pixel, const Expr& group, const Index& tap) const {
+    const Index space = conv_.padded_position(part(pixel, 1), tap);
+    return data_(joined(joined({pixel[0]}, space), {group * weight_.size(1) + tap.back()}));
+  }
+
+  Expr weight_at(const Expr& filter, const Index& tap) const {
+    return weight_(joined({filter, tap.back()}, part(tap, 0, last_ - 1)));
+  }
+
+  Shape taps() const { return joined(window_, {weight_.size(1)}); }
+  Shape shape() const { return joined(pixels_, {weight_.size(0)}); }
+
+  /// Each pixel is a row, and its window is a view that is never stored.
+  Tensor by_matmul() {
+    const Expr rows = element_count(pixels_), depth = element_count(taps());
+    const Tensor windows = compute({conv_.groups, rows, depth}, [&](const Index& i) {
+      return data_at(unflatten(i[1], pixels_), i[0], unflatten(i[2], taps()));
+    });
+    const Tensor weights = compute({conv_.groups, filters_, depth}, [&](const Index& i) {
+      return weight_at(i[0] * filters_ + i[1], unflatten(i[2], taps()));
+    });
+    return reshape(b_.emit(transpose(packed_matmul(b_, windows, weights, true), 0, 1)), shape());
+  }
+
+  /// [window..., channels of a group, filters]
+  Value weights_by_tap() {
+    return b_.emit(Copy(), {compute(joined(taps(), {weight_.size(0)}), [&](const Index& i) {
+                     return weight_at(i.back(), part(i, 0, last_));
+                   })});
+  }
+
+  /// For groups of too few filters to fill a panel. Its vectors run along the filters.
+  Tensor by_reduction() {
+    const Value weights = weights_by_tap();
+    return compute(shape(), [&](const Index& i) {
+      return reduce_over(Combiner::Sum, taps(), [&](const Index& tap) {
+        return widen(data_at(part(i, 0, last_), i.back() / filters_, tap)) *
+               widen(weights(joined(tap, {i.back()})));
+      });
+    });
+  }
+
+  /// A sequence is an image of one row.
+  Tensor depthwise() {
+    const bool flat = window_.size() == 1;
+    const auto two = [&](const Ints& setting, int64_t neutral) {
+      return flat ? Ints{neutral, setting[0]} : setting;
+    };
+    const DepthwiseConv op{two(conv_.strides, 1), two(conv_.padding, 0), two(conv_.dilations, 1)};
+    const Tensor weights =
+        reshape(weights_by_tap(), {flat ? 1 : window_[0], window_.back(), weight_.size(0)});
+    return reshape(b_.emit(op, {flat ? unsqueeze(data_, 1) : data_, weights}), shape());
+  }
+
+  /// The side of the squares that is fastest, or zero if the direct way is. The batch has no say,
+  /// so that an image gives the same bits alone as among others.
+  int64_t winograd_side() const {
+    // Fetching a weight, and transforming an element, in multiply-adds.
+    constexpr int64_t kFetchCost = 8, kTransformCost = 24;
+    if (window_ != Shape{3, 3} || conv_.groups != 1 || conv_.strides != Ints{1, 1} ||
+        conv_.dilations != Ints{1, 1} || weight_.dtype() != DType::F32)
+      return 0;
+    const int64_t channels = estimate(weight_.size(1)),
+                  filters = estimate(ceil_div(filters_, kPanelWidth)) * kPanelWidth;
+    const auto cost = [&](int64_t side) {
+      if (side == 0)
+        return 9 * (estimate(pixels_[1] * pixels_[2]) + kFetchCost) * channels * filters;
+      const int64_t squares = estimate(element_count(part(Winograd(side).squares(pixels_), 1)));
+      const int64_t transforms =
+          squares * (std::max(channels, kPanelWidth) + filters) * kTransformCost;
+      return (side + 2) * (side + 2) * ((squares + kFetchCost) * channels * filters + transforms);
+    };
+    return std::ranges::min(Ints{0, 2, 4}, {}, cost);
+  }
+
+  Tensor by_winograd(int64_t side) {
+    const Value windows = b_.emit(WinogradWindows{side, conv_.padding}, {data_});
+    return b_.emit(WinogradProduct{side, shape()},
+                   {windows, b_.emit(Pack{true}, {Winograd(side).from_filters(weight_)})});
+  }
+
+  Builder& b_;
+  const Conv& conv_;
+  Value weight_;
+  int64_t last_;
+  Shape window_, pixels_;
+  Expr filters_;  ///< Of one group.
+  Tensor data_;
+};
+
+}  // namespace
+
+Value packed_matmul(Builder& b, const Tensor& left, const Tensor& right, bool transposed) {
+  return b.emit(PackedMatmul{right.size(transposed ? -2 : -1)},
+                {left, b.emit(Pack{transposed}, {right})});
+}
+
+Value lower_convolution(Builder& b, const Conv& conv, const Values& in, bool has_constant_weight) {
+  const Value sums = b.emit(ChannelsLastConv(b, conv, in[0], in[1]).result(has_constant_weight));
+  const Tensor y = move_axis(sums, sums.rank() - 1, 1);
+  if (in.size() == 2) return b.emit(y);
+  return b.emit(compute(y.shape(), [&](const Index& i) { return y(i) + widen(in[2]({i[1]})); }));
+}
+
+}  // namespace flambeau

@@ -1,0 +1,22 @@
+#include "runtime/library.h"
+
+#include <dlfcn.h>
+
+#include "base/error.h"
+
+namespace flambeau {
+
+Library::Library(std::string_view shared_object) {
+  file_.append(shared_object);
+  void* handle = dlopen(file_.handle_path().c_str(), RTLD_NOW | RTLD_LOCAL);
+  if (handle == nullptr) throw Error(cat("cannot load the model's code: ", dlerror()));
+  handle_ = {handle, dlclose};
+}
+
+KernelFunction Library::find(const char* name) const {
+  void* address = dlsym(handle_.get(), name);
+  if (address == nullptr) throw FormatError(cat("the model's code lacks ", name));
+  return reinterpret_cast<KernelFunction>(address);
+}
+
+}  // namespace flambeau

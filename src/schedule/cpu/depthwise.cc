@@ -1,0 +1,57 @@
+// A task makes one row of the result. Vectors run along the channels, and a run of neighbouring
+// pixels stays in registers, so each element that is loaded serves every tap that it falls under.
+#include "expr/traverse.h"
+#include "loops/views.h"
+#include "schedule/cpu/generators.h"
+
+namespace flambeau {
+namespace {
+
+/// The longest run that the registers hold, or a shorter one if that wastes less of a row.
+int64_t run_length(const Expr& width, const Target& target) {
+  const int64_t most = target.vector_registers >= 32 ? 8 : 4;
+  return width.as_int() ? estimate(ceil_div(width, ceil_div(width, most))) : most;
+}
+
+}  // namespace
+
+void write_tiled(Writer& w, const DepthwiseConv& op, const Tensors& in, const Sink& sink,
+                 const Target& target) {
+  const Tensor data = widen(in[0]), weight = widen(in[1]);
+  const Shape shape = op.result_shape(data.shape(), weight.shape());
+  const int64_t run = run_length(shape[2], target), taps = estimate(weight.size(1));
+  const Index task = w.tasks({shape[0], shape[1]}, element_count(shape) * weight.size(0) * taps);
+  const Array results = w.allocate("results", data.dtype(), run * kPanelWidth);
+  const auto accumulate = [&](const Exprs& sums, const Expr& first, const Expr& channel,
+                              const Expr& k) {
+    const Expr row = task[1] * op.strides[0] + k * op.dilations[0] - op.padding[0];
+    w.branch(in_range(row, data.size(1)), [&] {
+      const Tensor line = compute(
+          {data.size(2)}, [&](const Index& x) { return data({task[0], row, x[0], channel}); });
+      std::unordered_map<Expr, Expr> loaded;
+      for (const int64_t tap : sequence(0, taps)) {
+        const Expr factor = w.let("factor", weight({k, tap, channel}));
+        for (const int64_t pixel : sequence(0, run)) {
+          const Expr x = (first + pixel) * op.strides[1] + tap * op.dilations[1] - op.padding[1];
+          if (!loaded.contains(x)) loaded.emplace(x, w.let("element", read_or(line, {x}, 0)));
+          w.store(sums[pixel], fma(loaded.at(x), factor, sums[pixel]));
+        }
+      }
+    });
+  };
+  w.loop("run", ceil_div(shape[2], run), [&](const Expr& r) {
+    w.vector_loop(shape[3], kPanelWidth, [&](const Expr& first_channel, const Expr& lane) {
+      const Expr channel = first_channel + lane;
+      const Exprs sums =
+          mapped(sequence(0, run), [&](int64_t) { return w.cell("sum", cast(data.dtype(), 0)); });
+      w.loop("k", weight.size(0), [&](const Expr& k) { accumulate(sums, r * run, channel, k); });
+      for (const int64_t pixel : sequence(0, run))
+        w.store(results[pixel * kPanelWidth + lane], sums[pixel]);
+      w.loop("pixel", min(shape[2] - r * run, run), [&](const Expr& pixel) {
+        sink({task[0], task[1], r * run + pixel, channel}, results[pixel * kPanelWidth + lane]);
+      });
+    });
+  });
+}
+
+}  // namespace flambeau
