@@ -36,8 +36,13 @@ std::string print_constant(const Expr& e) {
 
 /// Without names for these, the text of a chain such as x = x * x would double at each step.
 bool worth_naming(const Expr& e) {
-  return e.type() != DType::Index && e.kind() != Kind::Load && !e.args().empty();
+  if (e.type() == DType::Index) return !nodes_of(e, Kind::Load).empty();
+  return e.kind() != Kind::Load && e.kind() != Kind::Buffer && !e.args().empty();
 }
+
+/// Parts are sorted, so that the text does not depend on the age of variables. But a name must be
+/// defined before it is used.
+bool has_name(const std::string& text) { return text.find('$') != std::string::npos; }
 
 }  // namespace
 
@@ -46,7 +51,6 @@ std::string ExprPrinter::print(const Expr& e) {
   shared_count_ = 0;
   std::unordered_set<Expr> used;
   for (const Expr& node : nodes_of(e)) {
-    if (node.type() == DType::Index) continue;  // Sums are reordered, so they cannot define names.
     for (const Expr& arg : node.args()) {
       if (!used.insert(arg).second && worth_naming(arg)) shared_.emplace(arg, "");
     }
@@ -67,12 +71,6 @@ std::string ExprPrinter::declare(const Expr& variable) {
 }
 
 std::string ExprPrinter::print(const Expr& e, int precedence) {
-  if (e.type() == DType::Index && !shared_.empty()) {
-    auto outer = std::exchange(shared_, {});
-    std::string text = print_node(e, precedence);
-    shared_ = std::move(outer);
-    return text;
-  }
   if (!shared_.contains(e)) return print_node(e, precedence);
   if (!shared_.at(e).empty()) return shared_.at(e);
   const std::string definition = print_node(e, 0);
@@ -107,7 +105,7 @@ std::string ExprPrinter::print_node(const Expr& e, int precedence) {
     if (e.kind() == Kind::Add || e.kind() == Kind::Mul) return print_polynomial(e, precedence);
     if (e.kind() == Kind::Min || e.kind() == Kind::Max) {
       std::vector<std::string> sides = mapped(e.args(), each);
-      std::ranges::sort(sides);
+      if (std::ranges::none_of(sides, has_name)) std::ranges::sort(sides);
       return cat(syntax.spelling, "(", join(sides), ")");
     }
   }
@@ -123,10 +121,11 @@ std::string ExprPrinter::print_polynomial(const Expr& e, int precedence) {
   for (const auto& [atoms, coefficient] : polynomial.terms()) {
     const int binding = atoms.size() == 1 && coefficient == 1 ? kProduct : kTightest;
     auto factors = mapped(atoms, [&](const Expr& atom) { return print(atom, binding); });
-    std::ranges::sort(factors);
+    if (std::ranges::none_of(factors, has_name)) std::ranges::sort(factors);
     terms.emplace_back(atoms.empty(), coefficient < 0, join(factors, " * "), coefficient);
   }
-  std::ranges::sort(terms);
+  if (std::ranges::none_of(terms, [](const auto& term) { return has_name(std::get<2>(term)); }))
+    std::ranges::sort(terms);
   std::string text;
   for (const auto& [constant, negative, factors, coefficient] : terms) {
     const std::string digits = cat(coefficient).substr(negative ? 1 : 0);

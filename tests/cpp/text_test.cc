@@ -1,3 +1,4 @@
+#include "graph/builder.h"
 #include "loops/ir.h"
 #include "support.h"
 
@@ -30,6 +31,18 @@ TEST(GraphText, ParsesBackAtEachStage) {
     const std::string text = listing(parse_module(kProgram), {}, stage);
     EXPECT_EQ(print(parse_module(text)), text);
   }
+}
+
+TEST(GraphText, NamesWhatPositionsShare) {
+  Builder b;
+  const Value x = b.parameter({DType::I64, {9, 9}});
+  Expr found = x({0, 0});
+  for (int i = 0; i < 40; ++i)
+    found = x(unflatten(clamp(cast(DType::Index, found), 0, 80), x.shape()));
+  const std::string text =
+      print(Module{.main = b.finish({Tensor({}, found)}), .parameters = {{"x"}}, .outputs = {"y"}});
+  EXPECT_LT(text.size(), 9999);
+  EXPECT_EQ(print(parse_module(text)), text);
 }
 
 TEST(GraphText, CompilesFromItsOptimisedForm) {
