@@ -39,7 +39,8 @@ def exported(
 def compile_program(program: ExportedProgram, options: _compiler.Options) -> _runtime.Model:
     """Hands over the JSON that an archive would hold, with the weights left where they are."""
     program, text = decompose(program)
-    config, storages = {}, {}
+    config: dict[str, Any] = {}
+    storages = {}
     for name, tensor in {**program.state_dict, **program.constants}.items():
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
             config[name] = {"use_pickle": True}

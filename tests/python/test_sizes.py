@@ -21,6 +21,26 @@ def test_one_artifact_serves_every_size():
     check(function, randn(4, 6), randn(9, 33), randn(3, 5), dynamic=True)
 
 
+def test_a_search_in_a_sequence_of_any_length():
+    calls = [(randn(n).sort()[0], randn(9)) for n in (5, 64, 1000)]
+    check(torch.searchsorted, *calls, dynamic=True)
+
+
+def test_a_guard_may_hold_a_number_beyond_int64():
+    calls = (randn(2, 3, 9), randn(4, 3, 3)), (randn(3, 3, 12), randn(4, 3, 5))
+    check(lambda x, w: F.conv1d(x, w, padding="same", dilation=2), *calls, dynamic=True)
+
+
+def test_a_long_chain_of_gathers():
+    def function(x):
+        i = x
+        for _ in range(30):
+            i = x[i]
+        return i
+
+    check(function, tensor([2, -1, 1, 0]))
+
+
 def test_a_derived_size_is_solved_and_checked():
     n = Dim("n", max=8)
     model = flambeau.compile(Add(), (randn(8), randn(5)), dynamic_shapes=([2 * n], [n + 1]))

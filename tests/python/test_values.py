@@ -96,6 +96,10 @@ def test_degenerate_shapes(shape):
     )
 
 
+def test_a_lone_power_does_not_round_its_exponent():
+    check(lambda: torch.logspace(4.3, 5, 1, dtype=torch.bfloat16), ())
+
+
 def test_batch_norm_of_an_empty_vector():
     check(
         lambda x, m, v: F.batch_norm(x, m, v, training=True),
@@ -113,12 +117,13 @@ def test_bits_are_viewed_as_wider_and_narrower_dtypes():
         {"mode": "bicubic", "antialias": True, "size": (4, 13)},
         {"mode": "lanczos", "antialias": True, "size": (5, 3)},
         {"mode": "inter-area", "size": (4, 13)},
+        {"mode": "inter-area", "size": (7, 5)},
         {"mode": "nearest", "scale_factor": 1.7},
         {"mode": "bilinear", "scale_factor": 0.6},
     ],
 )
 def test_resizing(options):
-    check(lambda x: F.interpolate(x, **options), torch.rand(1, 2, 11, 9))
+    check(lambda x: F.interpolate(x, **options), torch.randn(1, 2, 11, 9).double() * 9)
 
 
 def test_fold_sums_overlapping_windows():

@@ -1,7 +1,6 @@
 // Operators that read at positions held in tensors.
-#include <bit>
-
 #include "importer/aten/families.h"
+#include "importer/aten/iteration.h"
 #include "importer/aten/layouts.h"
 #include "importer/aten/promotion.h"
 #include "importer/aten/scalars.h"
@@ -68,25 +67,34 @@ Results take_along_dim(Builder& b, Args& args) {
   return gather_along(x, axis, checked_positions(b, positions, x.size(axis), Negatives::FromEnd));
 }
 
-/// A binary search along the last axis, unrolled for the longest that the axis can be.
+/// Enough for a binary search of this many elements.
+Expr halvings(const Expr& length) {
+  constexpr int64_t kMostBits = 48;
+  Expr count = 0;
+  for (int64_t bit = 0; bit < kMostBits; ++bit)
+    count = count + min(length / (int64_t{1} << bit), 1);
+  return count;
+}
+
+/// A binary search along the last axis.
 Tensor search(Builder& b, const Tensor& given, const Tensor& wanted, bool right) {
-  constexpr uint64_t kLongest = (uint64_t{1} << 40) - 1;
   const DType dtype = result_type({given, wanted});
   const Tensor sorted = widen(cast(dtype, b.emit(given))), values = widen(cast(dtype, wanted));
   const int64_t batch = sorted.rank() - 1;
+  const Shape& shape = values.shape();
   if (batch > 0) with_shape(b, values, with(sorted.shape(), batch, values.size(batch)));
-  return compute(values.shape(), [&](const Index& i) {
-    Expr begin = cast(DType::I64, 0), end = cast(DType::I64, sorted.size(batch));
-    for (uint64_t left = std::min<uint64_t>(sorted.size(batch)->range.hi, kLongest); left != 0;
-         left /= 2) {
-      const Expr middle = (begin + end) >> 1,
-                 found = read_clamped(sorted, joined(part(i, 0, batch), {as_index(middle)}));
-      const Expr lies_after = !(right ? found > values(i) : found >= values(i)), open = begin < end;
-      begin = select(open && lies_after, middle + 1, begin);
-      end = select(open && !lies_after, middle, end);
-    }
-    return begin;
-  });
+  const Tensors whole{full(shape, cast(DType::I64, 0)),
+                      full(shape, cast(DType::I64, sorted.size(batch)))};
+  return scan_loop(
+      b, halvings(sorted.size(batch)), whole, [&](Builder&, const Expr&, const Tensors& range) {
+        const Expr &begin = range[0].element(), &end = range[1].element(),
+                   middle = (begin + end) >> 1;
+        const Expr found =
+            read_clamped(sorted, joined(part(coordinates(shape), 0, batch), {as_index(middle)}));
+        const Expr lies_after = !(right ? found > values.element() : found >= values.element());
+        return Tensors{{shape, select(begin < end && lies_after, middle + 1, begin)},
+                       {shape, select(lies_after, end, middle)}};
+      })[0];
 }
 
 Results searchsorted(Builder& b, Args& args) {

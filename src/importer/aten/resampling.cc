@@ -77,27 +77,26 @@ Expr bicubic(const Resize& r, const Expr& i, const Unary& read) {
   return weighted(cubic_taps(r.source(i)), read);
 }
 
-/// The mean of the pixels in [low, high), each weighted by `weight(position)`.
-Expr window_mean(const Resize& r, const Expr& low, const Expr& high, const Unary& weight,
-                 const Unary& read) {
+/// The sum of `term` over the pixels in [low, high), each weighted by `weight(position)`.
+Expr window_sum(const Resize& r, const Expr& low, const Expr& high, const Unary& weight,
+                const Unary& term) {
   const Expr first = max(as_index(low), 0), count = max(min(as_index(high), r.from) - first, 0);
-  const auto total = [&](const Unary& term) {
-    return reduce_over(Combiner::Sum, {count}, [&](const Index& k) {
-      return weight(cast(r.real, first + k[0])) * term(first + k[0]);
-    });
-  };
-  return total([&](const Expr& k) { return widen(read(k)); }) /
-         total([](const Expr&) { return 1; });
+  return reduce_over(Combiner::Sum, {count}, [&](const Index& k) {
+    return weight(cast(r.real, first + k[0])) * widen(term(first + k[0]));
+  });
 }
 
 Filter antialiased(double radius, const Unary& kernel) {
   return [=](const Resize& r, const Expr& i, const Unary& read) {
     const Expr spread = max(r.scale(), 1), centre = r.scale() * (cast(r.real, i) + 0.5),
                support = spread * radius;
+    const auto total = [&](const Unary& term) {
+      return window_sum(
+          r, centre - support + 0.5, centre + support + 0.5,
+          [&](const Expr& k) { return kernel((k - centre + 0.5) / spread); }, term);
+    };
     return select(eq(r.from, r.to), widen(read(i)),
-                  window_mean(
-                      r, centre - support + 0.5, centre + support + 0.5,
-                      [&](const Expr& k) { return kernel((k - centre + 0.5) / spread); }, read));
+                  total(read) / total([](const Expr&) { return 1; }));
   };
 }
 
@@ -144,20 +143,27 @@ Convert resize(const Filter& filter, bool blends = true) {
   };
 }
 
-// As OpenCV does it: by overlap if neither axis grows, and else between two neighbours.
+// As OpenCV does it: by overlap if neither axis grows, and else between two neighbours. Its weights
+// are float32 whatever the data, and it drops slivers.
 Results resize_by_area(Builder& b, Args& args) {
   const std::vector<Resize> resizes =
       resizes_of(b, args, args.tensor(args.either({"input", "self"})));
   const Expr shrinks = resizes.at(0).scale() >= 1 && resizes.at(1).scale() >= 1;
+  const auto single = [](const Expr& e) { return cast(DType::F64, cast(DType::F32, e)); };
   return resize([&](Resize r, const Expr& i, const Unary& read) {
     const DType real = std::exchange(r.real, DType::F64);
     const auto wide = [&](const Expr& k) { return cast(DType::F64, read(k)); };
-    const Expr low = cast(r.real, i) * r.scale(), high = low + r.scale();
-    const Expr overlap = window_mean(
-        r, low, ceil(high), [&](const Expr& k) { return min(k + 1, high) - max(k, low); }, wide);
-    const Expr beyond = max(cast(r.real, i + 1) - (floor(low) + 1) / r.scale(), 0);
-    return cast(real, select(shrinks, overlap,
-                             weighted(linear_taps(floor(low) + beyond - floor(beyond)), wide)));
+    const Expr inverse = r.factor ? Expr(*r.factor) : cast(r.real, r.to) / cast(r.real, r.from),
+               scale = 1 / inverse;
+    const Expr low = cast(r.real, i) * scale, high = min(low + scale, cast(r.real, r.from));
+    const auto share = [&](const Expr& k) {
+      const Expr overlap = min(k + 1, high) - max(k, low);
+      return select(overlap > 1e-3, single(overlap / (high - low)), 0);
+    };
+    const Expr beyond = max(single(cast(r.real, i + 1) - (floor(low) + 1) * inverse), 0);
+    const Expr next = select(floor(low) < cast(r.real, r.from - 1), beyond - floor(beyond), 0);
+    const Expr between = weighted({{floor(low), single(1 - next)}, {floor(low) + 1, next}}, wide);
+    return cast(real, select(shrinks, window_sum(r, low, ceil(high), share, wide), between));
   })(b, args);
 }
 

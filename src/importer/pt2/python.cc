@@ -163,7 +163,12 @@ class PythonParser {
   Expr prefixed() {
     if (lexer_.accept("not")) return apply_python("not", {binary(kNot)});
     if (lexer_.accept("-")) return apply_python("neg", {binary(kSign)});
-    if (lexer_.token() == Lexer::Token::Integer) return lexer_.integer();
+    if (lexer_.token() == Lexer::Token::Integer) {
+      // Python's integers have no limit, and guards compare sizes with numbers near 2^63.
+      const std::string_view digits = lexer_.peek(), most = "9223372036854775807";
+      const bool fits = std::pair(digits.size(), digits) <= std::pair(most.size(), most);
+      return fits ? Expr(lexer_.integer()) : Expr(lexer_.real());
+    }
     if (lexer_.token() == Lexer::Token::Real) return lexer_.real();
     if (lexer_.token() == Lexer::Token::String) return Lexer(lexer_.string()).real();
     if (lexer_.accept("(")) {
