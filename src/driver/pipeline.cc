@@ -19,6 +19,7 @@ Module optimise(Module module, const CompileOptions& options) {
   if (options.reference) return fuse_nothing(own_results(std::move(module)));
   module = prepare_constants(std::move(module));
   module = prepare_constants(fold_batch_norms(std::move(module)));
+  module = split_group_norms(std::move(module));
   module = prepare_constants(pack_contractions(std::move(module)));
   module = share_packed_weights(std::move(module));
   module = own_results(std::move(module));

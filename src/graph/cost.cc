@@ -1,6 +1,7 @@
 #include "graph/cost.h"
 
 #include "expr/traverse.h"
+#include "graph/builder.h"
 #include "graph/formulas.h"
 
 namespace flambeau {
@@ -46,7 +47,11 @@ Cost cost_of(const Function& body) {
   const Node& last = body.nodes.back();
   Cost cost{0, last.is<Scatter>() ? last.inputs[2].type().bytes() : last.output().type().bytes()};
   for (const Node& node : body.nodes) {
-    if (has_formula(node.op)) cost.operations = cost.operations + operations_in(formula_of(node));
+    // Winograd's definition repeats each product for every pixel that it goes into.
+    const auto* winograd = node.as<WinogradProduct>();
+    const Op op = winograd != nullptr ? PackedMatmul{winograd->shape[3]} : node.op;
+    if (has_formula(op))
+      cost.operations = cost.operations + operations_in(define(op, tensors_of(node.inputs)));
   }
   for (const Value& param : part(body.params, last.is<Scatter>() ? 1 : 0)) {
     Expr most = 0;

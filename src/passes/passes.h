@@ -18,6 +18,9 @@ Module prepare_constants(Module module);
 /// Folds a constant scale and shift into the convolution before it.
 Module fold_batch_norms(Module module);
 
+/// Turns the group norm of a large image into sums that suit any layout, and a pointwise map.
+Module split_group_norms(Module module);
+
 /// Turns matmuls and convolutions into packed matmuls, the convolutions over channels-last data.
 Module pack_contractions(Module module);
 

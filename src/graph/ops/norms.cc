@@ -26,7 +26,8 @@ void check_affine(Operands& in, const Ints& axes) {
   if (in.count() > 2) in.assume_type(2, "shift", expected);
 }
 
-/// Applies whichever of the scale and shift are among the operands, and rounds to the data's type.
+}  // namespace
+
 Tensor apply_affine(const Tensor& normal, const Tensors& in, const Ints& axes) {
   return compute(normal.shape(), [&](const Index& i) {
     Expr y = normal(i);
@@ -35,8 +36,6 @@ Tensor apply_affine(const Tensor& normal, const Tensors& in, const Ints& axes) {
     return cast(in[0].dtype(), y);
   });
 }
-
-}  // namespace
 
 TensorType Softmax::infer(Operands& in) const {
   in.require_count(1, 1);

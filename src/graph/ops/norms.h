@@ -66,4 +66,7 @@ struct ChannelAffine {
   static Tensor define(const Tensors& in);
 };
 
+/// Applies whichever of the scale and shift are among the operands, and rounds to the data's type.
+Tensor apply_affine(const Tensor& normal, const Tensors& in, const Ints& axes);
+
 }  // namespace flambeau

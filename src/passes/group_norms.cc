@@ -1,0 +1,53 @@
+// A group's few channels would fill a small part of a vector in channels-last memory, and each
+// group would walk the whole image. Summing along one axis first, for each channel apart, reads
+// memory in order whatever the layout, and leaves the rest little to do.
+#include "expr/traverse.h"
+#include "graph/builder.h"
+#include "loops/views.h"
+#include "passes/passes.h"
+
+namespace flambeau {
+namespace {
+
+constexpr int64_t kFewestPixels = 64;
+
+/// The mean of each group, repeated for each of its channels.
+Value group_means(Builder& b, const GroupNorm& op, const Tensor& x) {
+  const int64_t axis = op.channel_axis;
+  const Tensor lines = b.emit(reduce(Combiner::Sum, x, {op.axes.back()}));
+  const Tensor channels = b.emit(reduce(Combiner::Sum, lines, op.axes));
+  const Expr members = x.size(axis) / op.groups,
+             count = members * element_count(picked(x.shape(), op.axes));
+  return b.emit(compute(channels.shape(), [&](const Index& i) {
+    const auto member = [&](const Index& k) {
+      return channels(with(i, axis, i[axis] / members * members + k[0]));
+    };
+    return reduce_over(Combiner::Sum, {members}, member) / cast(x.dtype(), count);
+  }));
+}
+
+Value split(Builder& b, const GroupNorm& op, const Values& in) {
+  const Tensor x = widen(in[0]), means = group_means(b, op, x);
+  const Tensor offsets = compute(x.shape(), [&](const Index& i) { return x(i) - means(i); });
+  const Tensor variances =
+      group_means(b, op, transform(offsets, [](const Expr& d) { return d * d; }));
+  const Tensor factors =
+      b.emit(transform(variances, [&](const Expr& v) { return 1 / sqrt(v + op.epsilon); }));
+  const Tensor normal = compute(x.shape(), [&](const Index& i) { return offsets(i) * factors(i); });
+  return b.emit(apply_affine(normal, tensors_of(in), {op.channel_axis}));
+}
+
+}  // namespace
+
+Module split_group_norms(Module module) {
+  module.main = rewrite(module.main, [](Builder& b, const Node& node) -> std::optional<Values> {
+    const auto* op = node.as<GroupNorm>();
+    if (op == nullptr ||
+        estimate(element_count(picked(node.output().shape(), op->axes))) < kFewestPixels)
+      return std::nullopt;
+    return Values{split(b, *op, node.inputs)};
+  });
+  return module;
+}
+
+}  // namespace flambeau
