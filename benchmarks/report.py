@@ -1,0 +1,55 @@
+"""The table and the chart of one run."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import geometric_mean, median
+
+from matplotlib.figure import Figure
+
+
+@dataclass
+class Result:
+    model: str
+    turns: dict[str, list[float]]
+    """For each engine that gave the right answer, its seconds in each round."""
+
+    def speedup(self) -> float:
+        """Over the fastest peer. Ratios are taken round by round, since machines drift."""
+        ours = self.turns["flambeau"]
+        peers = (times for engine, times in self.turns.items() if engine != "flambeau")
+        ratios = (median(b / a for a, b in zip(ours, theirs, strict=True)) for theirs in peers)
+        return min(ratios, default=float("nan"))
+
+    def row(self, engines: list[str]) -> str:
+        times = [
+            f"{median(self.turns[e]) * 1e3:.3g}" if e in self.turns else "fails" for e in engines
+        ]
+        return f"| {self.model} | {' | '.join(times)} | {self.speedup():.2f}x |"
+
+
+def write_report(folder: Path, results: list[Result], engines: list[str], threads: int) -> None:
+    processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+    lines = [
+        f"Written by `benchmarks/run` on {processor}, with {threads} threads. Times are in ms.",
+        "",
+        f"| Model | {' | '.join(engines)} | Against the fastest peer |",
+        "|---" + "|--:" * (len(engines) + 1) + "|",
+        *(result.row(engines) for result in results),
+        "",
+        f"The geometric mean is {geometric_mean(result.speedup() for result in results):.2f}x.",
+        "",
+        "![Flambeau's speed over the fastest peer, for each model](speed.png)",
+    ]
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "README.md").write_text("\n".join(lines) + "\n")
+
+    figure = Figure(figsize=(7, 0.3 * len(results) + 1), layout="constrained")
+    axes = figure.subplots()
+    bars = axes.barh([r.model for r in results], [r.speedup() for r in results], color="#d9622b")
+    axes.bar_label(bars, fmt="%.2fx", padding=3)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.invert_yaxis()
+    axes.margins(x=0.1)
+    axes.set_xlabel("Flambeau's speed over the fastest peer")
+    figure.savefig(folder / "speed.png")
