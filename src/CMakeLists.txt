@@ -29,6 +29,7 @@ target_link_libraries(flambeau_compiler
   PUBLIC flambeau_runtime
   PRIVATE ${LLD_ELF} ${LLD_COMMON} ${LLVM_STATIC_LIBRARIES} PkgConfig::libzip
           nlohmann_json::nlohmann_json Threads::Threads)
+target_precompile_headers(flambeau_compiler PRIVATE ${STANDARD_HEADERS})
 # A user's process may hold another LLVM, so none of ours is exported.
 target_link_options(flambeau_compiler PRIVATE
   LINKER:--gc-sections LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/compiler.map)

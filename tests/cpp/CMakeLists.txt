@@ -5,6 +5,7 @@ file(GLOB sources CONFIGURE_DEPENDS *.cc)
 add_executable(flambeau_tests ${sources})
 target_link_libraries(flambeau_tests PRIVATE flambeau_compiler GTest::gmock_main rapidcheck)
 target_compile_options(flambeau_tests PRIVATE -O0)  # They take longer to optimise than to run.
+target_precompile_headers(flambeau_tests PRIVATE ${STANDARD_HEADERS} <gmock/gmock.h>)
 add_test(NAME cpp COMMAND flambeau_tests)
 
 # Built here so that it is checked with the rest.
