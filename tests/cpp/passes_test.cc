@@ -91,6 +91,21 @@ TEST(PackContractions, PacksTheRightOperand) {
     })");
 }
 
+TEST(PackContractions, ChoosesAMethodForEachConvolution) {
+  const auto lowered = [](const std::string& weight, const std::string& side, int groups) {
+    return print(
+        pack_contractions(parse_module(cat(weight, "input \"x\" %x: f32[1, 64, ", side, ", ", side,
+                                           "] main { %y = conv(%x, %w) {strides = [1, 1], padding "
+                                           "= [1, 1], dilations = [1, 1], groups = ",
+                                           groups, "} return (%y) }"))));
+  };
+  using testing::HasSubstr;
+  EXPECT_THAT(lowered(R"(constant "w" %w: f32[64, 64, 3, 3])", "56", 1), HasSubstr("side = 4"));
+  EXPECT_THAT(lowered(R"(constant "w" %w: f32[64, 64, 3, 3])", "6", 1), HasSubstr("side = 2"));
+  EXPECT_THAT(lowered(R"(input "w" %w: f32[64, 64, 3, 3])", "56", 1), HasSubstr("packed_matmul"));
+  EXPECT_THAT(lowered(R"(input "w" %w: f32[64, 1, 3, 3])", "56", 64), HasSubstr("depthwise_conv"));
+}
+
 TEST(Fuse, JoinsAnEpilogueButStoresAHotOperand) {
   const std::string head = R"(input "x" %x: f32[5, 8] input "w" %w: f32[2, 8, 16] main {)";
   expect_pass(fuse, head + R"(

@@ -1,4 +1,5 @@
 // Each generator against the reference schedule, for the tiles of every target.
+#include <cmath>
 #include <random>
 
 #include "expr/traverse.h"
@@ -12,8 +13,15 @@ struct Program {
   std::vector<std::string> inputs;
   std::string body;  ///< Defines %y from %0, %1, ...
 
+  int64_t constant_elements = 0;  ///< If set, %1 is a constant.
+
   std::string text() const {
     const auto input = [&](int64_t i) {
+      const auto element = [](int64_t k) { return std::sin(k * k) / 8; };
+      if (i == 1 && constant_elements != 0) {
+        return cat("constant \"w\" %1: f32", inputs[i], " = [",
+                   join(sequence(0, constant_elements), ", ", element), "]\n");
+      }
       return cat("input \"x", i, "\" %", i, ": f32", inputs[i], "\n");
     };
     return cat("symbol n: index in 0..inf\n", join(sequence(0, std::ssize(inputs)), "", input),
@@ -42,6 +50,14 @@ const std::vector<Program> kPrograms{
     {"MatmulOfAnySize", {"[2, 9, n]", "[2, n, n]"}, "%y = matmul(%0, %1) {transposed = true}"},
     {"Convolution", {"[1, 5, n, 9]", "[20, 5, 3, 3]", "[20]"}, conv("2, 1", "1, 2")},
     {"DeepConvolution", {"[1, 64, 17, 14]", "[48, 64, 3, 3]", "[48]"}, conv("1, 1", "1, 1")},
+    {"WinogradOfFour",
+     {"[1, 33, n, 13]", "[70, 33, 3, 3]", "[70]"},
+     conv("1, 1", "1, 2"),
+     70 * 33 * 9},
+    {"WinogradOfTwo",
+     {"[n, 64, 5, 6]", "[32, 64, 3, 3]", "[32]"},
+     conv("1, 1", "1, 1"),
+     32 * 64 * 9},
     {"GroupedConvolution",
      {"[2, 6, n, 7]", "[8, 3, 1, 2]", "[8]"},
      conv("1, 1", "0, 0", 2, "1, 2")},
@@ -83,7 +99,7 @@ TEST_P(Schedule, AgreesWithTheReferenceAtAnyThreadCount) {
   for (const Target& target : targets()) {
     const auto model = compile_text(GetParam().text(), {.targets = {target}}, 3);
     const auto serial = std::make_shared<const Model>(model->file(), 1);
-    for (const int64_t n : {1, 7, 50, 229}) {
+    for (const int64_t n : {1, 7, 50, GetParam().constant_elements == 0 ? 229 : 2}) {
       const std::vector<float> actual = run(model, GetParam(), n);
       EXPECT_THAT(actual,
                   testing::Pointwise(testing::FloatNear(1e-4), run(reference, GetParam(), n)))

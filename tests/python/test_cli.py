@@ -1,5 +1,7 @@
 """The `flambeau` command, and files of the wrong kind."""
 
+import json
+import re
 import zipfile
 from pathlib import Path
 
@@ -54,6 +56,32 @@ def test_wrong_inputs_are_named(cli, layer):
     ]:
         assert message in cli(f"run m.flam {inputs} -o out.safetensors", status=1)
     assert not Path("out.safetensors").exists()
+
+
+def test_bench_makes_up_inputs(cli, layer):
+    assert "x: float32 [2, 4]" in cli("bench m.flam --seconds 0")
+    report = cli("bench m.flam --seconds 0.01 --shape x=9,4")
+    assert all(word in report for word in ("x: float32 [9, 4]", "p99", "calls/s", "load", "MB"))
+    assert "expected a shape" in cli("bench m.flam --shape x=big", status=1)
+    assert "size 4, got 5" in cli("bench m.flam --shape x=9,5", status=1)
+
+
+def test_profile_names_each_launch_and_counts_its_work(cli, layer):
+    report = cli("profile m.flam --seconds 0 --shape x=10,4 --trace trace.json")
+    assert re.search(r"packed_matmul_\d+ +linear +test_cli\.py:\d+", report)
+    events = json.loads(Path("trace.json").read_text())["traceEvents"]
+    product = next(event["args"] for event in events if "matmul" in event["name"])
+    assert 2 * 10 * 4 * 20 <= product["operations"] <= 2 * 10 * 5 * 20
+
+
+def test_a_file_of_each_released_format_runs():
+    paths = sorted(Path(__file__).parents[1].glob("artifacts/*.flam"))
+    assert paths
+    for path in paths:
+        model, x = flambeau.load(path), torch.arange(8.0).view(2, 4)
+        assert_same([model(x), model(x)], [x.sin() + 1, x.sin() + 2])
+        with pytest.raises(flambeau.InputError, match="between 0 and 9, got 10"):
+            model(torch.zeros(10, 4))
 
 
 def test_each_stage_can_be_shown(cli, layer):

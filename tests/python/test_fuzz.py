@@ -12,7 +12,15 @@ def test_random_programs_agree_and_reach_every_generator(first):
     kernels = collections.Counter()
     reports = [text for seed in range(first, 160, 2) if (text := report(seed, kernels))]
     assert not reports, "\n\n".join(reports)
-    assert {"map", "packed_matmul", "attention", "softmax", "scatter"} <= set(kernels)
+    assert {
+        "map",
+        "packed_matmul",
+        "attention",
+        "softmax",
+        "scatter",
+        "depthwise_conv",
+        "winograd_product",
+    } <= set(kernels)
 
 
 def test_a_failure_shrinks_to_its_cause():

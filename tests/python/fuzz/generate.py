@@ -31,6 +31,8 @@ class Generator:
         dynamic = self.random.random() < 0.4
         while True:
             shape = [self.size() for _ in range(self.pick(0, 1, 2, 2, 3, 3, 4, 4, 4))]
+            if self.chance(0.15):
+                shape = [self.pick(1, 2), self.pick(17, 32, 48), self.size(), self.size()]
             other = [self.size() if dynamic and n > 1 and self.chance(0.5) else n for n in shape]
             if max(math.prod(shape), math.prod(other)) <= MOST_ELEMENTS // 3:
                 break
@@ -220,6 +222,8 @@ class Generator:
         window = self.pick([3] * axes, [self.pick(1, 2, 3, 5) for _ in range(axes)])
         weight = self.leaf([filters, channels // groups, *window])
         options = self.pick(1, 1, 2), self.pick(0, 1, 1, 2), self.pick(1, 1, 1, 2), groups
+        if self.chance(0.3):
+            options = 1, *options[1:2], 1, groups
         source = f"F.conv{axes}d(@x, {weight}, {self.leaf([filters])}, *{options})"
         if self.chance(0.3):
             mean, scale = self.leaf([filters]), self.leaf([filters])
