@@ -50,6 +50,12 @@ def test_integers_wrap_and_round_as_pytorch_does(dtype):
     )
 
 
+def test_a_bound_outside_an_integer_dtype_does_not_wrap():
+    check(
+        lambda x: (x.clamp(-1, 300), F.hardtanh(x, -1, 5)), tensor([0, 50, 255], dtype=torch.uint8)
+    )
+
+
 def test_every_pair_of_dtypes_promotes():
     values = tuple(tensor([0, 1, 3]).to(dtype) for dtype in [torch.bool, *INTEGERS, *FLOATS])
     check(

@@ -61,9 +61,11 @@ Results prelu(Builder& b, Args& args) {
 
 Results hardtanh(Builder& b, Args& args) {
   const Tensor x = args.tensor("self");
-  return elementwise(b,
-                     {x, Operand(args.number("min_val", -1)), Operand(args.number("max_val", 1))},
-                     x.dtype(), [](const Exprs& e) { return clamp(e[0], e[1], e[2]); });
+  const auto bound = [&](const char* name, int fallback) {
+    return Arg{cast(is_float(x.dtype()) ? DType::F64 : DType::Index, args.number(name, fallback))};
+  };
+  return convert_as("clamp", b,
+                    {{"self", {x}}, {"min", bound("min_val", -1)}, {"max", bound("max_val", 1)}});
 }
 
 Results threshold(Builder& b, Args& args) {

@@ -113,7 +113,13 @@ Results clamp_between(Builder& b, Args& args) {
   for (const char* name : {"min", "max"}) {
     if (args.has(name)) in.push_back(args.operand(name));
   }
-  return elementwise(b, in, Common, [&](const Exprs& x) {
+  // A number beyond the range of an integer dtype is no bound, rather than one that wraps around.
+  const DType dtype = result_type(in);
+  for (Operand& bound : in) {
+    if (!bound.is_number || !is_integer(dtype) || !is_integer(bound.tensor.dtype())) continue;
+    bound = Operand(clamp(bound.tensor.element(), lowest_integer(dtype), highest_integer(dtype)));
+  }
+  return elementwise(b, in, dtype, [&](const Exprs& x) {
     const Expr raised = args.has("min") ? max(x[0], x[1]) : x[0];
     return args.has("max") ? min(raised, x.back()) : raised;
   });

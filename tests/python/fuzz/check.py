@@ -15,22 +15,30 @@ def disturb(value, operands):
     return (value.double() + noise * scale).to(value.dtype)
 
 
+def allowances(program, arguments, name, wanted):
+    """Estimates of how far rounding may move one result, made only as they are needed."""
+    yield 0
+    if not wanted.is_floating_point() or not any(s.inexact for s in program.pruned([name]).steps):
+        return
+    torch.manual_seed(0)
+    for _ in range(8):
+        spread = (
+            (program.run(arguments, disturb=disturb)[name].double() - wanted.double()).abs().max()
+        )
+        yield (4 if wanted.itemsize == 2 else 32) * (spread or torch.finfo(wanted.dtype).eps)
+
+
 def difference(program, model, call):
     """A result may be off by a few times what rounding does to it; an exact one, not at all."""
     arguments = program.arguments(call)
     expected = program.run(arguments)
-    torch.manual_seed(0)
-    noisy = [program.run(arguments, disturb=disturb) for _ in range(8)]
     for name, actual in zip(program.outputs, model(*arguments), strict=True):
         wanted = expected[name]
         if (actual.dtype, actual.shape) != (wanted.dtype, wanted.shape):
             return f"{name} is {actual.dtype}{[*actual.shape]}, not {wanted.dtype}{[*wanted.shape]}"
-        spread = max((run[name].double() - wanted.double()).abs().max() for run in noisy)
-        if spread == 0 and any(step.inexact for step in program.pruned([name]).steps):
-            spread = torch.finfo(wanted.dtype).eps if wanted.is_floating_point() else 0
         error = (actual.double() - wanted.double()).abs().max()
-        if not error <= (4 if wanted.itemsize == 2 else 32) * spread:
-            return f"{name} is off by {error:.3g} in call {call}; rounding explains {spread:.3g}"
+        if not any(error <= allowed for allowed in allowances(program, arguments, name, wanted)):
+            return f"{name} is off by {error:.3g} in call {call}, more than rounding explains"
     return None
 
 
@@ -44,7 +52,8 @@ def failure(program, kernels=None):
         model = flambeau.compile(exported, threads=2)
         if kernels is not None:
             kernels.update(name.rpartition("_")[0] for name in model._native.kernels)
-        if fault := difference(program, model, 0):
+        fault = difference(program, model, 0)
+        if fault or all(leaf.shapes[0] == leaf.shapes[1] for leaf in program.leaves):
             return fault
         try:
             exported.module()(*program.arguments(1))
