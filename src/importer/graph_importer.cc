@@ -33,6 +33,11 @@ const pt2::Argument* argument_named(const pt2::Node& node, std::string_view name
   return found == node.arguments.end() || found->second.names().empty() ? nullptr : &found->second;
 }
 
+bool reads_storage(const pt2::Node& node) {
+  return node.origin.op.starts_with("aten.as_strided") ||
+         node.origin.op.starts_with("aten.resize_.");
+}
+
 bool has_effect(const pt2::Node& node) {
   const std::string& op = node.origin.op;
   if (pt2::is_python_function(op)) return false;
@@ -221,7 +226,7 @@ Results GraphImporter::call_converter(const pt2::Node& node, const Conversion& c
   for (const auto& [name, argument] : node.arguments) {
     if (name != "out") values[name] = at_precision(evaluate(argument));
   }
-  if (node.origin.op.starts_with("aten.as_strided")) values.merge(storage_of(node));
+  if (reads_storage(node)) values.merge(storage_of(node));
   Args args(node.origin.op.substr(node.origin.op.rfind('.') + 1), std::move(values),
             std::ssize(flattened(node.outputs)));
   for (const char* name : {"self_stride", "self_offset"}) args.ignore(name);
@@ -277,7 +282,7 @@ Binding GraphImporter::result_of(const pt2::Node& node, const Conversion& conver
   const std::vector<pt2::Argument> sources = flattened({node.arguments.at(0).second});
   const pt2::Argument& first = sources.at(sources.size() == 1 ? 0 : position);
   Alias source = alias_of(first);
-  if (node.origin.op.starts_with("aten.as_strided")) source = Alias(source.storage());
+  if (reads_storage(node)) source = Alias(source.storage());
   const bool by_strides = conversion.aliasing == Aliasing::ByStrides;
   std::optional<Alias> view = source.view(result, source.read(b_), by_strides);
   if (view && (!by_strides || same_addresses(meta_of(first), meta))) {
@@ -317,8 +322,9 @@ Expr GraphImporter::known(const pt2::Size& size) const {
   return *value;
 }
 
-/// Further arguments for as_strided: the flat storage behind the first, in PyTorch's order, and
-/// where in it the first lies. The storage begins there, unless the call gives an offset.
+/// Further arguments for as_strided and resize_: the flat storage behind the first, in PyTorch's
+/// order, and where in it the first lies. The storage begins there, unless the call gives an
+/// offset.
 NamedArgs GraphImporter::storage_of(const pt2::Node& node) {
   const pt2::Argument& first = node.arguments.at(0).second;
   Storage& storage = *alias_of(first).storage();

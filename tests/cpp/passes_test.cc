@@ -143,6 +143,21 @@ TEST(ChooseLayouts, KeepsChannelsLastBetweenConvolutions) {
               testing::ElementsAre("f32[1, 5, 7, 16]", "f32[1, 16, 5, 7]"));
 }
 
+TEST(Bufferize, UpdatesACacheWhereItIs) {
+  const Module module = fuse(own_results(parse_module(R"(
+    constant "empty" %empty: f32[999]
+    input "at" %at: i64[2]
+    input "row" %row: f32[2]
+    input "cache" %cache: f32[999] state %empty written
+    main {
+      %next = scatter(%cache, %at, %row)
+      %y = softmax(%next)
+      return (%y, %next)
+    })")));
+  const BufferPlan plan = bufferize(module);
+  EXPECT_EQ(plan.slots.at(module.main.results[1]), plan.slots.at(module.main.params[2]));
+}
+
 TEST(Bufferize, ReusesMemoryAndScattersInPlace) {
   const Module module = fuse_nothing(parse_module(R"(
     input "x" %x: f32[8]

@@ -10,7 +10,7 @@ from fuzz.generate import Generator
 @pytest.mark.parametrize("first", [0, 1])
 def test_random_programs_agree_and_reach_every_generator(first):
     kernels = collections.Counter()
-    reports = [text for seed in range(first, 160, 2) if (text := report(seed, kernels))]
+    reports = [text for seed in range(first, 200, 2) if (text := report(seed, kernels))]
     assert not reports, "\n\n".join(reports)
     assert {
         "map",

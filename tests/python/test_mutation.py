@@ -32,6 +32,10 @@ def test_reshape_aliases_only_where_pytorch_does():
     check(function, randn(3, 4))
 
 
+def test_a_resize_keeps_the_order_of_the_storage():
+    check(lambda x: (x + 1).t().resize_(5) * 2, randn(3, 4))
+
+
 def test_a_write_reaches_the_caller_whatever_its_strides():
     def function(x, y):
         x[1:] = x[:-1].clone()

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from support import check, compiled
 from torch import randn, tensor
 from torch.export import Dim
+from torch.fx.experimental import dynamic_spec as spec
 
 
 class Add(torch.nn.Module):
@@ -52,6 +53,18 @@ def test_a_derived_size_is_solved_and_checked():
     ]:
         with pytest.raises(flambeau.InputError, match=message):
             model(*map(torch.ones, sizes))
+
+
+def test_a_shapes_spec_is_enforced():
+    n = spec.ShapeVar("n", min=2, max=8)
+    sizes = spec.ParamsSpec({"x": spec.TensorSpec([n]), "y": spec.TensorSpec([n * 2])})
+    shapes = spec.ShapesSpec(sizes, assumptions=[n % 2 == 0])
+    program = torch.export.export(Add(), (randn(4), randn(8)), dynamic_shapes=shapes, strict=True)
+    model = flambeau.compile(program)
+    assert model(torch.ones(6), torch.ones(12)) == 18
+    for wrong in (0, 0), (3, 6), (10, 20), (4, 9):
+        with pytest.raises(flambeau.InputError):
+            model(*map(torch.ones, wrong))
 
 
 def test_a_guard_is_enforced_and_quoted():

@@ -132,6 +132,12 @@ def test_resizing(options):
     check(lambda x: F.interpolate(x, **options), torch.randn(1, 2, 11, 9).double() * 9)
 
 
+@pytest.mark.parametrize("axis", [0, 2, -2])
+def test_weight_norm_keeps_its_axis(axis):
+    v = torch.randn(3, 4, 5)
+    check(lambda v, g: torch._weight_norm(v, g, axis), (v, torch.norm_except_dim(v, 1, axis)))
+
+
 def test_fold_sums_overlapping_windows():
     check(lambda x: F.fold(x, (5, 6), (2, 3), padding=1, stride=(1, 2)), torch.randn(2, 12, 18))
 

@@ -142,7 +142,8 @@ Convert batch_norm(bool trains_by_default, Statistics statistics = Statistics::W
 
 Results weight_norm(Builder& b, Args& args) {
   const Tensor v = args.tensor("v");
-  const Tensor norms = b.emit(vector_norm(v, other_axes({args.integer("dim", 0)}, v.rank()), 2));
+  const Ints kept = args.integer("dim", 0) == -1 ? Ints() : Ints{args.axis("dim", v.rank(), 0)};
+  const Tensor norms = b.emit(vector_norm(v, other_axes(kept, v.rank()), 2));
   return cast(v.dtype(), zip(b, {widen(v), widen(args.tensor("g")), norms},
                              [](const Exprs& e) { return e[0] * (e[1] / e[2]); }));
 }

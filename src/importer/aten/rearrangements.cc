@@ -19,13 +19,6 @@ Results copy_into(Builder& b, Args& args) {
                       x.shape());
 }
 
-/// Keeps the elements in row-major order. What is added is uninitialised in PyTorch, and zero here.
-Results resize(Builder& /*b*/, Args& args) {
-  const Tensor x = flattened(args.tensor("self"));
-  const Shape shape = args.numbers("size");
-  return compute(shape, [&](const Index& i) { return read_or(x, {flatten(i, shape)}, 0); });
-}
-
 Tensor concatenate(Builder& b, const Tensors& given, int64_t axis) {
   Tensors parts = promoted(given);
   const Tensor first = parts.at(0);
@@ -238,7 +231,6 @@ Converters rearrangements() {
   return {
       {"clone _to_copy prims.convert_element_type", copy_as},
       {"copy", copy_into},
-      {"resize", resize},
       {"cat concat concatenate",
        [](Builder& b, Args& args) {
          return concatenate(b, args.tensors("tensors"), args.integer("dim", 0));

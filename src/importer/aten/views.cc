@@ -254,6 +254,16 @@ Results as_strided(Builder& b, Args& args) {
                  args.number("storage_offset", 0));
 }
 
+/// Keeps the storage as it is. What is added is uninitialised in PyTorch, and zero here.
+Results resize(Builder& b, Args& args) {
+  if (args.has("memory_format")) refuse({"a resize with no memory format", "one with"});
+  const Tensor memory = args.tensor("storage");
+  const Shape shape = args.numbers("size");
+  if (shape == args.tensor("self").shape())
+    return strided(b, memory, shape, args.numbers("self_stride"), 0);
+  return compute(shape, [&](const Index& i) { return read_or(memory, {flatten(i, shape)}, 0); });
+}
+
 Convert at_least_rank(int64_t rank) {
   return [=](Builder&, Args& args) {
     return mapped(args.has("self") ? Tensors{args.tensor("self")} : args.tensors("tensors"),
@@ -321,6 +331,7 @@ Converters views() {
       {"diagonal", diagonal_view, Always},
       {"unfold", unfold, Always},
       {"as_strided", as_strided, Always},
+      {"resize_", resize, Always},
       {"atleast_1d", at_least_rank(1), Always},
       {"atleast_2d", at_least_rank(2), Always},
       {"atleast_3d", at_least_rank(3), Always},
