@@ -33,8 +33,9 @@ TensorView view_of(nb::handle object, const stored::Port& port, Borrowed& held) 
 }
 
 nb::object to_numpy(OutputTensor output) {
-  if (output.dtype == DType::BF16)
+  if (output.dtype == DType::BF16) {
     throw InputError("NumPy has no bfloat16 for the result; pass torch tensors");
+  }
   const std::vector<size_t> shape(output.shape.begin(), output.shape.end());
   const nb::dlpack::dtype dtype{dlpack_code(output.dtype),
                                 static_cast<uint8_t>(8 * size_of(output.dtype)), 1};
@@ -58,16 +59,18 @@ nb::list run(Session& session, const nb::list& arrays, bool as_numpy) {
   std::vector<Borrowed> held(ports.size());
   std::vector<TensorView> inputs;
   inputs.reserve(ports.size());
-  for (size_t i = 0; i < ports.size(); ++i)
+  for (size_t i = 0; i < ports.size(); ++i) {
     inputs.push_back(view_of(arrays[i], *ports[i], held[i]));
+  }
   std::vector<OutputTensor> outputs;
   {
     const nb::gil_scoped_release released;
     outputs = session.run(inputs);
   }
   nb::list results;
-  for (OutputTensor& output : outputs)
+  for (OutputTensor& output : outputs) {
     results.append((as_numpy ? to_numpy : to_capsule)(std::move(output)));
+  }
   return results;
 }
 

@@ -16,8 +16,9 @@ std::map<std::string, StoredTensor> read_inputs(const CallOptions& options) {
   if (!options.safetensors_inputs.empty()) given = read_safetensors(options.safetensors_inputs);
   for (const std::string& input : options.npy_inputs) {
     const std::string name = input.substr(0, input.find('='));
-    if (!given.emplace(name, read_npy(input.substr(name.size() + 1))).second)
+    if (!given.emplace(name, read_npy(input.substr(name.size() + 1))).second) {
       throw InputError(cat("input '", name, "' is given twice"));
+    }
   }
   return given;
 }
@@ -55,9 +56,10 @@ OutputTensor invent(DType dtype, const Ints& shape) {
                                                          : dtype == DType::F16 ? 10
                                                                                : 7;
     uint64_t bits = 1;
-    if (is_float(dtype))
+    if (is_float(dtype)) {
       bits = (random() & ((bits << (width - 1)) | ((bits << fraction) - 1))) |
              ((bits << (width - 2)) - (bits << (fraction + 1)));
+    }
     std::memcpy(static_cast<char*>(tensor.memory.data()) + i * size_of(dtype), &bits,
                 size_of(dtype));
   }
@@ -79,8 +81,9 @@ Call::Call(std::shared_ptr<const Model> model, const CallOptions& options)
     const auto entry = given.extract(name);
     const auto shape = shapes.extract(name);
     if (entry && shape) throw InputError(cat("input '", name, "' is given twice"));
-    if (!entry && !options.invents_inputs)
+    if (!entry && !options.invents_inputs) {
       throw InputError(cat("input '", name, "' is missing; the model takes ", expected));
+    }
     const Ints sizes =
         shape ? shape.mapped() : Ints(port->example()->begin(), port->example()->end());
     memory_.push_back(entry ? copy_of(entry.mapped().view)
@@ -103,8 +106,9 @@ std::string Call::describe_inputs() const {
 void Call::save(const std::vector<OutputTensor>& outputs, const std::filesystem::path& path) const {
   const stored::Function& function = session_.model().function();
   std::vector<std::pair<std::string, TensorView>> named;
-  for (size_t i = 0; i < outputs.size(); ++i)
+  for (size_t i = 0; i < outputs.size(); ++i) {
     named.emplace_back(function.outputs()->Get(i)->name()->str(), outputs[i].view());
+  }
   for (size_t i = 0; i < inputs_.size(); ++i) {
     const stored::Port& port = *function.inputs()->Get(i);
     if (port.written()) named.emplace_back("written." + port.name()->str(), inputs_[i]);

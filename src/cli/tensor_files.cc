@@ -18,8 +18,9 @@ constexpr Names kSafetensorsNames{"BOOL", "U8",  "I8",   "I16", "I32",
                                   "I64",  "F16", "BF16", "F32", "F64"};
 
 DType dtype_named(const Names& names, const std::string& name) {
-  if (!contains(names, name))
+  if (!contains(names, name)) {
     throw FormatError(cat("the dtype '", name, "' is not one of ", join(names)));
+  }
   return static_cast<DType>(position_of(names, name));
 }
 
@@ -72,9 +73,10 @@ StoredTensor read_npy(const std::filesystem::path& path) {
     });
     StoredTensor tensor =
         tensor_at(file, 8 + width + length, dtype_named(kNumpyNames, type), shape);
-    if (column_major)
+    if (column_major) {
       std::exclusive_scan(shape.begin(), shape.end(), std::back_inserter(tensor.view.strides),
                           int64_t{1}, std::multiplies());
+    }
     return tensor;
   });
 }

@@ -43,8 +43,9 @@ class HostWriter {
     const BufferPlan plan = bufferize(module_);
     std::vector<int> renumbered(plan.slot_count, -1);
     for (size_t i = 0; i < module_.parameters.size(); ++i) {
-      if (module_.parameters[i].initial)
+      if (module_.parameters[i].initial) {
         renumbered[i] = state_slots_.emplace_back(code_.new_slot());
+      }
     }
     for (int& number : renumbered) {
       if (number < 0) number = code_.new_slot();
@@ -136,8 +137,9 @@ class HostWriter {
 
   void write(const Node& node, const Assert& assertion) {
     std::string message = assertion.message;
-    if (node.origin && !node.origin->location.empty())
+    if (node.origin && !node.origin->location.empty()) {
       message += cat("\n  ", describe(*node.origin, node.origin->op));
+    }
     code_.check(assertion.condition, message, assertion.shown);
   }
 
@@ -149,8 +151,9 @@ class HostWriter {
       for (size_t i = 0; i < node.outputs.size(); ++i) {
         for (int64_t axis = 0; axis < node.outputs[i].rank(); ++axis) {
           const int64_t bound = position_of(branch.sizes, node.outputs[i].size(axis));
-          if (bound < std::ssize(sizes))
+          if (bound < std::ssize(sizes)) {
             code_.emit(Opcode::Move, sizes[bound], code_.evaluate(region.results[i].size(axis)));
+          }
         }
       }
       move_slots(slots(region.results), slots(node.outputs));
@@ -192,8 +195,9 @@ class HostWriter {
 Values weights_of(const Module& module) {
   Values weights = free_values(module.main);
   for (const Parameter& parameter : module.parameters) {
-    if (parameter.initial && !contains(weights, *parameter.initial))
+    if (parameter.initial && !contains(weights, *parameter.initial)) {
       weights.push_back(*parameter.initial);
+    }
   }
   return weights;
 }

@@ -39,8 +39,9 @@ std::unique_ptr<stored::VariantT> write_variant(std::span<const Module> modules,
                                                 ContainerWriter& container) {
   auto variant = std::make_unique<stored::VariantT>();
   KernelSet kernels;
-  for (const Module& module : modules)
+  for (const Module& module : modules) {
     variant->functions.push_back(assemble(module, scheduler_for(target, options), kernels));
+  }
   variant->target = target.name;
   variant->kernels = mapped(kernels.all(), [](const Kernel& kernel) { return kernel.name; });
   variant->library =
@@ -143,8 +144,9 @@ void compile(Module module, const CompileOptions& options, OutputFile& file) {
   WeightSource source(module, options);
   for (const Value& weight : weights) header.weights.push_back(source.write(weight, container));
   for (const Parameter& parameter : module.parameters) {
-    if (parameter.initial)
+    if (parameter.initial) {
       header.states.push_back(static_cast<int>(position_of(weights, *parameter.initial)));
+    }
   }
   container.finish(header);
 }
@@ -156,8 +158,9 @@ std::string listing(Module module, const CompileOptions& options, Stage stage) {
   const Target& target = options.targets.at(0);
   KernelSet kernels;
   assemble(module, scheduler_for(target, options), kernels);
-  if (stage == Stage::Loops)
+  if (stage == Stage::Loops) {
     return join(kernels.all(), "\n", [](const Kernel& kernel) { return print(kernel); });
+  }
   return (stage == Stage::Llvm ? llvm_listing : assembly_listing)(kernels.all(), target);
 }
 

@@ -105,16 +105,18 @@ std::vector<std::unique_ptr<stored::PortT>> bind_inputs(Assembler& code,
     stored::PortT& port = *ports.emplace_back(make_port(parameter.name, value, slot, {}));
     port.written = parameter.written;
     port.example = parameter.example;
-    if (port.example.empty())
+    if (port.example.empty()) {
       port.example = mapped(value.shape(), [](const Expr& size) { return estimate(size); });
+    }
     for (int64_t axis = 0; axis < value.rank(); ++axis) {
       unsolved.push_back({parameter.name, axis, value.size(axis),
                           filled_by_runtime(code, port.sizes, {0, Interval::kMax})});
     }
   }
   for (Solver solver(code); !unsolved.empty();) {
-    if (std::erase_if(unsolved, [&](const Axis& axis) { return solver.solve(axis); }) != 0)
+    if (std::erase_if(unsolved, [&](const Axis& axis) { return solver.solve(axis); }) != 0) {
       continue;
+    }
     throw UnsupportedError(cat("input '", unsolved[0].input,
                                "': cannot find the symbols of the size ", unsolved[0].expected,
                                " from the sizes of the inputs"));

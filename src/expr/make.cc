@@ -17,8 +17,9 @@ bool is_literal(const Expr& e) {
 /// Gives literals the type of the other operands, and returns the one type that all must share.
 DType unify(Exprs::iterator begin, Exprs::iterator end, std::string_view operation) {
   auto leader = std::find_if_not(begin, end, is_literal);
-  if (leader == end)
+  if (leader == end) {
     leader = std::find_if(begin, end, [](const Expr& e) { return is_float(e.type()); });
+  }
   const DType type = leader == end ? DType::Index : leader->type();
   for (auto arg = begin; arg != end; ++arg) {
     if (arg->type() == type) continue;

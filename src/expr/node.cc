@@ -186,8 +186,9 @@ Expr operand(int64_t position, DType type) {
 }
 
 std::optional<int64_t> placeholder_position(const Expr& e) {
-  if ((e.kind() != Kind::Var && e.kind() != Kind::Buffer) || e->value < kFirstCoordinate)
+  if ((e.kind() != Kind::Var && e.kind() != Kind::Buffer) || e->value < kFirstCoordinate) {
     return std::nullopt;
+  }
   return e->value - (e.kind() == Kind::Var ? kFirstCoordinate : kFirstOperand);
 }
 

@@ -124,8 +124,9 @@ std::string ExprPrinter::print_polynomial(const Expr& e, int precedence) {
     if (std::ranges::none_of(factors, has_name)) std::ranges::sort(factors);
     terms.emplace_back(atoms.empty(), coefficient < 0, join(factors, " * "), coefficient);
   }
-  if (std::ranges::none_of(terms, [](const auto& term) { return has_name(std::get<2>(term)); }))
+  if (std::ranges::none_of(terms, [](const auto& term) { return has_name(std::get<2>(term)); })) {
     std::ranges::sort(terms);
+  }
   std::string text;
   for (const auto& [constant, negative, factors, coefficient] : terms) {
     const std::string digits = cat(coefficient).substr(negative ? 1 : 0);

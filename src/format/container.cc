@@ -76,8 +76,9 @@ const stored::Artifact& read_header(const Bytes& file) {
   const std::string_view header =
       read_checked(file, read_at<stored::Extent>(file, file.view.size() - kTrailerBytes));
   flatbuffers::Verifier verifier(reinterpret_cast<const uint8_t*>(header.data()), header.size());
-  if (!stored::VerifyArtifactBuffer(verifier))
+  if (!stored::VerifyArtifactBuffer(verifier)) {
     throw FormatError("the file's header is malformed; compile it again");
+  }
   return *stored::GetArtifact(header.data());
 }
 
@@ -87,8 +88,9 @@ std::string_view locate(const Bytes& file, const stored::Extent& extent) {
 
 std::string_view read_checked(const Bytes& file, const stored::Extent& extent) {
   const std::string_view data = locate(file, extent);
-  if (checksum(data) != extent.checksum())
+  if (checksum(data) != extent.checksum()) {
     throw FormatError("the file is damaged; copy or compile it again");
+  }
   return data;
 }
 

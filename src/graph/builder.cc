@@ -48,8 +48,9 @@ Value Builder::parameter(const TensorType& type, const std::string& name) {
 Value Builder::emit(const Tensor& formula) {
   if (const std::optional<Value> existing = Value::behind(formula)) return *existing;
   // An empty tensor reads nothing, and its formula need not make sense.
-  if (element_count(formula.shape()).is(0))
+  if (element_count(formula.shape()).is(0)) {
     return emit(Map{formula.shape(), cast(formula.dtype(), 0)}, {});
+  }
   const Values operands = values_in(formula);
   ExprMap placeholders;
   for (const Value& value : operands) {
@@ -83,8 +84,9 @@ void Builder::assume(const Expr& condition, const std::string& message, const Ex
     assertion.shown = free_variables(condition);
     std::erase_if(assertion.shown, [](const Expr& v) { return v.type() != DType::Index; });
     const auto binding = [](const Expr& v) { return cat(v, " = {}"); };
-    if (!assertion.shown.empty())
+    if (!assertion.shown.empty()) {
       assertion.message += cat(", with ", join(assertion.shown, ", ", binding));
+    }
   }
   emit_all(assertion, {});
 }

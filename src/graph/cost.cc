@@ -24,8 +24,9 @@ Expr operations_in(const Tensor& formula) {
   Expr total = 0;
   for (const Expr& e : nodes_of(formula.element())) {
     if (!is_float(e.type()) || e.args().empty() ||
-        contains(std::array{Kind::Load, Kind::Buffer, Kind::Cast, Kind::Guard}, e.kind()))
+        contains(std::array{Kind::Load, Kind::Buffer, Kind::Cast, Kind::Guard}, e.kind())) {
       continue;
+    }
     total = total +
             evaluations(e.kind() == Kind::Reduce ? e.arg(0) : e) * (e.kind() == Kind::Fma ? 2 : 1);
   }
@@ -50,8 +51,9 @@ Cost cost_of(const Function& body) {
     // Winograd's definition repeats each product for every pixel that it goes into.
     const auto* winograd = node.as<WinogradProduct>();
     const Op op = winograd != nullptr ? PackedMatmul{winograd->shape[3]} : node.op;
-    if (has_formula(op))
+    if (has_formula(op)) {
       cost.operations = cost.operations + operations_in(define(op, tensors_of(node.inputs)));
+    }
   }
   for (const Value& param : part(body.params, last.is<Scatter>() ? 1 : 0)) {
     Expr most = 0;

@@ -21,8 +21,9 @@ std::optional<Index> follow_permutation(const Tensor& formula, const Value& sour
   for (int64_t axis = 0; axis < source.rank(); ++axis) {
     if (source.size(axis).is(1)) continue;
     const Expr& i = reads[0].arg(axis + 1);
-    if (!i.is_counter() || !contains(unread, i) || i.extent() != source.size(axis))
+    if (!i.is_counter() || !contains(unread, i) || i.extent() != source.size(axis)) {
       return std::nullopt;
+    }
     const int64_t to = position_of(unread, i);
     result[to] = at[axis];
     unread[to] = 0;

@@ -121,8 +121,9 @@ class GraphParser {
     if (!op) lexer_.fail_expecting("an operator or return");
     lexer_.name();
     const Values inputs = values();
-    for (int64_t i = 0; i < std::ssize(inputs); ++i)
+    for (int64_t i = 0; i < std::ssize(inputs); ++i) {
       exprs_.bind(cat("a", i), operand(i, inputs[i].dtype()));
+    }
     if (lexer_.accept("{")) lexer_.list("}", [&] { return field(*op); });
     std::vector<Function> regions;
     while (lexer_.accept("do")) regions.push_back(region(b));

@@ -24,8 +24,9 @@ class GraphPrinter {
       print_body(module.prepare);
       out_ << "\n";
     }
-    for (size_t i = 0; i < module.parameters.size(); ++i)
+    for (size_t i = 0; i < module.parameters.size(); ++i) {
       print(module.parameters[i], module.main.params[i]);
+    }
     out_ << "main";
     print_body(module.main);
     out_ << "\noutputs [" << join(module.outputs, ", ", quote) << "]\n";
@@ -42,8 +43,9 @@ class GraphPrinter {
  private:
   void declare_symbols(const Function& function) {
     const Node whole{Fused(), function.params, {}, {function}};
-    for (const Expr& symbol : mentioned_symbols(whole))
+    for (const Expr& symbol : mentioned_symbols(whole)) {
       out_ << "symbol " << exprs_.declare(symbol) << "\n";
+    }
   }
 
   /// Elements are printed as the integers of their bits, or as reals where that loses nothing.

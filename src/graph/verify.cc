@@ -9,8 +9,9 @@ struct Scope {
   Exprs symbols;
 
   void define(const Values& made) {
-    for (const Value& value : made)
+    for (const Value& value : made) {
       require(values.insert(value).second, "a value is defined twice");
+    }
   }
 
   void use(const Values& used) const {

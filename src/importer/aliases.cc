@@ -56,8 +56,9 @@ std::optional<Alias> Alias::view(const Tensor& formula, const Value& source,
 }
 
 Value Alias::read(Builder& b) {
-  if (!cached_ || cached_->second != storage_->current)
+  if (!cached_ || cached_->second != storage_->current) {
     cached_.emplace(b.emit(over(storage_->current)), storage_->current);
+  }
   return cached_->first;
 }
 

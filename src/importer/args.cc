@@ -24,8 +24,9 @@ const T& expect(const Arg& arg, const std::string& name, std::string_view expect
 
 int64_t literal_integer(const Expr& number, const std::string& name) {
   const std::optional<int64_t> value = number.as_int();
-  if (!value)
+  if (!value) {
     refuse({cat("a fixed integer for '", name, "'"), cat(number), "export with this size static"});
+  }
   return *value;
 }
 

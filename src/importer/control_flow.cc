@@ -26,8 +26,9 @@ class Captured {
   Captured(GraphImporter& importer, const pt2::Argument& operands)
       : bindings_(importer.bindings_of(operands)) {
     for (Binding& binding : bindings_) {
-      if (auto* alias = std::get_if<Alias>(&binding))
+      if (auto* alias = std::get_if<Alias>(&binding)) {
         binding = Alias(alias->read(importer.builder()));
+      }
     }
   }
 
@@ -101,8 +102,9 @@ Bindings while_loop(GraphImporter& importer, const pt2::Node& node) {
   const Tensors carried = mapped(
       start, [&](const Tensor& x) -> Tensor { return body.parameter({x.dtype(), x.shape()}); });
   Tensors next = operands.run(importer, argument(node, 1), body, part(carried, 1));
-  for (size_t i = 0; i < next.size(); ++i)
+  for (size_t i = 0; i < next.size(); ++i) {
     next[i] = aten::with_shape(body, next[i], initial.at(i).shape());
+  }
   const Loop loop{.step = symbol("step"), .count = Interval::kMax, .conditional = true};
   return as_bindings(
       b, part(tensors_of(b.emit_all(loop, start, {body.finish(with_test(body, next))})), 1));

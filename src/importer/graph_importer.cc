@@ -2,7 +2,6 @@
 
 #include <ranges>
 
-#include "expr/traverse.h"
 #include "importer/aten/shapes.h"
 #include "importer/control_flow.h"
 #include "importer/pt2/python.h"
@@ -57,26 +56,6 @@ bool has_effect(const pt2::Node& node) {
 
 }  // namespace
 
-void Obstacles::add(const Origin& origin, const std::string& details) {
-  add(origin, "cannot compile " + origin.op,
-      details.starts_with(' ') ? "\n" + details : "\n  " + details);
-}
-
-void Obstacles::add(const Origin& origin, const std::string& headline, const std::string& details) {
-  // Each layer of a model repeats the same line of source.
-  const std::string message =
-      describe({.location = origin.location, .source = origin.source}, headline) + details;
-  if (!contains(messages_, message)) messages_.push_back(message);
-}
-
-void Obstacles::report() const {
-  if (messages_.empty()) return;
-  const std::string list = join(messages_, "\n\n");
-  throw UnsupportedError(messages_.size() == 1
-                             ? list
-                             : cat("the program has ", messages_.size(), " obstacles:\n\n", list));
-}
-
 std::vector<const pt2::Node*> needed_nodes(const pt2::Graph& graph, std::set<std::string>& live) {
   const auto use = [&](const pt2::Argument& argument) {
     for (const pt2::Name& name : argument.names()) live.insert(name.text);
@@ -85,18 +64,14 @@ std::vector<const pt2::Node*> needed_nodes(const pt2::Graph& graph, std::set<std
   std::vector<const pt2::Node*> needed;
   for (const pt2::Node& node : std::views::reverse(graph.nodes)) {
     const auto is_live = [&](const pt2::Name& name) { return live.contains(name.text); };
-    if (!has_effect(node) && std::ranges::none_of(pt2::Argument{node.outputs}.names(), is_live))
+    if (!has_effect(node) && std::ranges::none_of(pt2::Argument{node.outputs}.names(), is_live)) {
       continue;
+    }
     for (const auto& [name, argument] : node.arguments) use(argument);
     needed.push_back(&node);
   }
   std::ranges::reverse(needed);
   return needed;
-}
-
-bool asks_layout(std::string_view op) {
-  return op.starts_with("aten.sym_stride.") || op.starts_with("aten.sym_storage_offset.") ||
-         op.starts_with("aten.sym_is_contiguous.");
 }
 
 Tensor as_tensor(Builder& b, Binding binding) {
@@ -140,8 +115,9 @@ Bindings GraphImporter::bindings_of(const pt2::Argument& argument) const {
     return std::visit(
         Overloaded{
             [&](const pt2::Name& name) {
-              if (!names_.contains(name.text))
+              if (!names_.contains(name.text)) {
                 throw FormatError(cat("the program uses '", name.text, "' before defining it"));
+              }
               return names_.at(name.text);
             },
             [](const std::shared_ptr<const pt2::Graph>&) {
@@ -166,8 +142,9 @@ Alias& GraphImporter::alias_of(const pt2::Argument& argument) {
 const pt2::TensorMeta& GraphImporter::meta_of(const pt2::Argument& argument) const {
   const auto found = is_tensor(argument) ? graph_.tensors.find(argument.as<pt2::Name>()->text)
                                          : graph_.tensors.end();
-  if (found == graph_.tensors.end())
+  if (found == graph_.tensors.end()) {
     throw FormatError("the program records no type for one of its tensors");
+  }
   return found->second;
 }
 
@@ -185,14 +162,16 @@ void GraphImporter::import_node(const pt2::Node& node) {
   const std::string& op = node.origin.op;
   const std::vector<pt2::Argument> outputs = flattened(node.outputs);
   for (const pt2::Argument& output : outputs) {
-    if (is_tensor(output) && !meta_of(output).dtype)
+    if (is_tensor(output) && !meta_of(output).dtype) {
       refuse({"a dense tensor of a real dtype", meta_of(output).dtype_name});
+    }
   }
   Bindings results;
   if (pt2::is_python_function(op)) {
     Exprs numbers;
-    for (const auto& [name, argument] : node.arguments)
+    for (const auto& [name, argument] : node.arguments) {
       numbers = joined(std::move(numbers), Args("", {{name, evaluate(argument)}}).numbers(name));
+    }
     results = {Arg{pt2::apply_python(op, numbers)}};
   } else if (asks_layout(op)) {
     results = {Arg{recorded_layout(node)}};
@@ -206,9 +185,10 @@ void GraphImporter::import_node(const pt2::Node& node) {
   for (size_t i = 0; i < outputs.size(); ++i) {
     const auto* name = outputs[i].as<pt2::Name>();
     if (name == nullptr || (i >= results.size() && !used_.contains(name->text))) continue;
-    if (i >= results.size())
+    if (i >= results.size()) {
       refuse({"a use of the main result alone",
               cat("a use of result ", i, ", which serves gradients")});
+    }
     bind(outputs[i], results[i]);
   }
 }
@@ -232,8 +212,9 @@ Results GraphImporter::call_converter(const pt2::Node& node, const Conversion& c
   for (const char* name : {"self_stride", "self_offset"}) args.ignore(name);
   Results results = conversion.convert(b_, args);
   args.require_all_read();
-  for (const auto& [name, value] : args.writes())
+  for (const auto& [name, value] : args.writes()) {
     alias_of(*argument_named(node, name)).write(b_, value);
+  }
   return results;
 }
 
@@ -252,8 +233,8 @@ Bindings GraphImporter::convert(const pt2::Node& node, const Conversion& convers
     const bool is_recorded =
         item.as<Tensor>() != nullptr && i < outputs.size() && is_tensor(outputs[i]);
     if (is_recorded && i > 0 && !used_.contains(outputs[i].as<pt2::Name>()->text)) {
-      bindings.emplace_back(
-          Alias(b_.emit(*item.as<Tensor>())));  // Unused, so it need not match the record.
+      // Unused, so it need not match the record.
+      bindings.emplace_back(Alias(b_.emit(*item.as<Tensor>())));
       continue;
     }
     bindings.push_back(is_recorded
@@ -298,70 +279,6 @@ Binding GraphImporter::result_of(const pt2::Node& node, const Conversion& conver
   return copy;
 }
 
-/// A stride, an offset or a test of contiguity is what PyTorch recorded, for inputs laid out as the
-/// example's.
-Expr GraphImporter::recorded_layout(const pt2::Node& node) {
-  const Alias& alias = alias_of(node.arguments.at(0).second);
-  const pt2::TensorMeta* base = alias.storage()->meta;
-  alias.storage()->depends_on_strides = true;
-  if (const auto* literal = node.outputs.at(0).as<Expr>()) return *literal;
-  const pt2::Size& recorded = graph_.numbers.at(node.outputs[0].names().at(0).text);
-  if (symbols_.find(recorded) || base == nullptr ||
-      node.origin.op != "aten.sym_storage_offset.default")
-    return known(recorded);
-  // The view begins at a position that depends on data.
-  Expr offset = known(base->offset);
-  for (size_t axis = 0; axis < base->strides.size(); ++axis)
-    offset = offset + alias.origin().at(axis) * known(base->strides[axis]);
-  return offset;
-}
-
-Expr GraphImporter::known(const pt2::Size& size) const {
-  const std::optional<Expr> value = symbols_.find(size);
-  if (!value) refuse({"a layout that follows from the sizes", size.text});
-  return *value;
-}
-
-/// Further arguments for as_strided and resize_: the flat storage behind the first, in PyTorch's
-/// order, and where in it the first lies. The storage begins there, unless the call gives an
-/// offset.
-NamedArgs GraphImporter::storage_of(const pt2::Node& node) {
-  const pt2::Argument& first = node.arguments.at(0).second;
-  Storage& storage = *alias_of(first).storage();
-
-  storage.depends_on_strides = true;
-  const Value& base = storage.current;
-  const Exprs strides =
-      storage.meta == nullptr
-          ? Exprs()
-          : mapped(storage.meta->strides, [&](const pt2::Size& stride) { return known(stride); });
-  const Expr begin = storage.meta == nullptr ? 0 : known(storage.meta->offset);
-  const bool absolute = std::ranges::any_of(node.arguments, [](const auto& each) {
-    return each.first == "storage_offset" && each.second.template as<std::monostate>() == nullptr;
-  });
-  const Expr skipped = (absolute ? 0 : known(meta_of(first).offset)) - begin;
-  Ints order = sequence(0, base.rank());
-  if (!strides.empty())
-    std::ranges::sort(order, {},
-                      [&](int64_t axis) { return std::pair(-estimate(strides[axis]), axis); });
-  const Shape shape = picked(base.shape(), order);
-  for (int64_t i = 0; i < std::ssize(strides); ++i) {
-    if (shape[i].is(1) ||
-        estimate(strides[order[i]]) == estimate(element_count(part(shape, i + 1))))
-      continue;
-    refuse({"a tensor whose elements fill its storage", "one with gaps or repeats",
-            "call contiguous() first"});
-  }
-  if (!proved(begin <= 0))
-    refuse({"a tensor at the start of its storage", cat("an offset of ", begin), "clone it first"});
-  const Expr count = element_count(shape);
-  return {{"storage", {slice(reshape(permute(base, order), {count}), 0, skipped, count - skipped)}},
-          {"self_stride",
-           {mapped(meta_of(first).strides,
-                   [&](const pt2::Size& stride) { return Arg{known(stride)}; })}},
-          {"self_offset", {known(meta_of(first).offset) - begin - skipped}}};
-}
-
 /// Checks a result against what PyTorch recorded, and gives it PyTorch's spelling of each size.
 Tensor GraphImporter::conform(const Tensor& formula, const pt2::TensorMeta& meta) {
   if (formula.dtype() != meta.dtype || formula.rank() != std::ssize(meta.sizes)) {
@@ -386,8 +303,9 @@ void GraphImporter::bind(const pt2::Argument& output, Binding binding) {
     for (size_t axis = 0; axis < std::min(meta.sizes.size(), alias->shape().size()); ++axis) {
       symbols_.adopt(meta.sizes[axis], alias->shape()[axis]);
     }
-    if (alias->storage()->meta == nullptr && alias->storage().use_count() == 1)
+    if (alias->storage()->meta == nullptr && alias->storage().use_count() == 1) {
       alias->storage()->meta = &meta;
+    }
   } else if (alias != nullptr) {
     // A number that passed through a branch or a loop as a tensor.
     const Value scalar = alias->read(b_);

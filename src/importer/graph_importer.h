@@ -5,6 +5,7 @@
 
 #include "importer/aliases.h"
 #include "importer/converter.h"
+#include "importer/obstacles.h"
 #include "importer/symbols.h"
 
 namespace flambeau {
@@ -12,20 +13,6 @@ namespace flambeau {
 /// What a name in the graph stands for: a tensor, a number, or a literal such as None.
 using Binding = std::variant<Arg, Alias>;
 using Bindings = std::vector<Binding>;
-
-/// Everything that stands in the way of compiling, so that it can be reported at once.
-class Obstacles {
- public:
-  void add(const Origin& origin, const std::string& details);
-  void add(const std::string& message) { add({}, "", message); }
-  /// Throws an UnsupportedError if there are any.
-  void report() const;
-
- private:
-  void add(const Origin& origin, const std::string& headline, const std::string& details);
-
-  std::vector<std::string> messages_;
-};
 
 class GraphImporter {
  public:

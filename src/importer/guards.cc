@@ -49,8 +49,9 @@ class GuardReader {
     const Place all{&program_.inputs};
     const std::optional<Place> positional = all.child(0), keywords = all.child(1);
     if (!positional || !keywords) return std::nullopt;
-    if (const auto found = keywords->child(position_of(keywords->tree->keys, quote(name))))
+    if (const auto found = keywords->child(position_of(keywords->tree->keys, quote(name)))) {
       return found;
+    }
     return contains(program_.argument_names, name)
                ? positional->child(position_of(program_.argument_names, name))
                : std::nullopt;
@@ -102,8 +103,9 @@ class GuardReader {
     const std::string property = lexer.name();
     lexer.expect("(");
     lexer.expect(")");
-    if (property == "storage_offset")
+    if (property == "storage_offset") {
       return symbols_.find(input.meta->offset).value_or(input.meta->offset.hint.value_or(0));
+    }
     const int64_t axis = Lexer(read_key(lexer)).integer();
     if (axis < 0 || axis >= std::ssize(input.meta->sizes)) lexer.fail("there is no such axis");
     const pt2::Size& stride = input.meta->strides[axis];
@@ -136,9 +138,10 @@ void assert_range(Builder& b, const std::string& size, Interval range, const Sym
   });
   // The graph itself asserts the ranges of data-dependent sizes.
   if (!of_inputs || value.type() != DType::Index) return;
-  if (range.lo > 2)
+  if (range.lo > 2) {
     b.assume(value >= range.lo,
              cat("expected the size ", size, " to be at least ", range.lo, ", got {}"), {value});
+  }
   b.assume(value <= range.hi,
            cat("expected the size ", size, " to be at most ", range.hi, ", got {}"), {value});
 }
@@ -154,11 +157,13 @@ void assert_guards(Builder& b, const pt2::Program& program, const std::vector<Us
       obstacles.add(cat("cannot enforce the export's condition `", text, "`: ", error.what()));
     }
   };
-  for (const auto& range : program.ranges)
+  for (const auto& range : program.ranges) {
     attempt(range.first, [&] { assert_range(b, range.first, range.second, symbols); });
+  }
   GuardReader reader(program, inputs, symbols);
-  for (const std::string& guard : program.guards)
+  for (const std::string& guard : program.guards) {
     attempt(guard, [&] { reader.assert_guard(b, guard); });
+  }
 }
 
 }  // namespace flambeau

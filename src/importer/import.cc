@@ -23,8 +23,9 @@ class ProgramImporter {
     assert_guards(b_, program_, user_inputs_, symbols_, obstacles_);
     const Bindings outputs = GraphImporter(graph_, b_, symbols_, obstacles_).run(inputs);
     obstacles_.report();
-    if (outputs.size() != program_.output_targets.size())
+    if (outputs.size() != program_.output_targets.size()) {
       throw FormatError("the program's outputs do not match its signature");
+    }
 
     // A functional export returns the new values of what the model writes to.
     Bindings user_outputs;
@@ -63,8 +64,9 @@ class ProgramImporter {
     for (size_t i = 0; i < graph_.inputs.size(); ++i) {
       const auto* name = graph_.inputs[i].as<pt2::Name>();
       if (name == nullptr || !name->is_tensor || !program_.input_weights[i].empty()) continue;
-      for (const pt2::Size& size : recorded(graph_.tensors, name->text).sizes)
+      for (const pt2::Size& size : recorded(graph_.tensors, name->text).sizes) {
         symbols_.declare(size, program_.ranges);
+      }
     }
     for (size_t i = 0; i < graph_.inputs.size(); ++i) {
       const std::string& weight = program_.input_weights[i];
@@ -72,22 +74,25 @@ class ProgramImporter {
                              ? user_inputs_.emplace_back(bind_user_input(graph_.inputs[i])).binding
                              : bind_weight(weight));
       const auto* name = graph_.inputs[i].as<pt2::Name>();
-      if (name != nullptr && name->is_tensor)
+      if (name != nullptr && name->is_tensor) {
         tensor_inputs_.emplace(name->text, std::get<Alias>(bindings.back()));
+      }
     }
     return bindings;
   }
 
   template <class T>
   static const T& recorded(const std::map<std::string, T>& table, const std::string& name) {
-    if (!table.contains(name))
+    if (!table.contains(name)) {
       throw FormatError(cat("the program has no record of '", name, "'; export it again"));
+    }
     return table.at(name);
   }
 
   DType dtype_of(const pt2::TensorMeta& meta, const std::string& what) {
-    if (!meta.dtype)
+    if (!meta.dtype) {
       obstacles_.add(cat(what, " has ", meta.dtype_name, ", which is not supported"));
+    }
     return meta.dtype.value_or(DType::U8);
   }
 
@@ -99,8 +104,9 @@ class ProgramImporter {
 
   UserInput bind_user_input(const pt2::Argument& argument) {
     const auto* name = argument.as<pt2::Name>();
-    if (name == nullptr)
+    if (name == nullptr) {
       return {"", GraphImporter(graph_, b_, {}, obstacles_).bindings_of(argument).at(0), nullptr};
+    }
     if (!name->is_tensor) return {name->text, Arg{bind_number(name->text)}, nullptr};
     const pt2::TensorMeta& meta = recorded(graph_.tensors, name->text);
     const Shape shape = mapped(
@@ -125,14 +131,16 @@ class ProgramImporter {
   Alias bind_weight(const std::string& name) {
     const pt2::Weight& weight = recorded(program_.weights, name);
     const auto fixed = [&](const pt2::Size& size) {
-      if (!size.hint || *size.hint < 0)
+      if (!size.hint || *size.hint < 0) {
         throw FormatError(cat("the weight '", name, "' has a malformed size"));
+      }
       return Expr(*size.hint);
     };
     const DType dtype = dtype_of(weight.meta, cat("the weight '", name, "'"));
     const Shape shape = mapped(weight.meta.sizes, fixed);
-    if (element_count(shape).is(0) || !weight.meta.dtype)
+    if (element_count(shape).is(0) || !weight.meta.dtype) {
       return Alias(b_.emit(full(shape, cast(dtype, 0))));
+    }
     const Exprs strides = mapped(weight.meta.strides, fixed);
     const auto offset_of = [&](const Index& i) {
       return std::inner_product(i.begin(), i.end(), strides.begin(), fixed(weight.meta.offset));
@@ -166,8 +174,9 @@ class ProgramImporter {
 
   Tensors name_outputs(const Bindings& outputs) {
     const std::vector<std::string> names = output_names(program_.outputs);
-    if (names.size() != outputs.size())
+    if (names.size() != outputs.size()) {
       throw FormatError("the program's outputs do not match its call structure");
+    }
     Tensors results;
     for (size_t i = 0; i < outputs.size(); ++i) {
       if (is_literal(outputs[i])) continue;
@@ -224,8 +233,9 @@ void collect_missing(const pt2::Graph& graph, std::vector<std::string>& missing)
     const std::string& op = node->origin.op;
     if (!is_supported(op) && !contains(missing, op)) missing.push_back(op);
     for (const auto& [name, argument] : node->arguments) {
-      if (const auto* nested = argument.as<std::shared_ptr<const pt2::Graph>>())
+      if (const auto* nested = argument.as<std::shared_ptr<const pt2::Graph>>()) {
         collect_missing(**nested, missing);
+      }
     }
   }
 }

@@ -19,15 +19,17 @@ std::string literal_json(const Arg& arg) {
 }
 
 std::string leaf_json(const Binding& leaf) {
-  if (is_literal(leaf))
+  if (is_literal(leaf)) {
     return cat(R"({"kind":"literal","value":)", literal_json(std::get<Arg>(leaf)), "}");
+  }
   return std::holds_alternative<Alias>(leaf) ? R"({"kind":"tensor"})" : R"({"kind":"number"})";
 }
 
 std::string tree_json(const Tree& tree, const Bindings& leaves, size_t& next) {
   if (tree.kind == Tree::Kind::Leaf) {
-    if (next == leaves.size())
+    if (next == leaves.size()) {
       throw FormatError("the program's call structure does not match its graph");
+    }
     return leaf_json(leaves[next++]);
   }
   constexpr std::array kKinds{"", "tuple", "list", "dict", "namedtuple", "record"};
@@ -44,8 +46,9 @@ std::string tree_json(const Tree& tree, const Bindings& leaves) {
 }
 
 void collect_names(const Tree& tree, const std::string& path, std::vector<std::string>& names) {
-  if (tree.kind == Tree::Kind::Leaf)
+  if (tree.kind == Tree::Kind::Leaf) {
     names.push_back(path.empty() ? cat("output_", names.size()) : path);
+  }
   for (size_t i = 0; i < tree.children.size(); ++i) {
     const bool named = !tree.keys.empty() && tree.keys[i].starts_with('"');
     const std::string key = named ? Lexer(tree.keys[i]).string() : cat(i);

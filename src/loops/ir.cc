@@ -107,8 +107,10 @@ class Checker {
         require(!contains(scope_.varying, node.arg(0)) || !varies(node.arg(1)),
                 "the index of a lane's own memory differs between lanes");
       }
-      if ((node.kind() != Kind::Var && node.kind() != Kind::Buffer) || scope_.bound.contains(node))
+      if ((node.kind() != Kind::Var && node.kind() != Kind::Buffer) ||
+          scope_.bound.contains(node)) {
         continue;
+      }
       require(node.kind() == Kind::Var && !node.is_counter(), node->name,
               " is used outside its scope");
       if (!contains(unbound_, node)) unbound_.push_back(node);

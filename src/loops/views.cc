@@ -91,8 +91,9 @@ Tensor concat(const Tensors& parts, int64_t axis) {
 
 Expr read_or(const Tensor& x, const Index& index, const Expr& fill) {
   Expr inside = true;
-  for (int64_t axis = 0; axis < x.rank(); ++axis)
+  for (int64_t axis = 0; axis < x.rank(); ++axis) {
     inside = inside && in_range(index[axis], x.size(axis));
+  }
   return guard(inside, x(index), cast(x.dtype(), fill));
 }
 

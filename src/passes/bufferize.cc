@@ -49,8 +49,9 @@ class Planner {
     ValueSet owned(lent.begin(), lent.end());
     ByValue<int> uses = count_uses(function);
     const auto release = [&](const Value& value) {
-      if (owned.erase(value) != 0 && !contains(kept, plan_.slots.at(value)))
+      if (owned.erase(value) != 0 && !contains(kept, plan_.slots.at(value))) {
         free_.push_back(plan_.slots.at(value));
+      }
     };
     for (const Node& node : function.nodes) {
       const Values reused = overwritten_inputs(node), used = used_values(node);

@@ -43,8 +43,10 @@ Function remove_dead_nodes(Function function) {
   keep(memories(function.results));
   std::vector<Node> kept;
   for (Node& node : std::views::reverse(function.nodes)) {
-    if (!has_effect(node) && !any_live(memories(node.outputs)) && !any_live(bound_symbols(node.op)))
+    if (!has_effect(node) && !any_live(memories(node.outputs)) &&
+        !any_live(bound_symbols(node.op))) {
       continue;
+    }
     for (Function& region : node.regions) region = remove_dead_nodes(std::move(region));
     keep(memories(used_values(node)));
     keep(mentioned_symbols(node));

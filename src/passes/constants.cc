@@ -27,8 +27,9 @@ Module prepare_constants(Module module) {
     int64_t stored_bytes;  ///< Its own if it is stored, and otherwise its ingredients'.
   };
   ByValue<Known> known;
-  for (const Value& value : constants_of(module))
+  for (const Value& value : constants_of(module)) {
     known.emplace(value, Known{value, bytes_of(value)});
+  }
   Builder prepare;
   for (const Node& node : module.prepare.nodes) prepare.append(node);
   Values stored = module.prepare.results;
@@ -64,8 +65,9 @@ Module fold_batch_norms(Module module) {
   module.main = rewrite(module.main, [&](Builder& b, const Node& node) -> std::optional<Values> {
     if (!node.is<ChannelAffine>() || uses[node.inputs[0]] != 1) return std::nullopt;
     const Node* conv = b.producer(node.inputs[0]);
-    if (conv == nullptr || !conv->is<Conv>() || is_half(conv->inputs[1].dtype()))
+    if (conv == nullptr || !conv->is<Conv>() || is_half(conv->inputs[1].dtype())) {
       return std::nullopt;
+    }
     for (const Value& value : joined(part(conv->inputs, 1), part(node.inputs, 1))) {
       if (!is_constant.contains(value)) return std::nullopt;
     }

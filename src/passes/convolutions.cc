@@ -98,13 +98,15 @@ class ChannelsLastConv {
     // Fetching a weight, and transforming an element, in multiply-adds.
     constexpr int64_t kFetchCost = 8, kTransformCost = 24;
     if (window_ != Shape{3, 3} || conv_.groups != 1 || conv_.strides != Ints{1, 1} ||
-        conv_.dilations != Ints{1, 1} || weight_.dtype() != DType::F32)
+        conv_.dilations != Ints{1, 1} || weight_.dtype() != DType::F32) {
       return 0;
+    }
     const int64_t channels = estimate(weight_.size(1)),
                   filters = estimate(ceil_div(filters_, kPanelWidth)) * kPanelWidth;
     const auto cost = [&](int64_t side) {
-      if (side == 0)
+      if (side == 0) {
         return 9 * (estimate(pixels_[1] * pixels_[2]) + kFetchCost) * channels * filters;
+      }
       const int64_t squares = estimate(element_count(part(Winograd(side).squares(pixels_), 1)));
       const int64_t transforms =
           squares * (std::max(channels, kPanelWidth) + filters) * kTransformCost;

@@ -92,8 +92,9 @@ class Fuser {
     int64_t cost = 0;
     for (const Expr& e : nodes_of(element)) {
       if (e.type() == DType::Index || e.kind() == Kind::Load || e.kind() == Kind::Buffer ||
-          e.args().empty())
+          e.args().empty()) {
         continue;
+      }
       const bool heavy = e.kind() == Kind::Guard ||
                          (is_float(e.type()) && e.kind() != Kind::Select && e.kind() != Kind::Cast);
       cost += heavy ? kLightestCost + 1 : 1;
@@ -179,8 +180,9 @@ class Fuser {
     if (!formula) return Access::Once;
     const Exprs reads = reads_of(*formula, value);
     if (reads.size() > 1) return Access::Repeated;
-    if (formula->shape() == value.shape() && reads == Exprs{value.element()})
+    if (formula->shape() == value.shape() && reads == Exprs{value.element()}) {
       return Access::Aligned;
+    }
     Expr count = element_count(formula->shape());
     for (const Expr& reduction : nodes_of(formula->element(), Kind::Reduce)) {
       for (const Expr& k : part(reduction.args(), 1)) count = count * k.extent();

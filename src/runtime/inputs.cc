@@ -56,8 +56,9 @@ void check_inputs(const stored::Function& function, std::span<const TensorView> 
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (!ports[i]->written()) continue;
     if (inputs[i].read_only) reject(*ports[i], "the model writes to it, but it is read-only");
-    if (inputs[i].overlaps_itself())
+    if (inputs[i].overlaps_itself()) {
       reject(*ports[i], "the model writes to it, but its elements share memory; pass a copy");
+    }
     for (size_t other = 0; other < inputs.size(); ++other) {
       if (other == i || !inputs[i].overlaps(inputs[other])) continue;
       reject(*ports[i], cat("the model writes to it, but it shares memory with '",

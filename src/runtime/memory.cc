@@ -18,8 +18,9 @@ void for_each_run(const TensorView& view, Copy copy) {
   const int64_t size = size_of(view.dtype), total = view.count();
   size_t outer = view.shape.size();
   int64_t run = 1;
-  while (outer > 0 && (view.shape[outer - 1] == 1 || view.stride(outer - 1) == run))
+  while (outer > 0 && (view.shape[outer - 1] == 1 || view.stride(outer - 1) == run)) {
     run *= view.shape[--outer];
+  }
   const Ints strides = mapped(sequence(0, static_cast<int64_t>(outer)),
                               [&](int64_t axis) { return view.stride(axis) * size; });
   Ints index(outer);
@@ -68,8 +69,9 @@ void Allocation::grow(int64_t bytes) {
 int64_t checked_bytes(DType dtype, const Ints& shape) {
   int64_t bytes = size_of(dtype);
   for (const int64_t size : shape) {
-    if (size < 0 || __builtin_mul_overflow(bytes, size, &bytes))
+    if (size < 0 || __builtin_mul_overflow(bytes, size, &bytes)) {
       throw InputError(cat("[", join(shape), "] is not a shape"));
+    }
   }
   return bytes;
 }

@@ -77,8 +77,9 @@ class ThreadPool {
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     try {
-      for (; workers_ < wanted; ++workers_)
+      for (; workers_ < wanted; ++workers_) {
         std::thread(&ThreadPool::serve, this, workers_ + 1).detach();
+      }
     } catch (const std::system_error&) {
       workers_ = wanted;  // Those that did start take over the others' shares.
     }
@@ -87,8 +88,9 @@ class ThreadPool {
 
   [[noreturn]] void serve(int thread) {
     for (uint32_t seen = 0;;) {
-      if (!spin_until([&] { return generation_.load() != seen; }, kSpinTime))
+      if (!spin_until([&] { return generation_.load() != seen; }, kSpinTime)) {
         generation_.wait(seen);
+      }
       seen = generation_.load();
       uint32_t gate = gate_.load();
       while ((gate & kOpen) != 0 && !gate_.compare_exchange_weak(gate, gate + 1)) continue;

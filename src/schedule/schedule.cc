@@ -80,8 +80,9 @@ Kernel cpu_schedule(const Function& body, const Target& target) {
     };
     std::visit(
         [&](const auto& op) {
-          if constexpr (requires { write_tiled(w, op, in, sink, target); })
+          if constexpr (requires { write_tiled(w, op, in, sink, target); }) {
             write_tiled(w, op, in, sink, target);
+          }
         },
         anchor->op);
   });

@@ -39,10 +39,11 @@ TEST(Session, SharesAModelAcrossThreads) {
     thread = std::jthread([&] {
       Session session(model);
       std::vector<float> x(size_t{256} * 256, 3);
-      for (int i = 0; i < 20; ++i)
+      for (int i = 0; i < 20; ++i) {
         EXPECT_EQ(
             std::ranges::count(floats_of(session.run({{view_of(x, {256, 256})}})[0]), 1.0F / 256),
             x.size());
+      }
     });
   }
 }

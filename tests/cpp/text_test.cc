@@ -37,8 +37,9 @@ TEST(GraphText, NamesWhatPositionsShare) {
   Builder b;
   const Value x = b.parameter({DType::I64, {9, 9}});
   Expr found = x({0, 0});
-  for (int i = 0; i < 40; ++i)
+  for (int i = 0; i < 40; ++i) {
     found = x(unflatten(clamp(cast(DType::Index, found), 0, 80), x.shape()));
+  }
   const std::string text =
       print(Module{.main = b.finish({Tensor({}, found)}), .parameters = {{"x"}}, .outputs = {"y"}});
   EXPECT_LT(text.size(), 9999);

@@ -11,8 +11,9 @@ class VectorMath : public testing::TestWithParam<std::string> {};
 
 TEST_P(VectorMath, IsWithinThreeUnitsInTheLastPlace) {
   std::vector<float> x{0.0F, -0.0F, INFINITY, -INFINITY, 1, -1};
-  for (uint64_t bits = 0; bits >> 32 == 0; bits += 9973)
+  for (uint64_t bits = 0; bits >> 32 == 0; bits += 9973) {
     x.push_back(std::bit_cast<float>(static_cast<uint32_t>(bits)));
+  }
   Session session(compile_text(cat(
       "symbol n: index in 0..inf input \"x\" %x: f32[n] main { %y = map(%x) {shape = [n], body = ",
       GetParam(), "(a0[i0])} return (%y) }")));

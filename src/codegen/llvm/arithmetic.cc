@@ -161,8 +161,9 @@ class Arithmetic {
     llvm::Type *half = shaped(ir_.getHalfTy()), *word = shaped(ir_.getInt32Ty());
     if (type_ == DType::F16) return ir_.CreateFPExt(ir_.CreateBitCast(a_, half), target);
     if (to == DType::F16) return ir_.CreateBitCast(ir_.CreateFPTrunc(a_, half), target);
-    if (type_ == DType::BF16)
+    if (type_ == DType::BF16) {
       return ir_.CreateBitCast(ir_.CreateShl(ir_.CreateZExt(a_, word), 16), target);
+    }
     Value* bits = ir_.CreateBitCast(a_, word);
     Value* to_even = ir_.CreateAdd(ir_.CreateAnd(ir_.CreateLShr(bits, 16), 1), like(bits, 0x7FFF));
     Value* rounded = ir_.CreateLShr(ir_.CreateAdd(bits, to_even), 16);

@@ -99,12 +99,14 @@ Value* ExprEmitter::read(const Access& access) {
   auto* type = llvm::FixedVectorType::get(access.element, lanes_.count);
   Value* lanes = llvm::Constant::getNullValue(type);
   if (access.contiguous) {
-    if (lanes_.mask == nullptr || access.overrun_is_safe)
+    if (lanes_.mask == nullptr || access.overrun_is_safe) {
       return ir_.CreateAlignedLoad(type, access.address, align);
+    }
     return ir_.CreateMaskedLoad(type, access.address, align, lanes_.mask, lanes);
   }
-  if (access.stride == nullptr)
+  if (access.stride == nullptr) {
     return ir_.CreateMaskedGather(type, access.address, align, lanes_.mask, lanes);
+  }
   for (unsigned lane = 0; lane < lanes_.count; ++lane) {
     lanes = ir_.CreateInsertElement(
         lanes, ir_.CreateLoad(access.element, lane_address(access, lane)), lane);
@@ -121,8 +123,9 @@ void ExprEmitter::store(const Expr& element, const Expr& value) {
   Value* data = evaluate(value);
   const Access access = locate(element);
   const llvm::Align align = alignment(access.element);
-  if (element.type() == DType::Bool)
+  if (element.type() == DType::Bool) {
     data = ir_.CreateZExt(data, data->getType()->getWithNewBitWidth(8));
+  }
   if (access.uniform && !is_vector(data)) {
     ir_.CreateStore(data, access.address);
     return;

@@ -112,8 +112,9 @@ llvm::Function* emit_body(llvm::IRBuilder<>& ir, llvm::Module& module, const Ker
                                         llvm::Function::InternalLinkage);
   ExprEmitter exprs(ir, field(ir, body, offsetof(KernelArguments, math)));
   bind_scalars(ir, body, kernel, exprs);
-  for (size_t i = 0; i < memories.size(); ++i)
+  for (size_t i = 0; i < memories.size(); ++i) {
     exprs.bind(memories[i], ExprEmitter::Memory{body->getArg(3 + i)});
+  }
   ir.CreateAssumption(ir.CreateIsNotNeg(body->getArg(1)));
   StmtEmitter(ir, exprs).emit_loop(kernel.task, body->getArg(1), body->getArg(2), kernel.body);
   ir.CreateRetVoid();
@@ -130,8 +131,9 @@ void emit_kernel(llvm::Module& module, const Kernel& kernel) {
       begin_function(ir, module, kernel.name, 0, llvm::Function::ExternalLinkage);
   std::vector<Value*> args{entry->getArg(0), entry->getArg(1), entry->getArg(2)};
   Value* buffers = field(ir, entry, offsetof(KernelArguments, buffers));
-  for (size_t i = 0; i < kernel.buffers.size(); ++i)
+  for (size_t i = 0; i < kernel.buffers.size(); ++i) {
     args.push_back(element(ir, ir.getPtrTy(), buffers, i));
+  }
   ExprEmitter exprs(ir, nullptr);
   bind_scalars(ir, entry, kernel, exprs);
   Value* scratch = field(ir, entry, offsetof(KernelArguments, scratch));

@@ -43,8 +43,9 @@ class Unit {
     module_.setDataLayout(machine_->createDataLayout());
     for (const Kernel* kernel : kernels) emit_kernel(module_, *kernel);
     for (llvm::Function& function : module_) {
-      if (!function.isDeclaration())
+      if (!function.isDeclaration()) {
         function.addFnAttr("prefer-vector-width", cat(8 * target.vector_bytes));
+      }
     }
     std::string faults;
     llvm::raw_string_ostream out(faults);

@@ -119,8 +119,9 @@ TensorType Conv::infer(Operands& in) const {
   in.assume_type(1, "weight", {data.dtype, with(weight.shape, 1, data.shape[1] / groups)});
   if (in.count() > 2) in.assume_type(2, "bias", {data.dtype, {weight.shape[0]}});
   const Shape shape = result_shape(data.shape, weight.shape);
-  for (const Expr& size : part(shape, 2))
+  for (const Expr& size : part(shape, 2)) {
     in.assume(size > 0, "the window is larger than the data ", data);
+  }
   return {widened(data.dtype), shape};
 }
 
@@ -176,8 +177,9 @@ TensorType Attention::infer(Operands& in) const {
   in.assume_type(1, "key", {dtype, {query[0], key[1], key[2], query[3]}});
   in.assume_type(2, "value", {dtype, {query[0], key[1], key[2], width}});
   in.assume(eq(query[2] % key[2], 0), query[2], " heads cannot share ", key[2], " keys");
-  if (in.count() > 3)
+  if (in.count() > 3) {
     in.assume_type(3, "mask", {widened(dtype), {query[0], query[2], query[1], key[1]}});
+  }
   return {widened(dtype), with(query, 3, width)};
 }
 

@@ -92,8 +92,9 @@ void Scatter::write(Writer& w, const Tensors& in, const Array& out) const {
     const Expr offset = cast(DType::Index, in[1](i));
     w.branch(in_range(offset, element_count(in[0].shape())), [&] {
       Expr value = in[2](i);
-      if (combiner)
+      if (combiner) {
         value = cast(value.type(), combine(*combiner, widen(out[offset]), widen(value)));
+      }
       w.store(out[offset], value);
     });
   });

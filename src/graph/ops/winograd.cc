@@ -12,8 +12,9 @@ std::vector<double> coefficients(const std::vector<double>& roots, int64_t count
   std::vector<double> result(count);
   result[0] = 1;
   for (const double root : roots) {
-    for (int64_t k = count - 1; k >= 0; --k)
+    for (int64_t k = count - 1; k >= 0; --k) {
       result[k] = (k > 0 ? result[k - 1] : 0) - root * result[k];
+    }
   }
   return result;
 }
@@ -21,8 +22,9 @@ std::vector<double> coefficients(const std::vector<double>& roots, int64_t count
 Expr entry(const std::vector<std::vector<double>>& matrix, const Expr& row, const Expr& column) {
   Expr found = 0.0;
   for (size_t i = 0; i < matrix.size(); ++i) {
-    for (size_t j = 0; j < matrix[i].size(); ++j)
+    for (size_t j = 0; j < matrix[i].size(); ++j) {
       found = select(eq(row, i) && eq(column, j), matrix[i][j], found);
+    }
   }
   return found;
 }
@@ -71,8 +73,9 @@ Exprs Winograd::apply(const Matrix& matrix, const Exprs& square) {
     const Exprs row = mapped(sequence(0, width), [&](int64_t x) {
       return weighted_sum(down, [&](const Index& y) { return square.at(y[0]->value * width + x); });
     });
-    for (const std::vector<double>& across : matrix)
+    for (const std::vector<double>& across : matrix) {
       result.push_back(weighted_sum(across, [&](const Index& x) { return row[x[0]->value]; }));
+    }
   }
   return result;
 }
@@ -121,12 +124,14 @@ void WinogradWindows::write(Writer& w, const Tensors& in, const Array& out) cons
   w.vector_loop(x.size(3), kPanelWidth, [&](const Expr& first, const Expr& lane) {
     Exprs window;
     for (const Expr& row : rows) {
-      for (const Expr& column : columns)
+      for (const Expr& column : columns) {
         window.push_back(w.let("pixel", read_or(x, {square[0], row, column, first + lane}, 0)));
+      }
     }
     int64_t point = 0;
-    for (const Expr& value : method.from_window(window))
+    for (const Expr& value : method.from_window(window)) {
       w.store(out[flatten({point++, flatten(square, grid), first + lane}, shape)], value);
+    }
   });
 }
 

@@ -46,8 +46,9 @@ Results leaky_relu(Builder& b, Args& args) {
 }
 
 Results randomised_relu(Builder& b, Args& args) {
-  if (args.flag("training"))
+  if (args.flag("training")) {
     refuse({"a model in inference mode", "a random slope", "call model.eval() before exporting"});
+  }
   const double slope = (args.real("lower", 1.0 / 8) + args.real("upper", 1.0 / 3)) / 2;
   return map_self(b, args, [&](const Expr& x) { return select(x > 0, x, x * slope); });
 }

@@ -19,8 +19,9 @@ Convert scaled(const std::function<Expr(const Expr&, const Expr&, const Expr&)>&
 /// A lone second factor or divisor is not rounded to a half type first.
 Tensor by_scalar_or_tensor(Builder& b, const OperandList& in, DType dtype,
                            const Formula& function) {
-  if (!is_half(dtype) || !element_count(in[1].tensor.shape()).is(1))
+  if (!is_half(dtype) || !element_count(in[1].tensor.shape()).is(1)) {
     return elementwise(b, in, dtype, function);
+  }
   return cast(dtype, elementwise(b, {cast(dtype, in[0].tensor), in[1]}, DType::F32, function));
 }
 
@@ -132,8 +133,9 @@ Tensor choose(Builder& b, const Tensor& condition, const Operand& yes, const Ope
 }
 
 Results where(Builder& b, Args& args) {
-  if (!args.has("self"))
+  if (!args.has("self")) {
     return convert_as("nonzero_numpy", b, {{"self", {args.tensor("condition")}}});
+  }
   const OperandList in{args.operand("self"), args.operand("other")};
   return choose(b, args.tensor("condition"), in[0], in[1], result_type(in));
 }

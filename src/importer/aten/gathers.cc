@@ -20,8 +20,9 @@ Results masked_index(Builder& b, Args& args) {
 }
 
 Results embedding(Builder& b, Args& args) {
-  for (const char* name : {"padding_idx", "scale_grad_by_freq", "sparse"})
+  for (const char* name : {"padding_idx", "scale_grad_by_freq", "sparse"}) {
     args.ignore(name);  // For gradients.
+  }
   const Tensor weight = args.tensor("weight");
   return take_along(weight, 0, checked_positions(b, args.tensor("indices"), weight.size(0)));
 }
@@ -56,9 +57,10 @@ Results take(Builder& b, Args& args) {
 
 Results take_along_dim(Builder& b, Args& args) {
   Tensor x = args.tensor("self"), positions = args.tensor("indices");
-  if (!args.has("dim"))
+  if (!args.has("dim")) {
     return take_along(flattened(x), 0,
                       checked_positions(b, flattened(positions), element_count(x.shape())));
+  }
   const int64_t axis = args.axis("dim", x.rank());
   const Shape shape =
       broadcast_shape(b, {with(x.shape(), axis, 1), with(positions.shape(), axis, 1)});
@@ -71,8 +73,9 @@ Results take_along_dim(Builder& b, Args& args) {
 Expr halvings(const Expr& length) {
   constexpr int64_t kMostBits = 48;
   Expr count = 0;
-  for (int64_t bit = 0; bit < kMostBits; ++bit)
+  for (int64_t bit = 0; bit < kMostBits; ++bit) {
     count = count + min(length / (int64_t{1} << bit), 1);
+  }
   return count;
 }
 
@@ -99,9 +102,10 @@ Tensor search(Builder& b, const Tensor& given, const Tensor& wanted, bool right)
 
 Results searchsorted(Builder& b, Args& args) {
   Tensor sorted = args.tensor(args.either({"boundaries", "sorted_sequence"}));
-  if (args.has("sorter"))
+  if (args.has("sorter")) {
     sorted = gather_along(sorted, sorted.rank() - 1,
                           checked_positions(b, args.tensor("sorter"), sorted.size(-1)));
+  }
   const bool right = args.flag("right"), right_side = args.text("side") == "right";
   const Operand wanted = args.operand("self");
   const Tensor found =

@@ -26,8 +26,9 @@ Results safe_softmax(Builder& b, Args& args) {
 Tensor normalise(Builder& b, Args& args, const Op& op, const Shape& affine_shape) {
   const Tensor x = args.tensor("input");
   Tensors in{x};
-  if (args.has("weight") || args.has("bias"))
+  if (args.has("weight") || args.has("bias")) {
     in.push_back(args.optional_tensor("weight").value_or(full(affine_shape, cast(x.dtype(), 1))));
+  }
   if (args.has("bias")) in.push_back(args.tensor("bias"));
   return cast(x.dtype(), b.emit(op, promoted(in)));
 }
@@ -114,8 +115,9 @@ Convert batch_norm(bool trains_by_default, Statistics statistics = Statistics::W
     const Tensor x = args.tensor("input");
     if (x.rank() == 1 && x.size(0).is(0)) {
       for (const char* name :
-           {"weight", "bias", "running_mean", "running_var", "training", "momentum", "eps"})
+           {"weight", "bias", "running_mean", "running_var", "training", "momentum", "eps"}) {
         args.ignore(name);
+      }
       return Tensors{x};
     }
     const Ints axes =

@@ -111,10 +111,11 @@ class Pool {
         [&](const Index& k) {
           Index at = part(i, 0, leading_);
           Expr inside = true;
-          for (const int64_t d : axes)
+          for (const int64_t d : axes) {
             inside = inside && in_range(at.emplace_back(sweeps_[d].first(i[leading_ + d]) +
                                                         k[d] * sweeps_[d].step),
                                         space_[d]);
+          }
           return test ? select(inside && test(widen(read_or(x_, at, 0))), term(at), none)
                       : guard(inside, term(at), none);
         });

@@ -90,8 +90,9 @@ Labelled contract(Builder& b, Labelled x, Labelled y, const Ints& wanted) {
   x = x.keeping(b, joined(wanted, y.labels));
   y = y.keeping(b, joined(wanted, x.labels));
   Ints batch, rows, depth, columns;
-  for (const int64_t label : x.labels)
+  for (const int64_t label : x.labels) {
     (!contains(y.labels, label) ? rows : contains(wanted, label) ? batch : depth).push_back(label);
+  }
   std::ranges::copy_if(y.labels, std::back_inserter(columns),
                        [&](int64_t label) { return !contains(x.labels, label); });
   const auto sizes = [&](const Ints& labels) {
@@ -112,8 +113,9 @@ Tensor sum_of_products(Builder& b, const std::vector<Labelled>& factors, const I
   Labelled total = factors.at(0);
   for (size_t next = 1; next < factors.size(); ++next) {
     Ints wanted = result;
-    for (size_t later = next + 1; later < factors.size(); ++later)
+    for (size_t later = next + 1; later < factors.size(); ++later) {
       wanted = joined(std::move(wanted), factors[later].labels);
+    }
     total = contract(b, total, factors[next], wanted);
   }
   return total.keeping(b, result).tensor;
@@ -143,8 +145,9 @@ Results einsum(Builder& b, Args& args) {
   }
   std::ranges::sort(all);
   const int64_t ellipsis_rank = all.empty() ? 0 : std::max<int64_t>(-all[0], 0);
-  if (arrow != std::string::npos)
+  if (arrow != std::string::npos) {
     return sum_of_products(b, factors, labels_of(equation.substr(arrow + 2), ellipsis_rank));
+  }
   Ints result = sequence(-ellipsis_rank, 0);
   std::ranges::copy_if(all, std::back_inserter(result), [&](int64_t label) {
     return label > 0 && std::ranges::count(all, label) == 1;

@@ -99,8 +99,9 @@ Results roll(Builder& /*b*/, Args& args) {
   const Exprs shifts = args.numbers("shifts");
   return reshape(compute(x.shape(),
                          [&](Index i) {
-                           for (size_t k = 0; k < axes.size(); ++k)
+                           for (size_t k = 0; k < axes.size(); ++k) {
                              i[axes[k]] = (i[axes[k]] - shifts.at(k)) % x.size(axes[k]);
+                           }
                            return x(i);
                          }),
                  given.shape());
@@ -119,11 +120,13 @@ Tensor padded(Builder& b, const Tensor& x, const Exprs& amounts, const std::stri
   require(amounts.size() % 2 == 0 && std::ssize(amounts) <= 2 * x.rank(),
           "the padding does not fit the tensor");
   Exprs before(x.rank()), after(x.rank());
-  for (size_t k = 0; k < amounts.size(); ++k)
+  for (size_t k = 0; k < amounts.size(); ++k) {
     (k % 2 == 0 ? before : after)[x.rank() - 1 - k / 2] = amounts[k];
+  }
   const Tensor filled = pad(x, before, after, fill);
-  for (const Expr& size : filled.shape())
+  for (const Expr& size : filled.shape()) {
     b.assume(size >= 0, "the padding leaves a size of {}", {size});
+  }
   if (mode == "constant") return filled;
   for (int64_t axis = 0; axis < x.rank(); ++axis) {
     const Expr widest = max(before[axis], after[axis]), &size = x.size(axis);

@@ -95,9 +95,10 @@ Tensor place_of_extreme(Builder& b, Args& args, Combiner combiner) {
 
 Convert min_or_max(Combiner combiner) {
   return [=](Builder& b, Args& args) -> Results {
-    if (args.has("other"))
+    if (args.has("other")) {
       return binary(Common, [=](const Expr& x, const Expr& y) { return combine(combiner, x, y); })(
           b, args);
+    }
     if (!args.has("dim")) return extreme_of(b, args, combiner);
     return Tensors{extreme_of(b, args, combiner), place_of_extreme(b, args, combiner)};
   };
@@ -139,8 +140,9 @@ Results matrix_norm(Builder& b, Args& args) {
       args.has("dim") ? args.ordered_axes("dim", x.rank()) : Ints{x.rank() - 2, x.rank() - 1};
   const bool named = !args.has("ord") || args.overload().find("str") != std::string::npos;
   const double p = named ? 2 : args.real("ord");
-  if (named ? args.text("ord", "fro") != "fro" : std::abs(p) == 2)
+  if (named ? args.text("ord", "fro") != "fro" : std::abs(p) == 2) {
     refuse({"a norm that needs no singular values", "the spectral or nuclear norm"});
+  }
   const int64_t summed = std::isinf(p) ? 1 : 0;
   const Tensor norm = named ? vector_norm(x, axes, 2)
                             : vector_norm(b.emit(vector_norm(x, {axes.at(summed)}, 1)),

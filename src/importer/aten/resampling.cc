@@ -62,8 +62,9 @@ Filter nearest(double offset) {
   return [=](const Resize& r, const Expr& i, const Unary& read) {
     for (const int64_t times : {1, 2, 4, 8}) {
       if (r.to == r.from * times &&
-          (!r.factor || *r.factor == static_cast<double>(times) || (times <= 2 && offset == 0)))
+          (!r.factor || *r.factor == static_cast<double>(times) || (times <= 2 && offset == 0))) {
         return read(i / times);
+      }
     }
     return read(as_index(floor((cast(r.real, i) + offset) * r.scale())));
   };
@@ -136,9 +137,10 @@ Tensor resize_by(Builder& b, const Tensor& given, const std::vector<Resize>& res
 Convert resize(const Filter& filter, bool blends = true) {
   return [=](Builder& b, Args& args) {
     const Tensor x = args.tensor(args.either({"input", "self"}));
-    if (blends && !is_float(x.dtype()))
+    if (blends && !is_float(x.dtype())) {
       refuse(
           {"a floating image", std::string(long_name(x.dtype())), "convert it to float32 first"});
+    }
     return resize_by(b, x, resizes_of(b, args, x), filter);
   };
 }
@@ -195,8 +197,9 @@ class GridSampler {
     Taps taps = mode_ == kCubic     ? cubic_taps(place)
                 : mode_ == kNearest ? Taps{{round(folded(place, size)), 1}}
                                     : linear_taps(folded(place, size));
-    for (Tap& tap : taps)
+    for (Tap& tap : taps) {
       tap.position = clamp(mode_ == kCubic ? folded(tap.position, size) : tap.position, -1, size);
+    }
     return weighted(taps, [&](const Expr& k) { return sample(i, joined(at, {k})); });
   }
 

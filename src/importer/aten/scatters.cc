@@ -66,9 +66,10 @@ Convert put_rows(const std::string& how, Negatives negatives = Negatives::Refuse
         take_along(iota(x.shape()), axis,
                    checked_positions(b, flattened(args.tensor("index")), x.size(axis), negatives));
     Tensor source = args.operand(args.either({"value", "source"})).tensor;
-    if (args.has("alpha"))
+    if (args.has("alpha")) {
       source = elementwise(b, {source, Operand(args.number("alpha"))}, x.dtype(),
                            [](const Exprs& e) { return e[0] * e[1]; });
+    }
     return put_reducing(b, given, offsets, source, args.text("reduce", how),
                         args.flag("include_self", true));
   };

@@ -31,8 +31,9 @@ Tensor run_numbers(Builder& b, const Tensor& given, const std::optional<Expr>& k
   check_all(b, transform(counts, [](const Expr& n) { return n >= 0; }),
             "a count of repeats is negative");
   const Expr total = b.item(reduce(Combiner::Sum, counts, {0}), {0, Interval::kMax});
-  if (known_total)
+  if (known_total) {
     b.assume(eq(total, *known_total), "the repeats add up to {}, not {}", {total, *known_total});
+  }
   const Expr one = cast(DType::I64, 1);
   const Value marks = b.emit(Scatter{Combiner::Sum},
                              {full({known_total.value_or(total)}, one - 1),
@@ -43,13 +44,15 @@ Tensor run_numbers(Builder& b, const Tensor& given, const std::optional<Expr>& k
 Results repeat_interleave(Builder& b, Args& args) {
   const std::optional<Expr> total =
       args.has("output_size") ? std::optional(args.number("output_size")) : std::nullopt;
-  if (!args.has("self"))
+  if (!args.has("self")) {
     return cast(args.tensor("repeats").dtype(), run_numbers(b, args.tensor("repeats"), total));
+  }
   const Tensor x = args.has("dim") ? args.tensor("self") : flattened(args.tensor("self"));
   const int64_t axis = args.axis("dim", x.rank(), 0);
-  if (args.is_tensor("repeats"))
+  if (args.is_tensor("repeats")) {
     return take_along(
         x, axis, run_numbers(b, broadcast_to(b, args.tensor("repeats"), {x.size(axis)}), total));
+  }
   const Expr count = args.number("repeats");
   return compute(with(x.shape(), axis, x.size(axis) * count),
                  [&](const Index& i) { return x(with(i, axis, i[axis] / count)); });
@@ -197,8 +200,9 @@ Tensors histogram_of(Builder& b, Args& args, const Tensor& points,
     const Tensor total = b.emit(reduce(Combiner::Sum, counts, sequence(0, counts.rank())));
     counts = compute(shape, [&](const Index& i) {
       Expr density = counts(i) / total(i);
-      for (size_t axis = 0; axis < i.size(); ++axis)
+      for (size_t axis = 0; axis < i.size(); ++axis) {
         density = density / (edges[axis]({i[axis] + 1}) - edges[axis]({i[axis]}));
+      }
       return density;
     });
   }

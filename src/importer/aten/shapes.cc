@@ -30,8 +30,9 @@ Tensor view_as(Builder& b, const Tensor& x, Shape shape) {
 Shape broadcast_shape(Builder& b, const std::vector<Shape>& shapes) {
   Shape result;
   for (const Shape& shape : shapes) {
-    if (shape.size() > result.size())
+    if (shape.size() > result.size()) {
       result.insert(result.begin(), shape.size() - result.size(), 1);
+    }
     auto ours = result.end() - std::ssize(shape);
     for (const Expr& size : shape) {
       if (!ours->is(1) && !size.is(1)) assume_equal(b, *ours, size);

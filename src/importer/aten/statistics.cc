@@ -30,8 +30,9 @@ Tensor variance(const Tensor& x, const Ints& axes, double correction) {
 Tensor vector_norm(const Tensor& x, const Ints& axes, double p) {
   const Tensor sizes = transform(widen(x), [](const Expr& e) { return abs(e); });
   if (p == 0) return sum(cast(sizes.dtype(), cast(DType::Bool, x)), axes);
-  if (std::isinf(p))
+  if (std::isinf(p)) {
     return transform(reduce(p > 0 ? Combiner::Max : Combiner::Min, sizes, axes), relu);
+  }
   if (element_count(picked(x.shape(), axes)).is(1)) return sizes;
   return transform(sum(transform(sizes, [&](const Expr& e) { return power(e, p); }), axes),
                    [&](const Expr& e) { return power(e, 1 / p); });

@@ -20,9 +20,10 @@ Results convert_type(Builder& b, Args& args) {
 
 Results dropout(Builder& /*b*/, Args& args) {
   const bool training = args.flag("train");
-  if (args.real("p") != 0 && training)
+  if (args.real("p") != 0 && training) {
     refuse(
         {"a model in inference mode", "dropout in training", "call model.eval() before exporting"});
+  }
   return args.tensor(args.either({"self", "input"}));
 }
 
@@ -40,20 +41,23 @@ Tensor reinterpret(Builder& b, const Tensor& x, DType dtype) {
           ? cast(DType::U8, x)
           : transform(x, [&](const Expr& e) { return bitcast(bits_type(x.dtype()), e); });
   const int64_t from = size_of(x.dtype()), to = size_of(dtype), last = x.rank() - 1;
-  if (from == to)
+  if (from == to) {
     return transform(x.dtype() == DType::Bool || dtype == DType::Bool ? bits : x, from_bits);
+  }
   b.assume(eq(x.size(last) * from % to, 0),
            "the last axis does not hold whole elements of the new dtype");
   return compute(with(x.shape(), last, x.size(last) * from / to), [&](const Index& i) {
     const auto piece = [&](const Expr& k) { return cast(DType::I64, bits(with(i, last, k))); };
-    if (from > to)
+    if (from > to) {
       return from_bits(
           cast(bits_type(dtype),
                piece(i[last] / (from / to)) >> cast(DType::I64, i[last] % (from / to) * 8 * to)));
+    }
     Expr whole = cast(DType::I64, 0);
-    for (int64_t k = 0; k < to / from; ++k)
+    for (int64_t k = 0; k < to / from; ++k) {
       whole = whole | (piece(i[last] * (to / from) + k) & ((int64_t{1} << 8 * from) - 1))
                           << k * 8 * from;
+    }
     return from_bits(cast(bits_type(dtype), whole));
   });
 }
@@ -97,8 +101,9 @@ Results squeeze_axes(Builder& b, Args& args) {
   if (args.has("dim") && args.integers("dim").empty()) return x;
   Ints axes = args.axes("dim", x.rank());
   std::erase_if(axes, [&](int64_t axis) {
-    if (!x.size(axis).is(1))
+    if (!x.size(axis).is(1)) {
       b.assume(ne(x.size(axis), 1), "squeeze() was exported for a size other than one");
+    }
     return !x.size(axis).is(1);
   });
   return squeeze(x, axes);
@@ -259,8 +264,9 @@ Results resize(Builder& b, Args& args) {
   if (args.has("memory_format")) refuse({"a resize with no memory format", "one with"});
   const Tensor memory = args.tensor("storage");
   const Shape shape = args.numbers("size");
-  if (shape == args.tensor("self").shape())
+  if (shape == args.tensor("self").shape()) {
     return strided(b, memory, shape, args.numbers("self_stride"), 0);
+  }
   return compute(shape, [&](const Index& i) { return read_or(memory, {flatten(i, shape)}, 0); });
 }
 

@@ -22,8 +22,9 @@ class Zip {
       zip_source_free(source_);
       throw FormatError("the archive is truncated or damaged; copy or export it again");
     }
-    for (int64_t i = 0; i < zip_get_num_entries(zip_, 0); ++i)
+    for (int64_t i = 0; i < zip_get_num_entries(zip_, 0); ++i) {
       entries_.emplace(zip_get_name(zip_, i, ZIP_FL_ENC_RAW), i);
+    }
   }
   Zip(const Zip&) = delete;
   Zip& operator=(const Zip&) = delete;
@@ -79,8 +80,9 @@ class Zip {
 [[noreturn]] void refuse_other_file(std::string_view file) {
   if (file.starts_with("FLAMBEAU")) refuse("a compiled model", "run it with `flambeau run`");
   if (file.starts_with("\x80\x02\x8a\x0a")) refuse("a torch.save checkpoint in the old format");
-  if (file.starts_with("version https://git-lfs"))
+  if (file.starts_with("version https://git-lfs")) {
     refuse("a Git LFS pointer", "fetch the file with `git lfs pull`");
+  }
   if (file.size() > 8 && file[8] == '{') refuse("a safetensors file, with weights but no program");
   refuse(file.empty() ? "an empty file" : "an unknown kind of file");
 }
@@ -92,10 +94,12 @@ class Zip {
         "this archive is from a torch older than 2.9, which pickles the weights; export it "
         "again with torch 2.9 or later");
   }
-  if (has("/constants.pkl"))
+  if (has("/constants.pkl")) {
     refuse("a TorchScript archive", cat("from the original nn.Module, ", kHowToExport));
-  if (has("data.pkl"))
+  }
+  if (has("data.pkl")) {
     refuse("a torch.save checkpoint", cat("load it into its model, and ", kHowToExport));
+  }
   if (has("archive_format")) refuse("a package with no exported program, such as AOTInductor's");
   refuse("some other zip archive");
 }

@@ -31,8 +31,9 @@ Json parse_json(std::string_view text) {
 
 /// A union is an object with one key.
 std::pair<std::string, const Json&> variant_of(const Json& json) {
-  if (!json.is_object() || json.size() != 1)
+  if (!json.is_object() || json.size() != 1) {
     throw FormatError("the program's JSON has a malformed union");
+  }
   return {json.begin().key(), json.begin().value()};
 }
 
@@ -57,9 +58,10 @@ Expr real_of(const Json& json) {
 
 Size size_of(const Json& json) {
   const auto [tag, body] = variant_of(json);
-  if (tag != "as_expr")
+  if (tag != "as_expr") {
     return {body.dump(),
             body.is_number_integer() ? std::optional(body.get<int64_t>()) : std::nullopt};
+  }
   const Json hint = body.value("hint", Json());
   return {body.at("expr_str"),
           hint.contains("as_int") ? std::optional(hint["as_int"].get<int64_t>()) : std::nullopt};
@@ -69,10 +71,12 @@ TensorMeta meta_of(const Json& json) {
   const int code = json.at("dtype");
   TensorMeta meta{dtype_of(code), foreign_dtype(code), mapped(json.at("sizes"), size_of),
                   mapped(json.at("strides"), size_of), size_of(json.at("storage_offset"))};
-  if (json.value("layout", kStridedLayout) != kStridedLayout)
+  if (json.value("layout", kStridedLayout) != kStridedLayout) {
     return {std::nullopt, "a sparse layout", meta.sizes, {}, {}};
-  if (meta.strides.size() != meta.sizes.size())
+  }
+  if (meta.strides.size() != meta.sizes.size()) {
     throw FormatError("a tensor has more sizes than strides");
+  }
   return meta;
 }
 
@@ -88,8 +92,9 @@ Argument argument_of(const std::string& tag, const Json& body) {
   if (tag == "as_bool") return {Expr(body.get<bool>())};
   if (tag == "as_string") return {body.get<std::string>()};
   if (tag == "as_graph") return {std::make_shared<const Graph>(graph_of(body.at("graph")))};
-  if (tag.starts_with("as_sym_") != tag.starts_with("as_optional_") && !tag.ends_with('s'))
+  if (tag.starts_with("as_sym_") != tag.starts_with("as_optional_") && !tag.ends_with('s')) {
     return argument_of(body);
+  }
   if (tag == "as_scalar_type") {
     const std::optional<DType> dtype = dtype_of(body);
     return dtype ? Argument{*dtype} : Argument{Opaque{"dtype", foreign_dtype(body)}};
@@ -147,8 +152,9 @@ Origin origin_of(const Json& node) {
   std::istringstream innermost(metadata.value("nn_module_stack", ""));
   for (std::string entry; std::getline(innermost, entry, ';');) {
     const size_t first = entry.find(',') + 1;
-    if (!entry.starts_with("_empty"))
+    if (!entry.starts_with("_empty")) {
       origin.module = entry.substr(first, entry.find(',', first) - first);
+    }
   }
   return origin;
 }
@@ -160,11 +166,13 @@ Graph graph_of(const Json& json) {
   Graph graph{arguments(json.at("inputs")), arguments(json.at("outputs")), {}, {}, {}};
   for (const Json& each : json.at("nodes")) {
     Node& node = graph.nodes.emplace_back(Node{{}, arguments(each.at("outputs")), origin_of(each)});
-    for (const Json& input : each.at("inputs"))
+    for (const Json& input : each.at("inputs")) {
       node.arguments.emplace_back(input.at("name"), argument_of(input.at("arg")));
+    }
   }
-  for (const auto& [name, meta] : json.at("tensor_values").items())
+  for (const auto& [name, meta] : json.at("tensor_values").items()) {
     graph.tensors.emplace(name, meta_of(meta));
+  }
   for (const char* table : {"sym_int_values", "sym_float_values"}) {
     if (!json.contains(table)) continue;
     for (const auto& [name, size] : json[table].items()) graph.numbers.emplace(name, size_of(size));
@@ -198,8 +206,9 @@ Tree tree_of(const Json& json, const Json& tuple_fields) {
     keys = Json(keys[0]);  // A dataclass lists its fields, and then those that are None.
   }
   if (keys.is_array()) tree.keys = mapped(keys, [](const Json& key) { return key.dump(); });
-  if (keys.is_array() && tree.keys.size() != tree.children.size())
+  if (keys.is_array() && tree.keys.size() != tree.children.size()) {
     throw FormatError(cat("the fields of ", type, " do not match its values"));
+  }
   return tree;
 }
 
@@ -214,8 +223,9 @@ void read_signature(const Json& module, Program& program) {
                                  "; remove it from the model before exporting"));
     }
     program.input_weights.push_back(body.value(kind + "_name", ""));
-    if (!program.input_weights.back().empty())
+    if (!program.input_weights.back().empty()) {
       input_of_weight[program.input_weights.back()] = body.at("arg").at("name");
+    }
   }
   for (const Json& spec : signature.at("output_specs")) {
     const auto [kind, body] = variant_of(spec);
@@ -239,8 +249,9 @@ void read_signature(const Json& module, Program& program) {
   const Json tuple_fields = module.value("treespec_namedtuple_fields", Json::object());
   program.inputs = tree_of(parse_json(call.at("in_spec").get<std::string>()).at(1), tuple_fields);
   program.outputs = tree_of(parse_json(call.at("out_spec").get<std::string>()).at(1), tuple_fields);
-  if (call.value("forward_arg_names", Json()).is_array())
+  if (call.value("forward_arg_names", Json()).is_array()) {
     program.argument_names = call["forward_arg_names"];
+  }
 }
 
 template <class Parse>

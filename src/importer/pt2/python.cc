@@ -178,8 +178,9 @@ class PythonParser {
     }
     std::string name = lexer_.name();
     while (lexer_.accept(".")) name += "." + lexer_.name();
-    if (name == "True" || name == "true" || name == "False" || name == "false")
+    if (name == "True" || name == "true" || name == "False" || name == "false") {
       return name.size() == 4;
+    }
     if (name == "inf" || name == "math.inf" || name == "oo") return INFINITY;
     if (!is_python_function(name) || !lexer_.accept("(")) return read_name_(name, lexer_);
     Exprs args;

@@ -18,8 +18,9 @@ class DepthBlocks {
       : extents_(std::move(extents)), split_(std::ssize(extents_) - 1) {
     while (split_ > 0 && proved(element_count(part(extents_, split_)) <= kDepthBlock)) --split_;
     step_ = kDepthBlock / estimate(element_count(part(extents_, split_ + 1)));
-    if (const auto length = extents_[split_].as_int())
+    if (const auto length = extents_[split_].as_int()) {
       step_ = estimate(ceil_div(*length, ceil_div(*length, step_)));
+    }
   }
 
   Shape outer() const {

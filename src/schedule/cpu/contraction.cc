@@ -37,8 +37,9 @@ void write_tiled(Writer& w, const WinogradProduct& op, const Tensors& in, const 
           return w.let("point", block.total(point, row, start + lane));
         });
         int64_t pixel = 0;
-        for (const Expr& value : method.to_pixels(points))
+        for (const Expr& value : method.to_pixels(points)) {
           w.store(pixels[pixel++ * kPanelWidth + lane], value);
+        }
       });
       w.loops({min(op.shape[1] - top, op.side), min(op.shape[2] - left, op.side)},
               [&](const Index& i) {

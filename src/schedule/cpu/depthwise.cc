@@ -45,8 +45,9 @@ void write_tiled(Writer& w, const DepthwiseConv& op, const Tensors& in, const Si
       const Exprs sums =
           mapped(sequence(0, run), [&](int64_t) { return w.cell("sum", cast(data.dtype(), 0)); });
       w.loop("k", weight.size(0), [&](const Expr& k) { accumulate(sums, r * run, channel, k); });
-      for (const int64_t pixel : sequence(0, run))
+      for (const int64_t pixel : sequence(0, run)) {
         w.store(results[pixel * kPanelWidth + lane], sums[pixel]);
+      }
       w.loop("pixel", min(shape[2] - r * run, run), [&](const Expr& pixel) {
         sink({task[0], task[1], r * run + pixel, channel}, results[pixel * kPanelWidth + lane]);
       });

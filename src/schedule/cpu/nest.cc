@@ -117,8 +117,9 @@ class NestWriter {
     Expr count = element_count(axes_.extents());
     for (const Expr& reduction : reductions_) {
       const Expr terms = element_count(extents(part(reduction.args(), 1)));
-      if (w_.can_evaluate(terms) && nodes_of(terms, Kind::Load).empty())
+      if (w_.can_evaluate(terms) && nodes_of(terms, Kind::Load).empty()) {
         count = count + element_count(extents(rows_)) * terms;
+      }
     }
     return count * cost;
   }

@@ -10,8 +10,9 @@ void write_tile(Writer& w, const Tile& tile, const TileProduct& product, const E
   const Ints rows = sequence(0, tile.rows), panels = sequence(0, tile.panels);
   w.vector(kPanelWidth, kPanelWidth, [&](const Expr& lane) {
     const Array sums = w.allocate("sums", product.dtype, tile.rows * tile.panels);
-    for (const int64_t i : sequence(0, tile.rows * tile.panels))
+    for (const int64_t i : sequence(0, tile.rows * tile.panels)) {
       w.store(sums[i], cast(product.dtype, 0));
+    }
     w.loops(product.depth, [&](const Index& k) {
       if (product.beside) product.beside(first_row, k);
       const Exprs right = mapped(
@@ -25,8 +26,9 @@ void write_tile(Writer& w, const Tile& tile, const TileProduct& product, const E
       }
     });
     for (const int64_t r : rows) {
-      for (const int64_t p : panels)
+      for (const int64_t p : panels) {
         product.finish(first_row + r, p * kPanelWidth + lane, sums[r * tile.panels + p]);
+      }
     }
   });
 }

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "base/error.h"
+
+namespace flambeau {
+
+/// Everything that stands in the way of compiling, so that it can be reported at once.
+class Obstacles {
+ public:
+  void add(const Origin& origin, const std::string& details);
+  void add(const std::string& message) { add({}, "", message); }
+  /// Throws an UnsupportedError if there are any.
+  void report() const;
+
+ private:
+  void add(const Origin& origin, const std::string& headline, const std::string& details);
+
+  std::vector<std::string> messages_;
+};
+
+}  // namespace flambeau

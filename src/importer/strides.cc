@@ -1,0 +1,82 @@
+// The part of GraphImporter for operators that see how PyTorch lays a tensor out in memory.
+#include "expr/traverse.h"
+#include "importer/graph_importer.h"
+#include "loops/views.h"
+
+namespace flambeau {
+
+bool asks_layout(std::string_view op) {
+  return op.starts_with("aten.sym_stride.") || op.starts_with("aten.sym_storage_offset.") ||
+         op.starts_with("aten.sym_is_contiguous.");
+}
+
+/// A stride, an offset or a test of contiguity is what PyTorch recorded, for inputs laid out as the
+/// example's.
+Expr GraphImporter::recorded_layout(const pt2::Node& node) {
+  const Alias& alias = alias_of(node.arguments.at(0).second);
+  const pt2::TensorMeta* base = alias.storage()->meta;
+  alias.storage()->depends_on_strides = true;
+  if (const auto* literal = node.outputs.at(0).as<Expr>()) return *literal;
+  const pt2::Size& recorded = graph_.numbers.at(node.outputs[0].names().at(0).text);
+  if (symbols_.find(recorded) || base == nullptr ||
+      node.origin.op != "aten.sym_storage_offset.default") {
+    return known(recorded);
+  }
+  // The view begins at a position that depends on data.
+  Expr offset = known(base->offset);
+  for (size_t axis = 0; axis < base->strides.size(); ++axis) {
+    offset = offset + alias.origin().at(axis) * known(base->strides[axis]);
+  }
+  return offset;
+}
+
+Expr GraphImporter::known(const pt2::Size& size) const {
+  const std::optional<Expr> value = symbols_.find(size);
+  if (!value) refuse({"a layout that follows from the sizes", size.text});
+  return *value;
+}
+
+/// Further arguments for as_strided and resize_: the flat storage behind the first, in PyTorch's
+/// order, and where in it the first lies. The storage begins there, unless the call gives an
+/// offset.
+NamedArgs GraphImporter::storage_of(const pt2::Node& node) {
+  const pt2::Argument& first = node.arguments.at(0).second;
+  Storage& storage = *alias_of(first).storage();
+
+  storage.depends_on_strides = true;
+  const Value& base = storage.current;
+  const Exprs strides =
+      storage.meta == nullptr
+          ? Exprs()
+          : mapped(storage.meta->strides, [&](const pt2::Size& stride) { return known(stride); });
+  const Expr begin = storage.meta == nullptr ? 0 : known(storage.meta->offset);
+  const bool absolute = std::ranges::any_of(node.arguments, [](const auto& each) {
+    return each.first == "storage_offset" && each.second.template as<std::monostate>() == nullptr;
+  });
+  const Expr skipped = (absolute ? 0 : known(meta_of(first).offset)) - begin;
+  Ints order = sequence(0, base.rank());
+  if (!strides.empty()) {
+    std::ranges::sort(order, {},
+                      [&](int64_t axis) { return std::pair(-estimate(strides[axis]), axis); });
+  }
+  const Shape shape = picked(base.shape(), order);
+  for (int64_t i = 0; i < std::ssize(strides); ++i) {
+    if (shape[i].is(1) ||
+        estimate(strides[order[i]]) == estimate(element_count(part(shape, i + 1)))) {
+      continue;
+    }
+    refuse({"a tensor whose elements fill its storage", "one with gaps or repeats",
+            "call contiguous() first"});
+  }
+  if (!proved(begin <= 0)) {
+    refuse({"a tensor at the start of its storage", cat("an offset of ", begin), "clone it first"});
+  }
+  const Expr count = element_count(shape);
+  return {{"storage", {slice(reshape(permute(base, order), {count}), 0, skipped, count - skipped)}},
+          {"self_stride",
+           {mapped(meta_of(first).strides,
+                   [&](const pt2::Size& stride) { return Arg{known(stride)}; })}},
+          {"self_offset", {known(meta_of(first).offset) - begin - skipped}}};
+}
+
+}  // namespace flambeau
