@@ -34,8 +34,8 @@ std::vector<Target> parse_targets(std::string_view list) {
 }
 
 bool host_supports(std::string_view name) {
-  if (name == "x86-64-v3") return __builtin_cpu_supports("x86-64-v3") != 0;
-  return name == "x86-64-v4" && __builtin_cpu_supports("x86-64-v4") != 0;
+  if (name == "x86-64-v3") return __builtin_cpu_supports("x86-64-v3");
+  return name == "x86-64-v4" && __builtin_cpu_supports("x86-64-v4");
 }
 
 }  // namespace flambeau

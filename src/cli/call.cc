@@ -106,6 +106,7 @@ std::string Call::describe_inputs() const {
 void Call::save(const std::vector<OutputTensor>& outputs, const std::filesystem::path& path) const {
   const stored::Function& function = session_.model().function();
   std::vector<std::pair<std::string, TensorView>> named;
+  named.reserve(outputs.size() + inputs_.size());
   for (size_t i = 0; i < outputs.size(); ++i) {
     named.emplace_back(function.outputs()->Get(i)->name()->str(), outputs[i].view());
   }

@@ -24,7 +24,8 @@ std::string_view bytes_of(const T& value) {
 template <class T>
 T read_at(const Bytes& file, size_t offset) {
   T value;
-  std::memcpy(&value, file.slice(offset, sizeof(T)).view.data(), sizeof(T));
+  const std::string_view bytes = file.slice(offset, sizeof(T)).view;
+  std::memcpy(&value, bytes.data(), bytes.size());
   return value;
 }
 

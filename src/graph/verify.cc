@@ -64,8 +64,9 @@ void verify_signature(const Module& module, const Scope& constants) {
               " starts with another type");
     }
     if (!parameter.written) continue;
-    require(result < main.results.size() && main.results[result++].type() == type,
+    require(result < main.results.size() && main.results[result].type() == type,
             "main gives no new value of type ", type, " for ", parameter.name);
+    ++result;
   }
   require(result == main.results.size(), "main gives ", main.results.size(), " results, not ",
           result);

@@ -195,7 +195,7 @@ void GraphImporter::import_node(const pt2::Node& node) {
 
 Results GraphImporter::call_converter(const pt2::Node& node, const Conversion& conversion,
                                       std::optional<DType> precision) {
-  const std::function<Arg(Arg)> at_precision = [&](Arg arg) {
+  const std::function<Arg(const Arg&)> at_precision = [&](const Arg& arg) {
     if (const auto* items = arg.as<std::vector<Arg>>()) return Arg{mapped(*items, at_precision)};
     const auto* tensor = arg.as<Tensor>();
     return tensor != nullptr && precision && is_float(tensor->dtype())

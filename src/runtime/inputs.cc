@@ -25,21 +25,23 @@ void check_type(const stored::Port& port, const TensorView& input) {
 }
 
 struct Managed {
-  explicit Managed(OutputTensor from) : output(std::move(from)) {
-    tensor.dl_tensor = {
-        output.memory.data(),
-        {kDLCPU, 0},
-        static_cast<int>(output.shape.size()),
-        {dlpack_code(output.dtype), static_cast<uint8_t>(8 * size_of(output.dtype)), 1},
-        output.shape.data(),
-        nullptr,
-        0};
-    tensor.manager_ctx = this;
-    tensor.deleter = [](DLManagedTensor* self) { delete static_cast<Managed*>(self->manager_ctx); };
+  explicit Managed(OutputTensor from)
+      : output(std::move(from)), tensor{describe(), this, release} {}
+
+  DLTensor describe() {
+    return {output.memory.data(),
+            {kDLCPU, 0},
+            static_cast<int>(output.shape.size()),
+            {dlpack_code(output.dtype), static_cast<uint8_t>(8 * size_of(output.dtype)), 1},
+            output.shape.data(),
+            nullptr,
+            0};
   }
 
+  static void release(DLManagedTensor* self) { delete static_cast<Managed*>(self->manager_ctx); }
+
   OutputTensor output;
-  DLManagedTensor tensor{};
+  DLManagedTensor tensor;
 };
 
 }  // namespace

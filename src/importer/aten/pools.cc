@@ -39,7 +39,7 @@ Sweeps sliding(Builder& b, Args& args, const Shape& space) {
 Sweeps adaptive(Builder& /*b*/, Args& args, const Shape& space) {
   const Shape counts = args.numbers("output_size");
   return mapped(sequence(0, std::ssize(space)), [&](int64_t d) {
-    const Expr count = counts.at(counts.size() == 1 ? 0 : d), &size = space[d];
+    const Expr &count = counts.at(counts.size() == 1 ? 0 : d), &size = space[d];
     const auto first = [=](const Expr& i) { return i * size / count; };
     return Sweep{count, first,
                  [=](const Expr& i) { return ceil_div((i + 1) * size, count) - first(i); }};

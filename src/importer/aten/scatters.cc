@@ -79,9 +79,9 @@ Results index_put(Builder& b, Args& args) {
   const Tensor x = args.tensor("self"), values = args.tensor("values");
   const std::vector<std::optional<Tensor>> indices = args.optional_tensors("indices");
   const bool accumulate = args.flag("accumulate");
-  if (indices.size() == 1 && indices[0] && indices[0]->dtype() == DType::Bool &&
-      element_count(values.shape()).is(1) && !accumulate) {
-    const Tensor mask = with_shape(b, *indices[0], part(x.shape(), 0, indices[0]->rank()));
+  const std::optional<Tensor> lone = indices.size() == 1 ? indices[0] : std::nullopt;
+  if (lone && lone->dtype() == DType::Bool && element_count(values.shape()).is(1) && !accumulate) {
+    const Tensor mask = with_shape(b, *lone, part(x.shape(), 0, lone->rank()));
     return compute(x.shape(), [&](const Index& i) {
       return select(mask(part(i, 0, mask.rank())), cast(x.dtype(), values(Index(values.rank()))),
                     x(i));

@@ -31,8 +31,6 @@ class Generator:
         dynamic = self.random.random() < 0.4
         while True:
             shape = [self.size() for _ in range(self.pick(0, 1, 2, 2, 3, 3, 4, 4, 4))]
-            if self.chance(0.15):
-                shape = [self.pick(1, 2), self.pick(17, 32, 48), self.size(), self.size()]
             other = [self.size() if dynamic and n > 1 and self.chance(0.5) else n for n in shape]
             if max(math.prod(shape), math.prod(other)) <= MOST_ELEMENTS // 3:
                 break
@@ -222,13 +220,22 @@ class Generator:
         window = self.pick([3] * axes, [self.pick(1, 2, 3, 5) for _ in range(axes)])
         weight = self.leaf([filters, channels // groups, *window])
         options = self.pick(1, 1, 2), self.pick(0, 1, 1, 2), self.pick(1, 1, 1, 2), groups
-        if self.chance(0.3):
-            options = 1, *options[1:2], 1, groups
         source = f"F.conv{axes}d(@x, {weight}, {self.leaf([filters])}, *{options})"
         if self.chance(0.3):
             mean, scale = self.leaf([filters]), self.leaf([filters])
             source = f"F.batch_norm({source}, {mean}, {scale}.abs() + 1, {scale}, {mean})"
         return source, True
+
+    def convolve_image(self):
+        """The kinds that have schedules of their own, which few other values would fit."""
+        channels, filters = self.pick(24, 33, 48), self.pick(17, 32, 65)
+        shapes = [[2, channels, self.pick(4, 6, 13, 24), self.pick(5, 6, 17)] for _ in range(2)]
+        image = self.leaf(shapes[0], self.pick(*shapes), torch.float32, is_weight=False)
+        groups = self.pick(1, channels)
+        shape = [filters, channels, 3, 3] if groups == 1 else [channels, 1, 3, self.pick(3, 5)]
+        weight = self.leaf(shape, dtype=torch.float32, is_weight=True)
+        options = f"padding={self.pick(0, 1, 2)}, groups={groups}"
+        return f"F.conv2d({image} + @x.float().mean(), {weight}, {options})", True
 
     def pool(self):
         self.require_floating()
@@ -254,4 +261,5 @@ class Generator:
     RULES = (
         *(unary, binary, view, view, multiply, convolve) * 2,
         *(discrete, convert, rearrange, gather, write, reduce, reduce, normalise, pool, attend),
+        convolve_image,
     )
