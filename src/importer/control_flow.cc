@@ -164,9 +164,7 @@ bool autocasts(std::string_view op) {
       " reflection_pad2d replication_pad1d replication_pad2d replication_pad3d mse_loss l1_loss "
       "huber_loss"
       " smooth_l1_loss nll_loss nll_loss_nd cross_entropy_loss kl_div soft_margin_loss index_copy ";
-  const size_t first = op.find('.') + 1;
-  return kOperators.find(cat(" ", op.substr(first, op.find('.', first) - first), " ")) !=
-         std::string_view::npos;
+  return kOperators.find(cat(" ", base_name(op), " ")) != std::string_view::npos;
 }
 
 }  // namespace flambeau

@@ -20,12 +20,6 @@ const std::map<std::string, Converter, std::less<>>& table() {
   return by_name;
 }
 
-/// "add", of "aten.add.Tensor".
-std::string base_name(std::string_view op) {
-  const size_t first = op.find('.') + 1;
-  return std::string(op.substr(first, op.find('.', first) - first));
-}
-
 /// "add" for "add_", and "__and__" for "__iand__".
 std::optional<std::string> functional_name(const std::string& name) {
   if (name.starts_with("__i") && name != "__invert__") return "__" + name.substr(3);
@@ -34,6 +28,11 @@ std::optional<std::string> functional_name(const std::string& name) {
 }
 
 }  // namespace
+
+std::string base_name(std::string_view op) {
+  const size_t first = op.find('.') + 1;
+  return std::string(op.substr(first, op.find('.', first) - first));
+}
 
 bool is_in_place(std::string_view op) { return functional_name(base_name(op)).has_value(); }
 

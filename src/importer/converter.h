@@ -57,6 +57,9 @@ Results convert_as(std::string_view name, Builder& b, NamedArgs values);
 /// The same with the caller's own arguments, but for `changes`.
 Results convert_with(std::string_view name, Builder& b, Args& args, NamedArgs changes);
 
+/// "add" for "aten.add.Tensor".
+std::string base_name(std::string_view op);
+
 /// Whether a call of `op` may write to an argument, by its name alone.
 bool is_in_place(std::string_view op);
 

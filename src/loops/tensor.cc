@@ -44,6 +44,11 @@ Tensor reduce(Combiner combiner, const Tensor& x, const Ints& axes) {
   });
 }
 
+Tensor mean(const Tensor& x, const Ints& axes) {
+  const Tensor sum = reduce(Combiner::Sum, widen(x), axes);
+  return {sum.shape(), sum.element() / cast(sum.dtype(), element_count(picked(x.shape(), axes)))};
+}
+
 Tensor widen(const Tensor& x) { return {x.shape(), widen(x.element())}; }
 
 Tensor flat(const Expr& memory, const Shape& shape) {

@@ -40,6 +40,7 @@ Tensor compute(const Shape& shape, const Formula& formula);
 Expr reduce_over(Combiner combiner, const Shape& extents, const Formula& formula);
 /// Combines over `axes`, which stay with size one; any index along them gives the same element.
 Tensor reduce(Combiner combiner, const Tensor& x, const Ints& axes);
+Tensor mean(const Tensor& x, const Ints& axes);
 Tensor widen(const Tensor& x);
 
 /// The contents of flat, row-major memory.

@@ -5,11 +5,6 @@
 namespace flambeau {
 namespace {
 
-Tensor mean(const Tensor& x, const Ints& axes) {
-  const Expr count = cast(x.dtype(), element_count(picked(x.shape(), axes)));
-  return transform(reduce(Combiner::Sum, x, axes), [&](const Expr& sum) { return sum / count; });
-}
-
 /// Two passes, since E[x^2] - E[x]^2 cancels when the mean is large.
 Tensor standardise(const Tensor& x, const Ints& axes, double epsilon, bool centred) {
   const Tensor centre = mean(x, axes);

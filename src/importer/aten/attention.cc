@@ -14,9 +14,7 @@ Tensor additive(const Tensor& mask, DType dtype) {
 }
 
 Results scaled_dot_product_attention(Builder& b, Args& args) {
-  if (args.real("dropout_p", 0) != 0) {
-    refuse({"attention with no dropout", "dropout", "call model.eval() before exporting"});
-  }
+  if (args.real("dropout_p", 0) != 0) refuse_training("dropout");
   const Tensors given{args.tensor("query"), args.tensor("key"), args.tensor("value")};
   const int64_t rank = std::max({given[0].rank(), given[1].rank(), given[2].rank()});
   const Tensors in =

@@ -92,10 +92,7 @@ Convert layers(const Cell& cell) {
     if (args.has("batch_sizes")) refuse({"a padded batch", "a PackedSequence"});
     const bool training = args.flag("train"), biased = args.flag("has_biases"),
                batch_first = args.flag("batch_first");
-    if (args.real("dropout") != 0 && training) {
-      refuse({"a model in inference mode", "dropout in training",
-              "call model.eval() before exporting"});
-    }
+    if (args.real("dropout") != 0 && training) refuse_training("dropout");
     const int64_t directions = args.flag("bidirectional") ? 2 : 1,
                   runs = args.integer("num_layers") * directions;
     const Tensors initial = states_of(args), parameters = args.tensors("params");

@@ -13,10 +13,6 @@ Expr count_of(const Tensor& x, const Ints& axes) {
 
 Tensor sum(const Tensor& x, const Ints& axes) { return reduce(Combiner::Sum, widen(x), axes); }
 
-Tensor mean(const Tensor& x, const Ints& axes) {
-  return transform(sum(x, axes), [&](const Expr& total) { return total / count_of(x, axes); });
-}
-
 // Two passes, since E[x^2] - E[x]^2 cancels when the mean is large.
 Tensor variance(const Tensor& x, const Ints& axes, double correction) {
   const Tensor centre = mean(x, axes);

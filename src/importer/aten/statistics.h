@@ -7,7 +7,6 @@ namespace flambeau::aten {
 
 /// These widen half types, and leave the rounding to the caller.
 Tensor sum(const Tensor& x, const Ints& axes);
-Tensor mean(const Tensor& x, const Ints& axes);
 Tensor variance(const Tensor& x, const Ints& axes, double correction = 0);
 Tensor vector_norm(const Tensor& x, const Ints& axes, double p);
 

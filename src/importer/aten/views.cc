@@ -20,10 +20,7 @@ Results convert_type(Builder& b, Args& args) {
 
 Results dropout(Builder& /*b*/, Args& args) {
   const bool training = args.flag("train");
-  if (args.real("p") != 0 && training) {
-    refuse(
-        {"a model in inference mode", "dropout in training", "call model.eval() before exporting"});
-  }
+  if (args.real("p") != 0 && training) refuse_training("dropout");
   return args.tensor(args.either({"self", "input"}));
 }
 
