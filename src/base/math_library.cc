@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <numbers>
 
 #include "base/special_functions.h"
 
@@ -13,6 +14,8 @@ template <double (*Function)(double)>
 double unary(double x, double /*unused*/) {
   return Function(x);
 }
+
+double normal_distribution(double x) { return std::erfc(-x / std::numbers::sqrt2) / 2; }
 
 constexpr auto kLibrary = std::to_array<MathFunction>({
     {"exp", 1, unary<std::exp>},
@@ -47,6 +50,7 @@ constexpr auto kLibrary = std::to_array<MathFunction>({
     {"polygamma", 2, polygamma},
     {"igamma", 2, lower_gamma},
     {"igammac", 2, upper_gamma},
+    {"ndtr", 1, unary<normal_distribution>},
 });
 
 }  // namespace

@@ -86,7 +86,23 @@ Expr inline_erf(const Expr& x) {
   return with_sign_of(select(a < 1, fma(a, tail, a), 1 - moderate_exp(log_erfc)), x);
 }
 
+Expr inline_ndtr(const Expr& x) {
+  const Expr square = x * x;
+  const Expr ratio =
+      horner(square, {0.398942232, 0.0338527896, 0.00467726961, 0.000168827173, 6.35213246e-06,
+                      2.27493206e-08}) /
+      horner(square, {1, 0.251522273, 0.028645955, 0.00188445335, 7.36480069e-05, 1.19750371e-06});
+  return select(x > 5.1, 1, select(x < -5.1, 0, fma(x, ratio, 0.5)));
+}
+
 }  // namespace
+
+// A weight below 1e-30 counts for nothing beside one of 1, and subnormal products are slow.
+Expr softmax_weight(const Expr& x) {
+  if (x.type() != DType::F32) return exp(x);
+  const Expr vanishes = x < -69;
+  return select(vanishes, 0, moderate_exp(select(vanishes, 0, x)));
+}
 
 std::optional<Expr> inline_call(const Expr& call) {
   if (call.type() != DType::F32) return std::nullopt;
@@ -94,6 +110,7 @@ std::optional<Expr> inline_call(const Expr& call) {
   if (call->name == "log") return inline_log(call.arg(0));
   if (call->name == "tanh") return inline_tanh(call.arg(0));
   if (call->name == "erf") return inline_erf(call.arg(0));
+  if (call->name == "ndtr") return inline_ndtr(call.arg(0));
   return std::nullopt;
 }
 

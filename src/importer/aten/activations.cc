@@ -9,15 +9,14 @@ namespace flambeau::aten {
 namespace {
 
 Expr softplus_of(const Expr& x) { return log1p(exp(x)); }
-Expr hard_sigmoid(const Expr& x) { return clamp(x + 3, 0, 6) / 6; }
+Expr hard_sigmoid(const Expr& x) { return clamp(x + 3, 0, 6) * (1.0 / 6); }
 
 Results gelu(Builder& b, Args& args) {
   using namespace std::numbers;
   const bool approximate = args.text("approximate", "none") == "tanh";
   return map_self(b, args, [&](const Expr& x) {
-    const Expr curve = approximate ? tanh((x + 0.044715 * (x * x * x)) * (sqrt2 * inv_sqrtpi))
-                                   : call("erf", {x * (sqrt2 / 2)});
-    return 0.5 * x * (1 + curve);
+    if (!approximate) return x * call("ndtr", {x});
+    return 0.5 * x * (1 + tanh((x + 0.044715 * (x * x * x)) * (sqrt2 * inv_sqrtpi)));
   });
 }
 
@@ -46,9 +45,7 @@ Results leaky_relu(Builder& b, Args& args) {
 }
 
 Results randomised_relu(Builder& b, Args& args) {
-  if (args.flag("training")) {
-    refuse({"a model in inference mode", "a random slope", "call model.eval() before exporting"});
-  }
+  if (args.flag("training")) refuse_training("a random slope");
   const double slope = (args.real("lower", 1.0 / 8) + args.real("upper", 1.0 / 3)) / 2;
   return map_self(b, args, [&](const Expr& x) { return select(x > 0, x, x * slope); });
 }
@@ -112,7 +109,7 @@ Converters activations() {
       {"silu", unary(Floating, [](E x) { return x / (1 + exp(-x)); })},
       {"mish", unary(Floating, [](E x) { return x * tanh(softplus_of(x)); })},
       {"hardsigmoid", unary(Floating, hard_sigmoid)},
-      {"hardswish", unary(Floating, [](E x) { return x * clamp(x + 3, 0, 6) / 6; })},
+      {"hardswish", unary(Floating, [](E x) { return x * hard_sigmoid(x); })},
       {"log_sigmoid", unary(Floating, log_sigmoid)},
       {"gelu", gelu},
       {"elu", elu},
