@@ -23,15 +23,17 @@ def compile(
     target: str = "host",
     precision: str = "highest",
     threads: int | None = None,
+    tuning: str | os.PathLike[str] | None = None,
 ) -> Model:
     """Compiles a `.pt2` or text IR file, an `ExportedProgram`, or a module.
 
     A module is first exported with `example_args`, `kwargs` and `dynamic_shapes`, which mean what
     they do to `torch.export.export`. `target` is "host" or a list such as "x86-64-v3,x86-64-v4".
+    `tuning` names a file that `flambeau tune` wrote.
     """
     from flambeau import _compiler
 
-    options = _compiler.Options(target, precision, _thread_count(threads))
+    options = _compiler.Options(target, precision, tuning, _thread_count(threads))
     has_examples = example_args is not None or kwargs is not None or dynamic_shapes is not None
     if isinstance(model, str | os.PathLike):
         if has_examples:

@@ -38,7 +38,7 @@ def exported(
 
 def compile_program(program: ExportedProgram, options: _compiler.Options) -> _runtime.Model:
     """Hands over the JSON that an archive would hold, with the weights left where they are."""
-    program, text = decompose(program)
+    program, parsed = decompose(program)
     config: dict[str, Any] = {}
     storages = {}
     for name, tensor in {**program.state_dict, **program.constants}.items():
@@ -54,23 +54,21 @@ def compile_program(program: ExportedProgram, options: _compiler.Options) -> _ru
         meta = serialize._dataclass_to_dict(serialize.serialize_tensor_meta(tensor))
         config[name] = {"path_name": key, "tensor_meta": meta}
     arrays = {key: array for key, (array, _) in storages.items()}
-    return _compiler.compile_json(text, json.dumps({"config": config}), arrays, options)
+    return parsed.compile(json.dumps({"config": config}), arrays, options)
 
 
-def decompose(program: ExportedProgram) -> tuple[ExportedProgram, str]:
-    """Gives a program with fewer unsupported operators if PyTorch can make one, and its JSON."""
-    text = _to_json(program)
-    missing = _compiler.missing_operators(text)
+def decompose(program: ExportedProgram) -> tuple[ExportedProgram, _compiler.Program]:
+    """Gives a program with fewer unsupported operators if PyTorch can make one, in both forms."""
+    parsed = _compiler.Program.parse(_to_json(program))
+    missing = parsed.missing_operators()
     table = _decompositions() if missing else {}
     if not any(str(op) in missing for op in table):
-        return program, text
+        return program, parsed
     try:
         simpler = program.run_decompositions(table)
-        simpler_text = _to_json(simpler)
-        _compiler.missing_operators(simpler_text)
+        return simpler, _compiler.Program.parse(_to_json(simpler))
     except Exception:
-        return program, text  # The importer then names the operators, which is of more use.
-    return simpler, simpler_text
+        return program, parsed  # The importer then names the operators, which is of more use.
 
 
 def _decompositions() -> dict[Any, Callable[..., Any]]:

@@ -17,12 +17,17 @@ namespace {
 
 std::string last_error() { return std::generic_category().message(errno); }
 
+/// With no descriptor, the memory is new and writable.
 Bytes map_descriptor(int descriptor, size_t size) {
   if (size == 0) return {};
-  void* address = mmap(nullptr, size, PROT_READ, MAP_SHARED, descriptor, 0);
+  void* address = descriptor < 0 ? mmap(nullptr, size, PROT_READ | PROT_WRITE,
+                                        MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
+                                 : mmap(nullptr, size, PROT_READ, MAP_SHARED, descriptor, 0);
   if (address == MAP_FAILED) throw Error(cat("cannot map ", size, " bytes: ", last_error()));
+  madvise(address, size, MADV_HUGEPAGE);
   return {{static_cast<const char*>(address), size},
-          std::shared_ptr<void>(address, [size](void* start) { munmap(start, size); })};
+          std::shared_ptr<void>(address, [size](void* start) { munmap(start, size); }),
+          descriptor >= 0};
 }
 
 }  // namespace
@@ -37,7 +42,13 @@ Bytes Bytes::slice(size_t offset, size_t size) const {
     throw FormatError(cat("the file is truncated: it should hold ", size, " bytes at offset ",
                           offset, ", but ends at ", view.size(), "; copy or write it again"));
   }
-  return {view.substr(offset, size), owner};
+  return {view.substr(offset, size), owner, is_mapped};
+}
+
+void Bytes::evict() const {
+  if (!is_mapped) return;
+  const size_t before = reinterpret_cast<uintptr_t>(view.data()) % getpagesize();
+  madvise(const_cast<char*>(view.data() - before), view.size() + before, MADV_DONTNEED);
 }
 
 Bytes map_file(const std::filesystem::path& path) {
@@ -91,6 +102,20 @@ void OutputFile::commit() {
 }
 
 Bytes OutputFile::map() const { return map_descriptor(descriptor_, size_); }
+
+// From the end, and a piece at a time, so that the data is never held twice.
+Bytes OutputFile::take() {
+  constexpr size_t kPiece = size_t{16} << 20;
+  const Bytes source = map();
+  Bytes result = map_descriptor(-1, size_);
+  while (size_ > 0) {
+    const size_t start = (size_ - 1) / kPiece * kPiece;
+    source.view.copy(const_cast<char*>(result.view.data()) + start, size_ - start, start);
+    size_ = start;
+    if (ftruncate(descriptor_, static_cast<off_t>(size_)) != 0) fail();
+  }
+  return result;
+}
 
 std::string OutputFile::handle_path() const { return cat("/proc/self/fd/", descriptor_); }
 

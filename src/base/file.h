@@ -13,10 +13,13 @@ namespace flambeau {
 struct Bytes {
   std::string_view view;
   std::shared_ptr<const void> owner;
+  bool is_mapped = false;
 
   static Bytes own(std::string data);
   /// Throws if the range is not inside.
   Bytes slice(size_t offset, size_t size) const;
+  /// Lets go of the memory that a mapping takes. The bytes come back when they are read again.
+  void evict() const;
 };
 
 /// The path is not used again, so the file may then be replaced or deleted.
@@ -39,6 +42,8 @@ class OutputFile {
 
   /// What has been written so far; it outlives this object.
   Bytes map() const;
+  /// Moves a file that is in memory alone to huge pages, where there are any.
+  Bytes take();
   /// A path that opens the file while this object lives.
   std::string handle_path() const;
 

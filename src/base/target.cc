@@ -9,7 +9,12 @@ namespace flambeau {
 namespace {
 
 const std::vector<Target>& known_targets() {
-  static const std::vector<Target> targets{{"x86-64-v4", 64, 32}, {"x86-64-v3", 32, 16}};
+  static const std::vector<Target> targets{
+      {"x86-64-v4-bf16", "x86-64-v4", "+avx512vnni,+avx512bf16", 64, 32},
+      {"x86-64-v4-vnni", "x86-64-v4", "+avx512vnni", 64, 32},
+      {"x86-64-v4", "x86-64-v4", "", 64, 32},
+      {"x86-64-v3", "x86-64-v3", "", 32, 16},
+  };
   return targets;
 }
 
@@ -35,7 +40,12 @@ std::vector<Target> parse_targets(std::string_view list) {
 
 bool host_supports(std::string_view name) {
   if (name == "x86-64-v3") return __builtin_cpu_supports("x86-64-v3");
-  return name == "x86-64-v4" && __builtin_cpu_supports("x86-64-v4");
+  if (name == "x86-64-v4") return __builtin_cpu_supports("x86-64-v4");
+  if (name == "x86-64-v4-vnni") {
+    return host_supports("x86-64-v4") && __builtin_cpu_supports("avx512vnni");
+  }
+  return name == "x86-64-v4-bf16" && host_supports("x86-64-v4-vnni") &&
+         __builtin_cpu_supports("avx512bf16");
 }
 
 }  // namespace flambeau

@@ -8,9 +8,12 @@
 namespace flambeau {
 
 struct Target {
-  std::string name;  ///< An x86-64 level, as LLVM spells it.
+  std::string name;
+  std::string processor, features;  ///< As LLVM spells them.
   int vector_bytes = 0;
   int vector_registers = 0;
+
+  bool has_bfloat16_dot() const { return features.find("bf16") != std::string::npos; }
 };
 
 /// Parses a list such as "x86-64-v3,x86-64-v4" or "host". The most capable target comes first.

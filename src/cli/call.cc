@@ -49,17 +49,18 @@ OutputTensor invent(DType dtype, const Ints& shape) {
   OutputTensor tensor{{}, dtype, shape};
   tensor.memory.reserve(checked_bytes(dtype, shape));
   std::mt19937_64 random(shape.size());
-  for (int64_t i = 0; i < tensor.view().count(); ++i) {
+  const std::map<DType, int> fraction_bits{
+      {DType::F64, 52}, {DType::F32, 23}, {DType::F16, 10}, {DType::BF16, 7}};
+  uint64_t fixed = 1, free = 0;
+  if (is_float(dtype)) {
     // The exponent of one half, with any sign and fraction.
-    const int64_t width = 8 * size_of(dtype), fraction = dtype == DType::F64   ? 52
-                                                         : dtype == DType::F32 ? 23
-                                                         : dtype == DType::F16 ? 10
-                                                                               : 7;
-    uint64_t bits = 1;
-    if (is_float(dtype)) {
-      bits = (random() & ((bits << (width - 1)) | ((bits << fraction) - 1))) |
-             ((bits << (width - 2)) - (bits << (fraction + 1)));
-    }
+    const uint64_t sign = fixed << (8 * size_of(dtype) - 1),
+                   unit = fixed << fraction_bits.at(dtype);
+    free = sign | (unit - 1);
+    fixed = sign / 2 - unit * 2;
+  }
+  for (int64_t i = 0, count = tensor.view().count(); i < count; ++i) {
+    const uint64_t bits = fixed | (random() & free);
     std::memcpy(static_cast<char*>(tensor.memory.data()) + i * size_of(dtype), &bits,
                 size_of(dtype));
   }
@@ -68,9 +69,8 @@ OutputTensor invent(DType dtype, const Ints& shape) {
 
 }  // namespace
 
-Call::Call(std::shared_ptr<const Model> model, const CallOptions& options)
-    : session_(std::move(model)) {
-  const auto& ports = *session_.model().function().inputs();
+CallInputs::CallInputs(const Model& model, const CallOptions& options) {
+  const auto& ports = *model.function().inputs();
   const std::string expected = join(ports, ", ", [](const stored::Port* port) {
     return cat(port->name()->str(), ": ", describe(*port));
   });
@@ -88,7 +88,8 @@ Call::Call(std::shared_ptr<const Model> model, const CallOptions& options)
         shape ? shape.mapped() : Ints(port->example()->begin(), port->example()->end());
     memory_.push_back(entry ? copy_of(entry.mapped().view)
                             : invent(static_cast<DType>(port->dtype()), sizes));
-    inputs_.push_back(memory_.back().view());
+    views_.push_back(memory_.back().view());
+    are_written_ |= port->written();
   }
   if (given.empty() && shapes.empty()) return;
   throw InputError(cat("there is no input '",
@@ -97,22 +98,22 @@ Call::Call(std::shared_ptr<const Model> model, const CallOptions& options)
 }
 
 std::string Call::describe_inputs() const {
-  return join(sequence(0, std::ssize(inputs_)), ", ", [&](int64_t i) {
+  return join(sequence(0, std::ssize(inputs_.views())), ", ", [&](int64_t i) {
     return cat(session_.model().function().inputs()->Get(i)->name()->str(), ": ",
-               long_name(inputs_[i].dtype), " [", join(inputs_[i].shape), "]");
+               long_name(inputs_.views()[i].dtype), " [", join(inputs_.views()[i].shape), "]");
   });
 }
 
 void Call::save(const std::vector<OutputTensor>& outputs, const std::filesystem::path& path) const {
   const stored::Function& function = session_.model().function();
   std::vector<std::pair<std::string, TensorView>> named;
-  named.reserve(outputs.size() + inputs_.size());
+  named.reserve(outputs.size() + inputs_.views().size());
   for (size_t i = 0; i < outputs.size(); ++i) {
     named.emplace_back(function.outputs()->Get(i)->name()->str(), outputs[i].view());
   }
-  for (size_t i = 0; i < inputs_.size(); ++i) {
+  for (size_t i = 0; i < inputs_.views().size(); ++i) {
     const stored::Port& port = *function.inputs()->Get(i);
-    if (port.written()) named.emplace_back("written." + port.name()->str(), inputs_[i]);
+    if (port.written()) named.emplace_back("written." + port.name()->str(), inputs_.views()[i]);
   }
   write_safetensors(path, named);
 }

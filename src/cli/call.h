@@ -16,23 +16,36 @@ struct CallOptions {
       shapes;  ///< Of made-up inputs, each "name=2,128". By default, the example's.
 };
 
-class Call {
+class CallInputs {
  public:
   /// Throws an InputError if an input is missing, unknown or given twice.
-  Call(std::shared_ptr<const Model> model, const CallOptions& options);
+  CallInputs(const Model& model, const CallOptions& options);
+
+  const std::vector<TensorView>& views() const { return views_; }
+  bool are_written() const { return are_written_; }
+
+ private:
+  std::vector<OutputTensor> memory_;
+  std::vector<TensorView> views_;
+  bool are_written_ = false;
+};
+
+class Call {
+ public:
+  Call(std::shared_ptr<const Model> model, const CallOptions& options)
+      : session_(std::move(model)), inputs_(session_.model(), options) {}
 
   /// "x: float32 [2, 128]"
   std::string describe_inputs() const;
 
   Session& session() { return session_; }
-  std::vector<OutputTensor> run() { return session_.run(inputs_); }
+  std::vector<OutputTensor> run() { return session_.run(inputs_.views()); }
   /// Writes the outputs, and the new value of each input that the model writes to.
   void save(const std::vector<OutputTensor>& outputs, const std::filesystem::path& path) const;
 
  private:
   Session session_;
-  std::vector<OutputTensor> memory_;
-  std::vector<TensorView> inputs_;
+  CallInputs inputs_;
 };
 
 }  // namespace flambeau

@@ -14,6 +14,7 @@ int KernelSet::find_or_add(const std::string& key, const Exprs& symbols,
   if (is_new) {
     auto [kernel, cost] = make();
     kernels_.emplace_back(std::move(kernel)).name += cat("_", entry->second);
+    keys_.push_back(key);
     costs_.push_back(cost);
     symbols_.push_back(symbols);
   }

@@ -18,11 +18,13 @@ class KernelSet {
   int find_or_add(const std::string& key, const Exprs& symbols,
                   const std::function<std::pair<Kernel, Cost>()>& make);
   const std::vector<Kernel>& all() const { return kernels_; }
+  const std::string& key_of(int kernel) const { return keys_[kernel]; }
   const Exprs& symbols_of(int kernel) const { return symbols_[kernel]; }
   const Cost& cost_of(int kernel) const { return costs_[kernel]; }
 
  private:
   std::vector<Kernel> kernels_;
+  std::vector<std::string> keys_;
   std::vector<Exprs> symbols_;
   std::vector<Cost> costs_;
   std::unordered_map<std::string, int> positions_;

@@ -4,23 +4,27 @@
 #include <filesystem>
 
 #include "base/target.h"
+#include "driver/records.h"
 #include "graph/ir.h"
 
 namespace flambeau {
 
 struct CompileOptions {
   std::vector<Target> targets = parse_targets("host");
-  /// What contractions may round their operands to. It is recorded in the artifact; on a CPU every
-  /// policy computes as "highest" does.
+  /// See driver/precision.h. It is recorded in the artifact.
   std::string precision = "highest";
   /// No optimisation, and the reference schedule: slow, and the oracle for everything else.
   bool reference = false;
+  TuningRecords tuning = {};
 };
 
 enum class Stage : uint8_t { Imported, Graph, Loops, Llvm, Assembly };
 
 /// Reads a .pt2 archive or a file of text IR.
 Module read_module(const std::filesystem::path& path);
+
+/// From any module to one of kernel launches.
+Module optimise(Module module, const CompileOptions& options);
 
 /// Writes the whole artifact to `file`.
 void compile(Module module, const CompileOptions& options, OutputFile& file);

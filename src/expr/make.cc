@@ -86,6 +86,14 @@ Expr make_choice(Kind kind, Exprs args) {
   return Expr(ExprNode{.kind = kind, .type = type, .args = std::move(args)});
 }
 
+Expr make_dot(Exprs args) {
+  const DType type = args[2].type();
+  require(args[0].type() == DType::I32 && args[1].type() == DType::I32 &&
+              (type == DType::I32 || type == DType::F32),
+          "dot takes two int32s, and a sum of int32 or float32");
+  return Expr(ExprNode{.kind = Kind::Dot, .type = type, .args = std::move(args)});
+}
+
 Expr folded(ExprNode node) {
   const std::optional<Expr> constant = fold_constants(node);
   return constant ? *constant : Expr(std::move(node));
@@ -95,6 +103,7 @@ Expr folded(ExprNode node) {
 
 Expr make(Kind kind, Exprs args) {
   if (kind == Kind::Select || kind == Kind::Guard) return make_choice(kind, std::move(args));
+  if (kind == Kind::Dot) return make_dot(std::move(args));
   const DType type = unify(args.begin(), args.end(), spelling(kind));
   require(accepts(kind, type), spelling(kind), " does not take ", type);
   const bool compares = kind == Kind::Eq || kind == Kind::Lt || kind == Kind::Le;

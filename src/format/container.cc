@@ -29,8 +29,6 @@ T read_at(const Bytes& file, size_t offset) {
   return value;
 }
 
-uint64_t checksum(std::string_view data) { return XXH3_64bits(data.data(), data.size()); }
-
 [[noreturn]] void refuse_foreign(std::string_view file) {
   if (file.starts_with("PK")) {
     throw FormatError(
@@ -42,6 +40,8 @@ uint64_t checksum(std::string_view data) { return XXH3_64bits(data.data(), data.
 }
 
 }  // namespace
+
+uint64_t checksum(std::string_view data) { return XXH3_64bits(data.data(), data.size()); }
 
 ContainerWriter::ContainerWriter(OutputFile& file) : file_(file) {
   file_.append(kMagic);

@@ -8,6 +8,8 @@ namespace flambeau {
 
 inline constexpr uint32_t kFormatVersion = 1;
 
+uint64_t checksum(std::string_view data);
+
 /// Writes the parts of an artifact as they become ready, and the header last.
 class ContainerWriter {
  public:

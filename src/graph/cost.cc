@@ -28,7 +28,9 @@ Expr operations_in(const Tensor& formula) {
       continue;
     }
     total = total +
-            evaluations(e.kind() == Kind::Reduce ? e.arg(0) : e) * (e.kind() == Kind::Fma ? 2 : 1);
+            evaluations(e.kind() == Kind::Reduce ? e.arg(0) : e) * (e.kind() == Kind::Dot   ? 3
+                                                                    : e.kind() == Kind::Fma ? 2
+                                                                                            : 1);
   }
   return total;
 }

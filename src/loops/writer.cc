@@ -46,6 +46,12 @@ void Writer::loops(const Shape& extents, const NestBody& body) {
   });
 }
 
+void Writer::unrolled_loop(const Expr& extent, int64_t steps,
+                           const std::function<void(const Expr&, int64_t)>& body) {
+  loop("k", extent / steps, [&](const Expr& k) { body(k * steps, steps); });
+  loop("k", extent % steps, [&](const Expr& k) { body(extent / steps * steps + k, 1); });
+}
+
 void Writer::vector(const Expr& extent, int64_t lanes, const LoopBody& body) {
   open(counter("lane", min(extent, lanes)), extent.as_int().value_or(lanes), body);
 }

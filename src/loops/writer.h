@@ -26,6 +26,10 @@ class Writer {
 
   void loop(const std::string& name, const Expr& extent, const LoopBody& body);
   void loops(const Shape& extents, const NestBody& body);
+  /// A loop that takes `steps` positions in each round, and then the rest one at a time. The body
+  /// gets the first position and how many it takes.
+  void unrolled_loop(const Expr& extent, int64_t steps,
+                     const std::function<void(const Expr&, int64_t)>& body);
   /// One vector, of `extent` lanes out of `lanes`.
   void vector(const Expr& extent, int64_t lanes, const LoopBody& body);
   /// A loop of whole vectors, and then a partial one. The body gets the first position and the

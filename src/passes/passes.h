@@ -21,8 +21,13 @@ Module fold_batch_norms(Module module);
 /// Turns the group norm of a large image into sums that suit any layout, and a pointwise map.
 Module split_group_norms(Module module);
 
+/// Which contractions round their float32 operands to bfloat16, and multiply them in pairs.
+struct Pairing {
+  bool matmuls = false, convolutions = false;
+};
+
 /// Turns matmuls and convolutions into packed matmuls, the convolutions over channels-last data.
-Module pack_contractions(Module module);
+Module pack_contractions(Module module, Pairing pairing = {});
 
 /// Makes the other readers of a weight that `prepare` packs read the packed copy, so that a tied
 /// embedding is stored once.

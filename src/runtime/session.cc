@@ -174,7 +174,8 @@ void Session::launch(const stored::Launch& launch) {
     run_in_parallel({Work::run, &work, tasks, threads});
   }
   if (!observer_) return;
-  observer_({&launch, start, std::chrono::duration<double>(Clock::now() - start).count(),
+  observer_({&launch, &work.arguments, start,
+             std::chrono::duration<double>(Clock::now() - start).count(),
              registers_[launch.operations()], registers_[launch.bytes()]});
 }
 

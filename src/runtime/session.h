@@ -12,6 +12,7 @@ namespace flambeau {
 
 struct LaunchRecord {
   const stored::Launch* launch;
+  const KernelArguments* arguments;  ///< Valid while the observer runs.
   std::chrono::steady_clock::time_point start;
   double seconds;
   int64_t operations, bytes;

@@ -42,25 +42,6 @@ void write_plain_loops(Writer& w, const Tensor& value, const Array& out, Index i
   });
 }
 
-/// Carries one element of the anchor's result through the nodes that follow it, and stores it.
-void write_epilogue(Writer& w, const Function& body, const Node& anchor, KernelFormulas formulas,
-                    const Array& out, const Index& at, const Expr& element) {
-  ByValue<Index> positions{{anchor.output(), at}};
-  formulas.set(anchor.output(), Tensor(anchor.output().shape(), element));
-  for (const Node& node : body.nodes) {
-    const auto source =
-        std::ranges::find_if(node.inputs, [&](const Value& v) { return positions.contains(v); });
-    if (source == node.inputs.end()) continue;
-    const std::optional<Index> position = follow(formula_of(node), *source, positions.at(*source));
-    if (!position) throw Error("what follows a tiled operator in a kernel must be one-to-one");
-    positions.emplace(node.output(), *position);
-    formulas.set(node.output(),
-                 Tensor(node.output().shape(), formulas.of(node.output())(*position)));
-  }
-  const Value& result = body.results[0];
-  w.store(out[flatten(positions.at(result), result.shape())], formulas.of(result).element());
-}
-
 }  // namespace
 
 Kernel reference_schedule(const Function& body) {
@@ -70,19 +51,33 @@ Kernel reference_schedule(const Function& body) {
   });
 }
 
-Kernel cpu_schedule(const Function& body, const Target& target) {
+Kernel reference_samples(const Function& body, int64_t count) {
+  constexpr int64_t kPrime = 1'000'000'007;
+  Writer w;
+  KernelFormulas formulas(body);
+  const Tensor value = formulas.of(body.results[0]);
+  const Array out{buffer("out", value.dtype())}, pairs{buffer("pairs", DType::F64)};
+  const Expr size = element_count(value.shape());
+  w.loop("i", min(size, count), [&](const Expr& i) {
+    const Expr offset = w.let("offset", size - 1 - i * kPrime % size);
+    const Expr element =
+        lower_reductions(w, value(unflatten(offset, value.shape())), Reductions::Serial);
+    w.store(pairs[2 * i], cast(DType::F64, element));
+    w.store(pairs[2 * i + 1], cast(DType::F64, out[offset]));
+  });
+  return w.finish("samples", joined(formulas.buffers(), {out.memory, pairs.memory}));
+}
+
+Kernel cpu_schedule(const Function& body, const Target& target, Knobs& knobs) {
   return build(body, [&](Writer& w, KernelFormulas& formulas, const Array& out) {
     const auto anchor = std::ranges::find_if(body.nodes, is_tiled);
     if (anchor == body.nodes.end()) return write_nest(w, formulas.of(body.results[0]), out);
     const Tensors in = formulas.of(anchor->inputs);
-    const Sink sink = [&](const Index& at, const Expr& element) {
-      write_epilogue(w, body, *anchor, formulas, out, at, element);
-    };
+    const Sink sink(w, body, *anchor, formulas, out);
+    const Tiling tiling{w, in, sink, target, knobs};
     std::visit(
         [&](const auto& op) {
-          if constexpr (requires { write_tiled(w, op, in, sink, target); }) {
-            write_tiled(w, op, in, sink, target);
-          }
+          if constexpr (requires { write_tiled(op, tiling); }) write_tiled(op, tiling);
         },
         anchor->op);
   });

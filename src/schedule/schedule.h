@@ -5,13 +5,18 @@
 #include "base/target.h"
 #include "graph/ir.h"
 #include "loops/ir.h"
+#include "schedule/knobs.h"
 
 namespace flambeau {
 
 /// Plain serial loops, straight from the definitions: the oracle for every other schedule.
 Kernel reference_schedule(const Function& body);
 
+/// Computes `count` scattered elements of the result as the reference would. It has one more
+/// buffer, of float64 pairs: each element, and what the result holds there.
+Kernel reference_samples(const Function& body, int64_t count);
+
 /// Tiled, parallel and vectorised, by the generator for the kernel's anchor.
-Kernel cpu_schedule(const Function& body, const Target& target);
+Kernel cpu_schedule(const Function& body, const Target& target, Knobs& knobs);
 
 }  // namespace flambeau

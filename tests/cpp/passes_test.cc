@@ -83,8 +83,8 @@ TEST(FoldBatchNorms, ScalesTheFilters) {
 
 TEST(PackContractions, PacksTheRightOperand) {
   const std::string head = R"(input "x" %x: f32[5, 8] input "w" %w: f32[20, 8] main {)";
-  expect_pass(pack_contractions, head + "%y = matmul(%x, %w) {transposed = true} return (%y) }",
-              head + R"(
+  expect_pass([](Module m) { return pack_contractions(std::move(m)); },
+              head + "%y = matmul(%x, %w) {transposed = true} return (%y) }", head + R"(
       %panels: f32[2, 8, 16] = pack(%w) {transposed = true}
       %y = packed_matmul(%x, %panels) {columns = 20}
       return (%y)

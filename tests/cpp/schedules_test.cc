@@ -74,7 +74,10 @@ const std::vector<Program> kPrograms{
 /// kinds.
 std::vector<Target> targets() {
   std::vector<Target> all{parse_targets("x86-64-v3")[0], parse_targets("x86-64-v4")[0]};
-  if (!host_supports(all[1].name)) all[1].name = all[0].name;
+  if (!host_supports(all[1].name)) {
+    all[1].name = all[0].name;
+    all[1].processor = all[0].processor;
+  }
   return all;
 }
 

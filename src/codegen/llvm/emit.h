@@ -9,12 +9,13 @@
 
 #include <unordered_map>
 
+#include "base/target.h"
 #include "loops/ir.h"
 
 namespace flambeau {
 
 /// Adds the kernel's exported function to the module.
-void emit_kernel(llvm::Module& module, const Kernel& kernel);
+void emit_kernel(llvm::Module& module, const Kernel& kernel, const Target& target);
 
 llvm::Type* register_type(llvm::IRBuilder<>& ir, DType type);
 
@@ -22,7 +23,8 @@ llvm::Type* register_type(llvm::IRBuilder<>& ir, DType type);
 llvm::Value* spread_like(llvm::IRBuilder<>& ir, llvm::Value* value, llvm::Value* like);
 
 /// Any operation that is a function of its operands' values, and is not a call.
-llvm::Value* emit_arithmetic(llvm::IRBuilder<>& ir, const Expr& e, std::vector<llvm::Value*> args);
+llvm::Value* emit_arithmetic(llvm::IRBuilder<>& ir, const Expr& e, std::vector<llvm::Value*> args,
+                             const Target& target);
 
 /// Emits expressions and the memory accesses in them.
 class ExprEmitter {
@@ -40,7 +42,8 @@ class ExprEmitter {
     bool per_lane = false;    ///< Each element is a whole vector.
   };
 
-  ExprEmitter(llvm::IRBuilder<>& ir, llvm::Value* math_table) : ir_(ir), math_table_(math_table) {}
+  ExprEmitter(llvm::IRBuilder<>& ir, const Target& target, llvm::Value* math_table)
+      : ir_(ir), target_(target), math_table_(math_table) {}
 
   void bind(const Expr& variable, llvm::Value* value) { variables_[variable] = value; }
   void bind(const Expr& buffer, const Memory& memory) { buffers_.insert_or_assign(buffer, memory); }
@@ -85,6 +88,7 @@ class ExprEmitter {
   llvm::Value* stack(llvm::Type* type, int64_t count);
 
   llvm::IRBuilder<>& ir_;
+  const Target& target_;
   llvm::Value* math_table_;
   Lanes lanes_;
   std::unordered_map<Expr, llvm::Value*> variables_, emitted_;

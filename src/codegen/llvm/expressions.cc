@@ -40,7 +40,8 @@ Value* ExprEmitter::emit(const Expr& e) {
   } else if (e.kind() == Kind::Guard && (reads_memory(e.arg(1)) || reads_memory(e.arg(2)))) {
     value = emit_guard(e);
   } else {
-    value = emit_arithmetic(ir_, e, mapped(e.args(), [&](const Expr& arg) { return emit(arg); }));
+    value = emit_arithmetic(ir_, e, mapped(e.args(), [&](const Expr& arg) { return emit(arg); }),
+                            target_);
   }
   return emitted_[e] = value;
 }

@@ -105,12 +105,13 @@ void bind_scalars(llvm::IRBuilder<>& ir, llvm::Function* function, const Kernel&
   }
 }
 
-llvm::Function* emit_body(llvm::IRBuilder<>& ir, llvm::Module& module, const Kernel& kernel) {
+llvm::Function* emit_body(llvm::IRBuilder<>& ir, llvm::Module& module, const Kernel& kernel,
+                          const Target& target) {
   const Exprs memories =
       joined(kernel.buffers, mapped(kernel.scratch, [](const Scratch& s) { return s.memory; }));
   llvm::Function* body = begin_function(ir, module, kernel.name + ".body", memories.size(),
                                         llvm::Function::InternalLinkage);
-  ExprEmitter exprs(ir, field(ir, body, offsetof(KernelArguments, math)));
+  ExprEmitter exprs(ir, target, field(ir, body, offsetof(KernelArguments, math)));
   bind_scalars(ir, body, kernel, exprs);
   for (size_t i = 0; i < memories.size(); ++i) {
     exprs.bind(memories[i], ExprEmitter::Memory{body->getArg(3 + i)});
@@ -124,9 +125,9 @@ llvm::Function* emit_body(llvm::IRBuilder<>& ir, llvm::Module& module, const Ker
 }  // namespace
 
 // The body is a function of its own because only parameters can be declared not to alias.
-void emit_kernel(llvm::Module& module, const Kernel& kernel) {
+void emit_kernel(llvm::Module& module, const Kernel& kernel, const Target& target) {
   llvm::IRBuilder<> ir(module.getContext());
-  llvm::Function* body = emit_body(ir, module, kernel);
+  llvm::Function* body = emit_body(ir, module, kernel, target);
   llvm::Function* entry =
       begin_function(ir, module, kernel.name, 0, llvm::Function::ExternalLinkage);
   std::vector<Value*> args{entry->getArg(0), entry->getArg(1), entry->getArg(2)};
@@ -134,7 +135,7 @@ void emit_kernel(llvm::Module& module, const Kernel& kernel) {
   for (size_t i = 0; i < kernel.buffers.size(); ++i) {
     args.push_back(element(ir, ir.getPtrTy(), buffers, i));
   }
-  ExprEmitter exprs(ir, nullptr);
+  ExprEmitter exprs(ir, target, nullptr);
   bind_scalars(ir, entry, kernel, exprs);
   Value* scratch = field(ir, entry, offsetof(KernelArguments, scratch));
   for (const Expr& offset : part(scratch_offsets(kernel), 0, std::ssize(kernel.scratch))) {

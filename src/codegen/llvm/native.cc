@@ -41,7 +41,7 @@ class Unit {
       : machine_(make_machine(target)) {
     module_.setTargetTriple(machine_->getTargetTriple());
     module_.setDataLayout(machine_->createDataLayout());
-    for (const Kernel* kernel : kernels) emit_kernel(module_, *kernel);
+    for (const Kernel* kernel : kernels) emit_kernel(module_, *kernel, target);
     for (llvm::Function& function : module_) {
       if (!function.isDeclaration()) {
         function.addFnAttr("prefer-vector-width", cat(8 * target.vector_bytes));
@@ -88,8 +88,8 @@ class Unit {
     require(backend != nullptr, error);
     llvm::TargetOptions options;
     options.AllowFPOpFusion = llvm::FPOpFusion::Strict;  // Loop IR says where an FMA is allowed.
-    return std::unique_ptr<llvm::TargetMachine>(
-        backend->createTargetMachine(triple, target.name, "", options, llvm::Reloc::PIC_));
+    return std::unique_ptr<llvm::TargetMachine>(backend->createTargetMachine(
+        triple, target.processor, target.features, options, llvm::Reloc::PIC_));
   }
 
   std::unique_ptr<llvm::TargetMachine> machine_;

@@ -18,6 +18,16 @@ std::vector<T> oriented(std::vector<T> axes, bool transposed) {
   return axes;
 }
 
+Tensor contract(const Tensor& left, const Tensor& right,
+                const std::function<Expr(const Expr&, const Expr&)>& product) {
+  const int64_t last = left.rank() - 1;
+  return compute(with(left.shape(), last, right.size(-1)), [&](const Index& i) {
+    return reduce_over(Combiner::Sum, {left.size(last)}, [&](const Index& k) {
+      return product(left(with(i, last, k[0])), right(with(i, last - 1, k[0])));
+    });
+  });
+}
+
 Shape packed_shape(const Shape& batch, const Expr& depth, const Expr& columns) {
   return joined(batch, {ceil_div(columns, kPanelWidth), depth, kPanelWidth});
 }
@@ -36,13 +46,9 @@ TensorType Matmul::infer(Operands& in) const {
 }
 
 Tensor Matmul::define(const Tensors& in) const {
-  const Tensor left = widen(in[0]), right = widen(in[1]);
-  const int64_t last = left.rank() - 1;
-  return compute(with(left.shape(), last, right.size(transposed ? -2 : -1)), [&](const Index& i) {
-    return reduce_over(Combiner::Sum, {left.size(last)}, [&](const Index& k) {
-      return left(with(i, last, k[0])) * right(oriented(with(i, last - 1, k[0]), transposed));
-    });
-  });
+  const int64_t last = in[1].rank() - 1;
+  return contract(widen(in[0]), widen(transposed ? transpose(in[1], last - 1, last) : in[1]),
+                  std::multiplies());
 }
 
 TensorType Pack::infer(Operands& in) const {
@@ -81,11 +87,15 @@ TensorType PackedMatmul::infer(Operands& in) const {
   in.assume_type(
       1, "packed operand",
       {in[0].dtype, packed_shape(part(left, 0, in[0].rank() - 2), left.back(), columns)});
-  return {widened(in[0].dtype), with(left, in[0].rank() - 1, columns)};
+  require(!paired || in[0].dtype == DType::I32, "pairs are held in int32s, not in ", in[0]);
+  return {paired ? DType::F32 : widened(in[0].dtype), with(left, in[0].rank() - 1, columns)};
 }
 
 Tensor PackedMatmul::define(const Tensors& in) const {
-  return Matmul().define({in[0], Pack().unpack(in[1], columns)});
+  const Tensor right = Pack().unpack(in[1], columns);
+  if (!paired) return Matmul().define({in[0], right});
+  return contract(in[0], right,
+                  [](const Expr& a, const Expr& b) { return dot(a, b, cast(DType::F32, 0)); });
 }
 
 Shape Conv::result_shape(const Shape& data, const Shape& weight) const {

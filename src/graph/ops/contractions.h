@@ -39,9 +39,14 @@ struct Pack {
 /// A matmul whose right operand has been packed.
 struct PackedMatmul {
   Expr columns;
+  /// Whether each element is an int32 that holds two bfloat16s, next to each other in depth.
+  bool paired = false;
 
   static constexpr std::string_view name = "packed_matmul";
-  static auto fields() { return std::tuple{Field{"columns", &PackedMatmul::columns}}; }
+  static auto fields() {
+    return std::tuple{Field{"columns", &PackedMatmul::columns},
+                      Field{"paired", &PackedMatmul::paired}};
+  }
   bool operator==(const PackedMatmul&) const = default;
 
   TensorType infer(Operands& in) const;

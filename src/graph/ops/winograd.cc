@@ -96,24 +96,25 @@ Expr Winograd::share(const Expr& point, const Expr& row, const Expr& column) con
   return entry(pixels_, row, point / span()) * entry(pixels_, column, point % span());
 }
 
-Shape WinogradWindows::squares(const Shape& data) const {
-  return Winograd(side).squares(
-      {data[0], data[1] + 2 * padding[0] - 2, data[2] + 2 * padding[1] - 2});
+Shape WinogradWindows::pixels(const Shape& data) const {
+  return {data[0], data[1] + 2 * padding[0] - 2, data[2] + 2 * padding[1] - 2};
 }
 
 TensorType WinogradWindows::infer(Operands& in) const {
   in.require_count(1, 1);
   require(in[0].rank() == 4 && in[0].dtype == DType::F32 && padding.size() == 2,
           "expected float32 images and two paddings, got ", in[0]);
+  const Winograd method(side);
   return {DType::F32,
-          {(side + 2) * (side + 2), element_count(squares(in[0].shape)), in[0].shape[3]}};
+          {element_count(method.squares(pixels(in[0].shape))), method.span() * method.span(),
+           in[0].shape[3]}};
 }
 
 void WinogradWindows::write(Writer& w, const Tensors& in, const Array& out) const {
   const Tensor& x = in[0];
   const Winograd method(side);
-  const Shape grid = squares(x.shape()),
-              shape{method.span() * method.span(), element_count(grid), x.size(3)};
+  const Shape grid = method.squares(pixels(x.shape())),
+              shape{element_count(grid), method.span() * method.span(), x.size(3)};
   const Index square = w.tasks(grid, element_count(shape) * 4);
   const auto places = [&](int64_t axis) {
     return mapped(sequence(0, method.span()), [&](int64_t k) {
@@ -130,7 +131,7 @@ void WinogradWindows::write(Writer& w, const Tensors& in, const Array& out) cons
     }
     int64_t point = 0;
     for (const Expr& value : method.from_window(window)) {
-      w.store(out[flatten({point++, flatten(square, grid), first + lane}, shape)], value);
+      w.store(out[flatten({flatten(square, grid), point++, first + lane}, shape)], value);
     }
   });
 }

@@ -32,7 +32,7 @@ class Winograd {
   Matrix window_, filter_, pixels_;
 };
 
-/// From data [batch, height, width, channels], padded with zeros, to [points, squares, channels].
+/// From data [batch, height, width, channels], padded with zeros, to [squares, points, channels].
 struct WinogradWindows {
   int64_t side = 2;
   Ints padding;
@@ -46,11 +46,12 @@ struct WinogradWindows {
 
   TensorType infer(Operands& in) const;
   void write(Writer& w, const Tensors& in, const Array& out) const;
-  Shape squares(const Shape& data) const;
+  /// Of the convolution's result, less the filters.
+  Shape pixels(const Shape& data) const;
 };
 
-/// (windows, packed filters) to the convolution's result, of `shape`: [batch, height, width,
-/// filters].
+/// (windows [points, squares, channels], packed filters) to the convolution's result, of `shape`:
+/// [batch, height, width, filters].
 struct WinogradProduct {
   int64_t side = 2;
   Shape shape;

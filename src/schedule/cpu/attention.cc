@@ -3,23 +3,24 @@
 // keys and values are read where they lie, with any strides.
 #include <cmath>
 
+#include "loops/vector_math.h"
 #include "schedule/cpu/generators.h"
 #include "schedule/cpu/tile.h"
 
 namespace flambeau {
 namespace {
 
-/// Whole tiles of any height up to 4, and of 6 and 8.
-constexpr int64_t kKeyBlock = 144;
+/// Whole tiles of any height but 7.
+constexpr int64_t kKeyBlock = 120;
 
 class AttentionWriter {
  public:
-  AttentionWriter(Writer& w, const Attention& op, const Tensors& in, const Target& target)
-      : w_(w),
+  AttentionWriter(const Attention& op, const Tiling& tiling)
+      : w_(tiling.w),
         op_(op),
-        in_(in),
-        dtype_(widened(in[0].dtype())),
-        tile_(Tile::fitting(target, dtype_, in[0].size(1))),
+        in_(tiling.in),
+        dtype_(widened(in_[0].dtype())),
+        tile_(Tile::fitting(tiling, dtype_, kKeyBlock, in_[0].size(1))),
         width_(tile_.width()) {}
 
   void write(const Sink& sink) {
@@ -96,24 +97,38 @@ class AttentionWriter {
         });
   }
 
+  /// The panels go side by side, so that none waits for its own last result.
   void exponentiate(const Expr& first, const Expr& count) {
-    for_queries([&](const Expr& q) {
-      const Expr peak = w_.cell("peak", peaks_[q]);
+    w_.vector(kPanelWidth, kPanelWidth, [&](const Expr& lane) {
+      const auto for_panels = [&](const std::function<void(int64_t, const Expr&)>& body) {
+        for (const int64_t p : sequence(0, tile_.panels)) body(p, p * kPanelWidth + lane);
+      };
+      Exprs peaks, shifts, totals;
+      for_panels([&](int64_t, const Expr& q) { peaks.push_back(w_.cell("peak", peaks_[q])); });
       w_.loop("k", count, [&](const Expr& k) {
-        const Expr element = scores_[k * width_ + q];
-        w_.store(element, op_.score(in_, {batch_, head_, query_at(q), first + k}, element));
-        w_.store(peak, max(peak, element));
+        for_panels([&](int64_t p, const Expr& q) {
+          const Expr element = scores_[k * width_ + q];
+          w_.store(element, op_.score(in_, {batch_, head_, query_at(q), first + k}, element));
+          // A NaN is passed over here, and spoils the total below.
+          w_.store(peaks[p], select(element > peaks[p], element, peaks[p]));
+        });
       });
-      const Expr shift = w_.let("shift", select(eq(peak, -INFINITY), 0, peak));
-      const Expr total = w_.cell("total", number(0));
+      for (const Expr& peak : peaks) {
+        shifts.push_back(w_.let("shift", select(eq(peak, -INFINITY), 0, peak)));
+        totals.push_back(w_.cell("total", number(0)));
+      }
       w_.loop("k", count, [&](const Expr& k) {
-        const Expr element = scores_[k * width_ + q];
-        w_.store(element, exp(element - shift));
-        w_.store(total, total + element);
+        for_panels([&](int64_t p, const Expr& q) {
+          const Expr element = scores_[k * width_ + q];
+          w_.store(element, softmax_weight(element - shifts[p]));
+          w_.store(totals[p], totals[p] + element);
+        });
       });
-      w_.store(decays_[q], exp(peaks_[q] - shift));
-      w_.store(totals_[q], fma(totals_[q], decays_[q], total));
-      w_.store(peaks_[q], peak);
+      for_panels([&](int64_t p, const Expr& q) {
+        w_.store(decays_[q], softmax_weight(peaks_[q] - shifts[p]));
+        w_.store(totals_[q], fma(totals_[q], decays_[q], totals[p]));
+        w_.store(peaks_[q], peaks[p]);
+      });
     });
   }
 
@@ -161,9 +176,8 @@ class AttentionWriter {
 
 }  // namespace
 
-void write_tiled(Writer& w, const Attention& op, const Tensors& in, const Sink& sink,
-                 const Target& target) {
-  AttentionWriter(w, op, in, target).write(sink);
+void write_tiled(const Attention& op, const Tiling& tiling) {
+  AttentionWriter(op, tiling).write(tiling.sink);
 }
 
 }  // namespace flambeau

@@ -7,18 +7,32 @@ namespace flambeau {
 
 class BlockProduct {
  public:
-  /// Declares the kernel's tasks: each block of at most about `most_rows` rows, for each index of
-  /// the first `task_axes` batch axes.
-  BlockProduct(Writer& w, const Tensors& in, const Expr& columns, const Target& target,
-               int64_t most_rows, int64_t task_axes);
+  struct Plan {
+    DType dtype;  ///< Of the sums.
+    Expr columns;
+    int64_t most_rows;
+    /// So many of the batch axes belong to the tasks. Each task does all of the others.
+    int64_t task_axes;
+  };
+
+  /// What is done with the rows of one tile as soon as they are complete.
+  struct Epilogue {
+    /// The memory that it touches for a row and a column of the whole result.
+    std::function<Exprs(const Expr& row, const Expr& column)> accesses;
+    /// Takes a range of the block's rows.
+    std::function<void(const Expr& first, const Expr& count)> write;
+  };
+
+  /// Declares the kernel's tasks.
+  BlockProduct(const Tiling& tiling, const Plan& plan);
 
   /// Of the running task.
   const Index& batch() const { return batch_; }
   const Expr& first_row() const { return first_row_; }
   const Expr& rows() const { return rows_; }
 
-  /// Computes the block, for each index of the other batch axes.
-  void multiply();
+  /// Computes the block, for each index of the task's own batch axes.
+  void multiply(const Epilogue& epilogue = {});
   /// A result, by that index flattened, and by its place in the block.
   Expr total(const Expr& matrix, const Expr& row, const Expr& column) const;
 
@@ -29,20 +43,26 @@ class BlockProduct {
                    const std::function<void(const Expr&, const Expr&)>& body);
 
  private:
+  /// The steps [start, start + length) of the depth.
+  struct DepthPart {
+    Expr start, length;
+  };
+
   const Expr& panel_count() const { return right_.size(-3); }
+  int64_t matrix_stride() const;
   Expr right_at(const Index& batch, const Expr& k, int64_t panel, const Expr& lane) const;
-  void multiply_matrix(const Index& batch, const Expr& matrix);
-  void prefetch_next(const Index& batch, const Expr& start, const Expr& length, const Expr& tile,
-                     const Expr& step);
+  void multiply_matrix(const Index& batch, const Expr& matrix, const Epilogue& epilogue);
+  void prefetch_weights(const Index& batch, const DepthPart& part, const Expr& tile,
+                        const Expr& step, int64_t steps);
+  void prefetch_row(const Epilogue& epilogue, const Expr& row);
 
   Writer& w_;
+  Knobs& knobs_;
   Tensor left_, right_;
-  Expr columns_;
-  DType dtype_;
+  Plan plan_;
   Tile tile_;
   Shape matrices_;
-  int64_t block_rows_;
-
+  int64_t most_rows_;
   Index batch_;
   Expr first_row_, rows_, first_panel_;
   Array totals_;

@@ -5,26 +5,36 @@
 
 namespace flambeau {
 
-void write_tiled(Writer& w, const PackedMatmul& op, const Tensors& in, const Sink& sink,
-                 const Target& target) {
+void write_tiled(const PackedMatmul& op, const Tiling& tiling) {
   constexpr int64_t kMostRows = 216;
-  BlockProduct block(w, in, op.columns, target, kMostRows, in[0].rank() - 2);
-  block.multiply();
-  w.loop("row", block.rows(), [&](const Expr& row) {
-    block.for_panels([&](const Expr& start) {
-      block.for_columns(start, [&](const Expr& lane, const Expr& column) {
-        sink(joined(block.batch(), {block.first_row() + row, column}),
-             block.total(0, row, start + lane));
-      });
-    });
+  const Tensor& left = tiling.in[0];
+  BlockProduct block(tiling, {op.paired ? DType::F32 : widened(left.dtype()), op.columns, kMostRows,
+                              left.rank() - 2});
+  const auto at = [&](const Expr& row, const Expr& column) {
+    return joined(block.batch(), {row, column});
+  };
+  block.multiply({
+      .accesses = [&](const Expr& row,
+                      const Expr& column) { return tiling.sink.accesses(at(row, column)); },
+      .write =
+          [&](const Expr& first, const Expr& count) {
+            block.for_panels([&](const Expr& start) {
+              block.for_columns(start, [&](const Expr& lane, const Expr& column) {
+                tiling.w.loop("row", count, [&](const Expr& row) {
+                  tiling.sink(at(block.first_row() + first + row, column),
+                              block.total(0, first + row, start + lane));
+                });
+              });
+            });
+          },
   });
 }
 
-void write_tiled(Writer& w, const WinogradProduct& op, const Tensors& in, const Sink& sink,
-                 const Target& target) {
+void write_tiled(const WinogradProduct& op, const Tiling& tiling) {
   constexpr int64_t kMostSquares = 24;  // All their points should stay in the second-level cache.
   const Winograd method(op.side);
-  BlockProduct block(w, in, op.shape[3], target, kMostSquares, 0);
+  Writer& w = tiling.w;
+  BlockProduct block(tiling, {DType::F32, op.shape[3], kMostSquares, 0});
   const Array pixels = w.allocate("pixels", DType::F32, op.side * op.side * kPanelWidth);
   block.multiply();
   w.loop("row", block.rows(), [&](const Expr& row) {
@@ -44,8 +54,8 @@ void write_tiled(Writer& w, const WinogradProduct& op, const Tensors& in, const 
       w.loops({min(op.shape[1] - top, op.side), min(op.shape[2] - left, op.side)},
               [&](const Index& i) {
                 block.for_columns(start, [&](const Expr& lane, const Expr& column) {
-                  sink({image, top + i[0], left + i[1], column},
-                       pixels[(i[0] * op.side + i[1]) * kPanelWidth + lane]);
+                  tiling.sink({image, top + i[0], left + i[1], column},
+                              pixels[(i[0] * op.side + i[1]) * kPanelWidth + lane]);
                 });
               });
     });

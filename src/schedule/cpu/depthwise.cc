@@ -8,18 +8,19 @@ namespace flambeau {
 namespace {
 
 /// The longest run that the registers hold, or a shorter one if that wastes less of a row.
-int64_t run_length(const Expr& width, const Target& target) {
-  const int64_t most = target.vector_registers >= 32 ? 8 : 4;
+int64_t run_length(const Expr& width, const Tiling& tiling) {
+  const int64_t most =
+      tiling.knobs.choose("run", tiling.target.vector_registers >= 32 ? 8 : 4, {4, 8, 14});
   return width.as_int() ? estimate(ceil_div(width, ceil_div(width, most))) : most;
 }
 
 }  // namespace
 
-void write_tiled(Writer& w, const DepthwiseConv& op, const Tensors& in, const Sink& sink,
-                 const Target& target) {
-  const Tensor data = widen(in[0]), weight = widen(in[1]);
+void write_tiled(const DepthwiseConv& op, const Tiling& tiling) {
+  Writer& w = tiling.w;
+  const Tensor data = widen(tiling.in[0]), weight = widen(tiling.in[1]);
   const Shape shape = op.result_shape(data.shape(), weight.shape());
-  const int64_t run = run_length(shape[2], target), taps = estimate(weight.size(1));
+  const int64_t run = run_length(shape[2], tiling), taps = estimate(weight.size(1));
   const Index task = w.tasks({shape[0], shape[1]}, element_count(shape) * weight.size(0) * taps);
   const Array results = w.allocate("results", data.dtype(), run * kPanelWidth);
   const auto accumulate = [&](const Exprs& sums, const Expr& first, const Expr& channel,
@@ -49,7 +50,8 @@ void write_tiled(Writer& w, const DepthwiseConv& op, const Tensors& in, const Si
         w.store(results[pixel * kPanelWidth + lane], sums[pixel]);
       }
       w.loop("pixel", min(shape[2] - r * run, run), [&](const Expr& pixel) {
-        sink({task[0], task[1], r * run + pixel, channel}, results[pixel * kPanelWidth + lane]);
+        tiling.sink({task[0], task[1], r * run + pixel, channel},
+                    results[pixel * kPanelWidth + lane]);
       });
     });
   });

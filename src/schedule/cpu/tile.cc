@@ -1,66 +1,95 @@
 #include "schedule/cpu/tile.h"
 
+#include "expr/traverse.h"
+
 namespace flambeau {
 namespace {
 
 /// Each row needs an address, and x86-64 has few registers for them.
 constexpr int64_t kMostRows = 8;
 
-void write_tile(Writer& w, const Tile& tile, const TileProduct& product, const Expr& first_row) {
-  const Ints rows = sequence(0, tile.rows), panels = sequence(0, tile.panels);
+void write_step(Writer& w, const Tile& tile, const TileProduct& product, const Expr& first_row,
+                const Array& sums, const Index& k, const Expr& lane) {
+  const Exprs right = mapped(sequence(0, tile.panels), [&](int64_t p) {
+    return w.let("right", widen(product.right(k, p, lane)));
+  });
+  for (const int64_t r : sequence(0, tile.rows)) {
+    const Expr left = w.let("left", widen(product.left(first_row + r, k)));
+    for (const int64_t p : sequence(0, tile.panels)) {
+      const Expr sum = sums[r * tile.panels + p];
+      w.store(sum, left.type() == product.dtype ? combine(Combiner::Sum, sum, left * right[p])
+                                                : dot(left, right[p], sum));
+    }
+  }
+}
+
+void write_tile(Writer& w, const Tile& tile, const TileProduct& product, const Expr& first_row,
+                int64_t unrolled) {
   w.vector(kPanelWidth, kPanelWidth, [&](const Expr& lane) {
     const Array sums = w.allocate("sums", product.dtype, tile.rows * tile.panels);
     for (const int64_t i : sequence(0, tile.rows * tile.panels)) {
       w.store(sums[i], cast(product.dtype, 0));
     }
-    w.loops(product.depth, [&](const Index& k) {
-      if (product.beside) product.beside(first_row, k);
-      const Exprs right = mapped(
-          panels, [&](int64_t p) { return w.let("right", widen(product.right(k, p, lane))); });
-      for (const int64_t r : rows) {
-        const Expr left = w.let("left", widen(product.left(first_row + r, k)));
-        for (const int64_t p : panels) {
-          const Expr sum = sums[r * tile.panels + p];
-          w.store(sum, combine(Combiner::Sum, sum, left * right[p]));
+    w.loops(without(product.depth, std::ssize(product.depth) - 1), [&](const Index& outer) {
+      w.unrolled_loop(product.depth.back(), unrolled, [&](const Expr& k, int64_t steps) {
+        if (product.beside) product.beside(first_row, joined(outer, {k}), steps);
+        for (const int64_t step : sequence(0, steps)) {
+          write_step(w, tile, product, first_row, sums, joined(outer, {k + step}), lane);
         }
-      }
+      });
     });
-    for (const int64_t r : rows) {
-      for (const int64_t p : panels) {
+    for (const int64_t r : sequence(0, tile.rows)) {
+      for (const int64_t p : sequence(0, tile.panels)) {
         product.finish(first_row + r, p * kPanelWidth + lane, sums[r * tile.panels + p]);
       }
     }
   });
 }
 
-}  // namespace
-
-// A panel of float32 takes two AVX2 registers, for a tile of 6 x 16. It takes one AVX-512
-// register, and 8 x 48 is best there unless another width divides the columns.
-Tile Tile::fitting(const Target& target, DType dtype, const Expr& columns) {
-  const int64_t per_panel =
-      std::max<int64_t>(kPanelWidth * size_of(dtype) / target.vector_bytes, 1);
-  int64_t panels = 1;
-  if (target.vector_registers >= 32 && per_panel == 1) {
-    const Expr count = ceil_div(columns, kPanelWidth);
-    const Ints choices{3, 4, 2};
-    const auto even = std::ranges::find_if(choices, [&](int64_t n) { return (count % n).is(0); });
-    panels = even != choices.end() ? *even : count.is(1) ? 1 : 3;
-  }
-  const int64_t per_row = panels * per_panel;
-  const int64_t spare =
-      target.vector_registers - per_row - 1;  // Less the right operand and one element.
-  return {std::min(spare / per_row, kMostRows), panels};
+/// With AVX-512, 8 x 48 is best unless another width leaves less padding.
+int64_t least_wasteful_panels(const Expr& columns) {
+  const std::map<int64_t, int64_t> cost_of_panel{{1, 160}, {2, 112}, {3, 100}, {4, 103}, {5, 106}};
+  if (!columns.as_int()) return 3;
+  return std::ranges::min(sequence(1, 6), {}, [&](int64_t panels) {
+    return estimate(ceil_div(columns, panels * kPanelWidth)) * panels * cost_of_panel.at(panels);
+  });
 }
 
+}  // namespace
+
+// A panel of float32 takes two AVX2 registers, for a tile of 6 x 16, or one AVX-512 register.
+Tile Tile::fitting(const Tiling& tiling, DType dtype, const Expr& rows, const Expr& columns) {
+  const Target& target = tiling.target;
+  const int64_t per_panel =
+      std::max<int64_t>(kPanelWidth * size_of(dtype) / target.vector_bytes, 1);
+  const int64_t panels =
+      target.vector_registers >= 32 && per_panel == 1
+          ? tiling.knobs.choose("panels", least_wasteful_panels(columns), {2, 3, 4, 5})
+          : 1;
+  const int64_t per_row = panels * per_panel;
+  const int64_t spare = target.vector_registers - per_row - 1;  // Less the operands.
+  const int64_t most = std::min(spare / per_row, kMostRows);
+  // Seven tiles of seven rows beat six of eight and one of one.
+  const bool is_fixed = rows.as_int() && proved(rows > 0);
+  return {is_fixed ? estimate(ceil_div(rows, ceil_div(rows, most))) : most, panels};
+}
+
+// Short tiles are not unrolled: there may be many kinds, and little time goes to them.
 void write_tiles(Writer& w, const Tile& tile, const TileProduct& product) {
-  const Expr whole = product.rows / tile.rows;
-  w.loop("tile", whole, [&](const Expr& t) { write_tile(w, tile, product, t * tile.rows); });
-  for (const int64_t height : sequence(1, tile.rows)) {
-    if (refuted(eq(product.rows_like % tile.rows, height))) continue;
-    w.branch(eq(product.rows % tile.rows, height),
-             [&] { write_tile(w, {height, tile.panels}, product, whole * tile.rows); });
-  }
+  w.loop("tile", ceil_div(product.rows, tile.rows), [&](const Expr& t) {
+    const Expr first = t * tile.rows;
+    const Expr height = (product.rows_like % tile.rows).is(0)
+                            ? tile.rows
+                            : w.let("height", min(product.rows - first, tile.rows));
+    for (int64_t rows = tile.rows; rows > 0; --rows) {
+      const bool is_whole = rows == tile.rows;
+      if (!is_whole && refuted(eq(product.rows_like % tile.rows, rows))) continue;
+      w.branch(eq(height, rows), [&] {
+        write_tile(w, {rows, tile.panels}, product, first, is_whole ? kUnrolledSteps : 1);
+      });
+    }
+    if (product.after) product.after(first, height);
+  });
 }
 
 }  // namespace flambeau

@@ -1,9 +1,7 @@
 // The register tile: the one hot loop, shared by matmul, convolution and attention.
 #pragma once
 
-#include "base/target.h"
-#include "graph/ops/contractions.h"
-#include "loops/writer.h"
+#include "schedule/cpu/generators.h"
 
 namespace flambeau {
 
@@ -11,13 +9,16 @@ namespace flambeau {
 struct Tile {
   int64_t rows, panels;
 
-  /// The largest tile that fits the target's registers, for a result that is `columns` wide.
-  static Tile fitting(const Target& target, DType dtype, const Expr& columns);
+  /// The tile that fits the target's registers and wastes least of a result of this size.
+  static Tile fitting(const Tiling& tiling, DType dtype, const Expr& rows, const Expr& columns);
   int64_t width() const { return panels * kPanelWidth; }
 };
 
+/// The steps of depth in one round of a tile's loop.
+inline constexpr int64_t kUnrolledSteps = 4;
+
 /// The product of a matrix that is read an element at a time and one that is read a panel at a
-/// time.
+/// time. Elements that are not of the sums' type, once widened, are pairs for `dot`.
 struct TileProduct {
   DType dtype;
   Expr rows;
@@ -29,8 +30,10 @@ struct TileProduct {
   std::function<Expr(const Index& k, int64_t panel, const Expr& lane)> right;
   /// Takes each sum, with its column in the tile.
   std::function<void(const Expr& row, const Expr& column, const Expr& sum)> finish;
-  /// Optional: writes what goes with each step of the tile that starts at `first_row`.
-  std::function<void(const Expr& first_row, const Index& k)> beside = {};
+  /// Optional: writes what goes with `steps` steps, from `k` on, of the tile at `first_row`.
+  std::function<void(const Expr& first_row, const Index& k, int64_t steps)> beside = {};
+  /// Optional: writes what follows each tile.
+  std::function<void(const Expr& first_row, const Expr& rows)> after = {};
 };
 
 /// Covers the rows with whole tiles, and then a short one.

@@ -1,0 +1,52 @@
+#include "cli/tune.h"
+
+#include <iomanip>
+#include <iostream>
+
+#include "cli/progress.h"
+#include "driver/tune.h"
+
+namespace flambeau {
+namespace {
+
+std::string describe(const TuningStatus& status) {
+  return cat(status.tried, " candidates tried, ", status.left, " left; ", std::fixed,
+             std::setprecision(2), status.speedup, "x as fast");
+}
+
+}  // namespace
+
+void tune(const CallOptions& call, const CompileOptions& compiler, const TuneOptions& options) {
+  using Clock = std::chrono::steady_clock;
+  const Clock::time_point start = Clock::now();
+  TuningRecords records;
+  if (std::filesystem::exists(options.records)) records = TuningRecords::read(options.records);
+
+  std::optional<CallInputs> inputs;
+  const Workload workload = [&](Session& session) {
+    if (!inputs || inputs->are_written()) inputs.emplace(session.model(), call);
+    return session.run(inputs->views());
+  };
+  TuningStatus last;
+  {
+    Progress progress;
+    progress.show(0, "compiling");
+    tune(read_module(call.model), compiler, call.threads, workload, records,
+         [&](const TuningStatus& status) {
+           records.write(options.records);
+           last = status;
+           const double spent = std::chrono::duration<double>(Clock::now() - start).count();
+           const auto all = static_cast<double>(std::max<int64_t>(status.tried + status.left, 1));
+           progress.show(std::max(spent / options.seconds, static_cast<double>(status.tried) / all),
+                         describe(status));
+           return spent < options.seconds;
+         });
+  }
+  std::cout << describe(last) << (last.left > 0 ? ". Run this again to go on.\n" : ".\n");
+  if (last.wrong > 0) {
+    std::cerr << "flambeau: " << last.wrong
+              << " candidates gave a wrong result, and were dropped; please report this\n";
+  }
+}
+
+}  // namespace flambeau

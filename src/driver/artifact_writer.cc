@@ -1,0 +1,124 @@
+#include "driver/artifact_writer.h"
+
+#include "codegen/native.h"
+#include "passes/passes.h"
+#include "runtime/session.h"
+#include "schedule/schedule.h"
+
+namespace flambeau {
+namespace {
+
+Function backward_slice(const Function& function, const ByValue<size_t>& producers,
+                        const Value& result) {
+  std::set<size_t> needed;
+  for (Values pending{result}; !pending.empty();) {
+    const auto found = producers.find(pending.back());
+    pending.pop_back();
+    if (found == producers.end() || !needed.insert(found->second).second) continue;
+    pending = joined(std::move(pending), function.nodes[found->second].inputs);
+  }
+  return {{}, mapped(needed, [&](size_t i) { return function.nodes[i]; }), {result}};
+}
+
+/// Gives the bytes of each weight. Each result of `prepare` is compiled for this machine as a
+/// function of the stored constants, so only one is in memory at a time.
+class WeightSource {
+ public:
+  explicit WeightSource(const Module& module) {
+    for (const Constant& constant : module.constants) {
+      if (constant.data.view.empty() && !constant.value.type().bytes().is(0)) {
+        throw FormatError(cat("the constant '", constant.name,
+                              "' has no data: text IR only holds small constants"));
+      }
+      stored_.emplace(constant.value, constant.data);
+    }
+    if (!module.prepare.results.empty()) compile_recipes(module.prepare);
+  }
+
+  stored::Extent write(const Value& weight, ContainerWriter& container) {
+    if (!session_ || stored_.contains(weight)) {
+      const stored::Extent extent = container.add(stored_.at(weight).view);
+      stored_.at(weight).evict();
+      return extent;
+    }
+    const int function = recipe_of_.at(weight);
+    const Values& ingredients = recipes_[function].main.params;
+    const auto inputs = mapped(ingredients, [&](const Value& constant) {
+      return TensorView{const_cast<char*>(stored_.at(constant).view.data()), constant.dtype(),
+                        mapped(constant.shape(), [](const Expr& size) { return size->value; })};
+    });
+    const std::vector<OutputTensor> made = session_->run(inputs, function);
+    for (const Value& constant : ingredients) stored_.at(constant).evict();
+    return container.add(made[0].bytes());
+  }
+
+ private:
+  void compile_recipes(const Function& prepare) {
+    ByValue<size_t> producers;
+    for (size_t i = 0; i < prepare.nodes.size(); ++i) {
+      for (const Value& output : prepare.nodes[i].outputs) producers.emplace(output, i);
+    }
+    for (const Value& result : prepare.results) {
+      Module recipe{.main = backward_slice(prepare, producers, result), .outputs = {"weight"}};
+      recipe.main.params = free_values(recipe.main);
+      recipe.parameters.resize(recipe.main.params.size());
+      recipe_of_.emplace(result, recipes_.size());
+      recipes_.push_back(fuse(own_results(pack_contractions(std::move(recipe)))));
+    }
+    OutputFile file;
+    ArtifactWriter writer(recipes_, file, "");
+    const Target host = parse_targets("host")[0];
+    writer.add_variant(host, [&](const Function& body) {
+      Knobs usual;
+      return cpu_schedule(body, host, usual);
+    });
+    writer.finish();
+    session_.emplace(std::make_shared<const Model>(file.map(), 0));
+  }
+
+  ByValue<Bytes> stored_;
+  ByValue<int> recipe_of_;
+  std::vector<Module> recipes_;
+  std::optional<Session> session_;
+};
+
+}  // namespace
+
+ArtifactWriter::ArtifactWriter(std::span<const Module> modules, OutputFile& file,
+                               const std::string& precision)
+    : modules_(modules), container_(file) {
+  header_.precision = precision;
+}
+
+KernelSet ArtifactWriter::add_variant(const Target& target, const Scheduler& scheduler) {
+  auto variant = std::make_unique<stored::VariantT>();
+  KernelSet kernels;
+  for (const Module& module : modules_) {
+    variant->functions.push_back(assemble(module, scheduler, kernels));
+  }
+  variant->target = target.name;
+  variant->kernels = mapped(kernels.all(), [](const Kernel& kernel) { return kernel.name; });
+  variant->library =
+      std::make_unique<stored::Extent>(container_.add(compile_kernels(kernels.all(), target)));
+  header_.variants.push_back(std::move(variant));
+  return kernels;
+}
+
+void ArtifactWriter::add_weights() {
+  const Module& module = modules_[0];
+  const Values weights = weights_of(module);
+  WeightSource source(module);
+  for (const Value& weight : weights) header_.weights.push_back(source.write(weight, container_));
+  for (const Parameter& parameter : module.parameters) {
+    if (parameter.initial) {
+      header_.states.push_back(static_cast<int>(position_of(weights, *parameter.initial)));
+    }
+  }
+}
+
+void ArtifactWriter::finish() {
+  container_.finish(header_);
+  header_.variants.clear();
+}
+
+}  // namespace flambeau

@@ -1,0 +1,27 @@
+// Puts code and weights into a .flam file.
+#pragma once
+
+#include "base/target.h"
+#include "driver/host_program.h"
+#include "format/container.h"
+
+namespace flambeau {
+
+class ArtifactWriter {
+ public:
+  /// Each module is one function, and must be fused already.
+  ArtifactWriter(std::span<const Module> modules, OutputFile& file, const std::string& precision);
+
+  KernelSet add_variant(const Target& target, const Scheduler& scheduler);
+  /// Runs `prepare` for those that it computes.
+  void add_weights();
+  /// Makes the file whole. It may then go on with other variants over the same weights.
+  void finish();
+
+ private:
+  std::span<const Module> modules_;
+  ContainerWriter container_;
+  stored::ArtifactT header_;
+};
+
+}  // namespace flambeau

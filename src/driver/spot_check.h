@@ -1,0 +1,24 @@
+// Holds what a kernel has just computed against the reference schedule, at a sample of elements.
+#pragma once
+
+#include "base/target.h"
+#include "graph/ir.h"
+#include "runtime/library.h"
+
+namespace flambeau {
+
+class SpotCheck {
+ public:
+  /// For the body of a Fused node that ends in a formula.
+  SpotCheck(const Function& body, const Target& target);
+
+  /// `kernel` is a schedule of that body, and has just run on `arguments`.
+  bool passes(const Kernel& kernel, const KernelArguments& arguments) const;
+
+ private:
+  double tolerance_;  ///< Of the largest magnitude.
+  Kernel sampler_;
+  Library library_;
+};
+
+}  // namespace flambeau

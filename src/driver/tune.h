@@ -1,0 +1,25 @@
+// Searches the generators' knobs, by timing each kernel where it runs: inside its model.
+#pragma once
+
+#include "driver/pipeline.h"
+#include "runtime/session.h"
+
+namespace flambeau {
+
+/// Makes one call, on the same inputs each time.
+using Workload = std::function<std::vector<OutputTensor>(Session&)>;
+
+struct TuningStatus {
+  int64_t tried = 0;  ///< Candidates, in this run.
+  int64_t wrong = 0;  ///< Of those: each is a fault in a generator.
+  int64_t left = 0;
+  double speedup = 1;  ///< From this run's changes.
+};
+
+/// Changes one knob of every kernel in each round, and keeps the changes that are faster both for
+/// their kernel and for the whole model. After each round `records` is fit to save, and `go_on` is
+/// asked for another.
+void tune(Module module, const CompileOptions& options, int threads, const Workload& workload,
+          TuningRecords& records, const std::function<bool(const TuningStatus&)>& go_on);
+
+}  // namespace flambeau
