@@ -2,20 +2,18 @@
 
 import argparse
 import itertools
-import logging
 import multiprocessing
 import os
 import signal
 import statistics
 import time
-import warnings
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 import torch
 from engines import ENGINES
 from models import MODELS
-from report import Result, write_report
+from report import Result, quieten, write_report
 from torch.utils._pytree import tree_leaves
 
 TURN_SECONDS = 0.1
@@ -91,14 +89,13 @@ def main() -> None:
     parser.add_argument("--peers", nargs="+", choices=peers, default=peers)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--output", type=Path, default=Path("docs/results"), help="a folder")
+    parser.add_argument("--output", type=Path, default=Path("docs/results/speed.md"))
     options = parser.parse_args()
-    warnings.simplefilter("ignore")
-    logging.disable(logging.ERROR)
+    quieten()
     engines, results = ["flambeau", *options.peers], []
     for model in options.models:
         results.append(race(model, engines, options.threads, options.rounds))
-        print(results[-1].row(engines), flush=True)
+        print(*results[-1].row(engines), flush=True)
     write_report(options.output, results, engines, options.threads)
 
 

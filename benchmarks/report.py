@@ -1,6 +1,8 @@
-"""The table and the chart of one run."""
+"""The tables and the chart of one run."""
 
+import logging
 import re
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import geometric_mean, median
@@ -21,28 +23,39 @@ class Result:
         ratios = (median(b / a for a, b in zip(ours, theirs, strict=True)) for theirs in peers)
         return min(ratios, default=float("nan"))
 
-    def row(self, engines: list[str]) -> str:
+    def row(self, engines: list[str]) -> list[str]:
         times = [
             f"{median(self.turns[e]) * 1e3:.3g}" if e in self.turns else "fails" for e in engines
         ]
-        return f"| {self.model} | {' | '.join(times)} | {self.speedup():.2f}x |"
+        return [self.model, *times, f"{self.speedup():.2f}x"]
 
 
-def write_report(folder: Path, results: list[Result], engines: list[str], threads: int) -> None:
+def quieten() -> None:
+    warnings.simplefilter("ignore")
+    logging.disable(logging.ERROR)
+
+
+def heading(threads: int) -> str:
     processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
-    lines = [
-        f"Written by `benchmarks/run` on {processor}, with {threads} threads. Times are in ms.",
-        "",
-        f"| Model | {' | '.join(engines)} | Against the fastest peer |",
-        "|---" + "|--:" * (len(engines) + 1) + "|",
-        *(result.row(engines) for result in results),
-        "",
+    return f"Written by `benchmarks/run` on {processor}. Threads: {threads}."
+
+
+def table(rows: list[list[str]]) -> str:
+    head, *body = (f"| {' | '.join(row)} |" for row in rows)
+    return "\n".join([head, "|---" + "|--:" * (len(rows[0]) - 1) + "|", *body])
+
+
+def write_report(path: Path, results: list[Result], engines: list[str], threads: int) -> None:
+    """The chart goes beside the table."""
+    head = ["Model", *(f"{engine}, ms" for engine in engines), "Against the fastest peer"]
+    chart = path.with_suffix(".png")
+    parts = [
+        heading(threads),
+        table([head, *(result.row(engines) for result in results)]),
         f"The geometric mean is {geometric_mean(result.speedup() for result in results):.2f}x.",
-        "",
-        "![Flambeau's speed over the fastest peer, for each model](speed.png)",
+        f"![Flambeau's speed over the fastest peer, for each model]({chart.name})",
     ]
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "README.md").write_text("\n".join(lines) + "\n")
+    path.write_text("\n\n".join(parts) + "\n")
 
     figure = Figure(figsize=(7, 0.3 * len(results) + 1), layout="constrained")
     axes = figure.subplots()
@@ -52,4 +65,4 @@ def write_report(folder: Path, results: list[Result], engines: list[str], thread
     axes.invert_yaxis()
     axes.margins(x=0.1)
     axes.set_xlabel("Flambeau's speed over the fastest peer")
-    figure.savefig(folder / "speed.png")
+    figure.savefig(chart)
