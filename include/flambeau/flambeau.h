@@ -5,6 +5,8 @@
 #include <dlpack/dlpack.h>
 #include <stddef.h>
 
+#include "flambeau/extension.h"
+
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -23,6 +25,25 @@ typedef enum {
 typedef struct FlambeauModel FlambeauModel;
 /* Working memory and state. It runs one call at a time. */
 typedef struct FlambeauSession FlambeauSession;
+
+/* An input of a method: the object if that is not null, and otherwise the tensor. */
+typedef struct {
+  DLTensor tensor;
+  FlambeauObject* object;
+} FlambeauArgument;
+
+/* One of the two is null, and the caller owns the other. */
+typedef struct {
+  DLManagedTensor* tensor;
+  FlambeauObject* object;
+} FlambeauResult;
+
+/* A page holds 16 tokens of every layer. `heads` are those of the keys. With a window, a sequence
+   keeps only the pages that so many of its last tokens need; 0 keeps all. */
+typedef struct {
+  int64_t layers, heads, width, pages, window;
+  int is_float16;
+} FlambeauCacheSettings;
 
 /* NOLINTEND(modernize-use-using, performance-enum-size) */
 
@@ -53,6 +74,26 @@ FlambeauStatus flambeau_session_reset(FlambeauSession* session);
 FlambeauStatus flambeau_session_run(FlambeauSession* session, const DLTensor* inputs,
                                     size_t input_count, DLManagedTensor** outputs,
                                     size_t output_count);
+
+/* The same for any method of the model, by name, and for objects as well as tensors. */
+FlambeauStatus flambeau_session_call(FlambeauSession* session, const char* method,
+                                     const FlambeauArgument* inputs, size_t input_count,
+                                     FlambeauResult* outputs, size_t output_count);
+
+/* An object that you make yourself must be retained before its first use. Null is allowed. */
+void flambeau_object_retain(FlambeauObject* object);
+void flambeau_object_release(FlambeauObject* object);
+
+/* The paged KV cache, which serves one thread at a time. A failure changes no sequence. */
+FlambeauStatus flambeau_cache_create(const FlambeauCacheSettings* settings, FlambeauObject** cache);
+FlambeauStatus flambeau_cache_add(FlambeauObject* cache, int64_t* sequence);
+/* The two share their pages, until one writes. */
+FlambeauStatus flambeau_cache_fork(FlambeauObject* cache, int64_t parent, int64_t* sequence);
+FlambeauStatus flambeau_cache_remove(FlambeauObject* cache, int64_t sequence);
+/* Forgets so many of the last tokens. */
+FlambeauStatus flambeau_cache_roll_back(FlambeauObject* cache, int64_t sequence, int64_t tokens);
+FlambeauStatus flambeau_cache_length(FlambeauObject* cache, int64_t sequence, int64_t* tokens);
+FlambeauStatus flambeau_cache_free_pages(FlambeauObject* cache, int64_t* pages);
 
 #ifdef __cplusplus
 }

@@ -1,7 +1,11 @@
 """Flambeau compiles PyTorch models to native code.
 
-The names in `__all__` are the public API. Every module here starts with `_`, and is internal.
+The names in `__all__` are the public API, with those of `flambeau.nn` and `flambeau.llm`. A module
+whose name starts with `_` is internal.
 """
+
+import importlib
+from types import ModuleType
 
 from flambeau._api import compile, decompose, load
 from flambeau._errors import Error, FormatError, InputError, UnsupportedError
@@ -18,3 +22,9 @@ __all__ = [
     "decompose",
     "load",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name not in ("nn", "llm"):
+        raise AttributeError(f"module 'flambeau' has no attribute '{name}'")
+    return importlib.import_module(f"flambeau.{name}")

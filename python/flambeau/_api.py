@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from flambeau import _runtime
+from flambeau._build import Settings, build, thread_count
 from flambeau._errors import InputError
 from flambeau._model import Model
 
@@ -24,31 +27,36 @@ def compile(
     precision: str = "highest",
     threads: int | None = None,
     tuning: str | os.PathLike[str] | None = None,
+    quantize: str | None = None,
+    operators: Mapping[str, Callable[..., Any]] | None = None,
 ) -> Model:
     """Compiles a `.pt2` or text IR file, an `ExportedProgram`, or a module.
 
     A module is first exported with `example_args`, `kwargs` and `dynamic_shapes`, which mean what
     they do to `torch.export.export`. `target` is "host" or a list such as "x86-64-v3,x86-64-v4".
-    `tuning` names a file that `flambeau tune` wrote.
+    `tuning` names a file that `flambeau tune` wrote. `quantize` is "int8" or "int4". `operators`
+    defines custom operators, by names such as "mylib::op", as functions written in `flambeau.nn`.
     """
     from flambeau import _compiler
 
-    options = _compiler.Options(target, precision, tuning, _thread_count(threads))
-    has_examples = example_args is not None or kwargs is not None or dynamic_shapes is not None
+    settings = Settings(target, precision, threads, tuning, quantize)
     if isinstance(model, str | os.PathLike):
-        if has_examples:
+        if example_args is not None or kwargs is not None or dynamic_shapes is not None:
             raise InputError("a file is exported already, and takes no example arguments")
-        return Model(_compiler.compile_file(model, options))
+        if operators:
+            raise InputError("a file lacks the schemas of custom operators; pass the program")
+        return build([_compiler.read_module(model)], settings)
 
     from flambeau import _export
 
     program = _export.exported(model, example_args, kwargs, dynamic_shapes)
-    return Model(_export.compile_program(program, options))
+    files: list[Path] = []
+    return build([_export.import_program(program, operators or {}, files)], settings, files)
 
 
 def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
     """Loads a `.flam` file, which holds native code: load only what you trust."""
-    return Model(_runtime.Model.load(path, _thread_count(threads)))
+    return Model(_runtime.Model.load(path, thread_count(threads)))
 
 
 def decompose(program: ExportedProgram) -> ExportedProgram:
@@ -59,9 +67,3 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
     from flambeau import _export
 
     return _export.decompose(program)[0]
-
-
-def _thread_count(threads: int | None) -> int:
-    if threads is not None and not (isinstance(threads, int) and 0 < threads < 2**31):
-        raise InputError(f"expected a positive number of threads, got {threads!r}")
-    return threads or 0

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch._export.serde import schema, serialize
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from flambeau import _compiler, _runtime
+from flambeau import _compiler
 from flambeau._errors import FormatError, InputError, UnsupportedError
 
 
@@ -36,8 +37,14 @@ def exported(
         raise UnsupportedError(f"torch.export cannot export the module: {error}") from error
 
 
-def compile_program(program: ExportedProgram, options: _compiler.Options) -> _runtime.Model:
-    """Hands over the JSON that an archive would hold, with the weights left where they are."""
+def import_program(
+    program: ExportedProgram, operators: Mapping[str, Callable[..., Any]], files: list[Path]
+) -> _compiler.Module:
+    """Hands over the JSON that an archive would hold, with the weights left where they are.
+
+    Adds the files that the operators' C functions are in to `files`.
+    """
+    converters = dict(_converter(name, function, files) for name, function in operators.items())
     program, parsed = decompose(program)
     config: dict[str, Any] = {}
     storages = {}
@@ -54,7 +61,27 @@ def compile_program(program: ExportedProgram, options: _compiler.Options) -> _ru
         meta = serialize._dataclass_to_dict(serialize.serialize_tensor_meta(tensor))
         config[name] = {"path_name": key, "tensor_meta": meta}
     arrays = {key: array for key, (array, _) in storages.items()}
-    return parsed.compile(json.dumps({"config": config}), arrays, options)
+    return parsed.to_module(json.dumps({"config": config}), arrays, converters)
+
+
+def _converter(name: str, function: Callable[..., Any], files: list[Path]) -> tuple[str, Any]:
+    """The function gets the arguments as the operator's schema lists them, defaults included."""
+    from flambeau.nn._compile import as_converter
+
+    library, op, overload, *_ = [*name.replace("::", ".").split("."), "default", "default"]
+    try:
+        operator = getattr(getattr(getattr(torch.ops, library), op), overload)
+    except AttributeError:
+        raise InputError(f"PyTorch has no operator '{name}'") from None
+    if operator._schema.is_mutable or any(x.alias_info for x in operator._schema.returns):
+        raise UnsupportedError(f"{name} writes to or aliases an argument; make it give new tensors")
+
+    def call(given: dict[str, Any]) -> Any:
+        values = [(x, given.get(x.name, x.default_value)) for x in operator._schema.arguments]
+        keywords = {x.name: value for x, value in values if x.kwarg_only}
+        return function(*(value for x, value in values if not x.kwarg_only), **keywords)
+
+    return str(operator), as_converter(call, files)
 
 
 def decompose(program: ExportedProgram) -> tuple[ExportedProgram, _compiler.Program]:

@@ -4,13 +4,37 @@ from __future__ import annotations
 
 import os
 import threading
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from flambeau import _runtime
+from flambeau._errors import InputError
 from flambeau._signature import Signature
 
 
-class Session:
+class _Methods:
+    """Calls go to the method `forward`, and each other method is an attribute."""
+
+    _signatures: dict[str, Signature]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        signature = self._signatures.get("forward")
+        if signature is None:
+            raise InputError(f"the model has no forward; call {' or '.join(self._signatures)}")
+        return self._call(signature, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        methods = vars(self).get("_signatures", {})
+        if name not in methods:
+            raise AttributeError(f"the model has no method '{name}'; it has {', '.join(methods)}")
+        return partial(self._call, methods[name])
+
+    def _call(self, signature: Signature, /, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
+
+
+class Session(_Methods):
     """Working memory and state of its own, over a model's code and weights.
 
     Calls from several threads take turns.
@@ -18,22 +42,22 @@ class Session:
 
     def __init__(self, model: Model) -> None:
         self._native = _runtime.Session(model._native)
-        self._signature = model._signature
+        self._signatures = model._signatures
         self._lock = threading.Lock()
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        arrays, as_numpy = self._signature.flatten(args, kwargs)
-        with self._lock:
-            results = self._native.run(arrays, as_numpy)
-        return self._signature.nest(results, as_numpy)
 
     def reset(self) -> None:
         """Gives every buffer that the model writes to its first value again."""
         with self._lock:
             self._native.reset()
 
+    def _call(self, signature: Signature, /, *args: Any, **kwargs: Any) -> Any:
+        arrays, as_numpy = signature.flatten(args, kwargs)
+        with self._lock:
+            results = self._native.run(signature.position, arrays, as_numpy)
+        return signature.nest(results, as_numpy)
 
-class Model:
+
+class Model(_Methods):
     """Made by `compile` or `load`, and called as the exported `forward` was.
 
     Any number of threads may call it at once. If it has state, they share that and take turns.
@@ -41,21 +65,12 @@ class Model:
 
     def __init__(self, native: _runtime.Model) -> None:
         self._native = native
-        self._signature = Signature(native)
+        self._signatures = {
+            "forward" if function.name == "main" else function.name: Signature(function, position)
+            for position, function in enumerate(native.functions)
+        }
         self._stateful = Session(self) if native.has_state else None
         self._idle: list[Session] = []
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._stateful:
-            return self._stateful(*args, **kwargs)
-        try:
-            session = self._idle.pop()
-        except IndexError:
-            session = Session(self)
-        try:
-            return session(*args, **kwargs)
-        finally:
-            self._idle.append(session)
 
     def session(self) -> Session:
         """A new session, whose state starts from the exported values."""
@@ -69,3 +84,15 @@ class Model:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the `.flam` file. It holds the exported state, not the current one."""
         self._native.save(path)
+
+    def _call(self, signature: Signature, /, *args: Any, **kwargs: Any) -> Any:
+        if self._stateful:
+            return self._stateful._call(signature, *args, **kwargs)
+        try:
+            session = self._idle.pop()
+        except IndexError:
+            session = Session(self)
+        try:
+            return session._call(signature, *args, **kwargs)
+        finally:
+            self._idle.append(session)

@@ -1,10 +1,16 @@
 from os import PathLike
 from typing import Any
 
-class Model:
+PAGE_TOKENS: int
+
+class Function:
+    name: str
     structure: str
     inputs: list[str]
     outputs: list[str]
+
+class Model:
+    functions: list[Function]
     kernels: list[str]
     has_state: bool
     @staticmethod
@@ -13,5 +19,20 @@ class Model:
 
 class Session:
     def __init__(self, model: Model, /) -> None: ...
-    def run(self, arrays: list[Any], as_numpy: bool, /) -> list[Any]: ...
+    def run(self, function: int, arrays: list[Any], as_numpy: bool, /) -> list[Any]: ...
     def reset(self) -> None: ...
+
+class Object:
+    type: str
+    address: int
+
+def resolve_targets(list: str, /) -> list[str]: ...
+def cache_create(
+    layers: int, heads: int, width: int, pages: int, window: int, dtype: str, /
+) -> Object: ...
+def cache_add(cache: Object, /) -> int: ...
+def cache_fork(cache: Object, sequence: int, /) -> int: ...
+def cache_remove(cache: Object, sequence: int, /) -> None: ...
+def cache_roll_back(cache: Object, sequence: int, tokens: int, /) -> None: ...
+def cache_length(cache: Object, sequence: int, /) -> int: ...
+def cache_free_pages(cache: Object, /) -> int: ...

@@ -17,6 +17,7 @@ import numpy as np
 
 from flambeau import _runtime
 from flambeau._errors import InputError
+from flambeau._objects import Object, wrap
 
 Tree = dict[str, Any]
 
@@ -35,8 +36,10 @@ class Record(dict[str, Any]):
 
 
 class Signature:
-    def __init__(self, model: _runtime.Model) -> None:
-        structure = json.loads(model.structure, strict=False) if model.structure else _flat(model)
+    def __init__(self, function: _runtime.Function, position: int) -> None:
+        self.position = position
+        text = function.structure
+        structure = json.loads(text, strict=False) if text else _flat(function)
         positional, keywords = structure["inputs"]["items"]
         count = len(positional["items"])
         names = structure["names"][:count] or [f"argument {i}" for i in range(count)]
@@ -52,11 +55,12 @@ class Signature:
         call = _Arrays()
         for tree, value, name in zip(self._inputs, args, self._names, strict=True):
             call.add(tree, value, name)
-        return call.arrays, not call.has_torch and (call.has_numpy or "torch" not in sys.modules)
+        return call.arrays, not call.has_torch and (call.has_numpy or not sys.modules.get("torch"))
 
     def nest(self, results: list[Any], as_numpy: bool) -> Any:
         if not as_numpy:
-            results = list(map(sys.modules["torch"]._C._from_dlpack, results))
+            to_torch = sys.modules["torch"]._C._from_dlpack
+            results = [x if isinstance(x, _runtime.Object) else to_torch(x) for x in results]
         return _build(self._outputs, iter(results))
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
@@ -103,6 +107,8 @@ class _Arrays:
             except (RuntimeError, BufferError) as error:
                 raise InputError(f"input '{path}': expected a dense tensor: {error}") from None
         if not isinstance(value, np.ndarray | np.generic):
+            if isinstance(value, Object):
+                return value._handle()
             raise InputError(f"input '{path}': expected a tensor, got {type(value).__name__}")
         self.has_numpy = True
         return np.asarray(value)
@@ -138,7 +144,8 @@ def _children(tree: Tree, value: Any, path: str) -> list[tuple[Any, Any]]:
 def _build(tree: Tree, leaves: Iterator[Any]) -> Any:
     kind = tree["kind"]
     if kind == "tensor":
-        return next(leaves)
+        leaf = next(leaves)
+        return wrap(leaf) if isinstance(leaf, _runtime.Object) else leaf
     if kind == "number":
         return next(leaves).item()
     if kind == "literal":
@@ -160,14 +167,16 @@ def _tuple_maker(name: str, fields: tuple[str, ...]) -> Any:
     return factory(short if short.isidentifier() else "Result", fields, rename=True)._make
 
 
-def _flat(model: _runtime.Model) -> Tree:
+def _flat(function: _runtime.Function) -> Tree:
     """For a model from text IR: tensors in, and a tensor or a tuple of them out."""
 
     def tensors(count: int) -> Tree:
         return {"kind": "tuple", "keys": [], "items": [{"kind": "tensor"}] * count}
 
     return {
-        "names": model.inputs,
-        "inputs": {"items": [tensors(len(model.inputs)), tensors(0)]},
-        "outputs": {"kind": "tensor"} if len(model.outputs) == 1 else tensors(len(model.outputs)),
+        "names": function.inputs,
+        "inputs": {"items": [tensors(len(function.inputs)), tensors(0)]},
+        "outputs": {"kind": "tensor"}
+        if len(function.outputs) == 1
+        else tensors(len(function.outputs)),
     }

@@ -7,7 +7,9 @@
 #include <nanobind/stl/vector.h>
 
 #include "base/error.h"
+#include "base/target.h"
 #include "runtime/inputs.h"
+#include "runtime/paged_cache.h"
 #include "runtime/session.h"
 
 namespace nb = nanobind;
@@ -19,6 +21,8 @@ using Borrowed = nb::ndarray<nb::ro>;
 
 /// The view is valid while `held` is.
 TensorView view_of(nb::handle object, const stored::Port& port, Borrowed& held) {
+  if (nb::isinstance<ObjectRef>(object))
+    return {.shape = {}, .object = nb::cast<ObjectRef>(object)};
   if (!nb::try_cast(object, held, false) || held.device_type() != nb::device::cpu::value) {
     throw InputError(cat("input '", port.name()->str(), "': expected ", describe(port),
                          " in the CPU's memory, got another kind of array"));
@@ -53,8 +57,8 @@ nb::object to_capsule(OutputTensor output) {
   }));
 }
 
-nb::list run(Session& session, const nb::list& arrays, bool as_numpy) {
-  const auto& ports = *session.model().function().inputs();
+nb::list run(Session& session, int function, const nb::list& arrays, bool as_numpy) {
+  const auto& ports = *session.model().function(function).inputs();
   invariant(arrays.size() == ports.size());
   std::vector<Borrowed> held(ports.size());
   std::vector<TensorView> inputs;
@@ -65,11 +69,15 @@ nb::list run(Session& session, const nb::list& arrays, bool as_numpy) {
   std::vector<OutputTensor> outputs;
   {
     const nb::gil_scoped_release released;
-    outputs = session.run(inputs);
+    outputs = session.run(inputs, function);
   }
   nb::list results;
   for (OutputTensor& output : outputs) {
-    results.append((as_numpy ? to_numpy : to_capsule)(std::move(output)));
+    if (output.object.get() != nullptr) {
+      results.append(std::move(output.object));
+    } else {
+      results.append((as_numpy ? to_numpy : to_capsule)(std::move(output)));
+    }
   }
   return results;
 }
@@ -98,12 +106,62 @@ std::vector<std::string> names_of(
   return mapped(ports, [](const stored::Port* port) { return port->name()->str(); });
 }
 
+struct FunctionInfo {
+  std::string name, structure;
+  std::vector<std::string> inputs, outputs;
+};
+
+std::vector<FunctionInfo> functions_of(const Model& model) {
+  return mapped(*model.variant().functions(), [](const stored::Function* f) {
+    return FunctionInfo{f->name()->str(), f->structure()->str(), names_of(*f->inputs()),
+                        names_of(*f->outputs())};
+  });
+}
+
+ObjectRef make_cache(int64_t layers, int64_t heads, int64_t width, int64_t pages, int64_t window,
+                     const std::string& dtype) {
+  const std::optional<DType> parsed = parse_dtype(dtype);
+  if (!parsed) throw InputError(cat("there is no dtype '", dtype, "'"));
+  return ObjectRef::make<PagedCache>(
+      PagedCache::Settings{layers, heads, width, pages, window, *parsed});
+}
+
+void bind_objects(nb::module_& module) {
+  using Cache = const ObjectRef&;
+  using Claim = PagedCache::Claim;
+  nb::class_<ObjectRef>(module, "Object")
+      .def_prop_ro("type", [](const ObjectRef& object) { return std::string(object.type()); })
+      .def_prop_ro("address", [](const ObjectRef& object) {
+        return reinterpret_cast<uintptr_t>(object.get());
+      });
+  module.attr("PAGE_TOKENS") = kPageTokens;
+  module.def("cache_create", make_cache);
+  module.def("cache_add", [](Cache cache) { return Claim(cache).books().add(); });
+  module.def("cache_fork", [](Cache cache, int64_t id) { return Claim(cache).books().fork(id); });
+  module.def("cache_remove", [](Cache cache, int64_t id) { Claim(cache).books().remove(id); });
+  module.def("cache_roll_back", [](Cache cache, int64_t id, int64_t tokens) {
+    Claim(cache).books().roll_back(id, tokens);
+  });
+  module.def("cache_length",
+             [](Cache cache, int64_t id) { return Claim(cache).books().at(id).length; });
+  module.def("cache_free_pages", [](Cache cache) { return Claim(cache).books().free_pages(); });
+}
+
 }  // namespace
 }  // namespace flambeau
 
 NB_MODULE(_runtime, module) {
   using namespace flambeau;
   nb::register_exception_translator(translate_errors);
+  bind_objects(module);
+  module.def("resolve_targets", [](const std::string& list) {
+    return mapped(parse_targets(list), [](const Target& target) { return target.name; });
+  });
+  nb::class_<FunctionInfo>(module, "Function")
+      .def_ro("name", &FunctionInfo::name)
+      .def_ro("structure", &FunctionInfo::structure)
+      .def_ro("inputs", &FunctionInfo::inputs)
+      .def_ro("outputs", &FunctionInfo::outputs);
   nb::class_<Model>(module, "Model")
       .def_static("load", &Model::load, nb::call_guard<nb::gil_scoped_release>())
       .def(
@@ -112,12 +170,7 @@ NB_MODULE(_runtime, module) {
             write_file(path, model.file().view);
           },
           nb::call_guard<nb::gil_scoped_release>())
-      .def_prop_ro("structure",
-                   [](const Model& model) { return model.function().structure()->str(); })
-      .def_prop_ro("inputs",
-                   [](const Model& model) { return names_of(*model.function().inputs()); })
-      .def_prop_ro("outputs",
-                   [](const Model& model) { return names_of(*model.function().outputs()); })
+      .def_prop_ro("functions", functions_of)
       .def_prop_ro("kernels",
                    [](const Model& model) {
                      return mapped(*model.variant().kernels(),

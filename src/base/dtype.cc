@@ -65,8 +65,9 @@ std::string_view long_name(DType t) { return facts(t).long_name; }
 std::string_view short_name(DType t) { return facts(t).short_name; }
 
 std::optional<DType> parse_dtype(std::string_view name) {
-  for (size_t i = 0; i < kFacts.size(); ++i) {
-    if (kFacts[i].short_name == name) return static_cast<DType>(i);
+  for (int i = 0; i <= static_cast<int>(DType::Index); ++i) {
+    const auto dtype = static_cast<DType>(i);
+    if (name == short_name(dtype) || name == long_name(dtype)) return dtype;
   }
   return std::nullopt;
 }

@@ -17,6 +17,8 @@ double unary(double x, double /*unused*/) {
 
 double normal_distribution(double x) { return std::erfc(-x / std::numbers::sqrt2) / 2; }
 
+double logistic(double x) { return 1 / (1 + std::exp(-x)); }
+
 constexpr auto kLibrary = std::to_array<MathFunction>({
     {"exp", 1, unary<std::exp>},
     {"exp2", 1, unary<std::exp2>},
@@ -51,6 +53,7 @@ constexpr auto kLibrary = std::to_array<MathFunction>({
     {"igamma", 2, lower_gamma},
     {"igammac", 2, upper_gamma},
     {"ndtr", 1, unary<normal_distribution>},
+    {"expit", 1, unary<logistic>},
 });
 
 }  // namespace

@@ -5,7 +5,7 @@
 
 #include "base/error.h"
 #include "base/lexer.h"
-#include "cli/tensor_files.h"
+#include "driver/tensor_files.h"
 #include "runtime/inputs.h"
 
 namespace flambeau {
@@ -97,14 +97,15 @@ CallInputs::CallInputs(const Model& model, const CallOptions& options) {
                        "'; the model takes ", expected));
 }
 
-std::string Call::describe_inputs() const {
+std::string CommandLineCall::describe_inputs() const {
   return join(sequence(0, std::ssize(inputs_.views())), ", ", [&](int64_t i) {
     return cat(session_.model().function().inputs()->Get(i)->name()->str(), ": ",
                long_name(inputs_.views()[i].dtype), " [", join(inputs_.views()[i].shape), "]");
   });
 }
 
-void Call::save(const std::vector<OutputTensor>& outputs, const std::filesystem::path& path) const {
+void CommandLineCall::save(const std::vector<OutputTensor>& outputs,
+                           const std::filesystem::path& path) const {
   const stored::Function& function = session_.model().function();
   std::vector<std::pair<std::string, TensorView>> named;
   named.reserve(outputs.size() + inputs_.views().size());

@@ -30,9 +30,9 @@ class CallInputs {
   bool are_written_ = false;
 };
 
-class Call {
+class CommandLineCall {
  public:
-  Call(std::shared_ptr<const Model> model, const CallOptions& options)
+  CommandLineCall(std::shared_ptr<const Model> model, const CallOptions& options)
       : session_(std::move(model)), inputs_(session_.model(), options) {}
 
   /// "x: float32 [2, 128]"

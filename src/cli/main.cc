@@ -12,6 +12,8 @@ namespace {
 
 void add_compiler_options(CLI::App& command, std::string& target, CompileOptions& options) {
   command.add_option("--target", target, "host, or a list such as x86-64-v3,x86-64-v4");
+  command.add_option("--quantize", options.quantize,
+                     "int8 or int4: store the weights of matmuls as integers");
   command.add_option("--precision", options.precision,
                      "highest, high, medium, or a list such as matmul=high,conv=highest");
 }
@@ -83,7 +85,7 @@ void add_run(CLI::App& app) {
   const auto output = std::make_shared<std::string>();
   command.add_option("-o,--output", *output, "The safetensors file to write")->required();
   command.callback([options, output] {
-    Call call(Model::load(options->model, options->threads), *options);
+    CommandLineCall call(Model::load(options->model, options->threads), *options);
     call.save(call.run(), *output);
   });
 }

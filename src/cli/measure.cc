@@ -19,7 +19,7 @@ double seconds_since(Clock::time_point start) {
 
 /// The seconds that each call took. State is reset between calls, so that a cache never fills.
 std::vector<double> repeat(
-    Call& call, double seconds, const std::function<void()>& before = [] {}) {
+    CommandLineCall& call, double seconds, const std::function<void()>& before = [] {}) {
   std::vector<double> times;
   const Clock::time_point first = Clock::now();
   do {
@@ -79,7 +79,7 @@ void bench(const CallOptions& call_options, const MeasureOptions& options) {
   const Clock::time_point start = Clock::now();
   auto model = Model::load(call_options.model, call_options.threads);
   const double loading = seconds_since(start);
-  Call call(model, call_options);
+  CommandLineCall call(model, call_options);
   const double first = repeat(call, 0)[0];
   const std::vector<double> times = repeat(call, options.seconds);
   rusage usage{};
@@ -98,7 +98,7 @@ void bench(const CallOptions& call_options, const MeasureOptions& options) {
 
 void profile(const CallOptions& call_options, const MeasureOptions& options) {
   const auto model = Model::load(call_options.model, call_options.threads);
-  Call call(model, call_options);
+  CommandLineCall call(model, call_options);
   call.run();
   std::map<const stored::Launch*, Site> sites;
   std::vector<LaunchRecord> last_call;

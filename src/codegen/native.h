@@ -10,7 +10,9 @@
 namespace flambeau {
 
 /// A shared object that exports each kernel under its name, as format/kernel_abi.h describes.
-std::string compile_kernels(std::span<const Kernel> kernels, const Target& target);
+/// It also holds what the object files in `others` define.
+std::string compile_kernels(std::span<const Kernel> kernels, const Target& target,
+                            const std::vector<std::string>& others = {});
 
 /// The same code, for people to read.
 std::string llvm_listing(std::span<const Kernel> kernels, const Target& target);

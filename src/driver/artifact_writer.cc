@@ -24,15 +24,12 @@ Function backward_slice(const Function& function, const ByValue<size_t>& produce
 /// function of the stored constants, so only one is in memory at a time.
 class WeightSource {
  public:
-  explicit WeightSource(const Module& module) {
-    for (const Constant& constant : module.constants) {
-      if (constant.data.view.empty() && !constant.value.type().bytes().is(0)) {
-        throw FormatError(cat("the constant '", constant.name,
-                              "' has no data: text IR only holds small constants"));
-      }
-      stored_.emplace(constant.value, constant.data);
+  explicit WeightSource(std::span<const Module> modules) {
+    for (const Module& module : modules) {
+      add_constants(module);
+      add_recipes(module.prepare);
     }
-    if (!module.prepare.results.empty()) compile_recipes(module.prepare);
+    if (!recipes_.empty()) compile_recipes();
   }
 
   stored::Extent write(const Value& weight, ContainerWriter& container) {
@@ -53,7 +50,17 @@ class WeightSource {
   }
 
  private:
-  void compile_recipes(const Function& prepare) {
+  void add_constants(const Module& module) {
+    for (const Constant& constant : module.constants) {
+      if (constant.data.view.empty() && !constant.value.type().bytes().is(0)) {
+        throw FormatError(cat("the constant '", constant.name,
+                              "' has no data: text IR only holds small constants"));
+      }
+      stored_.emplace(constant.value, constant.data);
+    }
+  }
+
+  void add_recipes(const Function& prepare) {
     ByValue<size_t> producers;
     for (size_t i = 0; i < prepare.nodes.size(); ++i) {
       for (const Value& output : prepare.nodes[i].outputs) producers.emplace(output, i);
@@ -65,6 +72,9 @@ class WeightSource {
       recipe_of_.emplace(result, recipes_.size());
       recipes_.push_back(fuse(own_results(pack_contractions(std::move(recipe)))));
     }
+  }
+
+  void compile_recipes() {
     OutputFile file;
     ArtifactWriter writer(recipes_, file, "");
     const Target host = parse_targets("host")[0];
@@ -86,33 +96,31 @@ class WeightSource {
 
 ArtifactWriter::ArtifactWriter(std::span<const Module> modules, OutputFile& file,
                                const std::string& precision)
-    : modules_(modules), container_(file) {
+    : modules_(modules), shared_(modules), container_(file) {
   header_.precision = precision;
 }
 
-KernelSet ArtifactWriter::add_variant(const Target& target, const Scheduler& scheduler) {
+KernelSet ArtifactWriter::add_variant(const Target& target, const Scheduler& scheduler,
+                                      const std::vector<std::string>& objects) {
   auto variant = std::make_unique<stored::VariantT>();
   KernelSet kernels;
   for (const Module& module : modules_) {
-    variant->functions.push_back(assemble(module, scheduler, kernels));
+    variant->functions.push_back(assemble(module, shared_, scheduler, kernels));
   }
   variant->target = target.name;
   variant->kernels = mapped(kernels.all(), [](const Kernel& kernel) { return kernel.name; });
-  variant->library =
-      std::make_unique<stored::Extent>(container_.add(compile_kernels(kernels.all(), target)));
+  variant->library = std::make_unique<stored::Extent>(
+      container_.add(compile_kernels(kernels.all(), target, objects)));
   header_.variants.push_back(std::move(variant));
   return kernels;
 }
 
 void ArtifactWriter::add_weights() {
-  const Module& module = modules_[0];
-  const Values weights = weights_of(module);
-  WeightSource source(module);
-  for (const Value& weight : weights) header_.weights.push_back(source.write(weight, container_));
-  for (const Parameter& parameter : module.parameters) {
-    if (parameter.initial) {
-      header_.states.push_back(static_cast<int>(position_of(weights, *parameter.initial)));
-    }
+  WeightSource source(modules_);
+  for (const Value& weight : shared_.weights)
+    header_.weights.push_back(source.write(weight, container_));
+  for (const Value& state : shared_.states) {
+    header_.states.push_back(static_cast<int>(position_of(shared_.weights, state)));
   }
 }
 

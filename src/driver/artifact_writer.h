@@ -12,7 +12,9 @@ class ArtifactWriter {
   /// Each module is one function, and must be fused already.
   ArtifactWriter(std::span<const Module> modules, OutputFile& file, const std::string& precision);
 
-  KernelSet add_variant(const Target& target, const Scheduler& scheduler);
+  /// `objects` are the contents of users' object files, to link with the kernels.
+  KernelSet add_variant(const Target& target, const Scheduler& scheduler,
+                        const std::vector<std::string>& objects = {});
   /// Runs `prepare` for those that it computes.
   void add_weights();
   /// Makes the file whole. It may then go on with other variants over the same weights.
@@ -20,6 +22,7 @@ class ArtifactWriter {
 
  private:
   std::span<const Module> modules_;
+  SharedValues shared_;
   ContainerWriter container_;
   stored::ArtifactT header_;
 };

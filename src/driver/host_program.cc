@@ -10,9 +10,10 @@ using stored::Opcode;
 
 class HostWriter {
  public:
-  HostWriter(const Module& module, const Scheduler& scheduler, KernelSet& kernels,
-             stored::FunctionT& function)
+  HostWriter(const Module& module, const SharedValues& shared, const Scheduler& scheduler,
+             KernelSet& kernels, stored::FunctionT& function)
       : module_(module),
+        shared_(shared),
         scheduler_(scheduler),
         kernels_(kernels),
         function_(function),
@@ -39,12 +40,13 @@ class HostWriter {
 
   /// Weights come first, then states, and then the rest of the plan.
   void assign_slots() {
-    for (const Value& weight : weights_of(module_)) slots_.emplace(weight, code_.new_slot());
+    for (const Value& weight : shared_.weights) slots_.emplace(weight, code_.new_slot());
+    state_slots_ = mapped(shared_.states, [&](const Value&) { return code_.new_slot(); });
     const BufferPlan plan = bufferize(module_);
     std::vector<int> renumbered(plan.slot_count, -1);
     for (size_t i = 0; i < module_.parameters.size(); ++i) {
-      if (module_.parameters[i].initial) {
-        renumbered[i] = state_slots_.emplace_back(code_.new_slot());
+      if (const std::optional<Value>& initial = module_.parameters[i].initial) {
+        renumbered[i] = state_slots_[position_of(shared_.states, *initial)];
       }
     }
     for (int& number : renumbered) {
@@ -63,6 +65,8 @@ class HostWriter {
       to.push_back(code_.new_slot());
       function_.outputs.push_back(
           make_port(module_.outputs[i], result, to.back(), code_.evaluate(result.shape())));
+      if (!module_.output_objects.empty())
+        function_.outputs.back()->object = module_.output_objects[i];
     }
     auto updated = main.results.begin() + std::ssize(module_.outputs);
     for (size_t i = 0; i < main.params.size(); ++i) {
@@ -98,6 +102,7 @@ class HostWriter {
                      [&](const Assert& assertion) { write(node, assertion); },
                      [&](const Branch& branch) { write(node, branch); },
                      [&](const Loop& loop) { write(node, loop); },
+                     [&](const Call& call) { write(node, call); },
                      [&](const Fused&) { write_launch(node); },
                      [](const auto&) { invariant(false); },
                  },
@@ -143,6 +148,33 @@ class HostWriter {
     code_.check(assertion.condition, message, assertion.shown);
   }
 
+  void write(const Node& node, const Call& call) {
+    auto entry = std::make_unique<stored::CallT>();
+    entry->function = call.function;
+    entry->lends = !call.sizes.empty();
+    entry->numbers = code_.evaluate(call.numbers);
+    entry->text = call.text;
+    if (!entry->lends) prepare_outputs(node);
+    auto object = call.objects.begin();
+    for (const Value& input : node.inputs) {
+      entry->inputs.push_back(make_port("", input, slot(input), code_.evaluate(input.shape())));
+      entry->inputs.back()->object = *object++;
+    }
+    const auto size_register = [&](const Expr& size) {
+      if (!entry->lends) return code_.evaluate(size);
+      const int r = code_.new_register();
+      if (contains(call.sizes, size)) code_.bind(size, r);
+      return r;
+    };
+    for (const Value& output : node.outputs) {
+      entry->outputs.push_back(
+          make_port("", output, slot(output), mapped(output.shape(), size_register)));
+      entry->outputs.back()->object = *object++;
+    }
+    code_.emit(Opcode::Call, static_cast<int>(function_.calls.size()));
+    function_.calls.push_back(std::move(entry));
+  }
+
   void write(const Node& node, const Branch& branch) {
     const std::vector<int> sizes =
         mapped(branch.sizes, [&](const Expr&) { return code_.new_register(); });
@@ -182,6 +214,7 @@ class HostWriter {
   }
 
   const Module& module_;
+  const SharedValues& shared_;
   const Scheduler& scheduler_;
   KernelSet& kernels_;
   stored::FunctionT& function_;
@@ -192,22 +225,26 @@ class HostWriter {
 
 }  // namespace
 
-Values weights_of(const Module& module) {
-  Values weights = free_values(module.main);
-  for (const Parameter& parameter : module.parameters) {
-    if (parameter.initial && !contains(weights, *parameter.initial)) {
-      weights.push_back(*parameter.initial);
+SharedValues::SharedValues(std::span<const Module> modules) {
+  ValueSet seen;
+  const auto add = [&](const Value& weight) {
+    if (seen.insert(weight).second) weights.push_back(weight);
+  };
+  for (const Module& module : modules) {
+    std::ranges::for_each(free_values(module.main), add);
+    for (const Parameter& parameter : module.parameters) {
+      if (!parameter.initial || contains(states, *parameter.initial)) continue;
+      add(states.emplace_back(*parameter.initial));
     }
   }
-  return weights;
 }
 
-std::unique_ptr<stored::FunctionT> assemble(const Module& module, const Scheduler& scheduler,
-                                            KernelSet& kernels) {
+std::unique_ptr<stored::FunctionT> assemble(const Module& module, const SharedValues& shared,
+                                            const Scheduler& scheduler, KernelSet& kernels) {
   auto function = std::make_unique<stored::FunctionT>();
-  function->name = "main";
+  function->name = module.name;
   function->structure = module.structure;
-  HostWriter(module, scheduler, kernels, *function).write();
+  HostWriter(module, shared, scheduler, kernels, *function).write();
   return function;
 }
 

@@ -8,11 +8,16 @@ namespace flambeau {
 
 using Scheduler = std::function<Kernel(const Function& body)>;
 
-/// The constants that `main` uses, in the order of their slots.
-Values weights_of(const Module& module);
+/// What the functions of one artifact share, in the order of their slots.
+struct SharedValues {
+  Values weights;
+  Values states;  ///< Each is known by the weight that it starts from.
+
+  explicit SharedValues(std::span<const Module> modules);
+};
 
 /// Adds the kernels that the function launches to `kernels`.
-std::unique_ptr<stored::FunctionT> assemble(const Module& module, const Scheduler& scheduler,
-                                            KernelSet& kernels);
+std::unique_ptr<stored::FunctionT> assemble(const Module& module, const SharedValues& shared,
+                                            const Scheduler& scheduler, KernelSet& kernels);
 
 }  // namespace flambeau

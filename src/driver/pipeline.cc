@@ -17,6 +17,11 @@ Pairing pairing_for(const CompileOptions& options) {
   return {precision.matmul == Precision::Level::Medium, precision.conv == Precision::Level::Medium};
 }
 
+int64_t bits_of(const std::string& quantize) {
+  if (quantize == "int8" || quantize == "int4") return quantize == "int8" ? 8 : 4;
+  throw UnsupportedError(cat("unknown quantisation '", quantize, "': use int8 or int4"));
+}
+
 Scheduler scheduler_for(const Target& target, const CompileOptions& options) {
   if (options.reference) return reference_schedule;
   return [&](const Function& body) {
@@ -40,9 +45,14 @@ Module optimise(Module module, const CompileOptions& options) {
   const Pairing pairing = pairing_for(options);
   verify(module);
   module = clean(std::move(module));
+  if (!options.reference) module = merge_projections(prepare_constants(std::move(module)));
+  if (!options.quantize.empty()) {
+    module = quantise_weights(prepare_constants(std::move(module)), bits_of(options.quantize));
+  }
   if (options.reference) return fuse_nothing(own_results(std::move(module)));
   module = prepare_constants(std::move(module));
   module = prepare_constants(fold_batch_norms(std::move(module)));
+  module = find_attention(std::move(module));
   module = split_group_norms(std::move(module));
   module = prepare_constants(pack_contractions(std::move(module), pairing));
   module = share_packed_weights(std::move(module));
@@ -54,10 +64,16 @@ Module optimise(Module module, const CompileOptions& options) {
 }
 
 void compile(Module module, const CompileOptions& options, OutputFile& file) {
-  module = optimise(std::move(module), options);
-  ArtifactWriter writer({&module, 1}, file, options.precision);
+  std::vector<Module> modules;
+  modules.push_back(std::move(module));
+  compile(std::move(modules), options, file);
+}
+
+void compile(std::vector<Module> modules, const CompileOptions& options, OutputFile& file) {
+  for (Module& module : modules) module = optimise(std::move(module), options);
+  ArtifactWriter writer(modules, file, options.precision);
   for (const Target& target : options.targets) {
-    writer.add_variant(target, scheduler_for(target, options));
+    writer.add_variant(target, scheduler_for(target, options), options.objects);
   }
   writer.add_weights();
   writer.finish();
@@ -69,7 +85,7 @@ std::string listing(Module module, const CompileOptions& options, Stage stage) {
   if (stage == Stage::Graph) return print(module);
   const Target& target = options.targets.at(0);
   KernelSet kernels;
-  assemble(module, scheduler_for(target, options), kernels);
+  assemble(module, SharedValues({&module, 1}), scheduler_for(target, options), kernels);
   if (stage == Stage::Loops) {
     return join(kernels.all(), "\n", [](const Kernel& kernel) { return print(kernel); });
   }

@@ -16,6 +16,11 @@ struct CompileOptions {
   /// No optimisation, and the reference schedule: slow, and the oracle for everything else.
   bool reference = false;
   TuningRecords tuning = {};
+  /// "int8" or "int4" stores the weights of matmuls as integers, which changes the results a
+  /// little.
+  std::string quantize = {};
+  /// The contents of object files, with the C functions that the program calls.
+  std::vector<std::string> objects = {};
 };
 
 enum class Stage : uint8_t { Imported, Graph, Loops, Llvm, Assembly };
@@ -28,6 +33,8 @@ Module optimise(Module module, const CompileOptions& options);
 
 /// Writes the whole artifact to `file`.
 void compile(Module module, const CompileOptions& options, OutputFile& file);
+/// Each module becomes a method. They share the constants and the state that they have in common.
+void compile(std::vector<Module> modules, const CompileOptions& options, OutputFile& file);
 
 /// The program as it stands at a stage, for the first target.
 std::string listing(Module module, const CompileOptions& options, Stage stage);

@@ -104,6 +104,7 @@ std::vector<std::unique_ptr<stored::PortT>> bind_inputs(Assembler& code,
   for (const auto& [parameter, value, slot] : inputs) {
     stored::PortT& port = *ports.emplace_back(make_port(parameter.name, value, slot, {}));
     port.written = parameter.written;
+    port.object = parameter.object;
     port.example = parameter.example;
     if (port.example.empty()) {
       port.example = mapped(value.shape(), [](const Expr& size) { return estimate(size); });

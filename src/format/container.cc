@@ -49,10 +49,13 @@ ContainerWriter::ContainerWriter(OutputFile& file) : file_(file) {
 }
 
 stored::Extent ContainerWriter::add(std::string_view data) {
+  const XXH128_hash_t hash = XXH3_128bits(data.data(), data.size());
+  const auto [entry, is_new] = written_.try_emplace({data.size(), hash.low64, hash.high64});
+  if (!is_new) return entry->second;
   const size_t offset = round_up(file_.size(), kAlignment);
   file_.append(std::string(offset - file_.size(), '\0'));
   file_.append(data);
-  return {offset, data.size(), checksum(data)};
+  return entry->second = {offset, data.size(), checksum(data)};
 }
 
 void ContainerWriter::finish(const stored::ArtifactT& header) {

@@ -1,6 +1,9 @@
 // The frame of a .flam file; docs/artifact.md draws it.
 #pragma once
 
+#include <array>
+#include <map>
+
 #include "artifact_generated.h"
 #include "base/file.h"
 
@@ -15,11 +18,13 @@ class ContainerWriter {
  public:
   explicit ContainerWriter(OutputFile& file);
 
+  /// Data that is in the file already, as when two methods pack one weight, is not written again.
   stored::Extent add(std::string_view data);
   void finish(const stored::ArtifactT& header);
 
  private:
   OutputFile& file_;
+  std::map<std::array<uint64_t, 3>, stored::Extent> written_;  ///< By size and 128-bit hash.
 };
 
 /// Checks the frame and the header, which points into `file`. Throws a FormatError.

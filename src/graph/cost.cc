@@ -38,6 +38,7 @@ Expr operations_in(const Tensor& formula) {
 /// A gather or a slice reads only a part of its operand.
 Expr elements_read(const Node& node, const Value& operand) {
   const Expr all = element_count(operand.shape());
+  if (node.is<PagedAttention>() && operand == node.inputs[1]) return 0;
   if (!node.is<Map>()) return all;
   Expr total = 0;
   for (const Expr& read : reads_of(formula_of(node), operand)) total = total + evaluations(read);
@@ -52,6 +53,7 @@ Cost cost_of(const Function& body) {
   for (const Node& node : body.nodes) {
     // Winograd's definition repeats each product for every pixel that it goes into.
     const auto* winograd = node.as<WinogradProduct>();
+    if (node.is<PagedAttention>()) continue;  // Its work depends on the cache's contents.
     const Op op = winograd != nullptr ? PackedMatmul{winograd->shape[3]} : node.op;
     if (has_formula(op)) {
       cost.operations = cost.operations + operations_in(define(op, tensors_of(node.inputs)));

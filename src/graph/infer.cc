@@ -71,6 +71,17 @@ class Rules {
     return in_.types();
   }
 
+  Types operator()(const Call& call) const {
+    require_regions(0);
+    const Types all = joined(in_.types(), call.results);
+    require(call.objects.size() == all.size(), "expected ", all.size(), " types of objects");
+    for (size_t i = 0; i < all.size(); ++i) {
+      require(call.objects[i].empty() || all[i] == object_type(), all[i], " cannot be an object");
+    }
+    require(std::ranges::all_of(call.sizes, is_symbol), "the sizes that it binds must be symbols");
+    return call.results;
+  }
+
   Types operator()(const Fused& /*fused*/) const {
     require_regions(1);
     const Function& body = regions_[0];

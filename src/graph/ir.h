@@ -54,6 +54,8 @@ struct Parameter {
   Exprs strides = {};
   /// If not empty, the shape that it was exported with. Benchmarks use it.
   Ints example = {};
+  /// If not empty, it is an object of this type.
+  std::string object = {};
 };
 
 struct Module {
@@ -66,6 +68,10 @@ struct Module {
   std::vector<std::string> outputs;
   /// How Python nests the tensors of a call, as JSON; see docs/artifact.md. May be empty.
   std::string structure;
+  /// Empty, or for each output the type of the object that it is, and "" for a tensor.
+  std::vector<std::string> output_objects = {};
+  /// Of the method that it becomes in an artifact.
+  std::string name = "main";
 };
 
 /// The types of a node's results. Throws an Error if the node is malformed.

@@ -45,6 +45,7 @@ Exprs bound_symbols(const Op& op) {
   return std::visit(Overloaded{
                         [](const Item& item) { return Exprs{item.symbol}; },
                         [](const Branch& branch) { return branch.sizes; },
+                        [](const Call& call) { return call.sizes; },
                         [](const Loop& loop) { return Exprs{loop.step}; },
                         [](const auto&) { return Exprs{}; },
                     },

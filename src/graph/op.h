@@ -7,6 +7,8 @@
 #include "graph/ops/host.h"
 #include "graph/ops/map.h"
 #include "graph/ops/norms.h"
+#include "graph/ops/paged_attention.h"
+#include "graph/ops/quantised.h"
 #include "graph/ops/sequential.h"
 #include "graph/ops/winograd.h"
 
@@ -14,7 +16,8 @@ namespace flambeau {
 
 using Op = std::variant<Map, Copy, Softmax, LayerNorm, GroupNorm, ChannelAffine, Matmul, Pack,
                         PackedMatmul, Conv, DepthwiseConv, WinogradWindows, WinogradProduct,
-                        Attention, Scan, Argsort, Scatter, Item, Assert, Branch, Loop, Fused>;
+                        Attention, PagedAttention, QuantiseRows, QuantisedMatmul, Scan, Argsort,
+                        Scatter, Item, Assert, Branch, Loop, Call, Fused>;
 
 template <class T>
 concept DefinedByFormula = requires(const T& op, const Tensors& in) { op.define(in); };

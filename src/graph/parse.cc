@@ -41,13 +41,13 @@ class GraphParser {
     }
     module.main = body(std::move(main));
     if (lexer_.accept("outputs")) {
-      lexer_.expect("[");
-      module.outputs = lexer_.list("]", [&] { return lexer_.string(); });
+      read(module.outputs);
     } else {
       const int64_t count = std::ssize(module.main.results) -
                             std::ranges::count_if(module.parameters, &Parameter::written);
       module.outputs = mapped(sequence(0, count), [](int64_t i) { return cat("output_", i); });
     }
+    if (lexer_.accept("objects")) read(module.output_objects);
     if (lexer_.accept("structure")) module.structure = lexer_.string();
     lexer_.expect_end();
     verify(module);
@@ -84,6 +84,7 @@ class GraphParser {
     parameter.written = lexer_.accept("written");
     if (lexer_.accept("strides")) parameter.strides = exprs_.list();
     if (lexer_.accept("example")) read(parameter.example);
+    if (lexer_.accept("object")) read(parameter.object);
     return parameter;
   }
 
@@ -167,6 +168,14 @@ class GraphParser {
     numbers = lexer_.list("]", [&] { return lexer_.integer(); });
   }
   void read(std::string& text) { text = lexer_.string(); }
+  void read(std::vector<std::string>& texts) {
+    lexer_.expect("[");
+    texts = lexer_.list("]", [&] { return lexer_.string(); });
+  }
+  void read(Types& types) {
+    lexer_.expect("[");
+    types = lexer_.list("]", [&] { return tensor_type(); });
+  }
   void read(Combiner& combiner) { combiner = exprs_.combiner(); }
   void read(std::optional<Combiner>& combiner) {
     combiner = lexer_.accept("none") ? std::nullopt : std::optional(exprs_.combiner());
@@ -176,6 +185,10 @@ class GraphParser {
 
   TensorType annotation() {
     lexer_.expect(":");
+    return tensor_type();
+  }
+
+  TensorType tensor_type() {
     TensorType type{exprs_.dtype(), exprs_.list()};
     require(type.dtype != DType::Index, "a tensor cannot hold indices");
     for (const Expr& size : type.shape) {

@@ -30,6 +30,7 @@ class GraphPrinter {
     out_ << "main";
     print_body(module.main);
     out_ << "\noutputs [" << join(module.outputs, ", ", quote) << "]\n";
+    if (!module.output_objects.empty()) out_ << "objects " << show(module.output_objects) << "\n";
     if (!module.structure.empty()) out_ << "structure " << quote(module.structure) << "\n";
     return out_.str();
   }
@@ -74,6 +75,7 @@ class GraphPrinter {
     if (parameter.written) out_ << " written";
     if (!parameter.strides.empty()) out_ << " strides " << exprs_.print(parameter.strides);
     if (!parameter.example.empty()) out_ << " example " << show(parameter.example);
+    if (!parameter.object.empty()) out_ << " object " << quote(parameter.object);
     out_ << "\n";
   }
 
@@ -109,12 +111,19 @@ class GraphPrinter {
   static std::string show(double number) { return cat(Expr(number)); }
   static std::string show(const Ints& numbers) { return cat("[", join(numbers), "]"); }
   static std::string show(const std::string& text) { return quote(text); }
+  static std::string show(const std::vector<std::string>& texts) {
+    return cat("[", join(texts, ", ", quote), "]");
+  }
   static std::string show(Combiner combiner) { return cat(spelling(combiner)); }
   static std::string show(std::optional<Combiner> combiner) {
     return combiner ? show(*combiner) : "none";
   }
   std::string show(const Expr& e) { return exprs_.print(e); }
   std::string show(const Exprs& list) { return exprs_.print(list); }
+  std::string show(const TensorType& type) { return cat(type.dtype, exprs_.print(type.shape)); }
+  std::string show(const Types& types) {
+    return cat("[", join(types, ", ", [&](const TensorType& type) { return show(type); }), "]");
+  }
 
   std::string name(const Value& value) {
     return cat("%", numbers_.try_emplace(value, numbers_.size()).first->second);
@@ -122,9 +131,7 @@ class GraphPrinter {
   std::string names(const Values& values) {
     return join(values, ", ", [&](const Value& value) { return name(value); });
   }
-  std::string declaration(const Value& value) {
-    return cat(name(value), ": ", value.dtype(), exprs_.print(value.shape()));
-  }
+  std::string declaration(const Value& value) { return cat(name(value), ": ", show(value.type())); }
   std::string declarations(const Values& values) {
     return join(values, ", ", [&](const Value& value) { return declaration(value); });
   }

@@ -53,11 +53,14 @@ void verify_signature(const Module& module, const Scope& constants) {
   const Function& main = module.main;
   require(module.parameters.size() == main.params.size(), "each parameter of main needs a name");
   size_t result = module.outputs.size();
+  require(module.output_objects.empty() || module.output_objects.size() == result, "expected ",
+          result, " types of objects");
   for (size_t i = 0; i < main.params.size(); ++i) {
     const Parameter& parameter = module.parameters[i];
     const TensorType type = main.params[i].type();
     require(parameter.strides.empty() || parameter.strides.size() == type.shape.size(),
             parameter.name, " needs one stride for each axis");
+    require(parameter.object.empty() || type == object_type(), type, " cannot be an object");
     if (parameter.initial) {
       constants.use({*parameter.initial});
       require(parameter.initial->type() == type, "the state ", parameter.name,

@@ -149,6 +149,11 @@ Ints Args::axes(const std::string& name, int64_t rank) {
   return given.empty() ? sequence(0, rank) : given;
 }
 
+const NamedArgs& Args::read_all() {
+  for (const auto& [name, arg] : values_) read_.insert(name);
+  return values_;
+}
+
 void Args::require_all_read() const {
   // These say where and how a tensor is stored. What that decides, whether two tensors alias, is
   // taken from the recorded strides.

@@ -99,6 +99,7 @@ class Args {
   /// Dismisses an argument that cannot change the result.
   void ignore(const std::string& name) { read_.insert(name); }
   void require_all_read() const;
+  const NamedArgs& read_all();
 
  private:
   template <class T>

@@ -41,6 +41,10 @@ struct Converter {
 
 using Converters = std::vector<Converter>;
 
+/// A user's converters for operators that write to no argument, by names such as
+/// "mylib.op.default".
+using CustomOperators = std::map<std::string, Convert>;
+
 /// The converter for a call, found by name or derived by rule: `add_` is `add` written to its first
 /// argument, and `slice_copy` is `slice` that never aliases.
 struct Conversion {

@@ -51,7 +51,8 @@ bool has_effect(const pt2::Node& node) {
           op.starts_with("aten.")
               ? "compile from Python, where PyTorch decomposes what it can; or save "
                 "flambeau.decompose(program) in place of the program"
-              : "replace it with ATen operators before exporting"});
+              : "replace it with ATen operators before exporting, or define it in "
+                "flambeau.compile's `operators`"});
 }
 
 }  // namespace
@@ -105,7 +106,7 @@ Bindings GraphImporter::run_nested(const pt2::Argument& graph, Builder& b, const
                                    bool autocast) const {
   const auto* nested = graph.as<std::shared_ptr<const pt2::Graph>>();
   require(nested != nullptr, "expected a subgraph");
-  GraphImporter importer(**nested, b, symbols_, obstacles_);
+  GraphImporter importer(**nested, b, symbols_, obstacles_, custom_);
   importer.autocast_ = autocast_ || autocast;
   return importer.run(inputs);
 }
@@ -173,6 +174,8 @@ void GraphImporter::import_node(const pt2::Node& node) {
       numbers = joined(std::move(numbers), Args("", {{name, evaluate(argument)}}).numbers(name));
     }
     results = {Arg{pt2::apply_python(op, numbers)}};
+  } else if (custom_.contains(op)) {
+    results = convert(node, {custom_.at(op), Aliasing::Never, false});
   } else if (asks_layout(op)) {
     results = {Arg{recorded_layout(node)}};
   } else if (const HigherOrder higher_order = find_higher_order(op)) {

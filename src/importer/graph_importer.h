@@ -16,8 +16,13 @@ using Bindings = std::vector<Binding>;
 
 class GraphImporter {
  public:
-  GraphImporter(const pt2::Graph& graph, Builder& b, SymbolTable symbols, Obstacles& obstacles)
-      : graph_(graph), b_(b), symbols_(std::move(symbols)), obstacles_(obstacles) {}
+  GraphImporter(const pt2::Graph& graph, Builder& b, SymbolTable symbols, Obstacles& obstacles,
+                const CustomOperators& custom)
+      : graph_(graph),
+        b_(b),
+        symbols_(std::move(symbols)),
+        obstacles_(obstacles),
+        custom_(custom) {}
 
   /// Gives the graph's outputs.
   Bindings run(const Bindings& inputs);
@@ -52,6 +57,7 @@ class GraphImporter {
   Builder& b_;
   SymbolTable symbols_;
   Obstacles& obstacles_;
+  const CustomOperators& custom_;
   std::map<std::string, Binding> names_;
   std::set<std::string> used_;
   bool autocast_ = false;

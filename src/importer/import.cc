@@ -15,13 +15,13 @@ namespace {
 
 class ProgramImporter {
  public:
-  explicit ProgramImporter(const pt2::Program& program)
-      : program_(program), graph_(program.graph) {}
+  ProgramImporter(const pt2::Program& program, const CustomOperators& custom)
+      : program_(program), custom_(custom), graph_(program.graph) {}
 
   Module import() {
     const Bindings inputs = bind_inputs();
     assert_guards(b_, program_, user_inputs_, symbols_, obstacles_);
-    const Bindings outputs = GraphImporter(graph_, b_, symbols_, obstacles_).run(inputs);
+    const Bindings outputs = GraphImporter(graph_, b_, symbols_, obstacles_, custom_).run(inputs);
     obstacles_.report();
     if (outputs.size() != program_.output_targets.size()) {
       throw FormatError("the program's outputs do not match its signature");
@@ -105,7 +105,8 @@ class ProgramImporter {
   UserInput bind_user_input(const pt2::Argument& argument) {
     const auto* name = argument.as<pt2::Name>();
     if (name == nullptr) {
-      return {"", GraphImporter(graph_, b_, {}, obstacles_).bindings_of(argument).at(0), nullptr};
+      return {"", GraphImporter(graph_, b_, {}, obstacles_, custom_).bindings_of(argument).at(0),
+              nullptr};
     }
     if (!name->is_tensor) return {name->text, Arg{bind_number(name->text)}, nullptr};
     const pt2::TensorMeta& meta = recorded(graph_.tensors, name->text);
@@ -216,6 +217,7 @@ class ProgramImporter {
   }
 
   const pt2::Program& program_;
+  const CustomOperators& custom_;
   const pt2::Graph& graph_;
   Builder b_;
   SymbolTable symbols_;
@@ -247,7 +249,9 @@ bool is_supported(const std::string& op) {
          find_conversion(op);
 }
 
-Module import_program(const pt2::Program& program) { return ProgramImporter(program).import(); }
+Module import_program(const pt2::Program& program, const CustomOperators& custom) {
+  return ProgramImporter(program, custom).import();
+}
 
 Module import_archive(const Bytes& file) { return import_program(pt2::read_archive(file)); }
 

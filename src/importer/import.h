@@ -1,13 +1,13 @@
 // From a program exported by PyTorch to graph IR.
 #pragma once
 
-#include "graph/ir.h"
+#include "importer/converter.h"
 #include "importer/pt2/program.h"
 
 namespace flambeau {
 
 /// Throws one UnsupportedError that lists every obstacle.
-Module import_program(const pt2::Program& program);
+Module import_program(const pt2::Program& program, const CustomOperators& custom = {});
 /// From the bytes of a .pt2 file. The module's constants point into them.
 Module import_archive(const Bytes& file);
 

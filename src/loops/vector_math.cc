@@ -86,6 +86,9 @@ Expr inline_erf(const Expr& x) {
   return with_sign_of(select(a < 1, fma(a, tail, a), 1 - moderate_exp(log_erfc)), x);
 }
 
+// Past 88.4 the power of two is infinite, and so the result is zero.
+Expr inline_expit(const Expr& x) { return 1 / (1 + moderate_exp(clamp(-x, -87, 89))); }
+
 Expr inline_ndtr(const Expr& x) {
   const Expr square = x * x;
   const Expr ratio =
@@ -110,6 +113,7 @@ std::optional<Expr> inline_call(const Expr& call) {
   if (call->name == "log") return inline_log(call.arg(0));
   if (call->name == "tanh") return inline_tanh(call.arg(0));
   if (call->name == "erf") return inline_erf(call.arg(0));
+  if (call->name == "expit") return inline_expit(call.arg(0));
   if (call->name == "ndtr") return inline_ndtr(call.arg(0));
   return std::nullopt;
 }

@@ -8,10 +8,13 @@
 namespace flambeau {
 namespace {
 
+/// Its results lie in memory that is not ours to write or to give away.
+bool lends(const Node& node) { return node.is<Call>() && !node.as<Call>()->sizes.empty(); }
+
 Function with_own_results(Function function) {
   ValueSet unclaimed;
   for (Node& node : function.nodes) {
-    unclaimed.insert(node.outputs.begin(), node.outputs.end());
+    if (!lends(node)) unclaimed.insert(node.outputs.begin(), node.outputs.end());
     for (Function& region : node.regions) {
       if (!node.is<Fused>()) region = with_own_results(std::move(region));
     }
@@ -56,6 +59,10 @@ class Planner {
     for (const Node& node : function.nodes) {
       const Values reused = overwritten_inputs(node), used = used_values(node);
       for (size_t i = 0; i < node.outputs.size(); ++i) {
+        if (lends(node)) {
+          plan_.slots.emplace(node.outputs[i], new_slot());
+          continue;
+        }
         const bool in_place =
             i < reused.size() && uses[reused[i]] == 1 && owned.erase(reused[i]) != 0;
         plan_.slots.emplace(node.outputs[i],

@@ -24,7 +24,8 @@ Function merge_common_nodes(const Function& function) {
 }
 
 bool has_effect(const Node& node) {
-  return node.is<Assert>() || std::ranges::any_of(node.regions, [](const Function& region) {
+  return node.is<Assert>() || node.is<Call>() ||
+         std::ranges::any_of(node.regions, [](const Function& region) {
            return std::ranges::any_of(region.nodes, has_effect);
          });
 }

@@ -6,7 +6,8 @@
 namespace flambeau {
 namespace {
 
-/// A table of sines is worth storing up to this size, however small its ingredients.
+/// A table of sines, or of what an index picks, is worth storing up to this size, however small its
+/// ingredients.
 constexpr int64_t kLargestTableBytes = int64_t{1} << 20;
 
 int64_t bytes_of(const Value& value) { return estimate(value.type().bytes()); }
@@ -15,7 +16,10 @@ bool worth_storing(const Node& node, int64_t ingredient_bytes) {
   const auto* map = node.as<Map>();
   if (map == nullptr) return true;
   const int64_t bytes = bytes_of(node.output());
-  if (!nodes_of(map->body, Kind::Call).empty() && bytes <= kLargestTableBytes) return true;
+  const auto is_slow = [](const Expr& e) {
+    return e.kind() == Kind::Call || (e.kind() == Kind::Load && nodes_of(e, Kind::Load).size() > 1);
+  };
+  if (bytes <= kLargestTableBytes && std::ranges::any_of(nodes_of(map->body), is_slow)) return true;
   return !node.inputs.empty() && bytes <= ingredient_bytes;
 }
 

@@ -171,10 +171,11 @@ class Fuser {
   Access access(size_t consumer, const Value& value) const {
     const Node& n = node(consumer);
     if ((n.is<Scatter>() && n.inputs[0] == value) ||
-        (n.is<PackedMatmul>() && n.inputs[1] == value)) {
+        (n.is<PackedMatmul>() && n.inputs[1] == value) || n.is<QuantisedMatmul>()) {
       return Access::Stored;
     }
     if (n.is<WinogradWindows>()) return Access::Hot;
+    if (n.is<PagedAttention>()) return n.inputs[0] == value ? Access::Once : Access::Stored;
     if (is_tiled(n)) return position_of(n.inputs, value) < 3 ? Access::Hot : Access::Repeated;
     const std::optional<Tensor>& formula = facts_[consumer].formula;
     if (!formula) return Access::Once;

@@ -15,8 +15,18 @@ Function remove_dead_nodes(Function function);
 /// ingredients, such as a broadcast, stays in `main`.
 Module prepare_constants(Module module);
 
+/// Makes one operator of attention that is spelled out as two matmuls around a softmax.
+Module find_attention(Module module);
+
 /// Folds a constant scale and shift into the convolution before it.
 Module fold_batch_norms(Module module);
+
+/// Makes one matmul of those that multiply the same input by constants.
+Module merge_projections(Module module);
+
+/// Stores the constant matrices of matmuls as integers of `bits` bits. A table that is looked up,
+/// as an embedding is, gets 8: its errors are not averaged over a sum.
+Module quantise_weights(Module module, int64_t bits);
 
 /// Turns the group norm of a large image into sums that suit any layout, and a pointwise map.
 Module split_group_norms(Module module);

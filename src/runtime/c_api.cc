@@ -1,5 +1,5 @@
+#include "runtime/c_api.h"
 #include "base/error.h"
-#include "flambeau/flambeau.h"
 #include "runtime/inputs.h"
 #include "runtime/session.h"
 
@@ -15,33 +15,6 @@ namespace flambeau {
 namespace {
 
 thread_local std::string last_error;
-
-/// No exception may cross into C.
-template <class Action>
-FlambeauStatus attempt(Action action) {
-  const auto failed = [](const std::exception& error, FlambeauStatus status) {
-    last_error = error.what();
-    return status;
-  };
-  try {
-    action();
-    return FLAMBEAU_OK;
-  } catch (const UnsupportedError& error) {
-    return failed(error, FLAMBEAU_UNSUPPORTED_ERROR);
-  } catch (const InputError& error) {
-    return failed(error, FLAMBEAU_INPUT_ERROR);
-  } catch (const FormatError& error) {
-    return failed(error, FLAMBEAU_FORMAT_ERROR);
-  } catch (const std::exception& error) {
-    return failed(error, FLAMBEAU_ERROR);
-  }
-}
-
-template <class T>
-T* non_null(T* pointer, std::string_view name) {
-  if (pointer == nullptr) throw InputError(cat(name, " is null"));
-  return pointer;
-}
 
 using Ports = flatbuffers::Vector<flatbuffers::Offset<stored::Port>>;
 
@@ -63,21 +36,47 @@ TensorView view_of(const DLTensor& tensor, const stored::Port& port) {
   return view;
 }
 
-void run(Session& session, std::span<const DLTensor> inputs, std::span<DLManagedTensor*> outputs) {
-  const stored::Function& function = session.model().function();
+void call(Session& session, int position, std::span<const FlambeauArgument> inputs,
+          std::span<FlambeauResult> outputs) {
+  const stored::Function& function = session.model().function(position);
   if (outputs.size() != function.outputs()->size()) {
     throw InputError(
         cat("expected room for ", function.outputs()->size(), " outputs, got ", outputs.size()));
   }
   std::vector<TensorView> views(inputs.size());  // The session objects if the count is wrong.
   for (size_t i = 0; i < std::min<size_t>(inputs.size(), function.inputs()->size()); ++i) {
-    views[i] = view_of(inputs[i], *function.inputs()->Get(i));
+    views[i].object = ObjectRef(inputs[i].object);
+    if (inputs[i].object == nullptr)
+      views[i] = view_of(inputs[i].tensor, *function.inputs()->Get(i));
   }
   auto next = outputs.begin();
-  for (OutputTensor& output : session.run(views)) *next++ = to_dlpack(std::move(output));
+  for (OutputTensor& output : session.run(views, position)) {
+    FlambeauObject* object = output.object.release();
+    *next++ = {object == nullptr ? to_dlpack(std::move(output)) : nullptr, object};
+  }
+}
+
+void run(Session& session, std::span<const DLTensor> inputs, std::span<DLManagedTensor*> outputs) {
+  for (const stored::Port* port : *session.model().function().outputs()) {
+    if (port->object() != nullptr)
+      throw InputError("the model gives an object; use flambeau_session_call");
+  }
+  std::vector<FlambeauResult> results(outputs.size());
+  call(session, 0, mapped(inputs, [](const DLTensor& x) { return FlambeauArgument{x, nullptr}; }),
+       results);
+  std::ranges::transform(results, outputs.begin(), &FlambeauResult::tensor);
 }
 
 }  // namespace
+
+FlambeauStatus status_of(const std::exception& error) {
+  last_error = error.what();
+  if (dynamic_cast<const UnsupportedError*>(&error) != nullptr) return FLAMBEAU_UNSUPPORTED_ERROR;
+  if (dynamic_cast<const InputError*>(&error) != nullptr) return FLAMBEAU_INPUT_ERROR;
+  return dynamic_cast<const FormatError*>(&error) != nullptr ? FLAMBEAU_FORMAT_ERROR
+                                                             : FLAMBEAU_ERROR;
+}
+
 }  // namespace flambeau
 
 using flambeau::attempt;
@@ -133,5 +132,17 @@ FlambeauStatus flambeau_session_run(FlambeauSession* session, const DLTensor* in
     if (output_count != 0) non_null(outputs, "outputs");
     flambeau::run(non_null(session, "session")->session, {inputs, input_count},
                   {outputs, output_count});
+  });
+}
+
+FlambeauStatus flambeau_session_call(FlambeauSession* session, const char* method,
+                                     const FlambeauArgument* inputs, size_t input_count,
+                                     FlambeauResult* outputs, size_t output_count) {
+  return attempt([&] {
+    if (input_count != 0) non_null(inputs, "inputs");
+    if (output_count != 0) non_null(outputs, "outputs");
+    flambeau::Session& inner = non_null(session, "session")->session;
+    flambeau::call(inner, inner.model().find_function(non_null(method, "method")),
+                   {inputs, input_count}, {outputs, output_count});
   });
 }

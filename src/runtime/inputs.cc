@@ -12,6 +12,11 @@ constexpr uint8_t kDlpackBool = 6;  // Older headers lack the name.
 }
 
 void check_type(const stored::Port& port, const TensorView& input) {
+  if (port.object() != nullptr || input.object.get() != nullptr) {
+    if (port.object() != nullptr && port.object()->string_view() == input.object.type()) return;
+    reject(port, cat("expected ", describe(port), ", got ",
+                     input.object.get() == nullptr ? "a tensor" : input.object.type()));
+  }
   const auto dtype = static_cast<DType>(port.dtype());
   if (input.dtype != dtype) {
     reject(port, cat("expected dtype ", long_name(dtype), ", got ", long_name(input.dtype)));
@@ -62,7 +67,8 @@ void check_inputs(const stored::Function& function, std::span<const TensorView> 
       reject(*ports[i], "the model writes to it, but its elements share memory; pass a copy");
     }
     for (size_t other = 0; other < inputs.size(); ++other) {
-      if (other == i || !inputs[i].overlaps(inputs[other])) continue;
+      if (other == i || ports[other]->object() != nullptr || !inputs[i].overlaps(inputs[other]))
+        continue;
       reject(*ports[i], cat("the model writes to it, but it shares memory with '",
                             ports[other]->name()->str(), "'; pass a copy"));
     }
@@ -70,6 +76,7 @@ void check_inputs(const stored::Function& function, std::span<const TensorView> 
 }
 
 std::string describe(const stored::Port& port) {
+  if (port.object() != nullptr) return "a " + port.object()->str();
   return cat(long_name(static_cast<DType>(port.dtype())), " ", port.shape()->str());
 }
 

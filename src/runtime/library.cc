@@ -13,10 +13,10 @@ Library::Library(std::string_view shared_object) {
   handle_ = {handle, dlclose};
 }
 
-KernelFunction Library::find(const char* name) const {
+void* Library::address_of(const char* name) const {
   void* address = dlsym(handle_.get(), name);
   if (address == nullptr) throw FormatError(cat("the model's code lacks ", name));
-  return reinterpret_cast<KernelFunction>(address);
+  return address;
 }
 
 }  // namespace flambeau

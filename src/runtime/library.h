@@ -11,7 +11,10 @@ class Library {
   explicit Library(std::string_view shared_object);
 
   /// Valid while this object lives. Throws a FormatError if there is none of that name.
-  KernelFunction find(const char* name) const;
+  void* address_of(const char* name) const;
+  KernelFunction find(const char* name) const {
+    return reinterpret_cast<KernelFunction>(address_of(name));
+  }
 
  private:
   /// Kept open: the loader knows the library by this file's path, which must not come round again.

@@ -6,6 +6,7 @@
 
 #include "base/containers.h"
 #include "base/dtype.h"
+#include "runtime/object.h"
 
 namespace flambeau {
 
@@ -31,13 +32,14 @@ class Allocation {
 /// Throws an InputError if a size is negative, or the total is beyond 64 bits.
 int64_t checked_bytes(DType dtype, const Ints& shape);
 
-/// A caller's tensor.
+/// A caller's tensor, or else an object.
 struct TensorView {
   void* data = nullptr;
   DType dtype = DType::F32;
   Ints shape;
   Ints strides = {};  ///< In elements. Empty for row-major.
   bool read_only = false;
+  ObjectRef object = {};
 
   int64_t count() const;
   int64_t stride(size_t axis) const;
@@ -56,6 +58,7 @@ struct OutputTensor {
   Allocation memory;
   DType dtype = DType::F32;
   Ints shape;
+  ObjectRef object = {};  ///< If set, it is the result.
 
   TensorView view() const { return {memory.data(), dtype, shape}; }
   std::string_view bytes() const {

@@ -36,7 +36,21 @@ Model::Model(Bytes file, int threads)
       library_(read_checked(file_, *variant_.library())),
       kernels_(mapped(*variant_.kernels(), [&](const flatbuffers::String* name) {
         return library_.find(name->c_str());
-      })) {}
+      })) {
+  for (const stored::Function* function : *variant_.functions()) {
+    if (function->calls() == nullptr) continue;
+    for (const stored::Call* call : *function->calls()) {
+      callees_.emplace(call, find_callee(call->function()->str(), library_));
+    }
+  }
+}
+
+int Model::find_function(std::string_view name) const {
+  const auto names = mapped(*variant_.functions(),
+                            [](const stored::Function* f) { return f->name()->string_view(); });
+  if (contains(names, name)) return static_cast<int>(position_of(names, name));
+  throw InputError(cat("the model has no method '", name, "'; it has ", join(names)));
+}
 
 std::shared_ptr<const Model> Model::load(const std::filesystem::path& path, int threads) {
   Bytes file = map_file(path);

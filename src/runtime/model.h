@@ -6,8 +6,10 @@
 #include <memory>
 #include <vector>
 
+#include <map>
 #include "format/container.h"
-#include "runtime/library.h"
+
+#include "runtime/callees.h"
 
 namespace flambeau {
 
@@ -25,10 +27,13 @@ class Model {
   const stored::Function& function(int position = 0) const {
     return *variant_.functions()->Get(position);
   }
+  /// Throws an InputError if none has that name.
+  int find_function(std::string_view name) const;
   std::string_view weight(int position) const {
     return locate(file_, *header_.weights()->Get(position));
   }
   KernelFunction kernel(int position) const { return kernels_[position]; }
+  const Callee& callee(const stored::Call& call) const { return callees_.at(&call); }
   int threads() const { return threads_; }
   bool has_state() const { return header_.states()->size() != 0; }
 
@@ -39,6 +44,7 @@ class Model {
   int threads_;
   Library library_;
   std::vector<KernelFunction> kernels_;
+  std::map<const stored::Call*, Callee> callees_;
 };
 
 }  // namespace flambeau

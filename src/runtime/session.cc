@@ -91,6 +91,8 @@ std::vector<OutputTensor> Session::run(std::span<const TensorView> inputs, int f
   }
   const stored::Function& called = model_->function(function);
   check_inputs(called, inputs);
+  const std::unique_ptr<Session, void (*)(Session*)> at_end(
+      this, [](Session* self) { self->objects_.clear(); });
   registers_.assign(called.registers()->data(),
                     called.registers()->data() + called.registers()->size());
   for (size_t i = 0; i < inputs.size(); ++i) bind(*called.inputs()->Get(i), inputs[i]);
@@ -103,13 +105,28 @@ std::vector<OutputTensor> Session::run(std::span<const TensorView> inputs, int f
     if (port.written() && data != inputs[i].data) inputs[i].copy_from(data);
   }
   return mapped(*called.outputs(), [&](const stored::Port* port) {
-    return OutputTensor{std::exchange(slots_[port->slot()], {}).own,
-                        static_cast<DType>(port->dtype()),
-                        mapped(*port->sizes(), [&](int r) { return registers_[r]; })};
+    TensorView view = view_of(*port);
+    return OutputTensor{std::exchange(slots_[port->slot()], {}).own, view.dtype,
+                        std::move(view.shape), std::move(view.object)};
   });
 }
 
+TensorView Session::view_of(const stored::Port& port) const {
+  TensorView view{slots_[port.slot()].data, static_cast<DType>(port.dtype()),
+                  mapped(*port.sizes(), [&](int r) { return registers_[r]; })};
+  if (port.object() != nullptr) view.object = objects_.at(*static_cast<const int64_t*>(view.data));
+  return view;
+}
+
+void Session::set_object(const stored::Port& port, ObjectRef object) {
+  Slot& slot = slots_[port.slot()];
+  slot.reserve(sizeof(int64_t));
+  *static_cast<int64_t*>(slot.data) = std::ssize(objects_);
+  objects_.push_back(std::move(object));
+}
+
 void Session::bind(const stored::Port& port, const TensorView& input) {
+  if (port.object() != nullptr) return set_object(port, input.object);
   for (size_t axis = 0; axis < input.shape.size(); ++axis) {
     registers_[port.sizes()->Get(axis)] = input.shape[axis];
     if (port.strides()->size() != 0) registers_[port.strides()->Get(axis)] = input.stride(axis);
@@ -142,6 +159,7 @@ void Session::execute(const stored::Function& function) {
         break;
       case Opcode::Swap: std::swap(slots_[a], slots_[b]); break;
       case Opcode::Launch: launch(*function.launches()->Get(a)); break;
+      case Opcode::Call: call(*function.calls()->Get(a)); break;
       case Opcode::JumpUnless:
         if (r[a] == 0) next = b;
         break;
@@ -177,6 +195,34 @@ void Session::launch(const stored::Launch& launch) {
   observer_({&launch, &work.arguments, start,
              std::chrono::duration<double>(Clock::now() - start).count(),
              registers_[launch.operations()], registers_[launch.bytes()]});
+}
+
+void Session::call(const stored::Call& call) {
+  CallFrame frame{
+      mapped(*call.inputs(), [&](const stored::Port* port) { return view_of(*port); }),
+      mapped(*call.outputs(),
+             [&](const stored::Port* port) {
+               return call.lends() || port->object() != nullptr ? TensorView() : view_of(*port);
+             }),
+      mapped(*call.numbers(), [&](int r) { return registers_[r]; }), call.text()->string_view()};
+  model_->callee(call)(frame);
+  for (size_t i = 0; i < frame.outputs.size(); ++i) {
+    const stored::Port& port = *call.outputs()->Get(i);
+    const TensorView& result = frame.outputs[i];
+    if (port.object() != nullptr) {
+      if (result.object.type() != port.object()->string_view()) {
+        throw InputError(cat(call.function()->str(), " should give ", describe(port), ", but gave ",
+                             result.object.type()));
+      }
+      result.object.set_home(model_);
+      set_object(port, result.object);
+    } else if (call.lends()) {
+      slots_[port.slot()].data = result.data;
+      for (size_t axis = 0; axis < port.sizes()->size(); ++axis) {
+        registers_[port.sizes()->Get(axis)] = result.shape.at(axis);
+      }
+    }
+  }
 }
 
 void Session::fail(const stored::Message& message) const {

@@ -49,11 +49,16 @@ class Session {
   void bind(const stored::Port& port, const TensorView& input);
   void execute(const stored::Function& function);
   void launch(const stored::Launch& launch);
+  void call(const stored::Call& call);
+  /// What a port holds now.
+  TensorView view_of(const stored::Port& port) const;
+  void set_object(const stored::Port& port, ObjectRef object);
   [[noreturn]] void fail(const stored::Message& message) const;
 
   std::shared_ptr<const Model> model_;
   std::vector<Slot> slots_;
   Ints registers_;
+  std::vector<ObjectRef> objects_;  ///< Those that the running call has met.
   bool state_is_torn_ = false;
   Observer observer_;
 

@@ -81,6 +81,35 @@ TEST(FoldBatchNorms, ScalesTheFilters) {
     })");
 }
 
+TEST(MergeProjections, MergesThoseThatHaveNoEpilogueButABias) {
+  const std::string head = R"(
+    constant "q" %q: f32[4, 8] constant "k" %k: f32[8, 2] constant "g" %g: f32[8, 3]
+    constant "b" %b: f32[4] input "x" %x: f32[5, 8] main {)";
+  const std::string gate = R"(
+      %gate = matmul(%x, %g)
+      %e = map(%gate) {shape = [5, 3], body = exp(a0[i0, i1])}
+      return (%qt, %kt, %e) })";
+  expect_pass(merge_projections,
+              head + R"(
+      %y = matmul(%x, %q) {transposed = true}
+      %z = map(%y, %b) {shape = [5, 4], body = a0[i0, i1] + a1[i1]}
+      %qt = map(%z) {shape = [4, 5], body = a0[i1, i0]}
+      %w = matmul(%x, %k)
+      %kt = map(%w) {shape = [2, 5], body = a0[i1, i0]})" +
+                  gate,
+              head + R"(
+      %w = map(%q, %k) {shape = [6, 8], body = guard(i0 < 4, a0[i0, i1], a1[i1, i0 - 4])}
+      %y = matmul(%x, %w) {transposed = true}
+      %c = map(%b) {shape = [6], body = guard(i0 < 4, a0[i0], f32(-0.0))}
+      %d = copy(%c)
+      %z = map(%y, %d) {shape = [5, 6], body = a0[i0, i1] + a1[i1]}
+      %first = map(%z) {shape = [5, 4], body = a0[i0, i1]}
+      %qt = map(%first) {shape = [4, 5], body = a0[i1, i0]}
+      %second = map(%z) {shape = [5, 2], body = a0[i0, i1 + 4]}
+      %kt = map(%second) {shape = [2, 5], body = a0[i1, i0]})" +
+                  gate);
+}
+
 TEST(PackContractions, PacksTheRightOperand) {
   const std::string head = R"(input "x" %x: f32[5, 8] input "w" %w: f32[20, 8] main {)";
   expect_pass([](Module m) { return pack_contractions(std::move(m)); },

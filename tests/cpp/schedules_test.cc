@@ -3,6 +3,7 @@
 #include <random>
 
 #include "expr/traverse.h"
+#include "runtime/paged_cache.h"
 #include "support.h"
 
 namespace flambeau {
@@ -65,6 +66,9 @@ const std::vector<Program> kPrograms{
     {"CausalAttention",
      {"[1, n, 4, 10]", "[1, n, 2, 10]", "[1, n, 2, 7]"},
      "%y = attention(%0, %1, %2) {scale = 0.3, causal = true}"},
+    {"AttentionWithAFormula",
+     {"[1, 19, 2, 8]", "[1, n, 2, 8]", "[1, n, 2, 8]", "[1, 2, 19, n]"},
+     "%y = attention(%0, %1, %2, %3) {scale = 1.0, formula = tanh(a0[]) * a3[]}"},
     {"MaskedAttention",
      {"[2, 19, 1, 8]", "[2, n, 1, 8]", "[2, n, 1, 8]", "[2, 1, 19, n]"},
      "%y = attention(%0, %1, %2, %3) {scale = 0.5}"},
@@ -109,6 +113,63 @@ TEST_P(Schedule, AgreesWithTheReferenceAtAnyThreadCount) {
           << target.vector_bytes << " bytes, n = " << n;
       EXPECT_EQ(actual, run(serial, GetParam(), n));
     }
+  }
+}
+
+std::vector<float> run_with(const Program& program, const CompileOptions& options) {
+  return run(compile_text(program.text(), options), program, 61);
+}
+
+TEST(Schedules, QuantisedMatmulAgreesWithTheReference) {
+  const Program program{"", {"[n, 96]", "[96, 70]"}, "%y = matmul(%0, %1)", int64_t{96} * 70};
+  for (const char* quantize : {"int4", "int8"}) {
+    const std::vector<float> expected =
+        run_with(program, {.reference = true, .quantize = quantize});
+    for (const Target& target : targets()) {
+      EXPECT_THAT(run_with(program, {.targets = {target}, .quantize = quantize}),
+                  testing::Pointwise(testing::FloatNear(1e-5), expected));
+    }
+  }
+}
+
+// One step adds 37 and 3 tokens to two sequences, and is then dropped.
+TEST(Schedules, PagedAttentionAgreesWithTheReference) {
+  const std::string text = R"(
+    symbol m: index in 1..inf symbol b: index in 0..inf symbol p: index in 1..inf
+    input "cache" %cache: i64[] object "flambeau.PagedCache"
+    input "sequences" %sequences: i64[2] input "counts" %counts: i64[2]
+    input "q" %q: f32[40, 4, 20]
+    main {
+      %step, %positions, %pages, %tokens, %blocks = call(%cache, %sequences, %counts) {
+        function = "flambeau.cache.begin", sizes = [m, b], numbers = [40],
+        results = [i64[], i64[40], i64[2, m], i64[40, 2], i64[b, 2]],
+        objects = ["flambeau.PagedCache", "", "", "flambeau.CacheStep", "", "", "", ""]}
+      %k = map(%q) {shape = [40, 2, 20], body = a0[i0, i1, 19 - i2]}
+      %v = map(%q) {shape = [40, 2, 20], body = a0[i0, i1 + 2, i2]}
+      %pool = call(%step, %k, %v) {
+        function = "flambeau.cache.append", sizes = [p], numbers = [0, 18],
+        results = [f32[p, 2, 2, 320]], objects = ["flambeau.CacheStep", "", "", ""]}
+      %y = paged_attention(%q, %pool, %pages, %tokens, %blocks) {window = 18, softcap = 3.0}
+      return (%y)
+    })";
+  EXPECT_EQ(print(parse_module(print(parse_module(text)))), print(parse_module(text)));
+  const ObjectRef cache =
+      ObjectRef::make<PagedCache>(PagedCache::Settings{1, 2, 20, 4, 0, DType::F32});
+  Ints sequences, counts{37, 3};
+  for (int i = 0; i < 2; ++i) sequences.push_back(PagedCache::Claim(cache).books().add());
+  std::vector<float> q = mapped(sequence(0, int64_t{40} * 80),
+                                [](int64_t i) { return static_cast<float>(std::sin(i * i)); });
+  const std::vector<TensorView> inputs{{.shape = {}, .object = cache},
+                                       view_of(sequences, {2}),
+                                       view_of(counts, {2}),
+                                       view_of(q, {40, 4, 20})};
+  const auto result = [&](const CompileOptions& options) {
+    return floats_of(Session(compile_text(text, options)).run(inputs)[0]);
+  };
+  const std::vector<float> expected = result({.reference = true});
+  for (const Target& target : targets()) {
+    EXPECT_THAT(result({.targets = {target}}),
+                testing::Pointwise(testing::FloatNear(1e-5), expected));
   }
 }
 

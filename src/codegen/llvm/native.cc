@@ -88,8 +88,10 @@ class Unit {
     require(backend != nullptr, error);
     llvm::TargetOptions options;
     options.AllowFPOpFusion = llvm::FPOpFusion::Strict;  // Loop IR says where an FMA is allowed.
+    // Microcode makes these instructions slower than plain loads and stores on most processors.
+    const std::string features = "+prefer-no-gather,+prefer-no-scatter," + target.features;
     return std::unique_ptr<llvm::TargetMachine>(backend->createTargetMachine(
-        triple, target.processor, target.features, options, llvm::Reloc::PIC_));
+        triple, target.processor, features, options, llvm::Reloc::PIC_));
   }
 
   std::unique_ptr<llvm::TargetMachine> machine_;
@@ -98,7 +100,8 @@ class Unit {
 };
 
 std::string link(const std::vector<std::string>& objects) {
-  std::vector<std::string> args{"ld.lld", "-shared", "--threads=1", "-z", "noexecstack"};
+  std::vector<std::string> args{"ld.lld",      "-shared", "-Bsymbolic",
+                                "--threads=1", "-z",      "noexecstack"};
   std::list<OutputFile> inputs;
   for (const std::string& object : objects) {
     inputs.emplace_back().append(object);
@@ -130,7 +133,8 @@ std::vector<const Kernel*> share(std::span<const Kernel> kernels, size_t first =
 
 }  // namespace
 
-std::string compile_kernels(std::span<const Kernel> kernels, const Target& target) {
+std::string compile_kernels(std::span<const Kernel> kernels, const Target& target,
+                            const std::vector<std::string>& others) {
   // The division into units does not depend on the machine, so neither does the artifact.
   constexpr size_t kKernelsInUnit = 4;
   std::vector<std::string> objects(kernels.size() / kKernelsInUnit + 1);
@@ -147,7 +151,7 @@ std::string compile_kernels(std::span<const Kernel> kernels, const Target& targe
   }
   work();
   for (std::future<void>& helper : helpers) helper.get();
-  return link(objects);
+  return link(joined(std::move(objects), others));
 }
 
 std::string llvm_listing(std::span<const Kernel> kernels, const Target& target) {

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "expr/traverse.h"
 #include "loops/views.h"
 
 namespace flambeau {
@@ -177,7 +178,7 @@ Tensor DepthwiseConv::define(const Tensors& in) const {
 }
 
 TensorType Attention::infer(Operands& in) const {
-  in.require_count(3, 4);
+  in.require_count(3, has_formula() ? std::max<int64_t>(in.count(), 3) : 4);
   for (const TensorType& x : in.types()) require(x.rank() == 4, "expected four axes, got ", x);
   require_floating(in[0]);
   require(is_float(scale.type()), "the scale must be a float");
@@ -187,9 +188,17 @@ TensorType Attention::infer(Operands& in) const {
   in.assume_type(1, "key", {dtype, {query[0], key[1], key[2], query[3]}});
   in.assume_type(2, "value", {dtype, {query[0], key[1], key[2], width}});
   in.assume(eq(query[2] % key[2], 0), query[2], " heads cannot share ", key[2], " keys");
-  if (in.count() > 3) {
-    in.assume_type(3, "mask", {widened(dtype), {query[0], query[2], query[1], key[1]}});
+  Exprs known{placeholder(0, widened(dtype))};
+  for (const int64_t i : sequence(3, in.count())) {
+    in.assume_type(
+        i, "mask",
+        {has_formula() ? in[i].dtype : widened(dtype), {query[0], query[2], query[1], key[1]}});
+    known.push_back(placeholder(i, in[i].dtype));
   }
+  const auto is_known = [&](const Expr& read) { return contains(known, read); };
+  require(!has_formula() || (formula.type() == widened(dtype) &&
+                             std::ranges::all_of(nodes_of(formula, Kind::Load), is_known)),
+          formula, " is not a score over these operands");
   return {widened(dtype), with(query, 3, width)};
 }
 
@@ -199,7 +208,14 @@ Expr Attention::key_head(const Tensors& in, const Expr& head) {
 
 Expr Attention::score(const Tensors& in, const Index& at, const Expr& product) const {
   Expr scaled = product * cast(product.type(), scale);
-  if (in.size() > 3) scaled = scaled + in[3](at);
+  if (has_formula()) {
+    ExprMap elements{{placeholder(0, product.type()), scaled}};
+    for (const int64_t i : sequence(3, std::ssize(in)))
+      elements.emplace(placeholder(i, in[i].dtype()), in[i](at));
+    scaled = substitute(formula, elements);
+  } else if (in.size() > 3) {
+    scaled = scaled + in[3](at);
+  }
   return causal ? select(at[3] <= at[2], scaled, -INFINITY) : scaled;
 }
 
@@ -222,8 +238,7 @@ Tensor Attention::define(const Tensors& in) const {
     const Expr sum = reduce_over(Combiner::Sum, {keys}, [&](const Index& k) {
       return weights({i[0], i[2], i[1], k[0]}) * value({i[0], k[0], key_head(in, i[2]), i[3]});
     });
-    const Expr divisor = total({i[0], i[2], i[1], 0});
-    return sum / select(eq(divisor, 0), 1, divisor);
+    return sum / divisor(total({i[0], i[2], i[1], 0}));
   });
 }
 

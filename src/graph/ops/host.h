@@ -58,6 +58,30 @@ struct Loop {
   bool operator==(const Loop&) const = default;
 };
 
+/// Calls a function of the runtime, or a user's C function. Calls are kept, and in their order.
+/// An object is a value of type i64[], which only calls and the function's ports can make sense of.
+struct Call {
+  std::string function;
+  Types results = {};
+  /// For each operand and then each result, the type of the object that it is, or "" for a tensor.
+  std::vector<std::string> objects = {};
+  /// If there are any, the function lends its results' memory, and binds these among their sizes.
+  Exprs sizes = {};
+  /// These two are for built-in functions.
+  Exprs numbers = {};
+  std::string text = {};
+
+  static constexpr std::string_view name = "call";
+  static auto fields() {
+    return std::tuple{Field{"function", &Call::function}, Field{"results", &Call::results},
+                      Field{"objects", &Call::objects},   Field{"sizes", &Call::sizes},
+                      Field{"numbers", &Call::numbers},   Field{"text", &Call::text}};
+  }
+  bool operator==(const Call&) const = default;
+};
+
+inline TensorType object_type() { return {DType::I64, {}}; }
+
 /// One kernel launch. Its region takes the operands as parameters, and sees no other value.
 struct Fused {
   static constexpr std::string_view name = "fused";

@@ -106,7 +106,7 @@ Converters activations() {
       {"relu", unary(Common, relu)},
       {"relu6", unary(Common, [](E x) { return clamp(x, 0, 6); })},
       {"sigmoid special_expit", unary(Floating, sigmoid)},
-      {"silu", unary(Floating, [](E x) { return x / (1 + exp(-x)); })},
+      {"silu", unary(Floating, [](E x) { return x * sigmoid(x); })},
       {"mish", unary(Floating, [](E x) { return x * tanh(softplus_of(x)); })},
       {"hardsigmoid", unary(Floating, hard_sigmoid)},
       {"hardswish", unary(Floating, [](E x) { return x * hard_sigmoid(x); })},

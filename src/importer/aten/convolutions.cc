@@ -14,15 +14,22 @@ Conv geometry(Args& args, int64_t axes, bool has_padding = true) {
 /// Adds windows [N, C, taps..., places...] into an image [N, C, space...].
 Tensor paste(const Conv& conv, const Tensor& windows, const Shape& space) {
   const int64_t axes = std::ssize(space);
+  // Without dilation, only every stride'th tap can land on a pixel.
+  const auto gap = [&](int64_t d) { return conv.dilations[d] == 1 ? conv.strides[d] : 1; };
+  const Shape counts =
+      mapped(sequence(0, axes), [&](int64_t d) { return ceil_div(windows.size(2 + d), gap(d)); });
   return compute(joined(part(windows.shape(), 0, 2), space), [&](const Index& i) {
-    return reduce_over(Combiner::Sum, part(windows.shape(), 2, 2 + axes), [&](const Index& tap) {
-      Index at = joined(part(i, 0, 2), tap);
+    return reduce_over(Combiner::Sum, counts, [&](const Index& k) {
+      Index taps, places;
       Expr lands = true;
       for (int64_t d = 0; d < axes; ++d) {
-        const Expr origin = i[2 + d] + conv.padding[d] - tap[d] * conv.dilations[d];
+        const Expr pixel = i[2 + d] + conv.padding[d];
+        taps.push_back(pixel % gap(d) + k[d] * gap(d));
+        const Expr origin = pixel - taps[d] * conv.dilations[d];
         lands = lands && eq(origin % conv.strides[d], 0);
-        at.push_back(origin / conv.strides[d]);
+        places.push_back(origin / conv.strides[d]);
       }
+      const Index at = joined(joined(part(i, 0, 2), taps), places);
       return guard(lands, widen(read_or(windows, at, 0)), 0);
     });
   });
@@ -34,19 +41,23 @@ Tensor transposed(Builder& b, Args& args, const Tensor& x, const Tensor& weight)
   const Conv conv = geometry(args, axes);
   const Ints extra = args.per_axis("output_padding", axes, {0});
   const Shape taps = part(weight.shape(), 2), places = part(x.shape(), 2);
-  const Expr channels = weight.size(0) / conv.groups, each = weight.size(1) * element_count(taps);
-  const Tensor filters = reshape(transpose(reshape(weight, {conv.groups, channels, each}), 1, 2),
-                                 joined({each * conv.groups, channels}, Shape(axes, 1)));
+  const Expr channels = weight.size(0) / conv.groups, &each = weight.size(1),
+             area = element_count(taps);
+  // The filters of one tap are neighbours, so that pasting reads them in order.
+  const Tensor filters =
+      reshape(permute(reshape(weight, {conv.groups, channels, each, area}), {0, 3, 2, 1}),
+              joined({conv.groups * area * each, channels}, Shape(axes, 1)));
   const Tensor windows =
       b.emit(Conv{Ints(axes, 1), Ints(axes), Ints(axes, 1), conv.groups}, {x, filters});
   const Shape space = mapped(sequence(0, axes), [&](int64_t d) {
     return (places[d] - 1) * conv.strides[d] - 2 * conv.padding[d] +
            (taps[d] - 1) * conv.dilations[d] + extra[d] + 1;
   });
-  const Tensor y = paste(
-      conv,
-      reshape(windows, joined(joined({x.size(0), weight.size(1) * conv.groups}, taps), places)),
-      space);
+  const Tensor by_filter =
+      transpose(reshape(windows, joined({x.size(0), conv.groups, area, each}, places)), 2, 3);
+  const Tensor y =
+      paste(conv, reshape(by_filter, joined(joined({x.size(0), conv.groups * each}, taps), places)),
+            space);
   return args.has("bias") ? zip(b, {y, along(widen(args.tensor("bias")), 1, y.rank())},
                                 [](const Exprs& e) { return e[0] + e[1]; })
                           : y;

@@ -8,7 +8,7 @@
 namespace flambeau::aten {
 
 inline Expr square(const Expr& x) { return x * x; }
-inline Expr sigmoid(const Expr& x) { return 1 / (1 + exp(-x)); }
+inline Expr sigmoid(const Expr& x) { return call("expit", {x}); }
 inline Expr tanh(const Expr& x) { return call("tanh", {x}); }
 inline Expr log1p(const Expr& x) { return call("log1p", {x}); }
 inline Expr expm1(const Expr& x) { return call("expm1", {x}); }

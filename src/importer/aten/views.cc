@@ -314,7 +314,9 @@ Converters views() {
        Always},
       {"permute",
        [](Builder&, Args& args) {
-         return permute(args.tensor("self"), args.ordered_axes("dims", args.tensor("self").rank()));
+         const Tensor x = args.tensor("self");
+         require(std::ssize(args.axes("dims", x.rank())) == x.rank(), "expected each axis once");
+         return permute(x, args.ordered_axes("dims", x.rank()));
        },
        Always},
       {"transpose swapaxes swapdims", swap_axes, Always},

@@ -154,7 +154,7 @@ class AttentionWriter {
 
   void finish(const Sink& sink) {
     w_.loop("q", min(in_[0].size(1) - first_query_, width_), [&](const Expr& q) {
-      const Expr factor = w_.let("factor", select(eq(totals_[q], 0), 0, 1 / totals_[q]));
+      const Expr factor = w_.let("factor", 1 / op_.divisor(totals_[q]));
       w_.vector_loop(value_width(), kPanelWidth, [&](const Expr& first, const Expr& lane) {
         const Expr e = first + lane;
         sink({batch_, first_query_ + q, head_, e}, sums_[e * width_ + q] * factor);

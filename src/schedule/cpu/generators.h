@@ -21,9 +21,11 @@ struct Tiling {
 
 /// Matmuls, and the convolutions that have become matmuls over a view of their windows.
 void write_tiled(const PackedMatmul& op, const Tiling& tiling);
+void write_tiled(const QuantisedMatmul& op, const Tiling& tiling);
 void write_tiled(const WinogradProduct& op, const Tiling& tiling);
 void write_tiled(const DepthwiseConv& op, const Tiling& tiling);
 /// Holds the scores of one block of keys at a time.
 void write_tiled(const Attention& op, const Tiling& tiling);
+void write_tiled(const PagedAttention& op, const Tiling& tiling);
 
 }  // namespace flambeau

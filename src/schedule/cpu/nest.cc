@@ -26,6 +26,7 @@ class NestWriter {
     axes_.exprs = {flatten(index, value.shape()), value(index)};
     axes_ = straighten(axes_);
     reductions_ = nodes_of(axes_.exprs[1], Kind::Reduce);
+    put_cheapest_axis_last();
     for (const Expr& k : axes_.counters) {
       const auto needs = [&](const Expr& reduction) { return depends_on(reduction, k); };
       (std::ranges::any_of(reductions_, needs) ? rows_ : columns_).push_back(k);
@@ -47,6 +48,24 @@ class NestWriter {
   static Shape extents(const Exprs& counters) { return Axes{counters, {}}.extents(); }
   static Exprs bind(const Exprs& exprs, const Exprs& counters, const Index& values) {
     return Axes{counters, exprs}.at(values);
+  }
+
+  /// A reduction reads more than it writes, so the lanes follow its operands if they cannot follow
+  /// both.
+  void put_cheapest_axis_last() {
+    const auto cost = [&](const Expr& k) {
+      int64_t scattered = 0;
+      for (const Expr& reduction : reductions_) {
+        if (!depends_on(reduction, k)) return INT64_MAX;
+        scattered += scattered_loads(reduction, k);
+      }
+      return scattered;
+    };
+    Exprs& counters = axes_.counters;
+    if (counters.empty() || cost(counters.back()) == INT64_MAX) return;
+    const auto cheapest = std::ranges::min_element(counters, {}, cost);
+    if (cost(*cheapest) < cost(counters.back()))
+      std::rotate(cheapest, cheapest + 1, counters.end());
   }
 
   bool prefers_across() const {

@@ -17,8 +17,8 @@ void write_step(Writer& w, const Tile& tile, const TileProduct& product, const E
     const Expr left = w.let("left", widen(product.left(first_row + r, k)));
     for (const int64_t p : sequence(0, tile.panels)) {
       const Expr sum = sums[r * tile.panels + p];
-      w.store(sum, left.type() == product.dtype ? combine(Combiner::Sum, sum, left * right[p])
-                                                : dot(left, right[p], sum));
+      w.store(sum, product.in_pairs ? dot(left, right[p], sum)
+                                    : combine(Combiner::Sum, sum, left * right[p]));
     }
   }
 }
@@ -58,7 +58,8 @@ int64_t least_wasteful_panels(const Expr& columns) {
 }  // namespace
 
 // A panel of float32 takes two AVX2 registers, for a tile of 6 x 16, or one AVX-512 register.
-Tile Tile::fitting(const Tiling& tiling, DType dtype, const Expr& rows, const Expr& columns) {
+Tile Tile::fitting(const Tiling& tiling, DType dtype, const Expr& rows, const Expr& columns,
+                   bool unpacks) {
   const Target& target = tiling.target;
   const int64_t per_panel =
       std::max<int64_t>(kPanelWidth * size_of(dtype) / target.vector_bytes, 1);
@@ -67,14 +68,16 @@ Tile Tile::fitting(const Tiling& tiling, DType dtype, const Expr& rows, const Ex
           ? tiling.knobs.choose("panels", least_wasteful_panels(columns), {2, 3, 4, 5})
           : 1;
   const int64_t per_row = panels * per_panel;
-  const int64_t spare = target.vector_registers - per_row - 1;  // Less the operands.
+  // Less the operands, and then the words, their mask and a product.
+  const int64_t spare = target.vector_registers - (per_row + 1) - (unpacks ? per_row + 2 : 0);
   const int64_t most = std::min(spare / per_row, kMostRows);
   // Seven tiles of seven rows beat six of eight and one of one.
   const bool is_fixed = rows.as_int() && proved(rows > 0);
-  return {is_fixed ? estimate(ceil_div(rows, ceil_div(rows, most))) : most, panels};
+  return {is_fixed ? estimate(ceil_div(rows, ceil_div(rows, most))) : most, panels, unpacks};
 }
 
-// Short tiles are not unrolled: there may be many kinds, and little time goes to them.
+// Short tiles are unrolled only if they must be: there may be many kinds, and little time goes to
+// them.
 void write_tiles(Writer& w, const Tile& tile, const TileProduct& product) {
   w.loop("tile", ceil_div(product.rows, tile.rows), [&](const Expr& t) {
     const Expr first = t * tile.rows;
@@ -85,7 +88,8 @@ void write_tiles(Writer& w, const Tile& tile, const TileProduct& product) {
       const bool is_whole = rows == tile.rows;
       if (!is_whole && refuted(eq(product.rows_like % tile.rows, rows))) continue;
       w.branch(eq(height, rows), [&] {
-        write_tile(w, {rows, tile.panels}, product, first, is_whole ? kUnrolledSteps : 1);
+        write_tile(w, {rows, tile.panels}, product, first,
+                   is_whole || tile.unpacks ? kUnrolledSteps : 1);
       });
     }
     if (product.after) product.after(first, height);

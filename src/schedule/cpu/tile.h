@@ -8,9 +8,11 @@ namespace flambeau {
 /// `rows` by `panels` accumulators, each one panel wide.
 struct Tile {
   int64_t rows, panels;
+  bool unpacks = false;  ///< Whether several steps come out of one word of the right operand.
 
   /// The tile that fits the target's registers and wastes least of a result of this size.
-  static Tile fitting(const Tiling& tiling, DType dtype, const Expr& rows, const Expr& columns);
+  static Tile fitting(const Tiling& tiling, DType dtype, const Expr& rows, const Expr& columns,
+                      bool unpacks = false);
   int64_t width() const { return panels * kPanelWidth; }
 };
 
@@ -18,7 +20,7 @@ struct Tile {
 inline constexpr int64_t kUnrolledSteps = 4;
 
 /// The product of a matrix that is read an element at a time and one that is read a panel at a
-/// time. Elements that are not of the sums' type, once widened, are pairs for `dot`.
+/// time.
 struct TileProduct {
   DType dtype;
   Expr rows;
@@ -34,6 +36,8 @@ struct TileProduct {
   std::function<void(const Expr& first_row, const Index& k, int64_t steps)> beside = {};
   /// Optional: writes what follows each tile.
   std::function<void(const Expr& first_row, const Expr& rows)> after = {};
+  /// Whether the elements are pairs for `dot`.
+  bool in_pairs = false;
 };
 
 /// Covers the rows with whole tiles, and then a short one.

@@ -1,4 +1,4 @@
-#include "cli/tensor_files.h"
+#include "driver/tensor_files.h"
 
 #include <cstring>
 #include <nlohmann/json.hpp>

@@ -1,0 +1,67 @@
+"""From traced or imported methods to a loaded model."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import subprocess
+import tempfile
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from flambeau._errors import FormatError, InputError, UnsupportedError
+from flambeau._model import Model
+
+if TYPE_CHECKING:
+    from flambeau import _compiler
+
+
+@dataclass(frozen=True)
+class Settings:
+    """The keyword arguments of `flambeau.compile`."""
+
+    target: str = "host"
+    precision: str = "highest"
+    threads: int | None = None
+    tuning: str | os.PathLike[str] | None = None
+    quantize: str | None = None
+
+    def __post_init__(self) -> None:
+        thread_count(self.threads)
+
+
+def thread_count(threads: int | None) -> int:
+    if threads is not None and not (isinstance(threads, int) and 0 < threads < 2**31):
+        raise InputError(f"expected a positive number of threads, got {threads!r}")
+    return threads or 0
+
+
+def build(methods: list[_compiler.Module], settings: Settings, files: Iterable[Path] = ()) -> Model:
+    """`files` hold the C functions that the methods call."""
+    from flambeau import _compiler
+
+    with tempfile.TemporaryDirectory() as folder:
+        objects = [_object_file(file, Path(folder, f"{i}.o")) for i, file in enumerate(files)]
+        options = _compiler.Options(
+            settings.target, settings.precision, settings.tuning, settings.quantize or "", objects
+        )
+    return Model(_compiler.compile(methods, options, thread_count(settings.threads)))
+
+
+def _object_file(file: Path, destination: Path) -> Path:
+    if file.suffix == ".o":
+        return file
+    include = Path(__file__).with_name("include")
+    compiler = shlex.split(os.environ.get("CC", "cc"))
+    command = [*compiler, "-O2", "-fPIC", f"-I{include}", "-c", str(file), "-o", str(destination)]
+    try:
+        subprocess.run(command, check=True, capture_output=True, text=True)
+    except OSError as error:
+        raise UnsupportedError(
+            f"cannot compile {file}: {error}; set CC to a C compiler, or give an object file"
+        ) from None
+    except subprocess.CalledProcessError as error:
+        raise FormatError(f"cannot compile {file}:\n{error.stderr}") from None
+    return destination

@@ -1,0 +1,94 @@
+#include "graph/ops/paged_attention.h"
+
+#include "format/paged_layout.h"
+
+namespace flambeau {
+namespace {
+
+Expr below(const Expr& entry, const Expr& limit) {
+  return max(min(cast(DType::Index, entry), limit - 1), 0);
+}
+
+}  // namespace
+
+TensorType PagedAttention::infer(Operands& in) const {
+  in.require_count(5, 5);
+  require(in[0].rank() == 3 && in[1].rank() == 4 && in[2].rank() == 2 && in[4].rank() == 2,
+          "expected queries, a pool and its tables, got ", join(in.types()));
+  require(widened(in[0].dtype) == DType::F32 && widened(in[1].dtype) == DType::F32,
+          "expected float32 or a half type, got ", in[0], " and ", in[1]);
+  const Shape &query = in[0].shape, &pool = in[1].shape;
+  require(window >= 0 && query[1].as_int() && query[2].as_int() && pool[2].as_int(),
+          "the heads and their width must be fixed, and the window not negative");
+  in.assume(eq(query[1] % pool[2], 0), query[1], " heads cannot share ", pool[2], " keys");
+  in.assume_type(1, "pool", {in[1].dtype, {pool[0], 2, pool[2], query[2] * kPageTokens}});
+  in.assume_type(2, "table of pages", {DType::I64, in[2].shape});
+  in.assume_type(3, "table of tokens", {DType::I64, {query[0], 2}});
+  in.assume_type(4, "table of blocks", {DType::I64, {in[4].shape[0], 2}});
+  in.assume(pool[0] > 0 && in[2].shape[1] > 0, "the pool and the table of pages cannot be empty");
+  return {DType::F32, query};
+}
+
+Expr PagedAttention::score(const Expr& product) const {
+  return softcap == 0 ? product * scale : call("tanh", {product * (scale / softcap)}) * softcap;
+}
+
+Expr PagedAttention::first_key(const Expr& position) const {
+  return window == 0 ? 0 : max(position - window + 1, 0);
+}
+
+Tensor PagedAttention::define(const Tensors& in) const {
+  const PagedOperands x(in);
+  return compute(x.query().shape(), [&](const Index& i) {
+    const Expr position = x.position(i[0]), first = first_key(position), head = i[1] / x.group();
+    const auto slab = [&](const Expr& key) { return x.slab(x.sequence(i[0]), key / kPageTokens); };
+    const auto score_of = [&](const Expr& key) {
+      return score(reduce_over(Combiner::Sum, {x.width()}, [&](const Index& d) {
+        return widen(x.query()({i[0], i[1], d[0]})) *
+               widen(x.key(slab(key), head, key % kPageTokens, d[0]));
+      }));
+    };
+    const auto over_keys = [&](Combiner combiner, const std::function<Expr(const Expr&)>& term) {
+      return reduce_over(combiner, {position + 1 - first},
+                         [&](const Index& k) { return term(first + k[0]); });
+    };
+    const Expr peak = over_keys(Combiner::Max, score_of);
+    const auto weight = [&](const Expr& key) { return exp(score_of(key) - peak); };
+    const auto weighted = [&](const Expr& key) {
+      return weight(key) * widen(x.value(slab(key), head, key % kPageTokens, i[2]));
+    };
+    return over_keys(Combiner::Sum, weighted) / over_keys(Combiner::Sum, weight);
+  });
+}
+
+Expr PagedOperands::first_token(const Expr& block) const {
+  return below(in_[4]({block, 0}), query().size(0));
+}
+
+Expr PagedOperands::token_count(const Expr& block) const {
+  return below(in_[4]({block, 1}), min(query().size(0) - first_token(block), kBlockTokens) + 1);
+}
+
+Expr PagedOperands::position(const Expr& token) const {
+  return below(in_[3]({token, 1}), most_pages() * kPageTokens);
+}
+
+Expr PagedOperands::sequence(const Expr& token) const {
+  return below(in_[3]({token, 0}), in_[2].size(0));
+}
+
+Expr PagedOperands::slab(const Expr& sequence, const Expr& page) const {
+  return below(in_[2]({sequence, min(page, most_pages() - 1)}), in_[1].size(0));
+}
+
+Expr PagedOperands::key(const Expr& slab, const Expr& head, const Expr& place,
+                        const Expr& d) const {
+  return in_[1]({slab, 0, head, d * kPageTokens + place});
+}
+
+Expr PagedOperands::value(const Expr& slab, const Expr& head, const Expr& place,
+                          const Expr& d) const {
+  return in_[1]({slab, 1, head, place * width() + d});
+}
+
+}  // namespace flambeau

@@ -1,0 +1,58 @@
+// Attention over the paged cache.
+#pragma once
+
+#include "graph/ops/rules.h"
+
+namespace flambeau {
+
+/// (query [tokens, H, D], pool, pages, tokens, blocks) to float32 [tokens, H, D]. The last four
+/// come from the cache, as format/paged_layout.h describes. A token sees those before it in its
+/// sequence, and itself; with a window, only so many of them.
+struct PagedAttention {
+  double scale = 1;
+  int64_t window = 0;
+  double softcap = 0;  ///< If not zero, tanh keeps the scores within this of zero.
+
+  static constexpr std::string_view name = "paged_attention";
+  static auto fields() {
+    return std::tuple{Field{"scale", &PagedAttention::scale},
+                      Field{"window", &PagedAttention::window},
+                      Field{"softcap", &PagedAttention::softcap}};
+  }
+  bool operator==(const PagedAttention&) const = default;
+
+  TensorType infer(Operands& in) const;
+  Tensor define(const Tensors& in) const;
+
+  Expr score(const Expr& product) const;
+  Expr first_key(const Expr& position) const;
+};
+
+/// The operands of a PagedAttention by what they mean. Whatever the tables hold, every position
+/// that it gives is within bounds.
+class PagedOperands {
+ public:
+  explicit PagedOperands(const Tensors& in) : in_(in) {}
+
+  const Tensor& query() const { return in_[0]; }
+  const Expr& width() const { return query().size(2); }
+  const Expr& key_heads() const { return in_[1].size(2); }
+  /// The query heads that share each key.
+  Expr group() const { return query().size(1) / key_heads(); }
+  const Expr& most_pages() const { return in_[2].size(1); }
+  const Expr& blocks() const { return in_[4].size(0); }
+
+  Expr first_token(const Expr& block) const;
+  Expr token_count(const Expr& block) const;
+  Expr position(const Expr& token) const;
+  Expr sequence(const Expr& token) const;
+  Expr slab(const Expr& sequence, const Expr& page) const;
+  /// `place` is the token's within its page.
+  Expr key(const Expr& slab, const Expr& head, const Expr& place, const Expr& d) const;
+  Expr value(const Expr& slab, const Expr& head, const Expr& place, const Expr& d) const;
+
+ private:
+  const Tensors& in_;
+};
+
+}  // namespace flambeau

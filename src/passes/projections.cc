@@ -1,0 +1,111 @@
+// Merges the projections of one input, such as a layer's queries, keys and values, into one matmul.
+// That saves launches, and gives the threads more tasks to share.
+#include "graph/builder.h"
+#include "graph/formulas.h"
+#include "loops/views.h"
+#include "passes/passes.h"
+
+namespace flambeau {
+namespace {
+
+/// A matmul by a constant, with its bias if it has one.
+struct Projection {
+  Tensor weight;  ///< [columns, depth]
+  std::optional<Value> bias;
+  Value result;
+};
+
+Tensor with_bias(const Tensor& y, const Tensor& bias) {
+  return compute(y.shape(), [&](const Index& i) { return y(i) + widen(bias({i[1]})); });
+}
+
+class Finder {
+ public:
+  explicit Finder(const Module& module) : uses_(count_uses(module.main)) {
+    for (const Value& value : constants_of(module)) constants_.insert(value);
+    for (const Node& node : module.main.nodes) {
+      for (const Value& input : node.inputs) readers_[input].push_back(&node);
+    }
+  }
+
+  /// Only one whose readers are all views, since any other might have been its epilogue.
+  std::optional<Projection> projection_at(const Node& node) {
+    const auto* matmul = node.as<Matmul>();
+    if (matmul == nullptr || node.output().rank() != 2 || !constants_.contains(node.inputs[1])) {
+      return std::nullopt;
+    }
+    const Value &weight = node.inputs[1], &product = node.output();
+    Projection found{matmul->transposed ? Tensor(weight) : transpose(weight, 0, 1), std::nullopt,
+                     product};
+    if (uses_[product] == 1 && readers_[product].size() == 1) {
+      const Node& reader = *readers_[product][0];
+      for (const Value& input : reader.inputs) {
+        if (adds_bias(reader, product, input)) found = {found.weight, input, reader.output()};
+      }
+    }
+    const std::vector<const Node*>& readers = readers_[found.result];
+    const auto is_view = [](const Node* reader) {
+      return reader->is<Map>() && reader->inputs.size() == 1 &&
+             reader->as<Map>()->body.kind() == Kind::Load;
+    };
+    const bool suits =
+        std::ssize(readers) == uses_[found.result] && std::ranges::all_of(readers, is_view);
+    return suits ? std::optional(found) : std::nullopt;
+  }
+
+ private:
+  bool adds_bias(const Node& node, const Value& product, const Value& bias) const {
+    return node.is<Map>() && constants_.contains(bias) && bias.shape() == Shape{product.size(1)} &&
+           bias.dtype() == product.dtype() &&
+           element_count(node.output().shape()) == element_count(product.shape()) &&
+           formula_of(node).element() ==
+               reshape(with_bias(product, bias), node.output().shape()).element();
+  }
+
+  ByValue<int> uses_;
+  ValueSet constants_;
+  ByValue<std::vector<const Node*>> readers_;
+};
+
+/// Notes the part of the merged result that stands for each projection's.
+void merge(Builder& b, const Value& left, const std::vector<Projection>& group,
+           ByValue<Tensor>& parts) {
+  const Tensors weights = mapped(group, [](const Projection& p) { return p.weight; });
+  Value merged = b.emit(Matmul{true}, {left, concat(weights, 0)});
+  if (std::ranges::any_of(group, [](const Projection& p) { return p.bias.has_value(); })) {
+    const Tensors biases = mapped(group, [&](const Projection& p) -> Tensor {
+      return p.bias ? Tensor(*p.bias) : full({p.weight.size(0)}, cast(merged.dtype(), -0.0));
+    });
+    merged = b.emit(with_bias(merged, b.emit(Copy(), {concat(biases, 0)})));
+  }
+  Expr first = 0;
+  for (const Projection& p : group) {
+    parts.emplace(p.result, reshape(slice(merged, 1, first, p.weight.size(0)), p.result.shape()));
+    first = first + p.weight.size(0);
+  }
+}
+
+}  // namespace
+
+Module merge_projections(Module module) {
+  Finder finder(module);
+  ByValue<std::vector<Projection>> groups;  // By the result of the first matmul of each.
+  ByValue<Value> first_of;                  // By the input that a group shares.
+  for (const Node& node : module.main.nodes) {
+    if (const std::optional<Projection> found = finder.projection_at(node)) {
+      groups[first_of.try_emplace(node.inputs[0], node.output()).first->second].push_back(*found);
+    }
+  }
+  ByValue<Tensor> parts;
+  module.main = rewrite(module.main, [&](Builder& b, const Node& node) -> std::optional<Values> {
+    if (!is_computation(node.op)) return std::nullopt;
+    const auto group = groups.find(node.output());
+    if (group != groups.end() && group->second.size() > 1)
+      merge(b, node.inputs[0], group->second, parts);
+    const auto found = parts.find(node.output());
+    return found == parts.end() ? std::nullopt : std::optional(Values{b.emit(found->second)});
+  });
+  return clean(std::move(module));
+}
+
+}  // namespace flambeau

@@ -1,0 +1,80 @@
+#include "expr/traverse.h"
+#include "graph/builder.h"
+#include "graph/formulas.h"
+#include "loops/views.h"
+#include "passes/passes.h"
+
+namespace flambeau {
+namespace {
+
+/// A smaller table saves too little to be worth its error.
+constexpr int64_t kSmallestTable = int64_t{1} << 20;
+
+bool is_looked_up(const Node& node, const Value& table) {
+  if (!node.is<Map>()) return false;
+  return std::ranges::any_of(reads_of(formula_of(node), table), [](const Expr& read) {
+    return !nodes_of(read.arg(1), Kind::Load).empty();
+  });
+}
+
+class Quantiser {
+ public:
+  Quantiser(const Module& module, int64_t bits) : bits_(bits) {
+    for (const Value& value : constants_of(module)) {
+      if (value.rank() == 2 && widened(value.dtype()) == DType::F32 &&
+          !element_count(value.shape()).is(0)) {
+        matrices_.insert(value);
+      }
+    }
+    for (const Node& node : module.main.nodes) {
+      for (const Value& input : node.inputs) {
+        if (suits(input, true) && is_looked_up(node, input)) tables_.insert(input);
+      }
+      if (node.is<Matmul>() && node.as<Matmul>()->transposed) multiplied_.insert(node.inputs[1]);
+    }
+  }
+
+  // A weight that is used twice is quantised twice here; `clean` then merges the two.
+  std::optional<Values> operator()(Builder& b, const Node& node) const {
+    if (const auto* matmul = node.as<Matmul>();
+        matmul != nullptr && suits(node.inputs[1], matmul->transposed)) {
+      const Value& weight = node.inputs[1];
+      const WeightFormat format{tables_.contains(weight) ? 8 : bits_};
+      const Tensor matrix = matmul->transposed ? Tensor(weight) : transpose(weight, 0, 1);
+      const Value scales = b.emit(format.scales(matrix));
+      return Values{
+          b.emit(QuantisedMatmul{matrix.size(0), format.bits},
+                 {b.emit(QuantiseRows(), {node.inputs[0]}), format.words(matrix, scales), scales})};
+    }
+    const auto is_table = [&](const Value& value) {
+      return tables_.contains(value) && (multiplied_.contains(value) ||
+                                         proved(element_count(value.shape()) >= kSmallestTable));
+    };
+    if (!node.is<Map>() || std::ranges::none_of(node.inputs, is_table)) return std::nullopt;
+    return Values{b.emit(define(node.op, mapped(node.inputs, [&](const Value& value) -> Tensor {
+                                  if (!is_table(value)) return value;
+                                  const WeightFormat format{8};
+                                  const Value scales = b.emit(format.scales(value));
+                                  return cast(value.dtype(),
+                                              format.restore(b.emit(format.words(value, scales)),
+                                                             scales, value.size(0)));
+                                })))};
+  }
+
+ private:
+  bool suits(const Value& weight, bool transposed) const {
+    return matrices_.contains(weight) && (weight.size(transposed ? 1 : 0) % kGroupSize).is(0);
+  }
+
+  int64_t bits_;
+  ValueSet matrices_, tables_, multiplied_;
+};
+
+}  // namespace
+
+Module quantise_weights(Module module, int64_t bits) {
+  module.main = rewrite(module.main, Quantiser(module, bits));
+  return clean(std::move(module));
+}
+
+}  // namespace flambeau

@@ -1,0 +1,29 @@
+// What the files of the C API share.
+#pragma once
+
+#include "base/error.h"
+#include "flambeau/flambeau.h"
+
+namespace flambeau {
+
+/// Notes the message for flambeau_last_error.
+FlambeauStatus status_of(const std::exception& error);
+
+/// No exception may cross into C.
+template <class Action>
+FlambeauStatus attempt(Action action) {
+  try {
+    action();
+    return FLAMBEAU_OK;
+  } catch (const std::exception& error) {
+    return status_of(error);
+  }
+}
+
+template <class T>
+T* non_null(T* pointer, std::string_view name) {
+  if (pointer == nullptr) throw InputError(cat(name, " is null"));
+  return pointer;
+}
+
+}  // namespace flambeau

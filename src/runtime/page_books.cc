@@ -1,0 +1,107 @@
+#include "runtime/page_books.h"
+
+#include <utility>
+
+#include "base/error.h"
+#include "format/paged_layout.h"
+
+namespace flambeau {
+namespace {
+
+int64_t pages_for(int64_t tokens) { return (tokens + kPageTokens - 1) / kPageTokens; }
+
+}  // namespace
+
+PageBooks::PageBooks(int64_t pages, int64_t window)
+    : window_(window), users_(pages), free_(sequence(0, pages)) {
+  std::ranges::reverse(free_);
+}
+
+const PageBooks::Sequence& PageBooks::at(int64_t id) const {
+  const auto found = sequences_.find(id);
+  if (found == sequences_.end()) throw InputError(cat("the cache has no sequence ", id));
+  return found->second;
+}
+
+int64_t PageBooks::add() {
+  sequences_.emplace(next_id_, Sequence());
+  return next_id_++;
+}
+
+int64_t PageBooks::fork(int64_t id) {
+  Sequence child = at(id);
+  child.pages.resize(pages_for(child.length) - child.dropped);
+  for (const int64_t page : child.pages) ++users_[page];
+  sequences_.emplace(next_id_, std::move(child));
+  return next_id_++;
+}
+
+void PageBooks::remove(int64_t id) {
+  release(at(id).pages);
+  sequences_.erase(id);
+}
+
+void PageBooks::roll_back(int64_t id, int64_t tokens) {
+  Sequence& sequence = change(id);
+  if (tokens < 0 || tokens > sequence.length) {
+    throw InputError(
+        cat("cannot roll back ", tokens, " tokens: sequence ", id, " has ", sequence.length));
+  }
+  const int64_t length = sequence.length - tokens;
+  if (length == 0) sequence.dropped = 0;
+  if (first_seen_page(length) < sequence.dropped) {
+    throw InputError(cat("cannot roll back ", tokens, " tokens: the window of sequence ", id,
+                         " has moved on, and the tokens before them are gone"));
+  }
+  const int64_t kept = pages_for(length) - sequence.dropped;
+  release(part(sequence.pages, kept));
+  sequence.pages.resize(kept);
+  sequence.length = length;
+}
+
+void PageBooks::drop_unseen(int64_t id) {
+  Sequence& sequence = change(id);
+  const int64_t count = first_seen_page(sequence.length) - sequence.dropped;
+  release(part(sequence.pages, 0, count));
+  sequence.pages = part(sequence.pages, count);
+  sequence.dropped += count;
+}
+
+std::optional<PageBooks::PageCopy> PageBooks::make_room(int64_t id, int64_t tokens) {
+  Sequence& sequence = change(id);
+  std::optional<PageCopy> copy;
+  if (sequence.length % kPageTokens != 0) {
+    int64_t& last = sequence.pages[sequence.length / kPageTokens - sequence.dropped];
+    if (users_[last] > 1) {
+      copy = {last, take_page()};
+      release({std::exchange(last, copy->to)});
+    }
+  }
+  while (sequence.dropped + std::ssize(sequence.pages) < pages_for(sequence.length + tokens)) {
+    sequence.pages.push_back(take_page());
+  }
+  return copy;
+}
+
+int64_t PageBooks::first_seen_page(int64_t position) const {
+  return window_ == 0 ? 0 : std::max<int64_t>(position - window_ + 1, 0) / kPageTokens;
+}
+
+int64_t PageBooks::take_page() {
+  if (free_.empty()) {
+    throw InputError(cat("the cache is out of pages: it has ", users_.size(), ", of ", kPageTokens,
+                         " tokens each; remove a sequence, or make a larger cache"));
+  }
+  const int64_t page = free_.back();
+  free_.pop_back();
+  users_[page] = 1;
+  return page;
+}
+
+void PageBooks::release(const Ints& pages) {
+  for (const int64_t page : pages) {
+    if (--users_[page] == 0) free_.push_back(page);
+  }
+}
+
+}  // namespace flambeau

@@ -1,0 +1,53 @@
+// Which pages hold which sequences. A copy is a draft: changing it harms nothing.
+#pragma once
+
+#include <map>
+#include <optional>
+
+#include "base/containers.h"
+
+namespace flambeau {
+
+class PageBooks {
+ public:
+  struct Sequence {
+    int64_t length = 0;
+    int64_t dropped = 0;  ///< Pages at the front that the window has left behind.
+    Ints pages = {};      ///< Those after them. There may be more than the length needs.
+  };
+  struct PageCopy {
+    int64_t from, to;
+  };
+
+  /// A token sees `window` tokens, itself included; zero means all.
+  PageBooks(int64_t pages, int64_t window);
+
+  /// Each throws an InputError, and changes nothing, if its sequence is unknown.
+  const Sequence& at(int64_t id) const;
+  int64_t add();
+  int64_t fork(int64_t id);
+  void remove(int64_t id);
+  void roll_back(int64_t id, int64_t tokens);
+  void lengthen(int64_t id, int64_t tokens) { sequences_.at(id).length += tokens; }
+
+  /// Frees the pages that no further token of the sequence can see.
+  void drop_unseen(int64_t id);
+  /// Gives the sequence pages of its own for so many more tokens, and says which shared one must be
+  /// copied. It may throw halfway, so call it on a draft.
+  std::optional<PageCopy> make_room(int64_t id, int64_t tokens);
+
+  int64_t free_pages() const { return std::ssize(free_); }
+
+ private:
+  Sequence& change(int64_t id) { return const_cast<Sequence&>(at(id)); }
+  int64_t first_seen_page(int64_t position) const;
+  int64_t take_page();
+  void release(const Ints& pages);
+
+  int64_t window_, next_id_ = 0;
+  std::map<int64_t, Sequence> sequences_;
+  Ints users_;  ///< Of each page.
+  Ints free_;   ///< The last is taken first, so that few pages are ever touched.
+};
+
+}  // namespace flambeau

@@ -1,0 +1,84 @@
+// The keys and values of many sequences, in pages that forks share.
+#pragma once
+
+#include <array>
+#include <atomic>
+
+#include "format/paged_layout.h"
+#include "runtime/memory.h"
+#include "runtime/page_books.h"
+
+namespace flambeau {
+
+class PagedCache : public FlambeauObject {
+ public:
+  static constexpr const char* kType = kCacheType;
+
+  struct Settings {
+    int64_t layers, heads, width, pages, window;
+    DType dtype;
+  };
+
+  explicit PagedCache(const Settings& settings);
+
+  /// The right to use the cache, which one holder has at a time. Throws an InputError if it is
+  /// taken.
+  class Claim {
+   public:
+    explicit Claim(ObjectRef cache);
+    Claim(const Claim&) = delete;
+    Claim& operator=(const Claim&) = delete;
+    ~Claim() { cache_.is_claimed_.clear(); }
+
+    const Settings& settings() const { return cache_.settings_; }
+    PageBooks& books() const { return cache_.books_; }
+    int64_t slab_bytes() const { return cache_.slab_bytes_; }
+    char* slab(int64_t number) const {
+      return static_cast<char*>(cache_.pool_.data()) + number * slab_bytes();
+    }
+
+   private:
+    ObjectRef reference_;
+    PagedCache& cache_;
+  };
+
+ private:
+  Settings settings_;
+  PageBooks books_;
+  int64_t slab_bytes_;
+  Allocation pool_;
+  std::atomic_flag is_claimed_;
+};
+
+/// New tokens for some sequences. These grow only on `commit`, so a call that fails before it
+/// leaves them as they were.
+class CacheStep : public FlambeauObject {
+ public:
+  static constexpr const char* kType = kStepType;
+
+  /// `counts` must add up to `tokens`.
+  CacheStep(ObjectRef cache, Ints sequences, Ints counts, int64_t tokens);
+
+  /// Each token's position in its sequence, and then `pages`, `tokens` and `blocks` of
+  /// format/paged_layout.h.
+  std::array<TensorView, 4> tables();
+  /// Stores [tokens, heads, width] of each, for attention that sees `window` tokens. Gives the
+  /// pool, as that layer sees it.
+  TensorView append(int64_t layer, int64_t window, const TensorView& keys,
+                    const TensorView& values);
+  void commit();
+
+ private:
+  void make_room();
+  void write_tables();
+  template <class Element>
+  void store(int64_t layer, const Element* keys, const Element* values);
+
+  PagedCache::Claim cache_;
+  Ints sequences_, counts_;
+  Ints positions_, pages_, tokens_, blocks_;
+  int64_t most_pages_ = 1;
+  std::vector<bool> appended_;
+};
+
+}  // namespace flambeau

@@ -1,0 +1,11 @@
+// Multiplies one block of a packed matmul.
+#pragma once
+
+#include "schedule/cpu/block.h"
+
+namespace flambeau {
+
+/// Fills the block's totals, for each of its matrices.
+void multiply_packed(const Tiling& tiling, const ResultBlock& block, const Epilogue& epilogue = {});
+
+}  // namespace flambeau

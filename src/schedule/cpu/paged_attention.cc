@@ -1,0 +1,183 @@
+// A task takes a block of one sequence's tokens, with the heads that share one key: these are its
+// rows. Each lane holds a key, and a page of keys is a panel, so a lone token fills the vectors as
+// well as a prompt does. Each row's sums run over its own keys in order, so a token gives the same
+// bits however its sequence is cut into steps.
+#include "format/paged_layout.h"
+#include "loops/reduction.h"
+#include "loops/vector_math.h"
+#include "loops/views.h"
+#include "schedule/cpu/tile.h"
+
+namespace flambeau {
+namespace {
+
+static_assert(kPageTokens == kPanelWidth);
+
+class PagedWriter {
+ public:
+  PagedWriter(const PagedAttention& op, const Tiling& tiling)
+      : w_(tiling.w),
+        op_(op),
+        x_(tiling.in),
+        sink_(tiling.sink),
+        most_rows_(x_.group() * kBlockTokens),
+        tile_(Tile::fitting(tiling, DType::F32, most_rows_, x_.width())),
+        stride_((x_.most_pages() + tile_.panels) * kPageTokens) {}
+
+  void write() {
+    start();
+    w_.loop("pages", ceil_div(keys_, tile_.width()),
+            [&](const Expr& i) { score(i * tile_.panels); });
+    w_.loop("row", rows_, [&](const Expr& row) { exponentiate(row); });
+    w_.loop("columns", ceil_div(x_.width(), tile_.width()),
+            [&](const Expr& i) { accumulate(i * tile_.width()); });
+  }
+
+ private:
+  Index query_at(const Expr& row, const Expr& d) const {
+    return {first_token_ + row / x_.group(), head_ * x_.group() + row % x_.group(), d};
+  }
+
+  void start() {
+    const Index task = w_.tasks({x_.key_heads(), x_.blocks()},
+                                element_count(x_.query().shape()) * x_.most_pages() * kPageTokens);
+    head_ = task[0];
+    first_token_ = w_.let("first_token", x_.first_token(task[1]));
+    const Expr count = w_.let("count", x_.token_count(task[1]));
+    const Expr sequence = w_.let("sequence", x_.sequence(first_token_));
+    const Expr position = w_.let("position", x_.position(first_token_));
+    const Expr first_page = w_.let("first_page", op_.first_key(position) / kPageTokens);
+    // From here on, keys count from the first page that the block sees.
+    position_ = position - first_page * kPageTokens;
+    keys_ = w_.let("keys", clamp(position_ + count, 0, x_.most_pages() * kPageTokens));
+    rows_ = count * x_.group();
+
+    slabs_ = w_.allocate("slabs", DType::I64, x_.most_pages() + 2 * tile_.panels);
+    w_.loop("page", ceil_div(keys_, kPageTokens) + 2 * tile_.panels, [&](const Expr& page) {
+      w_.store(slabs_[page],
+               cast(DType::I64, x_.slab(sequence, first_page + min(page, keys_ / kPageTokens))));
+    });
+    queries_ = w_.allocate("queries", DType::F32, most_rows_ * x_.width());
+    scores_ = w_.allocate("scores", DType::F32, most_rows_ * stride_);
+    factors_ = w_.allocate("factors", DType::F32, most_rows_);
+    sums_ = w_.allocate("weighted", DType::F32, tile_.rows * tile_.width());
+    w_.loop("row", rows_, [&](const Expr& row) {
+      w_.vector_loop(x_.width(), kPanelWidth, [&](const Expr& first, const Expr& lane) {
+        w_.store(queries_[row * x_.width() + first + lane],
+                 widen(x_.query()(query_at(row, first + lane))));
+      });
+    });
+  }
+
+  Expr slab(const Expr& page) const { return cast(DType::Index, slabs_[page]); }
+
+  void score(const Expr& first_page) {
+    const Exprs slabs = mapped(sequence(0, 2 * tile_.panels),
+                               [&](int64_t p) { return w_.let("slab", slab(first_page + p)); });
+    // Pages lie anywhere, so the first tile asks for the next keys, and for these pages' values.
+    const auto prefetch = [&](const Expr& first_row, const Index& d, int64_t steps) {
+      w_.branch(eq(first_row, 0), [&] {
+        for (const int64_t p : sequence(0, tile_.panels)) {
+          for (const int64_t step : sequence(0, steps)) {
+            w_.prefetch(x_.key(slabs[tile_.panels + p], head_, 0, d[0] + step));
+            w_.prefetch(x_.value(slabs[p], head_, 0, (d[0] + step) * kPageTokens));
+          }
+        }
+      });
+    };
+    write_tiles(w_, tile_,
+                {
+                    .dtype = DType::F32,
+                    .rows = rows_,
+                    .rows_like = rows_,
+                    .depth = {x_.width()},
+                    .left = [&](const Expr& row,
+                                const Index& d) { return queries_[row * x_.width() + d[0]]; },
+                    .right = [&](const Index& d, int64_t p,
+                                 const Expr& lane) { return x_.key(slabs[p], head_, lane, d[0]); },
+                    .finish =
+                        [&](const Expr& row, const Expr& column, const Expr& sum) {
+                          w_.store(scores_[row * stride_ + first_page * kPageTokens + column], sum);
+                        },
+                    .beside = prefetch,
+                });
+  }
+
+  /// Turns the row's products into weights, which are zero for the keys that it does not see.
+  void exponentiate(const Expr& row) {
+    const Expr end = w_.let("end", clamp(position_ + row / x_.group() + 1, 0, keys_));
+    const Expr begin = w_.let("begin", min(op_.first_key(end - 1), end));
+    const auto seen = [&](const Expr& k) { return scores_[row * stride_ + begin + k]; };
+    const auto update = [&](const Expr& first, const Expr& count,
+                            const std::function<Expr(const Expr&)>& change) {
+      w_.vector_loop(count, 2 * kPanelWidth, [&](const Expr& start, const Expr& lane) {
+        const Expr element = scores_[row * stride_ + first + start + lane];
+        w_.store(element, change(element));
+      });
+    };
+    const auto over_seen = [&](Combiner combiner) {
+      return lower_reductions(
+          w_, reduce_over(combiner, {end - begin}, [&](const Index& k) { return seen(k[0]); }),
+          Reductions::Vectorised);
+    };
+    update(begin, end - begin, [&](const Expr& product) { return op_.score(product); });
+    const Expr peak = over_seen(Combiner::Max);
+    update(begin, end - begin, [&](const Expr& score) { return softmax_weight(score - peak); });
+    w_.store(factors_[row], 1 / over_seen(Combiner::Sum));
+    const auto zero = [](const Expr&) { return cast(DType::F32, 0); };
+    update(0, begin, zero);
+    update(end, keys_ - end, zero);
+  }
+
+  void accumulate(const Expr& first_column) {
+    const auto value = [&](const Index& k, int64_t p, const Expr& lane) {
+      const Tensor row = compute({x_.width()}, [&](const Index& d) {
+        return x_.value(slab(k[0] / kPageTokens), head_, k[0] % kPageTokens, d[0]);
+      });
+      return read_or(row, {first_column + p * kPanelWidth + lane}, 0);
+    };
+    const auto emit = [&](const Expr& first, const Expr& rows) {
+      w_.loop("row", rows, [&](const Expr& r) {
+        w_.vector_loop(min(x_.width() - first_column, tile_.width()), kPanelWidth,
+                       [&](const Expr& start, const Expr& lane) {
+                         sink_(query_at(first + r, first_column + start + lane),
+                               sums_[r * tile_.width() + start + lane] * factors_[first + r]);
+                       });
+      });
+    };
+    write_tiles(
+        w_, tile_,
+        {
+            .dtype = DType::F32,
+            .rows = rows_,
+            .rows_like = rows_,
+            .depth = {keys_},
+            .left = [&](const Expr& row, const Index& k) { return scores_[row * stride_ + k[0]]; },
+            .right = value,
+            .finish =
+                [&](const Expr& row, const Expr& column, const Expr& sum) {
+                  w_.store(sums_[row % tile_.rows * tile_.width() + column], sum);
+                },
+            .after = emit,
+        });
+  }
+
+  Writer& w_;
+  const PagedAttention& op_;
+  PagedOperands x_;
+  const Sink& sink_;
+  Expr most_rows_;
+  Tile tile_;
+  Expr stride_;  ///< Between rows of scores.
+  // Of the running task.
+  Expr head_, first_token_, position_, keys_, rows_;
+  Array slabs_, queries_, scores_, factors_, sums_;
+};
+
+}  // namespace
+
+void write_tiled(const PagedAttention& op, const Tiling& tiling) {
+  PagedWriter(op, tiling).write();
+}
+
+}  // namespace flambeau
