@@ -1,0 +1,92 @@
+"""From a model's name or folder to an LLM, through the disk cache."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from flambeau import _api, _runtime
+from flambeau._build import Settings
+from flambeau._disk_cache import cached_folder, stamp
+from flambeau._errors import FormatError, InputError
+from flambeau.llm._decoder import Layout
+from flambeau.llm._llm import LLM
+from flambeau.llm._progress import progress
+
+_WANTED_FILES = ["*.json", "*.safetensors", "*.jinja", "*.model", "merges.txt"]
+
+
+def compile(
+    name_or_folder: str | os.PathLike[str],
+    quantize: str | None = None,
+    *,
+    target: str = "host",
+    threads: int | None = None,
+    cache_dtype: str | None = None,
+) -> LLM:
+    """Compiles a decoder from the Hugging Face hub or a folder, unless the disk cache has it.
+
+    `quantize` is "int8" or "int4". Pages are float16 if the model is quantised, and otherwise
+    float32, unless `cache_dtype` says which.
+    """
+    page_dtype = cache_dtype or ("float16" if quantize else "float32")
+    if quantize not in (None, "int8", "int4") or page_dtype not in ("float16", "float32"):
+        raise InputError(
+            "expected quantize to be None, 'int8' or 'int4', and cache_dtype 'float16' or "
+            f"'float32'; got {quantize!r} and {cache_dtype!r}"
+        )
+    settings = Settings(target, threads=threads, quantize=quantize)
+    targets = _runtime.resolve_targets(target)
+    source = _fetch(name_or_folder)
+    files = [stamp(file) for file in sorted(source.iterdir()) if file.is_file()]
+    key = "llm", files, targets, quantize, page_dtype
+    return _load(cached_folder(key, _writer(source, page_dtype, settings)), threads)
+
+
+def _load(folder: Path, threads: int | None) -> LLM:
+    """Needs neither torch nor transformers."""
+    try:
+        stored = json.loads(Path(folder, "llm.json").read_text("utf-8"))
+        layout, stops, chat = Layout(**stored["layout"]), stored["stops"], stored["chat"]
+        tokenizer = chat and Path(folder, "tokenizer.json").read_text("utf-8")
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise FormatError(f"{folder} is damaged ({error}); delete it") from None
+    text = None
+    if tokenizer:
+        from flambeau.llm._text import Text
+
+        text = Text(tokenizer, **chat)
+    return LLM(_api.load(Path(folder, "model.flam"), threads), layout, stops, text)
+
+
+def _fetch(name_or_folder: str | os.PathLike[str]) -> Path:
+    if Path(name_or_folder).is_dir():
+        return Path(name_or_folder).resolve()
+    from huggingface_hub import snapshot_download
+
+    try:
+        name = os.fspath(name_or_folder)
+        return Path(snapshot_download(name, allow_patterns=_WANTED_FILES, ignore_patterns="*/*"))
+    except Exception as error:  # The hub's errors have no common base.
+        raise FormatError(
+            f"'{name_or_folder}' is no folder, and cannot be downloaded: {error}"
+        ) from error
+
+
+def _writer(source: Path, page_dtype: str, settings: Settings) -> Callable[[Path], None]:
+    def write(folder: Path) -> None:
+        with progress("compiling"):
+            from flambeau.llm import _bridge
+
+            model, layout, stops = _bridge.convert(source, page_dtype, settings)
+            model.save(folder / "model.flam")
+            tokenizer, chat = _bridge.read_tokenizer(source) or ("", None)
+        if tokenizer:
+            (folder / "tokenizer.json").write_text(tokenizer, "utf-8")
+        stored = {"layout": dataclasses.asdict(layout), "stops": stops, "chat": chat}
+        (folder / "llm.json").write_text(json.dumps(stored), "utf-8")
+
+    return write
