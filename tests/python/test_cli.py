@@ -13,6 +13,8 @@ import torch
 from support import assert_same
 from torch import nn, randn
 
+ARTIFACTS = Path(__file__).parents[1] / "artifacts"
+
 
 class Layer(nn.Module):
     def __init__(self):
@@ -75,7 +77,7 @@ def test_profile_names_each_launch_and_counts_its_work(cli, layer):
 
 
 def test_a_file_of_each_released_format_runs():
-    paths = sorted(Path(__file__).parents[1].glob("artifacts/*.flam"))
+    paths = sorted(ARTIFACTS.glob("*.flam"))
     assert paths
     for path in paths:
         model, x = flambeau.load(path), torch.arange(8.0).view(2, 4)
@@ -139,3 +141,49 @@ def test_bad_usage_ends_with_status_two(cli, line):
 
 def test_ops_lists_the_table(cli):
     assert {"aten.add", "aten.group_norm", "aten.lstm"} <= set(cli("ops").split())
+
+
+def test_one_file_holds_two_targets_over_one_copy_of_the_weights(cli):
+    module, x = nn.Linear(512, 512), randn(9, 512)
+    torch.export.save(torch.export.export(module, (x,)), "big.pt2")
+    cli("compile big.pt2 -o both.flam --target x86-64-v3,x86-64-v4")
+    assert Path("both.flam").stat().st_size < 1.25 * module.weight.nbytes
+    assert_same(flambeau.load("both.flam")(x), module(x))
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    best = "x86-64-v4" if "avx512vl" in flags else "x86-64-v3"
+    assert re.search(rf"target +{best},", cli("bench both.flam --seconds 0"))
+    if "avx512_bf16" not in flags:
+        cli("compile big.pt2 -o newer.flam --target x86-64-v4-bf16")
+        assert "this processor cannot run" in cli("bench newer.flam", status=1)
+
+
+def test_tuning_resumes_and_compile_uses_its_records(cli, layer):
+    command = "tune m.pt2 -o m.tuning --shape x=300,4"
+    first = cli(f"{command} --seconds 0.001")
+    left = int(re.findall(r"^0 candidates tried, (\d+) left", first)[0])
+    tried = int(cli(command).split()[0])
+    assert tried >= left > 0
+    assert cli(command).startswith("0 candidates tried, 0 left")
+
+    records = json.loads(Path("m.tuning").read_text())
+    assert sum(len(record["tried"]) for record in records["records"]) == tried
+    for record in records["records"]:
+        record["settings"] = {"rows": 54, "from_a_later_release": 1}
+    Path("m.tuning").write_text(json.dumps(records))
+    assert cli("compile m.pt2 --emit loops --tuning m.tuning") != cli("compile m.pt2 --emit loops")
+    x = randn(300, 4)
+    tuned = flambeau.compile("m.pt2", tuning="m.tuning")
+    assert torch.equal(tuned(x)["y"], flambeau.load("m.flam")(x)["y"])
+
+
+def test_a_file_that_holds_no_records_is_left_alone(cli, layer):
+    assert "does not hold tuning records" in cli("tune m.pt2 -o m.flam", status=1)
+    Path("new.tuning").write_text('{"flambeau_tuning": 2}')
+    assert "upgrade Flambeau" in cli("tune m.pt2 -o new.tuning", status=1)
+
+
+def test_records_of_each_released_format_open(cli, layer):
+    paths = sorted(ARTIFACTS.glob("*.tuning"))
+    assert paths
+    for path in paths:
+        cli(f"compile m.pt2 -o m.flam --tuning {path}")

@@ -1,0 +1,165 @@
+"""The paged cache against a plain dense model of it."""
+
+import functools
+import itertools
+
+import flambeau
+import numpy as np
+import pytest
+from flambeau import nn
+from flambeau.nn import spec
+
+LAYERS, HEADS, KEY_HEADS, WIDTH, PAGE = 2, 4, 2, 24, nn.PagedCache.PAGE_TOKENS
+
+
+@functools.cache
+def attention(window=None, dtype="float32"):
+    def forward(cache, sequences, counts, q, kv, pick):
+        step = nn.CacheStep(cache, sequences, counts, q.shape[0], dtype)
+        layers = [step.attention(i, q, kv[i], kv[1 - i], window=window) for i in range(LAYERS)]
+        return nn.functional.stack(layers)[pick], step.positions
+
+    module, vector = nn.Module(), spec.Tensor(["s"], "int64")
+    module.forward = forward
+    specs = {
+        "cache": spec.Object(nn.PagedCache),
+        "sequences": vector,
+        "counts": vector,
+        "q": spec.Tensor(["t", HEADS, WIDTH]),
+        "kv": spec.Tensor([2, "t", KEY_HEADS, WIDTH]),
+        "pick": spec.Tensor([LAYERS], "int64"),
+    }
+    return nn.compile(module, {"forward": specs}, threads=2)
+
+
+def new_cache(pages, **options):
+    return nn.PagedCache(LAYERS, KEY_HEADS, WIDTH, pages, **options)
+
+
+def tokens(random, count):
+    shapes = (count, HEADS, WIDTH), (2, count, KEY_HEADS, WIDTH)
+    return [random.standard_normal(shape, np.float32) for shape in shapes]
+
+
+def feed(model, cache, counts, q, kv, pick=(0, 1)):
+    return model(
+        cache, np.array(list(counts)), np.array(list(counts.values())), q, kv, np.array(pick)
+    )
+
+
+def dense(q, kv, window):
+    """For the last len(q) tokens."""
+    kv = kv.astype(np.float64).repeat(HEADS // KEY_HEADS, 2)
+    keys = np.arange(kv.shape[1])
+    distance = keys[-len(q) :, None] - keys
+    scores = np.einsum("qhd,lkhd->lhqk", q, kv) / np.sqrt(WIDTH)
+    weights = np.exp(scores) * ((distance >= 0) & (distance < (window or np.inf)))
+    return np.einsum("lhqk,lkhd->lqhd", weights / weights.sum(-1, keepdims=True), kv[::-1])
+
+
+@pytest.mark.parametrize(("window", "dtype"), [(None, "float32"), (21, "float32"), (40, "float16")])
+@pytest.mark.parametrize("seed", range(3))
+def test_random_operations_agree_with_a_dense_model(window, dtype, seed):
+    random, model, pages = np.random.default_rng(seed), attention(window, dtype), 20
+    cache, held, outcomes = new_cache(pages, window=window, dtype=dtype), {}, set()
+
+    def extend():
+        chosen = random.permutation(list(held))[: random.integers(1, 4)]
+        counts = {int(s): int(random.choice([1, 1, 5, 16, 37])) for s in chosen}
+        q, kv = tokens(random, sum(counts.values()))
+        # An index that is out of bounds fails the call after the pages have been written.
+        results, positions = feed(
+            model, cache, counts, q, kv, (0, 1 if random.random() < 0.9 else 2)
+        )
+        edges = np.cumsum([0, *counts.values()])
+        for sequence, start, end in zip(counts, edges, edges[1:], strict=False):
+            before = held[sequence].shape[1]
+            held[sequence] = np.concatenate([held[sequence], kv[:, start:end].astype(dtype)], 1)
+            expected = dense(q[start:end], held[sequence], window)
+            np.testing.assert_allclose(results[:, start:end], expected, atol=1e-5)
+            assert positions[start:end].tolist() == list(range(before, before + end - start))
+
+    def add():
+        held[cache.add()] = np.zeros((2, 0, KEY_HEADS, WIDTH), dtype)
+
+    def fork():
+        parent = random.choice(list(held))
+        held[cache.fork(parent)] = held[parent]
+
+    def remove():
+        sequence = random.choice(list(held))
+        cache.remove(sequence)
+        del held[sequence]
+
+    def roll_back():
+        sequence = random.choice(list(held))
+        kept = random.integers(held[sequence].shape[1] + 1)
+        cache.roll_back(sequence, held[sequence].shape[1] - kept)
+        held[sequence] = held[sequence][:, :kept]
+
+    failures = "out of pages", "out of bounds", "has moved on"
+    for _ in range(400):
+        operation = (
+            random.choice([add, fork, roll_back, remove, remove, *[extend] * 7]) if held else add
+        )
+        try:
+            operation()
+            outcomes.add(operation.__name__)
+        except flambeau.InputError as error:
+            outcomes.add(next(reason for reason in failures if reason in str(error)))
+        assert {s: cache.length(s) for s in held} == {s: kv.shape[1] for s, kv in held.items()}
+    assert outcomes >= {"add", "fork", "roll_back", "remove", "extend", *failures[:2]}
+    for sequence in held:
+        cache.remove(sequence)
+    assert cache.free_pages == pages
+
+
+def test_a_token_has_the_same_bits_however_its_sequence_is_cut():
+    model, (q, kv) = attention(21), tokens(np.random.default_rng(0), 70)
+    results = []
+    for edges in ([0, 70], [0, 3, 40, 69, 70], range(71)):
+        cache = new_cache(5, window=21)
+        sequence, spans = cache.add(), itertools.pairwise(edges)
+        parts = [feed(model, cache, {sequence: b - a}, q[a:b], kv[:, a:b])[0] for a, b in spans]
+        results.append(np.concatenate(parts, 1).tobytes())
+    assert len(set(results)) == 1
+
+
+def test_forks_share_their_prompt():
+    random, cache = np.random.default_rng(0), new_cache(100)
+    first = cache.add()
+    feed(attention(), cache, {first: 1000}, *tokens(random, 1000))
+    feed(attention(), cache, {cache.fork(first): 1 for _ in range(8)}, *tokens(random, 8))
+    assert 100 - cache.free_pages == 63 + 8
+
+
+def test_a_window_needs_few_pages_for_ever():
+    cache, step = new_cache(3, window=21), tokens(np.random.default_rng(0), 1)
+    sequence = cache.add()
+    for _ in range(10_000):
+        feed(attention(21), cache, {sequence: 1}, *step)
+    assert cache.length(sequence) == 10_000
+
+
+@pytest.mark.parametrize(
+    ("cache", "sequences", "counts", "message"),
+    [
+        (new_cache(2), [7], [2], "no sequence 7"),
+        (new_cache(2), [0, 0], [1, 1], "stands twice"),
+        (new_cache(2), [0], [3], "2 tokens in all"),
+        (new_cache(2, window=8), [0], [2], "window of 8 tokens, but layer 0 sees all"),
+        (new_cache(2, dtype="float16"), [0], [2], "takes float16"),
+        (nn.PagedCache(3, KEY_HEADS, WIDTH, 2), [0], [2], "does not write layer 2"),
+        (nn.PagedCache(1, KEY_HEADS, WIDTH, 2), [0], [2], "writes layer 1"),
+    ],
+)
+def test_a_wrong_step_names_its_cause_and_changes_nothing(cache, sequences, counts, message):
+    sequence, step = cache.add(), tokens(np.random.default_rng(0), 2)
+    with pytest.raises(flambeau.InputError, match=message):
+        attention()(cache, np.array(sequences), np.array(counts), *step, np.arange(2))
+    assert cache.length(sequence) == 0
+
+
+def test_a_tensor_is_no_cache():
+    with pytest.raises(flambeau.InputError, match=r"expected a flambeau\.PagedCache, got a tensor"):
+        feed(attention(), np.array(0), {0: 1}, *tokens(np.random.default_rng(0), 1))
