@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 from engines import ENGINES
-from models import MODELS
+from models import HELD_OUT, MODELS
 from report import Result, quieten, write_report
 from torch.utils._pytree import tree_leaves
 
@@ -25,7 +25,7 @@ def serve(model: str, engine: str, threads: int, pipe: Connection) -> None:
     """Builds and checks one engine, and then answers each request with the time of one turn."""
     torch.manual_seed(0)
     torch.set_num_threads(threads)
-    module, inputs = MODELS[model]()
+    module, inputs = (MODELS | HELD_OUT)[model]()
     expected = tree_leaves(module.eval()(*inputs))
     call = ENGINES[engine](module, inputs, threads)
     for ours, theirs in zip(tree_leaves(call()), expected, strict=True):
@@ -85,7 +85,8 @@ def race(model: str, engines: list[str], threads: int, rounds: int) -> Result:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     peers = [engine for engine in ENGINES if engine != "flambeau"]
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--models", nargs="+", choices=MODELS | HELD_OUT, default=list(MODELS))
+    parser.add_argument("--held-out", dest="models", action="store_const", const=list(HELD_OUT))
     parser.add_argument("--peers", nargs="+", choices=peers, default=peers)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=15)

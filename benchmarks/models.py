@@ -73,3 +73,12 @@ MODELS: dict[str, Callable[[], Workload]] = {
     "lstm": lambda: (nn.LSTM(80, 256, 2, batch_first=True), (torch.randn(1, 100, 80),)),
     "tiny_mlp": tiny_mlp,
 }
+
+# The schedules were made without looking at these.
+HELD_OUT: dict[str, Callable[[], Workload]] = {
+    "resnet18": partial(vision, "resnet18"),
+    "mobilenet_v2": partial(vision, "mobilenetv2_100"),
+    "inception_v3": partial(vision, "inception_v3"),
+    "distilbert": partial(language, "distilbert/distilbert-base-uncased", 1, 128),
+    "dinov2_small": lambda: (Pretrained("facebook/dinov2-small"), (torch.randn(1, 3, 224, 224),)),
+}

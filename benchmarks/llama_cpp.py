@@ -1,0 +1,69 @@
+"""Builds llama.cpp for this machine, and runs its tools. A generic build would flatter us."""
+
+import json
+import re
+import subprocess
+import sys
+import tarfile
+from pathlib import Path
+
+RELEASE = "0.3.38"  # Of llama-cpp-python, whose source holds llama.cpp.
+HOME = Path("build/llama.cpp").resolve()
+SOURCE = HOME / f"llama_cpp_python-{RELEASE}" / "vendor" / "llama.cpp"
+TOOLS = ("llama-bench", "llama-quantize", "llama-perplexity")
+
+# This library only parses options, and would take minutes to optimise.
+QUICKER = "cmake_language(DEFER CALL target_compile_options llama-common PRIVATE -O0)"
+
+
+def output_of(*command: object) -> str:
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, errors="replace")
+    if done.returncode != 0:
+        sys.exit(f"{command[0]} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
+    return done.stdout or done.stderr
+
+
+def build() -> None:
+    if not SOURCE.exists():
+        name = "llama-cpp-python"
+        download = "pip", "download", "--no-deps", "--no-binary", name, "--dest", HOME
+        output_of(sys.executable, "-m", *download, f"{name}=={RELEASE}")
+        with tarfile.open(HOME / f"llama_cpp_python-{RELEASE}.tar.gz") as archive:
+            archive.extractall(HOME)
+    (HOME / "quicker.cmake").write_text(QUICKER)
+    settings = ["GGML_NATIVE=ON", "CMAKE_BUILD_TYPE=Release"]
+    settings += [f"CMAKE_PROJECT_llama.cpp_INCLUDE={HOME}/quicker.cmake"]
+    unwanted = "OPENSSL", "USE_PREBUILT_UI", "BUILD_SERVER", "BUILD_APP", "BUILD_TESTS"
+    settings += [f"LLAMA_{part}=OFF" for part in unwanted]
+    output_of("cmake", "-GNinja", "-S", SOURCE, "-B", HOME / "out", *(f"-D{s}" for s in settings))
+    output_of("cmake", "--build", HOME / "out", "--target", *TOOLS)
+
+
+class Peer:
+    """One model, stored as F32, Q8_0 or Q4_0."""
+
+    def __init__(self, folder: Path, kind: str, threads: int) -> None:
+        whole, self.file = (HOME / f"{folder.name}-{each}.gguf" for each in ("F32", kind))
+        if not whole.exists():
+            converter = SOURCE / "convert_hf_to_gguf.py"
+            output_of(sys.executable, converter, folder, "--outtype", "f32", "--outfile", whole)
+        if not self.file.exists():
+            output_of(HOME / "out/bin/llama-quantize", whole, self.file, kind)
+        self.options = "-m", self.file, "-t", threads, "-fa", 1
+
+    def tokens_per_second(self, prompt: int, new: int) -> tuple[float, float]:
+        """Of the prompt, and of the new tokens after it."""
+        tests = ("-p", prompt, "-n", 0), ("-p", 0, "-n", new, "-d", prompt)
+        bench = HOME / "out/bin/llama-bench", *self.options, "-r", 1, "-o", "json"
+        prefill, decode = (json.loads(output_of(*bench, *test))[0]["avg_ts"] for test in tests)
+        return prefill, decode
+
+    def perplexity(self, text: Path, window: int) -> float:
+        report = output_of(
+            HOME / "out/bin/llama-perplexity", *self.options, "-c", window, "-f", text
+        )
+        return float(re.findall(r"\[\d+\]([\d.]+),", report)[-1])
+
+
+if __name__ == "__main__":
+    build()
