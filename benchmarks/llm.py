@@ -15,6 +15,7 @@ import transformers
 from flambeau.llm import LLM
 from huggingface_hub import snapshot_download
 from report import heading, quieten, table
+from tokenizers import Tokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = Path("/usr/share/common-licenses/GPL-3")
@@ -32,9 +33,11 @@ def tokens_per_second(llm: LLM, sequences: int = 1) -> tuple[float, float]:
     return sequences * PROMPT / (started - start), sequences * NEW / (times[-1] - started)
 
 
-def perplexity(llm: LLM) -> float:
-    """Over the second half of each window, as llama.cpp does it."""
-    ids, losses = llm.encode(TEXT.read_text()), []
+def perplexity(llm: LLM, folder: Path) -> float:
+    """Over the second half of each window, as llama.cpp does it, and on the same tokens."""
+    # transformers splits digits otherwise than the tokenizer's own file says.
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    ids, losses = tokenizer.encode(TEXT.read_text()).ids, []
     for start in range(0, len(ids) - PROMPT + 1, PROMPT):
         window, cache = ids[start : start + PROMPT], llm.new_cache(PROMPT)
         sequence, half = cache.add(), PROMPT // 2
@@ -58,7 +61,7 @@ def compare(folder: Path, quantize: str | None, rounds: int) -> list[str]:
     with tempfile.NamedTemporaryFile() as file:
         ours._model.save(file.name)
         sizes = [path.stat().st_size / 1e6 for path in (Path(file.name), theirs.file)]
-    scores = perplexity(ours), theirs.perplexity(TEXT, PROMPT)
+    scores = perplexity(ours, folder), theirs.perplexity(TEXT, PROMPT)
     return [*row, "{:.0f} / {:.0f}".format(*sizes), "{:.2f} / {:.2f}".format(*scores)]
 
 

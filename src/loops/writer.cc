@@ -1,5 +1,6 @@
 #include "loops/writer.h"
 
+#include <bit>
 #include <utility>
 
 #include "expr/traverse.h"
@@ -53,7 +54,11 @@ void Writer::unrolled_loop(const Expr& extent, int64_t steps,
 }
 
 void Writer::vector(const Expr& extent, int64_t lanes, const LoopBody& body) {
-  open(counter("lane", min(extent, lanes)), extent.as_int().value_or(lanes), body);
+  // LLVM would take a vector apart if it is wider than a register, and no power of two.
+  constexpr int64_t kNarrowestRegister = 8;
+  const int64_t count = extent.as_int().value_or(lanes);
+  const auto rounded = static_cast<int64_t>(std::bit_ceil<uint64_t>(std::max<int64_t>(count, 1)));
+  open(counter("lane", min(extent, lanes)), count > kNarrowestRegister ? rounded : count, body);
 }
 
 void Writer::vector_loop(const Expr& extent, int64_t lanes,

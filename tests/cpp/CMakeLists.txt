@@ -8,6 +8,8 @@ target_compile_options(flambeau_tests PRIVATE -O0)  # They take longer to optimi
 target_precompile_headers(flambeau_tests PRIVATE ${STANDARD_HEADERS} <gmock/gmock.h>)
 add_test(NAME cpp COMMAND flambeau_tests)
 
-# Built here so that it is checked with the rest.
+# Built here so that they are checked with the rest.
 add_executable(embed ${PROJECT_SOURCE_DIR}/examples/embed/embed.c)
 target_link_libraries(embed PRIVATE flambeau_runtime)
+add_library(without_torch OBJECT ../python/without_torch/run.c ../python/without_torch/tally.c)
+target_link_libraries(without_torch PRIVATE flambeau_runtime)
