@@ -16,7 +16,7 @@ extern "C" {
 typedef enum {
   FLAMBEAU_OK = 0,
   FLAMBEAU_ERROR = 1,             /* The system failed, as when memory runs out. */
-  FLAMBEAU_UNSUPPORTED_ERROR = 2, /* This processor cannot run the model. */
+  FLAMBEAU_UNSUPPORTED_ERROR = 2, /* This machine cannot run the model. */
   FLAMBEAU_INPUT_ERROR = 3,       /* This call is wrong. */
   FLAMBEAU_FORMAT_ERROR = 4       /* This file is wrong. */
 } FlambeauStatus;
@@ -67,8 +67,13 @@ FlambeauStatus flambeau_session_create(const FlambeauModel* model, FlambeauSessi
 void flambeau_session_free(FlambeauSession* session);
 /* Gives the model's state its first value again. */
 FlambeauStatus flambeau_session_reset(FlambeauSession* session);
+/* For a model compiled for cuda: the stream that later calls put their work on, in place of the
+   default one. It must outlive the session, and the outputs and caches that were used on it. */
+FlambeauStatus flambeau_session_set_stream(FlambeauSession* session, void* stream);
 
-/* Inputs are borrowed, in the CPU's memory, with any strides; a bool has type code 6 and 8 bits.
+/* Inputs are borrowed, with any strides; a bool has type code 6 and 8 bits. They are in the CPU's
+   memory or, for a model compiled for cuda, on the first CUDA device. If any is there, so are the
+   outputs, which are then ready in the order of the session's stream.
    On success each output is a new row-major tensor, which the caller frees by calling its deleter.
    On failure `outputs` is left as it was. */
 FlambeauStatus flambeau_session_run(FlambeauSession* session, const DLTensor* inputs,

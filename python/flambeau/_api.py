@@ -33,9 +33,10 @@ def compile(
     """Compiles a `.pt2` or text IR file, an `ExportedProgram`, or a module.
 
     A module is first exported with `example_args`, `kwargs` and `dynamic_shapes`, which mean what
-    they do to `torch.export.export`. `target` is "host" or a list such as "x86-64-v3,x86-64-v4".
-    `tuning` names a file that `flambeau tune` wrote. `quantize` is "int8" or "int4". `operators`
-    defines custom operators, by names such as "mylib::op", as functions written in `flambeau.nn`.
+    they do to `torch.export.export`. `target` is "host", "cuda", "opencl", or a list such as
+    "x86-64-v3,x86-64-v4". `tuning` names a file that `flambeau tune` wrote. `quantize` is "int8" or
+    "int4". `operators` defines custom operators, by names such as "mylib::op", as functions written
+    in `flambeau.nn`.
     """
     from flambeau import _compiler
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import threading
 from collections.abc import Callable
 from functools import partial
@@ -44,6 +45,7 @@ class Session(_Methods):
         self._native = _runtime.Session(model._native)
         self._signatures = model._signatures
         self._lock = threading.Lock()
+        self._is_cuda = model._native.target == "cuda"
 
     def reset(self) -> None:
         """Gives every buffer that the model writes to its first value again."""
@@ -53,8 +55,15 @@ class Session(_Methods):
     def _call(self, signature: Signature, /, *args: Any, **kwargs: Any) -> Any:
         arrays, as_numpy = signature.flatten(args, kwargs)
         with self._lock:
+            if self._is_cuda:
+                self._native.set_stream(_current_stream())
             results = self._native.run(signature.position, arrays, as_numpy)
         return signature.nest(results, as_numpy)
+
+
+def _current_stream() -> int:
+    torch = sys.modules.get("torch")
+    return torch.cuda.current_stream(0).cuda_stream if torch and torch.cuda.is_initialized() else 0
 
 
 class Model(_Methods):
@@ -69,7 +78,9 @@ class Model(_Methods):
             "forward" if function.name == "main" else function.name: Signature(function, position)
             for position, function in enumerate(native.functions)
         }
-        self._stateful = Session(self) if native.has_state else None
+        self._has_state = native.has_state
+        self._stateful: Session | None = None  # Made by the first call: it needs the device.
+        self._lock = threading.Lock()
         self._idle: list[Session] = []
 
     def session(self) -> Session:
@@ -86,7 +97,9 @@ class Model(_Methods):
         self._native.save(path)
 
     def _call(self, signature: Signature, /, *args: Any, **kwargs: Any) -> Any:
-        if self._stateful:
+        if self._has_state:
+            with self._lock:
+                self._stateful = self._stateful or Session(self)
             return self._stateful._call(signature, *args, **kwargs)
         try:
             session = self._idle.pop()

@@ -34,7 +34,10 @@ std::shared_ptr<const Model> compile_in_memory(const std::vector<Module*>& metho
   const nb::gil_scoped_release released;
   OutputFile file;
   compile(mapped(methods, [](Module* method) { return std::move(*method); }), options, file);
-  return std::make_shared<const Model>(file.take(), threads);
+  auto model = std::make_shared<const Model>(file.take(), threads);
+  // A model for another processor need not be able to run here.
+  if (host_supports(model->variant().target()->string_view())) model->resident();
+  return model;
 }
 
 /// The weights are borrowed from `storages`.

@@ -6,6 +6,8 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
+#include <bit>
+
 #include "base/error.h"
 #include "base/target.h"
 #include "runtime/inputs.h"
@@ -23,14 +25,15 @@ using Borrowed = nb::ndarray<nb::ro>;
 TensorView view_of(nb::handle object, const stored::Port& port, Borrowed& held) {
   if (nb::isinstance<ObjectRef>(object))
     return {.shape = {}, .object = nb::cast<ObjectRef>(object)};
-  if (!nb::try_cast(object, held, false) || held.device_type() != nb::device::cpu::value) {
+  if (!nb::try_cast(object, held, false)) {
     throw InputError(cat("input '", port.name()->str(), "': expected ", describe(port),
-                         " in the CPU's memory, got another kind of array"));
+                         ", got another kind of array"));
   }
   TensorView view{const_cast<void*>(held.data()),
                   from_dlpack(held.dtype().code, held.dtype().bits, port),
                   {held.shape_ptr(), held.shape_ptr() + held.ndim()},
                   {held.stride_ptr(), held.stride_ptr() + held.ndim()}};
+  view.on_device = is_on_device(held.device_type(), held.device_id(), port);
   view.read_only = port.written() && nb::hasattr(object, "flags") &&
                    !nb::cast<bool>(object.attr("flags").attr("writeable"));
   return view;
@@ -176,9 +179,12 @@ NB_MODULE(_runtime, module) {
                      return mapped(*model.variant().kernels(),
                                    [](const flatbuffers::String* name) { return name->str(); });
                    })
+      .def_prop_ro("target", [](const Model& model) { return model.variant().target()->str(); })
       .def_prop_ro("has_state", &Model::has_state);
   nb::class_<Session>(module, "Session")
       .def(nb::init<std::shared_ptr<const Model>>())
       .def("run", run)
+      .def("set_stream", [](Session& session,
+                            uintptr_t stream) { session.set_stream(std::bit_cast<void*>(stream)); })
       .def("reset", &Session::reset);
 }

@@ -2,10 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <cfloat>
 #include <cmath>
-#include <numbers>
-
-#include "base/special_functions.h"
 
 namespace flambeau {
 namespace {
@@ -15,9 +13,13 @@ double unary(double x, double /*unused*/) {
   return Function(x);
 }
 
-double normal_distribution(double x) { return std::erfc(-x / std::numbers::sqrt2) / 2; }
+double log_gamma(double x) {
+  int sign = 0;
+  return lgamma_r(x, &sign);  // Plain lgamma writes to a global.
+}
 
-double logistic(double x) { return 1 / (1 + std::exp(-x)); }
+#define FUNCTION
+#include "base/special_functions.inc"
 
 constexpr auto kLibrary = std::to_array<MathFunction>({
     {"exp", 1, unary<std::exp>},
@@ -47,13 +49,13 @@ constexpr auto kLibrary = std::to_array<MathFunction>({
     {"fmod", 2, std::fmod},
     {"hypot", 2, std::hypot},
     {"logb", 1, unary<std::logb>},
-    {"erfinv", 1, unary<inverse_erf>},
-    {"i0", 1, unary<bessel_i0>},
-    {"polygamma", 2, polygamma},
-    {"igamma", 2, lower_gamma},
-    {"igammac", 2, upper_gamma},
-    {"ndtr", 1, unary<normal_distribution>},
-    {"expit", 1, unary<logistic>},
+    {"erfinv", 1, unary<special_erfinv>},
+    {"i0", 1, unary<special_i0>},
+    {"polygamma", 2, special_polygamma},
+    {"igamma", 2, special_igamma},
+    {"igammac", 2, special_igammac},
+    {"ndtr", 1, unary<special_ndtr>},
+    {"expit", 1, unary<special_expit>},
 });
 
 }  // namespace

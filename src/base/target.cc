@@ -14,6 +14,8 @@ const std::vector<Target>& known_targets() {
       {"x86-64-v4-vnni", "x86-64-v4", "+avx512vnni", 64, 32},
       {"x86-64-v4", "x86-64-v4", "", 64, 32},
       {"x86-64-v3", "x86-64-v3", "", 32, 16},
+      {.name = "cuda", .backend = Backend::Cuda},
+      {.name = "opencl", .backend = Backend::OpenCl},
   };
   return targets;
 }
@@ -35,7 +37,16 @@ std::vector<Target> parse_targets(std::string_view list) {
   for (std::string name; std::getline(items, name, ',');) names.push_back(resolve(name));
   std::vector<Target> targets = known_targets();
   std::erase_if(targets, [&](const Target& target) { return !contains(names, target.name); });
+  if (targets.size() > 1 && targets.back().is_gpu()) {
+    throw UnsupportedError(cat("the target ", targets.back().name,
+                               " lays its weights out in its own way, and cannot share a file"));
+  }
   return targets;
+}
+
+Backend backend_of(std::string_view name) {
+  const auto found = std::ranges::find(known_targets(), name, &Target::name);
+  return found == known_targets().end() ? Backend::Cpu : found->backend;
 }
 
 bool host_supports(std::string_view name) {

@@ -66,7 +66,8 @@ Limits measure_limits(int threads) {
   std::memset(in.data(), 0, count * 4);
   const std::array buffers{in.data(), out.data()};
   const auto per_second = [&](const char* name) {
-    return static_cast<double>(count) / best_seconds(library.find(name), {buffers.data()}, threads);
+    return static_cast<double>(count) /
+           best_seconds(library.kernel(name), {buffers.data()}, threads);
   };
   return {2 * per_second("compute"), 4 * per_second("stream")};
 }

@@ -11,7 +11,8 @@ namespace flambeau {
 namespace {
 
 void add_compiler_options(CLI::App& command, std::string& target, CompileOptions& options) {
-  command.add_option("--target", target, "host, or a list such as x86-64-v3,x86-64-v4");
+  command.add_option("--target", target,
+                     "host, cuda, opencl, or a list such as x86-64-v3,x86-64-v4");
   command.add_option("--quantize", options.quantize,
                      "int8 or int4: store the weights of matmuls as integers");
   command.add_option("--precision", options.precision,
@@ -23,11 +24,9 @@ void add_compile(CLI::App& app) {
     std::string input, output, target = "host", stage, tuning;
     CompileOptions compiler;
   };
-  static const std::map<std::string, Stage> kStages{{"imported", Stage::Imported},
-                                                    {"graph", Stage::Graph},
-                                                    {"loops", Stage::Loops},
-                                                    {"llvm", Stage::Llvm},
-                                                    {"asm", Stage::Assembly}};
+  static const std::map<std::string, Stage> kStages{
+      {"imported", Stage::Imported}, {"graph", Stage::Graph},   {"loops", Stage::Loops},
+      {"llvm", Stage::Llvm},         {"source", Stage::Source}, {"asm", Stage::Assembly}};
   const auto options = std::make_shared<Options>();
   CLI::App& command =
       *app.add_subcommand("compile", "Compile a .pt2 archive, or text IR, into a .flam file");

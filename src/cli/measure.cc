@@ -2,6 +2,7 @@
 
 #include <sys/resource.h>
 
+#include <cmath>
 #include <cstdio>
 #include <map>
 #include <nlohmann/json.hpp>
@@ -122,20 +123,28 @@ void profile(const CallOptions& call_options, const MeasureOptions& options) {
             .emplace(percentile(site.seconds, 50) * static_cast<double>(site.seconds.size()), &site)
             ->first;
   }
-  const Limits limits = measure_limits(model->threads());
-  std::printf(
-      "%s\n%.3f ms in %zu launches; the limits with %d threads are %.0f GFLOP/s and %.1f GB/s\n\n",
-      call.describe_inputs().c_str(), total / calls * 1e3, last_call.size(), model->threads(),
-      limits.operations_per_second / 1e9, limits.bytes_per_second / 1e9);
+  std::printf("%s\n%.3f ms in %zu launches; ", call.describe_inputs().c_str(), total / calls * 1e3,
+              last_call.size());
+  Limits limits{};
+  if (model->resident().device().is_host()) {
+    limits = measure_limits(model->threads());
+    std::printf("the limits with %d threads are %.0f GFLOP/s and %.1f GB/s\n\n", model->threads(),
+                limits.operations_per_second / 1e9, limits.bytes_per_second / 1e9);
+  } else {
+    std::printf("calls of libraries are left out, and the device's limits are not measured\n\n");
+  }
+  const auto share = [](double rate, double limit) {
+    return limit == 0 ? "-" : cat(std::round(100 * rate / limit), "%");
+  };
   std::printf("%9s %6s %8s %5s %7s %5s  %-20s %s\n", "ms", "share", "GFLOP/s", "limit", "GB/s",
               "limit", "kernel", "origin");
   for (const auto& [seconds, site] : by_time) {
     const double operations = site->operations / seconds, bytes = site->bytes / seconds;
-    std::printf("%9.3f %5.1f%% %8.1f %4.0f%% %7.1f %4.0f%%  %-20s %s\n", seconds / calls * 1e3,
+    std::printf("%9.3f %5.1f%% %8.1f %5s %7.1f %5s  %-20s %s\n", seconds / calls * 1e3,
                 100 * seconds / total, operations / 1e9,
-                100 * operations / limits.operations_per_second, bytes / 1e9,
-                100 * bytes / limits.bytes_per_second, kernel_of(*model, *site->launch).c_str(),
-                origin_of(*site->launch).c_str());
+                share(operations, limits.operations_per_second).c_str(), bytes / 1e9,
+                share(bytes, limits.bytes_per_second).c_str(),
+                kernel_of(*model, *site->launch).c_str(), origin_of(*site->launch).c_str());
   }
 }
 

@@ -20,16 +20,16 @@ SpotCheck::SpotCheck(const Function& body, const Target& target)
       sampler_(reference_samples(body, kSamples)),
       library_(compile_kernels({&sampler_, 1}, target)) {}
 
-bool SpotCheck::passes(const Kernel& kernel, const KernelArguments& arguments) const {
+bool SpotCheck::passes(const Kernel& kernel, const KernelCall& call) const {
   std::vector<std::array<double, 2>> pairs(kSamples);
-  std::vector<void*> buffers(arguments.buffers, arguments.buffers + kernel.buffers.size());
+  std::vector<void*> buffers(call.buffers.begin(), call.buffers.end());
   buffers.push_back(pairs.data());
   const Ints scalars = mapped(sampler_.scalars, [&](const Expr& symbol) {
     const int64_t position = position_of(kernel.scalars, symbol);
-    return position < std::ssize(kernel.scalars) ? arguments.scalars[position] : symbol->range.lo;
+    return position < std::ssize(kernel.scalars) ? call.scalars[position] : symbol->range.lo;
   });
-  const KernelArguments ours{buffers.data(), scalars.data(), nullptr, arguments.math};
-  library_.find(sampler_.name.c_str())(&ours, 0, 1);
+  const KernelArguments ours{buffers.data(), scalars.data(), nullptr, math_table()};
+  library_.kernel(sampler_.name.c_str())(&ours, 0, 1);
 
   double largest = 0;
   for (const auto& [expected, actual] : pairs) {

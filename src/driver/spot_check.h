@@ -13,7 +13,7 @@ class SpotCheck {
   SpotCheck(const Function& body, const Target& target);
 
   /// `kernel` is a schedule of that body, and has just run on `arguments`.
-  bool passes(const Kernel& kernel, const KernelArguments& arguments) const;
+  bool passes(const Kernel& kernel, const KernelCall& call) const;
 
  private:
   double tolerance_;  ///< Of the largest magnitude.

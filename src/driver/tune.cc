@@ -76,6 +76,7 @@ class Tuner {
  private:
   static Target runnable_target(const CompileOptions& options) {
     for (const Target& target : options.targets) {
+      if (target.is_gpu()) throw UnsupportedError("a GPU's kernels have no knobs to tune");
       if (host_supports(target.name)) return target;
     }
     throw UnsupportedError("this processor cannot run that target, so it cannot tune for it");
@@ -138,7 +139,7 @@ class Tuner {
       if (!changes.contains(kernel) || !seen.insert(kernel).second) return;
       const auto& entry =
           checks_.try_emplace(kernel, trial.bodies.at(kernel), target_).first->second;
-      if (!entry.passes(trial.kernels.all()[position], *launch.arguments)) changes.erase(kernel);
+      if (!entry.passes(trial.kernels.all()[position], *launch.call)) changes.erase(kernel);
     };
     if (outputs_of(trial, check) != expected_) changes.clear();
     status_.wrong += static_cast<int64_t>(before - changes.size());

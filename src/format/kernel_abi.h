@@ -17,4 +17,7 @@ struct KernelArguments {
 /// Runs the tasks [begin, end). A kernel cannot fail: the VM makes every check before it.
 using KernelFunction = void (*)(const KernelArguments* arguments, int64_t begin, int64_t end);
 
+// On a GPU, a kernel takes its buffers, its scalars, the scratch of all its blocks, and the task of
+// its first block. Each is eight bytes.
+
 }  // namespace flambeau

@@ -1,8 +1,7 @@
 // How the paged cache and generated code share keys and values. Stored artifacts depend on it.
 //
-// pool    [slabs, 2, heads, kPageTokens * width]. A slab is one layer of one page: for each head
-// its
-//         keys as [width, kPageTokens], and then for each its values as [kPageTokens, width].
+// pool    [slabs, 2, heads, kPageTokens * width], for one layer. A slab is that layer's part of a
+//         page: each head's keys as [width, kPageTokens], and then its values, transposed.
 // pages   [sequences, most pages]: the slab of each page that a sequence still has.
 // tokens  [tokens, 2]: each one's row of `pages`, and its position from that row's first token.
 // blocks  [blocks, 2]: the first token and the count of each run of at most kBlockTokens

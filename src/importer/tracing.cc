@@ -1,12 +1,23 @@
 #include "importer/tracing.h"
 
 #include "format/paged_layout.h"
+#include "importer/aten/shapes.h"
 #include "loops/views.h"
 
 namespace flambeau {
 namespace {
 
 constexpr const char* kBeginStep = "flambeau.cache.begin";
+
+/// Where each of [tokens, keys and values, heads, width] goes, given a pool of its own offsets.
+Tensor places_in_pool(const Tensors& operands, const Shape& shape) {
+  const PagedOperands x(operands);
+  return compute(shape, [&](const Index& i) {
+    const Expr position = x.position(i[0]), place = position % kPageTokens,
+               slab = x.slab(x.sequence(i[0]), position / kPageTokens);
+    return select(eq(i[1], 0), x.key(slab, i[2], place, i[3]), x.value(slab, i[2], place, i[3]));
+  });
+}
 
 }  // namespace
 
@@ -104,15 +115,28 @@ Value CacheStepCalls::attend(Builder& b, int64_t layer, const Tensors& query_key
   require(query.rank() == 3 && key.rank() == 3,
           "expected queries and keys of [tokens, heads, width]");
   const Expr slabs = symbol("slabs", {1, Interval::kMax});
+  const Value &step = results_[0],
+              empty = b.emit(Call{.function = "flambeau.cache.open",
+                                  .results = {{page_dtype,
+                                               {slabs, 2, key.size(1), key.size(2) * kPageTokens}}},
+                                  .objects = {kStepType, ""},
+                                  .sizes = {slabs},
+                                  .numbers = joined({layer, op.window}, key.shape()),
+                                  .writable = true},
+                             {step});
+  const Tensors tables = tensors_of(part(results_, 2));
+  const Tensor updates =
+      concat({unsqueeze(cast(page_dtype, key), 1),
+              unsqueeze(cast(page_dtype, aten::with_shape(b, value, key.shape())), 1)},
+             1);
   const Value pool =
-      b.emit(Call{.function = "flambeau.cache.append",
-                  .results = {{page_dtype, {slabs, 2, key.size(1), key.size(2) * kPageTokens}}},
-                  .objects = {kStepType, "", "", ""},
-                  .sizes = {slabs},
-                  .numbers = {layer, op.window}},
-             {results_[0], cast(page_dtype, key), cast(page_dtype, value)});
-  return b.emit(
-      cast(query.dtype(), b.emit(op, {query, pool, results_[2], results_[3], results_[4]})));
+      b.emit(Scatter{.apart = {0, 1, 2, 3}},
+             {empty, places_in_pool(joined({key, iota(empty.shape())}, tables), updates.shape()),
+              updates});
+  b.emit_all(
+      Call{.function = "flambeau.cache.close", .objects = {kStepType, ""}, .numbers = {layer}},
+      {step, pool});
+  return b.emit(cast(query.dtype(), b.emit(op, joined({query, pool}, tables))));
 }
 
 void commit_cache_steps(Function& function) {

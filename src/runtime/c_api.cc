@@ -23,15 +23,14 @@ const char* name_at(const Ports& ports, size_t position) {
 }
 
 TensorView view_of(const DLTensor& tensor, const stored::Port& port) {
-  if (tensor.device.device_type != kDLCPU || tensor.dtype.lanes != 1 || tensor.ndim < 0 ||
-      (tensor.ndim > 0 && tensor.shape == nullptr)) {
-    throw InputError(
-        cat("input '", port.name()->str(), "': expected a plain tensor in the CPU's memory"));
+  if (tensor.dtype.lanes != 1 || tensor.ndim < 0 || (tensor.ndim > 0 && tensor.shape == nullptr)) {
+    throw InputError(cat("input '", port.name()->str(), "': expected a plain tensor"));
   }
   TensorView view{
       tensor.data == nullptr ? nullptr : static_cast<char*>(tensor.data) + tensor.byte_offset,
       from_dlpack(tensor.dtype.code, tensor.dtype.bits, port),
       {tensor.shape, tensor.shape + tensor.ndim}};
+  view.on_device = is_on_device(tensor.device.device_type, tensor.device.device_id, port);
   if (tensor.strides != nullptr) view.strides.assign(tensor.strides, tensor.strides + tensor.ndim);
   return view;
 }
@@ -122,6 +121,10 @@ void flambeau_session_free(FlambeauSession* session) { delete session; }
 
 FlambeauStatus flambeau_session_reset(FlambeauSession* session) {
   return attempt([&] { non_null(session, "session")->session.reset(); });
+}
+
+FlambeauStatus flambeau_session_set_stream(FlambeauSession* session, void* stream) {
+  return attempt([&] { non_null(session, "session")->session.set_stream(stream); });
 }
 
 FlambeauStatus flambeau_session_run(FlambeauSession* session, const DLTensor* inputs,

@@ -2,6 +2,8 @@
 
 #include <cstdio>
 
+#include "format/library_matmul.h"
+#include "runtime/devices/cublas.h"
 #include "runtime/paged_cache.h"
 
 namespace flambeau {
@@ -29,19 +31,26 @@ void print(CallFrame& frame) {
 
 /// (cache, sequences, counts; tokens) to the step and its tables.
 void begin_step(CallFrame& frame) {
-  const ObjectRef step =
-      ObjectRef::make<CacheStep>(frame.inputs.at(0).object, integers_of(frame.inputs.at(1)),
-                                 integers_of(frame.inputs.at(2)), frame.numbers.at(0));
+  const ObjectRef step = ObjectRef::make<CacheStep>(
+      frame.inputs.at(0).object, integers_of(frame.inputs.at(1)), integers_of(frame.inputs.at(2)),
+      frame.numbers.at(0), frame.device);
   frame.outputs.at(0).object = step;
   size_t next = 1;
-  for (TensorView& table : step.as<CacheStep>().tables())
+  for (TensorView& table : step.as<CacheStep>().tables()) {
     frame.outputs.at(next++) = std::move(table);
+  }
 }
 
-/// (step, keys, values; layer, window) to the pool.
-void append_step(CallFrame& frame) {
-  frame.outputs.at(0) = frame.inputs.at(0).object.as<CacheStep>().append(
-      frame.numbers.at(0), frame.numbers.at(1), frame.inputs.at(1), frame.inputs.at(2));
+/// (step; layer, window, tokens, heads, width) to the layer's pool, for the model to write to.
+void open_layer(CallFrame& frame) {
+  TensorView& pool = frame.outputs.at(0);
+  pool = frame.inputs.at(0).object.as<CacheStep>().open(frame.numbers.at(0), frame.numbers.at(1),
+                                                        pool.dtype, part(frame.numbers, 2));
+}
+
+/// (step, pool; layer)
+void close_layer(CallFrame& frame) {
+  frame.inputs.at(0).object.as<CacheStep>().close(frame.numbers.at(0), frame.inputs.at(1));
 }
 
 void commit_step(CallFrame& frame) { frame.inputs.at(0).object.as<CacheStep>().commit(); }
@@ -59,17 +68,20 @@ void call_c(FlambeauFunction* function, const std::string& name, CallFrame& fram
 
 }  // namespace
 
-Callee find_callee(const std::string& name, const Library& library) {
-  if (name == "flambeau.print") return print;
-  if (name == "flambeau.cache.begin") return begin_step;
-  if (name == "flambeau.cache.append") return append_step;
-  if (name == "flambeau.cache.commit") return commit_step;
+Callee find_callee(const std::string& name, Program* library) {
+  if (name == "flambeau.print") return {print};
+  if (name == "flambeau.cache.begin") return {begin_step};
+  if (name == "flambeau.cache.open") return {open_layer, true};
+  if (name == "flambeau.cache.close") return {close_layer, true};
+  if (name == "flambeau.cache.commit") return {commit_step};
+  if (name == kLibraryMatmul) return cublas_matmul();
   if (name.starts_with("flambeau.")) {
     throw FormatError(
         cat("the model calls ", name, ", which this release lacks; upgrade Flambeau"));
   }
-  auto* function = reinterpret_cast<FlambeauFunction*>(library.address_of(name.c_str()));
-  return [function, name](CallFrame& frame) { call_c(function, name, frame); };
+  if (library == nullptr) throw FormatError(cat("the model's code lacks ", name));
+  auto* function = reinterpret_cast<FlambeauFunction*>(library->find(name.c_str()));
+  return {[function, name](CallFrame& frame) { call_c(function, name, frame); }};
 }
 
 }  // namespace flambeau

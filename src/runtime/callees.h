@@ -3,7 +3,6 @@
 
 #include <functional>
 
-#include "runtime/library.h"
 #include "runtime/memory.h"
 
 namespace flambeau {
@@ -15,11 +14,17 @@ struct CallFrame {
   std::vector<TensorView> outputs;
   Ints numbers;
   std::string_view text;
+  Device& device;
+  Allocation& scratch;
 };
 
-using Callee = std::function<void(CallFrame&)>;
+struct Callee {
+  std::function<void(CallFrame&)> function;
+  /// Otherwise its tensors are in the host's memory, and are copied if the model's are not.
+  bool takes_device_memory = false;
+};
 
 /// A name that starts with "flambeau." is built in, and any other is in the library.
-Callee find_callee(const std::string& name, const Library& library);
+Callee find_callee(const std::string& name, Program* library);
 
 }  // namespace flambeau

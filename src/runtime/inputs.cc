@@ -11,7 +11,10 @@ constexpr uint8_t kDlpackBool = 6;  // Older headers lack the name.
   throw InputError(cat("input '", port.name()->str(), "': ", problem));
 }
 
-void check_type(const stored::Port& port, const TensorView& input) {
+void check_type(const stored::Port& port, const TensorView& input, Backend backend) {
+  if (input.on_device && backend != Backend::Cuda) {
+    reject(port, "it is in a GPU's memory, but the model was not compiled for cuda");
+  }
   if (port.object() != nullptr || input.object.get() != nullptr) {
     if (port.object() != nullptr && port.object()->string_view() == input.object.type()) return;
     reject(port, cat("expected ", describe(port), ", got ",
@@ -35,7 +38,7 @@ struct Managed {
 
   DLTensor describe() {
     return {output.memory.data(),
-            {kDLCPU, 0},
+            {output.memory.backend() == Backend::Cuda ? kDLCUDA : kDLCPU, 0},
             static_cast<int>(output.shape.size()),
             {dlpack_code(output.dtype), static_cast<uint8_t>(8 * size_of(output.dtype)), 1},
             output.shape.data(),
@@ -51,7 +54,8 @@ struct Managed {
 
 }  // namespace
 
-void check_inputs(const stored::Function& function, std::span<const TensorView> inputs) {
+void check_inputs(const stored::Function& function, std::span<const TensorView> inputs,
+                  Backend backend) {
   const auto& ports = *function.inputs();
   if (inputs.size() != ports.size()) {
     throw InputError(
@@ -59,7 +63,7 @@ void check_inputs(const stored::Function& function, std::span<const TensorView> 
             join(ports, ", ", [](const stored::Port* port) { return port->name()->str(); }),
             "), got ", inputs.size()));
   }
-  for (size_t i = 0; i < inputs.size(); ++i) check_type(*ports[i], inputs[i]);
+  for (size_t i = 0; i < inputs.size(); ++i) check_type(*ports[i], inputs[i], backend);
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (!ports[i]->written()) continue;
     if (inputs[i].read_only) reject(*ports[i], "the model writes to it, but it is read-only");
@@ -78,6 +82,14 @@ void check_inputs(const stored::Function& function, std::span<const TensorView> 
 std::string describe(const stored::Port& port) {
   if (port.object() != nullptr) return "a " + port.object()->str();
   return cat(long_name(static_cast<DType>(port.dtype())), " ", port.shape()->str());
+}
+
+bool is_on_device(int type, int number, const stored::Port& port) {
+  if (type == kDLCPU || type == kDLCUDAHost) return false;
+  if (type == kDLCUDA && number == 0) return true;
+  reject(port, type == kDLCUDA ? cat("it is on cuda:", number,
+                                     ", but models run on cuda:0; set CUDA_VISIBLE_DEVICES")
+                               : "expected a tensor in the CPU's memory or on a CUDA device");
 }
 
 uint8_t dlpack_code(DType dtype) {

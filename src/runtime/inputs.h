@@ -10,15 +10,18 @@
 
 namespace flambeau {
 
-/// Throws an InputError for a wrong count, dtype or rank, or a written input that cannot be
+/// Throws an InputError for a wrong count, dtype, rank or device, or a written input that cannot be
 /// written.
-void check_inputs(const stored::Function& function, std::span<const TensorView> inputs);
+void check_inputs(const stored::Function& function, std::span<const TensorView> inputs,
+                  Backend backend);
 
 /// "float32 [n, 768]"
 std::string describe(const stored::Port& port);
 
 /// The dtype with this DLPack code and width. Throws an InputError, about `port`, if there is none.
 DType from_dlpack(uint8_t code, uint8_t bits, const stored::Port& port);
+/// Whether that is the first CUDA device. Throws an InputError unless it is that or the CPU.
+bool is_on_device(int type, int number, const stored::Port& port);
 uint8_t dlpack_code(DType dtype);
 /// The caller frees it by calling its deleter.
 DLManagedTensor* to_dlpack(OutputTensor output);

@@ -2,7 +2,9 @@
 
 #include <dlfcn.h>
 
+#include "base/containers.h"
 #include "base/error.h"
+#include "base/math_library.h"
 
 namespace flambeau {
 
@@ -17,6 +19,12 @@ void* Library::address_of(const char* name) const {
   void* address = dlsym(handle_.get(), name);
   if (address == nullptr) throw FormatError(cat("the model's code lacks ", name));
   return address;
+}
+
+const MathCall* math_table() {
+  static const std::vector<MathCall> table =
+      mapped(math_library(), [](const MathFunction& f) { return f.call; });
+  return table.data();
 }
 
 }  // namespace flambeau

@@ -3,23 +3,28 @@
 
 #include "base/file.h"
 #include "format/kernel_abi.h"
+#include "runtime/device.h"
 
 namespace flambeau {
 
-class Library {
+class Library : public Program {
  public:
   explicit Library(std::string_view shared_object);
 
-  /// Valid while this object lives. Throws a FormatError if there is none of that name.
-  void* address_of(const char* name) const;
-  KernelFunction find(const char* name) const {
+  void* find(const char* name) override { return address_of(name); }
+  KernelFunction kernel(const char* name) const {
     return reinterpret_cast<KernelFunction>(address_of(name));
   }
 
  private:
+  void* address_of(const char* name) const;
+
   /// Kept open: the loader knows the library by this file's path, which must not come round again.
   OutputFile file_;
   std::shared_ptr<void> handle_;
 };
+
+/// For KernelArguments.
+const MathCall* math_table();
 
 }  // namespace flambeau

@@ -1,16 +1,11 @@
 #include "runtime/memory.h"
 
-#include <sys/mman.h>
-
 #include <cstring>
 
-#include "base/arithmetic.h"
 #include "base/error.h"
 
 namespace flambeau {
 namespace {
-
-constexpr size_t kCacheLine = 64, kHugePage = size_t{2} << 20;
 
 /// Calls `copy(strided, offset, bytes)` for each run of elements, in row-major order.
 template <class Copy>
@@ -38,32 +33,16 @@ void for_each_run(const TensorView& view, Copy copy) {
   }
 }
 
-/// The first address, and one past the last.
-std::pair<intptr_t, intptr_t> span_of(const TensorView& view) {
-  auto first = reinterpret_cast<intptr_t>(view.data);
-  intptr_t end = first + size_of(view.dtype);
-  for (size_t axis = 0; axis < view.shape.size(); ++axis) {
-    const int64_t reach = (view.shape[axis] - 1) * view.stride(axis) * size_of(view.dtype);
-    (reach < 0 ? first : end) += reach;
-  }
-  return {first, end};
-}
-
 }  // namespace
 
 void Allocation::grow(int64_t bytes) {
+  constexpr int64_t kLeastBytes = 8;
   data_.reset();
-  const size_t size = round_up(std::max<int64_t>(bytes, 1), kCacheLine);
-  data_.reset(std::aligned_alloc(kCacheLine, size));
-  if (data_ == nullptr) throw Error(cat("out of memory: cannot allocate ", bytes, " bytes"));
-  capacity_ = static_cast<int64_t>(size);
-  // Whole huge pages inside a large buffer spare it page faults and TLB misses.
-  const size_t skipped = round_up(reinterpret_cast<uintptr_t>(data()), kHugePage) -
-                         reinterpret_cast<uintptr_t>(data());
-  if (size >= skipped + kHugePage) {
-    madvise(static_cast<char*>(data()) + skipped, (size - skipped) / kHugePage * kHugePage,
-            MADV_HUGEPAGE);
-  }
+  capacity_ = std::max(bytes, kLeastBytes);
+  Device& device = *data_.get_deleter().device;
+  data_.reset(device.allocate(capacity_));
+  require(data_ != nullptr, "out of memory: cannot allocate ", bytes, " bytes",
+          device.is_host() ? "" : " on the device");
 }
 
 int64_t checked_bytes(DType dtype, const Ints& shape) {
@@ -78,6 +57,15 @@ int64_t checked_bytes(DType dtype, const Ints& shape) {
 
 int64_t TensorView::count() const {
   return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
+}
+
+std::pair<int64_t, int64_t> TensorView::reach() const {
+  int64_t first = 0, end = size_of(dtype);
+  for (size_t axis = 0; axis < shape.size(); ++axis) {
+    const int64_t span = (shape[axis] - 1) * stride(axis) * size_of(dtype);
+    (span < 0 ? first : end) += span;
+  }
+  return {first, end};
 }
 
 int64_t TensorView::stride(size_t axis) const {
@@ -108,8 +96,9 @@ bool TensorView::overlaps_itself() const {
 
 bool TensorView::overlaps(const TensorView& other) const {
   if (count() == 0 || other.count() == 0) return false;
-  const auto ours = span_of(*this), theirs = span_of(other);
-  return ours.first < theirs.second && theirs.first < ours.second;
+  const intptr_t apart = reinterpret_cast<intptr_t>(other.data) - reinterpret_cast<intptr_t>(data);
+  const auto ours = reach(), theirs = other.reach();
+  return ours.first < theirs.second + apart && theirs.first + apart < ours.second;
 }
 
 void TensorView::copy_to(void* row_major) const {

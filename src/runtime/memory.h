@@ -1,31 +1,35 @@
 // The memory that a call reads and writes.
 #pragma once
 
-#include <cstdlib>
 #include <memory>
 
 #include "base/containers.h"
 #include "base/dtype.h"
+#include "runtime/device.h"
 #include "runtime/object.h"
 
 namespace flambeau {
 
-/// Heap memory, aligned to a cache line.
+/// Memory of a device, aligned to a cache line.
 class Allocation {
  public:
   void* data() const { return data_.get(); }
-  /// Growing loses the contents. Afterwards the data is not null, even for zero bytes.
-  void reserve(int64_t bytes) {
+  Backend backend() const { return data_.get_deleter().device->backend(); }
+  /// Growing loses the contents. Afterwards the data is not null, even for zero bytes. The device
+  /// may differ from the last only in its stream.
+  void reserve(int64_t bytes, Device& device = host_device()) {
+    data_.get_deleter().device = &device;
     if (data_ == nullptr || bytes > capacity_) grow(bytes);
   }
 
  private:
   void grow(int64_t bytes);
 
-  struct Free {
-    void operator()(void* data) const { std::free(data); }
+  struct Release {
+    Device* device;
+    void operator()(void* data) const { device->release(data); }
   };
-  std::unique_ptr<void, Free> data_;
+  std::unique_ptr<void, Release> data_;
   int64_t capacity_ = 0;
 };
 
@@ -40,8 +44,12 @@ struct TensorView {
   Ints strides = {};  ///< In elements. Empty for row-major.
   bool read_only = false;
   ObjectRef object = {};
+  bool on_device = false;  ///< In a GPU's memory.
 
   int64_t count() const;
+  int64_t bytes() const { return count() * size_of(dtype); }
+  /// In bytes from `data`: where its lowest element starts, and where its highest ends.
+  std::pair<int64_t, int64_t> reach() const;
   int64_t stride(size_t axis) const;
   bool is_row_major() const;
   /// Whether two elements may have one address.
@@ -62,8 +70,7 @@ struct OutputTensor {
 
   TensorView view() const { return {memory.data(), dtype, shape}; }
   std::string_view bytes() const {
-    return {static_cast<const char*>(memory.data()),
-            static_cast<size_t>(view().count() * size_of(dtype))};
+    return {static_cast<const char*>(memory.data()), static_cast<size_t>(view().bytes())};
   }
 };
 

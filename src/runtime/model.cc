@@ -13,7 +13,16 @@ const stored::Variant& choose_variant(const stored::Artifact& header) {
   for (const stored::Variant* variant : *header.variants()) {
     if (host_supports(variant->target()->string_view())) return *variant;
   }
-  const auto target = [](const stored::Variant* variant) { return variant->target()->str(); };
+  if (header.variants()->size() == 0) throw FormatError("the model has no code");
+  return **header.variants()->rbegin();
+}
+
+Device& device_for(const stored::Artifact& header, const stored::Variant& variant) {
+  const std::string_view name = variant.target()->string_view();
+  if (backend_of(name) == Backend::Cuda) return cuda_device();
+  if (backend_of(name) == Backend::OpenCl) return opencl_device();
+  if (host_supports(name)) return host_device();
+  const auto target = [](const stored::Variant* each) { return each->target()->str(); };
   throw UnsupportedError(
       cat("the model was compiled for ", join(*header.variants(), " and ", target),
           ", which this processor cannot run; compile it again with --target host"));
@@ -28,21 +37,50 @@ int choose_threads(int wanted) {
 
 }  // namespace
 
+Resident::Resident(const Bytes& file, const stored::Artifact& header,
+                   const stored::Variant& variant)
+    : device_(device_for(header, variant)) {
+  const std::string_view library = read_checked(file, *variant.library());
+  if (device_.is_host() || !library.empty()) library_ = host_device().load({&library, 1});
+  if (!device_.is_host()) {
+    if (variant.images() == nullptr || variant.images()->size() == 0) {
+      throw FormatError("the model has no code");
+    }
+    device_code_ = device_.load(mapped(*variant.images(), [&](const stored::Extent* image) {
+      return read_checked(file, *image);
+    }));
+  }
+  for (const flatbuffers::String* name : *variant.kernels()) {
+    kernels_.push_back((device_code_ ? device_code_ : library_)->find(name->c_str()));
+  }
+  for (const stored::Function* function : *variant.functions()) {
+    if (function->calls() == nullptr) continue;
+    for (const stored::Call* call : *function->calls()) {
+      callees_.emplace(call, find_callee(call->function()->str(), library_.get()));
+    }
+  }
+  for (const stored::Extent* weight : *header.weights()) place(locate(file, *weight));
+}
+
+void Resident::place(std::string_view weight) {
+  // Kernels only read it.
+  if (device_.is_host()) return weights_.push_back(const_cast<char*>(weight.data()));
+  Allocation& memory = uploaded_.emplace_back();
+  memory.reserve(std::ssize(weight), device_);
+  device_.upload(memory.data(), weight.data(), std::ssize(weight));
+  weights_.push_back(memory.data());
+}
+
 Model::Model(Bytes file, int threads)
     : file_(std::move(file)),
       header_(read_header(file_)),
       variant_(choose_variant(header_)),
-      threads_(choose_threads(threads)),
-      library_(read_checked(file_, *variant_.library())),
-      kernels_(mapped(*variant_.kernels(), [&](const flatbuffers::String* name) {
-        return library_.find(name->c_str());
-      })) {
-  for (const stored::Function* function : *variant_.functions()) {
-    if (function->calls() == nullptr) continue;
-    for (const stored::Call* call : *function->calls()) {
-      callees_.emplace(call, find_callee(call->function()->str(), library_));
-    }
-  }
+      threads_(choose_threads(threads)) {}
+
+const Resident& Model::resident() const {
+  const std::scoped_lock lock(mutex_);
+  if (!resident_) resident_ = std::make_unique<Resident>(file_, header_, variant_);
+  return *resident_;
 }
 
 int Model::find_function(std::string_view name) const {
@@ -55,7 +93,9 @@ int Model::find_function(std::string_view name) const {
 std::shared_ptr<const Model> Model::load(const std::filesystem::path& path, int threads) {
   Bytes file = map_file(path);
   try {
-    return std::make_shared<const Model>(std::move(file), threads);
+    auto model = std::make_shared<const Model>(std::move(file), threads);
+    model->resident();
+    return model;
   } catch (const FormatError& error) {
     throw FormatError(cat(path.string(), ": ", error.what()));
   }

@@ -3,37 +3,56 @@
 #pragma once
 
 #include <filesystem>
+#include <map>
 #include <memory>
+#include <mutex>
 #include <vector>
 
-#include <map>
 #include "format/container.h"
-
 #include "runtime/callees.h"
 
 namespace flambeau {
 
+/// A model's code and weights, on the device that runs it.
+class Resident {
+ public:
+  /// Throws an UnsupportedError if this machine cannot run the variant.
+  Resident(const Bytes& file, const stored::Artifact& header, const stored::Variant& variant);
+
+  Device& device() const { return device_; }
+  void* weight(size_t position) const { return weights_[position]; }
+  void* kernel(int position) const { return kernels_[position]; }
+  const Callee& callee(const stored::Call& call) const { return callees_.at(&call); }
+
+ private:
+  void place(std::string_view weight);
+
+  Device& device_;
+  std::unique_ptr<Program> library_, device_code_;
+  std::vector<Allocation> uploaded_;
+  std::vector<void*> weights_, kernels_;
+  std::map<const stored::Call*, Callee> callees_;
+};
+
 /// Immutable, so any number of sessions on any threads may share it.
 class Model {
  public:
-  /// Zero threads means as many as the process can keep busy.
+  /// Zero threads means as many as the process can keep busy. It needs no device until it runs, so
+  /// a model for another machine can be compiled and saved.
   Model(Bytes file, int threads);
+  /// Also makes it resident.
   static std::shared_ptr<const Model> load(const std::filesystem::path& path, int threads);
 
   const Bytes& file() const { return file_; }
   const stored::Artifact& header() const { return header_; }
-  /// The one that this processor runs.
+  /// The one that this processor runs, or else the least demanding.
   const stored::Variant& variant() const { return variant_; }
   const stored::Function& function(int position = 0) const {
     return *variant_.functions()->Get(position);
   }
   /// Throws an InputError if none has that name.
   int find_function(std::string_view name) const;
-  std::string_view weight(int position) const {
-    return locate(file_, *header_.weights()->Get(position));
-  }
-  KernelFunction kernel(int position) const { return kernels_[position]; }
-  const Callee& callee(const stored::Call& call) const { return callees_.at(&call); }
+  const Resident& resident() const;
   int threads() const { return threads_; }
   bool has_state() const { return header_.states()->size() != 0; }
 
@@ -42,9 +61,8 @@ class Model {
   const stored::Artifact& header_;
   const stored::Variant& variant_;
   int threads_;
-  Library library_;
-  std::vector<KernelFunction> kernels_;
-  std::map<const stored::Call*, Callee> callees_;
+  mutable std::mutex mutex_;
+  mutable std::unique_ptr<const Resident> resident_;
 };
 
 }  // namespace flambeau

@@ -1,6 +1,5 @@
 #include "runtime/paged_cache.h"
 
-#include <cstring>
 #include <set>
 
 namespace flambeau {
@@ -25,9 +24,7 @@ PagedCache::PagedCache(const Settings& settings)
     : FlambeauObject(),
       settings_(checked(settings)),
       books_(settings.pages, settings.window),
-      slab_bytes_(2 * settings.heads * kPageTokens * settings.width * size_of(settings.dtype)) {
-  pool_.reserve(settings.pages * settings.layers * slab_bytes_);
-}
+      slab_bytes_(2 * settings.heads * kPageTokens * settings.width * size_of(settings.dtype)) {}
 
 PagedCache::Claim::Claim(ObjectRef cache)
     : reference_(std::move(cache)), cache_(reference_.as<PagedCache>()) {
@@ -36,12 +33,32 @@ PagedCache::Claim::Claim(ObjectRef cache)
   }
 }
 
-CacheStep::CacheStep(ObjectRef cache, Ints sequences, Ints counts, int64_t tokens)
+void PagedCache::Claim::use_on(Device& device) const {
+  if (Device* last = cache_.device_; last != nullptr && last != &device) {
+    if (last->backend() != device.backend()) {
+      throw InputError("the cache is in the memory of another device than the model's");
+    }
+    last->synchronise();
+  }
+  cache_.device_ = &device;
+  cache_.pools_.resize(settings().layers);
+  for (Allocation& pool : cache_.pools_)
+    pool.reserve(settings().pages * cache_.slab_bytes_, device);
+}
+
+void PagedCache::Claim::copy_page(int64_t to, int64_t from) const {
+  const int64_t bytes = cache_.slab_bytes_;
+  for (const Allocation& pool : cache_.pools_) {
+    cache_.device_->copy(pool.data(), to * bytes, pool.data(), from * bytes, bytes);
+  }
+}
+
+CacheStep::CacheStep(ObjectRef cache, Ints sequences, Ints counts, int64_t tokens, Device& device)
     : FlambeauObject(),
       cache_(std::move(cache)),
       sequences_(std::move(sequences)),
       counts_(std::move(counts)),
-      appended_(cache_.settings().layers) {
+      written_(cache_.settings().layers) {
   const auto fits = [&](int64_t count) { return count > 0 && count <= tokens; };
   if (counts_.size() != sequences_.size() || !std::ranges::all_of(counts_, fits) ||
       std::accumulate(counts_.begin(), counts_.end(), int64_t{0}) != tokens) {
@@ -51,6 +68,7 @@ CacheStep::CacheStep(ObjectRef cache, Ints sequences, Ints counts, int64_t token
   if (std::set(sequences_.begin(), sequences_.end()).size() != sequences_.size()) {
     throw InputError(cat("a sequence stands twice in [", join(sequences_), "]"));
   }
+  cache_.use_on(device);
   make_room();
   write_tables();
 }
@@ -62,10 +80,7 @@ void CacheStep::make_room() {
   for (size_t i = 0; i < sequences_.size(); ++i) {
     if (const auto copy = draft.make_room(sequences_[i], counts_[i])) copies.push_back(*copy);
   }
-  const int64_t layers = cache_.settings().layers;
-  for (const auto& [from, to] : copies) {
-    std::memcpy(cache_.slab(to * layers), cache_.slab(from * layers), layers * cache_.slab_bytes());
-  }
+  for (const auto& [from, to] : copies) cache_.copy_page(to, from);
   cache_.books() = std::move(draft);
 }
 
@@ -75,7 +90,7 @@ void CacheStep::write_tables() {
   }
   for (int64_t row = 0; row < std::ssize(sequences_); ++row) {
     const PageBooks::Sequence& sequence = cache_.books().at(sequences_[row]);
-    for (const int64_t page : sequence.pages) pages_.push_back(page * cache_.settings().layers);
+    pages_ = joined(std::move(pages_), sequence.pages);
     pages_.resize((row + 1) * most_pages_);
     for (int64_t i = 0; i < counts_[row]; ++i) {
       if (i % kBlockTokens == 0) {
@@ -95,10 +110,9 @@ std::array<TensorView, 4> CacheStep::tables() {
           TensorView{blocks_.data(), DType::I64, {std::ssize(blocks_) / 2, 2}}};
 }
 
-TensorView CacheStep::append(int64_t layer, int64_t window, const TensorView& keys,
-                             const TensorView& values) {
+TensorView CacheStep::open(int64_t layer, int64_t window, DType dtype, const Ints& shape) {
   const PagedCache::Settings& s = cache_.settings();
-  if (layer < 0 || layer >= s.layers || appended_[layer]) {
+  if (layer < 0 || layer >= s.layers || written_[layer]) {
     throw InputError(cat("the cache has ", s.layers,
                          " layers, each written once in a step; the model writes layer ", layer));
   }
@@ -106,47 +120,26 @@ TensorView CacheStep::append(int64_t layer, int64_t window, const TensorView& ke
     throw InputError(cat("the cache keeps a window of ", s.window, " tokens, but layer ", layer,
                          " sees ", window == 0 ? "all" : cat(window)));
   }
-  const Ints shape{std::ssize(positions_), s.heads, s.width};
-  for (const TensorView* x : {&keys, &values}) {
-    if (x->dtype == s.dtype && x->shape == shape) continue;
-    throw InputError(cat("the cache takes ", long_name(s.dtype), " [", join(shape),
-                         "], but the model gives ", long_name(x->dtype), " [", join(x->shape),
-                         "]"));
+  const Ints expected{std::ssize(positions_), s.heads, s.width};
+  if (dtype != s.dtype || shape != expected) {
+    throw InputError(cat("the cache takes ", long_name(s.dtype), " [", join(expected),
+                         "], but the model gives ", long_name(dtype), " [", join(shape), "]"));
   }
-  if (s.dtype == DType::F32) {
-    store(layer, static_cast<const float*>(keys.data), static_cast<const float*>(values.data));
-  } else {
-    store(layer, static_cast<const uint16_t*>(keys.data),
-          static_cast<const uint16_t*>(values.data));
-  }
-  appended_[layer] = true;
-  return {
-      cache_.slab(layer), s.dtype, {s.pages * s.layers - layer, 2, s.heads, kPageTokens * s.width}};
+  return {cache_.pool(layer), s.dtype, {s.pages, 2, s.heads, kPageTokens * s.width}};
 }
 
-template <class Element>
-void CacheStep::store(int64_t layer, const Element* keys, const Element* values) {
-  const int64_t heads = cache_.settings().heads, width = cache_.settings().width;
-  for (size_t token = 0; token < positions_.size(); ++token) {
-    const int64_t row = tokens_[2 * token], position = tokens_[2 * token + 1];
-    const int64_t place = position % kPageTokens;
-    auto* page = reinterpret_cast<Element*>(
-        cache_.slab(pages_[row * most_pages_ + position / kPageTokens] + layer));
-    for (int64_t head = 0; head < heads; ++head, page += kPageTokens * width) {
-      for (int64_t d = 0; d < width; ++d) page[d * kPageTokens + place] = *keys++;
-      std::copy_n(values, width, page + (heads * kPageTokens + place) * width);
-      values += width;
-    }
-  }
+void CacheStep::close(int64_t layer, const TensorView& pool) {
+  require(pool.data == cache_.pool(layer), "the model wrote to a copy of the cache");
+  written_[layer] = true;
 }
 
 void CacheStep::commit() {
-  if (const int64_t layer = position_of(appended_, false); layer < std::ssize(appended_)) {
-    throw InputError(cat("the cache has ", appended_.size(),
+  if (const int64_t layer = position_of(written_, false); layer < std::ssize(written_)) {
+    throw InputError(cat("the cache has ", written_.size(),
                          " layers, but the model does not write layer ", layer));
   }
   for (size_t i = 0; i < sequences_.size(); ++i) cache_.books().lengthen(sequences_[i], counts_[i]);
-  appended_.assign(appended_.size(), false);
+  written_.assign(written_.size(), false);
 }
 
 }  // namespace flambeau

@@ -32,10 +32,10 @@ class PagedCache : public FlambeauObject {
 
     const Settings& settings() const { return cache_.settings_; }
     PageBooks& books() const { return cache_.books_; }
-    int64_t slab_bytes() const { return cache_.slab_bytes_; }
-    char* slab(int64_t number) const {
-      return static_cast<char*>(cache_.pool_.data()) + number * slab_bytes();
-    }
+    /// Gives the pools their memory, which stays on the first device that uses them.
+    void use_on(Device& device) const;
+    void* pool(int64_t layer) const { return cache_.pools_.at(layer).data(); }
+    void copy_page(int64_t to, int64_t from) const;
 
    private:
     ObjectRef reference_;
@@ -46,7 +46,8 @@ class PagedCache : public FlambeauObject {
   Settings settings_;
   PageBooks books_;
   int64_t slab_bytes_;
-  Allocation pool_;
+  Device* device_ = nullptr;
+  std::vector<Allocation> pools_;  ///< One for each layer.
   std::atomic_flag is_claimed_;
 };
 
@@ -57,28 +58,26 @@ class CacheStep : public FlambeauObject {
   static constexpr const char* kType = kStepType;
 
   /// `counts` must add up to `tokens`.
-  CacheStep(ObjectRef cache, Ints sequences, Ints counts, int64_t tokens);
+  CacheStep(ObjectRef cache, Ints sequences, Ints counts, int64_t tokens, Device& device);
 
   /// Each token's position in its sequence, and then `pages`, `tokens` and `blocks` of
   /// format/paged_layout.h.
   std::array<TensorView, 4> tables();
-  /// Stores [tokens, heads, width] of each, for attention that sees `window` tokens. Gives the
-  /// pool, as that layer sees it.
-  TensorView append(int64_t layer, int64_t window, const TensorView& keys,
-                    const TensorView& values);
+  /// The pool of a layer that sees `window` tokens, and whose new keys are [tokens, heads, width].
+  TensorView open(int64_t layer, int64_t window, DType dtype, const Ints& shape);
+  /// Says that the new keys and values are in the pool.
+  void close(int64_t layer, const TensorView& pool);
   void commit();
 
  private:
   void make_room();
   void write_tables();
-  template <class Element>
-  void store(int64_t layer, const Element* keys, const Element* values);
 
   PagedCache::Claim cache_;
   Ints sequences_, counts_;
   Ints positions_, pages_, tokens_, blocks_;
   int64_t most_pages_ = 1;
-  std::vector<bool> appended_;
+  std::vector<bool> written_;  ///< For each layer.
 };
 
 }  // namespace flambeau

@@ -1,14 +1,12 @@
 #include "runtime/session.h"
 
 #include <chrono>
-#include <cstring>
 #include <utility>
 
 #include "base/arithmetic.h"
 #include "base/error.h"
-#include "base/math_library.h"
 #include "runtime/inputs.h"
-#include "runtime/thread_pool.h"
+#include "runtime/transfer.h"
 
 namespace flambeau {
 namespace {
@@ -17,12 +15,6 @@ using stored::Opcode;
 
 /// Below this many operations, waking another thread costs more than it saves.
 constexpr int64_t kLeastParallelWork = 24'000;
-
-const MathCall* math_table() {
-  static const std::vector<MathCall> table =
-      mapped(math_library(), [](const MathFunction& f) { return f.call; });
-  return table.data();
-}
 
 int64_t calculate(Opcode opcode, int64_t x, int64_t y) {
   int64_t result = 0;
@@ -45,43 +37,49 @@ int64_t calculate(Opcode opcode, int64_t x, int64_t y) {
   throw InputError("a size that follows from these inputs does not fit in 64 bits");
 }
 
-struct Work {
-  KernelFunction kernel;
-  KernelArguments arguments;
-  int64_t scratch_bytes;
-
-  static void run(const void* context, int thread, int64_t begin, int64_t end) {
-    const auto& work = *static_cast<const Work*>(context);
-    KernelArguments arguments = work.arguments;
-    arguments.scratch = static_cast<char*>(arguments.scratch) + thread * work.scratch_bytes;
-    work.kernel(&arguments, begin, end);
-  }
-};
+/// How many tasks run at once: on the CPU its threads, and on a GPU the blocks of one grid.
+int64_t workers_for(const Device& device, int threads, int64_t work, int64_t scratch_bytes) {
+  constexpr int64_t kLargestGrid = 1 << 22, kMostScratchBytes = 1 << 28;
+  if (device.is_host()) return work < kLeastParallelWork ? 1 : threads;
+  return std::clamp<int64_t>(kMostScratchBytes / std::max<int64_t>(scratch_bytes, 1), 1,
+                             kLargestGrid);
+}
 
 }  // namespace
 
-Session::Session(std::shared_ptr<const Model> model) : model_(std::move(model)) {
+Session::Session(std::shared_ptr<const Model> model)
+    : model_(std::move(model)), resident_(model_->resident()), device_(&resident_.device()) {
   const stored::Artifact& header = model_->header();
   size_t count = header.weights()->size() + header.states()->size();
   for (const stored::Function* function : *model_->variant().functions()) {
     count = std::max<size_t>(count, function->slot_count());
   }
   slots_.resize(count);
-  for (int i = 0; std::cmp_less(i, header.weights()->size()); ++i) {
-    slots_[i].data = const_cast<char*>(model_->weight(i).data());  // Kernels only read it.
-  }
+  for (size_t i = 0; i < header.weights()->size(); ++i) slots_[i].data = resident_.weight(i);
   reset();
 }
 
 void Session::reset() {
-  size_t next = model_->header().weights()->size();
-  for (const int weight : *model_->header().states()) {
-    const std::string_view first = model_->weight(weight);
+  const stored::Artifact& header = model_->header();
+  size_t next = header.weights()->size();
+  for (const int weight : *header.states()) {
+    const auto bytes = static_cast<int64_t>(header.weights()->Get(weight)->size());
     Slot& slot = slots_[next++];
-    slot.reserve(std::ssize(first));
-    std::memcpy(slot.data, first.data(), first.size());
+    slot.reserve(bytes, *device_);
+    device_->copy(slot.data, 0, resident_.weight(weight), 0, bytes);
   }
   state_is_torn_ = false;
+}
+
+void Session::set_stream(void* stream) {
+  Device& next = device_->on_stream(stream);
+  if (&next == device_) return;
+  device_->synchronise();
+  device_ = &next;
+  for (Slot& slot : slots_) {
+    if (slot.own.data() != nullptr) slot.own.reserve(0, next);  // To be freed in the new order.
+  }
+  scratch_.reserve(0, next);
 }
 
 std::vector<OutputTensor> Session::run(std::span<const TensorView> inputs, int function) {
@@ -90,7 +88,7 @@ std::vector<OutputTensor> Session::run(std::span<const TensorView> inputs, int f
         "an earlier call failed after it began to update the state; call reset() first");
   }
   const stored::Function& called = model_->function(function);
-  check_inputs(called, inputs);
+  check_inputs(called, inputs, device_->backend());
   const std::unique_ptr<Session, void (*)(Session*)> at_end(
       this, [](Session* self) { self->objects_.clear(); });
   registers_.assign(called.registers()->data(),
@@ -102,26 +100,41 @@ std::vector<OutputTensor> Session::run(std::span<const TensorView> inputs, int f
   for (size_t i = 0; i < inputs.size(); ++i) {
     const stored::Port& port = *called.inputs()->Get(i);
     const void* data = slots_[port.slot()].data;
-    if (port.written() && data != inputs[i].data) inputs[i].copy_from(data);
+    if (port.written() && data != inputs[i].data) copy_out(inputs[i], *device_, data);
   }
-  return mapped(*called.outputs(), [&](const stored::Port* port) {
-    TensorView view = view_of(*port);
-    return OutputTensor{std::exchange(slots_[port->slot()], {}).own, view.dtype,
-                        std::move(view.shape), std::move(view.object)};
-  });
+  const bool to_host = !device_->is_host() && std::ranges::none_of(inputs, &TensorView::on_device);
+  return mapped(*called.outputs(),
+                [&](const stored::Port* port) { return take_output(*port, to_host); });
+}
+
+OutputTensor Session::take_output(const stored::Port& port, bool to_host) {
+  TensorView view = view_of(port);
+  return {to_host ? download(*device_, view.data, view.bytes())
+                  : std::exchange(slots_[port.slot()], {}).own,
+          view.dtype, std::move(view.shape), std::move(view.object)};
+}
+
+int64_t Session::read(int slot) const {
+  int64_t number = 0;
+  device_->download(&number, slots_[slot].data, sizeof number);
+  return number;
 }
 
 TensorView Session::view_of(const stored::Port& port) const {
-  TensorView view{slots_[port.slot()].data, static_cast<DType>(port.dtype()),
+  const Slot& slot = slots_[port.slot()];
+  TensorView view{slot.data, static_cast<DType>(port.dtype()),
                   mapped(*port.sizes(), [&](int r) { return registers_[r]; })};
-  if (port.object() != nullptr) view.object = objects_.at(*static_cast<const int64_t*>(view.data));
+  if (port.object() != nullptr) {
+    view.object = objects_.at(slot.object >= 0 ? slot.object : read(port.slot()));
+  }
   return view;
 }
 
 void Session::set_object(const stored::Port& port, ObjectRef object) {
   Slot& slot = slots_[port.slot()];
-  slot.reserve(sizeof(int64_t));
-  *static_cast<int64_t*>(slot.data) = std::ssize(objects_);
+  slot.reserve(sizeof slot.object, *device_);
+  slot.object = std::ssize(objects_);
+  device_->upload(slot.data, &slot.object, sizeof slot.object);
   objects_.push_back(std::move(object));
 }
 
@@ -132,12 +145,11 @@ void Session::bind(const stored::Port& port, const TensorView& input) {
     if (port.strides()->size() != 0) registers_[port.strides()->Get(axis)] = input.stride(axis);
   }
   Slot& slot = slots_[port.slot()];
-  const bool aligned = reinterpret_cast<uintptr_t>(input.data) % size_of(input.dtype) == 0;
-  if (input.is_row_major() && aligned && input.count() != 0) {
+  if (can_borrow(input, *device_)) {
     slot.data = input.data;
   } else {
-    slot.reserve(input.count() * size_of(input.dtype));
-    input.copy_to(slot.data);
+    slot.reserve(input.bytes(), *device_);
+    copy_in(input, *device_, slot.data);
   }
 }
 
@@ -149,14 +161,12 @@ void Session::execute(const stored::Function& function) {
     const int a = instruction.a(), b = instruction.b(), c = instruction.c();
     switch (instruction.opcode()) {
       case Opcode::Move: r[a] = r[b]; break;
-      case Opcode::Read: std::memcpy(&r[a], slots_[b].data, sizeof(int64_t)); break;
+      case Opcode::Read: r[a] = read(b); break;
       case Opcode::Check:
         if (r[a] == 0) fail(*function.messages()->Get(b));
         break;
-      case Opcode::Reserve: slots_[a].reserve(r[b]); break;
-      case Opcode::Copy:
-        std::memcpy(slots_[a].data, slots_[b].data, std::max<int64_t>(r[c], 0));
-        break;
+      case Opcode::Reserve: slots_[a].reserve(r[b], *device_); break;
+      case Opcode::Copy: device_->copy(slots_[a].data, 0, slots_[b].data, 0, r[c]); break;
       case Opcode::Swap: std::swap(slots_[a], slots_[b]); break;
       case Opcode::Launch: launch(*function.launches()->Get(a)); break;
       case Opcode::Call: call(*function.calls()->Get(a)); break;
@@ -177,51 +187,74 @@ void Session::launch(const stored::Launch& launch) {
   for (const int slot : *launch.slots()) buffers_.push_back(slots_[slot].data);
   scalars_.clear();
   for (const int r : *launch.scalars()) scalars_.push_back(registers_[r]);
-  const bool is_small = registers_[launch.work()] < kLeastParallelWork;
-  const int threads = is_small ? 1 : static_cast<int>(std::min<int64_t>(model_->threads(), tasks));
-  scratch_.reserve(calculate(Opcode::Multiply, scratch_bytes, threads));
+  const int64_t workers = std::min(
+      tasks, workers_for(*device_, model_->threads(), registers_[launch.work()], scratch_bytes));
+  scratch_.reserve(calculate(Opcode::Multiply, scratch_bytes, workers), *device_);
+  const KernelCall call{resident_.kernel(launch.kernel()),
+                        buffers_,
+                        scalars_,
+                        tasks,
+                        workers,
+                        scratch_.data(),
+                        scratch_bytes,
+                        launch.threads()};
+  if (!observer_) return device_->launch(call);
 
-  const Work work{model_->kernel(launch.kernel()),
-                  {buffers_.data(), scalars_.data(), scratch_.data(), math_table()},
-                  scratch_bytes};
   using Clock = std::chrono::steady_clock;
-  const Clock::time_point start = observer_ ? Clock::now() : Clock::time_point();
-  if (threads == 1) {
-    Work::run(&work, 0, 0, tasks);
-  } else {
-    run_in_parallel({Work::run, &work, tasks, threads});
-  }
-  if (!observer_) return;
-  observer_({&launch, &work.arguments, start,
-             std::chrono::duration<double>(Clock::now() - start).count(),
+  device_->synchronise();
+  const Clock::time_point start = Clock::now();
+  device_->launch(call);
+  device_->synchronise();
+  observer_({&launch, &call, start, std::chrono::duration<double>(Clock::now() - start).count(),
              registers_[launch.operations()], registers_[launch.bytes()]});
 }
 
 void Session::call(const stored::Call& call) {
-  CallFrame frame{
-      mapped(*call.inputs(), [&](const stored::Port* port) { return view_of(*port); }),
-      mapped(*call.outputs(),
-             [&](const stored::Port* port) {
-               return call.lends() || port->object() != nullptr ? TensorView() : view_of(*port);
-             }),
-      mapped(*call.numbers(), [&](int r) { return registers_[r]; }), call.text()->string_view()};
-  model_->callee(call)(frame);
-  for (size_t i = 0; i < frame.outputs.size(); ++i) {
-    const stored::Port& port = *call.outputs()->Get(i);
-    const TensorView& result = frame.outputs[i];
-    if (port.object() != nullptr) {
-      if (result.object.type() != port.object()->string_view()) {
-        throw InputError(cat(call.function()->str(), " should give ", describe(port), ", but gave ",
-                             result.object.type()));
-      }
-      result.object.set_home(model_);
-      set_object(port, result.object);
-    } else if (call.lends()) {
-      slots_[port.slot()].data = result.data;
-      for (size_t axis = 0; axis < port.sizes()->size(); ++axis) {
-        registers_[port.sizes()->Get(axis)] = result.shape.at(axis);
-      }
+  const Callee& callee = resident_.callee(call);
+  const bool is_staged = !device_->is_host() && !callee.takes_device_memory;
+  std::vector<Allocation> copies;
+  const auto operand = [&](const stored::Port* port) {
+    TensorView view = view_of(*port);
+    if (is_staged && port->object() == nullptr) {
+      view.data = copies.emplace_back(download(*device_, view.data, view.bytes())).data();
     }
+    return view;
+  };
+  const auto result = [&](const stored::Port* port) {
+    const bool has_memory = !call.lends() && port->object() == nullptr;
+    return has_memory ? operand(port) : TensorView{.dtype = static_cast<DType>(port->dtype())};
+  };
+  CallFrame frame{mapped(*call.inputs(), operand),
+                  mapped(*call.outputs(), result),
+                  mapped(*call.numbers(), [&](int r) { return registers_[r]; }),
+                  call.text()->string_view(),
+                  *device_,
+                  scratch_};
+  callee.function(frame);
+  for (size_t i = 0; i < frame.outputs.size(); ++i) {
+    take_result(call, *call.outputs()->Get(i), frame.outputs[i], is_staged);
+  }
+}
+
+void Session::take_result(const stored::Call& call, const stored::Port& port,
+                          const TensorView& result, bool is_staged) {
+  if (port.object() != nullptr) {
+    if (result.object.type() != port.object()->string_view()) {
+      throw InputError(cat(call.function()->str(), " should give ", describe(port), ", but gave ",
+                           result.object.type()));
+    }
+    result.object.set_home(model_);
+    return set_object(port, result.object);
+  }
+  for (size_t axis = 0; call.lends() && axis < port.sizes()->size(); ++axis) {
+    registers_[port.sizes()->Get(axis)] = result.shape.at(axis);
+  }
+  Slot& slot = slots_[port.slot()];
+  if (is_staged) {
+    slot.reserve(result.bytes(), *device_);
+    device_->upload(slot.data, result.data, result.bytes());
+  } else {
+    slot.data = result.data;
   }
 }
 

@@ -12,7 +12,7 @@ namespace flambeau {
 
 struct LaunchRecord {
   const stored::Launch* launch;
-  const KernelArguments* arguments;  ///< Valid while the observer runs.
+  const KernelCall* call;  ///< Valid while the observer runs.
   std::chrono::steady_clock::time_point start;
   double seconds;
   int64_t operations, bytes;
@@ -21,12 +21,16 @@ struct LaunchRecord {
 /// Runs one call at a time. A warm call allocates only its outputs.
 class Session {
  public:
+  /// Throws an UnsupportedError if this machine cannot run the model.
   explicit Session(std::shared_ptr<const Model> model);
 
   /// After an InputError the session still works, unless the error says that it needs a reset.
+  /// The outputs stay on a GPU if any input is there, and are then ready in the stream's order.
   std::vector<OutputTensor> run(std::span<const TensorView> inputs, int function = 0);
   /// Gives the state its first value again.
   void reset();
+  /// Puts the work of later calls on a CUDA stream. Other devices ignore it.
+  void set_stream(void* stream);
 
   const Model& model() const { return *model_; }
 
@@ -39,10 +43,12 @@ class Session {
   struct Slot {
     void* data = nullptr;
     Allocation own;
+    int64_t object = -1;  ///< What it holds, if the VM put it there. Spares a wait for the device.
 
-    void reserve(int64_t bytes) {
-      own.reserve(bytes);
+    void reserve(int64_t bytes, Device& device) {
+      own.reserve(bytes, device);
       data = own.data();
+      object = -1;
     }
   };
 
@@ -50,12 +56,18 @@ class Session {
   void execute(const stored::Function& function);
   void launch(const stored::Launch& launch);
   void call(const stored::Call& call);
+  void take_result(const stored::Call& call, const stored::Port& port, const TensorView& result,
+                   bool is_staged);
+  OutputTensor take_output(const stored::Port& port, bool to_host);
+  int64_t read(int slot) const;
   /// What a port holds now.
   TensorView view_of(const stored::Port& port) const;
   void set_object(const stored::Port& port, ObjectRef object);
   [[noreturn]] void fail(const stored::Message& message) const;
 
   std::shared_ptr<const Model> model_;
+  const Resident& resident_;
+  Device* device_;
   std::vector<Slot> slots_;
   Ints registers_;
   std::vector<ObjectRef> objects_;  ///< Those that the running call has met.

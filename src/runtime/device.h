@@ -1,0 +1,79 @@
+// All that the VM asks of a processor.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string_view>
+
+#include "base/target.h"
+
+namespace flambeau {
+
+/// Loaded code.
+class Program {
+ public:
+  Program() = default;
+  Program(const Program&) = delete;
+  Program& operator=(const Program&) = delete;
+  virtual ~Program() = default;
+
+  /// Valid while this object lives. Throws if there is none of that name.
+  virtual void* find(const char* name) = 0;
+};
+
+struct KernelCall {
+  void* kernel;
+  std::span<void* const> buffers;
+  std::span<const int64_t> scalars;
+  int64_t tasks;
+  /// How many tasks may run at once. Each has `scratch_bytes` of `scratch`.
+  int64_t workers;
+  void* scratch;
+  int64_t scratch_bytes;
+  int block_threads;
+};
+
+/// A processor, with a queue of work that it does in order. Any thread may use it, and it lasts as
+/// long as the process. Only the host's memory can be read directly; another's `void*` is a handle.
+class Device {
+ public:
+  Device(const Device&) = delete;
+  Device& operator=(const Device&) = delete;
+  virtual ~Device() = default;
+
+  Backend backend() const { return backend_; }
+  bool is_host() const { return backend_ == Backend::Cpu; }
+
+  /// Null if there is not enough. Earlier work may go on using memory that is released.
+  virtual void* allocate(int64_t bytes) = 0;
+  virtual void release(void* memory) noexcept = 0;
+
+  /// These two are done with the host's memory when they return.
+  virtual void upload(void* to, const void* from, int64_t bytes) = 0;
+  virtual void download(void* to, const void* from, int64_t bytes) = 0;
+  virtual void copy(void* to, int64_t to_offset, const void* from, int64_t from_offset,
+                    int64_t bytes) = 0;
+
+  /// Loads the first of the images that suits the processor.
+  virtual std::unique_ptr<Program> load(std::span<const std::string_view> images) = 0;
+  virtual void launch(const KernelCall& call) = 0;
+  virtual void synchronise() = 0;
+
+  /// The same processor, with a CUDA stream for its queue.
+  virtual Device& on_stream(void* /*stream*/) { return *this; }
+  virtual void* stream() const { return nullptr; }
+
+ protected:
+  explicit Device(Backend backend) : backend_(backend) {}
+
+ private:
+  Backend backend_;
+};
+
+/// The last two throw an UnsupportedError if there is no driver, or no device.
+Device& host_device();
+Device& cuda_device();
+Device& opencl_device();
+
+}  // namespace flambeau

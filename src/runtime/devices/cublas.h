@@ -1,0 +1,11 @@
+// Large matmuls on an NVIDIA GPU.
+#pragma once
+
+#include "runtime/callees.h"
+
+namespace flambeau {
+
+/// The function of format/library_matmul.h. Throws an UnsupportedError if there is no cuBLASLt.
+Callee cublas_matmul();
+
+}  // namespace flambeau

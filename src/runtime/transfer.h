@@ -1,0 +1,18 @@
+// Moves a caller's tensors, with any strides and in any memory, to and from a device's.
+#pragma once
+
+#include "runtime/memory.h"
+
+namespace flambeau {
+
+/// Whether kernels on `device` can use the tensor where it is.
+bool can_borrow(const TensorView& tensor, const Device& device);
+
+/// `row_major` is the device's memory. The tensor is in the host's, or in the device's too.
+void copy_in(const TensorView& tensor, Device& device, void* row_major);
+void copy_out(const TensorView& tensor, Device& device, const void* row_major);
+
+/// A copy in the host's memory.
+Allocation download(Device& device, const void* memory, int64_t bytes);
+
+}  // namespace flambeau
