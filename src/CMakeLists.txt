@@ -11,6 +11,11 @@ add_custom_command(
           ${CMAKE_CURRENT_SOURCE_DIR}/format/artifact.fbs
   DEPENDS format/artifact.fbs)
 
+# GPU code holds the text of these functions.
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS base/special_functions.inc)
+file(READ base/special_functions.inc special_functions)
+configure_file(codegen/gpu/special_functions_text.h.in ${generated}/special_functions_text.h @ONLY)
+
 # The runtime links nothing but the C and C++ libraries.
 sources_in(runtime_sources base format runtime)
 add_library(flambeau_runtime SHARED ${runtime_sources} ${generated}/artifact_generated.h)

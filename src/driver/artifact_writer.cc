@@ -1,5 +1,6 @@
 #include "driver/artifact_writer.h"
 
+#include "codegen/gpu.h"
 #include "codegen/native.h"
 #include "passes/passes.h"
 #include "runtime/session.h"
@@ -70,7 +71,7 @@ class WeightSource {
       recipe.main.params = free_values(recipe.main);
       recipe.parameters.resize(recipe.main.params.size());
       recipe_of_.emplace(result, recipes_.size());
-      recipes_.push_back(fuse(own_results(pack_contractions(std::move(recipe)))));
+      recipes_.push_back(fuse(own_results(tile_contractions(std::move(recipe)))));
     }
   }
 
@@ -109,8 +110,16 @@ KernelSet ArtifactWriter::add_variant(const Target& target, const Scheduler& sch
   }
   variant->target = target.name;
   variant->kernels = mapped(kernels.all(), [](const Kernel& kernel) { return kernel.name; });
-  variant->library = std::make_unique<stored::Extent>(
-      container_.add(compile_kernels(kernels.all(), target, objects)));
+  std::string library;
+  if (target.is_gpu()) {
+    for (const std::string& image : compile_for_gpu(kernels.all(), target.backend)) {
+      variant->images.push_back(container_.add(image));
+    }
+    if (!objects.empty()) library = compile_kernels({}, parse_targets("host")[0], objects);
+  } else {
+    library = compile_kernels(kernels.all(), target, objects);
+  }
+  variant->library = std::make_unique<stored::Extent>(container_.add(library));
   header_.variants.push_back(std::move(variant));
   return kernels;
 }

@@ -117,6 +117,7 @@ void Assembler::launch(int kernel, std::vector<int> slots, const Exprs& symbols,
                        const std::string& origin) {
   const Kernel& code = kernels_.all()[kernel];
   // Copied out first, since evaluating may add kernels.
+  const auto threads = static_cast<int>(code.threads());
   const Cost& cost = kernels_.cost_of(kernel);
   const Exprs needed = joined(
       {code.task.extent(), code.work, scratch_offsets(code).back(), cost.operations, cost.bytes},
@@ -133,6 +134,7 @@ void Assembler::launch(int kernel, std::vector<int> slots, const Exprs& symbols,
   entry->bytes = registers[4];
   entry->scalars = part(registers, 5);
   entry->origin = origin;
+  entry->threads = threads;
   emit(Opcode::Launch, static_cast<int>(function_.launches.size()));
   function_.launches.push_back(std::move(entry));
 }

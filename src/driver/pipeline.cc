@@ -1,5 +1,6 @@
 #include "driver/pipeline.h"
 
+#include "codegen/gpu.h"
 #include "codegen/native.h"
 #include "driver/artifact_writer.h"
 #include "driver/precision.h"
@@ -10,11 +11,13 @@
 namespace flambeau {
 namespace {
 
-/// Variants share their weights, so the most capable one decides, and the others imitate it.
-Pairing pairing_for(const CompileOptions& options) {
-  const Precision precision = Precision::parse(options.precision);
-  if (!options.targets.at(0).has_bfloat16_dot()) return {};
-  return {precision.matmul == Precision::Level::Medium, precision.conv == Precision::Level::Medium};
+/// A level is an allowance: a target that gains nothing from it computes in full.
+Compute compute_for(Precision::Level level, const Target& target) {
+  if (level == Precision::Level::Medium && (target.is_gpu() || target.has_bfloat16_dot())) {
+    return Compute::Bf16;
+  }
+  return level == Precision::Level::High && target.backend == Backend::Cuda ? Compute::Tf32
+                                                                            : Compute::Full;
 }
 
 int64_t bits_of(const std::string& quantize) {
@@ -24,6 +27,7 @@ int64_t bits_of(const std::string& quantize) {
 
 Scheduler scheduler_for(const Target& target, const CompileOptions& options) {
   if (options.reference) return reference_schedule;
+  if (target.is_gpu()) return gpu_schedule;
   return [&](const Function& body) {
     Knobs knobs = options.tuning.knobs_for(target, print(body));
     return cpu_schedule(body, target, knobs);
@@ -42,7 +46,9 @@ Module read_module(const std::filesystem::path& path) {
 }
 
 Module optimise(Module module, const CompileOptions& options) {
-  const Pairing pairing = pairing_for(options);
+  // Variants share their weights, so the most capable one decides, and the others imitate it.
+  const Target& target = options.targets.at(0);
+  const Precision precision = Precision::parse(options.precision);
   verify(module);
   module = clean(std::move(module));
   if (!options.reference) module = merge_projections(prepare_constants(std::move(module)));
@@ -53,9 +59,13 @@ Module optimise(Module module, const CompileOptions& options) {
   module = prepare_constants(std::move(module));
   module = prepare_constants(fold_batch_norms(std::move(module)));
   module = find_attention(std::move(module));
-  module = split_group_norms(std::move(module));
-  module = prepare_constants(pack_contractions(std::move(module), pairing));
-  module = share_packed_weights(std::move(module));
+  if (!target.is_gpu()) module = split_group_norms(std::move(module));
+  module =
+      tile_contractions(std::move(module), {target.is_gpu(), compute_for(precision.matmul, target),
+                                            compute_for(precision.conv, target)});
+  module = share_packed_weights(prepare_constants(std::move(module)));
+  if (target.backend == Backend::Cuda) module = use_cublas(std::move(module));
+  if (target.is_gpu()) module = split_long_rows(std::move(module));
   module = own_results(std::move(module));
   module = fuse(std::move(module));
   module = choose_layouts(std::move(module));
@@ -88,6 +98,14 @@ std::string listing(Module module, const CompileOptions& options, Stage stage) {
   assemble(module, SharedValues({&module, 1}), scheduler_for(target, options), kernels);
   if (stage == Stage::Loops) {
     return join(kernels.all(), "\n", [](const Kernel& kernel) { return print(kernel); });
+  }
+  if (stage == Stage::Source && target.is_gpu()) return gpu_source(kernels.all(), target.backend);
+  if (stage == Stage::Assembly && target.backend == Backend::Cuda)
+    return ptx_listing(kernels.all());
+  if (stage == Stage::Source || target.is_gpu()) {
+    throw UnsupportedError(cat("code for ", target.name,
+                               " has no such stage: a CPU's has llvm and asm, cuda's source and "
+                               "asm, and opencl's source"));
   }
   return (stage == Stage::Llvm ? llvm_listing : assembly_listing)(kernels.all(), target);
 }

@@ -23,7 +23,7 @@ struct CompileOptions {
   std::vector<std::string> objects = {};
 };
 
-enum class Stage : uint8_t { Imported, Graph, Loops, Llvm, Assembly };
+enum class Stage : uint8_t { Imported, Graph, Loops, Llvm, Source, Assembly };
 
 /// Reads a .pt2 archive or a file of text IR.
 Module read_module(const std::filesystem::path& path);

@@ -7,8 +7,9 @@ namespace flambeau {
 
 /// Whether the operator is computed in register tiles. A kernel has at most one such node.
 inline bool is_tiled(const Node& node) {
-  return node.is<PackedMatmul>() || node.is<WinogradProduct>() || node.is<DepthwiseConv>() ||
-         node.is<QuantisedMatmul>() || node.is<Attention>() || node.is<PagedAttention>();
+  return node.is<Gemm>() || node.is<PackedMatmul>() || node.is<WinogradProduct>() ||
+         node.is<DepthwiseConv>() || node.is<QuantisedMatmul>() || node.is<Attention>() ||
+         node.is<PagedAttention>();
 }
 
 /// The node's result over its own inputs.

@@ -14,7 +14,7 @@
 
 namespace flambeau {
 
-using Op = std::variant<Map, Copy, Softmax, LayerNorm, GroupNorm, ChannelAffine, Matmul, Pack,
+using Op = std::variant<Map, Copy, Softmax, LayerNorm, GroupNorm, ChannelAffine, Matmul, Gemm, Pack,
                         PackedMatmul, Conv, DepthwiseConv, WinogradWindows, WinogradProduct,
                         Attention, PagedAttention, QuantiseRows, QuantisedMatmul, Scan, Argsort,
                         Scatter, Item, Assert, Branch, Loop, Call, Fused>;

@@ -176,6 +176,14 @@ class GraphParser {
     lexer_.expect("[");
     types = lexer_.list("]", [&] { return tensor_type(); });
   }
+  void read(Compute& compute) {
+    for (const Compute each : {Compute::Bf16, Compute::Tf32}) {
+      compute = each;
+      if (lexer_.accept(spelling(each))) return;
+    }
+    compute = Compute::Full;
+    lexer_.expect(spelling(compute));
+  }
   void read(Combiner& combiner) { combiner = exprs_.combiner(); }
   void read(std::optional<Combiner>& combiner) {
     combiner = lexer_.accept("none") ? std::nullopt : std::optional(exprs_.combiner());

@@ -114,6 +114,7 @@ class GraphPrinter {
   static std::string show(const std::vector<std::string>& texts) {
     return cat("[", join(texts, ", ", quote), "]");
   }
+  static std::string show(Compute compute) { return cat(spelling(compute)); }
   static std::string show(Combiner combiner) { return cat(spelling(combiner)); }
   static std::string show(std::optional<Combiner> combiner) {
     return combiner ? show(*combiner) : "none";

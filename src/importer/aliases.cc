@@ -74,7 +74,7 @@ void Alias::write(Builder& b, const Tensor& value) {
     storage_->current = b.emit(Tensor(base.shape(), update(*place)));
   } else {
     const Tensor offsets(shape_, cast(DType::I64, flatten(position_, base.shape())));
-    storage_->current = b.emit(Scatter(), {base, offsets, update});
+    storage_->current = b.emit(Scatter::at(base.shape(), offsets), {base, offsets, update});
   }
   storage_->written = true;
   storage_->depends_on_strides |= by_strides_ || !storage_->aliased_if_strides_differ.empty();

@@ -1,6 +1,7 @@
 #include "loops/ir.h"
 
 #include <unordered_set>
+#include <utility>
 
 #include "base/containers.h"
 #include "base/error.h"
@@ -23,7 +24,12 @@ class Checker {
       use(scratch.count);
       scope_.bound.insert(scratch.memory);
     }
-    scope_.bound.insert(kernel.task);
+    require(kernel.thread.is_counter() && kernel.thread.extent().as_int() > 0,
+            "a block has a fixed number of threads");
+    require(kernel.threads() == 1 || kernel.scratch.empty(), "threads cannot share scratch");
+    for (const Allocate& shared : kernel.shared) scope_.bound.insert(shared.memory);
+    scope_.bound.insert({kernel.task, kernel.thread});
+    if (kernel.threads() > 1) scope_.by_thread = {kernel.thread};
     check(kernel.body);
   }
 
@@ -32,7 +38,9 @@ class Checker {
  private:
   struct Scope {
     std::unordered_set<Expr> bound;
-    Exprs varying;  ///< What differs between lanes; empty outside a vector loop.
+    Exprs varying;              ///< What differs between lanes; empty outside a vector loop.
+    Exprs by_thread;            ///< What may differ between the threads of a block.
+    bool has_diverged = false;  ///< Whether some of them may be elsewhere.
   };
 
   void check(const Block& block) {
@@ -52,6 +60,7 @@ class Checker {
       scope_.varying.push_back(loop.counter);
     }
     scope_.bound.insert(loop.counter);
+    scope_.has_diverged |= differs_by_thread(loop.counter.extent());
     check(loop.body);
     scope_ = outer;
   }
@@ -59,8 +68,11 @@ class Checker {
   void check(const If& branch) {
     require(branch.condition.type() == DType::Bool, "a condition must be a bool");
     use_uniform(branch.condition, "the condition of a branch");
+    const bool outer = std::exchange(scope_.has_diverged,
+                                     scope_.has_diverged || differs_by_thread(branch.condition));
     check(branch.then);
     check(branch.otherwise);
+    scope_.has_diverged = outer;
   }
 
   void check(const Let& let) {
@@ -68,12 +80,14 @@ class Checker {
             " but its value is ", let.value.type());
     use(let.value);
     if (varies(let.value)) scope_.varying.push_back(let.name);
+    if (differs_by_thread(let.value)) scope_.by_thread.push_back(let.name);
     scope_.bound.insert(let.name);
   }
 
   void check(const Allocate& allocation) {
     require(allocation.count > 0, "an allocation cannot be empty");
     if (!scope_.varying.empty()) scope_.varying.push_back(allocation.memory);
+    if (!scope_.by_thread.empty()) scope_.by_thread.push_back(allocation.memory);
     scope_.bound.insert(allocation.memory);
   }
 
@@ -88,6 +102,14 @@ class Checker {
   void check(const Prefetch& prefetch) {
     require(prefetch.element.kind() == Kind::Load, "only an element can be prefetched");
     use_uniform(prefetch.element, "a prefetch");
+  }
+
+  void check(const Barrier& /*barrier*/) const {
+    require(!scope_.has_diverged, "some threads may not reach a barrier");
+  }
+
+  bool differs_by_thread(const Expr& e) const {
+    return std::ranges::any_of(scope_.by_thread, [&](const Expr& v) { return depends_on(e, v); });
   }
 
   bool varies(const Expr& e) const {

@@ -48,11 +48,15 @@ struct Prefetch {
   Expr element;
 };
 
+/// Waits for all threads of the block, whose stores to shared memory can then be read. They must
+/// all reach it.
+struct Barrier {};
+
 struct Stmt {
-  std::variant<For, If, Let, Allocate, Store, Prefetch> node;
+  std::variant<For, If, Let, Allocate, Store, Prefetch, Barrier> node;
 };
 
-/// Uninitialised memory that each thread has to itself.
+/// Uninitialised memory that each running task has to itself.
 struct Scratch {
   Expr memory, count;
 };
@@ -67,6 +71,11 @@ struct Kernel {
   Expr task;
   Expr work;  ///< Roughly, the operations in the whole launch; small launches stay on one thread.
   Block body;
+  /// On a GPU a task is a block of threads, which run `body` at once, one for each value of this.
+  Expr thread = counter("thread", 1);
+  std::vector<Allocate> shared = {};  ///< What they have in common.
+
+  int64_t threads() const { return thread.extent()->value; }
 };
 
 /// Where each scratch buffer starts, in bytes, and then their total size.

@@ -65,11 +65,8 @@ class ReductionWriter {
   }
 
   Expr start(const Exprs& counters, const Expr& steps) const {
-    const Expr chain =
-        steps * element_count(mapped(counters, [](const Expr& k) { return k.extent(); }));
-    const bool is_long = combiner_ == Combiner::Sum && reduction_.type() == DType::F32 &&
-                         !proved(chain <= kLongestSingleChain);
-    return identity(combiner_, is_long ? DType::F64 : reduction_.type());
+    return identity(combiner_,
+                    accumulator_type(reduction_, steps * element_count(extents_of(counters))));
   }
 
   void nest(const Exprs& counters, const Expr& term, const Writer::LoopBody& innermost) {
@@ -100,6 +97,12 @@ Expr lower_reductions(Writer& w, const Expr& e, Reductions style) {
     const bool ready = node.kind() == Kind::Reduce && w.can_evaluate(node);
     return ready ? ReductionWriter(w, node, style).write() : node;
   });
+}
+
+DType accumulator_type(const Expr& reduction, const Expr& chain) {
+  const bool is_long = combiner_of(reduction) == Combiner::Sum && reduction.type() == DType::F32 &&
+                       !proved(chain <= kLongestSingleChain);
+  return is_long ? DType::F64 : reduction.type();
 }
 
 bool can_vectorise(const Expr& e, const Expr& lane) {

@@ -16,6 +16,9 @@ enum class Reductions : uint8_t {
 /// every reduction as far as it goes: that is all that makes softmax three passes over a row.
 Expr lower_reductions(Writer& w, const Expr& e, Reductions style);
 
+/// The type to combine a chain of so many of a reduction's terms in.
+DType accumulator_type(const Expr& reduction, const Expr& chain);
+
 /// Whether the inner loops of `e` are the same for every value of `lane`.
 bool can_vectorise(const Expr& e, const Expr& lane);
 

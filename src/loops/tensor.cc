@@ -59,6 +59,10 @@ Tensor indexed(const Expr& memory, const Shape& shape) {
   return {shape, load(memory, coordinates(shape))};
 }
 
+Shape extents_of(const Exprs& counters) {
+  return mapped(counters, [](const Expr& k) { return k.extent(); });
+}
+
 Expr element_count(const Shape& shape) {
   return std::accumulate(shape.begin(), shape.end(), Expr(1), std::multiplies());
 }

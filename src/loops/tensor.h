@@ -48,6 +48,7 @@ Tensor flat(const Expr& memory, const Shape& shape);
 /// The contents of memory that takes one index for each axis.
 Tensor indexed(const Expr& memory, const Shape& shape);
 
+Shape extents_of(const Exprs& counters);
 Expr element_count(const Shape& shape);
 /// The row-major offset.
 Expr flatten(const Index& index, const Shape& shape);

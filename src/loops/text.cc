@@ -18,8 +18,15 @@ class KernelPrinter {
     for (const auto& [memory, count] : kernel.scratch) {
       out_ << "scratch " << exprs_.declare(memory) << " of " << exprs_.print(count) << "\n";
     }
+    for (const auto& [memory, count] : kernel.shared) {
+      out_ << "shared " << exprs_.declare(memory) << " of " << count << "\n";
+    }
     out_ << "work " << exprs_.print(kernel.work) << "\nparallel ";
     print_counter(kernel.task);
+    if (kernel.threads() > 1) {
+      out_ << " threads ";
+      print_counter(kernel.thread);
+    }
     print(kernel.body);
     return out_.str() + "\n";
   }
@@ -66,6 +73,7 @@ class KernelPrinter {
     out_ << exprs_.print(store.element) << " = " << exprs_.print(store.value);
   }
   void print(const Prefetch& prefetch) { out_ << "prefetch " << exprs_.print(prefetch.element); }
+  void print(const Barrier& /*barrier*/) { out_ << "barrier"; }
 
   ExprPrinter exprs_;
   std::ostringstream out_;
@@ -89,9 +97,11 @@ class KernelParser {
       lexer_.expect("of");
       kernel.scratch.push_back({memory, exprs_.expr()});
     }
+    while (lexer_.accept("shared")) kernel.shared.push_back(allocation());
     if (lexer_.accept("work")) kernel.work = exprs_.expr();
     lexer_.expect("parallel");
     kernel.task = exprs_.counter_declaration();
+    if (lexer_.accept("threads")) kernel.thread = exprs_.counter_declaration();
     kernel.body = block();
     lexer_.expect_end();
     return kernel;
@@ -106,6 +116,12 @@ class KernelParser {
     return body;
   }
 
+  Allocate allocation() {
+    const Expr memory = exprs_.declaration();
+    lexer_.expect("of");
+    return {memory, lexer_.integer()};
+  }
+
   // Braced initialisers run from left to right, in the order of the text.
   Stmt statement() {
     if (lexer_.accept("for")) {
@@ -116,11 +132,8 @@ class KernelParser {
       return {If{exprs_.expr(), block(), lexer_.accept("else") ? block() : Block()}};
     }
     if (lexer_.accept("prefetch")) return {Prefetch{exprs_.expr()}};
-    if (lexer_.accept("allocate")) {
-      const Expr memory = exprs_.declaration();
-      lexer_.expect("of");
-      return {Allocate{memory, lexer_.integer()}};
-    }
+    if (lexer_.accept("barrier")) return {Barrier()};
+    if (lexer_.accept("allocate")) return {allocation()};
     const bool is_let = lexer_.accept("let");
     const Expr left = is_let ? exprs_.declaration() : exprs_.expr();
     lexer_.expect("=");

@@ -6,17 +6,20 @@
 #include "expr/traverse.h"
 
 namespace flambeau {
-namespace {
-
-constexpr int64_t kLargestStackBytes = int64_t{64} << 10;
-
-}  // namespace
 
 Index Writer::tasks(const Shape& extents, const Expr& work) {
   kernel_.task = counter("task", element_count(extents));
   kernel_.work = work;
   open_counters_.push_back(kernel_.task);
   return unflatten(kernel_.task.extent().is(1) ? 0 : kernel_.task, extents);
+}
+
+Expr Writer::threads(int64_t count) {
+  return open_counters_.emplace_back(kernel_.thread = counter("thread", count));
+}
+
+Array Writer::shared(const std::string& name, DType type, int64_t count) {
+  return {kernel_.shared.emplace_back(Allocate{buffer(name, type), count}).memory};
 }
 
 Block Writer::nested(const Body& body) {
@@ -88,7 +91,7 @@ Expr Writer::let(const std::string& name, const Expr& value) {
 
 Array Writer::allocate(const std::string& name, DType type, const Expr& count) {
   const Expr memory = buffer(name, type);
-  if (const auto fixed = count.as_int(); fixed && *fixed * size_of(type) <= kLargestStackBytes) {
+  if (const auto fixed = count.as_int(); fixed && *fixed * size_of(type) <= largest_stack_bytes_) {
     kernel_.body.push_back({Allocate{memory, std::max<int64_t>(*fixed, 1)}});
   } else {
     kernel_.scratch.push_back({memory, count});

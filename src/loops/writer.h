@@ -20,9 +20,16 @@ class Writer {
   using LoopBody = std::function<void(const Expr&)>;
   using NestBody = std::function<void(const Index&)>;
 
+  explicit Writer(int64_t largest_stack_bytes = int64_t{64} << 10)
+      : largest_stack_bytes_(largest_stack_bytes) {}
+
   /// Declares the kernel's tasks, one for each index below `extents`, and gives the index of the
   /// running one. Without this call there is one task.
   Index tasks(const Shape& extents, const Expr& work);
+  /// Makes each task a block of threads, and gives the index of the running one.
+  Expr threads(int64_t count);
+  Array shared(const std::string& name, DType type, int64_t count);
+  void barrier() { kernel_.body.push_back({Barrier()}); }
 
   void loop(const std::string& name, const Expr& extent, const LoopBody& body);
   void loops(const Shape& extents, const NestBody& body);
@@ -39,7 +46,7 @@ class Writer {
   void branch(const Expr& condition, const Body& then, const Body& otherwise = {});
 
   Expr let(const std::string& name, const Expr& value);
-  /// On the stack if the count is a small constant, and otherwise in the thread's scratch.
+  /// On the stack if the count is a small constant, and otherwise in the task's scratch.
   Array allocate(const std::string& name, DType type, const Expr& count);
   /// An element that can be stored to.
   Expr cell(const std::string& name, const Expr& initial);
@@ -56,6 +63,7 @@ class Writer {
   Block nested(const Body& body);
   void open(const Expr& counter, int64_t lanes, const LoopBody& body);
 
+  int64_t largest_stack_bytes_;
   Kernel kernel_{.task = counter("task", 1)};
   Exprs open_counters_;
   bool in_vector_ = false;

@@ -8,13 +8,15 @@
 namespace flambeau {
 namespace {
 
-/// Its results lie in memory that is not ours to write or to give away.
+/// Its results lie in memory that is not ours to give away.
 bool lends(const Node& node) { return node.is<Call>() && !node.as<Call>()->sizes.empty(); }
 
 Function with_own_results(Function function) {
-  ValueSet unclaimed;
+  ValueSet unclaimed, lent;
   for (Node& node : function.nodes) {
-    if (!lends(node)) unclaimed.insert(node.outputs.begin(), node.outputs.end());
+    const bool updates_lent = node.is<Scatter>() && lent.contains(node.inputs[0]);
+    (lends(node) || updates_lent ? lent : unclaimed)
+        .insert(node.outputs.begin(), node.outputs.end());
     for (Function& region : node.regions) {
       if (!node.is<Fused>()) region = with_own_results(std::move(region));
     }
@@ -47,8 +49,7 @@ class Planner {
  private:
   /// The slots of `lent` may be overwritten, but belong to the caller.
   void plan(const Function& function, const Values& lent) {
-    const Ints kept =
-        mapped(lent, [&](const Value& value) -> int64_t { return plan_.slots.at(value); });
+    Ints kept = mapped(lent, [&](const Value& value) -> int64_t { return plan_.slots.at(value); });
     ValueSet owned(lent.begin(), lent.end());
     ByValue<int> uses = count_uses(function);
     const auto release = [&](const Value& value) {
@@ -60,7 +61,8 @@ class Planner {
       const Values reused = overwritten_inputs(node), used = used_values(node);
       for (size_t i = 0; i < node.outputs.size(); ++i) {
         if (lends(node)) {
-          plan_.slots.emplace(node.outputs[i], new_slot());
+          kept.push_back(plan_.slots.emplace(node.outputs[i], new_slot()).first->second);
+          if (node.as<Call>()->writable) owned.insert(node.outputs[i]);
           continue;
         }
         const bool in_place =

@@ -24,7 +24,8 @@ Function merge_common_nodes(const Function& function) {
 }
 
 bool has_effect(const Node& node) {
-  return node.is<Assert>() || node.is<Call>() ||
+  const auto* call = node.as<Call>();
+  return node.is<Assert>() || (call != nullptr && call->function != kLibraryMatmul) ||
          std::ranges::any_of(node.regions, [](const Function& region) {
            return std::ranges::any_of(region.nodes, has_effect);
          });

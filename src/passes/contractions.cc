@@ -2,29 +2,36 @@
 #include "passes/passes.h"
 
 namespace flambeau {
+namespace {
 
-Module pack_contractions(Module module, Pairing pairing) {
+/// Only float32 is ever rounded. A CPU multiplies the program's own bfloat16 in pairs too.
+Compute compute_for(DType dtype, Compute allowed) {
+  return dtype == DType::F32 || (dtype == DType::BF16 && allowed == Compute::Bf16) ? allowed
+                                                                                   : Compute::Full;
+}
+
+}  // namespace
+
+Module tile_contractions(Module module, const ContractionPlan& plan) {
   const Values constants = constants_of(module);
   const ValueSet is_constant(constants.begin(), constants.end());
   module.main = rewrite(module.main, [&](Builder& b, const Node& node) -> std::optional<Values> {
     const auto is_empty = [](const Value& value) { return element_count(value.shape()).is(0); };
     if (std::ranges::any_of(node.inputs, is_empty)) return std::nullopt;
-    const bool can_pair = !node.inputs.empty() &&
-                          contains(std::array{DType::F32, DType::BF16}, node.inputs[0].dtype());
     if (const auto* conv = node.as<Conv>()) {
-      return Values{lower_convolution(
-          b, *conv, node.inputs,
-          {is_constant.contains(node.inputs[1]), can_pair && pairing.convolutions})};
+      const Multiplier multiplier{plan.for_gpu,
+                                  compute_for(node.inputs[0].dtype(), plan.convolutions)};
+      return Values{lower_convolution(b, *conv, node.inputs, multiplier,
+                                      is_constant.contains(node.inputs[1]))};
     }
     const auto* matmul = node.as<Matmul>();
     if (matmul == nullptr || proved(node.output().size(-1) < kFewestColumns)) return std::nullopt;
     const Value &left = node.inputs[0], &right = node.inputs[1];
-    if (!can_pair || !pairing.matmuls)
-      return Values{packed_matmul(b, left, right, matmul->transposed)};
+    const Multiplier multiplier{plan.for_gpu, compute_for(left.dtype(), plan.matmuls)};
     const int64_t last = left.rank() - 1;
-    return Values{packed_matmul(b, in_pairs(left, last),
-                                in_pairs(right, matmul->transposed ? last : last - 1),
-                                matmul->transposed, true)};
+    return Values{multiplier.multiply(
+        b, multiplier.narrow(left, last),
+        multiplier.narrow(right, matmul->transposed ? last : last - 1), matmul->transposed)};
   });
   return clean(std::move(module));
 }

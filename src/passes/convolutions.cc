@@ -20,26 +20,28 @@ class ChannelsLastConv {
         data_(move_axis(data, 1, last_)) {}
 
   /// [batch, space..., filters]
-  Tensor result(ConvolutionTraits traits) {
+  Tensor result(Multiplier multiplier, bool has_constant_weight) {
     constexpr int64_t kWidestUnrolledWindow = 16;
     if (filters_.is(1) && weight_.size(1).is(1) && window_.size() <= 2 &&
         window_.back().as_int().value_or(INT64_MAX) <= kWidestUnrolledWindow) {
       return depthwise();
     }
-    const bool paired = traits.may_pair && conv_.groups == 1 && !proved(filters_ < kFewestColumns);
-    if (paired) {
-      data_ = in_pairs(data_, last_);
-      weight_ = in_pairs(weight_, 1);
+    // A CPU's pairs would mix groups.
+    if (proved(filters_ < kFewestColumns) || (conv_.groups != 1 && !multiplier.for_gpu)) {
+      multiplier.compute = Compute::Full;
     }
-    if (const int64_t side = traits.has_constant_weight ? winograd_side() : 0)
+    data_ = multiplier.narrow(data_, last_);
+    weight_ = multiplier.narrow(weight_, 1);
+    if (const int64_t side = has_constant_weight && !multiplier.for_gpu ? winograd_side() : 0) {
       return by_winograd(side);
+    }
     // Padding is written out, so that the hot loop tests no bounds.
     if (conv_.padding != Ints(conv_.padding.size())) {
       const Exprs margin =
           joined(joined({0}, Exprs(conv_.padding.begin(), conv_.padding.end())), {0});
       data_ = b_.emit(Copy(), {pad(data_, margin, margin, 0)});
     }
-    return proved(filters_ < kFewestColumns) ? by_reduction() : by_matmul(paired);
+    return proved(filters_ < kFewestColumns) ? by_reduction() : by_matmul(multiplier);
   }
 
  private:
@@ -57,7 +59,7 @@ class ChannelsLastConv {
   Shape shape() const { return joined(pixels_, {weight_.size(0)}); }
 
   /// Each pixel is a row, and its window is a view that is never stored.
-  Tensor by_matmul(bool paired) {
+  Tensor by_matmul(const Multiplier& multiplier) {
     const Expr rows = element_count(pixels_), depth = element_count(taps());
     const Tensor windows = compute({conv_.groups, rows, depth}, [&](const Index& i) {
       return data_at(unflatten(i[1], pixels_), i[0], unflatten(i[2], taps()));
@@ -65,7 +67,7 @@ class ChannelsLastConv {
     const Tensor weights = compute({conv_.groups, filters_, depth}, [&](const Index& i) {
       return weight_at(i[0] * filters_ + i[1], unflatten(i[2], taps()));
     });
-    return reshape(b_.emit(transpose(packed_matmul(b_, windows, weights, true, paired), 0, 1)),
+    return reshape(b_.emit(transpose(multiplier.multiply(b_, windows, weights, true), 0, 1)),
                    shape());
   }
 
@@ -140,24 +142,10 @@ class ChannelsLastConv {
 
 }  // namespace
 
-Value packed_matmul(Builder& b, const Tensor& left, const Tensor& right, bool transposed,
-                    bool paired) {
-  return b.emit(PackedMatmul{right.size(transposed ? -2 : -1), paired},
-                {left, b.emit(Pack{transposed}, {right})});
-}
-
-Tensor in_pairs(const Tensor& x, int64_t axis) {
-  const Expr half = ceil_div(x.size(axis), 2);
-  return compute(with(x.shape(), axis, half), [&](const Index& i) {
-    const auto bits = [&](const Expr& element) {
-      return cast(DType::I32, bitcast(DType::I16, cast(DType::BF16, element)));
-    };
-    return (bits(x(i)) & 0xFFFF) | bits(read_or(x, with(i, axis, i[axis] + half), 0)) << 16;
-  });
-}
-
-Value lower_convolution(Builder& b, const Conv& conv, const Values& in, ConvolutionTraits traits) {
-  const Value sums = b.emit(ChannelsLastConv(b, conv, in[0], in[1]).result(traits));
+Value lower_convolution(Builder& b, const Conv& conv, const Values& in, Multiplier multiplier,
+                        bool has_constant_weight) {
+  const Value sums =
+      b.emit(ChannelsLastConv(b, conv, in[0], in[1]).result(multiplier, has_constant_weight));
   const Tensor y = move_axis(sums, sums.rank() - 1, 1);
   if (in.size() == 2) return b.emit(y);
   return b.emit(compute(y.shape(), [&](const Index& i) { return y(i) + widen(in[2]({i[1]})); }));

@@ -31,13 +31,21 @@ Module quantise_weights(Module module, int64_t bits);
 /// Turns the group norm of a large image into sums that suit any layout, and a pointwise map.
 Module split_group_norms(Module module);
 
-/// Which contractions round their float32 operands to bfloat16, and multiply them in pairs.
-struct Pairing {
-  bool matmuls = false, convolutions = false;
+struct ContractionPlan {
+  bool for_gpu = false;
+  /// What each kind may round float32 operands to.
+  Compute matmuls = Compute::Full, convolutions = Compute::Full;
 };
 
-/// Turns matmuls and convolutions into packed matmuls, the convolutions over channels-last data.
-Module pack_contractions(Module module, Pairing pairing = {});
+/// Turns matmuls and convolutions into the target's tiled products, the convolutions over
+/// channels-last data.
+Module tile_contractions(Module module, const ContractionPlan& plan = {});
+
+/// Turns the large products of a GPU into calls of cuBLASLt.
+Module use_cublas(Module module);
+
+/// Cuts reductions and scans over a few long rows into pieces, for a GPU.
+Module split_long_rows(Module module);
 
 /// Makes the other readers of a weight that `prepare` packs read the packed copy, so that a tied
 /// embedding is stored once.

@@ -4,31 +4,66 @@
 #include "graph/formulas.h"
 #include "loops/reduction.h"
 #include "schedule/cpu/generators.h"
+#include "schedule/gpu/generators.h"
 
 namespace flambeau {
 namespace {
 
-using Generator = std::function<void(Writer&, KernelFormulas&, const Array& out)>;
-
-/// What the kernel does, for profiles and listings: the name of its most telling operator.
-std::string kernel_name(const Function& body) {
-  const auto telling =
-      std::ranges::find_if(body.nodes, [](const Node& node) { return !node.is<Map>(); });
-  return std::string(telling == body.nodes.end() ? Map::name : name_of(telling->op));
-}
-
-/// An operator that is defined by loops brings its own schedule.
-Kernel build(const Function& body, const Generator& generator) {
-  Writer w;
-  KernelFormulas formulas(body);
-  const Node& last = body.nodes.back();
-  const Array out{buffer("out", last.output().dtype())};
-  if (!has_formula(last.op)) {
-    write_loops(last.op, w, formulas.of(last.inputs), out);
-  } else if (!element_count(last.output().shape()).is(0)) {
-    generator(w, formulas, out);
+/// A kernel being written. Its buffers are the body's parameters, and then its result.
+class Draft {
+ public:
+  explicit Draft(const Function& body, Writer writer = Writer())
+      : w(std::move(writer)), body_(body), formulas_(body) {
+    out = {buffer("out", last().output().dtype())};
   }
-  return w.finish(kernel_name(body), joined(formulas.buffers(), {out.memory}));
+
+  const Node& last() const { return body_.nodes.back(); }
+  Tensor result() { return formulas_.of(last().output()); }
+  Tensors operands_of(const Node& node) { return formulas_.of(node.inputs); }
+  /// Null if there is none.
+  const Node* tiled_node() const {
+    const auto found = std::ranges::find_if(body_.nodes, is_tiled);
+    return found == body_.nodes.end() ? nullptr : &*found;
+  }
+  Sink sink_after(const Node& node) { return {w, body_, node, formulas_, out}; }
+
+  /// Writes the kernel with `generator`, unless it is empty, or has no formula and brings its
+  /// loops.
+  Kernel write(const Writer::Body& generator) {
+    if (!has_formula(last().op)) {
+      write_loops(last().op, w, operands_of(last()), out);
+    } else if (!element_count(last().output().shape()).is(0)) {
+      generator();
+    }
+    return finish();
+  }
+
+  /// Its name, for profiles and listings, is that of its most telling operator.
+  Kernel finish() {
+    const auto telling =
+        std::ranges::find_if(body_.nodes, [](const Node& node) { return !node.is<Map>(); });
+    return w.finish(std::string(telling == body_.nodes.end() ? Map::name : name_of(telling->op)),
+                    joined(formulas_.buffers(), {out.memory}));
+  }
+
+  Writer w;
+  Array out;
+
+ private:
+  const Function& body_;
+  KernelFormulas formulas_;
+};
+
+/// Calls the tiling's generator for `op`, if there is one.
+template <class AnyTiling>
+bool try_tiled(const Op& op, const AnyTiling& tiling) {
+  return std::visit(
+      [&](const auto& each) {
+        constexpr bool kHasGenerator = requires { write_tiled(each, tiling); };
+        if constexpr (kHasGenerator) write_tiled(each, tiling);
+        return kHasGenerator;
+      },
+      op);
 }
 
 void write_plain_loops(Writer& w, const Tensor& value, const Array& out, Index index,
@@ -45,9 +80,10 @@ void write_plain_loops(Writer& w, const Tensor& value, const Array& out, Index i
 }  // namespace
 
 Kernel reference_schedule(const Function& body) {
-  return build(body, [&](Writer& w, KernelFormulas& formulas, const Array& out) {
-    const Tensor value = formulas.of(body.results[0]);
-    write_plain_loops(w, value, out, {}, value.element());
+  Draft draft(body);
+  return draft.write([&] {
+    const Tensor value = draft.result();
+    write_plain_loops(draft.w, value, draft.out, {}, value.element());
   });
 }
 
@@ -69,17 +105,35 @@ Kernel reference_samples(const Function& body, int64_t count) {
 }
 
 Kernel cpu_schedule(const Function& body, const Target& target, Knobs& knobs) {
-  return build(body, [&](Writer& w, KernelFormulas& formulas, const Array& out) {
-    const auto anchor = std::ranges::find_if(body.nodes, is_tiled);
-    if (anchor == body.nodes.end()) return write_nest(w, formulas.of(body.results[0]), out);
-    const Tensors in = formulas.of(anchor->inputs);
-    const Sink sink(w, body, *anchor, formulas, out);
-    const Tiling tiling{w, in, sink, target, knobs};
-    std::visit(
-        [&](const auto& op) {
-          if constexpr (requires { write_tiled(op, tiling); }) write_tiled(op, tiling);
-        },
-        anchor->op);
+  Draft draft(body);
+  return draft.write([&] {
+    if (const Node* tiled = draft.tiled_node()) {
+      const Tensors in = draft.operands_of(*tiled);
+      if (try_tiled(tiled->op, Tiling{draft.w, in, draft.sink_after(*tiled), target, knobs}))
+        return;
+    }
+    write_nest(draft.w, draft.result(), draft.out);
+  });
+}
+
+// What has no generator, such as a sort, runs its own loops in blocks of one thread.
+Kernel gpu_schedule(const Function& body) {
+  constexpr int64_t kLargestPrivateBytes = 1024;
+  Draft draft(body, Writer(kLargestPrivateBytes));
+  const Node& last = draft.last();
+  const auto in_parallel = [&](const auto& op) {
+    gpu::write_parallel(op, draft.w, draft.operands_of(last), draft.out);
+    return draft.finish();
+  };
+  if (const auto* scan = last.as<Scan>()) return in_parallel(*scan);
+  if (const auto* scatter = last.as<Scatter>()) return in_parallel(*scatter);
+  return draft.write([&] {
+    const Node* tiled = draft.tiled_node();
+    if (tiled == nullptr) return gpu::write_rows(draft.w, draft.result(), draft.out);
+    const Tensors in = draft.operands_of(*tiled);
+    const Sink sink = draft.sink_after(*tiled);
+    const gpu::Tiling tiling{draft.w, in, sink};
+    if (!try_tiled(tiled->op, tiling)) gpu::write_untiled(define(tiled->op, in), tiling);
   });
 }
 

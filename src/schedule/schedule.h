@@ -19,4 +19,7 @@ Kernel reference_samples(const Function& body, int64_t count);
 /// Tiled, parallel and vectorised, by the generator for the kernel's anchor.
 Kernel cpu_schedule(const Function& body, const Target& target, Knobs& knobs);
 
+/// In blocks of threads, the same for every GPU.
+Kernel gpu_schedule(const Function& body);
+
 }  // namespace flambeau

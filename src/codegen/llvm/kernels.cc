@@ -4,6 +4,7 @@
 #include <cstddef>
 
 #include "base/containers.h"
+#include "base/error.h"
 #include "codegen/llvm/emit.h"
 #include "format/kernel_abi.h"
 
@@ -59,6 +60,8 @@ class StmtEmitter {
   void emit(const Let& let) { exprs_.bind(let.name, exprs_.evaluate(let.value)); }
   void emit(const Allocate& allocation) { exprs_.allocate(allocation.memory, allocation.count); }
   void emit(const Store& store) { exprs_.store(store.element, store.value); }
+
+  void emit(const Barrier& /*barrier*/) {}  // A task has one thread.
 
   void emit(const Prefetch& prefetch) {
     constexpr int kRead = 0, kSecondLevel = 2, kData = 1;
@@ -126,6 +129,7 @@ llvm::Function* emit_body(llvm::IRBuilder<>& ir, llvm::Module& module, const Ker
 
 // The body is a function of its own because only parameters can be declared not to alias.
 void emit_kernel(llvm::Module& module, const Kernel& kernel, const Target& target) {
+  require(kernel.threads() == 1 && kernel.shared.empty(), kernel.name, " is a GPU's kernel");
   llvm::IRBuilder<> ir(module.getContext());
   llvm::Function* body = emit_body(ir, module, kernel, target);
   llvm::Function* entry =

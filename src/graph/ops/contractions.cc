@@ -88,13 +88,14 @@ TensorType PackedMatmul::infer(Operands& in) const {
   in.assume_type(
       1, "packed operand",
       {in[0].dtype, packed_shape(part(left, 0, in[0].rank() - 2), left.back(), columns)});
+  const bool paired = compute == Compute::Bf16;
   require(!paired || in[0].dtype == DType::I32, "pairs are held in int32s, not in ", in[0]);
   return {paired ? DType::F32 : widened(in[0].dtype), with(left, in[0].rank() - 1, columns)};
 }
 
 Tensor PackedMatmul::define(const Tensors& in) const {
   const Tensor right = Pack().unpack(in[1], columns);
-  if (!paired) return Matmul().define({in[0], right});
+  if (compute != Compute::Bf16) return Matmul().define({in[0], right});
   return contract(in[0], right,
                   [](const Expr& a, const Expr& b) { return dot(a, b, cast(DType::F32, 0)); });
 }

@@ -2,6 +2,7 @@
 // one rounding.
 #pragma once
 
+#include "format/library_matmul.h"
 #include "graph/ops/rules.h"
 
 namespace flambeau {
@@ -16,6 +17,22 @@ struct Matmul {
 
   TensorType infer(Operands& in) const;
   Tensor define(const Tensors& in) const;
+};
+
+/// A matmul that a GPU computes in tiles. Its operands have been rounded already, unless to TF32,
+/// which only a library does.
+struct Gemm {
+  bool transposed = false;
+  Compute compute = Compute::Full;
+
+  static constexpr std::string_view name = "gemm";
+  static auto fields() {
+    return std::tuple{Field{"transposed", &Gemm::transposed}, Field{"compute", &Gemm::compute}};
+  }
+  bool operator==(const Gemm&) const = default;
+
+  TensorType infer(Operands& in) const { return Matmul{transposed}.infer(in); }
+  Tensor define(const Tensors& in) const { return Matmul{transposed}.define(in); }
 };
 
 /// The columns in one panel. It does not depend on the processor, so that one copy of the weights
@@ -39,13 +56,13 @@ struct Pack {
 /// A matmul whose right operand has been packed.
 struct PackedMatmul {
   Expr columns;
-  /// Whether each element is an int32 that holds two bfloat16s, next to each other in depth.
-  bool paired = false;
+  /// With Bf16, each element is an int32 that holds two of them.
+  Compute compute = Compute::Full;
 
   static constexpr std::string_view name = "packed_matmul";
   static auto fields() {
     return std::tuple{Field{"columns", &PackedMatmul::columns},
-                      Field{"paired", &PackedMatmul::paired}};
+                      Field{"compute", &PackedMatmul::compute}};
   }
   bool operator==(const PackedMatmul&) const = default;
 

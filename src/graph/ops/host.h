@@ -70,12 +70,15 @@ struct Call {
   /// These two are for built-in functions.
   Exprs numbers = {};
   std::string text = {};
+  /// Whether a scatter is to update the lent memory in place.
+  bool writable = false;
 
   static constexpr std::string_view name = "call";
   static auto fields() {
     return std::tuple{Field{"function", &Call::function}, Field{"results", &Call::results},
                       Field{"objects", &Call::objects},   Field{"sizes", &Call::sizes},
-                      Field{"numbers", &Call::numbers},   Field{"text", &Call::text}};
+                      Field{"numbers", &Call::numbers},   Field{"text", &Call::text},
+                      Field{"writable", &Call::writable}};
   }
   bool operator==(const Call&) const = default;
 };

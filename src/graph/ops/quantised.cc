@@ -100,6 +100,15 @@ void QuantiseRows::write(Writer& w, const Tensors& in, const Array& out) {
   });
 }
 
+Tensor QuantiseRows::restore(const Tensor& quantised) {
+  return compute({quantised.size(0), quantised.size(1) * kGroupSize}, [&](const Index& i) {
+    const auto word = [&](const Expr& at) { return quantised({i[0], i[1] / kGroupSize, at}); };
+    const Expr shift = cast(DType::I32, i[1] % kGroupSize / kGroupSteps * 16);
+    return cast(DType::F32, cast(DType::I16, word(i[1] % kGroupSteps) >> shift)) *
+           bitcast(DType::F32, word(kScale));
+  });
+}
+
 TensorType QuantisedMatmul::infer(Operands& in) const {
   in.require_count(3, 3);
   require((bits == 4 || bits == 8) && in[0].rank() == 3,

@@ -38,6 +38,8 @@ struct QuantiseRows {
 
   static TensorType infer(Operands& in);
   static void write(Writer& w, const Tensors& in, const Array& out);
+  /// The float32 rows that a result stands for.
+  static Tensor restore(const Tensor& quantised);
 };
 
 /// (quantised rows, words, scales) to float32 [rows, columns].

@@ -1,5 +1,8 @@
 #include "graph/ops/sequential.h"
 
+#include "expr/polynomial.h"
+#include "expr/traverse.h"
+
 namespace flambeau {
 namespace {
 
@@ -80,15 +83,42 @@ void Argsort::write(Writer& w, const Tensors& in, const Array& out) const {
   });
 }
 
+// An axis is apart if one coordinate of the destination moves with it, and with nothing else.
+Scatter Scatter::at(const Shape& base, const Tensor& offsets, std::optional<Combiner> combiner) {
+  const Index from = coordinates(offsets.shape()),
+              to = unflatten(cast(DType::Index, offsets.element()), base);
+  Scatter op{combiner, sequence(0, offsets.rank())};
+  std::erase_if(op.apart, [&](int64_t axis) {
+    return from[axis].is(0) || std::ranges::none_of(to, [&](const Expr& place) {
+             const auto also_moves = [&](const Expr& i) {
+               return i.is_counter() && i != from[axis] && depends_on(place, i);
+             };
+             const std::optional<Expr> stride = stride_along(place, from[axis]);
+             return stride && proved(ne(*stride, 0)) && std::ranges::none_of(from, also_moves);
+           });
+  });
+  return op;
+}
+
 TensorType Scatter::infer(Operands& in) const {
   in.require_count(3, 3);
+  require_axes(in[2], apart);
   in.assume_type(1, "tensor of offsets", {DType::I64, in[2].shape});
   in.assume_type(2, "tensor of updates", {in[0].dtype, in[2].shape});
   return in[0];
 }
 
 void Scatter::write(Writer& w, const Tensors& in, const Array& out) const {
-  w.loops(in[2].shape(), [&](const Index& i) {
+  const Shape& shape = in[2].shape();
+  Ints rows = apart;
+  std::erase(rows, in[2].rank() - 1);
+  write_in_order(w, in, out, rows, w.tasks(picked(shape, rows), element_count(shape) * 4));
+}
+
+void Scatter::write_in_order(Writer& w, const Tensors& in, const Array& out, const Ints& axes,
+                             const Index& position) const {
+  w.loops(with(in[2].shape(), axes, Shape(axes.size(), 1)), [&](const Index& rest) {
+    const Index i = with(rest, axes, position);
     const Expr offset = cast(DType::Index, in[1](i));
     w.branch(in_range(offset, element_count(in[0].shape())), [&] {
       Expr value = in[2](i);

@@ -40,14 +40,25 @@ struct Argsort {
 /// combined with what is there. Updates go in row-major order; an offset outside is skipped.
 struct Scatter {
   std::optional<Combiner> combiner = std::nullopt;
+  /// Updates that differ along one of these axes never meet, and so may be made at once.
+  Ints apart = {};
+
+  /// With the axes that the formula of the offsets shows to be apart.
+  static Scatter at(const Shape& base, const Tensor& offsets,
+                    std::optional<Combiner> combiner = std::nullopt);
 
   static constexpr std::string_view name = "scatter";
-  static auto fields() { return std::tuple{Field{"combiner", &Scatter::combiner}}; }
+  static auto fields() {
+    return std::tuple{Field{"combiner", &Scatter::combiner}, Field{"apart", &Scatter::apart}};
+  }
   bool operator==(const Scatter&) const = default;
 
   TensorType infer(Operands& in) const;
   /// `out` holds the base on entry.
   void write(Writer& w, const Tensors& in, const Array& out) const;
+  /// The updates that have `position` along `axes`.
+  void write_in_order(Writer& w, const Tensors& in, const Array& out, const Ints& axes,
+                      const Index& position) const;
 };
 
 }  // namespace flambeau

@@ -12,7 +12,8 @@ Tensor put(Builder& b, const Tensor& x, const Tensor& offsets, const Tensor& upd
            std::optional<Combiner> combiner = std::nullopt) {
   const Tensor values =
       squeeze(cast(x.dtype(), updates), sequence(0, updates.rank() - offsets.rank()));
-  return b.emit(Scatter{combiner}, {x, offsets, broadcast_to(b, values, offsets.shape())});
+  return b.emit(Scatter::at(x.shape(), offsets, combiner),
+                {x, offsets, broadcast_to(b, values, offsets.shape())});
 }
 
 std::optional<Combiner> summing_if(bool accumulate) {

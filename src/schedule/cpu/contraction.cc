@@ -7,13 +7,14 @@ namespace flambeau {
 
 void write_tiled(const PackedMatmul& op, const Tiling& tiling) {
   const Tensor& left = tiling.in[0];
-  const ResultBlock block(tiling, {.dtype = op.paired ? DType::F32 : widened(left.dtype()),
-                                   .batches = part(left.shape(), 0, left.rank() - 2),
-                                   .matrices = {},
-                                   .rows = left.size(-2),
-                                   .depth = left.size(-1),
-                                   .columns = op.columns,
-                                   .most_rows = 216});
+  const ResultBlock block(
+      tiling, {.dtype = op.compute == Compute::Bf16 ? DType::F32 : widened(left.dtype()),
+               .batches = part(left.shape(), 0, left.rank() - 2),
+               .matrices = {},
+               .rows = left.size(-2),
+               .depth = left.size(-1),
+               .columns = op.columns,
+               .most_rows = 216});
   multiply_packed(tiling, block, block.plain_epilogue(tiling.sink));
 }
 

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "base/target.h"
-#include "schedule/cpu/sink.h"
 #include "schedule/knobs.h"
+#include "schedule/sink.h"
 
 namespace flambeau {
 

@@ -3,7 +3,7 @@
 // reductions or across the rows, whichever reads memory in order.
 #include "expr/traverse.h"
 #include "loops/reduction.h"
-#include "schedule/cpu/axes.h"
+#include "schedule/axes.h"
 #include "schedule/cpu/generators.h"
 
 namespace flambeau {
@@ -40,12 +40,11 @@ class NestWriter {
     } else if (prefers_across()) {
       write_across(without(rows_, std::ssize(rows_) - 1), columns_, kAcrossLanes, kAcrossBlock);
     } else {
-      write_columns(columns_, bind(axes_.exprs, rows_, w_.tasks(extents(rows_), work())));
+      write_columns(columns_, bind(axes_.exprs, rows_, w_.tasks(extents_of(rows_), work())));
     }
   }
 
  private:
-  static Shape extents(const Exprs& counters) { return Axes{counters, {}}.extents(); }
   static Exprs bind(const Exprs& exprs, const Exprs& counters, const Index& values) {
     return Axes{counters, exprs}.at(values);
   }
@@ -90,16 +89,16 @@ class NestWriter {
     const Expr& length = last.extent();
     const bool blocked = !proved(length <= block);
     Exprs serial;
-    while (
-        !outer.empty() &&
-        proved(length * element_count(extents(serial)) * outer.back().extent() <= kSmallestTask)) {
+    while (!outer.empty() &&
+           proved(length * element_count(extents_of(serial)) * outer.back().extent() <=
+                  kSmallestTask)) {
       serial.insert(serial.begin(), outer.back());
       outer.pop_back();
     }
     const Index task =
-        w_.tasks(joined(extents(outer), {blocked ? ceil_div(length, block) : 1}), work());
+        w_.tasks(joined(extents_of(outer), {blocked ? ceil_div(length, block) : 1}), work());
     const Exprs exprs = bind(axes_.exprs, outer, task);
-    w_.loops(extents(serial), [&](const Index& i) {
+    w_.loops(extents_of(serial), [&](const Index& i) {
       const Exprs row = bind(exprs, serial, i);
       const auto vector = [&](const Expr& first, const Expr& count) {
         w_.vector(count, lanes, [&](const Expr& lane) {
@@ -135,9 +134,9 @@ class NestWriter {
                          kCallCost * std::ssize(nodes_of(value, Kind::Call));
     Expr count = element_count(axes_.extents());
     for (const Expr& reduction : reductions_) {
-      const Expr terms = element_count(extents(part(reduction.args(), 1)));
+      const Expr terms = element_count(extents_of(part(reduction.args(), 1)));
       if (w_.can_evaluate(terms) && nodes_of(terms, Kind::Load).empty()) {
-        count = count + element_count(extents(rows_)) * terms;
+        count = count + element_count(extents_of(rows_)) * terms;
       }
     }
     return count * cost;

@@ -6,7 +6,7 @@
 
 #include "expr/polynomial.h"
 #include "expr/traverse.h"
-#include "schedule/cpu/axes.h"
+#include "schedule/axes.h"
 
 namespace flambeau {
 namespace {

@@ -1,4 +1,4 @@
-#include "schedule/cpu/sink.h"
+#include "schedule/sink.h"
 
 #include "expr/traverse.h"
 

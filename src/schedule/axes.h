@@ -10,7 +10,7 @@ struct Axes {
   Exprs counters;
   Exprs exprs;
 
-  Shape extents() const;
+  Shape extents() const { return extents_of(counters); }
   /// The expressions where the counters have these values.
   Exprs at(const Index& index) const;
 };

@@ -1,4 +1,4 @@
-#include "schedule/cpu/axes.h"
+#include "schedule/axes.h"
 
 #include "expr/polynomial.h"
 #include "expr/traverse.h"
@@ -58,10 +58,6 @@ bool merge(Axes& axes, int64_t position) {
 }
 
 }  // namespace
-
-Shape Axes::extents() const {
-  return mapped(counters, [](const Expr& k) { return k.extent(); });
-}
 
 Exprs Axes::at(const Index& index) const {
   return mapped(exprs, [&](const Expr& e) { return substitute(e, counters, index); });

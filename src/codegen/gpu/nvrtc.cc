@@ -1,0 +1,90 @@
+// Compiles CUDA C with NVIDIA's run-time compiler.
+#include <array>
+#include <future>
+
+#include "base/containers.h"
+#include "base/error.h"
+#include "base/shared_library.h"
+#include "codegen/gpu.h"
+
+namespace flambeau {
+namespace {
+
+/// A later GPU's driver compiles the PTX of the last.
+constexpr std::array kArchitectures{"sm_90", "sm_80"};
+
+struct Nvrtc {
+  /// Something that a program holds.
+  struct Part {
+    int (*size)(void*, size_t*);
+    int (*read)(void*, char*);
+
+    std::string of(void* program) const {
+      size_t bytes = 0;
+      size(program, &bytes);
+      std::string contents(bytes, '\0');
+      read(program, contents.data());
+      return contents;
+    }
+    std::string text_of(void* program) const {
+      const std::string contents = of(program);
+      return contents.substr(0, contents.find('\0'));
+    }
+  };
+
+  SharedLibrary library = SharedLibrary::of_cuda_toolkit("nvrtc");
+
+  int (*create)(void**, const char* source, const char* name, int headers, const char* const*,
+                const char* const*) = library["nvrtcCreateProgram"];
+  int (*destroy)(void**) = library["nvrtcDestroyProgram"];
+  int (*compile)(void*, int, const char* const* options) = library["nvrtcCompileProgram"];
+  Part log{library["nvrtcGetProgramLogSize"], library["nvrtcGetProgramLog"]};
+  Part cubin{library["nvrtcGetCUBINSize"], library["nvrtcGetCUBIN"]};
+  Part ptx{library["nvrtcGetPTXSize"], library["nvrtcGetPTX"]};
+};
+
+struct Compiled {
+  std::string cubin, ptx, log;
+};
+
+Compiled compile_for(const Nvrtc& nvrtc, const std::string& source, const char* architecture) {
+  void* program = nullptr;
+  require(nvrtc.create(&program, source.c_str(), "kernels.cu", 0, nullptr, nullptr) == 0,
+          "NVRTC cannot start");
+  const std::unique_ptr<void*, int (*)(void**)> owner(&program, nvrtc.destroy);
+  const std::string choice = cat("--gpu-architecture=", architecture);
+  // Only the multiply-adds that the IR spells are fused.
+  const std::array options{choice.c_str(), "--fmad=false", "--disable-warnings",
+                           "--ptxas-options=-v"};
+  const int status = nvrtc.compile(program, options.size(), options.data());
+  require(status == 0, "NVRTC cannot compile the model's code:\n", nvrtc.log.text_of(program));
+  return {nvrtc.cubin.of(program), nvrtc.ptx.text_of(program), nvrtc.log.text_of(program)};
+}
+
+std::vector<Compiled> compile_for_all(std::span<const Kernel> kernels) {
+  static const Nvrtc nvrtc;
+  const std::string source = gpu_source(kernels, Backend::Cuda);
+  auto pending = mapped(kArchitectures, [&](const char* architecture) {
+    return std::async([&, architecture] { return compile_for(nvrtc, source, architecture); });
+  });
+  std::vector<Compiled> all;
+  all.reserve(pending.size());
+  for (std::future<Compiled>& each : pending) all.push_back(each.get());
+  return all;
+}
+
+}  // namespace
+
+std::vector<std::string> compile_for_gpu(std::span<const Kernel> kernels, Backend backend) {
+  if (backend == Backend::OpenCl) return {gpu_source(kernels, backend)};
+  const std::vector<Compiled> all = compile_for_all(kernels);
+  return joined(mapped(all, [](const Compiled& each) { return each.cubin; }), {all.back().ptx});
+}
+
+std::string ptx_listing(std::span<const Kernel> kernels) {
+  const std::vector<Compiled> all = compile_for_all(kernels);
+  return cat("/*\n", join(all, "\n", [](const Compiled& each) { return each.log; }), "*/\n",
+             all.back().ptx);
+}
+
+}  // namespace flambeau

@@ -1,0 +1,16 @@
+// The text before the kernels. It holds all that differs between CUDA C and OpenCL C.
+#pragma once
+
+#include <string>
+
+#include "base/target.h"
+
+namespace flambeau {
+
+std::string prelude(Backend backend, bool with_special_functions);
+
+/// Whether both dialects have this function of base/math_library.h, for float and for double. The
+/// others are special: they take doubles, and their names begin with "special_".
+bool is_built_in(std::string_view function);
+
+}  // namespace flambeau

@@ -1,0 +1,101 @@
+// Of cuBLASLt's epilogues only the bias is used. Its GELU is an approximation, and its ReLU does
+// not promise to keep NaN.
+#include "expr/traverse.h"
+#include "graph/builder.h"
+#include "graph/formulas.h"
+#include "passes/passes.h"
+
+namespace flambeau {
+namespace {
+
+/// Below these, a kernel that fuses its operands' views and its whole epilogue is the better.
+constexpr int64_t kFewestProducts = int64_t{1} << 24, kFewestRows = 16;
+
+/// Only the library reaches the tensor cores, so it takes whatever asks for them.
+bool suits_library(const Node& node) {
+  const Value& left = node.inputs[0];
+  if (!is_float(left.dtype()) || !proved(left.size(-1) > 0)) return false;
+  return node.as<Gemm>()->compute == Compute::Tf32 ||
+         (estimate(left.size(-2)) >= kFewestRows &&
+          estimate(element_count(node.output().shape()) * left.size(-1)) >= kFewestProducts);
+}
+
+bool is_product(const Node* node) {
+  return node != nullptr && node->is<Call>() && node->as<Call>()->function == kLibraryMatmul;
+}
+
+Value multiply(Builder& b, const Node& gemm) {
+  const Gemm& op = *gemm.as<Gemm>();
+  return b.emit(Call{.function = kLibraryMatmul,
+                     .results = {gemm.output().type()},
+                     .objects = {"", "", ""},
+                     .numbers = {op.transposed ? 1 : 0},
+                     .text = std::string(spelling(op.compute))},
+                tensors_of(gemm.inputs));
+}
+
+class BiasFolder {
+ public:
+  BiasFolder(Builder& b, const ValueSet& shared) : b_(b), shared_(shared) {}
+
+  /// For a node that adds a vector along the columns of a product, which it may see through views.
+  std::optional<Values> fold(const Node& node) {
+    if (!node.is<Map>() || node.output().dtype() != DType::F32) return std::nullopt;
+    const Expr sum = formula_of(node).element();
+    if (sum.kind() != Kind::Add || sum.arg(1).kind() != Kind::Load) return std::nullopt;
+    const Expr read = through_views(sum.arg(0));
+    const Node* product = sole_source(read);
+    const Value bias(sum.arg(1).arg(0));
+    if (!is_product(product) || product->inputs.size() != 2 ||
+        product->inputs[0].dtype() != DType::F32 ||
+        bias.shape() != Shape{product->output().size(-1)} ||
+        sum.arg(1).arg(1) != read.args().back()) {
+      return std::nullopt;
+    }
+    Call call = *product->as<Call>();
+    call.objects.emplace_back();
+    b_.set_origin(product->origin);
+    const Value biased = b_.emit(call, tensors_of(joined(product->inputs, {bias})));
+    return Values{b_.emit(Tensor(node.output().shape(), biased(part(read.args(), 1))))};
+  }
+
+ private:
+  /// The node whose result `e` reads, if nothing else does.
+  const Node* sole_source(const Expr& e) const {
+    if (e.kind() != Kind::Load || shared_.contains(Value(e.arg(0)))) return nullptr;
+    return b_.producer(Value(e.arg(0)));
+  }
+
+  Expr through_views(const Expr& e) const {
+    const Node* source = sole_source(e);
+    if (source == nullptr || !source->is<Map>()) return e;
+    return through_views(formula_of(*source)(part(e.args(), 1)));
+  }
+
+  Builder& b_;
+  const ValueSet& shared_;
+};
+
+}  // namespace
+
+Module use_cublas(Module module) {
+  module.main = rewrite(module.main, [](Builder& b, const Node& node) -> std::optional<Values> {
+    const auto* gemm = node.as<Gemm>();
+    if (gemm == nullptr) return std::nullopt;
+    if (suits_library(node)) return Values{multiply(b, node)};
+    if (gemm->compute != Compute::Tf32) return std::nullopt;
+    return Values{b.emit(Gemm{gemm->transposed}, tensors_of(node.inputs))};
+  });
+  ValueSet shared;
+  for (const auto& [value, uses] : count_uses(module.main)) {
+    if (uses > 1) shared.insert(value);
+  }
+  module.main = rewrite(module.main, [&](Builder& b, const Node& node) {
+    std::optional<Values> folded = BiasFolder(b, shared).fold(node);
+    if (folded && shared.contains(node.output())) shared.insert(folded->at(0));
+    return folded;
+  });
+  return clean(std::move(module));
+}
+
+}  // namespace flambeau

@@ -1,0 +1,68 @@
+// A block multiplies one tile of the result, and sends each element through the epilogue. A few
+// rows cannot fill a tile, and only need to read the right operand fast: teams take their elements.
+#include "loops/views.h"
+#include "schedule/gpu/generators.h"
+#include "schedule/gpu/rows.h"
+#include "schedule/gpu/tile.h"
+
+namespace flambeau::gpu {
+namespace {
+
+constexpr int64_t kFragmentSide = 4, kTileSide = kFragmentSide * kSide;
+constexpr int64_t kMostRowsOfGemv = 4;
+
+Shape tiles_of(const Shape& result) {
+  const int64_t batch = std::ssize(result) - 2;
+  return joined(part(result, 0, batch),
+                {ceil_div(result[batch], kTileSide), ceil_div(result.back(), kTileSide)});
+}
+
+/// The operands are [batch..., lines, depth].
+void write_tile(const Tiling& tiling, const Place& place, const Shape& result, const Tensor& left,
+                const Tensor& right) {
+  Writer& w = tiling.w;
+  const Index which = unflatten(place.block, tiles_of(result));
+  const Index batch = part(which, 0, left.rank() - 2);
+  const Expr first_row = which.end()[-2] * kTileSide, first_column = which.back() * kTileSide;
+  const auto lines_from = [&](const Tensor& x, const Expr& first) {
+    return TileOperand::in_order([&](const Expr& line, const Expr& k) {
+      return guard(first + line < x.size(-2), x(joined(batch, {first + line, k})),
+                   cast(x.dtype(), 0));
+    });
+  };
+  const Tile tile(w, place.thread, left.dtype(), kFragmentSide, kFragmentSide);
+  const Fragment sums = tile.zeros("sums", kFragmentSide);
+  tile.accumulate(sums, left.size(-1), lines_from(left, first_row),
+                  lines_from(right, first_column));
+  tile.for_each(sums, [&](const Expr& r, const Expr& c) {
+    const Expr row = first_row + tile.row(r), column = first_column + tile.column(c);
+    w.branch(row < left.size(-2) && column < right.size(-2),
+             [&] { tiling.sink(joined(batch, {row, column}), sums(r, c)); });
+  });
+}
+
+void write_product(const Tiling& tiling, const Tensor& left, const Tensor& right) {
+  const Tensor result = Matmul{true}.define({left, right});
+  const Rows gemv(result, std::identity());
+  const Expr is_short = left.size(-2) <= kMostRowsOfGemv;
+  const Place place =
+      launch(tiling.w, select(is_short, gemv.blocks(), element_count(tiles_of(result.shape()))));
+  tiling.w.branch(
+      is_short, [&] { gemv.write(tiling.w, place, tiling.sink); },
+      [&] { write_tile(tiling, place, result.shape(), widen(left), widen(right)); });
+}
+
+}  // namespace
+
+void write_tiled(const Gemm& op, const Tiling& tiling) {
+  const Tensor& right = tiling.in[1];
+  write_product(tiling, tiling.in[0],
+                op.transposed ? right : transpose(right, right.rank() - 2, right.rank() - 1));
+}
+
+void write_tiled(const QuantisedMatmul& op, const Tiling& tiling) {
+  write_product(tiling, QuantiseRows::restore(tiling.in[0]),
+                WeightFormat{op.bits}.restore(tiling.in[1], tiling.in[2], op.columns));
+}
+
+}  // namespace flambeau::gpu

@@ -1,0 +1,124 @@
+#include "schedule/gpu/reduction.h"
+
+#include <cmath>
+
+#include "expr/traverse.h"
+#include "loops/reduction.h"
+#include "schedule/axes.h"
+
+namespace flambeau::gpu {
+namespace {
+
+/// The terms of a reduction in one line, in which neighbours lie close together in memory.
+class Terms {
+ public:
+  Terms(const Expr& term, Exprs counters) {
+    const auto scattered = [&](const Expr& k) { return scattered_loads(term, k); };
+    const auto cheapest = std::ranges::min_element(counters, {}, scattered);
+    if (scattered(*cheapest) < scattered(counters.back())) {
+      std::rotate(cheapest, cheapest + 1, counters.end());
+    }
+    axes_ = straighten({counters, {term}});
+  }
+
+  Expr count() const {
+    return element_count(mapped(axes_.extents(), [](const Expr& n) { return max(n, 0); }));
+  }
+  Expr operator[](const Expr& position) const {
+    return axes_.at(unflatten(position, axes_.extents()))[0];
+  }
+
+ private:
+  Axes axes_;
+};
+
+Exprs counters_of(const Expr& reduction) { return part(reduction.args(), 1); }
+
+bool can_share(const Writer& w, const Expr& reduction) {
+  return w.can_evaluate(reduction) &&
+         std::ranges::all_of(counters_of(reduction),
+                             [&](const Expr& k) { return w.can_evaluate(k.extent()); });
+}
+
+DType accumulator_for(const Team& team, const Expr& reduction, const Terms& terms) {
+  return accumulator_type(reduction, ceil_div(terms.count(), team.lanes()));
+}
+
+Expr share_reduction(Team& team, const Expr& reduction) {
+  Writer& w = team.writer();
+  const Combiner combiner = combiner_of(reduction);
+  const Terms terms(reduction.arg(0), counters_of(reduction));
+  const Expr total = w.cell("total", identity(combiner, accumulator_for(team, reduction, terms)));
+  team.share(terms.count(), [&](const Expr& position) {
+    const Expr term = lower_reductions(w, terms[position], Reductions::Serial);
+    w.store(total, combine(combiner, total, cast(total.type(), term)));
+  });
+  return cast(reduction.type(), team.combine_all(combiner, total));
+}
+
+/// `squares` is the sum of (x - centre)^2, where the centre follows from `sum`, the sum of x.
+struct Moments {
+  Expr squares, sum, x, centre;
+};
+
+std::optional<Moments> match_moments(const Expr& squares) {
+  const auto is_sum = [](const Expr& e) { return combiner_of(e) == Combiner::Sum; };
+  const Expr& body = squares.arg(0);
+  if (!is_sum(squares) || !is_float(body.type()) || body.kind() != Kind::Mul ||
+      body.arg(0) != body.arg(1) || body.arg(0).kind() != Kind::Sub) {
+    return std::nullopt;
+  }
+  const Expr &x = body.arg(0).arg(0), &centre = body.arg(0).arg(1);
+  const Exprs inner = nodes_of(body, Kind::Reduce), counters = counters_of(squares);
+  const auto moves_centre = [&](const Expr& k) { return depends_on(centre, k); };
+  if (inner.size() != 1 || !is_sum(inner[0]) || std::ranges::any_of(counters, moves_centre) ||
+      extents_of(counters_of(inner[0])) != extents_of(counters) ||
+      substitute(inner[0].arg(0), counters_of(inner[0]), counters) != x) {
+    return std::nullopt;
+  }
+  return Moments{squares, inner[0], x, centre};
+}
+
+// One pass over memory. Each lane sums its terms' distances from its first, and their squares,
+// which do not cancel as E[x^2] - E[x]^2 does. Once the centre is known, it moves them there.
+ExprMap share_moments(Team& team, const Moments& moments) {
+  Writer& w = team.writer();
+  const Terms x(moments.x, counters_of(moments.squares));
+  const DType type = accumulator_for(team, moments.sum, x);
+  const Expr zero = cast(type, 0), has_terms = team.lane() < x.count();
+  const Expr pivot = w.let("pivot", guard(has_terms, cast(type, x[team.lane()]), zero));
+  const Expr sum = w.cell("sum", zero), first = w.cell("first", zero),
+             second = w.cell("second", zero);
+  team.share(x.count(), [&](const Expr& position) {
+    const Expr term = w.let("term", cast(type, x[position])), distance = term - pivot;
+    w.store(sum, sum + term);
+    w.store(first, first + distance);
+    w.store(second, fma(distance, distance, second));
+  });
+  const Expr total = cast(moments.sum.type(), team.combine_all(Combiner::Sum, sum));
+  const Expr shift = pivot - cast(type, substitute(moments.centre, {{moments.sum, total}}));
+  const Expr moved = second + shift * (first * 2 + cast(type, team.share_of(x.count())) * shift);
+  const Expr squares =
+      team.combine_all(Combiner::Sum, select(has_terms && ne(second, INFINITY), moved, second));
+  return {{moments.sum, total}, {moments.squares, cast(moments.squares.type(), squares)}};
+}
+
+}  // namespace
+
+Expr reduce_together(Team& team, const Expr& e) {
+  Writer& w = team.writer();
+  if (team.lanes() == 1) return lower_reductions(w, e, Reductions::Serial);
+  for (const Expr& reduction : nodes_of(e, Kind::Reduce)) {
+    if (!can_share(w, reduction)) continue;
+    if (const std::optional<Moments> moments = match_moments(reduction)) {
+      return reduce_together(team, substitute(e, share_moments(team, *moments)));
+    }
+  }
+  return rewrite(e, [&](const Expr& node) {
+    if (node.kind() != Kind::Reduce) return node;
+    return can_share(w, node) ? share_reduction(team, node)
+                              : lower_reductions(w, node, Reductions::Serial);
+  });
+}
+
+}  // namespace flambeau::gpu

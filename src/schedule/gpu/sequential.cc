@@ -1,0 +1,40 @@
+// Scan and scatter, which together also compact a tensor by a mask.
+#include "schedule/gpu/generators.h"
+#include "schedule/gpu/team.h"
+
+namespace flambeau::gpu {
+
+// Each lane takes one stretch of a row. It reads that once for its total, and again to write it.
+void write_parallel(const Scan& op, Writer& w, const Tensors& in, const Array& out) {
+  const Tensor& x = in[0];
+  const Shape rows = without(x.shape(), op.axis);
+  const Expr& length = x.size(op.axis);
+  const Exprs any_row = mapped(rows, [](const Expr& n) { return counter("i", n); });
+  const TeamLayout layout = TeamLayout::choose(
+      reduce_over(op.combiner, {length},
+                  [&](const Index& k) { return x(inserted(any_row, op.axis, k[0])); }),
+      any_row);
+  Team team(w, launch(w, layout.blocks(rows)), rows, layout);
+  const Expr stretch = ceil_div(length, team.lanes()), first = team.lane() * stretch;
+  const Expr total = w.cell("total", identity(op.combiner, x.dtype()));
+  const auto walk = [&](bool writes) {
+    w.loop("k", min(stretch, length - first), [&](const Expr& k) {
+      const Index i = inserted(team.row(), op.axis, first + k);
+      w.store(total, combine(op.combiner, total, x(i)));
+      if (writes) w.store(out[flatten(i, x.shape())], total);
+    });
+  };
+  if (team.lanes() > 1) {
+    walk(false);
+    w.store(total, team.combine_earlier(op.combiner, total));
+  }
+  w.branch(team.has_row(), [&] { walk(true); });
+}
+
+void write_parallel(const Scatter& op, Writer& w, const Tensors& in, const Array& out) {
+  const Shape rows = picked(in[2].shape(), op.apart);
+  const Team team(w, launch(w, TeamLayout().blocks(rows)), rows, {});
+  w.branch(team.has_row(), [&] { op.write_in_order(w, in, out, op.apart, team.row()); });
+}
+
+}  // namespace flambeau::gpu
