@@ -13,7 +13,8 @@ from pathlib import Path
 import torch
 from engines import ENGINES
 from models import HELD_OUT, MODELS
-from report import Result, quieten, write_report
+from report import Result, write_report
+from tables import quieten
 from torch.utils._pytree import tree_leaves
 
 TURN_SECONDS = 0.1

@@ -17,7 +17,7 @@ import torch
 import transformers
 from limits import Limits
 from models import MODELS, language
-from report import heading, quieten, table
+from tables import heading, quieten, table
 from torch import nn
 from torch.export import Dim
 

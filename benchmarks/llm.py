@@ -14,7 +14,7 @@ import torch
 import transformers
 from flambeau.llm import LLM
 from huggingface_hub import snapshot_download
-from report import heading, quieten, table
+from tables import heading, quieten, table
 from tokenizers import Tokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -1,5 +1,6 @@
 """The models that are timed, each with the inputs of one call."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 
@@ -11,12 +12,25 @@ from torch import nn
 Workload = tuple[nn.Module, tuple[torch.Tensor, ...]]
 
 
+# With no network, a model of the same shape has random weights.
+CONFIGS = {
+    "google-bert/bert-base-uncased": transformers.BertConfig,
+    "sentence-transformers/all-MiniLM-L6-v2": partial(
+        transformers.BertConfig, hidden_size=384, num_hidden_layers=6, intermediate_size=1536
+    ),
+    "openai-community/gpt2": transformers.GPT2Config,
+    "openai/whisper-tiny": transformers.WhisperConfig,
+}
+
+
 class Pretrained(nn.Module):
     """A transformers model that takes its inputs in order, and gives its main output."""
 
     def __init__(self, name: str, head: str = "") -> None:
         super().__init__()
-        self.model = getattr(transformers, f"AutoModel{head}").from_pretrained(name)
+        kind = getattr(transformers, f"AutoModel{head}")
+        is_random = os.environ.get("HF_HUB_OFFLINE") == "1" and name in CONFIGS
+        self.model = kind.from_config(CONFIGS[name]()) if is_random else kind.from_pretrained(name)
         self.model.config.use_cache = False
 
     def forward(self, first: torch.Tensor, mask: torch.Tensor | None = None) -> torch.Tensor:

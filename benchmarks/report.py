@@ -1,13 +1,11 @@
 """The tables and the chart of one run."""
 
-import logging
-import re
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import geometric_mean, median
 
 from matplotlib.figure import Figure
+from tables import heading, table
 
 
 @dataclass
@@ -28,21 +26,6 @@ class Result:
             f"{median(self.turns[e]) * 1e3:.3g}" if e in self.turns else "fails" for e in engines
         ]
         return [self.model, *times, f"{self.speedup():.2f}x"]
-
-
-def quieten() -> None:
-    warnings.simplefilter("ignore")
-    logging.disable(logging.ERROR)
-
-
-def heading(threads: int) -> str:
-    processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
-    return f"Written by `benchmarks/run` on {processor}. Threads: {threads}."
-
-
-def table(rows: list[list[str]]) -> str:
-    head, *body = (f"| {' | '.join(row)} |" for row in rows)
-    return "\n".join([head, "|---" + "|--:" * (len(rows[0]) - 1) + "|", *body])
 
 
 def write_report(path: Path, results: list[Result], engines: list[str], threads: int) -> None:

@@ -110,9 +110,9 @@ TEST(MergeProjections, MergesThoseThatHaveNoEpilogueButABias) {
                   gate);
 }
 
-TEST(PackContractions, PacksTheRightOperand) {
+TEST(TileContractions, PacksTheRightOperand) {
   const std::string head = R"(input "x" %x: f32[5, 8] input "w" %w: f32[20, 8] main {)";
-  expect_pass([](Module m) { return pack_contractions(std::move(m)); },
+  expect_pass([](Module m) { return tile_contractions(std::move(m)); },
               head + "%y = matmul(%x, %w) {transposed = true} return (%y) }", head + R"(
       %panels: f32[2, 8, 16] = pack(%w) {transposed = true}
       %y = packed_matmul(%x, %panels) {columns = 20}
@@ -120,10 +120,59 @@ TEST(PackContractions, PacksTheRightOperand) {
     })");
 }
 
-TEST(PackContractions, ChoosesAMethodForEachConvolution) {
+TEST(SplitLongRows, ReducesPiecesFirst) {
+  const std::string head = R"(input "x" %x: f32[2, 20000] main {)";
+  expect_pass(
+      split_long_rows,
+      head + "%y = map(%x) {shape = [2], body = maximum(k < 20000: a0[i0, k])} return (%y) }",
+      head + R"(
+      %pieces = map(%x) {shape = [2, 5],
+                         body = maximum(k < min(20000 - 4096 * i1, 4096): a0[i0, 4096 * i1 + k])}
+      %all = map(%pieces) {shape = [2, 1], body = maximum(k < 5: a0[i0, k])}
+      %y = map(%all) {shape = [2], body = a0[i0, 0]}
+      return (%y)
+    })");
+  const std::string many =
+      R"(input "x" %x: f32[99, 20000] main { %y = softmax(%x) {axis = 1} return (%y) })";
+  expect_pass(split_long_rows, many, many);
+}
+
+TEST(UseCublas, TakesALargeProductWithItsBias) {
+  const std::string head =
+      R"(input "x" %x: f32[64, 512] input "w" %w: f32[512, 512] input "b" %b: f32[512] main {)";
+  expect_pass(use_cublas, head + R"(
+      %p = gemm(%x, %w)
+      %view = map(%p) {shape = [2, 32, 512], body = a0[32 * i0 + i1, i2]}
+      %y = map(%view, %b) {shape = [2, 32, 512], body = a0[i0, i1, i2] + a1[i2]}
+      return (%y)
+    })",
+              head + R"(
+      %p = call(%x, %w, %b) {function = "flambeau.cublas.matmul", results = [f32[64, 512]],
+                             objects = ["", "", "", ""], numbers = [0], text = "full"}
+      %y = map(%p) {shape = [2, 32, 512], body = a0[32 * i0 + i1, i2]}
+      return (%y)
+    })");
+  const std::string small = R"(input "x" %x: f32[8, 8] main { %y = gemm(%x, %x) return (%y) })";
+  expect_pass(use_cublas, small, small);
+}
+
+TEST(Scatter, FindsTheAxesAlongWhichUpdatesNeverMeet) {
+  const Shape base{4, symbol("n", {1, 99}), 6};
+  const Value chosen({DType::I64, {4, 3, 6}});
+  const Tensor offsets = compute(chosen.shape(), [&](const Index& i) {
+    const Expr row = max(min(cast(DType::Index, chosen(i)), base[1] - 1), 0);
+    return cast(DType::I64, flatten({i[0], row, i[2]}, base));
+  });
+  EXPECT_EQ(Scatter::at(base, offsets).apart, (Ints{0, 2}));
+  const Tensor overlapping =
+      compute({3, 3}, [](const Index& i) { return cast(DType::I64, i[0] + i[1]); });
+  EXPECT_EQ(Scatter::at({5}, overlapping).apart, Ints());
+}
+
+TEST(TileContractions, ChoosesAMethodForEachConvolution) {
   const auto lowered = [](const std::string& weight, const std::string& side, int groups) {
     return print(
-        pack_contractions(parse_module(cat(weight, "input \"x\" %x: f32[1, 64, ", side, ", ", side,
+        tile_contractions(parse_module(cat(weight, "input \"x\" %x: f32[1, 64, ", side, ", ", side,
                                            "] main { %y = conv(%x, %w) {strides = [1, 1], padding "
                                            "= [1, 1], dilations = [1, 1], groups = ",
                                            groups, "} return (%y) }"))));

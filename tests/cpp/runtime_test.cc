@@ -56,7 +56,7 @@ TEST(Artifact, RefusesEveryTruncationAndDamageToCodeOrHeader) {
   for (const size_t place : {size_t{8}, size_t{200}, whole.size() - 50, whole.size() - 20}) {
     std::string damaged = whole;
     damaged[place] ^= 4;
-    EXPECT_THROW(Model(Bytes::own(damaged), 1), FormatError);
+    EXPECT_THROW(Model(Bytes::own(damaged), 1).resident(), FormatError);
   }
 }
 

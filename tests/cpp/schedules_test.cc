@@ -116,6 +116,16 @@ TEST_P(Schedule, AgreesWithTheReferenceAtAnyThreadCount) {
   }
 }
 
+TEST_P(Schedule, OnAGpuAgreesWithTheReference) {
+  const auto reference = compile_text(GetParam().text(), {.reference = true});
+  const auto model = compile_text(GetParam().text(), {.targets = parse_targets("opencl")});
+  for (const int64_t n : {1, 7, GetParam().constant_elements == 0 ? 229 : 2}) {
+    EXPECT_THAT(run(model, GetParam(), n),
+                testing::Pointwise(testing::FloatNear(1e-4), run(reference, GetParam(), n)))
+        << "n = " << n;
+  }
+}
+
 std::vector<float> run_with(const Program& program, const CompileOptions& options) {
   return run(compile_text(program.text(), options), program, 61);
 }
@@ -144,11 +154,12 @@ TEST(Schedules, PagedAttentionAgreesWithTheReference) {
         function = "flambeau.cache.begin", sizes = [m, b], numbers = [40],
         results = [i64[], i64[40], i64[2, m], i64[40, 2], i64[b, 2]],
         objects = ["flambeau.PagedCache", "", "", "flambeau.CacheStep", "", "", "", ""]}
-      %k = map(%q) {shape = [40, 2, 20], body = a0[i0, i1, 19 - i2]}
-      %v = map(%q) {shape = [40, 2, 20], body = a0[i0, i1 + 2, i2]}
-      %pool = call(%step, %k, %v) {
-        function = "flambeau.cache.append", sizes = [p], numbers = [0, 18],
-        results = [f32[p, 2, 2, 320]], objects = ["flambeau.CacheStep", "", "", ""]}
+      %empty = call(%step) {
+        function = "flambeau.cache.open", sizes = [p], numbers = [0, 18, 40, 2, 20], writable = true,
+        results = [f32[p, 2, 2, 320]], objects = ["flambeau.CacheStep", ""]}
+      %places = map() {shape = [5120], body = i64(i0)}
+      %values = map(%q) {shape = [5120], body = a0[i0 % 37, i0 % 3, i0 % 19]}
+      %pool = scatter(%empty, %places, %values) {apart = [0]}
       %y = paged_attention(%q, %pool, %pages, %tokens, %blocks) {window = 18, softcap = 3.0}
       return (%y)
     })";

@@ -74,6 +74,19 @@ TEST(LoopText, ParsesBack) {
   EXPECT_GE(kernels, 3);
 }
 
+TEST(LoopText, HasBlocksOfThreads) {
+  const auto kernel = [](const std::string& body) {
+    return print(parse_kernel(
+        "kernel k(a: f32[]) shared s: f32[] of 8 parallel b < 2 threads t < 8 {" + body + "}"));
+  };
+  const std::string text = kernel("s[t] = a[t] if b < 1 { barrier } a[t] = s[7 - t]");
+  EXPECT_EQ(print(parse_kernel(text)), text);
+  EXPECT_THAT(text, AllOf(HasSubstr("shared s"), HasSubstr("threads t < 8"), HasSubstr("barrier")));
+  for (const char* body : {"if t < 4 { barrier }", "for i < t { barrier }"}) {
+    EXPECT_THAT(message_of([&] { kernel(body); }), HasSubstr("may not reach a barrier"));
+  }
+}
+
 TEST(LoopText, IsVerified) {
   const auto complaint = [](const std::string& body) {
     return message_of([&] { parse_kernel("kernel k(a: f32[]) parallel t < 1 {" + body + "}"); });

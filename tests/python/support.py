@@ -1,12 +1,15 @@
 """Holding a compiled function against PyTorch."""
 
 import copy
+import os
 
 import flambeau
 import torch
 from torch.export import Dim
 from torch.utils import _pytree as pytree
 
+TARGET = os.environ.get("FLAMBEAU_TEST_TARGET", "host")
+GPU_TARGET = "cuda" if TARGET == "cuda" else "opencl"
 TOLERANCES = {  # Relative and absolute. Any other dtype must be equal.
     torch.float64: (1e-7, 1e-7),
     torch.float32: (1e-4, 2e-5),
@@ -34,8 +37,8 @@ def export(function, *args, dynamic=False):
     )
 
 
-def compiled(function, *args, dynamic=False):
-    return flambeau.compile(export(function, *args, dynamic=dynamic), threads=2)
+def compiled(function, *args, dynamic=False, target=TARGET):
+    return flambeau.compile(export(function, *args, dynamic=dynamic), target=target, threads=2)
 
 
 def assert_same(actual, expected):
@@ -47,10 +50,10 @@ def assert_same(actual, expected):
             assert (type(ours), ours) == (type(theirs), theirs)
 
 
-def check(function, *calls, dynamic=False):
+def check(function, *calls, dynamic=False, target=TARGET):
     """Compiles for the first call, and compares each one's results and writes with PyTorch's."""
     calls = [call if isinstance(call, tuple) else (call,) for call in calls]
-    model = compiled(copy.deepcopy(function), *calls[0], dynamic=dynamic)
+    model = compiled(copy.deepcopy(function), *calls[0], dynamic=dynamic, target=target)
     for call in calls:
         ours, theirs = copy.deepcopy(call), copy.deepcopy(call)
         assert_same(model(*ours), function(*theirs))

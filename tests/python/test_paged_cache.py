@@ -8,12 +8,13 @@ import numpy as np
 import pytest
 from flambeau import nn
 from flambeau.nn import spec
+from support import GPU_TARGET, TARGET
 
 LAYERS, HEADS, KEY_HEADS, WIDTH, PAGE = 2, 4, 2, 24, nn.PagedCache.PAGE_TOKENS
 
 
 @functools.cache
-def attention(window=None, dtype="float32"):
+def attention(window=None, dtype="float32", target=TARGET):
     def forward(cache, sequences, counts, q, kv, pick):
         step = nn.CacheStep(cache, sequences, counts, q.shape[0], dtype)
         layers = [step.attention(i, q, kv[i], kv[1 - i], window=window) for i in range(LAYERS)]
@@ -29,7 +30,7 @@ def attention(window=None, dtype="float32"):
         "kv": spec.Tensor([2, "t", KEY_HEADS, WIDTH]),
         "pick": spec.Tensor([LAYERS], "int64"),
     }
-    return nn.compile(module, {"forward": specs}, threads=2)
+    return nn.compile(module, {"forward": specs}, target=target, threads=2)
 
 
 def new_cache(pages, **options):
@@ -163,3 +164,16 @@ def test_a_wrong_step_names_its_cause_and_changes_nothing(cache, sequences, coun
 def test_a_tensor_is_no_cache():
     with pytest.raises(flambeau.InputError, match=r"expected a flambeau\.PagedCache, got a tensor"):
         feed(attention(), np.array(0), {0: 1}, *tokens(np.random.default_rng(0), 1))
+
+
+def test_forks_on_a_gpu():
+    model, cache = attention(70, target=GPU_TARGET), new_cache(8)
+    q, kv = tokens(np.random.default_rng(0), 79)
+    parent = cache.add()
+    first = feed(model, cache, {parent: 75}, q[:75], kv[:, :75])[0]
+    np.testing.assert_allclose(first, dense(q[:75], kv[:, :75], 70), atol=1e-5)
+    both = feed(model, cache, {parent: 1, cache.fork(parent): 3}, q[75:], kv[:, 75:])[0]
+    expected = dense(q[75:76], kv[:, :76], 70), dense(q[76:], np.delete(kv, 75, 1), 70)
+    np.testing.assert_allclose(both, np.concatenate(expected, 1), atol=1e-5)
+    with pytest.raises(flambeau.InputError, match="another device"):
+        feed(attention(70, target="host"), cache, {parent: 1}, q[:1], kv[:, :1])
