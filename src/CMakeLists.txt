@@ -11,21 +11,32 @@ add_custom_command(
           ${CMAKE_CURRENT_SOURCE_DIR}/format/artifact.fbs
   DEPENDS format/artifact.fbs)
 
+# The runtime links nothing but the C and C++ libraries.
+sources_in(runtime_sources base format runtime)
+add_library(runtime_objects OBJECT ${runtime_sources} ${generated}/artifact_generated.h)
+add_library(flambeau_runtime SHARED $<TARGET_OBJECTS:runtime_objects>)
+add_library(flambeau_runtime_static STATIC $<TARGET_OBJECTS:runtime_objects>)
+set_target_properties(flambeau_runtime PROPERTIES EXPORT_NAME runtime)
+set_target_properties(flambeau_runtime_static PROPERTIES
+  EXPORT_NAME runtime_static OUTPUT_NAME flambeau_runtime)
+foreach(target runtime_objects flambeau_runtime flambeau_runtime_static)
+  target_include_directories(${target} PUBLIC
+    $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
+    $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}>
+    $<INSTALL_INTERFACE:include>)
+  target_include_directories(${target} SYSTEM PUBLIC $<BUILD_INTERFACE:${generated}>)
+  target_link_libraries(${target} PRIVATE pthread ${CMAKE_DL_LIBS})
+endforeach()
+# A project in C alone links with the C compiler, which does not add these.
+target_link_libraries(flambeau_runtime_static INTERFACE stdc++ m)
+if(NOT FLAMBEAU_COMPILER)
+  return()
+endif()
+
 # GPU code holds the text of these functions.
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS base/special_functions.inc)
 file(READ base/special_functions.inc special_functions)
 configure_file(codegen/gpu/special_functions_text.h.in ${generated}/special_functions_text.h @ONLY)
-
-# The runtime links nothing but the C and C++ libraries.
-sources_in(runtime_sources base format runtime)
-add_library(flambeau_runtime SHARED ${runtime_sources} ${generated}/artifact_generated.h)
-set_target_properties(flambeau_runtime PROPERTIES EXPORT_NAME runtime)
-target_include_directories(flambeau_runtime PUBLIC
-  $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
-  $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}>
-  $<INSTALL_INTERFACE:include>)
-target_include_directories(flambeau_runtime SYSTEM PUBLIC $<BUILD_INTERFACE:${generated}>)
-target_link_libraries(flambeau_runtime PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 
 sources_in(compiler_sources expr loops graph importer passes schedule codegen driver)
 add_library(flambeau_compiler SHARED ${compiler_sources})
@@ -33,11 +44,11 @@ target_include_directories(flambeau_compiler SYSTEM PRIVATE ${LLVM_INCLUDE_DIRS}
 target_link_libraries(flambeau_compiler
   PUBLIC flambeau_runtime
   PRIVATE ${LLD_ELF} ${LLD_COMMON} ${LLVM_STATIC_LIBRARIES} PkgConfig::libzip
-          nlohmann_json::nlohmann_json Threads::Threads)
+          nlohmann_json::nlohmann_json)
 target_precompile_headers(flambeau_compiler PRIVATE ${STANDARD_HEADERS})
 # A user's process may hold another LLVM, so none of ours is exported.
 target_link_options(flambeau_compiler PRIVATE
-  LINKER:--gc-sections LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/compiler.map)
+  LINKER:--as-needed LINKER:--gc-sections LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/compiler.map)
 
 sources_in(cli_sources cli)
 add_executable(flambeau ${cli_sources})

@@ -53,6 +53,8 @@ const char* flambeau_last_error(void);
 /* With 0 threads, uses as many as the process can keep busy. The file holds native code: load only
    what you would trust as a shared library. It may be replaced or deleted afterwards. */
 FlambeauStatus flambeau_model_load(const char* path, int threads, FlambeauModel** model);
+/* Reads all the weights, and holds them against their checksums. Loading checks the rest. */
+FlambeauStatus flambeau_model_verify(const FlambeauModel* model);
 /* Its sessions stay valid. Null is allowed. */
 void flambeau_model_free(FlambeauModel* model);
 
@@ -80,7 +82,16 @@ FlambeauStatus flambeau_session_run(FlambeauSession* session, const DLTensor* in
                                     size_t input_count, DLManagedTensor** outputs,
                                     size_t output_count);
 
-/* The same for any method of the model, by name, and for objects as well as tensors. */
+/* The same, but the results are copied into your own tensors, which have any strides and share no
+   memory with each other or the inputs. A warm call then allocates no tensor. A wrong size is only
+   found once the model has run: the message gives the right one, and a model with state then needs
+   a reset. */
+FlambeauStatus flambeau_session_run_into(FlambeauSession* session, const DLTensor* inputs,
+                                         size_t input_count, const DLTensor* outputs,
+                                         size_t output_count);
+
+/* As flambeau_session_run, for any method of the model, by name, and for objects as well as
+ * tensors. */
 FlambeauStatus flambeau_session_call(FlambeauSession* session, const char* method,
                                      const FlambeauArgument* inputs, size_t input_count,
                                      FlambeauResult* outputs, size_t output_count);

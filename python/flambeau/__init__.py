@@ -10,8 +10,10 @@ from types import ModuleType
 from flambeau._api import compile, decompose, load
 from flambeau._errors import Error, FormatError, InputError, UnsupportedError
 from flambeau._model import Model, Session
+from flambeau._verify import Difference, verify
 
 __all__ = [
+    "Difference",
     "Error",
     "FormatError",
     "InputError",
@@ -21,6 +23,7 @@ __all__ = [
     "compile",
     "decompose",
     "load",
+    "verify",
 ]
 
 

@@ -11,12 +11,14 @@ from flambeau import _runtime
 from flambeau._build import Settings, build, thread_count
 from flambeau._errors import InputError
 from flambeau._model import Model
+from flambeau._progress import progress
 
 if TYPE_CHECKING:
     import torch
     from torch.export import ExportedProgram
 
 
+@progress("compiling")
 def compile(
     model: str | os.PathLike[str] | ExportedProgram | torch.nn.Module,
     example_args: tuple[Any, ...] | None = None,
@@ -33,10 +35,10 @@ def compile(
     """Compiles a `.pt2` or text IR file, an `ExportedProgram`, or a module.
 
     A module is first exported with `example_args`, `kwargs` and `dynamic_shapes`, which mean what
-    they do to `torch.export.export`. `target` is "host", "cuda", "opencl", or a list such as
-    "x86-64-v3,x86-64-v4". `tuning` names a file that `flambeau tune` wrote. `quantize` is "int8" or
-    "int4". `operators` defines custom operators, by names such as "mylib::op", as functions written
-    in `flambeau.nn`.
+    they do to `torch.export.export`. `target` is "host", "aarch64", "cuda", "opencl", or a list
+    such as "x86-64-v3,x86-64-v4". `tuning` names a file that `flambeau tune` wrote. `quantize` is
+    "int8" or "int4". `operators` defines custom operators, by names such as "mylib::op", as
+    functions written in `flambeau.nn`.
     """
     from flambeau import _compiler
 
@@ -55,9 +57,14 @@ def compile(
     return build([_export.import_program(program, operators or {}, files)], settings, files)
 
 
-def load(path: str | os.PathLike[str], threads: int | None = None) -> Model:
-    """Loads a `.flam` file, which holds native code: load only what you trust."""
-    return Model(_runtime.Model.load(path, thread_count(threads)))
+def load(
+    path: str | os.PathLike[str], threads: int | None = None, *, verify: bool = False
+) -> Model:
+    """Loads a `.flam` file, which holds native code: load only what you trust.
+
+    Its header and code are always checked for damage. With `verify`, all its weights are too.
+    """
+    return Model(_runtime.Model.load(path, thread_count(threads), verify), threads)
 
 
 def decompose(program: ExportedProgram) -> ExportedProgram:

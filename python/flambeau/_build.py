@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from flambeau._errors import FormatError, InputError, UnsupportedError
 from flambeau._model import Model
+from flambeau._progress import progress
 
 if TYPE_CHECKING:
     from flambeau import _compiler
@@ -38,16 +39,23 @@ def thread_count(threads: int | None) -> int:
     return threads or 0
 
 
+@progress("compiling")
 def build(methods: list[_compiler.Module], settings: Settings, files: Iterable[Path] = ()) -> Model:
     """`files` hold the C functions that the methods call."""
     from flambeau import _compiler
 
+    native = _compiler.compile(methods, options(settings, files), thread_count(settings.threads))
+    return Model(native, settings.threads)
+
+
+def options(settings: Settings, files: Iterable[Path] = ()) -> _compiler.Options:
+    from flambeau import _compiler
+
     with tempfile.TemporaryDirectory() as folder:
         objects = [_object_file(file, Path(folder, f"{i}.o")) for i, file in enumerate(files)]
-        options = _compiler.Options(
+        return _compiler.Options(
             settings.target, settings.precision, settings.tuning, settings.quantize or "", objects
         )
-    return Model(_compiler.compile(methods, options, thread_count(settings.threads)))
 
 
 def _object_file(file: Path, destination: Path) -> Path:

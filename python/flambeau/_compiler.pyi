@@ -1,8 +1,10 @@
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
-from typing import Any
+from typing import Any, TypeAlias
 
 from flambeau._runtime import Model
+
+Operators: TypeAlias = Mapping[str, Callable[[Builder, dict[str, Any]], list[Tensor]]]
 
 class Options:
     def __init__(
@@ -16,21 +18,35 @@ class Options:
 
 class Module:
     def declare_object(self, input: str, type: str, /) -> None: ...
+    def fingerprint(self) -> str: ...
 
 class Program:
     @staticmethod
     def parse(json: str, /) -> Program: ...
     def missing_operators(self) -> list[str]: ...
-    def to_module(
+    def add_weights(self, json: str, storages: dict[str, Any], /) -> None: ...
+    def to_module(self, operators: Operators, /) -> Module: ...
+    def verify(
         self,
-        weights: str,
-        storages: dict[str, Any],
-        operators: Mapping[str, Callable[[Builder, dict[str, Any]], list[Tensor]]],
+        operators: Operators,
+        options: Options,
+        inputs: Callable[[], list[Any]],
+        values: dict[str, Any],
+        tolerance: float | None,
         /,
-    ) -> Module: ...
+    ) -> Difference | None: ...
+
+class Difference:
+    name: str
+    origin: list[str]
+    is_in_converter: bool
+    message: str
 
 def read_module(path: str | PathLike[str], /) -> Module: ...
 def compile(methods: list[Module], options: Options, threads: int, /) -> Model: ...
+def compile_with_late_weights(
+    module: Module, weights: list[str], options: Options, threads: int, /
+) -> Model: ...
 def is_supported(op: str, /) -> bool: ...
 
 class Expr:

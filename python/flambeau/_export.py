@@ -40,11 +40,16 @@ def exported(
 def import_program(
     program: ExportedProgram, operators: Mapping[str, Callable[..., Any]], files: list[Path]
 ) -> _compiler.Module:
-    """Hands over the JSON that an archive would hold, with the weights left where they are.
+    """Adds the files that the operators' C functions are in to `files`."""
+    return parse(program)[1].to_module(converters(operators, files))
 
-    Adds the files that the operators' C functions are in to `files`.
-    """
-    converters = dict(_converter(name, function, files) for name, function in operators.items())
+
+def converters(operators: Mapping[str, Callable[..., Any]], files: list[Path]) -> dict[str, Any]:
+    return dict(_converter(name, function, files) for name, function in operators.items())
+
+
+def parse(program: ExportedProgram) -> tuple[ExportedProgram, _compiler.Program]:
+    """Decomposes it, and hands over the JSON that an archive would hold. Weights are borrowed."""
     program, parsed = decompose(program)
     config: dict[str, Any] = {}
     storages = {}
@@ -61,7 +66,8 @@ def import_program(
         meta = serialize._dataclass_to_dict(serialize.serialize_tensor_meta(tensor))
         config[name] = {"path_name": key, "tensor_meta": meta}
     arrays = {key: array for key, (array, _) in storages.items()}
-    return parsed.to_module(json.dumps({"config": config}), arrays, converters)
+    parsed.add_weights(json.dumps({"config": config}), arrays)
+    return program, parsed
 
 
 def _converter(name: str, function: Callable[..., Any], files: list[Path]) -> tuple[str, Any]:

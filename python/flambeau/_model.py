@@ -32,6 +32,10 @@ class _Methods:
         return partial(self._call, methods[name])
 
     def _call(self, signature: Signature, /, *args: Any, **kwargs: Any) -> Any:
+        arrays, as_numpy = signature.flatten(args, kwargs)
+        return signature.nest(self._run(signature, arrays, as_numpy), as_numpy)
+
+    def _run(self, signature: Signature, arrays: list[Any], as_numpy: bool) -> list[Any]:
         raise NotImplementedError
 
 
@@ -42,6 +46,7 @@ class Session(_Methods):
     """
 
     def __init__(self, model: Model) -> None:
+        self._source = model._native, model._threads  # Not the model, which would make a cycle.
         self._native = _runtime.Session(model._native)
         self._signatures = model._signatures
         self._lock = threading.Lock()
@@ -52,13 +57,22 @@ class Session(_Methods):
         with self._lock:
             self._native.reset()
 
-    def _call(self, signature: Signature, /, *args: Any, **kwargs: Any) -> Any:
-        arrays, as_numpy = signature.flatten(args, kwargs)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Session, (Model(*self._source),), self._state()
+
+    def __setstate__(self, state: list[bytes]) -> None:
+        with self._lock:
+            self._native.set_state(state)
+
+    def _state(self) -> list[bytes]:
+        with self._lock:
+            return self._native.state()
+
+    def _run(self, signature: Signature, arrays: list[Any], as_numpy: bool) -> list[Any]:
         with self._lock:
             if self._is_cuda:
                 self._native.set_stream(_current_stream())
-            results = self._native.run(signature.position, arrays, as_numpy)
-        return signature.nest(results, as_numpy)
+            return self._native.run(signature.position, arrays, as_numpy)
 
 
 def _current_stream() -> int:
@@ -70,10 +84,11 @@ class Model(_Methods):
     """Made by `compile` or `load`, and called as the exported `forward` was.
 
     Any number of threads may call it at once. If it has state, they share that and take turns.
+    A pickle holds its code, its weights and its current state.
     """
 
-    def __init__(self, native: _runtime.Model) -> None:
-        self._native = native
+    def __init__(self, native: _runtime.Model, threads: int | None) -> None:
+        self._native, self._threads = native, threads
         self._signatures = {
             "forward" if function.name == "main" else function.name: Signature(function, position)
             for position, function in enumerate(native.functions)
@@ -96,16 +111,29 @@ class Model(_Methods):
         """Writes the `.flam` file. It holds the exported state, not the current one."""
         self._native.save(path)
 
-    def _call(self, signature: Signature, /, *args: Any, **kwargs: Any) -> Any:
+    def __reduce__(self) -> tuple[Any, ...]:
+        state = self._stateful._state() if self._stateful else None
+        return _from_bytes, (self._native.to_bytes(), self._threads), state
+
+    def __setstate__(self, state: list[bytes]) -> None:
+        self._stateful = Session(self)
+        self._stateful.__setstate__(state)
+
+    def _run(self, signature: Signature, arrays: list[Any], as_numpy: bool) -> list[Any]:
         if self._has_state:
             with self._lock:
                 self._stateful = self._stateful or Session(self)
-            return self._stateful._call(signature, *args, **kwargs)
+            return self._stateful._run(signature, arrays, as_numpy)
         try:
             session = self._idle.pop()
         except IndexError:
             session = Session(self)
         try:
-            return session._call(signature, *args, **kwargs)
+            return session._run(signature, arrays, as_numpy)
         finally:
             self._idle.append(session)
+
+
+def _from_bytes(artifact: bytes, threads: int | None) -> Model:
+    """Pickles name this function."""
+    return Model(_runtime.Model.from_bytes(artifact, threads or 0), threads)

@@ -111,7 +111,11 @@ class _Arrays:
                 return value._handle()
             raise InputError(f"input '{path}': expected a tensor, got {type(value).__name__}")
         self.has_numpy = True
-        return np.asarray(value)
+        array = np.asarray(value)
+        if not array.dtype.isnative:
+            array = array.astype(array.dtype.newbyteorder())
+            array.flags.writeable = False  # A write to the copy would be lost.
+        return array
 
 
 def _number(value: Any, path: str) -> Any:

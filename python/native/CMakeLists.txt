@@ -9,10 +9,15 @@ set(package ${PROJECT_BINARY_DIR}/python/flambeau)
 file(MAKE_DIRECTORY ${package})
 set(source ${PROJECT_SOURCE_DIR}/python/flambeau)
 file(GLOB modules CONFIGURE_DEPENDS RELATIVE ${source} ${source}/*.py)
-foreach(name ${modules} nn llm)
+foreach(name ${modules} nn llm _dynamo)
   file(CREATE_LINK ${source}/${name} ${package}/${name} SYMBOLIC)
 endforeach()
 file(CREATE_LINK ${PROJECT_SOURCE_DIR}/include ${package}/include SYMBOLIC)
+
+# The entry point that an installed package gets from pyproject.toml.
+set(record ${package}-${PROJECT_VERSION}.dist-info)
+file(WRITE ${record}/METADATA "Metadata-Version: 2.1\nName: flambeau\nVersion: ${PROJECT_VERSION}\n")
+file(WRITE ${record}/entry_points.txt "[torch_dynamo_backends]\nflambeau = flambeau._dynamo:backend\n")
 
 # Two modules, so that a program that only runs models never loads LLVM.
 foreach(part runtime compiler)
@@ -23,3 +28,5 @@ foreach(part runtime compiler)
   install(TARGETS _${part} LIBRARY DESTINATION .)
 endforeach()
 target_sources(_compiler PRIVATE tracer.cc)
+install(FILES ${nanobind_ROOT}/../../nanobind-${nanobind_VERSION}.dist-info/licenses/LICENSE
+  DESTINATION share/licenses RENAME nanobind OPTIONAL)

@@ -6,51 +6,107 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include "driver/pipeline.h"
+#include "arrays.h"
+#include "driver/late_weights.h"
+#include "driver/verify.h"
 #include "importer/import.h"
 #include "importer/tracing.h"
-#include "runtime/model.h"
 #include "tracer.h"
-
-namespace nb = nanobind;
 
 namespace flambeau {
 namespace {
+
+/// Lets Ctrl-C stop long work.
+void check_signals(std::string_view /*work*/, double /*done*/) {
+  const nb::gil_scoped_acquire acquired;
+  if (PyErr_CheckSignals() != 0) throw nb::python_error();
+}
 
 CompileOptions make_options(const std::string& target, const std::string& precision,
                             const std::optional<std::filesystem::path>& tuning,
                             const std::string& quantize,
                             const std::vector<std::filesystem::path>& objects) {
-  return {.targets = parse_targets(target),
-          .precision = precision,
-          .tuning = tuning ? TuningRecords::read(*tuning) : TuningRecords(),
-          .quantize = quantize,
-          .objects =
-              mapped(objects, [](const auto& path) { return std::string(map_file(path).view); })};
+  return {
+      .targets = parse_targets(target),
+      .precision = precision,
+      .tuning = tuning ? TuningRecords::read(*tuning) : TuningRecords(),
+      .quantize = quantize,
+      .objects = mapped(objects, [](const auto& path) { return std::string(map_file(path).view); }),
+      .progress = {check_signals}};
 }
 
-std::shared_ptr<const Model> compile_in_memory(const std::vector<Module*>& methods,
-                                               const CompileOptions& options, int threads) {
+std::shared_ptr<const Model> in_memory(int threads, const std::function<void(OutputFile&)>& write) {
   const nb::gil_scoped_release released;
   OutputFile file;
-  compile(mapped(methods, [](Module* method) { return std::move(*method); }), options, file);
+  write(file);
   auto model = std::make_shared<const Model>(file.take(), threads);
   // A model for another processor need not be able to run here.
   if (host_supports(model->variant().target()->string_view())) model->resident();
   return model;
 }
 
+std::shared_ptr<const Model> compile_methods(const std::vector<Module*>& methods,
+                                             const CompileOptions& options, int threads) {
+  return in_memory(threads, [&](OutputFile& file) {
+    compile(mapped(methods, [](Module* method) { return std::move(*method); }), options, file);
+  });
+}
+
+std::shared_ptr<const Model> compile_late(const Module& module,
+                                          const std::vector<std::string>& weights,
+                                          const CompileOptions& options, int threads) {
+  return in_memory(threads, [&](OutputFile& file) {
+    compile_with_late_weights(module, weights, options, file);
+  });
+}
+
+using Operators = std::map<std::string, nb::callable>;
+
 /// The weights are borrowed from `storages`.
-Module import_with(pt2::Program& program, const std::string& weights_json,
-                   const std::map<std::string, HostArray>& storages,
-                   const std::map<std::string, nb::callable>& operators) {
-  pt2::add_weights(program, weights_json,
+void add_weights(pt2::Program& program, const std::string& json,
+                 const std::map<std::string, HostArray>& storages) {
+  pt2::add_weights(program, json,
                    [&](const std::string& name) { return bytes_of(storages.at(name)); });
+}
+
+Module import_with(const pt2::Program& program, const Operators& operators, Probes* probes) {
   CustomOperators custom;
   for (const auto& [name, function] : operators) custom.emplace(name, python_converter(function));
-  Module module = import_program(program, custom);
+  Module module = import_program(program, custom, probes);
   commit_cache_steps(module.main);
   return module;
+}
+
+/// `inputs()` gives new arrays for each call. `values` has PyTorch's tensors by name, row-major.
+std::optional<Difference> verify_program(const pt2::Program& program, const Operators& operators,
+                                         const CompileOptions& options, const nb::callable& inputs,
+                                         const nb::dict& values, std::optional<double> tolerance) {
+  Probes probes;
+  const Module module = import_with(program, operators, &probes);
+  std::erase_if(probes, [&](const Probe& probe) { return !values.contains(probe.name.c_str()); });
+  const auto expected = mapped(probes, [&](const Probe& probe) {
+    const auto array = nb::cast<HostArray>(values[probe.name.c_str()]);
+    invariant(array.itemsize() == static_cast<size_t>(size_of(probe.value.dtype())));
+    return TensorView{const_cast<void*>(array.data()),
+                      probe.value.dtype(),
+                      {array.shape_ptr(), array.shape_ptr() + array.ndim()}};
+  });
+  const Workload workload = [&](Session& session) {
+    return session.run(Arguments(session.model().function(), nb::cast<nb::list>(inputs())).views);
+  };
+  return first_difference(module, probes, expected, {options, workload, tolerance});
+}
+
+void bind_difference(nb::module_& module) {
+  nb::class_<Difference>(module, "Difference")
+      .def_ro("name", &Difference::name)
+      .def_ro("is_in_converter", &Difference::is_in_converter)
+      .def_prop_ro("origin",
+                   [](const Difference& d) {
+                     return std::vector{d.origin.op, d.origin.module, d.origin.location,
+                                        d.origin.source};
+                   })
+      .def_prop_ro("message", [](const Difference& d) { return describe(d); });
 }
 
 void declare_object(Module& module, const std::string& input, const std::string& type) {
@@ -68,13 +124,22 @@ NB_MODULE(_compiler, module) {
   nb::class_<CompileOptions>(module, "Options")
       .def(nb::new_(&make_options), nb::arg("target"), nb::arg("precision"),
            nb::arg("tuning").none(), nb::arg("quantize"), nb::arg("objects"));
-  nb::class_<Module>(module, "Module").def("declare_object", declare_object);
+  nb::class_<Module>(module, "Module")
+      .def("declare_object", declare_object)
+      .def("fingerprint", fingerprint);
   nb::class_<pt2::Program>(module, "Program")
       .def_static("parse", [](const std::string& json) { return pt2::parse_program(json); })
       .def("missing_operators", missing_operators)
-      .def("to_module", import_with);
+      .def("add_weights", add_weights)
+      .def("to_module",
+           [](const pt2::Program& program, const Operators& operators) {
+             return import_with(program, operators, nullptr);
+           })
+      .def("verify", verify_program, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+  bind_difference(module);
   module.def("read_module", read_module, nb::call_guard<nb::gil_scoped_release>());
-  module.def("compile", compile_in_memory);
+  module.def("compile", compile_methods);
+  module.def("compile_with_late_weights", compile_late);
   module.def("is_supported", is_supported);
   bind_tracer(module);
 }

@@ -1,6 +1,4 @@
 // The module flambeau._runtime.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
@@ -8,36 +6,14 @@
 
 #include <bit>
 
+#include "arrays.h"
 #include "base/error.h"
 #include "base/target.h"
-#include "runtime/inputs.h"
 #include "runtime/paged_cache.h"
 #include "runtime/session.h"
 
-namespace nb = nanobind;
-
 namespace flambeau {
 namespace {
-
-using Borrowed = nb::ndarray<nb::ro>;
-
-/// The view is valid while `held` is.
-TensorView view_of(nb::handle object, const stored::Port& port, Borrowed& held) {
-  if (nb::isinstance<ObjectRef>(object))
-    return {.shape = {}, .object = nb::cast<ObjectRef>(object)};
-  if (!nb::try_cast(object, held, false)) {
-    throw InputError(cat("input '", port.name()->str(), "': expected ", describe(port),
-                         ", got another kind of array"));
-  }
-  TensorView view{const_cast<void*>(held.data()),
-                  from_dlpack(held.dtype().code, held.dtype().bits, port),
-                  {held.shape_ptr(), held.shape_ptr() + held.ndim()},
-                  {held.stride_ptr(), held.stride_ptr() + held.ndim()}};
-  view.on_device = is_on_device(held.device_type(), held.device_id(), port);
-  view.read_only = port.written() && nb::hasattr(object, "flags") &&
-                   !nb::cast<bool>(object.attr("flags").attr("writeable"));
-  return view;
-}
 
 nb::object to_numpy(OutputTensor output) {
   if (output.dtype == DType::BF16) {
@@ -61,18 +37,11 @@ nb::object to_capsule(OutputTensor output) {
 }
 
 nb::list run(Session& session, int function, const nb::list& arrays, bool as_numpy) {
-  const auto& ports = *session.model().function(function).inputs();
-  invariant(arrays.size() == ports.size());
-  std::vector<Borrowed> held(ports.size());
-  std::vector<TensorView> inputs;
-  inputs.reserve(ports.size());
-  for (size_t i = 0; i < ports.size(); ++i) {
-    inputs.push_back(view_of(arrays[i], *ports[i], held[i]));
-  }
+  const Arguments inputs(session.model().function(function), arrays);
   std::vector<OutputTensor> outputs;
   {
     const nb::gil_scoped_release released;
-    outputs = session.run(inputs, function);
+    outputs = session.run(inputs.views, function);
   }
   nb::list results;
   for (OutputTensor& output : outputs) {
@@ -104,21 +73,30 @@ void translate_errors(const std::exception_ptr& thrown, void* /*unused*/) {
   }
 }
 
-std::vector<std::string> names_of(
-    const flatbuffers::Vector<flatbuffers::Offset<stored::Port>>& ports) {
+std::vector<std::string> names_of(const Ports& ports) {
   return mapped(ports, [](const stored::Port* port) { return port->name()->str(); });
 }
 
 struct FunctionInfo {
   std::string name, structure;
   std::vector<std::string> inputs, outputs;
+  std::vector<bool> written;
 };
 
 std::vector<FunctionInfo> functions_of(const Model& model) {
   return mapped(*model.variant().functions(), [](const stored::Function* f) {
-    return FunctionInfo{f->name()->str(), f->structure()->str(), names_of(*f->inputs()),
-                        names_of(*f->outputs())};
+    return FunctionInfo{
+        f->name()->str(), f->structure()->str(), names_of(*f->inputs()), names_of(*f->outputs()),
+        mapped(*f->inputs(), [](const stored::Port* port) { return port->written(); })};
   });
+}
+
+nb::bytes to_bytes(std::string_view data) { return nb::bytes(data.data(), data.size()); }
+
+std::shared_ptr<const Model> from_bytes(const nb::bytes& data, int threads) {
+  OutputFile file;  // For its alignment, and its huge pages.
+  file.append({data.c_str(), data.size()});
+  return std::make_shared<const Model>(file.take(), threads);
 }
 
 ObjectRef make_cache(int64_t layers, int64_t heads, int64_t width, int64_t pages, int64_t window,
@@ -155,6 +133,7 @@ void bind_objects(nb::module_& module) {
 
 NB_MODULE(_runtime, module) {
   using namespace flambeau;
+  nb::set_leak_warnings(false);  // PyTorch keeps what it has traced or compiled until the very end.
   nb::register_exception_translator(translate_errors);
   bind_objects(module);
   module.def("resolve_targets", [](const std::string& list) {
@@ -164,7 +143,8 @@ NB_MODULE(_runtime, module) {
       .def_ro("name", &FunctionInfo::name)
       .def_ro("structure", &FunctionInfo::structure)
       .def_ro("inputs", &FunctionInfo::inputs)
-      .def_ro("outputs", &FunctionInfo::outputs);
+      .def_ro("outputs", &FunctionInfo::outputs)
+      .def_ro("written", &FunctionInfo::written);
   nb::class_<Model>(module, "Model")
       .def_static("load", &Model::load, nb::call_guard<nb::gil_scoped_release>())
       .def(
@@ -173,6 +153,8 @@ NB_MODULE(_runtime, module) {
             write_file(path, model.file().view);
           },
           nb::call_guard<nb::gil_scoped_release>())
+      .def_static("from_bytes", from_bytes)
+      .def("to_bytes", [](const Model& model) { return to_bytes(model.file().view); })
       .def_prop_ro("functions", functions_of)
       .def_prop_ro("kernels",
                    [](const Model& model) {
@@ -186,5 +168,10 @@ NB_MODULE(_runtime, module) {
       .def("run", run)
       .def("set_stream", [](Session& session,
                             uintptr_t stream) { session.set_stream(std::bit_cast<void*>(stream)); })
-      .def("reset", &Session::reset);
+      .def("reset", &Session::reset)
+      .def("state", [](const Session& session) { return mapped(session.state(), to_bytes); })
+      .def("set_state", [](Session& session, const std::vector<nb::bytes>& state) {
+        session.set_state(mapped(
+            state, [](const nb::bytes& each) { return std::string(each.c_str(), each.size()); }));
+      });
 }

@@ -114,13 +114,10 @@ void bind_tensors(nb::module_& module) {
                    [](const Constant& c) { return std::string(long_name(c.value.dtype())); });
   module.def("read_safetensors", [](const std::filesystem::path& path) {
     std::map<std::string, Constant> constants;
-    for (const auto& [name, stored] : read_safetensors(path)) {
-      const TensorView& view = stored.view;
-      const Value value(TensorType{view.dtype, {view.shape.begin(), view.shape.end()}});
-      const size_t offset = static_cast<const char*>(view.data) - stored.file.view.data();
-      constants.emplace(
-          name,
-          Constant{value, name, stored.file.slice(offset, view.count() * size_of(view.dtype))});
+    for (const auto& [name, stored] : read_tensors(path)) {
+      require(!stored.is_column_major, "the weight '", name, "' is in Fortran's order");
+      const Value value(TensorType{stored.dtype, {stored.shape.begin(), stored.shape.end()}});
+      constants.emplace(name, Constant{value, name, stored.data});
     }
     return constants;
   });

@@ -7,6 +7,8 @@
 #include <type_traits>
 #include <vector>
 
+#include "base/limits.h"
+
 namespace flambeau {
 
 using Ints = std::vector<int64_t>;
@@ -79,7 +81,9 @@ std::vector<T> picked(const std::vector<T>& items, const Ints& positions) {
 
 /// The integers [begin, end).
 inline Ints sequence(int64_t begin, int64_t end) {
-  Ints result(std::max<int64_t>(end - begin, 0));
+  if (end <= begin) return {};
+  kItems.check(static_cast<uint64_t>(end) - begin);
+  Ints result(end - begin);
   std::iota(result.begin(), result.end(), begin);
   return result;
 }

@@ -5,8 +5,9 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <atomic>
 #include <cerrno>
+#include <mutex>
+#include <set>
 #include <system_error>
 
 #include "base/error.h"
@@ -30,7 +31,43 @@ Bytes map_descriptor(int descriptor, size_t size) {
           descriptor >= 0};
 }
 
+struct TemporaryFiles {
+  std::mutex mutex;
+  std::set<std::filesystem::path> paths;
+};
+
+TemporaryFiles& temporary_files() {
+  static auto* files = new TemporaryFiles;  // A signal may come while the process exits.
+  return *files;
+}
+
 }  // namespace
+
+TemporaryFile::TemporaryFile(const std::filesystem::path& folder) {
+  const std::scoped_lock lock(temporary_files().mutex);
+  static int count = 0;
+  do {
+    path_ = folder / cat(".flambeau-", getpid(), "-", count++, ".partial");
+    descriptor_ = open(path_.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+  } while (descriptor_ < 0 && errno == EEXIST);
+  if (descriptor_ < 0) {
+    throw Error(
+        cat("cannot write in ", folder.empty() ? "." : folder.string(), ": ", last_error()));
+  }
+  temporary_files().paths.insert(path_);
+}
+
+TemporaryFile::~TemporaryFile() {
+  close(descriptor_);
+  const std::scoped_lock lock(temporary_files().mutex);
+  unlink(path_.c_str());
+  temporary_files().paths.erase(path_);
+}
+
+void TemporaryFile::remove_all() {
+  temporary_files().mutex.lock();
+  for (const std::filesystem::path& path : temporary_files().paths) unlink(path.c_str());
+}
 
 Bytes Bytes::own(std::string data) {
   auto held = std::make_shared<const std::string>(std::move(data));
@@ -71,19 +108,15 @@ OutputFile::OutputFile()
 }
 
 OutputFile::OutputFile(const std::filesystem::path& destination) : destination_(destination) {
-  static std::atomic<int> count;
   std::error_code ignored;
   if (exists(destination, ignored) && !is_regular_file(destination, ignored)) {
     throw Error(cat("cannot write ", destination.string(), ": it is a folder or a device"));
   }
-  temporary_ = cat(destination.string(), ".", getpid(), "-", count++, ".partial");
-  descriptor_ = open(temporary_.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
-  if (descriptor_ < 0) fail();
+  descriptor_ = temporary_.emplace(destination.parent_path()).descriptor();
 }
 
 OutputFile::~OutputFile() {
-  close(descriptor_);
-  if (!temporary_.empty()) unlink(temporary_.c_str());
+  if (!temporary_) close(descriptor_);
 }
 
 void OutputFile::append(std::string_view data) {
@@ -97,8 +130,7 @@ void OutputFile::append(std::string_view data) {
 }
 
 void OutputFile::commit() {
-  if (rename(temporary_.c_str(), destination_.c_str()) != 0) fail();
-  temporary_.clear();
+  if (!temporary_ || rename(temporary_->path().c_str(), destination_.c_str()) != 0) fail();
 }
 
 Bytes OutputFile::map() const { return map_descriptor(descriptor_, size_); }

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <filesystem>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 
@@ -24,6 +25,25 @@ struct Bytes {
 
 /// The path is not used again, so the file may then be replaced or deleted.
 Bytes map_file(const std::filesystem::path& path);
+
+/// A new, open file, which is removed with this object unless it has been renamed.
+class TemporaryFile {
+ public:
+  explicit TemporaryFile(const std::filesystem::path& folder);
+  TemporaryFile(const TemporaryFile&) = delete;
+  TemporaryFile& operator=(const TemporaryFile&) = delete;
+  ~TemporaryFile();
+
+  const std::filesystem::path& path() const { return path_; }
+  int descriptor() const { return descriptor_; }
+
+  /// For a process that is about to end: a thread that then makes or drops one waits for ever.
+  static void remove_all();
+
+ private:
+  std::filesystem::path path_;
+  int descriptor_ = -1;
+};
 
 /// A file being written. Nothing is left of it unless it is committed.
 class OutputFile {
@@ -50,7 +70,8 @@ class OutputFile {
  private:
   [[noreturn]] void fail() const;
 
-  std::filesystem::path destination_, temporary_;
+  std::filesystem::path destination_;
+  std::optional<TemporaryFile> temporary_;
   int descriptor_ = -1;
   size_t size_ = 0;
 };

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <iomanip>
 
 #include "base/containers.h"
 #include "base/error.h"
@@ -10,9 +11,10 @@
 namespace flambeau {
 namespace {
 
-constexpr int kDeepestNesting = 400;
 constexpr std::array<std::string_view, 11> kPairs{"==", "!=", "<=", ">=", "&&", "||",
                                                   "<<", ">>", "**", "//", ".."};
+
+constexpr std::string_view kEscapes = "bfnrt\"\\", kEscaped = "\b\f\n\r\t\"\\";
 
 bool is_digit(char c) { return c >= '0' && c <= '9'; }
 bool is_letter(char c) { return c == '_' || (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z'); }
@@ -24,9 +26,26 @@ bool convert(std::string_view text, Number& number) {
   return error == std::errc() && end == text.end();
 }
 
+/// Knows the escapes that JSON and Python write for ASCII. Any other character stands for itself.
+char take_character(std::string_view& text) {
+  const auto take = [&](size_t count) {
+    return std::exchange(text, text.substr(count)).substr(0, count);
+  };
+  if (text[0] != '\\') return take(1)[0];
+  const char escape = take(2)[1];
+  const size_t digits = escape == 'u' ? 4 : escape == 'x' ? 2 : 0;
+  int8_t code = 0;
+  if (digits != 0 && text.size() >= digits) {
+    const auto [end, error] = std::from_chars(text.data(), text.data() + digits, code, 16);
+    if (error == std::errc() && end == take(digits).end()) return static_cast<char>(code);
+  }
+  return contains(kEscapes, escape) ? kEscaped[kEscapes.find(escape)] : escape;
+}
+
 }  // namespace
 
 Lexer::Lexer(std::string_view text) : text_(text) {
+  kProgramBytes.check(text.size());
   if (text_.starts_with("\xEF\xBB\xBF")) text_.remove_prefix(3);  // A byte-order mark.
   advance();
 }
@@ -95,10 +114,8 @@ std::string Lexer::name() {
 std::string Lexer::string() {
   if (token_ != Token::String) fail_expecting("a quoted string");
   std::string result;
-  for (size_t i = start_ + 1; i + 1 < end_; ++i) {
-    const bool escaped = at(i) == '\\';
-    if (escaped) ++i;
-    result += escaped && at(i) == 'n' ? '\n' : at(i);
+  for (std::string_view rest = peek().substr(1, peek().size() - 2); !rest.empty();) {
+    result += take_character(rest);
   }
   advance();
   return result;
@@ -120,18 +137,16 @@ double Lexer::real() {
   return negative ? -value : value;
 }
 
-Lexer::Nesting::Nesting(Lexer& lexer) : lexer_(lexer) {
-  if (++lexer_.depth_ > kDeepestNesting) lexer_.fail("the nesting is too deep");
-}
+Lexer::Nesting::Nesting(Lexer& lexer) : lexer_(lexer) { kTextNesting.check(++lexer_.depth_); }
 
-std::string Lexer::position() const {
-  const std::string_view before = text_.substr(0, start_);
+std::string Lexer::position(size_t offset) const {
+  const std::string_view before = text_.substr(0, offset);
   return cat("line ", std::ranges::count(before, '\n') + 1, ", column ",
              before.size() - (before.rfind('\n') + 1) + 1);
 }
 
 void Lexer::fail(std::string_view message) const {
-  throw FormatError(cat(position(), ": ", message));
+  throw FormatError(cat(position(start_), ": ", message));
 }
 
 void Lexer::fail_expecting(std::string_view wanted) const {
@@ -142,8 +157,13 @@ void Lexer::fail_expecting(std::string_view wanted) const {
 std::string quote(std::string_view text) {
   std::string result = "\"";
   for (const char c : text) {
-    if (c == '"' || c == '\\' || c == '\n') result += '\\';
-    result += c == '\n' ? 'n' : c;
+    if (contains(kEscaped, c)) {
+      result += {'\\', kEscapes[kEscaped.find(c)]};
+    } else {
+      const int code = static_cast<unsigned char>(c);
+      result += code < ' ' ? cat("\\u", std::hex, std::setw(4), std::setfill('0'), code)
+                           : std::string(1, c);
+    }
   }
   return result + '"';
 }

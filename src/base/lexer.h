@@ -6,6 +6,8 @@
 #include <string_view>
 #include <vector>
 
+#include "base/limits.h"
+
 namespace flambeau {
 
 /// Splits text into names, numbers, quoted strings and operators. `#` starts a comment.
@@ -35,6 +37,7 @@ class Lexer {
     std::vector<decltype(parse())> items;
     while (!accept(close)) {
       items.push_back(parse());
+      kItems.check(items.size());
       if (peek() != close) expect(",");
     }
     return items;
@@ -52,8 +55,10 @@ class Lexer {
     Lexer& lexer_;
   };
 
+  /// Of the next token.
+  size_t offset() const { return start_; }
   /// "line 3, column 7"
-  std::string position() const;
+  std::string position(size_t offset) const;
   [[noreturn]] void fail(std::string_view message) const;
   [[noreturn]] void fail_expecting(std::string_view wanted) const;
 

@@ -14,6 +14,7 @@ const std::vector<Target>& known_targets() {
       {"x86-64-v4-vnni", "x86-64-v4", "+avx512vnni", 64, 32},
       {"x86-64-v4", "x86-64-v4", "", 64, 32},
       {"x86-64-v3", "x86-64-v3", "", 32, 16},
+      {"aarch64", "generic", "+neon", 16, 32},
       {.name = "cuda", .backend = Backend::Cuda},
       {.name = "opencl", .backend = Backend::OpenCl},
   };
@@ -50,6 +51,9 @@ Backend backend_of(std::string_view name) {
 }
 
 bool host_supports(std::string_view name) {
+#ifdef __aarch64__
+  return name == "aarch64";
+#else
   if (name == "x86-64-v3") return __builtin_cpu_supports("x86-64-v3");
   if (name == "x86-64-v4") return __builtin_cpu_supports("x86-64-v4");
   if (name == "x86-64-v4-vnni") {
@@ -57,6 +61,7 @@ bool host_supports(std::string_view name) {
   }
   return name == "x86-64-v4-bf16" && host_supports("x86-64-v4-vnni") &&
          __builtin_cpu_supports("avx512bf16");
+#endif
 }
 
 }  // namespace flambeau

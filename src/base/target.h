@@ -18,6 +18,7 @@ struct Target {
   Backend backend = Backend::Cpu;
 
   bool is_gpu() const { return backend != Backend::Cpu; }
+  bool is_arm() const { return name == "aarch64"; }
   bool has_bfloat16_dot() const { return features.find("bf16") != std::string::npos; }
 };
 

@@ -11,12 +11,12 @@
 namespace flambeau {
 namespace {
 
-std::map<std::string, StoredTensor> read_inputs(const CallOptions& options) {
-  std::map<std::string, StoredTensor> given;
-  if (!options.safetensors_inputs.empty()) given = read_safetensors(options.safetensors_inputs);
-  for (const std::string& input : options.npy_inputs) {
+StoredTensors read_inputs(const CallOptions& options) {
+  StoredTensors given;
+  if (!options.file_of_inputs.empty()) given = read_tensors(options.file_of_inputs);
+  for (const std::string& input : options.named_inputs) {
     const std::string name = input.substr(0, input.find('='));
-    if (!given.emplace(name, read_npy(input.substr(name.size() + 1))).second) {
+    if (!given.emplace(name, read_tensor(input.substr(name.size() + 1))).second) {
       throw InputError(cat("input '", name, "' is given twice"));
     }
   }
@@ -28,21 +28,6 @@ OutputTensor copy_of(const TensorView& view) {
   copy.memory.reserve(view.count() * size_of(view.dtype));
   view.copy_to(copy.memory.data());
   return copy;
-}
-
-std::map<std::string, Ints> read_shapes(const CallOptions& options) {
-  std::map<std::string, Ints> shapes;
-  for (const std::string& text : options.shapes) {
-    const std::string name = text.substr(0, text.find('=')),
-                      sizes = text.substr(name.size() + 1) + "]";
-    try {
-      Lexer lexer(sizes);
-      shapes[name] = lexer.list("]", [&] { return lexer.integer(); });
-    } catch (const FormatError&) {
-      throw InputError(cat("expected a shape such as ", name, "=2,128, got ", text));
-    }
-  }
-  return shapes;
 }
 
 OutputTensor invent(DType dtype, const Ints& shape) {
@@ -69,12 +54,35 @@ OutputTensor invent(DType dtype, const Ints& shape) {
 
 }  // namespace
 
+std::map<std::string, Ints> read_shapes(const CallOptions& options) {
+  std::map<std::string, Ints> shapes;
+  for (const std::string& text : options.shapes) {
+    const std::string name = text.substr(0, text.find('=')),
+                      sizes = text.substr(name.size() + 1) + "]";
+    try {
+      Lexer lexer(sizes);
+      shapes[name] = lexer.list("]", [&] { return lexer.integer(); });
+    } catch (const FormatError&) {
+      throw InputError(cat("expected a shape such as ", name, "=2,128, got ", text));
+    }
+  }
+  return shapes;
+}
+
+Workload workload_of(const CallOptions& options) {
+  return [options, inputs = std::shared_ptr<CallInputs>()](Session& session) mutable {
+    if (!inputs || inputs->are_written())
+      inputs = std::make_shared<CallInputs>(session.model(), options);
+    return session.run(inputs->views());
+  };
+}
+
 CallInputs::CallInputs(const Model& model, const CallOptions& options) {
   const auto& ports = *model.function().inputs();
   const std::string expected = join(ports, ", ", [](const stored::Port* port) {
     return cat(port->name()->str(), ": ", describe(*port));
   });
-  std::map<std::string, StoredTensor> given = read_inputs(options);
+  StoredTensors given = read_inputs(options);
   std::map<std::string, Ints> shapes = read_shapes(options);
   for (const stored::Port* port : ports) {
     const std::string name = port->name()->str();
@@ -86,7 +94,7 @@ CallInputs::CallInputs(const Model& model, const CallOptions& options) {
     }
     const Ints sizes =
         shape ? shape.mapped() : Ints(port->example()->begin(), port->example()->end());
-    memory_.push_back(entry ? copy_of(entry.mapped().view)
+    memory_.push_back(entry ? copy_of(entry.mapped().view())
                             : invent(static_cast<DType>(port->dtype()), sizes));
     views_.push_back(memory_.back().view());
     are_written_ |= port->written();

@@ -1,20 +1,23 @@
 // One call of a model, put together from the command line.
 #pragma once
 
-#include "runtime/session.h"
+#include "driver/workload.h"
 
 namespace flambeau {
 
 struct CallOptions {
   std::string model;
-  std::vector<std::string> npy_inputs;  ///< Each is "name=path".
-  std::string safetensors_inputs;
+  std::vector<std::string> named_inputs;  ///< Each is "name=path".
+  std::string file_of_inputs;
   int threads = 0;
   /// Whether an input that is not given is made up: floats at random, and anything else ones.
   bool invents_inputs = false;
   std::vector<std::string>
       shapes;  ///< Of made-up inputs, each "name=2,128". By default, the example's.
 };
+
+std::map<std::string, Ints> read_shapes(const CallOptions& options);
+Workload workload_of(const CallOptions& options);
 
 class CallInputs {
  public:

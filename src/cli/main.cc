@@ -2,60 +2,86 @@
 #include <CLI/CLI.hpp>
 #include <iostream>
 
+#include "cli/inspect.h"
 #include "cli/measure.h"
+#include "cli/terminal.h"
 #include "cli/tune.h"
 #include "driver/pipeline.h"
+#include "driver/verify.h"
 #include "importer/import.h"
 
 namespace flambeau {
 namespace {
 
-void add_compiler_options(CLI::App& command, std::string& target, CompileOptions& options) {
-  command.add_option("--target", target,
-                     "host, cuda, opencl, or a list such as x86-64-v3,x86-64-v4");
-  command.add_option("--quantize", options.quantize,
+CLI::App& add_command(CLI::App& app, const std::string& name, const std::string& purpose,
+                      const std::string& example) {
+  return *app.add_subcommand(name, purpose)
+              ->footer(cat("Example:\n  flambeau ", name, " ", example));
+}
+
+/// Gives the way to get the options once the line is parsed.
+std::function<CompileOptions()> add_compiler_options(CLI::App& command) {
+  const auto target = std::make_shared<std::string>("host");
+  const auto options = std::make_shared<CompileOptions>(CompileOptions{.targets = {}});
+  command.add_option("--target", *target,
+                     "host, aarch64, cuda, opencl, or a list such as x86-64-v3,x86-64-v4");
+  command.add_option("--quantize", options->quantize,
                      "int8 or int4: store the weights of matmuls as integers");
-  command.add_option("--precision", options.precision,
+  command.add_option("--precision", options->precision,
                      "highest, high, medium, or a list such as matmul=high,conv=highest");
+  return [=] {
+    options->targets = parse_targets(*target);
+    return *options;
+  };
+}
+
+void require_distinct(const std::string& model, const std::string& output) {
+  std::error_code ignored;
+  require(!std::filesystem::equivalent(model, output, ignored),
+          "the output would replace the model itself");
 }
 
 void add_compile(CLI::App& app) {
   struct Options {
-    std::string input, output, target = "host", stage, tuning;
-    CompileOptions compiler;
+    std::string input, output, stage, tuning;
+    bool reference = false;
   };
   static const std::map<std::string, Stage> kStages{
       {"imported", Stage::Imported}, {"graph", Stage::Graph},   {"loops", Stage::Loops},
       {"llvm", Stage::Llvm},         {"source", Stage::Source}, {"asm", Stage::Assembly}};
   const auto options = std::make_shared<Options>();
   CLI::App& command =
-      *app.add_subcommand("compile", "Compile a .pt2 archive, or text IR, into a .flam file");
+      add_command(app, "compile", "Compile a .pt2 archive, or text IR, into a .flam file",
+                  "model.pt2 -o model.flam --target x86-64-v3,x86-64-v4");
   command.add_option("model", options->input, "From torch.export.save")->required();
   command.add_option("-o,--output", options->output,
                      "The file to write; a listing goes to the terminal without it");
-  add_compiler_options(command, options->target, options->compiler);
+  const auto compiler_options = add_compiler_options(command);
   command.add_option("--tuning", options->tuning, "Records that `flambeau tune` wrote");
   command.add_option("--emit", options->stage, "Write a listing of this stage instead")
       ->check(CLI::IsMember(kStages));
-  command.add_flag("--reference", options->compiler.reference,
+  command.add_flag("--reference", options->reference,
                    "Optimise nothing: slow, and useful to isolate a fault");
-  command.callback([options] {
+  command.callback([=] {
     if (options->output.empty() && options->stage.empty()) throw CLI::RequiredError("--output");
-    std::error_code ignored;
-    require(!std::filesystem::equivalent(options->input, options->output, ignored),
-            "the output would replace the model itself");
-    options->compiler.targets = parse_targets(options->target);
-    if (!options->tuning.empty()) options->compiler.tuning = TuningRecords::read(options->tuning);
-    Module module = read_module(options->input);
-    if (options->stage.empty()) {
-      OutputFile file(options->output);
-      compile(std::move(module), options->compiler, file);
-      return file.commit();
+    require_distinct(options->input, options->output);
+    CompileOptions compiler = compiler_options();
+    compiler.reference = options->reference;
+    if (!options->tuning.empty()) compiler.tuning = TuningRecords::read(options->tuning);
+    if (!options->stage.empty()) {
+      const std::string text =
+          listing(read_module(options->input), compiler, kStages.at(options->stage));
+      if (!options->output.empty()) return write_file(options->output, text);
+      std::cout << text;
+      return;
     }
-    const std::string text =
-        listing(std::move(module), options->compiler, kStages.at(options->stage));
-    if (!options->output.empty()) return write_file(options->output, text);
-    std::cout << text;
+    ProgressBar bar;
+    compiler.progress = bar.reporter();
+    compiler.progress("reading");
+    Module module = read_module(options->input);
+    OutputFile file(options->output);
+    compile(std::move(module), compiler, file);
+    file.commit();
   });
 }
 
@@ -63,27 +89,32 @@ std::string is_assignment(const std::string& text) {
   return text.find('=') == std::string::npos ? "expected NAME=VALUE" : "";
 }
 
+void add_threads(CLI::App& command, CallOptions& call) {
+  command
+      .add_option("--threads", call.threads, "By default, as many as there are processors to use")
+      ->check(CLI::PositiveNumber);
+}
+
 std::shared_ptr<CallOptions> add_call_options(CLI::App& command,
                                               const std::string& model = "A .flam file") {
   const auto options = std::make_shared<CallOptions>();
   command.add_option("model", options->model, model)->required();
-  command.add_option("--input", options->npy_inputs, "One input, as NAME=FILE.npy")
+  command.add_option("--input", options->named_inputs, "One input, as NAME=FILE.npy")
       ->check(is_assignment)
       ->allow_extra_args(false);
-  command.add_option("--inputs", options->safetensors_inputs, "A safetensors file of inputs");
-  command
-      .add_option("--threads", options->threads,
-                  "By default, as many as there are processors to use")
-      ->check(CLI::PositiveNumber);
+  command.add_option("--inputs", options->file_of_inputs, "A safetensors or .npz file of inputs");
+  add_threads(command, *options);
   return options;
 }
 
 void add_run(CLI::App& app) {
-  CLI::App& command = *app.add_subcommand("run", "Run a compiled model once");
+  CLI::App& command = add_command(app, "run", "Run a compiled model once",
+                                  "model.flam --input x=x.npy -o out.safetensors");
   const auto options = add_call_options(command);
   const auto output = std::make_shared<std::string>();
   command.add_option("-o,--output", *output, "The safetensors file to write")->required();
   command.callback([options, output] {
+    require_distinct(options->model, *output);
     CommandLineCall call(Model::load(options->model, options->threads), *options);
     call.save(call.run(), *output);
   });
@@ -99,27 +130,65 @@ void allow_invented_inputs(CLI::App& command, CallOptions& call) {
 }
 
 void add_tune(CLI::App& app) {
-  struct Options {
-    std::string target = "host";
-    CompileOptions compiler;
-    TuneOptions tuner;
-  };
-  CLI::App& command = *app.add_subcommand(
-      "tune", "Search for faster kernels, and keep records that compile can use");
-  const auto options = std::make_shared<Options>();
+  CLI::App& command =
+      add_command(app, "tune", "Search for faster kernels, and keep records that compile can use",
+                  "model.pt2 -o model.tuning --seconds 300");
+  const auto options = std::make_shared<TuneOptions>();
   const auto call = add_call_options(command, "From torch.export.save");
   allow_invented_inputs(command, *call);
-  add_compiler_options(command, options->target, options->compiler);
+  const auto compiler_options = add_compiler_options(command);
   command
-      .add_option("-o,--output", options->tuner.records,
+      .add_option("-o,--output", options->records,
                   "The file of records; if it exists, tuning goes on from it")
       ->required();
-  command.add_option("--seconds", options->tuner.seconds, "No round starts after this long")
+  command.add_option("--seconds", options->seconds, "No round starts after this long")
       ->check(CLI::PositiveNumber)
       ->capture_default_str();
+  command.callback([=] { tune(*call, compiler_options(), *options); });
+}
+
+void add_inspect(CLI::App& app) {
+  CLI::App& command = add_command(app, "inspect", "Show what a model takes, needs and would refuse",
+                                  "model.flam --shape x=8,128 --graph model.dot");
+  const auto call = std::make_shared<CallOptions>();
+  const auto options = std::make_shared<InspectOptions>();
+  command.add_option("model", call->model, "A .flam file, or a .pt2 archive to try compiling")
+      ->required();
+  allow_invented_inputs(command, *call);
+  add_threads(command, *call);
+  const auto compiler_options = add_compiler_options(command);
+  command.add_flag("--json", options->json, "Print JSON");
+  command.add_flag("--verify", options->verify, "Hold the weights against their checksums");
+  command.add_option("--graph", options->graph,
+                     "A file to write, from which Graphviz draws the fused graph");
   command.callback([=] {
-    options->compiler.targets = parse_targets(options->target);
-    tune(*call, options->compiler, options->tuner);
+    require_distinct(call->model, options->graph);
+    inspect(*call, compiler_options(), *options);
+  });
+}
+
+void add_verify(CLI::App& app) {
+  CLI::App& command =
+      add_command(app, "verify", "Find the first value that differs from the reference schedule's",
+                  "model.pt2 --input x=x.npy");
+  const auto call = add_call_options(command, "From torch.export.save");
+  allow_invented_inputs(command, *call);
+  const auto compiler_options = add_compiler_options(command);
+  const auto tolerance = std::make_shared<std::optional<double>>();
+  command
+      .add_option("--tolerance", *tolerance,
+                  "A share of each tensor's largest magnitude: by default 0.001, or 0.05 for "
+                  "narrow numbers")
+      ->check(CLI::NonNegativeNumber);
+  command.callback([=] {
+    Verification how{compiler_options(), workload_of(*call), *tolerance, call->threads};
+    {
+      ProgressBar bar;
+      how.options.progress = bar.reporter();
+      if (const auto found = first_difference(read_module(call->model), how))
+        throw Error(describe(*found));
+    }
+    std::cout << "Every value agrees with the reference schedule's.\n";
   });
 }
 
@@ -139,17 +208,22 @@ std::shared_ptr<MeasureOptions> add_measurement(CLI::App& command,
 int run(int argc, char** argv) {
   CLI::App app("Flambeau compiles PyTorch models to native code, and runs them.", "flambeau");
   app.set_version_flag("--version", FLAMBEAU_VERSION);
+  app.footer("Example:\n  flambeau compile model.pt2 -o model.flam");
   app.require_subcommand(1);
   add_compile(app);
   add_run(app);
-  add_measurement(*app.add_subcommand("bench", "Measure latency, throughput, memory and load time"),
+  add_measurement(add_command(app, "bench", "Measure latency, throughput, memory and load time",
+                              "model.flam --shape x=8,128 --threads 2"),
                   bench);
   CLI::App& profiler =
-      *app.add_subcommand("profile", "Show the time of each kernel, against this machine's limits");
+      add_command(app, "profile", "Show the time of each kernel, against this machine's limits",
+                  "model.flam --trace trace.json");
   profiler.add_option("--trace", add_measurement(profiler, profile)->trace,
                       "A JSON file to write, which Perfetto opens");
+  add_inspect(app);
+  add_verify(app);
   add_tune(app);
-  app.add_subcommand("ops", "List the operators that have converters")->callback([] {
+  add_command(app, "ops", "List the operators that have converters", "| grep conv").callback([] {
     std::cout << join(supported_operators(), "\n") << '\n';
   });
   try {
@@ -157,6 +231,7 @@ int run(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     return app.exit(error) == 0 ? 0 : 2;
   }
+  require(std::cout.flush().good(), "cannot write the output");
   return 0;
 }
 
@@ -165,9 +240,13 @@ int run(int argc, char** argv) {
 
 int main(int argc, char** argv) {
   try {
+    flambeau::clean_up_on_signals();
     return flambeau::run(argc, argv);
+  } catch (const std::bad_alloc&) {
+    std::cerr << "flambeau: out of memory\n";
+    return 1;
   } catch (const std::exception& error) {
-    std::cerr << "flambeau: " << error.what() << '\n';
+    std::cerr << "flambeau: " << flambeau::printable(error.what()) << '\n';
     return 1;
   }
 }

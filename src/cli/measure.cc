@@ -8,6 +8,7 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/limits.h"
+#include "cli/terminal.h"
 
 namespace flambeau {
 namespace {
@@ -23,7 +24,9 @@ std::vector<double> repeat(
     CommandLineCall& call, double seconds, const std::function<void()>& before = [] {}) {
   std::vector<double> times;
   const Clock::time_point first = Clock::now();
+  ProgressBar bar;
   do {
+    bar.show("measuring", seconds == 0 ? 0 : seconds_since(first) / seconds);
     call.session().reset();
     before();
     const Clock::time_point start = Clock::now();
@@ -144,7 +147,8 @@ void profile(const CallOptions& call_options, const MeasureOptions& options) {
                 100 * seconds / total, operations / 1e9,
                 share(operations, limits.operations_per_second).c_str(), bytes / 1e9,
                 share(bytes, limits.bytes_per_second).c_str(),
-                kernel_of(*model, *site->launch).c_str(), origin_of(*site->launch).c_str());
+                kernel_of(*model, *site->launch).c_str(),
+                printable(origin_of(*site->launch)).c_str());
   }
 }
 

@@ -3,7 +3,7 @@
 #include <iomanip>
 #include <iostream>
 
-#include "cli/progress.h"
+#include "cli/terminal.h"
 #include "driver/tune.h"
 
 namespace flambeau {
@@ -22,23 +22,18 @@ void tune(const CallOptions& call, const CompileOptions& compiler, const TuneOpt
   TuningRecords records;
   if (std::filesystem::exists(options.records)) records = TuningRecords::read(options.records);
 
-  std::optional<CallInputs> inputs;
-  const Workload workload = [&](Session& session) {
-    if (!inputs || inputs->are_written()) inputs.emplace(session.model(), call);
-    return session.run(inputs->views());
-  };
   TuningStatus last;
   {
-    Progress progress;
-    progress.show(0, "compiling");
-    tune(read_module(call.model), compiler, call.threads, workload, records,
+    ProgressBar bar;
+    bar.show("compiling", 0);
+    tune(read_module(call.model), compiler, call.threads, workload_of(call), records,
          [&](const TuningStatus& status) {
            records.write(options.records);
            last = status;
            const double spent = std::chrono::duration<double>(Clock::now() - start).count();
            const auto all = static_cast<double>(std::max<int64_t>(status.tried + status.left, 1));
-           progress.show(std::max(spent / options.seconds, static_cast<double>(status.tried) / all),
-                         describe(status));
+           bar.show(describe(status),
+                    std::max(spent / options.seconds, static_cast<double>(status.tried) / all));
            return spent < options.seconds;
          });
   }

@@ -4,6 +4,7 @@
 #include <span>
 #include <string>
 
+#include "base/progress.h"
 #include "base/target.h"
 #include "loops/ir.h"
 
@@ -12,7 +13,8 @@ namespace flambeau {
 /// A shared object that exports each kernel under its name, as format/kernel_abi.h describes.
 /// It also holds what the object files in `others` define.
 std::string compile_kernels(std::span<const Kernel> kernels, const Target& target,
-                            const std::vector<std::string>& others = {});
+                            const std::vector<std::string>& others = {},
+                            const Progress& progress = {});
 
 /// The same code, for people to read.
 std::string llvm_listing(std::span<const Kernel> kernels, const Target& target);

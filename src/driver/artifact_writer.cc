@@ -2,7 +2,7 @@
 
 #include "codegen/gpu.h"
 #include "codegen/native.h"
-#include "passes/passes.h"
+#include "driver/pipeline.h"
 #include "runtime/session.h"
 #include "schedule/schedule.h"
 
@@ -71,7 +71,7 @@ class WeightSource {
       recipe.main.params = free_values(recipe.main);
       recipe.parameters.resize(recipe.main.params.size());
       recipe_of_.emplace(result, recipes_.size());
-      recipes_.push_back(fuse(own_results(tile_contractions(std::move(recipe)))));
+      recipes_.push_back(fuse_recipe(std::move(recipe)));
     }
   }
 
@@ -96,8 +96,8 @@ class WeightSource {
 }  // namespace
 
 ArtifactWriter::ArtifactWriter(std::span<const Module> modules, OutputFile& file,
-                               const std::string& precision)
-    : modules_(modules), shared_(modules), container_(file) {
+                               const std::string& precision, Progress progress)
+    : modules_(modules), shared_(modules), container_(file), progress_(std::move(progress)) {
   header_.precision = precision;
 }
 
@@ -105,19 +105,24 @@ KernelSet ArtifactWriter::add_variant(const Target& target, const Scheduler& sch
                                       const std::vector<std::string>& objects) {
   auto variant = std::make_unique<stored::VariantT>();
   KernelSet kernels;
+  const Scheduler reporting = [&](const Function& body) {
+    progress_("scheduling");
+    return scheduler(body);
+  };
   for (const Module& module : modules_) {
-    variant->functions.push_back(assemble(module, shared_, scheduler, kernels));
+    variant->functions.push_back(assemble(module, shared_, reporting, kernels));
   }
   variant->target = target.name;
   variant->kernels = mapped(kernels.all(), [](const Kernel& kernel) { return kernel.name; });
   std::string library;
   if (target.is_gpu()) {
+    progress_("generating code");
     for (const std::string& image : compile_for_gpu(kernels.all(), target.backend)) {
       variant->images.push_back(container_.add(image));
     }
     if (!objects.empty()) library = compile_kernels({}, parse_targets("host")[0], objects);
   } else {
-    library = compile_kernels(kernels.all(), target, objects);
+    library = compile_kernels(kernels.all(), target, objects, progress_);
   }
   variant->library = std::make_unique<stored::Extent>(container_.add(library));
   header_.variants.push_back(std::move(variant));
@@ -126,8 +131,10 @@ KernelSet ArtifactWriter::add_variant(const Target& target, const Scheduler& sch
 
 void ArtifactWriter::add_weights() {
   WeightSource source(modules_);
-  for (const Value& weight : shared_.weights)
+  for (const Value& weight : shared_.weights) {
+    progress_("writing weights", header_.weights.size(), shared_.weights.size());
     header_.weights.push_back(source.write(weight, container_));
+  }
   for (const Value& state : shared_.states) {
     header_.states.push_back(static_cast<int>(position_of(shared_.weights, state)));
   }

@@ -1,6 +1,7 @@
 // Puts code and weights into a .flam file.
 #pragma once
 
+#include "base/progress.h"
 #include "base/target.h"
 #include "driver/host_program.h"
 #include "format/container.h"
@@ -10,7 +11,8 @@ namespace flambeau {
 class ArtifactWriter {
  public:
   /// Each module is one function, and must be fused already.
-  ArtifactWriter(std::span<const Module> modules, OutputFile& file, const std::string& precision);
+  ArtifactWriter(std::span<const Module> modules, OutputFile& file, const std::string& precision,
+                 Progress progress = {});
 
   /// `objects` are the contents of users' object files, to link with the kernels.
   KernelSet add_variant(const Target& target, const Scheduler& scheduler,
@@ -25,6 +27,7 @@ class ArtifactWriter {
   SharedValues shared_;
   ContainerWriter container_;
   stored::ArtifactT header_;
+  Progress progress_;
 };
 
 }  // namespace flambeau

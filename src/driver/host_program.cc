@@ -28,6 +28,7 @@ class HostWriter {
       if (!parameter.initial) inputs.push_back({parameter, main.params[i], slot(main.params[i])});
     }
     function_.inputs = bind_inputs(code_, inputs);
+    function_.symbols = describe_symbols(main.params);
     write_nodes(main);
     write_results();
   }

@@ -49,6 +49,7 @@ Module optimise(Module module, const CompileOptions& options) {
   // Variants share their weights, so the most capable one decides, and the others imitate it.
   const Target& target = options.targets.at(0);
   const Precision precision = Precision::parse(options.precision);
+  options.progress("optimising");
   verify(module);
   module = clean(std::move(module));
   if (!options.reference) module = merge_projections(prepare_constants(std::move(module)));
@@ -58,6 +59,7 @@ Module optimise(Module module, const CompileOptions& options) {
   if (options.reference) return fuse_nothing(own_results(std::move(module)));
   module = prepare_constants(std::move(module));
   module = prepare_constants(fold_batch_norms(std::move(module)));
+  options.progress("optimising");
   module = find_attention(std::move(module));
   if (!target.is_gpu()) module = split_group_norms(std::move(module));
   module =
@@ -66,11 +68,16 @@ Module optimise(Module module, const CompileOptions& options) {
   module = share_packed_weights(prepare_constants(std::move(module)));
   if (target.backend == Backend::Cuda) module = use_cublas(std::move(module));
   if (target.is_gpu()) module = split_long_rows(std::move(module));
+  options.progress("fusing");
   module = own_results(std::move(module));
   module = fuse(std::move(module));
   module = choose_layouts(std::move(module));
   verify(module);
   return module;
+}
+
+Module fuse_recipe(Module recipe) {
+  return fuse(own_results(tile_contractions(std::move(recipe))));
 }
 
 void compile(Module module, const CompileOptions& options, OutputFile& file) {
@@ -81,7 +88,12 @@ void compile(Module module, const CompileOptions& options, OutputFile& file) {
 
 void compile(std::vector<Module> modules, const CompileOptions& options, OutputFile& file) {
   for (Module& module : modules) module = optimise(std::move(module), options);
-  ArtifactWriter writer(modules, file, options.precision);
+  write_artifact(modules, options, file);
+}
+
+void write_artifact(std::span<const Module> modules, const CompileOptions& options,
+                    OutputFile& file) {
+  ArtifactWriter writer(modules, file, options.precision, options.progress);
   for (const Target& target : options.targets) {
     writer.add_variant(target, scheduler_for(target, options), options.objects);
   }

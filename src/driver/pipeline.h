@@ -2,7 +2,9 @@
 #pragma once
 
 #include <filesystem>
+#include <span>
 
+#include "base/progress.h"
 #include "base/target.h"
 #include "driver/records.h"
 #include "graph/ir.h"
@@ -21,6 +23,7 @@ struct CompileOptions {
   std::string quantize = {};
   /// The contents of object files, with the C functions that the program calls.
   std::vector<std::string> objects = {};
+  Progress progress = {};
 };
 
 enum class Stage : uint8_t { Imported, Graph, Loops, Llvm, Source, Assembly };
@@ -30,6 +33,12 @@ Module read_module(const std::filesystem::path& path);
 
 /// From any module to one of kernel launches.
 Module optimise(Module module, const CompileOptions& options);
+
+/// The same for a part of `prepare`, which runs once on a CPU.
+Module fuse_recipe(Module recipe);
+/// From modules of kernel launches.
+void write_artifact(std::span<const Module> modules, const CompileOptions& options,
+                    OutputFile& file);
 
 /// Writes the whole artifact to `file`.
 void compile(Module module, const CompileOptions& options, OutputFile& file);

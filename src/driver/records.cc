@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
+#include "base/limits.h"
 #include "format/container.h"
 
 namespace flambeau {
@@ -19,7 +20,9 @@ std::pair<std::string, std::string> key_of(const Target& target, std::string_vie
 TuningRecords TuningRecords::read(const std::filesystem::path& path) {
   TuningRecords result;
   try {
-    const auto root = nlohmann::json::parse(map_file(path).view);
+    const Bytes file = map_file(path);
+    check_json_nesting(file.view);
+    const auto root = nlohmann::json::parse(file.view);
     if (const int version = root.at("flambeau_tuning"); version != kRecordsVersion) {
       throw FormatError(cat(path.string(), " holds tuning records of version ", version,
                             ", and this release reads version ", kRecordsVersion,

@@ -97,6 +97,16 @@ std::unique_ptr<stored::PortT> make_port(const std::string& name, const Value& v
   return port;
 }
 
+std::vector<std::unique_ptr<stored::SymbolT>> describe_symbols(const Values& inputs) {
+  return mapped(mentioned_symbols({Fused(), inputs}), [](const Expr& size) {
+    auto entry = std::make_unique<stored::SymbolT>();
+    entry->name = size->name;
+    entry->least = size->range.lo;
+    entry->most = size->range.hi;
+    return entry;
+  });
+}
+
 std::vector<std::unique_ptr<stored::PortT>> bind_inputs(Assembler& code,
                                                         const std::vector<BoundInput>& inputs) {
   std::vector<std::unique_ptr<stored::PortT>> ports;

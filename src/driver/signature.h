@@ -19,4 +19,7 @@ std::vector<std::unique_ptr<stored::PortT>> bind_inputs(Assembler& code,
 std::unique_ptr<stored::PortT> make_port(const std::string& name, const Value& value, int slot,
                                          std::vector<int> size_registers);
 
+/// The symbols in the sizes of the inputs, with their ranges.
+std::vector<std::unique_ptr<stored::SymbolT>> describe_symbols(const Values& inputs);
+
 }  // namespace flambeau

@@ -7,13 +7,13 @@
 #include "base/arithmetic.h"
 #include "base/error.h"
 #include "base/lexer.h"
+#include "importer/zip.h"
 
 namespace flambeau {
 namespace {
 
 using Names = std::array<std::string_view, 10>;  // In the order of DType.
-constexpr Names kNumpyNames{"|b1", "|u1", "|i1",      "<i2", "<i4",
-                            "<i8", "<f2", "bfloat16", "<f4", "<f8"};
+constexpr Names kNumpyNames{"b1", "u1", "i1", "i2", "i4", "i8", "f2", "bfloat16", "f4", "f8"};
 constexpr Names kSafetensorsNames{"BOOL", "U8",  "I8",   "I16", "I32",
                                   "I64",  "F16", "BF16", "F32", "F64"};
 
@@ -31,8 +31,49 @@ size_t little_endian(const Bytes& file, size_t offset, size_t width) {
 }
 
 StoredTensor tensor_at(const Bytes& file, size_t offset, DType dtype, const Ints& shape) {
-  const int64_t bytes = checked_bytes(dtype, shape);
-  return {{const_cast<char*>(file.slice(offset, bytes).view.data()), dtype, shape, {}, true}, file};
+  kAxes.check(shape.size());
+  return {dtype, shape, file.slice(offset, checked_bytes(dtype, shape))};
+}
+
+struct NpyHeader {
+  std::string type;
+  Ints shape;
+  bool is_column_major = false;
+};
+
+/// The text is a Python dict.
+NpyHeader parse_npy_header(std::string_view text) {
+  kHeaderBytes.check(text.size());
+  NpyHeader header;
+  Lexer lexer(text);
+  lexer.expect("{");
+  const auto keys = lexer.list("}", [&] {
+    const std::string key = lexer.string();
+    lexer.expect(":");
+    if (key == "shape") {
+      lexer.expect("(");
+      header.shape = lexer.list(")", [&] {
+        const int64_t size = lexer.integer();
+        lexer.accept("L");  // As Python 2 wrote it.
+        return size;
+      });
+    } else if (key == "descr") {
+      if (lexer.peek() == "[") throw FormatError("it holds records; save each field by itself");
+      header.type = lexer.string();
+    } else {
+      header.is_column_major = lexer.name() == "True";
+    }
+    return key;
+  });
+  if (!contains(keys, "shape") || header.type.empty()) throw FormatError("its header lacks a key");
+  if (header.type == "|O") throw FormatError("it holds pickled objects, which are never loaded");
+  return header;
+}
+
+Bytes with_bytes_swapped(const Bytes& data, int64_t width) {
+  std::string swapped(data.view);
+  for (auto at = swapped.begin(); at != swapped.end(); at += width) std::reverse(at, at + width);
+  return Bytes::own(std::move(swapped));
 }
 
 /// Names the file in any error.
@@ -41,61 +82,88 @@ auto parse_file(const std::filesystem::path& path, std::string_view format, Pars
   const Bytes file = map_file(path);
   try {
     return parse(file);
-  } catch (const std::exception& error) {
+  } catch (const Error& error) {
     throw FormatError(cat(path.string(), ": cannot read it as ", format, ": ", error.what()));
   }
 }
 
 }  // namespace
 
-StoredTensor read_npy(const std::filesystem::path& path) {
-  return parse_file(path, "a .npy file", [](const Bytes& file) {
-    if (!file.view.starts_with("\x93NUMPY")) throw FormatError("it was not written by numpy.save");
-    const size_t width = little_endian(file, 6, 1) == 1 ? 2 : 4,
-                 length = little_endian(file, 8, width);
-    Lexer lexer(file.slice(8 + width, length).view);
-    std::string type;
-    Ints shape;
-    bool column_major = false;
-    lexer.expect("{");
-    lexer.list("}", [&] {
-      const std::string key = lexer.string();
-      lexer.expect(":");
-      if (key == "shape") {
-        lexer.expect("(");
-        shape = lexer.list(")", [&] { return lexer.integer(); });
-      } else if (key == "descr") {
-        type = lexer.string();
-      } else {
-        column_major = lexer.name() == "True";
-      }
-      return key;
-    });
-    StoredTensor tensor =
-        tensor_at(file, 8 + width + length, dtype_named(kNumpyNames, type), shape);
-    if (column_major) {
-      std::exclusive_scan(shape.begin(), shape.end(), std::back_inserter(tensor.view.strides),
-                          int64_t{1}, std::multiplies());
-    }
-    return tensor;
-  });
+TensorView StoredTensor::view() const {
+  TensorView view{const_cast<char*>(data.view.data()), dtype, shape, {}, true};
+  if (is_column_major) {
+    std::exclusive_scan(shape.begin(), shape.end(), std::back_inserter(view.strides), int64_t{1},
+                        std::multiplies());
+  }
+  return view;
 }
 
-std::map<std::string, StoredTensor> read_safetensors(const std::filesystem::path& path) {
-  return parse_file(path, "safetensors", [](const Bytes& file) {
-    const size_t length = little_endian(file, 0, 8);
-    const auto header = nlohmann::json::parse(file.slice(8, length).view);
-    std::map<std::string, StoredTensor> tensors;
-    for (const auto& [name, entry] : header.items()) {
-      if (name == "__metadata__") continue;
-      const auto [begin, end] = entry.at("data_offsets").get<std::array<size_t, 2>>();
-      const Bytes data =
-          file.slice(8 + length, file.view.size() - 8 - length).slice(begin, end - begin);
-      tensors[name] =
-          tensor_at(data, 0, dtype_named(kSafetensorsNames, entry.at("dtype")), entry.at("shape"));
+StoredTensor parse_npy(const Bytes& file) {
+  if (!file.view.starts_with("\x93NUMPY")) throw FormatError("it was not written by numpy.save");
+  const size_t version = little_endian(file, 6, 1);
+  if (version < 1 || version > 3) throw FormatError(cat("it has the unknown version ", version));
+  const size_t width = version == 1 ? 2 : 4, length = little_endian(file, 8, width);
+  const NpyHeader header = parse_npy_header(file.slice(8 + width, length).view);
+  const DType dtype = dtype_named(kNumpyNames, header.type.substr(1));
+  StoredTensor tensor = tensor_at(file, 8 + width + length, dtype, header.shape);
+  if (header.type[0] == '>') tensor.data = with_bytes_swapped(tensor.data, size_of(dtype));
+  tensor.is_column_major = header.is_column_major;
+  return tensor;
+}
+
+StoredTensors parse_npz(const Bytes& file) {
+  constexpr std::string_view kSuffix = ".npy";
+  const Zip zip(file);
+  StoredTensors tensors;
+  for (const std::string& name : zip.ending_in(kSuffix)) {
+    tensors[name.substr(0, name.size() - kSuffix.size())] = parse_npy(Bytes::own(zip.copy(name)));
+  }
+  if (tensors.empty()) throw FormatError("it holds no arrays; a torch.save file is never loaded");
+  return tensors;
+}
+
+StoredTensors parse_safetensors(const Bytes& file) try {
+  const size_t length = little_endian(file, 0, 8);
+  const std::string_view text = file.slice(8, length).view;
+  kHeaderBytes.check(length);
+  check_json_nesting(text);
+  const auto header = nlohmann::json::parse(text);
+  const Bytes body = file.slice(8 + length, file.view.size() - 8 - length);
+  const auto integers = [](const nlohmann::json& list) {
+    return mapped(list, [](const nlohmann::json& number) {
+      if (!number.is_number_unsigned()) throw FormatError("a size or an offset is no whole number");
+      return number.get<int64_t>();
+    });
+  };
+  StoredTensors tensors;
+  for (const auto& [name, entry] : header.items()) {
+    if (name == "__metadata__") continue;
+    const Ints ends = integers(entry.at("data_offsets"));
+    if (ends.size() != 2) throw FormatError(cat("'", name, "' needs two offsets"));
+    const StoredTensor& tensor = tensors[name] =
+        tensor_at(body, ends[0], dtype_named(kSafetensorsNames, entry.at("dtype")),
+                  integers(entry.at("shape")));
+    if (ends[0] + std::ssize(tensor.data.view) != ends[1]) {
+      throw FormatError(cat("the offsets of '", name, "' do not match its shape"));
     }
-    return tensors;
-  });
+  }
+  return tensors;
+} catch (const nlohmann::json::exception& error) {
+  throw FormatError(error.what());
+}
+
+StoredTensor read_tensor(const std::filesystem::path& path) {
+  if (map_file(path).view.starts_with("\x93NUMPY"))
+    return parse_file(path, "a .npy file", parse_npy);
+  const StoredTensors all = read_tensors(path);
+  if (all.size() == 1) return all.begin()->second;
+  throw FormatError(cat(path.string(), " holds ", all.size(), " tensors; give it with --inputs"));
+}
+
+StoredTensors read_tensors(const std::filesystem::path& path) {
+  return map_file(path).view.starts_with("PK\3\4")
+             ? parse_file(path, "a .npz file", parse_npz)
+             : parse_file(path, "safetensors", parse_safetensors);
 }
 
 void write_safetensors(const std::filesystem::path& path,
@@ -108,7 +176,7 @@ void write_safetensors(const std::filesystem::path& path,
                     {"shape", view.shape},
                     {"data_offsets", {begin, end}}};
   }
-  std::string text = header.dump();
+  std::string text = header.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
   const uint64_t length = round_up(text.size(), 8);
   text.resize(length, ' ');
   OutputFile file(path);

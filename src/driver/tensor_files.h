@@ -8,14 +8,28 @@
 
 namespace flambeau {
 
-/// A view into a mapped file.
 struct StoredTensor {
-  TensorView view;
-  Bytes file;
+  DType dtype = DType::F32;
+  Ints shape;
+  Bytes data;
+  bool is_column_major = false;
+
+  TensorView view() const;
 };
 
-StoredTensor read_npy(const std::filesystem::path& path);
-std::map<std::string, StoredTensor> read_safetensors(const std::filesystem::path& path);
+using StoredTensors = std::map<std::string, StoredTensor>;
+
+// A file's kind is told from its contents. Anything that is wrong with it is a FormatError.
+
+/// From a .npy file, or from one of the next kinds if it holds one tensor.
+StoredTensor read_tensor(const std::filesystem::path& path);
+/// From a safetensors or .npz file.
+StoredTensors read_tensors(const std::filesystem::path& path);
+
+StoredTensor parse_npy(const Bytes& file);
+StoredTensors parse_npz(const Bytes& file);
+StoredTensors parse_safetensors(const Bytes& file);
+
 /// The tensors must be row-major.
 void write_safetensors(const std::filesystem::path& path,
                        const std::vector<std::pair<std::string, TensorView>>& tensors);

@@ -2,12 +2,9 @@
 #pragma once
 
 #include "driver/pipeline.h"
-#include "runtime/session.h"
+#include "driver/workload.h"
 
 namespace flambeau {
-
-/// Makes one call, on the same inputs each time.
-using Workload = std::function<std::vector<OutputTensor>(Session&)>;
 
 struct TuningStatus {
   int64_t tried = 0;  ///< Candidates, in this run.

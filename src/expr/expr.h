@@ -118,6 +118,7 @@ struct ExprNode {
   size_t hash = 0;
   uint64_t mentions = 0;  ///< One bit for each variable and buffer inside; bits may collide.
   int64_t newest = 0;     ///< The greatest identity inside.
+  int64_t depth = 0;
 };
 
 inline Kind Expr::kind() const { return node_->kind; }

@@ -6,6 +6,7 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "base/limits.h"
 #include "expr/expr.h"
 
 namespace flambeau {
@@ -58,13 +59,16 @@ void derive_facts(ExprNode& node) {
   node.hash = static_cast<size_t>(node.kind) << 8 | static_cast<size_t>(node.type);
   node.mentions = named ? uint64_t{1} << floor_mod(node.value, 64) : 0;
   node.newest = named ? node.value : 0;
+  node.depth = 0;
   node.range = derive_range(node);
   mix(node.value);
   for (const Expr& arg : node.args) {
     mix(arg->hash);
     node.mentions |= arg->mentions;
     node.newest = std::max(node.newest, arg->newest);
+    node.depth = std::max(node.depth, arg->depth + 1);
   }
+  kExprDepth.check(node.depth);
 }
 
 /// Every live node, by hash.
@@ -167,11 +171,13 @@ Expr counter(std::string name, const Expr& extent) {
 }
 
 Expr buffer(std::string name, DType type, Exprs shape) {
+  kAxes.check(shape.size());
   return fresh(
       {.kind = Kind::Buffer, .type = type, .args = std::move(shape), .name = std::move(name)});
 }
 
 Expr coordinate(int64_t axis, const Expr& extent) {
+  kAxes.check(axis + 1);
   return Expr(ExprNode{.kind = Kind::Var,
                        .args = {extent},
                        .value = kFirstCoordinate + axis,

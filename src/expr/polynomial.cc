@@ -5,6 +5,7 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
+#include "base/limits.h"
 #include "expr/traverse.h"
 
 namespace flambeau {
@@ -45,7 +46,9 @@ Polynomial::Polynomial(const Expr& e) {
 }
 
 void Polynomial::add(const Monomial& atoms, int64_t coefficient) {
+  kFactors.check(atoms.size());
   int64_t& total = terms_[atoms];
+  kTerms.check(terms_.size());
   require_no_overflow(__builtin_add_overflow(total, coefficient, &total));
   if (total == 0) terms_.erase(atoms);
 }

@@ -39,6 +39,22 @@ T read_at(const Bytes& file, size_t offset) {
                         "; make one with `flambeau compile model.pt2 -o model.flam`"));
 }
 
+std::string_view read_checked(const Bytes& file, const stored::Extent& extent) {
+  const std::string_view data = locate(file, extent);
+  if (checksum(data) != extent.checksum()) {
+    throw FormatError("the file is damaged; copy or compile it again");
+  }
+  return data;
+}
+
+bool is_well_formed(std::string_view header) {
+  constexpr flatbuffers::uoffset_t kDeepest = 16, kMostTables = 1 << 24;
+  if (header.size() >= FLATBUFFERS_MAX_BUFFER_SIZE) return false;
+  flatbuffers::Verifier verifier(reinterpret_cast<const uint8_t*>(header.data()), header.size(),
+                                 kDeepest, kMostTables);
+  return stored::VerifyArtifactBuffer(verifier);
+}
+
 }  // namespace
 
 uint64_t checksum(std::string_view data) { return XXH3_64bits(data.data(), data.size()); }
@@ -66,8 +82,10 @@ void ContainerWriter::finish(const stored::ArtifactT& header) {
   file_.append(kMagic);
 }
 
+bool looks_like_artifact(std::string_view file) { return file.starts_with(kMagic); }
+
 const stored::Artifact& read_header(const Bytes& file) {
-  if (!file.view.starts_with(kMagic)) refuse_foreign(file.view);
+  if (!looks_like_artifact(file.view)) refuse_foreign(file.view);
   const auto version = read_at<uint32_t>(file, kMagic.size());
   if (version != kFormatVersion) {
     throw FormatError(cat("the file has format version ", version,
@@ -77,25 +95,27 @@ const stored::Artifact& read_header(const Bytes& file) {
   if (file.view.size() < kLeadBytes + kTrailerBytes || !file.view.ends_with(kMagic)) {
     throw FormatError("the file is truncated; copy or compile it again");
   }
-  const std::string_view header =
-      read_checked(file, read_at<stored::Extent>(file, file.view.size() - kTrailerBytes));
-  flatbuffers::Verifier verifier(reinterpret_cast<const uint8_t*>(header.data()), header.size());
-  if (!stored::VerifyArtifactBuffer(verifier)) {
+  const auto place = read_at<stored::Extent>(file, file.view.size() - kTrailerBytes);
+  const std::string_view bytes = read_checked(file, place);
+  if (place.offset() % kAlignment != 0 || !is_well_formed(bytes)) {
     throw FormatError("the file's header is malformed; compile it again");
   }
-  return *stored::GetArtifact(header.data());
+  const stored::Artifact& header = *stored::GetArtifact(bytes.data());
+  for (const stored::Variant* variant : *header.variants()) {
+    read_checked(file, *variant->library());
+    if (variant->images() == nullptr) continue;
+    for (const stored::Extent* image : *variant->images()) read_checked(file, *image);
+  }
+  for (const stored::Extent* weight : *header.weights()) locate(file, *weight);
+  return header;
+}
+
+void verify_weights(const Bytes& file, const stored::Artifact& header) {
+  for (const stored::Extent* weight : *header.weights()) read_checked(file, *weight);
 }
 
 std::string_view locate(const Bytes& file, const stored::Extent& extent) {
   return file.slice(extent.offset(), extent.size()).view;
-}
-
-std::string_view read_checked(const Bytes& file, const stored::Extent& extent) {
-  const std::string_view data = locate(file, extent);
-  if (checksum(data) != extent.checksum()) {
-    throw FormatError("the file is damaged; copy or compile it again");
-  }
-  return data;
 }
 
 }  // namespace flambeau

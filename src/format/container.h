@@ -27,12 +27,13 @@ class ContainerWriter {
   std::map<std::array<uint64_t, 3>, stored::Extent> written_;  ///< By size and 128-bit hash.
 };
 
-/// Checks the frame and the header, which points into `file`. Throws a FormatError.
+bool looks_like_artifact(std::string_view file);
+/// Checks the frame, the code and the header, which points into `file`. Throws a FormatError.
 const stored::Artifact& read_header(const Bytes& file);
+/// The same for the weights, all of which it reads.
+void verify_weights(const Bytes& file, const stored::Artifact& header);
 
 /// The bytes of an extent, unread.
 std::string_view locate(const Bytes& file, const stored::Extent& extent);
-/// The same, after checking them against their checksum.
-std::string_view read_checked(const Bytes& file, const stored::Extent& extent);
 
 }  // namespace flambeau

@@ -18,7 +18,7 @@ class GraphParser {
     } catch (const FormatError&) {
       throw;
     } catch (const Error& error) {
-      throw FormatError(cat(statement_position_, ": ", error.what()));
+      throw FormatError(cat(lexer_.position(statement_), ": ", error.what()));
     }
   }
 
@@ -54,7 +54,7 @@ class GraphParser {
     return module;
   }
 
-  void begin_statement() { statement_position_ = lexer_.position(); }
+  void begin_statement() { statement_ = lexer_.offset(); }
 
   Constant constant() {
     std::string name = lexer_.string();
@@ -108,8 +108,7 @@ class GraphParser {
   }
 
   void node(Builder& b) {
-    const std::string position = lexer_.position();
-    statement_position_ = position;
+    const size_t start = statement_ = lexer_.offset();
     using Result = std::pair<std::string, std::optional<TensorType>>;
     std::vector<Result> results;
     if (lexer_.peek() == "%") {
@@ -129,7 +128,7 @@ class GraphParser {
     std::vector<Function> regions;
     while (lexer_.accept("do")) regions.push_back(region(b));
 
-    statement_position_ = position;
+    statement_ = start;
     const Values outputs = b.emit_all(*op, tensors_of(inputs), std::move(regions));
     require(outputs.size() == results.size(), name_of(*op), " has ", outputs.size(), " results");
     for (size_t i = 0; i < outputs.size(); ++i) {
@@ -229,7 +228,7 @@ class GraphParser {
   Lexer lexer_;
   ExprParser exprs_{lexer_};
   std::map<std::string, Value> values_;
-  std::string statement_position_;
+  size_t statement_ = 0;  ///< Where the one that is being read starts.
 };
 
 }  // namespace

@@ -82,7 +82,7 @@ Tensor as_tensor(Builder& b, Binding binding) {
   return Operand(*number).tensor;
 }
 
-Bindings GraphImporter::run(const Bindings& inputs) {
+Bindings GraphImporter::run(const Bindings& inputs, Probes* probes) {
   require(inputs.size() == graph_.inputs.size(), "a graph of ", graph_.inputs.size(),
           " inputs is given ", inputs.size());
   for (size_t i = 0; i < inputs.size(); ++i) bind(graph_.inputs[i], inputs[i]);
@@ -91,6 +91,7 @@ Bindings GraphImporter::run(const Bindings& inputs) {
     b_.set_origin(std::make_shared<const Origin>(node->origin));
     try {
       import_node(*node);
+      if (probes != nullptr) probe(*node, *probes);
     } catch (const FormatError&) {
       throw;
     } catch (const std::exception& error) {
@@ -100,6 +101,13 @@ Bindings GraphImporter::run(const Bindings& inputs) {
   }
   b_.set_origin(caller);
   return bindings_of({graph_.outputs});
+}
+
+void GraphImporter::probe(const pt2::Node& node, Probes& probes) {
+  for (const pt2::Argument& output : flattened(node.outputs)) {
+    if (!is_tensor(output) || !used_.contains(output.as<pt2::Name>()->text)) continue;
+    probes.push_back({output.as<pt2::Name>()->text, alias_of(output).read(b_), node.origin});
+  }
 }
 
 Bindings GraphImporter::run_nested(const pt2::Argument& graph, Builder& b, const Bindings& inputs,

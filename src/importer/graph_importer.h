@@ -3,6 +3,7 @@
 
 #include <set>
 
+#include "graph/probe.h"
 #include "importer/aliases.h"
 #include "importer/converter.h"
 #include "importer/obstacles.h"
@@ -24,8 +25,8 @@ class GraphImporter {
         obstacles_(obstacles),
         custom_(custom) {}
 
-  /// Gives the graph's outputs.
-  Bindings run(const Bindings& inputs);
+  /// Gives the graph's outputs. Notes the tensors that each node gives in `probes`, if that is set.
+  Bindings run(const Bindings& inputs, Probes* probes = nullptr);
 
   // For the higher-order operators of control_flow.h.
 
@@ -38,6 +39,7 @@ class GraphImporter {
 
  private:
   void import_node(const pt2::Node& node);
+  void probe(const pt2::Node& node, Probes& probes);
   Bindings convert(const pt2::Node& node, const Conversion& conversion);
   Results call_converter(const pt2::Node& node, const Conversion& conversion,
                          std::optional<DType> precision);

@@ -12,13 +12,13 @@ int64_t leaf_count(const pt2::Tree& tree) {
 }
 
 /// A part of the inputs, and the flat position of its first leaf.
-struct Place {
+struct Subtree {
   const pt2::Tree* tree;
   int64_t first = 0;
 
-  std::optional<Place> child(int64_t position) const {
+  std::optional<Subtree> child(int64_t position) const {
     if (position < 0 || position >= std::ssize(tree->children)) return std::nullopt;
-    Place inner{&tree->children[position], first};
+    Subtree inner{&tree->children[position], first};
     for (int64_t i = 0; i < position; ++i) inner.first += leaf_count(tree->children[i]);
     return inner;
   }
@@ -45,9 +45,9 @@ class GuardReader {
   }
 
  private:
-  std::optional<Place> argument(const std::string& name) const {
-    const Place all{&program_.inputs};
-    const std::optional<Place> positional = all.child(0), keywords = all.child(1);
+  std::optional<Subtree> argument(const std::string& name) const {
+    const Subtree all{&program_.inputs};
+    const std::optional<Subtree> positional = all.child(0), keywords = all.child(1);
     if (!positional || !keywords) return std::nullopt;
     if (const auto found = keywords->child(position_of(keywords->tree->keys, quote(name)))) {
       return found;
@@ -69,7 +69,7 @@ class GuardReader {
 
   const UserInput& read_input(Lexer& lexer) const {
     const std::string name = Lexer(read_key(lexer)).string();
-    std::optional<Place> place = argument(name);
+    std::optional<Subtree> place = argument(name);
     if (!place) {
       // One of *args, which the export calls args_0, or one of **kwargs.
       const std::string key = read_key(lexer);

@@ -18,10 +18,11 @@ class ProgramImporter {
   ProgramImporter(const pt2::Program& program, const CustomOperators& custom)
       : program_(program), custom_(custom), graph_(program.graph) {}
 
-  Module import() {
+  Module import(Probes* probes) {
     const Bindings inputs = bind_inputs();
     assert_guards(b_, program_, user_inputs_, symbols_, obstacles_);
-    const Bindings outputs = GraphImporter(graph_, b_, symbols_, obstacles_, custom_).run(inputs);
+    const Bindings outputs =
+        GraphImporter(graph_, b_, symbols_, obstacles_, custom_).run(inputs, probes);
     obstacles_.report();
     if (outputs.size() != program_.output_targets.size()) {
       throw FormatError("the program's outputs do not match its signature");
@@ -249,8 +250,17 @@ bool is_supported(const std::string& op) {
          find_conversion(op);
 }
 
-Module import_program(const pt2::Program& program, const CustomOperators& custom) {
-  return ProgramImporter(program, custom).import();
+Module import_program(const pt2::Program& program, const CustomOperators& custom, Probes* probes) {
+  return ProgramImporter(program, custom).import(probes);
+}
+
+Module import_signature(pt2::Program program) {
+  program.graph.nodes.clear();
+  program.graph.outputs.clear();
+  program.output_targets.clear();
+  program.guards.clear();
+  program.outputs = {pt2::Tree::Kind::Tuple};
+  return import_program(program);
 }
 
 Module import_archive(const Bytes& file) { return import_program(pt2::read_archive(file)); }

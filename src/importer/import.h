@@ -1,13 +1,18 @@
 // From a program exported by PyTorch to graph IR.
 #pragma once
 
+#include "graph/probe.h"
 #include "importer/converter.h"
 #include "importer/pt2/program.h"
 
 namespace flambeau {
 
-/// Throws one UnsupportedError that lists every obstacle.
-Module import_program(const pt2::Program& program, const CustomOperators& custom = {});
+/// Throws one Obstructed error that lists every obstacle. `probes` may take the value of each
+/// tensor that PyTorch names.
+Module import_program(const pt2::Program& program, const CustomOperators& custom = {},
+                      Probes* probes = nullptr);
+/// A module with the program's inputs, which computes nothing.
+Module import_signature(pt2::Program program);
 /// From the bytes of a .pt2 file. The module's constants point into them.
 Module import_archive(const Bytes& file);
 

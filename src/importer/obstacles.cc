@@ -17,11 +17,13 @@ void Obstacles::add(const Origin& origin, const std::string& headline, const std
 }
 
 void Obstacles::report() const {
-  if (messages_.empty()) return;
-  const std::string list = join(messages_, "\n\n");
-  throw UnsupportedError(messages_.size() == 1
-                             ? list
-                             : cat("the program has ", messages_.size(), " obstacles:\n\n", list));
+  if (!messages_.empty()) throw Obstructed(messages_);
 }
+
+Obstructed::Obstructed(std::vector<std::string> all)
+    : UnsupportedError(
+          cat(all.size() == 1 ? "" : cat("the program has ", all.size(), " obstacles:\n\n"),
+              join(all, "\n\n"))),
+      obstacles(std::move(all)) {}
 
 }  // namespace flambeau

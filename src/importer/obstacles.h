@@ -7,12 +7,18 @@
 
 namespace flambeau {
 
+struct Obstructed : UnsupportedError {
+  explicit Obstructed(std::vector<std::string> all);
+
+  std::vector<std::string> obstacles;
+};
+
 /// Everything that stands in the way of compiling, so that it can be reported at once.
 class Obstacles {
  public:
   void add(const Origin& origin, const std::string& details);
   void add(const std::string& message) { add({}, "", message); }
-  /// Throws an UnsupportedError if there are any.
+  /// Throws an Obstructed error if there are any.
   void report() const;
 
  private:

@@ -16,21 +16,19 @@ namespace {
 
 thread_local std::string last_error;
 
-using Ports = flatbuffers::Vector<flatbuffers::Offset<stored::Port>>;
-
 const char* name_at(const Ports& ports, size_t position) {
   return position < ports.size() ? ports[position]->name()->c_str() : nullptr;
 }
 
-TensorView view_of(const DLTensor& tensor, const stored::Port& port) {
+TensorView view_of(const DLTensor& tensor, const Place& place) {
   if (tensor.dtype.lanes != 1 || tensor.ndim < 0 || (tensor.ndim > 0 && tensor.shape == nullptr)) {
-    throw InputError(cat("input '", port.name()->str(), "': expected a plain tensor"));
+    throw InputError(cat(place.role, " '", place.port.name()->str(), "': expected a plain tensor"));
   }
   TensorView view{
       tensor.data == nullptr ? nullptr : static_cast<char*>(tensor.data) + tensor.byte_offset,
-      from_dlpack(tensor.dtype.code, tensor.dtype.bits, port),
+      from_dlpack(tensor.dtype.code, tensor.dtype.bits, place),
       {tensor.shape, tensor.shape + tensor.ndim}};
-  view.on_device = is_on_device(tensor.device.device_type, tensor.device.device_id, port);
+  view.on_device = is_on_device(tensor.device.device_type, tensor.device.device_id, place);
   if (tensor.strides != nullptr) view.strides.assign(tensor.strides, tensor.strides + tensor.ndim);
   return view;
 }
@@ -46,7 +44,7 @@ void call(Session& session, int position, std::span<const FlambeauArgument> inpu
   for (size_t i = 0; i < std::min<size_t>(inputs.size(), function.inputs()->size()); ++i) {
     views[i].object = ObjectRef(inputs[i].object);
     if (inputs[i].object == nullptr)
-      views[i] = view_of(inputs[i].tensor, *function.inputs()->Get(i));
+      views[i] = view_of(inputs[i].tensor, {*function.inputs()->Get(i)});
   }
   auto next = outputs.begin();
   for (OutputTensor& output : session.run(views, position)) {
@@ -64,6 +62,22 @@ void run(Session& session, std::span<const DLTensor> inputs, std::span<DLManaged
   call(session, 0, mapped(inputs, [](const DLTensor& x) { return FlambeauArgument{x, nullptr}; }),
        results);
   std::ranges::transform(results, outputs.begin(), &FlambeauResult::tensor);
+}
+
+std::vector<TensorView> views_of(std::span<const DLTensor> tensors, const Ports& ports,
+                                 std::string_view role) {
+  std::vector<TensorView> views(tensors.size());  // The session objects if the count is wrong.
+  for (size_t i = 0; i < std::min<size_t>(tensors.size(), ports.size()); ++i) {
+    views[i] = view_of(tensors[i], {*ports[i], role});
+  }
+  return views;
+}
+
+void run_into(Session& session, std::span<const DLTensor> inputs,
+              std::span<const DLTensor> outputs) {
+  const stored::Function& function = session.model().function();
+  session.run_into(views_of(inputs, *function.inputs(), "input"),
+                   views_of(outputs, *function.outputs(), "output"));
 }
 
 }  // namespace
@@ -88,6 +102,10 @@ FlambeauStatus flambeau_model_load(const char* path, int threads, FlambeauModel*
     FlambeauModel*& result = *non_null(model, "model");
     result = new FlambeauModel{flambeau::Model::load(non_null(path, "path"), threads)};
   });
+}
+
+FlambeauStatus flambeau_model_verify(const FlambeauModel* model) {
+  return attempt([&] { non_null(model, "model")->model->verify_weights(); });
 }
 
 void flambeau_model_free(FlambeauModel* model) { delete model; }
@@ -135,6 +153,17 @@ FlambeauStatus flambeau_session_run(FlambeauSession* session, const DLTensor* in
     if (output_count != 0) non_null(outputs, "outputs");
     flambeau::run(non_null(session, "session")->session, {inputs, input_count},
                   {outputs, output_count});
+  });
+}
+
+FlambeauStatus flambeau_session_run_into(FlambeauSession* session, const DLTensor* inputs,
+                                         size_t input_count, const DLTensor* outputs,
+                                         size_t output_count) {
+  return attempt([&] {
+    if (input_count != 0) non_null(inputs, "inputs");
+    if (output_count != 0) non_null(outputs, "outputs");
+    flambeau::run_into(non_null(session, "session")->session, {inputs, input_count},
+                       {outputs, output_count});
   });
 }
 

@@ -7,29 +7,58 @@ namespace {
 
 constexpr uint8_t kDlpackBool = 6;  // Older headers lack the name.
 
-[[noreturn]] void reject(const stored::Port& port, const std::string& problem) {
-  throw InputError(cat("input '", port.name()->str(), "': ", problem));
+[[noreturn]] void reject(const Place& place, const std::string& problem) {
+  throw InputError(cat(place.role, " '", place.port.name()->str(), "': ", problem));
 }
 
-void check_type(const stored::Port& port, const TensorView& input, Backend backend) {
-  if (input.on_device && backend != Backend::Cuda) {
-    reject(port, "it is in a GPU's memory, but the model was not compiled for cuda");
+void check_type(const Place& place, const TensorView& given, Backend backend) {
+  const stored::Port& port = place.port;
+  if (given.on_device && backend != Backend::Cuda) {
+    reject(place, "it is in a GPU's memory, but the model was not compiled for cuda");
   }
-  if (port.object() != nullptr || input.object.get() != nullptr) {
-    if (port.object() != nullptr && port.object()->string_view() == input.object.type()) return;
-    reject(port, cat("expected ", describe(port), ", got ",
-                     input.object.get() == nullptr ? "a tensor" : input.object.type()));
+  if (port.object() != nullptr || given.object.get() != nullptr) {
+    if (port.object() != nullptr && port.object()->string_view() == given.object.type()) return;
+    reject(place, cat("expected ", describe(port), ", got ",
+                      given.object.get() == nullptr ? "a tensor" : given.object.type()));
   }
   const auto dtype = static_cast<DType>(port.dtype());
-  if (input.dtype != dtype) {
-    reject(port, cat("expected dtype ", long_name(dtype), ", got ", long_name(input.dtype)));
+  if (given.dtype != dtype) {
+    reject(place,
+           cat("expected dtype ", long_name(dtype), ", got ", long_name(given.dtype),
+               given.dtype == DType::F64 ? ", which is NumPy's default; convert it first" : ""));
   }
-  if (input.shape.size() != port.sizes()->size()) {
-    reject(port, cat("expected rank ", port.sizes()->size(), ", as in ", port.shape()->str(),
-                     ", got rank ", input.shape.size(), ", [", join(input.shape), "]"));
+  if (given.shape.size() != port.sizes()->size()) {
+    reject(place, cat("expected rank ", port.sizes()->size(), ", as in ", port.shape()->str(),
+                      ", got rank ", given.shape.size(), ", [", join(given.shape), "]"));
   }
-  const int64_t bytes = checked_bytes(dtype, input.shape);
-  if (input.data == nullptr && bytes != 0) reject(port, "its data is null");
+  const int64_t bytes = checked_bytes(dtype, given.shape);
+  if (given.data == nullptr && bytes != 0) reject(place, "its data is null");
+}
+
+void check_types(std::string_view role, const Ports& ports, std::span<const TensorView> given,
+                 Backend backend) {
+  if (given.size() != ports.size()) {
+    throw InputError(
+        cat("expected ", ports.size(), " ", role, "s (",
+            join(ports, ", ", [](const stored::Port* port) { return port->name()->str(); }),
+            "), got ", given.size()));
+  }
+  for (size_t i = 0; i < given.size(); ++i) check_type({*ports[i], role}, given[i], backend);
+}
+
+/// `written` may itself be among the others.
+void check_writable(const Place& place, const TensorView& written, const Ports& ports,
+                    std::span<const TensorView> others) {
+  if (written.read_only) reject(place, "the model writes to it, but it is read-only");
+  if (written.overlaps_itself()) {
+    reject(place, "the model writes to it, but its elements share memory; pass a copy");
+  }
+  for (size_t i = 0; i < others.size(); ++i) {
+    if (&others[i] == &written || ports[i]->object() != nullptr || !written.overlaps(others[i]))
+      continue;
+    reject(place, cat("the model writes to it, but it shares memory with '",
+                      ports[i]->name()->str(), "'; pass a copy"));
+  }
 }
 
 struct Managed {
@@ -56,26 +85,21 @@ struct Managed {
 
 void check_inputs(const stored::Function& function, std::span<const TensorView> inputs,
                   Backend backend) {
-  const auto& ports = *function.inputs();
-  if (inputs.size() != ports.size()) {
-    throw InputError(
-        cat("expected ", ports.size(), " inputs (",
-            join(ports, ", ", [](const stored::Port* port) { return port->name()->str(); }),
-            "), got ", inputs.size()));
-  }
-  for (size_t i = 0; i < inputs.size(); ++i) check_type(*ports[i], inputs[i], backend);
+  const Ports& ports = *function.inputs();
+  check_types("input", ports, inputs, backend);
   for (size_t i = 0; i < inputs.size(); ++i) {
-    if (!ports[i]->written()) continue;
-    if (inputs[i].read_only) reject(*ports[i], "the model writes to it, but it is read-only");
-    if (inputs[i].overlaps_itself()) {
-      reject(*ports[i], "the model writes to it, but its elements share memory; pass a copy");
-    }
-    for (size_t other = 0; other < inputs.size(); ++other) {
-      if (other == i || ports[other]->object() != nullptr || !inputs[i].overlaps(inputs[other]))
-        continue;
-      reject(*ports[i], cat("the model writes to it, but it shares memory with '",
-                            ports[other]->name()->str(), "'; pass a copy"));
-    }
+    if (ports[i]->written()) check_writable({*ports[i]}, inputs[i], ports, inputs);
+  }
+}
+
+void check_outputs(const stored::Function& function, std::span<const TensorView> inputs,
+                   std::span<const TensorView> outputs, Backend backend) {
+  const Ports& ports = *function.outputs();
+  check_types("input", *function.inputs(), inputs, backend);
+  check_types("output", ports, outputs, backend);
+  for (size_t i = 0; i < outputs.size(); ++i) {
+    check_writable({*ports[i], "output"}, outputs[i], *function.inputs(), inputs);
+    check_writable({*ports[i], "output"}, outputs[i], ports, outputs);
   }
 }
 
@@ -84,12 +108,12 @@ std::string describe(const stored::Port& port) {
   return cat(long_name(static_cast<DType>(port.dtype())), " ", port.shape()->str());
 }
 
-bool is_on_device(int type, int number, const stored::Port& port) {
+bool is_on_device(int type, int number, const Place& place) {
   if (type == kDLCPU || type == kDLCUDAHost) return false;
   if (type == kDLCUDA && number == 0) return true;
-  reject(port, type == kDLCUDA ? cat("it is on cuda:", number,
-                                     ", but models run on cuda:0; set CUDA_VISIBLE_DEVICES")
-                               : "expected a tensor in the CPU's memory or on a CUDA device");
+  reject(place, type == kDLCUDA ? cat("it is on cuda:", number,
+                                      ", but models run on cuda:0; set CUDA_VISIBLE_DEVICES")
+                                : "expected a tensor in the CPU's memory or on a CUDA device");
 }
 
 uint8_t dlpack_code(DType dtype) {
@@ -102,7 +126,7 @@ DLManagedTensor* to_dlpack(OutputTensor output) {
   return &(new Managed(std::move(output)))->tensor;
 }
 
-DType from_dlpack(uint8_t code, uint8_t bits, const stored::Port& port) {
+DType from_dlpack(uint8_t code, uint8_t bits, const Place& place) {
   for (int i = 0; i < static_cast<int>(DType::Index); ++i) {
     const auto dtype = static_cast<DType>(i);
     if (dlpack_code(dtype) == code && 8 * size_of(dtype) == bits) return dtype;
@@ -110,8 +134,8 @@ DType from_dlpack(uint8_t code, uint8_t bits, const stored::Port& port) {
   const char* family = code == kDLUInt      ? "uint"
                        : code == kDLComplex ? "complex"
                                             : "a type of width ";
-  reject(port, cat("expected dtype ", long_name(static_cast<DType>(port.dtype())), ", got ", family,
-                   int{bits}));
+  reject(place, cat("expected dtype ", long_name(static_cast<DType>(place.port.dtype())), ", got ",
+                    family, int{bits}));
 }
 
 }  // namespace flambeau

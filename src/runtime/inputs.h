@@ -10,18 +10,30 @@
 
 namespace flambeau {
 
+using Ports = flatbuffers::Vector<flatbuffers::Offset<stored::Port>>;
+
+/// Where in a call a tensor is given, for messages.
+struct Place {
+  const stored::Port& port;
+  std::string_view role = "input";
+};
+
 /// Throws an InputError for a wrong count, dtype, rank or device, or a written input that cannot be
 /// written.
 void check_inputs(const stored::Function& function, std::span<const TensorView> inputs,
                   Backend backend);
 
+/// The same for tensors that are to take the results.
+void check_outputs(const stored::Function& function, std::span<const TensorView> inputs,
+                   std::span<const TensorView> outputs, Backend backend);
+
 /// "float32 [n, 768]"
 std::string describe(const stored::Port& port);
 
-/// The dtype with this DLPack code and width. Throws an InputError, about `port`, if there is none.
-DType from_dlpack(uint8_t code, uint8_t bits, const stored::Port& port);
+/// The dtype with this DLPack code and width. Throws an InputError if there is none.
+DType from_dlpack(uint8_t code, uint8_t bits, const Place& place);
 /// Whether that is the first CUDA device. Throws an InputError unless it is that or the CPU.
-bool is_on_device(int type, int number, const stored::Port& port);
+bool is_on_device(int type, int number, const Place& place);
 uint8_t dlpack_code(DType dtype);
 /// The caller frees it by calling its deleter.
 DLManagedTensor* to_dlpack(OutputTensor output);

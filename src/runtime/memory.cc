@@ -46,13 +46,13 @@ void Allocation::grow(int64_t bytes) {
 }
 
 int64_t checked_bytes(DType dtype, const Ints& shape) {
-  int64_t bytes = size_of(dtype);
+  int64_t bytes = size_of(dtype);  // As if no axis were empty, so that strides fit too.
   for (const int64_t size : shape) {
-    if (size < 0 || __builtin_mul_overflow(bytes, size, &bytes)) {
+    if (size < 0 || __builtin_mul_overflow(bytes, std::max<int64_t>(size, 1), &bytes)) {
       throw InputError(cat("[", join(shape), "] is not a shape"));
     }
   }
-  return bytes;
+  return contains(shape, 0) ? 0 : bytes;
 }
 
 int64_t TensorView::count() const {

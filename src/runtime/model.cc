@@ -40,15 +40,14 @@ int choose_threads(int wanted) {
 Resident::Resident(const Bytes& file, const stored::Artifact& header,
                    const stored::Variant& variant)
     : device_(device_for(header, variant)) {
-  const std::string_view library = read_checked(file, *variant.library());
+  const std::string_view library = locate(file, *variant.library());
   if (device_.is_host() || !library.empty()) library_ = host_device().load({&library, 1});
   if (!device_.is_host()) {
     if (variant.images() == nullptr || variant.images()->size() == 0) {
       throw FormatError("the model has no code");
     }
-    device_code_ = device_.load(mapped(*variant.images(), [&](const stored::Extent* image) {
-      return read_checked(file, *image);
-    }));
+    device_code_ = device_.load(mapped(
+        *variant.images(), [&](const stored::Extent* image) { return locate(file, *image); }));
   }
   for (const flatbuffers::String* name : *variant.kernels()) {
     kernels_.push_back((device_code_ ? device_code_ : library_)->find(name->c_str()));
@@ -90,10 +89,12 @@ int Model::find_function(std::string_view name) const {
   throw InputError(cat("the model has no method '", name, "'; it has ", join(names)));
 }
 
-std::shared_ptr<const Model> Model::load(const std::filesystem::path& path, int threads) {
+std::shared_ptr<const Model> Model::load(const std::filesystem::path& path, int threads,
+                                         bool verify) {
   Bytes file = map_file(path);
   try {
     auto model = std::make_shared<const Model>(std::move(file), threads);
+    if (verify) model->verify_weights();
     model->resident();
     return model;
   } catch (const FormatError& error) {

@@ -40,8 +40,11 @@ class Model {
   /// Zero threads means as many as the process can keep busy. It needs no device until it runs, so
   /// a model for another machine can be compiled and saved.
   Model(Bytes file, int threads);
-  /// Also makes it resident.
-  static std::shared_ptr<const Model> load(const std::filesystem::path& path, int threads);
+  /// Also makes it resident, and verifies the weights if asked.
+  static std::shared_ptr<const Model> load(const std::filesystem::path& path, int threads,
+                                           bool verify = false);
+
+  void verify_weights() const { flambeau::verify_weights(file_, header_); }
 
   const Bytes& file() const { return file_; }
   const stored::Artifact& header() const { return header_; }

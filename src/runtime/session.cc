@@ -3,47 +3,21 @@
 #include <chrono>
 #include <utility>
 
-#include "base/arithmetic.h"
 #include "base/error.h"
+#include "runtime/bytecode.h"
 #include "runtime/inputs.h"
 #include "runtime/transfer.h"
 
 namespace flambeau {
-namespace {
 
 using stored::Opcode;
 
-/// Below this many operations, waking another thread costs more than it saves.
-constexpr int64_t kLeastParallelWork = 24'000;
+namespace {
 
-int64_t calculate(Opcode opcode, int64_t x, int64_t y) {
-  int64_t result = 0;
-  switch (opcode) {
-    case Opcode::Add:
-      if (!__builtin_add_overflow(x, y, &result)) return result;
-      break;
-    case Opcode::Multiply:
-      if (!__builtin_mul_overflow(x, y, &result)) return result;
-      break;
-    case Opcode::Divide: return floor_div(x, y);
-    case Opcode::Remainder: return floor_mod(x, y);
-    case Opcode::Minimum: return std::min(x, y);
-    case Opcode::Maximum: return std::max(x, y);
-    case Opcode::Less: return x < y ? 1 : 0;
-    case Opcode::Equal: return x == y ? 1 : 0;
-    default:
-      throw FormatError("the model has an instruction that this release lacks; upgrade Flambeau");
-  }
-  throw InputError("a size that follows from these inputs does not fit in 64 bits");
-}
-
-/// How many tasks run at once: on the CPU its threads, and on a GPU the blocks of one grid.
-int64_t workers_for(const Device& device, int threads, int64_t work, int64_t scratch_bytes) {
-  constexpr int64_t kLargestGrid = 1 << 22, kMostScratchBytes = 1 << 28;
-  if (device.is_host()) return work < kLeastParallelWork ? 1 : threads;
-  return std::clamp<int64_t>(kMostScratchBytes / std::max<int64_t>(scratch_bytes, 1), 1,
-                             kLargestGrid);
-}
+struct Clear {
+  void operator()(std::vector<ObjectRef>* objects) const { objects->clear(); }
+};
+using Cleared = std::unique_ptr<std::vector<ObjectRef>, Clear>;
 
 }  // namespace
 
@@ -82,29 +56,81 @@ void Session::set_stream(void* stream) {
   scratch_.reserve(0, next);
 }
 
-std::vector<OutputTensor> Session::run(std::span<const TensorView> inputs, int function) {
-  if (state_is_torn_) {
-    throw InputError(
-        "an earlier call failed after it began to update the state; call reset() first");
-  }
-  const stored::Function& called = model_->function(function);
-  check_inputs(called, inputs, device_->backend());
-  const std::unique_ptr<Session, void (*)(Session*)> at_end(
-      this, [](Session* self) { self->objects_.clear(); });
-  registers_.assign(called.registers()->data(),
-                    called.registers()->data() + called.registers()->size());
-  for (size_t i = 0; i < inputs.size(); ++i) bind(*called.inputs()->Get(i), inputs[i]);
-  execute(called);
-  state_is_torn_ = false;
+std::vector<std::string> Session::state() const {
+  require_whole_state();
+  const stored::Artifact& header = model_->header();
+  size_t next = header.weights()->size();
+  return mapped(*header.states(), [&](int weight) {
+    std::string bytes(header.weights()->Get(weight)->size(), '\0');
+    device_->download(bytes.data(), slots_[next++].data, std::ssize(bytes));
+    return bytes;
+  });
+}
 
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    const stored::Port& port = *called.inputs()->Get(i);
-    const void* data = slots_[port.slot()].data;
-    if (port.written() && data != inputs[i].data) copy_out(inputs[i], *device_, data);
+void Session::set_state(const std::vector<std::string>& state) {
+  reset();
+  const stored::Artifact& header = model_->header();
+  const auto size = [&](int weight) { return header.weights()->Get(weight)->size(); };
+  if (!std::ranges::equal(state, *header.states(), {}, &std::string::size, size)) {
+    throw InputError("that is the state of another model");
   }
+  size_t next = header.weights()->size();
+  for (const std::string& bytes : state) {
+    device_->upload(slots_[next++].data, bytes.data(), std::ssize(bytes));
+  }
+}
+
+void Session::require_whole_state() const {
+  if (!state_is_torn_) return;
+  throw InputError("an earlier call failed after it began to update the state; call reset() first");
+}
+
+std::vector<OutputTensor> Session::run(std::span<const TensorView> inputs, int function) {
+  const stored::Function& called = model_->function(function);
+  const Cleared at_end(&objects_);
+  compute(called, inputs);
+  write_back(called, inputs);
   const bool to_host = !device_->is_host() && std::ranges::none_of(inputs, &TensorView::on_device);
   return mapped(*called.outputs(),
                 [&](const stored::Port* port) { return take_output(*port, to_host); });
+}
+
+void Session::run_into(std::span<const TensorView> inputs, std::span<const TensorView> outputs,
+                       int function) {
+  const stored::Function& called = model_->function(function);
+  const Cleared at_end(&objects_);
+  check_outputs(called, inputs, outputs, device_->backend());
+  compute(called, inputs);
+  const auto& ports = *called.outputs();
+  for (size_t i = 0; i < ports.size(); ++i) {
+    const Ints shape = view_of(*ports[i]).shape;
+    if (shape == outputs[i].shape) continue;
+    state_is_torn_ = model_->has_state();
+    fail(cat("output '", ports[i]->name()->str(), "': expected the shape [", join(shape),
+             "], got [", join(outputs[i].shape), "]"));
+  }
+  write_back(called, inputs);
+  for (size_t i = 0; i < ports.size(); ++i) {
+    copy_out(outputs[i], *device_, slots_[ports[i]->slot()].data);
+  }
+}
+
+void Session::compute(const stored::Function& function, std::span<const TensorView> inputs) {
+  require_whole_state();
+  check_inputs(function, inputs, device_->backend());
+  registers_.assign(function.registers()->data(),
+                    function.registers()->data() + function.registers()->size());
+  for (size_t i = 0; i < inputs.size(); ++i) bind(*function.inputs()->Get(i), inputs[i]);
+  execute(function);
+  state_is_torn_ = false;
+}
+
+void Session::write_back(const stored::Function& function, std::span<const TensorView> inputs) {
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const stored::Port& port = *function.inputs()->Get(i);
+    const void* data = slots_[port.slot()].data;
+    if (port.written() && data != inputs[i].data) copy_out(inputs[i], *device_, data);
+  }
 }
 
 OutputTensor Session::take_output(const stored::Port& port, bool to_host) {
@@ -163,7 +189,7 @@ void Session::execute(const stored::Function& function) {
       case Opcode::Move: r[a] = r[b]; break;
       case Opcode::Read: r[a] = read(b); break;
       case Opcode::Check:
-        if (r[a] == 0) fail(*function.messages()->Get(b));
+        if (r[a] == 0) fail(text_of(*function.messages()->Get(b)));
         break;
       case Opcode::Reserve: slots_[a].reserve(r[b], *device_); break;
       case Opcode::Copy: device_->copy(slots_[a].data, 0, slots_[b].data, 0, r[c]); break;
@@ -187,8 +213,8 @@ void Session::launch(const stored::Launch& launch) {
   for (const int slot : *launch.slots()) buffers_.push_back(slots_[slot].data);
   scalars_.clear();
   for (const int r : *launch.scalars()) scalars_.push_back(registers_[r]);
-  const int64_t workers = std::min(
-      tasks, workers_for(*device_, model_->threads(), registers_[launch.work()], scratch_bytes));
+  const int64_t workers = std::min(tasks, workers_for(!device_->is_host(), model_->threads(),
+                                                      registers_[launch.work()], scratch_bytes));
   scratch_.reserve(calculate(Opcode::Multiply, scratch_bytes, workers), *device_);
   const KernelCall call{resident_.kernel(launch.kernel()),
                         buffers_,
@@ -258,9 +284,12 @@ void Session::take_result(const stored::Call& call, const stored::Port& port,
   }
 }
 
-void Session::fail(const stored::Message& message) const {
-  const std::string text = fill_in(
-      message.text()->str(), mapped(*message.registers(), [&](int r) { return registers_[r]; }));
+std::string Session::text_of(const stored::Message& message) const {
+  return fill_in(message.text()->str(),
+                 mapped(*message.registers(), [&](int r) { return registers_[r]; }));
+}
+
+void Session::fail(const std::string& text) const {
   throw InputError(state_is_torn_
                        ? text + "\nThe state was partly updated: call reset() before the next call."
                        : text);

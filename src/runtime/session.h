@@ -27,8 +27,14 @@ class Session {
   /// After an InputError the session still works, unless the error says that it needs a reset.
   /// The outputs stay on a GPU if any input is there, and are then ready in the stream's order.
   std::vector<OutputTensor> run(std::span<const TensorView> inputs, int function = 0);
+  /// The same for tensors alone, with the results copied into the caller's, which have any strides.
+  void run_into(std::span<const TensorView> inputs, std::span<const TensorView> outputs,
+                int function = 0);
   /// Gives the state its first value again.
   void reset();
+  /// The bytes of each tensor of the state.
+  std::vector<std::string> state() const;
+  void set_state(const std::vector<std::string>& state);
   /// Puts the work of later calls on a CUDA stream. Other devices ignore it.
   void set_stream(void* stream);
 
@@ -52,6 +58,11 @@ class Session {
     }
   };
 
+  void require_whole_state() const;
+  /// Leaves the results in their slots.
+  void compute(const stored::Function& function, std::span<const TensorView> inputs);
+  /// Updates the written inputs that had to be copied.
+  void write_back(const stored::Function& function, std::span<const TensorView> inputs);
   void bind(const stored::Port& port, const TensorView& input);
   void execute(const stored::Function& function);
   void launch(const stored::Launch& launch);
@@ -63,7 +74,8 @@ class Session {
   /// What a port holds now.
   TensorView view_of(const stored::Port& port) const;
   void set_object(const stored::Port& port, ObjectRef object);
-  [[noreturn]] void fail(const stored::Message& message) const;
+  std::string text_of(const stored::Message& message) const;
+  [[noreturn]] void fail(const std::string& text) const;
 
   std::shared_ptr<const Model> model_;
   const Resident& resident_;

@@ -18,6 +18,14 @@ namespace {
 constexpr std::chrono::microseconds kSpinTime{500};
 constexpr int64_t kChunksPerThread = 32;
 
+void relax() {
+#ifdef __aarch64__
+  asm volatile("yield");
+#else
+  __builtin_ia32_pause();
+#endif
+}
+
 /// Spins until `done` or, if `patience` is given, until it runs out.
 template <class Condition>
 bool spin_until(Condition done, std::chrono::microseconds patience = std::chrono::hours(24)) {
@@ -25,7 +33,7 @@ bool spin_until(Condition done, std::chrono::microseconds patience = std::chrono
   do {
     for (int i = 0; i < 512; ++i) {
       if (done()) return true;
-      __builtin_ia32_pause();
+      relax();
     }
     std::this_thread::yield();  // There may be more threads than cores.
   } while (std::chrono::steady_clock::now() < deadline);

@@ -3,13 +3,12 @@ find_package(rapidcheck REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cc)
 add_executable(flambeau_tests ${sources})
-target_link_libraries(flambeau_tests PRIVATE flambeau_compiler GTest::gmock_main rapidcheck)
+target_link_libraries(flambeau_tests PRIVATE fuzz_targets GTest::gmock_main rapidcheck)
 target_compile_options(flambeau_tests PRIVATE -O0)  # They take longer to optimise than to run.
 target_precompile_headers(flambeau_tests PRIVATE ${STANDARD_HEADERS} <gmock/gmock.h>)
 add_test(NAME cpp COMMAND flambeau_tests)
 
 # Built here so that they are checked with the rest.
-add_executable(embed ${PROJECT_SOURCE_DIR}/examples/embed/embed.c)
-target_link_libraries(embed PRIVATE flambeau_runtime)
-add_library(without_torch OBJECT ../python/without_torch/run.c ../python/without_torch/tally.c)
-target_link_libraries(without_torch PRIVATE flambeau_runtime)
+add_library(users_code OBJECT ../../examples/embed/embed.c ../../examples/embed/embed.cc
+            ../python/without_torch/run.c ../python/without_torch/tally.c)
+target_link_libraries(users_code PRIVATE flambeau_runtime)

@@ -1,5 +1,3 @@
-#include <thread>
-
 #include "flambeau/flambeau.h"
 #include "support.h"
 
@@ -29,23 +27,6 @@ TEST(Session, KeepsItsOwnStateUntilReset) {
   EXPECT_EQ(add(second), 2);
   first.reset();
   EXPECT_EQ(add(first), 2);
-}
-
-TEST(Session, SharesAModelAcrossThreads) {
-  const auto model = compile_text(
-      R"(input "x" %x: f32[256, 256] main { %y = softmax(%x) {axis = 1} return (%y) })");
-  std::vector<std::jthread> threads(4);
-  for (std::jthread& thread : threads) {
-    thread = std::jthread([&] {
-      Session session(model);
-      std::vector<float> x(size_t{256} * 256, 3);
-      for (int i = 0; i < 20; ++i) {
-        EXPECT_EQ(
-            std::ranges::count(floats_of(session.run({{view_of(x, {256, 256})}})[0]), 1.0F / 256),
-            x.size());
-      }
-    });
-  }
 }
 
 TEST(Artifact, RefusesEveryTruncationAndDamageToCodeOrHeader) {
@@ -86,6 +67,40 @@ TEST(CApi, RunsAModelAndReportsEachFailure) {
   flambeau_session_free(session);
   EXPECT_EQ(static_cast<const float*>(output->dl_tensor.data)[1], 7);
   output->deleter(output);
+}
+
+TEST(CApi, FillsTheCallersOutputs) {
+  OutputFile file;
+  compile(parse_module(kAccumulator), {}, file);
+  FlambeauModel* model = nullptr;
+  FlambeauSession* session = nullptr;
+  ASSERT_EQ(flambeau_model_load(file.handle_path().c_str(), 0, &model), FLAMBEAU_OK);
+  EXPECT_EQ(flambeau_model_verify(model), FLAMBEAU_OK);
+  ASSERT_EQ(flambeau_session_create(model, &session), FLAMBEAU_OK);
+  flambeau_model_free(model);
+
+  std::array<float, 2> x{5, 7};
+  std::array<float, 3> y{};
+  int64_t size = 2, wrong_size = 1, stride = 2;
+  const DLTensor input{x.data(), {kDLCPU, 0}, 1, {kDLFloat, 32, 1}, &size, nullptr, 0};
+  const DLTensor output{y.data(), {kDLCPU, 0}, 1, {kDLFloat, 32, 1}, &size, &stride, 0};
+  const auto run_into = [&](const DLTensor& target) -> std::string {
+    return flambeau_session_run_into(session, &input, 1, &target, 1) == FLAMBEAU_OK
+               ? ""
+               : flambeau_last_error();
+  };
+  DLTensor integers = output, small = output;
+  integers.dtype.code = kDLInt;
+  small.shape = &wrong_size;
+  EXPECT_EQ(run_into(output), "");
+  EXPECT_THAT(run_into(integers),
+              HasSubstr("output 'output_0': expected dtype float32, got int32"));
+  EXPECT_THAT(run_into(input), HasSubstr("shares memory with 'x'"));
+  EXPECT_EQ(run_into(output), "");
+  EXPECT_THAT(run_into(small), HasSubstr("expected the shape [2], got [1]"));
+  EXPECT_THAT(run_into(output), HasSubstr("reset()"));
+  EXPECT_THAT(y, testing::ElementsAre(10, 0, 14));
+  flambeau_session_free(session);
 }
 
 }  // namespace

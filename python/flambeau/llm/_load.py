@@ -12,9 +12,9 @@ from flambeau import _api, _runtime
 from flambeau._build import Settings
 from flambeau._disk_cache import cached_folder, stamp
 from flambeau._errors import FormatError, InputError
+from flambeau._progress import progress
 from flambeau.llm._decoder import Layout
 from flambeau.llm._llm import LLM
-from flambeau.llm._progress import progress
 
 _WANTED_FILES = ["*.json", "*.safetensors", "*.jinja", "*.model", "merges.txt"]
 

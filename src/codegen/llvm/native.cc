@@ -8,8 +8,6 @@
 #include <llvm/IR/Module.h>
 #include <llvm/IR/Verifier.h>
 #include <llvm/MC/TargetRegistry.h>
-#include <llvm/Support/FileSystem.h>
-#include <llvm/Support/FileUtilities.h>
 #include <llvm/Target/TargetMachine.h>
 
 #include <future>
@@ -81,15 +79,20 @@ class Unit {
       LLVMInitializeX86Target();
       LLVMInitializeX86TargetMC();
       LLVMInitializeX86AsmPrinter();
+      LLVMInitializeAArch64TargetInfo();
+      LLVMInitializeAArch64Target();
+      LLVMInitializeAArch64TargetMC();
+      LLVMInitializeAArch64AsmPrinter();
     });
-    const llvm::Triple triple("x86_64-unknown-linux-gnu");
+    const llvm::Triple triple(cat(target.is_arm() ? "aarch64" : "x86_64", "-unknown-linux-gnu"));
     std::string error;
     const llvm::Target* backend = llvm::TargetRegistry::lookupTarget(triple, error);
     require(backend != nullptr, error);
     llvm::TargetOptions options;
     options.AllowFPOpFusion = llvm::FPOpFusion::Strict;  // Loop IR says where an FMA is allowed.
     // Microcode makes these instructions slower than plain loads and stores on most processors.
-    const std::string features = "+prefer-no-gather,+prefer-no-scatter," + target.features;
+    const std::string features =
+        (target.is_arm() ? "" : "+prefer-no-gather,+prefer-no-scatter,") + target.features;
     return std::unique_ptr<llvm::TargetMachine>(backend->createTargetMachine(
         triple, target.processor, features, options, llvm::Reloc::PIC_));
   }
@@ -107,12 +110,9 @@ std::string link(const std::vector<std::string>& objects) {
     inputs.emplace_back().append(object);
     args.push_back(inputs.back().handle_path());
   }
-  llvm::SmallString<0> library;  // lld only writes to a file in a directory.
-  const std::error_code failure = llvm::sys::fs::createTemporaryFile("flambeau", "so", library);
-  require(!failure, "cannot create a temporary file: ", failure.message(),
-          "; set TMPDIR to a writable directory");
-  const llvm::FileRemover remover(library);
-  args.insert(args.end(), {"-o", std::string(library)});
+  const char* folder = std::getenv("TMPDIR");
+  const TemporaryFile library(folder == nullptr ? "/tmp" : folder);  // lld writes to no other kind.
+  args.insert(args.end(), {"-o", library.path()});
   std::string messages;
   llvm::raw_string_ostream out(messages);
   static std::mutex mutex;  // lld keeps global state.
@@ -120,7 +120,7 @@ std::string link(const std::vector<std::string>& objects) {
   const auto argv = mapped(args, [](const std::string& arg) { return arg.c_str(); });
   const lld::Result result = lld::lldMain(argv, out, out, {{lld::Gnu, &lld::elf::link}});
   require(result.retCode == 0, "cannot link the kernels: ", messages);
-  return std::string(map_file(library.c_str()).view);
+  return std::string(map_file(library.path()).view);
 }
 
 /// Every `step`th kernel from `first` on.
@@ -134,22 +134,28 @@ std::vector<const Kernel*> share(std::span<const Kernel> kernels, size_t first =
 }  // namespace
 
 std::string compile_kernels(std::span<const Kernel> kernels, const Target& target,
-                            const std::vector<std::string>& others) {
+                            const std::vector<std::string>& others, const Progress& progress) {
   // The division into units does not depend on the machine, so neither does the artifact.
   constexpr size_t kKernelsInUnit = 4;
   std::vector<std::string> objects(kernels.size() / kKernelsInUnit + 1);
   std::atomic<size_t> next = 0;
-  const auto work = [&] {
+  const auto work = [&](const Progress& told) {
     for (size_t i = next++; i < objects.size(); i = next++) {
+      told("generating code", i, objects.size());
       objects[i] = Unit(share(kernels, i, objects.size()), target)
                        .generate(llvm::CodeGenFileType::ObjectFile);
     }
   };
   std::vector<std::future<void>> helpers;
   while (helpers.size() + 1 < std::min<size_t>(usable_processors(), objects.size())) {
-    helpers.push_back(std::async(std::launch::async, work));
+    helpers.push_back(std::async(std::launch::async, work, Progress()));
   }
-  work();
+  try {
+    work(progress);
+  } catch (...) {
+    next = objects.size();  // The helpers are waited for.
+    throw;
+  }
   for (std::future<void>& helper : helpers) helper.get();
   return link(joined(std::move(objects), others));
 }

@@ -11,21 +11,11 @@ namespace {
 using Json = nlohmann::json;
 
 constexpr int kSchemaMajor = 8;
-constexpr int kDeepestJson = 200;
 constexpr int kStridedLayout = 7;
 
 Json parse_json(std::string_view text) {
-  // The parser has no limit of its own, and what follows recurses.
-  int depth = 0;
-  for (size_t i = 0; i < text.size(); ++i) {
-    if (text[i] == '"') {
-      for (++i; i < text.size() && text[i] != '"';) i += text[i] == '\\' ? 2 : 1;
-    } else if (text[i] == ']' || text[i] == '}') {
-      --depth;
-    } else if ((text[i] == '[' || text[i] == '{') && ++depth > kDeepestJson) {
-      throw FormatError("the program's JSON is nested too deeply");
-    }
-  }
+  kProgramBytes.check(text.size());
+  check_json_nesting(text);
   return Json::parse(text);
 }
 
@@ -69,6 +59,7 @@ Size size_of(const Json& json) {
 
 TensorMeta meta_of(const Json& json) {
   const int code = json.at("dtype");
+  kAxes.check(json.at("sizes").size());
   TensorMeta meta{dtype_of(code), foreign_dtype(code), mapped(json.at("sizes"), size_of),
                   mapped(json.at("strides"), size_of), size_of(json.at("storage_offset"))};
   if (json.value("layout", kStridedLayout) != kStridedLayout) {

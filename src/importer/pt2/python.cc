@@ -221,6 +221,7 @@ Expr apply_python(std::string_view function, const Exprs& args) {
 }
 
 Expr parse_python(std::string_view text, const NameReader& read_name) {
+  kSizeTextBytes.check(text.size());
   Lexer lexer(text);
   Expr result = PythonParser(lexer, read_name).expression();
   lexer.expect_end();

@@ -1,0 +1,78 @@
+"""Holding each value of a compiled program against PyTorch's own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from flambeau._build import Settings, options
+from flambeau._errors import InputError
+from flambeau._progress import progress
+
+if TYPE_CHECKING:
+    import torch
+    from torch.export import ExportedProgram
+
+
+@dataclass(frozen=True)
+class Difference:
+    """The first value that is not PyTorch's. As text, it says all of this and how they differ."""
+
+    name: str  # In the exported graph.
+    operator: str
+    module: str
+    location: str
+    source: str
+    fault: Literal["converter", "optimisation"]
+    message: str
+
+    def __str__(self) -> str:
+        return self.message
+
+
+@progress("verifying")
+def verify(
+    model: ExportedProgram | torch.nn.Module,
+    args: tuple[Any, ...] = (),
+    kwargs: dict[str, Any] | None = None,
+    dynamic_shapes: Any = None,
+    *,
+    target: str = "host",
+    precision: str = "highest",
+    operators: Mapping[str, Callable[..., Any]] | None = None,
+    tolerance: float | None = None,
+) -> Difference | None:
+    """Makes one call both ways, and gives the first value inside that differs, if any does.
+
+    A module is first exported with the same arguments. `tolerance` is a share of each tensor's
+    largest magnitude: by default 0.001, or 0.05 if the program or the precision has narrow numbers.
+    """
+    import torch
+
+    from flambeau import _export, _intermediates
+
+    args = (args,) if isinstance(args, torch.Tensor) else tuple(args)
+    if isinstance(model, torch.nn.Module):
+        program = _export.exported(model, args, kwargs, dynamic_shapes)
+    elif isinstance(model, torch.export.ExportedProgram):
+        program = _export.exported(model, None, None, dynamic_shapes)
+    else:
+        raise InputError(f"expected an ExportedProgram or an nn.Module, got {type(model).__name__}")
+    program, parsed = _export.parse(program)
+    call = _intermediates.Call(program, args, kwargs or {})
+    files: list[Path] = []
+    converters = _export.converters(operators or {}, files)
+    if operators:
+        parsed.to_module(converters)  # Only tracing them tells which files they need.
+    how = options(Settings(target, precision), list(files))
+    found = parsed.verify(converters, how, call.arrays, call.intermediates(), tolerance)
+    if found is None:
+        return None
+    operator, module, location, source = found.origin
+    return Difference(
+        *(found.name, operator, module, location, source),
+        "converter" if found.is_in_converter else "optimisation",
+        found.message,
+    )

@@ -1,0 +1,205 @@
+#include "cli/inspect.h"
+
+#include <iomanip>
+#include <iostream>
+#include <nlohmann/json.hpp>
+
+#include "base/processors.h"
+#include "cli/terminal.h"
+#include "driver/forecast.h"
+#include "driver/picture.h"
+#include "importer/import.h"
+#include "importer/obstacles.h"
+#include "importer/pt2/archive.h"
+
+namespace flambeau {
+namespace {
+
+using Json = nlohmann::ordered_json;
+using Shapes = std::map<std::string, Ints>;
+
+struct Subject {
+  Bytes artifact;  ///< With obstacles, it has only the program's inputs, or is empty.
+  std::vector<std::string> obstacles = {};
+};
+
+Bytes compiled(Module module, CompileOptions options) {
+  ProgressBar bar;
+  options.progress = bar.reporter();
+  OutputFile file;
+  compile(std::move(module), options, file);
+  return file.map();
+}
+
+Subject open_subject(const std::string& path, const CompileOptions& options) {
+  const Bytes file = map_file(path);
+  if (looks_like_artifact(file.view)) return {file};
+  Subject refused;
+  try {
+    return {compiled(read_module(path), options)};
+  } catch (const Obstructed& error) {
+    refused.obstacles = error.obstacles;
+  }
+  try {
+    refused.artifact = compiled(import_signature(pt2::read_archive(file)), options);
+  } catch (const UnsupportedError&) {
+    return refused;  // An input is itself an obstacle.
+  }
+  return refused;
+}
+
+Json port_json(const std::unique_ptr<stored::PortT>& port) {
+  if (!port->object.empty()) return {{"name", port->name}, {"object", port->object}};
+  return {{"name", port->name},
+          {"dtype", long_name(static_cast<DType>(port->dtype))},
+          {"shape", port->shape},
+          {"written", port->written}};
+}
+
+Json symbol_json(const std::unique_ptr<stored::SymbolT>& size) {
+  return {{"name", size->name},
+          {"least", size->least},
+          {"most", size->most == INT64_MAX ? Json() : Json(size->most)}};
+}
+
+Json call_json(const stored::FunctionT& function, const Shapes& wanted, bool is_gpu, int threads,
+               int64_t resident_bytes) {
+  Json shapes = Json::object();
+  const auto sizes = mapped(function.inputs, [&](const auto& port) {
+    const Ints& shape = wanted.contains(port->name) ? wanted.at(port->name) : port->example;
+    shapes[port->name] = shape;
+    return shape;
+  });
+  const Forecast found = forecast(function, sizes, is_gpu, threads);
+  Json call{{"shapes", shapes}, {"checks", found.checks}};
+  if (found.refusal.empty()) {
+    call.update({{"peak_bytes", resident_bytes + found.working_bytes},
+                 {"working_bytes", found.working_bytes},
+                 {"exact", found.is_exact}});
+  } else {
+    call["refused"] = found.refusal;
+  }
+  return call;
+}
+
+void require_inputs_exist(const stored::VariantT& variant, Shapes shapes) {
+  for (const auto& function : variant.functions) {
+    for (const auto& port : function->inputs) shapes.erase(port->name);
+  }
+  if (!shapes.empty()) throw InputError(cat("there is no input '", shapes.begin()->first, "'"));
+}
+
+/// The one that this processor would run, or else the first.
+const stored::VariantT& likely_variant(const stored::ArtifactT& header) {
+  const auto found =
+      std::ranges::find_if(header.variants, [](const auto& v) { return host_supports(v->target); });
+  return found == header.variants.end() ? *header.variants.at(0) : **found;
+}
+
+Json report_on(const stored::ArtifactT& header, bool is_whole, const CallOptions& options) {
+  const stored::VariantT& variant = likely_variant(header);
+  const Shapes shapes = read_shapes(options);
+  require_inputs_exist(variant, shapes);
+  std::map<uint64_t, int64_t> distinct;
+  for (const stored::Extent& weight : header.weights) distinct[weight.offset()] = weight.size();
+  int64_t weights = 0, state = 0;
+  for (const auto& [offset, bytes] : distinct) weights += bytes;
+  for (const int weight : header.states) state += header.weights.at(weight).size();
+
+  Json report{{"targets", mapped(header.variants, [](const auto& each) { return each->target; })},
+              {"precision", header.precision}};
+  if (is_whole) {
+    report["weights"] = {{"count", distinct.size()}, {"bytes", weights}, {"state_bytes", state}};
+    report["kernels"] = variant.kernels.size();
+  }
+  for (const auto& function : variant.functions) {
+    Json method{{"name", function->name},
+                {"inputs", mapped(function->inputs, port_json)},
+                {"outputs", mapped(function->outputs, port_json)},
+                {"sizes", mapped(function->symbols, symbol_json)}};
+    if (is_whole) {
+      method["call"] =
+          call_json(*function, shapes, backend_of(variant.target) != Backend::Cpu,
+                    options.threads == 0 ? usable_processors() : options.threads, weights + state);
+    }
+    report["methods"].push_back(method);
+  }
+  return report;
+}
+
+std::string text_of(const Json& value) {
+  return value.is_string() ? value.get<std::string>() : value.dump();
+}
+
+std::string megabytes(const Json& bytes) {
+  return cat(std::fixed, std::setprecision(2), bytes.get<double>() / 1e6, " MB");
+}
+
+void print_row(std::string_view heading, const std::string& text) {
+  std::istringstream lines(text);
+  for (std::string line; std::getline(lines, line); heading = "") {
+    std::cout << std::left << std::setw(11) << heading << printable(line) << '\n';
+  }
+}
+
+std::string port_text(const Json& port) {
+  if (port.contains("object")) return cat(text_of(port["name"]), ": ", text_of(port["object"]));
+  return cat(text_of(port["name"]), ": ", text_of(port["dtype"]), " ", text_of(port["shape"]),
+             port["written"] == true ? ", written" : "");
+}
+
+void print_call(const Json& call) {
+  print_row("  checks", join(call["checks"], "\n", text_of));
+  print_row("  at", join(call["shapes"].items(), ", ", [](const auto& input) {
+              return cat(input.key(), " [", join(input.value()), "]");
+            }));
+  if (call.contains("refused")) return print_row("  refused", call["refused"]);
+  print_row("  memory",
+            cat(call["exact"] == true ? "" : "at least ", megabytes(call["peak_bytes"]),
+                " at the peak, of which ", megabytes(call["working_bytes"]), " for the call"));
+}
+
+void print(const Json& report) {
+  if (report.contains("targets")) {
+    print_row("targets", join(report["targets"], ", ", text_of));
+    print_row("precision", report["precision"]);
+  }
+  if (report.contains("weights")) {
+    const Json& weights = report["weights"];
+    print_row("weights", cat(megabytes(weights["bytes"]), " in ", weights["count"], " tensors; ",
+                             megabytes(weights["state_bytes"]), " of state in each session"));
+    print_row("kernels", text_of(report["kernels"]));
+  }
+  for (const Json& method : report.value("methods", Json::array())) {
+    print_row("method", method["name"]);
+    print_row("  inputs", join(method["inputs"], "\n", port_text));
+    print_row("  outputs", join(method["outputs"], "\n", port_text));
+    print_row("  sizes", join(method["sizes"], "\n", [](const Json& size) {
+                return cat(size["least"], " <= ", text_of(size["name"]),
+                           size["most"].is_null() ? "" : cat(" <= ", size["most"]));
+              }));
+    if (method.contains("call")) print_call(method["call"]);
+  }
+  for (const Json& obstacle : report["obstacles"]) print_row("refused", obstacle);
+}
+
+}  // namespace
+
+void inspect(const CallOptions& call, const CompileOptions& compiler,
+             const InspectOptions& options) {
+  const Subject subject = open_subject(call.model, compiler);
+  if (!options.graph.empty() && !subject.obstacles.empty()) throw Obstructed(subject.obstacles);
+  Json report = Json::object();
+  if (!subject.artifact.view.empty()) {
+    const stored::Artifact& stored = read_header(subject.artifact);
+    if (options.verify) verify_weights(subject.artifact, stored);
+    const std::unique_ptr<stored::ArtifactT> header(stored.UnPack());
+    report = report_on(*header, subject.obstacles.empty(), call);
+    if (!options.graph.empty()) write_file(options.graph, draw(likely_variant(*header)));
+  }
+  report["obstacles"] = subject.obstacles;
+  if (!options.json) return print(report);
+  std::cout << report.dump(2, ' ', false, Json::error_handler_t::replace) << '\n';
+}
+
+}  // namespace flambeau

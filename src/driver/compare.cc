@@ -1,0 +1,91 @@
+#include "driver/compare.h"
+
+#include <bit>
+#include <cmath>
+#include <cstring>
+#include <iomanip>
+
+namespace flambeau {
+namespace {
+
+/// Masks hold values near a type's limit, which say nothing of the scale of the rest.
+constexpr double kMaskMagnitude = 1e8;
+/// What cancels leaves noise, however small the tensor's own values are.
+constexpr double kLeastScale = 1e-3;
+
+double from_half(uint16_t bits) {
+  const int exponent = bits >> 10 & 31, fraction = bits & 1023;
+  const double magnitude = exponent == 31  ? (fraction == 0 ? INFINITY : NAN)
+                           : exponent == 0 ? std::ldexp(fraction, -24)
+                                           : std::ldexp(1024 + fraction, exponent - 25);
+  return bits >> 15 == 0 ? magnitude : -magnitude;
+}
+
+int64_t bits_at(const TensorView& x, int64_t i) {
+  int64_t bits = 0;
+  std::memcpy(&bits, static_cast<const char*>(x.data) + i * size_of(x.dtype), size_of(x.dtype));
+  return bits;
+}
+
+double real_at(const TensorView& x, int64_t i) {
+  const int64_t bits = bits_at(x, i);
+  if (x.dtype == DType::F64) return std::bit_cast<double>(bits);
+  if (x.dtype == DType::F16) return from_half(static_cast<uint16_t>(bits));
+  return std::bit_cast<float>(static_cast<uint32_t>(x.dtype == DType::BF16 ? bits << 16 : bits));
+}
+
+std::string text_at(const TensorView& x, int64_t i) {
+  return is_float(x.dtype) ? cat(std::setprecision(7), real_at(x, i))
+                           : cat(wrap_to(x.dtype, bits_at(x, i)));
+}
+
+double scale_of(const TensorView& x) {
+  double scale = kLeastScale;
+  for (int64_t i = 0, count = is_float(x.dtype) ? x.count() : 0; i < count; ++i) {
+    const double magnitude = std::abs(real_at(x, i));
+    if (magnitude < kMaskMagnitude) scale = std::max(scale, magnitude);
+  }
+  return scale;
+}
+
+bool are_close(double expected, double actual, double scale, double tolerance) {
+  if (!std::isfinite(expected))
+    return std::isnan(expected) ? std::isnan(actual) : actual == expected;
+  return std::abs(actual - expected) <= tolerance * std::max(scale, std::abs(expected));
+}
+
+Ints index_of(int64_t offset, Ints shape) {
+  for (auto size = shape.rbegin(); size != shape.rend(); ++size) {
+    offset /= std::exchange(*size, offset % *size);
+  }
+  return shape;
+}
+
+}  // namespace
+
+std::optional<std::string> compare(const TensorView& expected, const TensorView& actual,
+                                   double tolerance) {
+  const auto type = [](const TensorView& x) {
+    return cat(long_name(x.dtype), " [", join(x.shape), "]");
+  };
+  if (type(expected) != type(actual))
+    return cat("expected ", type(expected), ", got ", type(actual));
+  const double scale = scale_of(expected);
+  const int64_t count = expected.count();
+  int64_t first = count, wrong = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    if (is_float(expected.dtype)
+            ? are_close(real_at(expected, i), real_at(actual, i), scale, tolerance)
+            : bits_at(expected, i) == bits_at(actual, i)) {
+      continue;
+    }
+    first = std::min(first, i);
+    ++wrong;
+  }
+  if (wrong == 0) return std::nullopt;
+  return cat(wrong, " of the elements of ", type(expected), " differ; at [",
+             join(index_of(first, expected.shape)), "] expected ", text_at(expected, first),
+             ", got ", text_at(actual, first));
+}
+
+}  // namespace flambeau

@@ -1,0 +1,16 @@
+// Whether two tensors differ by more than rounding explains.
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "runtime/memory.h"
+
+namespace flambeau {
+
+/// Says how two row-major tensors differ, if they do. Floats may be apart by `tolerance` times the
+/// largest magnitude that is expected, and anything else must be equal.
+std::optional<std::string> compare(const TensorView& expected, const TensorView& actual,
+                                   double tolerance);
+
+}  // namespace flambeau

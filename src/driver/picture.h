@@ -1,0 +1,11 @@
+#pragma once
+
+#include "format/container.h"
+
+namespace flambeau {
+
+/// The launches and calls of each method and what flows between them, for Graphviz. Weights are
+/// left out.
+std::string draw(const stored::VariantT& variant);
+
+}  // namespace flambeau

@@ -1,0 +1,41 @@
+// Finds the first value of a program that a build computes wrongly.
+#pragma once
+
+#include "driver/pipeline.h"
+#include "driver/workload.h"
+#include "graph/probe.h"
+
+namespace flambeau {
+
+struct Difference {
+  std::string name;
+  Origin origin;
+  std::string details;
+  /// Otherwise the reference schedule is right, and a pass or a schedule is not.
+  bool is_in_converter = false;
+};
+
+/// Names the value, its module and source line, and what is at fault.
+std::string describe(const Difference& difference);
+
+struct Verification {
+  CompileOptions options;
+  Workload workload;
+  /// See driver/compare.h. By default it suits the narrowest type that the program computes in.
+  std::optional<double> tolerance = std::nullopt;
+  int threads = 0;
+  /// Makes the build that is in question.
+  std::function<void(Module, const CompileOptions&, OutputFile&)> compiler =
+      [](Module module, const CompileOptions& how, OutputFile& file) {
+        compile(std::move(module), how, file);
+      };
+};
+
+/// Holds every value against the reference schedule.
+std::optional<Difference> first_difference(Module module, const Verification& how);
+/// Holds each probe against the tensor at its position in `expected`.
+std::optional<Difference> first_difference(const Module& module, const Probes& probes,
+                                           std::span<const TensorView> expected,
+                                           const Verification& how);
+
+}  // namespace flambeau

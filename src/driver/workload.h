@@ -1,0 +1,10 @@
+#pragma once
+
+#include "runtime/session.h"
+
+namespace flambeau {
+
+/// Makes one call, on the same inputs each time.
+using Workload = std::function<std::vector<OutputTensor>(Session&)>;
+
+}  // namespace flambeau

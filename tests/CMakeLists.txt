@@ -1,0 +1,11 @@
+add_subdirectory(runtime)
+if(NOT FLAMBEAU_COMPILER)
+  return()
+endif()
+
+add_subdirectory(fuzz)
+add_subdirectory(cpp)
+find_path(CUDA_HEADERS cublasLt.h HINTS ENV CUDA_HOME /usr/local/cuda PATH_SUFFIXES include)
+if(CUDA_HEADERS)
+  add_subdirectory(cuda)
+endif()
