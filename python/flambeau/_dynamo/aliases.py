@@ -1,0 +1,68 @@
+"""Keeps a graph's results views of its inputs and of each other, as PyTorch has them.
+
+A compiled model's outputs are new memory, but the code after a graph break may write through one.
+So the export gives each shared storage once, and for each view the numbers that place it there.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from flambeau._errors import UnsupportedError
+
+
+def describe(results: Sequence[Any], inputs: Sequence[Any]) -> tuple[list[Any], list[torch.Tensor]]:
+    """Gives an entry for each result, and the storages that entries refer to after the inputs."""
+    bases, entries = list(inputs), []
+    for position, y in enumerate(results):
+        twin = next((i for i in range(position) if results[i] is y), None)
+        group = [other for other in results if _shares(y, other) and other is not y]
+        owners = [i for i, base in enumerate(bases) if _shares(y, base)]
+        if twin is not None:
+            entries.append({"result": twin})
+        elif not owners and not group:
+            entries.append({"value": y})
+        else:
+            if not owners:
+                owners = [len(bases)]
+                end = functools.reduce(torch.sym_max, map(_end, [y, *group]))
+                bases.append(y.as_strided([end], [1], 0))
+            owner = next((i for i in owners if bases[i] is y), owners[0])
+            entries.append({"base": owner, "view": _view(y, bases[owner])})
+    return entries, bases[len(inputs) :]
+
+
+def rebuild(described: tuple[list[Any], list[torch.Tensor]], inputs: Sequence[Any]) -> list[Any]:
+    entries, storages = described
+    bases, results = [*inputs, *storages], list[Any]()
+    for entry in entries:
+        if "base" not in entry:
+            results.append(entry["value"] if "value" in entry else results[entry["result"]])
+        elif entry["view"] is None:
+            results.append(bases[entry["base"]])
+        else:
+            base, (shape, strides, offset) = bases[entry["base"]], entry["view"]
+            results.append(base.as_strided(shape, strides, base.storage_offset() + offset))
+    return results
+
+
+def _shares(x: Any, y: Any) -> bool:
+    are_tensors = isinstance(x, torch.Tensor) and isinstance(y, torch.Tensor)
+    return are_tensors and x.untyped_storage()._cdata == y.untyped_storage()._cdata
+
+
+def _end(x: torch.Tensor) -> Any:
+    spans = ((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return sum(spans, x.storage_offset() + 1)
+
+
+def _view(y: torch.Tensor, base: torch.Tensor) -> Any:
+    if y is base:
+        return None
+    if y.dtype != base.dtype:
+        raise UnsupportedError("a graph gives a view of another dtype; clone it before the break")
+    return list(y.shape), list(y.stride()), y.storage_offset() - base.storage_offset()

@@ -1,0 +1,103 @@
+"""One export of a graph, compiled with its weights as inputs."""
+
+from __future__ import annotations
+
+import ctypes
+import weakref
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from flambeau import _api, _compiler, _export, _runtime
+from flambeau._build import Settings, options, thread_count
+from flambeau._disk_cache import cached_folder
+from flambeau._dynamo import aliases, wrapper
+from flambeau._model import Model
+from flambeau._progress import progress
+
+_SAMPLES = 32  # Bytes of each weight that every call looks at.
+
+
+class Build:
+    """All instances of a class share a graph, so each set of weights has its own packed copies."""
+
+    @progress("compiling")
+    def __init__(
+        self,
+        graph: torch.fx.GraphModule,
+        arguments: wrapper.Arguments,
+        inputs: list[Any],
+        constants: list[Any],
+        settings: Settings,
+    ) -> None:
+        program = wrapper.export(graph, arguments, inputs, constants)
+        specs = [s for s in program.graph_signature.input_specs if s.kind.name == "USER_INPUT"]
+        positions = {spec.arg.name: i for i, spec in enumerate(specs)}
+        weights = [
+            name
+            for name, i in positions.items()
+            if arguments.are_weights[i] and _has_version(inputs[i])
+        ]
+        self.model = _compile(_export.import_program(program, {}, []), weights, settings)
+        main, prepare = self.model._native.functions
+        self._weights = [positions[name] for name in prepare.inputs]
+        self._has_work = bool(prepare.outputs)
+        pairs = zip(main.inputs, main.written, strict=True)
+        self._written = [positions[name] for name, is_written in pairs if is_written]
+        self._prepared: dict[tuple[int, ...], tuple[list[Any], list[Any], list[Any]]] = {}
+
+    def __call__(self, inputs: list[Any]) -> list[Any]:
+        signature = self.model._signatures["forward"]
+        arrays, _ = signature.flatten(tuple(inputs), {})
+        prepared = self._prepare([inputs[i] for i in self._weights]) if self._has_work else []
+        results = self.model._run(signature, arrays + prepared, as_numpy=False)
+        torch.autograd.graph.increment_version([inputs[i] for i in self._written])
+        return aliases.rebuild(signature.nest(results, as_numpy=False), inputs)
+
+    def _prepare(self, weights: list[torch.Tensor]) -> list[Any]:
+        key, stamps, table = tuple(map(id, weights)), list(map(_stamp, weights)), self._prepared
+        entry = table.get(key)
+        if entry is None or entry[0] != stamps:
+            entry = None
+            table.pop(key, None)  # So that the old and the new are not in memory together.
+            signature = self.model._signatures["prepare"]
+            arrays, _ = signature.flatten(tuple(weights), {})
+            # In a session of its own, whose working memory is then let go.
+            capsules = self.model.session()._run(signature, arrays, as_numpy=False)
+            watchers = [weakref.ref(x, lambda _: table.pop(key, None)) for x in weights]
+            entry = table[key] = stamps, list(map(torch._C._from_dlpack, capsules)), watchers
+        return list(map(torch._C._to_dlpack, entry[1]))
+
+
+def _has_version(x: Any) -> bool:
+    """Whether it counts the writes to it, and is one dense run of the CPU's memory."""
+    return (
+        isinstance(x, torch.Tensor)
+        and x.is_cpu
+        and not x.is_inference()
+        and torch._prims_common.is_non_overlapping_and_dense_or_false(x)
+    )
+
+
+def _stamp(x: torch.Tensor) -> tuple[int, int, Any]:
+    """A write through `.data` leaves the version as it was, but seldom all of a sample."""
+    address, size = x.data_ptr(), x.nbytes
+    sample = (ctypes.c_char * size).from_address(address)[:: size // _SAMPLES | 1]
+    return address, x._version, sample
+
+
+def _compile(module: _compiler.Module, weights: list[str], settings: Settings) -> Model:
+    def compile_anew() -> _runtime.Model:
+        threads = thread_count(settings.threads)
+        return _compiler.compile_with_late_weights(module, weights, options(settings), threads)
+
+    def fill(folder: Path) -> None:
+        compile_anew().save(folder / "model.flam")
+
+    targets = _runtime.resolve_targets(settings.target)
+    try:
+        key = "torch.compile", module.fingerprint(), weights, targets, settings.precision
+        return _api.load(cached_folder(key, fill) / "model.flam", settings.threads)
+    except OSError:  # A service may have nowhere to write.
+        return Model(compile_anew(), settings.threads)
