@@ -9,7 +9,7 @@
 
 #include "flambeau/flambeau.h"
 
-namespace flambeau {
+namespace flambeau {    // NOLINT(modernize-concat-nested-namespaces): that needs C++20.
 inline namespace api {  // Keeps these symbols apart from those of the library's own classes.
 
 class Error : public std::runtime_error {

@@ -14,8 +14,9 @@ using Borrowed = nb::ndarray<nb::ro>;
 
 /// The view is valid while `held` is.
 inline TensorView view_of(nb::handle object, const stored::Port& port, Borrowed& held) {
-  if (nb::isinstance<ObjectRef>(object))
+  if (nb::isinstance<ObjectRef>(object)) {
     return {.shape = {}, .object = nb::cast<ObjectRef>(object)};
+  }
   if (!nb::try_cast(object, held, false)) {
     throw InputError(cat("input '", port.name()->str(), "': expected ", describe(port),
                          ", got another kind of array"));
@@ -36,8 +37,9 @@ struct Arguments {
     const Ports& ports = *function.inputs();
     invariant(arrays.size() == ports.size());
     views.reserve(ports.size());
-    for (size_t i = 0; i < ports.size(); ++i)
+    for (size_t i = 0; i < ports.size(); ++i) {
       views.push_back(view_of(arrays[i], *ports[i], held[i]));
+    }
   }
 
   std::vector<Borrowed> held;

@@ -94,8 +94,9 @@ void bind_tensors(nb::module_& module) {
       });
   nb::class_<TensorType>(module, "TensorType")
       .def("__init__", [](TensorType* self, const std::string& dtype, Shape shape) {
-        for (const Expr& size : shape)
+        for (const Expr& size : shape) {
           require(size.type() == DType::Index && !refuted(size >= 0), size, " is not a size");
+        }
         new (self) TensorType{dtype_named(dtype), std::move(shape)};
       });
   nb::class_<Tensor>(module, "Tensor")
@@ -128,8 +129,9 @@ void bind_builder(nb::module_& module) {
       .def("convert",
            [](Builder& b, const std::string& name, const nb::dict& given) {
              NamedArgs args;
-             for (const auto& [key, value] : given)
+             for (const auto& [key, value] : given) {
                args[nb::cast<std::string>(key)] = to_arg(value);
+             }
              return convert_to_values(b, name, std::move(args));
            })
       .def("compute",

@@ -4,6 +4,7 @@
 #include <array>
 #include <charconv>
 #include <iomanip>
+#include <utility>
 
 #include "base/containers.h"
 #include "base/error.h"
@@ -36,7 +37,7 @@ char take_character(std::string_view& text) {
   const size_t digits = escape == 'u' ? 4 : escape == 'x' ? 2 : 0;
   int8_t code = 0;
   if (digits != 0 && text.size() >= digits) {
-    const auto [end, error] = std::from_chars(text.data(), text.data() + digits, code, 16);
+    const auto [end, error] = std::from_chars(text.begin(), text.begin() + digits, code, 16);
     if (error == std::errc() && end == take(digits).end()) return static_cast<char>(code);
   }
   return contains(kEscapes, escape) ? kEscaped[kEscapes.find(escape)] : escape;

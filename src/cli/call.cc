@@ -71,8 +71,9 @@ std::map<std::string, Ints> read_shapes(const CallOptions& options) {
 
 Workload workload_of(const CallOptions& options) {
   return [options, inputs = std::shared_ptr<CallInputs>()](Session& session) mutable {
-    if (!inputs || inputs->are_written())
+    if (!inputs || inputs->are_written()) {
       inputs = std::make_shared<CallInputs>(session.model(), options);
+    }
     return session.run(inputs->views());
   };
 }

@@ -11,6 +11,7 @@
 #include "importer/import.h"
 #include "importer/obstacles.h"
 #include "importer/pt2/archive.h"
+#include "runtime/bytecode.h"
 
 namespace flambeau {
 namespace {
@@ -93,7 +94,7 @@ void require_inputs_exist(const stored::VariantT& variant, Shapes shapes) {
 const stored::VariantT& likely_variant(const stored::ArtifactT& header) {
   const auto found =
       std::ranges::find_if(header.variants, [](const auto& v) { return host_supports(v->target); });
-  return found == header.variants.end() ? *header.variants.at(0) : **found;
+  return found == header.variants.end() ? *item(header.variants, 0) : **found;
 }
 
 Json report_on(const stored::ArtifactT& header, bool is_whole, const CallOptions& options) {
@@ -104,7 +105,7 @@ Json report_on(const stored::ArtifactT& header, bool is_whole, const CallOptions
   for (const stored::Extent& weight : header.weights) distinct[weight.offset()] = weight.size();
   int64_t weights = 0, state = 0;
   for (const auto& [offset, bytes] : distinct) weights += bytes;
-  for (const int weight : header.states) state += header.weights.at(weight).size();
+  for (const int weight : header.states) state += item(header.weights, weight).size();
 
   Json report{{"targets", mapped(header.variants, [](const auto& each) { return each->target; })},
               {"precision", header.precision}};

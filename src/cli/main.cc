@@ -185,8 +185,9 @@ void add_verify(CLI::App& app) {
     {
       ProgressBar bar;
       how.options.progress = bar.reporter();
-      if (const auto found = first_difference(read_module(call->model), how))
+      if (const auto found = first_difference(read_module(call->model), how)) {
         throw Error(describe(*found));
+      }
     }
     std::cout << "Every value agrees with the reference schedule's.\n";
   });

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstring>
 #include <iomanip>
+#include <utility>
 
 namespace flambeau {
 namespace {
@@ -49,8 +50,9 @@ double scale_of(const TensorView& x) {
 }
 
 bool are_close(double expected, double actual, double scale, double tolerance) {
-  if (!std::isfinite(expected))
+  if (!std::isfinite(expected)) {
     return std::isnan(expected) ? std::isnan(actual) : actual == expected;
+  }
   return std::abs(actual - expected) <= tolerance * std::max(scale, std::abs(expected));
 }
 
@@ -68,8 +70,9 @@ std::optional<std::string> compare(const TensorView& expected, const TensorView&
   const auto type = [](const TensorView& x) {
     return cat(long_name(x.dtype), " [", join(x.shape), "]");
   };
-  if (type(expected) != type(actual))
+  if (type(expected) != type(actual)) {
     return cat("expected ", type(expected), ", got ", type(actual));
+  }
   const double scale = scale_of(expected);
   const int64_t count = expected.count();
   int64_t first = count, wrong = 0;

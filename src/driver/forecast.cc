@@ -11,12 +11,6 @@ namespace {
 using stored::Opcode;
 using Number = std::optional<int64_t>;  ///< Nothing if it depends on data.
 
-template <class Items>
-auto& item(Items& items, int64_t position) {
-  if (position < 0 || position >= std::ssize(items)) throw FormatError("the bytecode is malformed");
-  return items[position];
-}
-
 /// Takes the first side of a branch that depends on data, and goes round each loop once.
 class DryRun {
  public:

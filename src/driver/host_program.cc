@@ -66,8 +66,9 @@ class HostWriter {
       to.push_back(code_.new_slot());
       function_.outputs.push_back(
           make_port(module_.outputs[i], result, to.back(), code_.evaluate(result.shape())));
-      if (!module_.output_objects.empty())
+      if (!module_.output_objects.empty()) {
         function_.outputs.back()->object = module_.output_objects[i];
+      }
     }
     auto updated = main.results.begin() + std::ssize(module_.outputs);
     for (size_t i = 0; i < main.params.size(); ++i) {

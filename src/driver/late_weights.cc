@@ -1,5 +1,7 @@
 #include "driver/late_weights.h"
 
+#include <utility>
+
 #include "format/container.h"
 
 namespace flambeau {

@@ -3,7 +3,7 @@
 #include <set>
 
 #include "base/containers.h"
-#include "base/text.h"
+#include "runtime/bytecode.h"
 
 namespace flambeau {
 namespace {
@@ -15,7 +15,9 @@ std::string label(std::string_view text) {
   std::string quoted = "\"";
   for (const char c : text) {
     if (c == '"' || c == '\\') quoted += '\\';
-    quoted += c == '\n' ? "\\n" : c == '&' ? "&amp;" : std::string(1, c >= 0 && c < ' ' ? ' ' : c);
+    quoted += c == '\n'  ? "\\n"
+              : c == '&' ? "&amp;"
+                         : std::string(1, static_cast<unsigned char>(c) < ' ' ? ' ' : c);
   }
   return quoted + '"';
 }
@@ -50,7 +52,7 @@ class Picture {
       if (instruction.opcode() == Opcode::JumpUnless && instruction.b() > i) {
         merge(writers_, at_landing[instruction.b()]);
         const bool is_taken =
-            !varying.contains(instruction.a()) && function.registers.at(instruction.a()) == 0;
+            !varying.contains(instruction.a()) && item(function.registers, instruction.a()) == 0;
         if (is_taken) writers_.clear();
       }
       follow(function, instruction);
@@ -71,13 +73,13 @@ class Picture {
     if (instruction.opcode() == Opcode::Copy) writers_[a] = writers_[b];
     if (instruction.opcode() == Opcode::Swap) std::swap(writers_[a], writers_[b]);
     if (instruction.opcode() == Opcode::Call) {
-      const stored::CallT& call = *function.calls.at(a);
+      const stored::CallT& call = *item(function.calls, a);
       add(call.function, "", slots(call.inputs), slots(call.outputs));
     }
     if (instruction.opcode() == Opcode::Launch) {
-      const stored::LaunchT& launch = *function.launches.at(a);
-      add(cat(variant_.kernels.at(launch.kernel), "\n", launch.origin), "", launch.slots,
-          {launch.slots.at(launch.slots.size() - 1)});
+      const stored::LaunchT& launch = *item(function.launches, a);
+      add(cat(item(variant_.kernels, launch.kernel), "\n", launch.origin), "", launch.slots,
+          {item(launch.slots, std::ssize(launch.slots) - 1)});
     }
   }
 

@@ -112,8 +112,9 @@ std::string listing(Module module, const CompileOptions& options, Stage stage) {
     return join(kernels.all(), "\n", [](const Kernel& kernel) { return print(kernel); });
   }
   if (stage == Stage::Source && target.is_gpu()) return gpu_source(kernels.all(), target.backend);
-  if (stage == Stage::Assembly && target.backend == Backend::Cuda)
+  if (stage == Stage::Assembly && target.backend == Backend::Cuda) {
     return ptx_listing(kernels.all());
+  }
   if (stage == Stage::Source || target.is_gpu()) {
     throw UnsupportedError(cat("code for ", target.name,
                                " has no such stage: a CPU's has llvm and asm, cuda's source and "

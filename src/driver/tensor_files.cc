@@ -153,8 +153,9 @@ StoredTensors parse_safetensors(const Bytes& file) try {
 }
 
 StoredTensor read_tensor(const std::filesystem::path& path) {
-  if (map_file(path).view.starts_with("\x93NUMPY"))
+  if (map_file(path).view.starts_with("\x93NUMPY")) {
     return parse_file(path, "a .npy file", parse_npy);
+  }
   const StoredTensors all = read_tensors(path);
   if (all.size() == 1) return all.begin()->second;
   throw FormatError(cat(path.string(), " holds ", all.size(), " tensors; give it with --inputs"));

@@ -86,8 +86,9 @@ class Tuner {
     std::vector<Change> left;
     for (const auto& [knob, values] : best_.knobs.at(kernel).alternatives()) {
       for (const int64_t value : values) {
-        if (!records_.at(target_, kernel).tried.contains({knob, value}))
+        if (!records_.at(target_, kernel).tried.contains({knob, value})) {
           left.emplace_back(knob, value);
+        }
       }
     }
     return left;
@@ -120,9 +121,10 @@ class Tuner {
   }
 
   std::vector<OutputTensor> call(Build& build, const Session::Observer& observer) const {
-    build.session->reset();
-    build.session->observe(observer);
-    return workload_(*build.session);
+    Session& session = *build.session;
+    session.reset();
+    session.observe(observer);
+    return workload_(session);
   }
 
   std::vector<uint64_t> outputs_of(Build& build, const Session::Observer& observer = {}) const {

@@ -52,8 +52,9 @@ class Search {
         tolerance_(how.tolerance.value_or(usual_tolerance(probes, how.options))) {}
 
   std::optional<Difference> first() const {
-    std::optional<Difference> found = exposing_from(0, how_);
-    if (found || !(found = exposing_from(std::ssize(probes_), how_))) return found;
+    if (std::optional<Difference> plain = exposing_from(0, how_)) return plain;
+    std::optional<Difference> found = exposing_from(std::ssize(probes_), how_);
+    if (!found) return found;
     // The fault needs some values to be hidden: the last of them is where it shows first.
     for (int64_t good = 0, bad = std::ssize(probes_); bad - good > 1;) {
       const int64_t middle = (good + bad) / 2;

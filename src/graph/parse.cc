@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "graph/builder.h"
+#include "graph/settings.h"
 
 namespace flambeau {
 namespace {
@@ -83,7 +84,7 @@ class GraphParser {
     if (lexer_.accept("state")) parameter.initial = value();
     parameter.written = lexer_.accept("written");
     if (lexer_.accept("strides")) parameter.strides = exprs_.list();
-    if (lexer_.accept("example")) read(parameter.example);
+    if (lexer_.accept("example")) parameter.example = integers();
     if (lexer_.accept("object")) read(parameter.object);
     return parameter;
   }
@@ -160,12 +161,9 @@ class GraphParser {
     flag = lexer_.accept("true");
     if (!flag) lexer_.expect("false");
   }
-  void read(int64_t& number) { number = lexer_.integer(); }
+  void read(int64_t& number) { number = checked_setting(lexer_.integer()); }
   void read(double& number) { number = lexer_.real(); }
-  void read(Ints& numbers) {
-    lexer_.expect("[");
-    numbers = lexer_.list("]", [&] { return lexer_.integer(); });
-  }
+  void read(Ints& numbers) { numbers = mapped(integers(), checked_setting); }
   void read(std::string& text) { text = lexer_.string(); }
   void read(std::vector<std::string>& texts) {
     lexer_.expect("[");
@@ -189,6 +187,11 @@ class GraphParser {
   }
   void read(Expr& e) { e = exprs_.expr(); }
   void read(Exprs& list) { list = exprs_.list(); }
+
+  Ints integers() {
+    lexer_.expect("[");
+    return lexer_.list("]", [&] { return lexer_.integer(); });
+  }
 
   TensorType annotation() {
     lexer_.expect(":");

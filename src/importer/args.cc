@@ -1,5 +1,7 @@
 #include "importer/args.h"
 
+#include "graph/settings.h"
+
 namespace flambeau {
 namespace {
 
@@ -27,7 +29,7 @@ int64_t literal_integer(const Expr& number, const std::string& name) {
   if (!value) {
     refuse({cat("a fixed integer for '", name, "'"), cat(number), "export with this size static"});
   }
-  return *value;
+  return checked_setting(*value);
 }
 
 }  // namespace

@@ -29,7 +29,7 @@ class Writer {
   /// Makes each task a block of threads, and gives the index of the running one.
   Expr threads(int64_t count);
   Array shared(const std::string& name, DType type, int64_t count);
-  void barrier() { kernel_.body.push_back({Barrier()}); }
+  void barrier() { kernel_.body.emplace_back(Barrier()); }
 
   void loop(const std::string& name, const Expr& extent, const LoopBody& body);
   void loops(const Shape& extents, const NestBody& body);

@@ -63,8 +63,9 @@ Module split_long_rows(Module module) {
   module.main = rewrite(module.main, [](Builder& b, const Node& node) -> std::optional<Values> {
     if (const auto* scan = node.as<Scan>()) {
       const Value& x = node.inputs[0];
-      if (!are_few_and_long(without(x.shape(), scan->axis), x.size(scan->axis)))
+      if (!are_few_and_long(without(x.shape(), scan->axis), x.size(scan->axis))) {
         return std::nullopt;
+      }
       return Values{split_scan(b, *scan, x)};
     }
     if (is_tiled(node) || !has_formula(node.op)) return std::nullopt;

@@ -100,8 +100,9 @@ Module merge_projections(Module module) {
   module.main = rewrite(module.main, [&](Builder& b, const Node& node) -> std::optional<Values> {
     if (!is_computation(node.op)) return std::nullopt;
     const auto group = groups.find(node.output());
-    if (group != groups.end() && group->second.size() > 1)
+    if (group != groups.end() && group->second.size() > 1) {
       merge(b, node.inputs[0], group->second, parts);
+    }
     const auto found = parts.find(node.output());
     return found == parts.end() ? std::nullopt : std::optional(Values{b.emit(found->second)});
   });

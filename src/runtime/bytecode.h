@@ -1,9 +1,17 @@
 // What the VM's instructions compute, for the VM and for whatever predicts what it will do.
 #pragma once
 
+#include "base/error.h"
 #include "format/container.h"
 
 namespace flambeau {
+
+/// For those who read a header that they do not trust.
+template <class Items>
+auto& item(Items& items, int64_t position) {
+  if (position < 0 || position >= std::ssize(items)) throw FormatError("the bytecode is malformed");
+  return items[position];
+}
 
 /// For the opcodes from Add to Equal. Throws an InputError if the result does not fit.
 int64_t calculate(stored::Opcode opcode, int64_t x, int64_t y);

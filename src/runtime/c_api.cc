@@ -43,8 +43,9 @@ void call(Session& session, int position, std::span<const FlambeauArgument> inpu
   std::vector<TensorView> views(inputs.size());  // The session objects if the count is wrong.
   for (size_t i = 0; i < std::min<size_t>(inputs.size(), function.inputs()->size()); ++i) {
     views[i].object = ObjectRef(inputs[i].object);
-    if (inputs[i].object == nullptr)
+    if (inputs[i].object == nullptr) {
       views[i] = view_of(inputs[i].tensor, {*function.inputs()->Get(i)});
+    }
   }
   auto next = outputs.begin();
   for (OutputTensor& output : session.run(views, position)) {
@@ -55,8 +56,9 @@ void call(Session& session, int position, std::span<const FlambeauArgument> inpu
 
 void run(Session& session, std::span<const DLTensor> inputs, std::span<DLManagedTensor*> outputs) {
   for (const stored::Port* port : *session.model().function().outputs()) {
-    if (port->object() != nullptr)
+    if (port->object() != nullptr) {
       throw InputError("the model gives an object; use flambeau_session_call");
+    }
   }
   std::vector<FlambeauResult> results(outputs.size());
   call(session, 0, mapped(inputs, [](const DLTensor& x) { return FlambeauArgument{x, nullptr}; }),

@@ -61,8 +61,9 @@ void call_c(FlambeauFunction* function, const std::string& name, CallFrame& fram
   };
   std::vector<FlambeauValue> outputs = mapped(frame.outputs, value_of);
   const char* failure = function(mapped(frame.inputs, value_of).data(), outputs.data());
-  for (size_t i = 0; i < outputs.size(); ++i)
+  for (size_t i = 0; i < outputs.size(); ++i) {
     frame.outputs[i].object = ObjectRef(outputs[i].object);
+  }
   if (failure != nullptr) throw InputError(cat(name, ": ", failure));
 }
 

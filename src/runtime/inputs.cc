@@ -54,8 +54,9 @@ void check_writable(const Place& place, const TensorView& written, const Ports& 
     reject(place, "the model writes to it, but its elements share memory; pass a copy");
   }
   for (size_t i = 0; i < others.size(); ++i) {
-    if (&others[i] == &written || ports[i]->object() != nullptr || !written.overlaps(others[i]))
+    if (&others[i] == &written || ports[i]->object() != nullptr || !written.overlaps(others[i])) {
       continue;
+    }
     reject(place, cat("the model writes to it, but it shares memory with '",
                       ports[i]->name()->str(), "'; pass a copy"));
   }

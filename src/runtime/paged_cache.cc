@@ -5,7 +5,7 @@
 namespace flambeau {
 namespace {
 
-const PagedCache::Settings& checked(const PagedCache::Settings& s) {
+PagedCache::Settings checked(const PagedCache::Settings& s) {
   if (std::min({s.layers, s.heads, s.width, s.pages}) <= 0 || s.window < 0) {
     throw InputError(
         "a cache needs at least one layer, head, element of width and page, and a window that is "
@@ -42,8 +42,9 @@ void PagedCache::Claim::use_on(Device& device) const {
   }
   cache_.device_ = &device;
   cache_.pools_.resize(settings().layers);
-  for (Allocation& pool : cache_.pools_)
+  for (Allocation& pool : cache_.pools_) {
     pool.reserve(settings().pages * cache_.slab_bytes_, device);
+  }
 }
 
 void PagedCache::Claim::copy_page(int64_t to, int64_t from) const {

@@ -109,8 +109,9 @@ Kernel cpu_schedule(const Function& body, const Target& target, Knobs& knobs) {
   return draft.write([&] {
     if (const Node* tiled = draft.tiled_node()) {
       const Tensors in = draft.operands_of(*tiled);
-      if (try_tiled(tiled->op, Tiling{draft.w, in, draft.sink_after(*tiled), target, knobs}))
+      if (try_tiled(tiled->op, Tiling{draft.w, in, draft.sink_after(*tiled), target, knobs})) {
         return;
+      }
     }
     write_nest(draft.w, draft.result(), draft.out);
   });

@@ -28,6 +28,7 @@ constexpr const char* kLinear = R"(
   })";
 
 class Cuda : public testing::Test {
+ protected:
   void SetUp() override { mock_log() = {}; }
   void TearDown() override { EXPECT_THAT(mock_log().live, testing::IsEmpty()); }
 };

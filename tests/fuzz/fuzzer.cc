@@ -41,8 +41,9 @@ void mutate(Json& root, std::mt19937& random) {
     if (random() % 2 == 0) return part.erase(position);
     part.push_back(Json(part[position]));
   } else {
-    if (random() % 8 != 0)
+    if (random() % 8 != 0) {
       std::erase_if(parts, [&](const Json* other) { return other->type() != part.type(); });
+    }
     part = Json(*parts[random() % parts.size()]);
   }
 }

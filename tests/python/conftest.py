@@ -1,7 +1,13 @@
+import shlex
 import subprocess
 
+import emulated
 import pytest
 import torch
+from support import TARGET
+
+if TARGET == "aarch64":
+    emulated.install()
 
 
 @pytest.fixture(autouse=True)
@@ -18,7 +24,7 @@ def cli(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
     def run(line, status=0):
-        done = subprocess.run(["flambeau", *line.split()], capture_output=True, text=True)
+        done = subprocess.run(["flambeau", *shlex.split(line)], capture_output=True, text=True)
         assert done.returncode == status, done.stderr
         return done.stderr if status else done.stdout
 

@@ -162,6 +162,14 @@ def test_cuda_kernels_compile_without_spills(cli, name):
 
 
 @pytest.mark.usefixtures("_nvrtc")
+def test_dynamic_sizes_bring_no_spills(cli):
+    layer = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
+    exported = export(layer, torch.randn(3, 9, 64), dynamic=True)
+    ptx = listing(cli, exported, "--target cuda --emit asm")
+    assert set(re.findall(r"(\d+) bytes spill", ptx)) == {"0"}
+
+
+@pytest.mark.usefixtures("_nvrtc")
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
 def test_a_cuda_model_is_saved_without_a_gpu_but_does_not_load(tmp_path):
     model = flambeau.compile(export(torch.neg, torch.ones(3)), target="cuda")

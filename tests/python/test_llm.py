@@ -13,6 +13,7 @@ import tokenizers
 import torch
 import transformers
 from flambeau.llm._sampling import Sampler
+from support import TARGET
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "llama.py"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -179,7 +180,7 @@ def test_sampling_follows_temperature_top_k_and_top_p(options, shares):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["openai-community/gpt2", SMOL])
 def test_pretrained_models_give_transformers_tokens(name):
-    llm = flambeau.llm.compile(name)
+    llm = flambeau.llm.compile(name, target=TARGET)
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     prompts = [llm.encode("The history of the lighthouse begins"), llm.encode("1, 2, 3,")]
     expected = [greedy(model, prompt, 64) for prompt in prompts]

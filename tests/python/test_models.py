@@ -5,6 +5,7 @@ import pytest
 import timm
 import torch
 import transformers as T
+from support import TARGET
 from torch.export import Dim
 
 
@@ -62,7 +63,7 @@ def check_model(cli, model, make, sizes):
     example = tuple(calls[0].values())
     shapes = (shapes,) if isinstance(module, Main) else shapes
     torch.export.save(torch.export.export(module, example, dynamic_shapes=shapes), "m.pt2")
-    cli("compile m.pt2 -o m.flam")
+    cli(f"compile m.pt2 -o m.flam --target {TARGET}")
     compiled = flambeau.load("m.flam")
     for call in calls:
         expected = module(*call.values())

@@ -21,8 +21,9 @@ bool is_narrow(const Expr& e) {
 
 std::string real_constant(double value, bool is_double) {
   if (std::isnan(value)) return is_double ? "((double)NAN)" : "NAN";
-  if (std::isinf(value))
+  if (std::isinf(value)) {
     return cat("(", is_double ? "(double)" : "", value < 0 ? "-" : "", "INFINITY)");
+  }
   std::ostringstream text;
   text.precision(is_double ? 17 : 9);
   text << std::showpoint << value << (is_double ? "" : "f");
@@ -132,8 +133,9 @@ class Arithmetic {
       return quotient ? cat("(", word_, ")", a_, " >> ", std::countr_zero<uint64_t>(divisor.lo))
                       : cat(a_, " & ", divisor.lo - 1);
     }
-    if (dividend.lo < 0 || divisor.lo < 0)
+    if (dividend.lo < 0 || divisor.lo < 0) {
       return apply((quotient ? "floor_div_" : "floor_mod_") + word_);
+    }
     const std::string plain = as("u" + word_, quotient ? " / " : " % ");
     return divisor.lo > 0 ? plain : cat(b_, " == 0 ? 0 : ", plain);
   }

@@ -7,7 +7,8 @@ namespace flambeau {
 namespace {
 
 constexpr const char* kCuda = R"c(
-#define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads)
+// Without the 1, the assembler spills registers to fit more blocks on a processor.
+#define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads, 1)
 #define FUNCTION static __device__
 #define GLOBAL
 #define SHARED __shared__

@@ -211,8 +211,9 @@ Expr Attention::score(const Tensors& in, const Index& at, const Expr& product) c
   Expr scaled = product * cast(product.type(), scale);
   if (has_formula()) {
     ExprMap elements{{placeholder(0, product.type()), scaled}};
-    for (const int64_t i : sequence(3, std::ssize(in)))
+    for (const int64_t i : sequence(3, std::ssize(in))) {
       elements.emplace(placeholder(i, in[i].dtype()), in[i](at));
+    }
     scaled = substitute(formula, elements);
   } else if (in.size() > 3) {
     scaled = scaled + in[3](at);

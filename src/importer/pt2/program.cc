@@ -63,7 +63,11 @@ TensorMeta meta_of(const Json& json) {
   TensorMeta meta{dtype_of(code), foreign_dtype(code), mapped(json.at("sizes"), size_of),
                   mapped(json.at("strides"), size_of), size_of(json.at("storage_offset"))};
   if (json.value("layout", kStridedLayout) != kStridedLayout) {
-    return {std::nullopt, "a sparse layout", meta.sizes, {}, {}};
+    return {std::nullopt,
+            "a sparse layout",
+            meta.sizes,
+            std::vector(meta.sizes.size(), Size{"0", 0}),
+            {"0", 0}};
   }
   if (meta.strides.size() != meta.sizes.size()) {
     throw FormatError("a tensor has more sizes than strides");

@@ -47,13 +47,16 @@ struct CudaDriver {
 /// Makes that context the thread's own, and then puts the caller's back.
 class InCudaContext {
  public:
-  InCudaContext() { CudaDriver::get().push_context(CudaDriver::get().context); }
+  InCudaContext() { driver_.push_context(driver_.context); }
   InCudaContext(const InCudaContext&) = delete;
   InCudaContext& operator=(const InCudaContext&) = delete;
   ~InCudaContext() {
     void* ours = nullptr;
-    CudaDriver::get().pop_context(&ours);
+    driver_.pop_context(&ours);
   }
+
+ private:
+  const CudaDriver& driver_ = CudaDriver::get();
 };
 
 }  // namespace flambeau

@@ -45,8 +45,9 @@ void write_tiled(const QuantisedMatmul& op, const Tiling& tiling) {
         }
       });
     };
-    for (const int64_t p : sequence(tile.panels, 2 * tile.panels))
+    for (const int64_t p : sequence(tile.panels, 2 * tile.panels)) {
       w.prefetch(scales({block.panel(0) + p, group, 0}));
+    }
     write_tiles(
         w, tile,
         {

@@ -63,8 +63,9 @@ class NestWriter {
     Exprs& counters = axes_.counters;
     if (counters.empty() || cost(counters.back()) == INT64_MAX) return;
     const auto cheapest = std::ranges::min_element(counters, {}, cost);
-    if (cost(*cheapest) < cost(counters.back()))
+    if (cost(*cheapest) < cost(counters.back())) {
       std::rotate(cheapest, cheapest + 1, counters.end());
+    }
   }
 
   bool prefers_across() const {

@@ -124,8 +124,9 @@ class PackedProduct {
                     .beside = prefetch,
                     .after =
                         [&](const Expr& first, const Expr& rows) {
-                          if (epilogue_.write)
+                          if (epilogue_.write) {
                             w_.branch(is_last, [&] { epilogue_.write(first, rows); });
+                          }
                         },
                     .in_pairs = widened(right_.dtype()) != block_.plan().dtype,
                 });

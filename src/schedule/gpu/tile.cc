@@ -15,9 +15,9 @@ Tile::Stage::Stage(Writer& w, const std::string& name, DType dtype, int64_t line
   elements = w.shared(name, dtype, kSide * pitch);
 }
 
-Tile::Tile(Writer& w, const Expr& thread, DType dtype, int64_t rows, int64_t most_columns)
+Tile::Tile(Writer& w, Expr thread, DType dtype, int64_t rows, int64_t most_columns)
     : w_(w),
-      thread_(thread),
+      thread_(std::move(thread)),
       dtype_(dtype),
       rows_(rows),
       left_(w, "left", dtype, rows),

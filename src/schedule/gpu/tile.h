@@ -33,7 +33,7 @@ struct TileOperand {
 class Tile {
  public:
   /// The counts are those of a fragment.
-  Tile(Writer& w, const Expr& thread, DType dtype, int64_t rows, int64_t most_columns);
+  Tile(Writer& w, Expr thread, DType dtype, int64_t rows, int64_t most_columns);
 
   /// Where a fragment's row or column is in the whole.
   Expr row(const Expr& r) const { return r * kSide + thread_ / kSide; }

@@ -48,8 +48,9 @@ int main(int argc, char** argv) {
   feed(session, (int64_t[]){2}, 1, second, cache, tally.object);
 
   start = -1;
-  if (flambeau_session_call(session, "start", &from, 1, &tally, 1) != FLAMBEAU_INPUT_ERROR)
+  if (flambeau_session_call(session, "start", &from, 1, &tally, 1) != FLAMBEAU_INPUT_ERROR) {
     return 1;
+  }
   puts(flambeau_last_error());
   flambeau_session_free(session);
   flambeau_model_free(model);

@@ -20,6 +20,8 @@ static void destroy(FlambeauObject* object) {
   free(object);
 }
 
+/* NOLINTBEGIN(misc-use-internal-linkage): the model finds these by name. */
+
 const char* tally_make(const FlambeauValue* inputs, FlambeauValue* outputs) {
   const int64_t start = *(const int64_t*)inputs[0].data;
   if (start < 0) return "a tally cannot start below zero";
@@ -32,8 +34,9 @@ const char* tally_make(const FlambeauValue* inputs, FlambeauValue* outputs) {
 
 const char* tally_add(const FlambeauValue* inputs, FlambeauValue* outputs) {
   Tally* tally = (Tally*)inputs[0].object;
-  for (int64_t i = 0; i < count_of(&inputs[1]); ++i)
+  for (int64_t i = 0; i < count_of(&inputs[1]); ++i) {
     tally->total += ((const float*)inputs[1].data)[i];
+  }
   *(float*)outputs[0].data = tally->total;
   return NULL;
 }
@@ -45,3 +48,5 @@ const char* reverse(const FlambeauValue* inputs, FlambeauValue* outputs) {
   }
   return NULL;
 }
+
+/* NOLINTEND(misc-use-internal-linkage) */

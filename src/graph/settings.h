@@ -1,0 +1,14 @@
+#pragma once
+
+#include "base/limits.h"
+
+namespace flambeau {
+
+/// For a fixed integer of an operator, such as a stride. Rules may then multiply two freely.
+inline int64_t checked_setting(int64_t value) {
+  constexpr Limit kMagnitude{1 << 30, "for an operator's fixed integer"};
+  if (value < -kMagnitude.most || value > kMagnitude.most) kMagnitude.refuse();
+  return value;
+}
+
+}  // namespace flambeau

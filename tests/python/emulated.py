@@ -1,0 +1,77 @@
+"""Stands in for a native session, by running the cross-built runtime under qemu.
+
+The protocol is of int64s. A call is a count and so many tensors; a tensor is its DLPack code and
+bits, its rank and sizes, and its counted bytes. The answer is a status, and then a counted message,
+or else the outputs and the inputs.
+"""
+
+import struct
+import subprocess
+import tempfile
+import weakref
+from pathlib import Path
+
+import flambeau
+import torch
+
+SERVER = Path(__file__).parents[2] / "build/aarch64/tests/runtime/serve"
+CODES = {
+    **dict.fromkeys([torch.int8, torch.int16, torch.int32, torch.int64], 0),
+    **dict.fromkeys([torch.float16, torch.float32, torch.float64], 2),
+    **{torch.uint8: 1, torch.bfloat16: 4, torch.bool: 6},
+}
+DTYPES = {(code, 8 * dtype.itemsize): dtype for dtype, code in CODES.items()}
+
+
+def install():
+    flambeau._runtime.Session = Session
+    flambeau.load = lambda path, threads=None: flambeau._model._from_bytes(
+        Path(path).read_bytes(), 0
+    )
+
+
+class Session:
+    def __init__(self, model):
+        self.function, self.file = model.functions[0], tempfile.NamedTemporaryFile()  # noqa: SIM115
+        self.file.write(model.to_bytes())
+        self.file.flush()
+        self.reset()
+
+    def reset(self):
+        command = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", SERVER, self.file.name]
+        self.server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        weakref.finalize(self, self.server.communicate)
+
+    def run(self, function, arrays, as_numpy):
+        assert function == 0
+        inputs = [torch.from_dlpack(x) for x in arrays]
+        self.write(len(inputs))
+        for x in inputs:
+            self.write(CODES[x.dtype], 8 * x.itemsize, x.ndim, *x.shape, x.nbytes)
+            flat = torch.empty(x.numel(), dtype=x.dtype).copy_(x.reshape(-1))
+            self.server.stdin.write(flat.view(torch.uint8).numpy().tobytes())
+        self.server.stdin.flush()
+        if self.read():
+            raise flambeau.InputError(self.server.stdout.read(self.read()).decode())
+        outputs = [self.read_tensor() for _ in self.function.outputs]
+        for x, is_written in zip(inputs, self.function.written, strict=True):
+            new = self.read_tensor()
+            if is_written:
+                x.copy_(new)
+        return [y.numpy() if as_numpy else torch._C._to_dlpack(y) for y in outputs]
+
+    def write(self, *numbers):
+        self.server.stdin.write(struct.pack(f"{len(numbers)}q", *numbers))
+
+    def read(self):
+        return struct.unpack("q", self.server.stdout.read(8))[0]
+
+    def read_tensor(self):
+        dtype = DTYPES[self.read(), self.read()]
+        shape = [self.read() for _ in range(self.read())]
+        data = bytearray(self.server.stdout.read(self.read()))
+        return (
+            torch.frombuffer(data, dtype=dtype).view(shape)
+            if data
+            else torch.empty(shape, dtype=dtype)
+        )

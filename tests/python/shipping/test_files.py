@@ -1,0 +1,134 @@
+"""Files as people save them, and damaged ones."""
+
+import json
+import pickle
+import shutil
+import zipfile
+from pathlib import Path
+
+import flambeau
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+from support import assert_same
+from torch import randn
+
+
+def rezip(destination, change=lambda name, data: data, folder=None):
+    with (
+        zipfile.ZipFile("m.pt2") as old,
+        zipfile.ZipFile(destination, "w", zipfile.ZIP_DEFLATED) as new,
+    ):
+        for name in reversed(old.namelist()):
+            place = name if folder is None else folder + name.partition("/")[2]
+            new.writestr(place, change(name, old.read(name)))
+
+
+def test_tensors_give_the_same_result_however_they_were_saved(cli, layer):
+    x = randn(7, 4).numpy()
+    Path("мои данные").mkdir()
+    for name, array, version in [
+        ("clean", x, (1, 0)),
+        ("second", np.asfortranarray(x), (2, 0)),
+        ("third", x.astype(">f4"), (3, 0)),
+        ("мои данные/a=b 数", np.asfortranarray(x.astype(">f4")), (1, 0)),
+    ]:
+        with Path(f"{name}.npy").open("wb") as file:
+            np.lib.format.write_array(file, array, version)
+    np.savez("named.npz", x=x.astype(">f4"))
+    np.savez_compressed("small.npz", x=np.asfortranarray(x))
+    np.savez("unnamed.npz", x)
+    safetensors.numpy.save_file({"x": x}, "x.safetensors", metadata={"by": "someone"})
+    options = [f"--input 'x={path}'" for path in Path().glob("**/*.np?")]
+    options += [f"--inputs {name}" for name in ("named.npz", "small.npz", "x.safetensors")]
+    assert len(options) == 10
+    expected = flambeau.load("m.flam")(x)
+    for option in options:
+        cli(f"run m.flam {option} -o 'мои данные/结果'")
+        assert np.array_equal(safetensors.numpy.load_file("мои данные/结果")["output_0"], expected)
+    assert np.array_equal(flambeau.load("m.flam")(x.astype(">f4")), expected)
+
+
+def test_other_tensors_get_a_message_that_says_what_they_are(cli, layer):
+    np.save("double.npy", np.zeros((3, 4)))
+    np.save("objects.npy", np.array([{}], object))
+    np.save("records.npy", np.zeros(3, [("a", "f4")]))
+    np.savez("two.npz", a=1, b=2)
+    torch.save(randn(3, 4), "x.pt")
+    for name, message in {
+        "double.npy": "expected dtype float32, got float64",
+        "objects.npy": "pickled objects, which are never loaded",
+        "records.npy": "holds records",
+        "two.npz": "holds 2 tensors",
+        "x.pt": "a torch.save file is never loaded",
+    }.items():
+        assert message in cli(f"run m.flam --input x={name} -o out", status=1)
+
+
+def test_archives_give_the_same_model_however_they_were_saved(cli, layer):
+    def from_a_gpu(name, data):
+        if not name.endswith(".json"):
+            return data
+        text = json.dumps(json.loads(data))
+        assert "constants" in name or '"type": "cpu", "index": null' in text
+        return text.replace('"type": "cpu", "index": null', '"type": "cuda", "index": 0')
+
+    shutil.copy("m.pt2", "模型 (copy).bin")
+    rezip("compressed.pt2")
+    rezip("nested.zip", folder="my models/модель/")
+    rezip("gpu.pt2", from_a_gpu)
+    for name in "模型 (copy).bin", "compressed.pt2", "nested.zip", "gpu.pt2":
+        cli(f"compile '{name}' -o 'нов ый.flam'")
+        assert Path("нов ый.flam").read_bytes() == Path("m.flam").read_bytes()
+        x = randn(3, 4)
+        assert_same(flambeau.compile(name)(x), layer(x))
+
+
+def test_nothing_is_unpickled(cli, layer):
+    class Trap:
+        def __reduce__(self):
+            return open, ("sprung", "w")
+
+    rezip("sample.pt2", lambda name, data: pickle.dumps(Trap()) if name.endswith(".pt") else data)
+    flambeau.compile("sample.pt2")
+    rezip("weight.pt2", lambda _, data: data.replace(b'"use_pickle": false', b'"use_pickle": true'))
+    with pytest.raises(flambeau.UnsupportedError, match="is a pickled object"):
+        flambeau.compile("weight.pt2")
+    assert not Path("sprung").exists()
+
+
+def test_input_past_a_limit_is_refused(cli, layer):
+    with zipfile.ZipFile("bomb.pt2", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        archive.writestr("m/data/weights/model_weights_config.json", "{}")
+        archive.writestr("m/models/model.json", bytes(1 + (1 << 28)))
+    assert "limit of 268435456 bytes" in cli("compile bomb.pt2 -o out", status=1)
+    for header, message in (
+        (b"[" * 999, "limit of 200 levels"),
+        (b" " * (1 << 25), "limit of 16777216"),
+    ):
+        Path("x").write_bytes(len(header).to_bytes(8, "little") + header)
+        assert message in cli("run m.flam --inputs x -o out", status=1)
+
+
+def test_damage_is_found_in_any_variants_code_and_on_request_in_weights(cli, layer):
+    cli("compile m.pt2 -o m.flam --target x86-64-v3,aarch64")
+    whole = Path("m.flam").read_bytes()
+
+    def damaged(position):
+        Path("bad.flam").unlink(missing_ok=True)
+        Path("bad.flam").write_bytes(
+            whole[:position] + bytes([whole[position] ^ 1]) + whole[position + 1 :]
+        )
+        return "bad.flam"
+
+    for position in whole.index(b"\x7fELF"), whole.rindex(b"\x7fELF"), len(whole) - 99:
+        with pytest.raises(flambeau.FormatError, match="damaged"):
+            flambeau.load(damaged(position))
+    flambeau.load(damaged(whole.index(layer.linear.bias.numpy().tobytes())))
+    with pytest.raises(flambeau.FormatError, match=r"bad\.flam: the file is damaged"):
+        flambeau.load("bad.flam", verify=True)
+    assert "damaged" in cli("inspect bad.flam --verify", status=1)
+    Path("short.flam").write_bytes(whole[:-1])
+    with pytest.raises(flambeau.FormatError, match="truncated"):
+        flambeau.load("short.flam")

@@ -1,0 +1,101 @@
+"""The wheel itself, as scripts/check-wheel installs it."""
+
+import importlib.metadata
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import flambeau
+import pytest
+
+pytestmark = pytest.mark.installed
+
+PACKAGE = Path(flambeau.__file__).parent
+EXAMPLES = Path(__file__).parents[3] / "examples"
+EXPECTED = "output_0: 0.0321 0.0871 0.2369 0.6439\n"
+SYSTEM = {"libc", "libm", "libstdc++", "libgcc_s"}
+
+
+def shell(line, **environment):
+    return subprocess.check_output(line, shell=True, text=True, env=os.environ | environment)
+
+
+def outside_libraries(path):
+    found = re.findall(r"(\S+?)\.so\S* => (\S+)", shell(f"ldd {path}"))
+    return {name for name, place in found if not place.startswith(sys.prefix)}
+
+
+def test_it_has_types_and_licences():
+    files = {file.name for file in importlib.metadata.files("flambeau")}
+    assert {"py.typed", "_runtime.pyi", "_compiler.pyi", "LICENSE"} <= files
+
+
+def test_it_needs_only_the_systems_own_libraries():
+    libraries = list(PACKAGE.glob("**/*.so"))
+    assert len(libraries) == 4
+    for library in libraries:
+        assert outside_libraries(library) <= SYSTEM | {"libz"}
+
+
+def test_the_runtime_is_small(tmp_path):
+    runtime = shutil.copy(PACKAGE / "lib/libflambeau_runtime.so", tmp_path)
+    shell(f"strip {runtime}")
+    assert Path(runtime).stat().st_size <= 1_000_000
+    assert outside_libraries(runtime) <= SYSTEM
+
+
+def test_the_examples_build_with_cmake_and_pkg_config(cli):
+    cli(f"compile {EXAMPLES}/softmax.ir -o m.flam")
+    shell(f"cmake -S {EXAMPLES}/embed -B . -G Ninja -DCMAKE_PREFIX_PATH={PACKAGE} && ninja")
+    search = {"PKG_CONFIG_PATH": f"{PACKAGE}/lib/pkgconfig"}
+    shared = (
+        "$(pkg-config --cflags --libs flambeau) -Wl,-rpath,$(pkg-config --variable=libdir flambeau)"
+    )
+    static = shell("pkg-config --cflags --libs --static flambeau", **search).strip()
+    static = static.replace("-lflambeau_runtime", "-l:libflambeau_runtime.a")
+    shell(f"c++ -std=c++17 {EXAMPLES}/embed/embed.cc {shared} -o shared_cpp", **search)
+    shell(f"cc {EXAMPLES}/embed/embed.c {static} -o static_c", **search)
+    for program in "embed_c", "embed_cpp", "shared_cpp", "static_c":
+        assert shell(f"./{program} m.flam") == EXPECTED
+        assert ("flambeau_runtime" in shell(f"ldd {program}")) == (
+            program in ("embed_c", "shared_cpp")
+        )
+
+
+USES = {
+    "flambeau": f"""
+import flambeau, numpy
+assert flambeau.compile("{EXAMPLES}/softmax.ir")(numpy.zeros((1, 4), "float32"))[0, 0] == 0.25
+""",
+    "numba": """
+import numba
+assert numba.njit(lambda x: x + 1)(2) == 3
+""",
+    "triton": """
+from triton._C.libtriton import llvm
+llvm.init_targets()
+""",
+    "tvm": """
+import tvm
+from tvm import te
+x = te.placeholder((4,))
+tvm.compile(te.create_prim_func([x, te.compute((4,), lambda i: x[i] + 1)]), "llvm")
+""",
+}
+
+
+@pytest.mark.parametrize("other", ["numba", "triton", "tvm"])
+def test_it_works_beside_another_llvm_in_either_order(other):
+    for order in ("flambeau", other, "flambeau"), (other, "flambeau", other):
+        done = subprocess.run([sys.executable, "-c", "".join(USES[name] for name in order)])
+        assert done.returncode == 0
+
+
+def test_the_ray_example_agrees_with_pytorch():
+    rows, error = re.findall(
+        r"(\d+) rows, within (\S+)", shell(f"python {EXAMPLES}/ray_batches.py")
+    )[0]
+    assert (rows, float(error) < 1e-5) == ("1000", True)

@@ -1,0 +1,143 @@
+"""A model in a service: other processes, many threads, many calls, and failures around it."""
+
+import concurrent.futures
+import multiprocessing
+import os
+import pickle
+import re
+import resource
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import flambeau
+import numpy as np
+import pytest
+import torch
+from support import assert_same, compiled, export
+from torch import nn, randn
+
+
+def resident_megabytes():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 1e6
+
+
+@pytest.fixture(scope="module")
+def product():
+    return compiled(lambda x: (x @ x.t()).softmax(1), randn(99, 64), dynamic=True)
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn"])
+def test_a_model_works_in_another_process(product, method):
+    x = randn(300, 64).numpy()
+    expected = product(x)  # The thread pool is now running.
+    with multiprocessing.get_context(method).Pool(1) as pool:
+        assert np.array_equal(pool.apply_async(product, (x,)).get(120), expected)
+
+
+def test_a_model_that_is_inherited_by_fork_works(product):
+    x = randn(300, 64).numpy()
+    expected = product(x)
+    if (child := os.fork()) == 0:
+        os._exit(0 if np.array_equal(product(x), expected) else 1)
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_pickle_holds_the_current_state():
+    model = flambeau.load(Path(__file__).parents[2] / "artifacts/version-1.flam")
+    session, x = model.session(), torch.zeros(1, 4)
+    model(x), session(x), session(x)
+    other_model, other_session = pickle.loads(pickle.dumps((model, session)))
+    assert [each(x)[0, 0] for each in (other_model, other_session, model)] == [2, 3, 2]
+    other_model.reset()
+    assert other_model(x)[0, 0] == 1
+
+
+def test_eight_threads_get_the_bits_of_one(product, tmp_path):
+    product.save(tmp_path / "m.flam")
+    alone = flambeau.load(tmp_path / "m.flam", threads=1)
+    inputs = [randn(n, 64) for n in range(2, 300, 3)]
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        assert all(map(torch.equal, pool.map(product, inputs), map(alone, inputs)))
+
+
+def test_memory_is_flat_over_many_calls_of_changing_sizes(product):
+    inputs = [randn(n, 64).numpy() for n in np.random.default_rng(0).integers(2, 40, 1000)]
+    sizes = []
+    for _ in range(101):
+        for x in inputs:
+            product(x)
+        sizes.append(resident_megabytes())
+    assert sizes[-1] - sizes[0] < 1
+
+
+def test_an_idle_model_has_only_sleeping_threads(product, tmp_path):
+    product.save(tmp_path / "m.flam")
+    script = """if True:
+        import flambeau, numpy
+        model = flambeau.load("m.flam", threads=4)
+        print(model(numpy.ones((500, 64), "float32")).shape, flush=True)
+        input()
+    """
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path, **pipes) as child:
+
+        def activity():
+            time.sleep(0.3)
+            tasks = sorted(Path(f"/proc/{child.pid}/task").glob("*/status"))
+            return [re.findall(r"State:\s+(\w)|switches:\s+(\d+)", t.read_text()) for t in tasks]
+
+        child.stdout.readline()
+        seen = next(now for now in (activity() for _ in range(99)) if now == activity())
+        child.communicate(b"\n")
+    assert len(seen) >= 4
+    assert {thread[0][0] for thread in seen} == {"S"}
+
+
+def test_two_processes_share_one_copy_of_the_weights(tmp_path):
+    path, x = tmp_path / "m.flam", randn(1, 2048)
+    compiled(nn.Linear(2048, 2048), x).save(path)
+    model = flambeau.load(path)
+    model(x)
+    script = f"""if True:
+        import flambeau, numpy
+        model = flambeau.load("{path}")
+        model(numpy.ones((1, 2048), "float32"))
+        print(open("/proc/self/smaps").read().partition("{path}")[2])
+    """
+    mapping = subprocess.check_output([sys.executable, "-c", script], text=True)
+    resident, own_share = (int(re.findall(rf"{x}: +(\d+)", mapping)[0]) for x in ("Rss", "Pss"))
+    assert resident >= 16 * 1024
+    assert own_share < 0.55 * resident
+
+
+def test_replacing_the_file_does_no_harm(cli, layer):
+    model, x = flambeau.load("m.flam"), randn(3, 4)
+    torch.export.save(export(torch.neg, x), "other.pt2")
+    cli("compile other.pt2 -o m.flam")
+    assert_same((model(x), flambeau.load("m.flam")(x)), (layer(x), -x))
+
+
+def test_a_failed_allocation_leaves_the_model_usable():
+    model = compiled(lambda x: x[:, None, None] * x[:, None] * x, randn(3), dynamic=True)
+    with pytest.raises(flambeau.Error, match="out of memory"):
+        model(torch.ones(1 << 17))
+    assert_same(model(torch.ones(2)), torch.ones(2, 2, 2))
+
+
+def test_a_full_disk_is_an_error_and_loses_nothing(layer):
+    """A quota on the size of files makes a write fail halfway, as a full disk does."""
+    model, x = flambeau.load("m.flam"), randn(3, 4)
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, usual[1]))
+    try:
+        with pytest.raises(flambeau.Error, match=r"cannot write m\.flam: File too large"):
+            model.save("m.flam")
+        done = subprocess.run(["flambeau", "compile", "m.pt2", "-o", "m.flam"], capture_output=True)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    assert (done.returncode, b"File too large" in done.stderr) == (1, True)
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+    assert_same(model(x), layer(x))

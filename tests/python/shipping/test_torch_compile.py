@@ -1,0 +1,165 @@
+"""`torch.compile(module, backend="flambeau")`."""
+
+import copy
+import functools
+import gc
+import os
+from pathlib import Path
+
+import flambeau
+import pytest
+import torch
+import transformers
+from flambeau._dynamo import build
+from support import assert_same
+from torch import nn, randn
+
+
+@pytest.fixture(autouse=True)
+def builds(monkeypatch):
+    """Each that is made."""
+    torch.compiler.reset()
+    made, original = [], build.Build.__init__
+    monkeypatch.setattr(
+        build.Build, "__init__", lambda *args: made.append(args[0]) or original(*args)
+    )
+    return made
+
+
+def compiled(function, **options):
+    return torch.compile(function, backend="flambeau", **options)
+
+
+def network():
+    layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Flatten(), nn.Linear(72, 5)
+    return nn.Sequential(*layers).eval()
+
+
+def check(function, *calls, **options):
+    ours = compiled(copy.deepcopy(function), **options)
+    for call in calls:
+        first, second = copy.deepcopy(call), copy.deepcopy(call)
+        assert_same((ours(*first), first), (function(*second), second))
+
+
+def test_one_build_serves_every_size(builds):
+    check(network(), *[(randn(n, 3, 5, 5),) for n in (2, 7, 13)], dynamic=True)
+    assert len(builds) == 1
+
+
+def test_a_transformer_with_changing_lengths():
+    sizes = {"hidden_size": 32, "intermediate_size": 40, "num_attention_heads": 4}
+    config = transformers.BertConfig(vocab_size=50, num_hidden_layers=1, **sizes)
+    calls = [(torch.randint(50, shape),) for shape in [(2, 5), (3, 9), (4, 20)]]
+    check(transformers.BertModel(config).eval(), *calls)
+
+
+def test_numbers_may_change():
+    def scale(x, factor, count):
+        return nn.functional.layer_norm(x * count, (4,), eps=factor), count + x.shape[0]
+
+    check(scale, *[(randn(n, 4), n / 10, 7 * n) for n in (2, 3, 5, 3)])
+
+
+def test_writes_cross_graph_breaks_through_views(builds):
+    def broken(x):
+        row, doubled = x[1], x.t() * 2
+        left, right = doubled.split(2)
+        torch._dynamo.graph_break()
+        row.add_(1)
+        torch._dynamo.graph_break()
+        right.mul_(x.sum())
+        return (doubled + 1, left) if x.sum() > -99 else None
+
+    check(broken, *[(randn(n, 4),) for n in (3, 5, 6)])
+    assert len(builds) >= 3
+
+
+def test_two_instances_share_a_build_but_not_their_weights(builds):
+    first, second, x = network(), network(), randn(2, 3, 5, 5)
+    for module in first, second, first:
+        assert_same(compiled(module)(x), module(x))
+    ((only),) = builds
+    assert len(only._prepared) == 2
+    del second
+    gc.collect()
+    assert len(only._prepared) == 1
+
+
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda m: m[4].weight[3, 7].add_(1),
+        lambda m: m[1].running_var.mul_(2),
+        lambda m: m[0].weight.data.neg_(),
+        lambda m: setattr(m[4].weight, "data", randn(5, 72)),
+        lambda m: m.load_state_dict(network().state_dict(), assign=True),
+    ],
+)
+def test_updated_weights_are_packed_again(builds, update):
+    module, x = network(), randn(2, 3, 5, 5)
+    ours = compiled(module)
+    before, (packed,) = ours(x), builds[0]._prepared.values()
+    ours(x)
+    assert next(iter(builds[0]._prepared.values())) is packed
+    update(module)
+    assert_same(ours(x), module(x))
+    assert not torch.equal(ours(x), before)
+
+
+def test_written_buffers_stay_the_callers():
+    class Counter(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("total", torch.zeros(3))
+
+        def forward(self, x):
+            return self.total.add_(x) * 2
+
+    module = Counter()
+    results = [compiled(module)(torch.ones(3))[0].item() for _ in range(2)]
+    assert (results, module.total.tolist()) == ([2, 4], [2, 2, 2])
+
+
+def test_autocast_and_inference_mode_are_followed():
+    with torch.autocast("cpu", torch.bfloat16):
+        check(nn.Linear(4, 4), (randn(2, 4),))
+    with torch.inference_mode():
+        check(network(), (randn(2, 3, 5, 5),))
+
+
+def test_what_cannot_be_done_is_refused():
+    with torch.enable_grad(), pytest.raises(flambeau.UnsupportedError, match=r"torch\.no_grad"):
+        compiled(nn.Linear(2, 2))(randn(1, 2))
+    with pytest.raises(flambeau.UnsupportedError, match="linalg_inv"):
+        compiled(lambda x: torch.linalg.inv(x))(randn(2, 2))
+    with pytest.raises(flambeau.InputError, match="index out of bounds"):
+        compiled(nn.Embedding(3, 2))(torch.tensor([3]))
+
+
+def test_the_disk_cache_serves_other_weights(monkeypatch):
+    check(network(), (randn(2, 3, 5, 5),))
+    torch.compiler.reset()
+    monkeypatch.delattr(flambeau._compiler, "compile_with_late_weights")
+    check(network(), (randn(2, 3, 5, 5),))
+
+
+def test_precision_follows_pytorchs_switches_unless_it_is_given(cli, request):
+    def policy(**options):
+        cache = Path(os.environ["FLAMBEAU_CACHE"])
+        before = set(cache.glob("*/model.flam"))
+        compiled(module, **options)(randn(2, 3, 5, 5))
+        (new,) = set(cache.glob("*/model.flam")) - before
+        return cli(f"inspect {new}").split()[3]
+
+    def switch(holder, value):
+        request.addfinalizer(functools.partial(setattr, holder, "allow_tf32", holder.allow_tf32))
+        holder.allow_tf32 = value
+
+    module = network()
+    assert policy() == "matmul=highest,conv=high"
+    switch(torch.backends.cudnn, False)
+    assert policy() == "matmul=highest,conv=highest"
+    switch(torch.backends.cuda.matmul, True)
+    assert policy() == "matmul=high,conv=highest"
+    assert policy(options={"precision": "highest"}) == "highest"
