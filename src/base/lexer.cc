@@ -38,7 +38,10 @@ char take_character(std::string_view& text) {
   int8_t code = 0;
   if (digits != 0 && text.size() >= digits) {
     const auto [end, error] = std::from_chars(text.begin(), text.begin() + digits, code, 16);
-    if (error == std::errc() && end == take(digits).end()) return static_cast<char>(code);
+    if (error == std::errc() && end == text.begin() + digits) {
+      text.remove_prefix(digits);
+      return static_cast<char>(code);
+    }
   }
   return contains(kEscapes, escape) ? kEscaped[kEscapes.find(escape)] : escape;
 }

@@ -3,6 +3,7 @@
 #define XXH_INLINE_ALL
 #include <xxhash.h>
 
+#include <algorithm>
 #include <cstring>
 
 #include "base/arithmetic.h"
@@ -47,12 +48,37 @@ std::string_view read_checked(const Bytes& file, const stored::Extent& extent) {
   return data;
 }
 
+/// FlatBuffers' verifier asks only that a vector's length is aligned, not its wider items.
+bool has_aligned_vectors(const stored::Artifact& header) {
+  const auto is_aligned = [](const auto* items) {
+    return items == nullptr || items->size() == 0 ||
+           reinterpret_cast<uintptr_t>(items->Data()) % 8 == 0;
+  };
+  const auto ports_are = [&](const auto* ports) {
+    return std::all_of(ports->begin(), ports->end(),
+                       [&](const stored::Port* port) { return is_aligned(port->example()); });
+  };
+  bool all = is_aligned(header.weights());
+  for (const stored::Variant* variant : *header.variants()) {
+    all = all && is_aligned(variant->images());
+    for (const stored::Function* f : *variant->functions()) {
+      all = all && is_aligned(f->registers()) && ports_are(f->inputs()) && ports_are(f->outputs());
+      for (size_t i = 0; f->calls() != nullptr && i < f->calls()->size(); ++i) {
+        all = all && ports_are(f->calls()->Get(i)->inputs()) &&
+              ports_are(f->calls()->Get(i)->outputs());
+      }
+    }
+  }
+  return all;
+}
+
 bool is_well_formed(std::string_view header) {
   constexpr flatbuffers::uoffset_t kDeepest = 16, kMostTables = 1 << 24;
   if (header.size() >= FLATBUFFERS_MAX_BUFFER_SIZE) return false;
   flatbuffers::Verifier verifier(reinterpret_cast<const uint8_t*>(header.data()), header.size(),
                                  kDeepest, kMostTables);
-  return stored::VerifyArtifactBuffer(verifier);
+  return stored::VerifyArtifactBuffer(verifier) &&
+         has_aligned_vectors(*stored::GetArtifact(header.data()));
 }
 
 }  // namespace

@@ -143,13 +143,11 @@ Origin origin_of(const Json& node) {
   if (origin.op.starts_with("torch.ops.")) origin.op.erase(0, 10);
   const Json& metadata = node.at("metadata");
   read_stack_trace(metadata.value("stack_trace", ""), origin);
-  // The last of "key,path,class;key,path,class".
-  std::istringstream innermost(metadata.value("nn_module_stack", ""));
-  for (std::string entry; std::getline(innermost, entry, ';');) {
-    const size_t first = entry.find(',') + 1;
-    if (!entry.starts_with("_empty")) {
-      origin.module = entry.substr(first, entry.find(',', first) - first);
-    }
+  // The last of "key,path,class;key,path,class". A module's name may hold a semicolon.
+  std::istringstream fields(metadata.value("nn_module_stack", ""));
+  for (std::string key, path; std::getline(fields, key, ',') && std::getline(fields, path, ',');) {
+    if (!key.starts_with("_empty") && key.find(";_empty") == std::string::npos)
+      origin.module = path;
   }
   return origin;
 }

@@ -1,7 +1,6 @@
 """`torch.compile(module, backend="flambeau")`."""
 
 import copy
-import functools
 import gc
 import os
 from pathlib import Path
@@ -152,14 +151,11 @@ def test_precision_follows_pytorchs_switches_unless_it_is_given(cli, request):
         (new,) = set(cache.glob("*/model.flam")) - before
         return cli(f"inspect {new}").split()[3]
 
-    def switch(holder, value):
-        request.addfinalizer(functools.partial(setattr, holder, "allow_tf32", holder.allow_tf32))
-        holder.allow_tf32 = value
-
     module = network()
     assert policy() == "matmul=highest,conv=high"
-    switch(torch.backends.cudnn, False)
-    assert policy() == "matmul=highest,conv=highest"
-    switch(torch.backends.cuda.matmul, True)
-    assert policy() == "matmul=high,conv=highest"
+    with torch.backends.cudnn.flags(allow_tf32=False):
+        assert policy() == "matmul=highest,conv=highest"
+        request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+        torch.set_float32_matmul_precision("high")
+        assert policy() == "matmul=high,conv=highest"
     assert policy(options={"precision": "highest"}) == "highest"
