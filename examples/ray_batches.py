@@ -37,8 +37,8 @@ def score(model: flambeau.Model, features: np.ndarray) -> np.ndarray:
 
     ray.init("local", num_cpus=3, include_dashboard=False, object_store_memory=200 << 20)
     try:
-        rows = ray.data.from_items([{"id": i, "features": x} for i, x in enumerate(features)])
-        scored = rows.map_batches(
+        rows = [{"id": i, "features": x} for i, x in enumerate(features)]
+        scored = ray.data.from_items(rows, override_num_blocks=4).map_batches(
             Classifier,
             fn_constructor_args=(model,),
             batch_size=64,
