@@ -2,6 +2,13 @@ function(sources_in result)
   list(TRANSFORM ARGN APPEND "/*.cc")
   file(GLOB_RECURSE files CONFIGURE_DEPENDS ${ARGN})
   set(${result} ${files} PARENT_SCOPE)
+  # The builds that only check set CMAKE_UNITY_BUILD, since a folder compiles much faster as one unit.
+  foreach(file ${files})
+    file(RELATIVE_PATH name ${CMAKE_CURRENT_SOURCE_DIR} ${file})
+    cmake_path(GET name PARENT_PATH folder)
+    string(MAKE_C_IDENTIFIER ${folder} group)
+    set_source_files_properties(${file} PROPERTIES UNITY_GROUP ${group})
+  endforeach()
 endfunction()
 
 set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
@@ -19,6 +26,7 @@ add_library(flambeau_runtime_static STATIC $<TARGET_OBJECTS:runtime_objects>)
 set_target_properties(flambeau_runtime PROPERTIES EXPORT_NAME runtime)
 set_target_properties(flambeau_runtime_static PROPERTIES
   EXPORT_NAME runtime_static OUTPUT_NAME flambeau_runtime)
+set_target_properties(runtime_objects PROPERTIES UNITY_BUILD_MODE GROUP)
 foreach(target runtime_objects flambeau_runtime flambeau_runtime_static)
   target_include_directories(${target} PUBLIC
     $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>
@@ -45,6 +53,7 @@ target_link_libraries(flambeau_compiler
   PUBLIC flambeau_runtime
   PRIVATE ${LLD_ELF} ${LLD_COMMON} ${LLVM_STATIC_LIBRARIES} PkgConfig::libzip
           nlohmann_json::nlohmann_json)
+set_target_properties(flambeau_compiler PROPERTIES UNITY_BUILD_MODE GROUP)
 target_precompile_headers(flambeau_compiler PRIVATE ${STANDARD_HEADERS})
 # A user's process may hold another LLVM, so none of ours is exported.
 target_link_options(flambeau_compiler PRIVATE

@@ -1,6 +1,8 @@
 // Puts code and weights into a .flam file.
 #pragma once
 
+#include <span>
+
 #include "base/progress.h"
 #include "base/target.h"
 #include "driver/host_program.h"

@@ -1,6 +1,8 @@
 // From a fused module to bytecode and kernels.
 #pragma once
 
+#include <span>
+
 #include "driver/assembler.h"
 #include "graph/ir.h"
 

@@ -20,7 +20,7 @@ Convert accumulating(const Reduction& reduction) {
   };
 }
 
-Tensor product(const Tensor& x, const Ints& axes) {
+Tensor product_over(const Tensor& x, const Ints& axes) {
   return reduce(Combiner::Product, widen(x), axes);
 }
 
@@ -227,7 +227,7 @@ Converters reductions() {
   return {
       {"sum", accumulating(sum)},
       {"nansum", accumulating(nan_sum)},
-      {"prod", accumulating(product)},
+      {"prod", accumulating(product_over)},
       {"mean", mean_of},
       {"nanmean", accumulating(nan_mean)},
       {"sum_to_size", sum_to_size},

@@ -70,7 +70,7 @@ Filter nearest(double offset) {
   };
 }
 
-Expr linear(const Resize& r, const Expr& i, const Unary& read) {
+Expr two_nearest(const Resize& r, const Expr& i, const Unary& read) {
   return select(eq(r.from, r.to), widen(read(i)), weighted(linear_taps(max(r.source(i), 0)), read));
 }
 
@@ -246,7 +246,7 @@ Converters resampling() {
       {"upsample_nearest1d upsample_nearest2d upsample_nearest3d", resize(nearest(0), false)},
       {"_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d",
        resize(nearest(0.5), false)},
-      {"upsample_linear1d upsample_bilinear2d upsample_trilinear3d", resize(linear)},
+      {"upsample_linear1d upsample_bilinear2d upsample_trilinear3d", resize(two_nearest)},
       {"upsample_bicubic2d", resize(bicubic)},
       {"_upsample_bilinear2d_aa",
        resize(antialiased(1, [](const Expr& t) { return max(1 - abs(t), 0); }))},

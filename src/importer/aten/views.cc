@@ -257,7 +257,7 @@ Results as_strided(Builder& b, Args& args) {
 }
 
 /// Keeps the storage as it is. What is added is uninitialised in PyTorch, and zero here.
-Results resize(Builder& b, Args& args) {
+Results resize_storage(Builder& b, Args& args) {
   if (args.has("memory_format")) refuse({"a resize with no memory format", "one with"});
   const Tensor memory = args.tensor("storage");
   const Shape shape = args.numbers("size");
@@ -336,7 +336,7 @@ Converters views() {
       {"diagonal", diagonal_view, Always},
       {"unfold", unfold, Always},
       {"as_strided", as_strided, Always},
-      {"resize_", resize, Always},
+      {"resize_", resize_storage, Always},
       {"atleast_1d", at_least_rank(1), Always},
       {"atleast_2d", at_least_rank(2), Always},
       {"atleast_3d", at_least_rank(3), Always},
