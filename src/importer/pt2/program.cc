@@ -146,8 +146,9 @@ Origin origin_of(const Json& node) {
   // The last of "key,path,class;key,path,class". A module's name may hold a semicolon.
   std::istringstream fields(metadata.value("nn_module_stack", ""));
   for (std::string key, path; std::getline(fields, key, ',') && std::getline(fields, path, ',');) {
-    if (!key.starts_with("_empty") && key.find(";_empty") == std::string::npos)
+    if (!key.starts_with("_empty") && key.find(";_empty") == std::string::npos) {
       origin.module = path;
+    }
   }
   return origin;
 }
