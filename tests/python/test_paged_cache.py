@@ -116,7 +116,8 @@ def test_random_operations_agree_with_a_dense_model(window, dtype, seed):
 
 
 def test_on_a_cpu_a_token_has_the_same_bits_however_its_sequence_is_cut():
-    model, (q, kv) = attention(21, target="host"), tokens(np.random.default_rng(0), 70)
+    cpu = "host" if TARGET == GPU_TARGET else TARGET
+    model, (q, kv) = attention(21, target=cpu), tokens(np.random.default_rng(0), 70)
     results = []
     for edges in ([0, 70], [0, 3, 40, 69, 70], range(71)):
         cache = new_cache(5, window=21)
