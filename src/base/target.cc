@@ -1,6 +1,11 @@
 #include "base/target.h"
 
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
 #include <algorithm>
+#include <cstdlib>
 
 #include "base/containers.h"
 #include "base/error.h"
@@ -19,6 +24,49 @@ const std::vector<Target>& known_targets() {
       {.name = "opencl", .backend = Backend::OpenCl},
   };
   return targets;
+}
+
+/// The most capable target that this processor runs, or "" if it runs none. It asks CPUID itself:
+/// __builtin_cpu_supports finds no features on processors that are neither Intel's nor AMD's.
+std::string_view detect_target() {
+#ifdef __x86_64__
+  struct Registers {
+    unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  };
+  const auto cpuid = [](unsigned leaf, unsigned subleaf = 0) {
+    Registers r;
+    __get_cpuid_count(leaf, subleaf, &r.eax, &r.ebx, &r.ecx, &r.edx);
+    return r;
+  };
+  const auto has = [](unsigned word, unsigned bits) { return (word & bits) == bits; };
+  const Registers basic = cpuid(1), extended = cpuid(7);
+  if (!has(basic.ecx, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C | bit_MOVBE) ||
+      !has(extended.ebx, bit_AVX2 | bit_BMI | bit_BMI2) || !has(cpuid(0x80000001).ecx, bit_LZCNT)) {
+    return "";
+  }
+  // XCR0 says which registers the operating system saves.
+  constexpr unsigned kYmmState = 0x06, kZmmState = 0xE6;
+  unsigned saved = 0;
+  asm("xgetbv" : "=a"(saved) : "c"(0) : "edx");
+  if (!has(saved, kYmmState)) return "";
+  if (!has(saved, kZmmState) ||
+      !has(extended.ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512CD | bit_AVX512DQ | bit_AVX512VL)) {
+    return "x86-64-v3";
+  }
+  if (!has(extended.ecx, bit_AVX512VNNI)) return "x86-64-v4";
+  return has(cpuid(7, 1).eax, bit_AVX512BF16) ? "x86-64-v4-bf16" : "x86-64-v4-vnni";
+#else
+  return "aarch64";
+#endif
+}
+
+/// Whether a processor that runs the first of two CPU targets also runs the second.
+bool includes(std::string_view better, std::string_view other) {
+  const auto position = [](std::string_view name) {
+    return std::ranges::find(known_targets(), name, &Target::name);
+  };
+  return better == other ||
+         (position(better) < position(other) && position(other) <= position("x86-64-v3"));
 }
 
 std::string resolve(const std::string& name) {
@@ -51,17 +99,9 @@ Backend backend_of(std::string_view name) {
 }
 
 bool host_supports(std::string_view name) {
-#ifdef __aarch64__
-  return name == "aarch64";
-#else
-  if (name == "x86-64-v3") return __builtin_cpu_supports("x86-64-v3");
-  if (name == "x86-64-v4") return __builtin_cpu_supports("x86-64-v4");
-  if (name == "x86-64-v4-vnni") {
-    return host_supports("x86-64-v4") && __builtin_cpu_supports("avx512vnni");
-  }
-  return name == "x86-64-v4-bf16" && host_supports("x86-64-v4-vnni") &&
-         __builtin_cpu_supports("avx512bf16");
-#endif
+  static const std::string_view detected = detect_target();
+  static const char* const cap = std::getenv("FLAMBEAU_TEST_CPU");  // See docs/testing.md.
+  return includes(detected, name) && (cap == nullptr || includes(cap, name));
 }
 
 }  // namespace flambeau

@@ -19,6 +19,7 @@ struct Target {
 
   bool is_gpu() const { return backend != Backend::Cpu; }
   bool is_arm() const { return name == "aarch64"; }
+  bool has_avx512() const { return processor == "x86-64-v4"; }
   bool has_bfloat16_dot() const { return features.find("bf16") != std::string::npos; }
 };
 

@@ -2,6 +2,8 @@
 
 import json
 import re
+import shutil
+import subprocess
 import zipfile
 from pathlib import Path
 
@@ -187,3 +189,15 @@ def test_records_of_each_released_format_open(cli, layer):
     assert paths
     for path in paths:
         cli(f"compile m.pt2 -o m.flam --tuning {path}")
+
+
+def test_a_processor_is_judged_by_its_features_and_not_its_maker(cli, layer):
+    def run_on(processor):
+        command = ["flambeau", "run", "m.flam", "--input", "x=x.npy", "-o", "out"]
+        command[:1] = ["qemu-x86_64", "-cpu", processor, shutil.which("flambeau")]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    np.save("x.npy", randn(3, 4).numpy())
+    cli("compile m.pt2 -o m.flam --target x86-64-v3,x86-64-v4")
+    assert run_on("Dhyana").returncode == 0
+    assert "x86-64-v3" in run_on("Nehalem").stderr.splitlines()[-1]

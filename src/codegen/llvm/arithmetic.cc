@@ -127,7 +127,7 @@ class Arithmetic {
 
   /// With VNNI, the back end joins the multiplication and the addition.
   Value* dot_of_integers() {
-    const unsigned step = target_.vector_bytes / 4;
+    const unsigned step = target_.has_avx512() ? 16 : 8;
     if (target_.is_arm() || lanes() % step != 0) {
       const auto low = [&](Value* pair) { return ir_.CreateAShr(ir_.CreateShl(pair, 16), 16); };
       Value* high = ir_.CreateMul(ir_.CreateAShr(a_, 16), ir_.CreateAShr(args_[1], 16));

@@ -4,10 +4,13 @@
 #include <lld/Common/Driver.h>
 #include <llvm-c/Target.h>
 #include <llvm-c/Transforms/PassBuilder.h>
+#include <llvm/IR/DiagnosticInfo.h>
+#include <llvm/IR/DiagnosticPrinter.h>
 #include <llvm/IR/LegacyPassManager.h>
 #include <llvm/IR/Module.h>
 #include <llvm/IR/Verifier.h>
 #include <llvm/MC/TargetRegistry.h>
+#include <llvm/Support/ErrorHandling.h>
 #include <llvm/Target/TargetMachine.h>
 
 #include <future>
@@ -32,11 +35,51 @@ constexpr const char* kPasses =
     "loop-mssa(licm,indvars,loop-deletion),early-cse<memssa>,instcombine<no-verify-fixpoint>,"
     "simplifycfg,loop-mssa(licm),adce)";
 
-/// One LLVM module of optimised kernels.
+/// LLVM ends the process on an error, unless its handler does not return.
+[[noreturn]] void throw_llvm_error(const std::string& reason) {
+  throw Error(cat("LLVM cannot compile the kernels: ", reason, "; please report it"));
+}
+
+/// One LLVM module of kernels.
 class Unit {
  public:
-  Unit(const std::vector<const Kernel*>& kernels, const Target& target)
-      : machine_(make_machine(target)) {
+  /// Gives what `finish` makes of the optimised kernels.
+  static std::string compile(const std::vector<const Kernel*>& kernels, const Target& target,
+                             const std::function<std::string(Unit&)>& finish) {
+    // An error unwinds through LLVM, which has no clean-up for it. The unit is then half changed
+    // and not safe to destroy, so only success frees it.
+    auto* unit = new Unit(target);
+    unit->add(kernels, target);
+    std::string result = finish(*unit);
+    delete unit;
+    return result;
+  }
+
+  std::string listing() const {
+    std::string text;
+    llvm::raw_string_ostream(text) << module_;
+    return text;
+  }
+
+  std::string generate(llvm::CodeGenFileType type) {
+    invariant(!machine_->addPassesToEmitFile(back_end_, stream_, nullptr, type));
+    back_end_.run(module_);
+    return std::string(output_);
+  }
+
+ private:
+  explicit Unit(const Target& target) : machine_(make_machine(target)) {
+    context_.setDiagnosticHandlerCallBack([](const llvm::DiagnosticInfo* info, void*) {
+      if (info->getSeverity() != llvm::DS_Error) return;
+      std::string text;
+      llvm::raw_string_ostream out(text);
+      llvm::DiagnosticPrinterRawOStream printer(out);
+      info->print(printer);
+      throw_llvm_error(text);
+    });
+  }
+
+  void add(const std::vector<const Kernel*>& kernels, const Target& target) {
     module_.setTargetTriple(machine_->getTargetTriple());
     module_.setDataLayout(machine_->createDataLayout());
     for (const Kernel* kernel : kernels) emit_kernel(module_, *kernel, target);
@@ -56,25 +99,13 @@ class Unit {
     invariant(error == nullptr);
   }
 
-  std::string listing() const {
-    std::string text;
-    llvm::raw_string_ostream(text) << module_;
-    return text;
-  }
-
-  std::string generate(llvm::CodeGenFileType type) {
-    llvm::SmallString<0> bytes;
-    llvm::raw_svector_ostream out(bytes);
-    llvm::legacy::PassManager passes;
-    invariant(!machine_->addPassesToEmitFile(passes, out, nullptr, type));
-    passes.run(module_);
-    return std::string(bytes);
-  }
-
- private:
   static std::unique_ptr<llvm::TargetMachine> make_machine(const Target& target) {
     static std::once_flag once;
     std::call_once(once, [] {
+      llvm::install_fatal_error_handler(
+          [](void*, const char* reason, bool) { throw_llvm_error(reason); });
+      llvm::install_bad_alloc_error_handler(
+          [](void*, const char*, bool) { throw std::bad_alloc(); });
       LLVMInitializeX86TargetInfo();
       LLVMInitializeX86Target();
       LLVMInitializeX86TargetMC();
@@ -100,6 +131,9 @@ class Unit {
   std::unique_ptr<llvm::TargetMachine> machine_;
   llvm::LLVMContext context_;
   llvm::Module module_{"kernels", context_};
+  llvm::SmallString<0> output_;
+  llvm::raw_svector_ostream stream_{output_};
+  llvm::legacy::PassManager back_end_;
 };
 
 std::string link(const std::vector<std::string>& objects) {
@@ -142,8 +176,9 @@ std::string compile_kernels(std::span<const Kernel> kernels, const Target& targe
   const auto work = [&](const Progress& told) {
     for (size_t i = next++; i < objects.size(); i = next++) {
       told("generating code", i, objects.size());
-      objects[i] = Unit(share(kernels, i, objects.size()), target)
-                       .generate(llvm::CodeGenFileType::ObjectFile);
+      objects[i] = Unit::compile(share(kernels, i, objects.size()), target, [](Unit& unit) {
+        return unit.generate(llvm::CodeGenFileType::ObjectFile);
+      });
     }
   };
   std::vector<std::future<void>> helpers;
@@ -161,11 +196,13 @@ std::string compile_kernels(std::span<const Kernel> kernels, const Target& targe
 }
 
 std::string llvm_listing(std::span<const Kernel> kernels, const Target& target) {
-  return Unit(share(kernels), target).listing();
+  return Unit::compile(share(kernels), target, &Unit::listing);
 }
 
 std::string assembly_listing(std::span<const Kernel> kernels, const Target& target) {
-  return Unit(share(kernels), target).generate(llvm::CodeGenFileType::AssemblyFile);
+  return Unit::compile(share(kernels), target, [](Unit& unit) {
+    return unit.generate(llvm::CodeGenFileType::AssemblyFile);
+  });
 }
 
 }  // namespace flambeau
