@@ -38,10 +38,8 @@ void tune(const CallOptions& call, const CompileOptions& compiler, const TuneOpt
          });
   }
   std::cout << describe(last) << (last.left > 0 ? ". Run this again to go on.\n" : ".\n");
-  if (last.wrong > 0) {
-    std::cerr << "flambeau: " << last.wrong
-              << " candidates gave a wrong result, and were dropped; please report this\n";
-  }
+  require(last.wrong == 0, last.wrong,
+          " candidates gave a wrong result; the records are without them, but please report this");
 }
 
 }  // namespace flambeau

@@ -40,12 +40,13 @@ double quantile(std::vector<double> values, double share) {
 class Tuner {
  public:
   Tuner(Module module, const CompileOptions& options, int threads, const Workload& workload,
-        TuningRecords& records)
+        TuningRecords& records, TunedScheduler scheduler)
       : module_(optimise(std::move(module), options)),
         target_(runnable_target(options)),
         threads_(threads),
         workload_(workload),
         records_(records),
+        scheduler_(std::move(scheduler)),
         writer_({&module_, 1}, file_, options.precision) {
     writer_.add_weights();
     best_ = build(records_);
@@ -62,14 +63,7 @@ class Tuner {
     }
     for (const auto& [kernel, change] : changes) records_.at(target_, kernel).tried.insert(change);
     status_.tried += std::ssize(changes);
-    Build trial = build(with(changes));
-    drop_wrong(trial, changes);
-    const Race result = race(best_, trial);
-    std::erase_if(changes, [&](const auto& entry) {
-      const auto gains = result.kernels.find(entry.first);
-      return gains == result.kernels.end() || quantile(gains->second, 0.25) < kLeastGain;
-    });
-    if (!changes.empty()) adopt_if_faster(changes);
+    try_changes(std::move(changes));
     status_.left = count_untried();
   }
 
@@ -113,7 +107,7 @@ class Tuner {
     made.kernels = writer_.add_variant(target_, [&](const Function& body) {
       const std::string kernel = print(body);
       made.bodies.emplace(kernel, body);
-      return cpu_schedule(body, target_, made.knobs[kernel] = records.knobs_for(target_, kernel));
+      return scheduler_(body, target_, made.knobs[kernel] = records.knobs_for(target_, kernel));
     });
     writer_.finish();
     made.session = std::make_unique<Session>(std::make_shared<const Model>(file_.map(), threads_));
@@ -132,19 +126,38 @@ class Tuner {
   }
 
   /// Each changed kernel is held against the reference, and the model must keep its bits.
-  void drop_wrong(Build& trial, ByKernel<Change>& changes) {
-    const size_t before = changes.size();
+  bool is_right(Build& trial, const ByKernel<Change>& changes) {
     std::set<std::string> seen;
+    bool passes = true;
     const auto check = [&](const LaunchRecord& launch) {
       const int position = launch.launch->kernel();
       const std::string& kernel = trial.kernels.key_of(position);
       if (!changes.contains(kernel) || !seen.insert(kernel).second) return;
       const auto& entry =
           checks_.try_emplace(kernel, trial.bodies.at(kernel), target_).first->second;
-      if (!entry.passes(trial.kernels.all()[position], *launch.call)) changes.erase(kernel);
+      passes &= entry.passes(trial.kernels.all()[position], *launch.call);
     };
-    if (outputs_of(trial, check) != expected_) changes.clear();
-    status_.wrong += static_cast<int64_t>(before - changes.size());
+    return outputs_of(trial, check) == expected_ && passes;
+  }
+
+  /// If any change is wrong, tries each half by itself, so that the right ones are not lost.
+  void try_changes(ByKernel<Change> changes) {
+    Build trial = build(with(changes));
+    if (!is_right(trial, changes)) {
+      if (changes.size() == 1) {
+        ++status_.wrong;
+        return;
+      }
+      const auto middle = std::next(changes.begin(), std::ssize(changes) / 2);
+      try_changes({changes.begin(), middle});
+      return try_changes({middle, changes.end()});
+    }
+    const Race result = race(best_, trial);
+    std::erase_if(changes, [&](const auto& entry) {
+      const auto gains = result.kernels.find(entry.first);
+      return gains == result.kernels.end() || quantile(gains->second, 0.25) < kLeastGain;
+    });
+    if (!changes.empty()) adopt_if_faster(changes);
   }
 
   ByKernel<double> time(Build& build) const {
@@ -195,6 +208,7 @@ class Tuner {
   int threads_;
   const Workload& workload_;
   TuningRecords& records_;
+  TunedScheduler scheduler_;
   OutputFile file_;
   ArtifactWriter writer_;
   Build best_;
@@ -206,8 +220,9 @@ class Tuner {
 }  // namespace
 
 void tune(Module module, const CompileOptions& options, int threads, const Workload& workload,
-          TuningRecords& records, const std::function<bool(const TuningStatus&)>& go_on) {
-  Tuner tuner(std::move(module), options, threads, workload, records);
+          TuningRecords& records, const std::function<bool(const TuningStatus&)>& go_on,
+          const TunedScheduler& scheduler) {
+  Tuner tuner(std::move(module), options, threads, workload, records, scheduler);
   while (go_on(tuner.status()) && tuner.status().left > 0) tuner.play_round();
 }
 

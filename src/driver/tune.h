@@ -3,6 +3,7 @@
 
 #include "driver/pipeline.h"
 #include "driver/workload.h"
+#include "schedule/schedule.h"
 
 namespace flambeau {
 
@@ -13,10 +14,13 @@ struct TuningStatus {
   double speedup = 1;  ///< From this run's changes.
 };
 
+using TunedScheduler = std::function<Kernel(const Function& body, const Target&, Knobs&)>;
+
 /// Changes one knob of every kernel in each round, and keeps the changes that are faster both for
 /// their kernel and for the whole model. After each round `records` is fit to save, and `go_on` is
 /// asked for another.
 void tune(Module module, const CompileOptions& options, int threads, const Workload& workload,
-          TuningRecords& records, const std::function<bool(const TuningStatus&)>& go_on);
+          TuningRecords& records, const std::function<bool(const TuningStatus&)>& go_on,
+          const TunedScheduler& scheduler = cpu_schedule);
 
 }  // namespace flambeau
