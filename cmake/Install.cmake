@@ -2,7 +2,8 @@ include(CMakePackageConfigHelpers)
 
 install(TARGETS flambeau_runtime flambeau_runtime_static EXPORT Flambeau
   LIBRARY DESTINATION lib ARCHIVE DESTINATION lib)
-install(DIRECTORY include/ ${DLPACK_HEADERS}/dlpack DESTINATION include)
+install(DIRECTORY include/ DESTINATION include)
+install(FILES ${DLPACK_HEADERS}/dlpack/dlpack.h DESTINATION include/dlpack RENAME bundled.h)
 install(EXPORT Flambeau NAMESPACE Flambeau:: FILE FlambeauConfig.cmake DESTINATION lib/cmake/Flambeau)
 write_basic_package_version_file(FlambeauConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES ${PROJECT_BINARY_DIR}/FlambeauConfigVersion.cmake DESTINATION lib/cmake/Flambeau)

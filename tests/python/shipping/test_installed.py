@@ -65,6 +65,15 @@ def test_the_examples_build_with_cmake_and_pkg_config(cli):
         )
 
 
+def test_the_header_does_not_hide_a_newer_dlpack(tmp_path):
+    (tmp_path / "dlpack").mkdir()
+    (tmp_path / "dlpack/dlpack.h").write_text(
+        (PACKAGE / "include/dlpack/bundled.h").read_text() + "\n#define NEWER 1\n"
+    )
+    (tmp_path / "use.c").write_text("#include <flambeau/flambeau.h>\nNEWER\n")
+    assert shell(f"cc -E -P -I{PACKAGE}/include -I{tmp_path} {tmp_path}/use.c").split()[-1] == "1"
+
+
 USES = {
     "flambeau": f"""
 import flambeau, numpy
