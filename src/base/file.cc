@@ -31,6 +31,25 @@ Bytes map_descriptor(int descriptor, size_t size) {
           descriptor >= 0};
 }
 
+/// Where a write to `path` lands. The last link need not lead to a file yet.
+std::filesystem::path behind_links(std::filesystem::path path) {
+  constexpr int kMostLinks = 40;  // As Linux has it.
+  std::error_code ignored;
+  for (int links = 0; is_symlink(path, ignored); ++links) {
+    require(links < kMostLinks, "cannot write ", path.string(), ": its links go round in a circle");
+    path = path.parent_path() / read_symlink(path, ignored);
+  }
+  return path;
+}
+
+/// Makes a rename in the folder outlast a power cut, where the file system can.
+void sync_folder(const std::filesystem::path& folder) {
+  const int descriptor = open((folder / ".").c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  if (descriptor < 0) return;
+  fsync(descriptor);
+  close(descriptor);
+}
+
 struct TemporaryFiles {
   std::mutex mutex;
   std::set<std::filesystem::path> paths;
@@ -107,12 +126,18 @@ OutputFile::OutputFile()
   if (descriptor_ < 0) fail();
 }
 
-OutputFile::OutputFile(const std::filesystem::path& destination) : destination_(destination) {
-  std::error_code ignored;
-  if (exists(destination, ignored) && !is_regular_file(destination, ignored)) {
+OutputFile::OutputFile(const std::filesystem::path& destination)
+    : destination_(behind_links(destination)) {
+  struct stat old{};
+  const bool replaces = stat(destination.c_str(), &old) == 0;
+  if (replaces && !S_ISREG(old.st_mode)) {
     throw Error(cat("cannot write ", destination.string(), ": it is a folder or a device"));
   }
-  descriptor_ = temporary_.emplace(destination.parent_path()).descriptor();
+  descriptor_ = temporary_.emplace(destination_.parent_path()).descriptor();
+  if (!replaces) return;
+  // Only root may give a file away, and some file systems have neither owners nor modes.
+  std::ignore = fchown(descriptor_, geteuid() == 0 ? old.st_uid : -1, old.st_gid);
+  fchmod(descriptor_, old.st_mode & ACCESSPERMS);
 }
 
 OutputFile::~OutputFile() {
@@ -130,7 +155,11 @@ void OutputFile::append(std::string_view data) {
 }
 
 void OutputFile::commit() {
-  if (!temporary_ || rename(temporary_->path().c_str(), destination_.c_str()) != 0) fail();
+  if (!temporary_ || fsync(descriptor_) != 0 ||
+      rename(temporary_->path().c_str(), destination_.c_str()) != 0) {
+    fail();
+  }
+  sync_folder(destination_.parent_path());
 }
 
 Bytes OutputFile::map() const { return map_descriptor(descriptor_, size_); }
@@ -149,7 +178,15 @@ Bytes OutputFile::take() {
   return result;
 }
 
-std::string OutputFile::handle_path() const { return cat("/proc/self/fd/", descriptor_); }
+// Descriptors are used again, so the path also spells the inode's number: "./" is a one, and "/" a
+// zero.
+std::string OutputFile::handle_path() const {
+  struct stat status{};
+  if (fstat(descriptor_, &status) != 0) fail();
+  std::string digits;
+  for (ino_t rest = status.st_ino; rest != 0; rest /= 2) digits += rest % 2 == 1 ? "./" : "/";
+  return cat("/proc/self/fd/", digits, descriptor_);
+}
 
 void OutputFile::fail() const {
   throw Error(cat("cannot write ", destination_.string(), ": ", last_error()));

@@ -50,7 +50,7 @@ class OutputFile {
  public:
   /// A file in memory alone.
   OutputFile();
-  /// A file that replaces `destination` on commit.
+  /// A file that replaces `destination` on commit, or what it links to, with the same mode.
   explicit OutputFile(const std::filesystem::path& destination);
   OutputFile(const OutputFile&) = delete;
   OutputFile& operator=(const OutputFile&) = delete;
@@ -64,7 +64,8 @@ class OutputFile {
   Bytes map() const;
   /// Moves a file that is in memory alone to huge pages, where there are any.
   Bytes take();
-  /// A path that opens the file while this object lives.
+  /// A path that opens the file while this object lives. No other file has had that path, unless
+  /// it is gone from memory: the dynamic loader takes two libraries of one path for the same.
   std::string handle_path() const;
 
  private:

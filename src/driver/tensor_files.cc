@@ -168,7 +168,11 @@ StoredTensors read_tensors(const std::filesystem::path& path) {
 }
 
 void write_safetensors(const std::filesystem::path& path,
-                       const std::vector<std::pair<std::string, TensorView>>& tensors) {
+                       std::vector<std::pair<std::string, TensorView>> tensors) {
+  // The format allows no gaps, so the widest go first: each tensor is then aligned.
+  std::ranges::sort(tensors, {}, [](const auto& each) {
+    return std::pair(-size_of(each.second.dtype), each.first);
+  });
   auto header = nlohmann::ordered_json::object();
   int64_t end = 0;
   for (const auto& [name, view] : tensors) {

@@ -32,6 +32,6 @@ StoredTensors parse_safetensors(const Bytes& file);
 
 /// The tensors must be row-major.
 void write_safetensors(const std::filesystem::path& path,
-                       const std::vector<std::pair<std::string, TensorView>>& tensors);
+                       std::vector<std::pair<std::string, TensorView>> tensors);
 
 }  // namespace flambeau

@@ -3,6 +3,7 @@
 #include <zip.h>
 
 #include <array>
+#include <functional>
 
 #include "base/error.h"
 #include "base/limits.h"
@@ -25,13 +26,20 @@ class Zip::Entry {
     if (zip_fread(file_.get(), &byte, 1) != 1) fail();
   }
 
+  /// Hands over the data a block at a time. At its end, libzip checks the CRC.
+  void stream(const std::function<void(std::string_view)>& take) {
+    std::array<char, 1 << 16> block{};
+    size_t total = 0;
+    for (int64_t count = 0; (count = zip_fread(file_.get(), block.data(), block.size())) != 0;) {
+      total += count;
+      if (count < 0 || total > size()) fail();
+      take({block.data(), static_cast<size_t>(count)});
+    }
+  }
+
   std::string read() {
     std::string data;
-    std::array<char, 1 << 16> block{};
-    for (int64_t count = 0; (count = zip_fread(file_.get(), block.data(), block.size())) != 0;) {
-      if (count < 0 || data.size() + count > size()) fail();
-      data.append(block.data(), count);
-    }
+    stream([&](std::string_view block) { data += block; });
     return data;
   }
 
@@ -84,7 +92,10 @@ Bytes Zip::borrow(const std::string& name) const {
   if (entry.is_compressed() || entry.size() <= 1) return Bytes::own(entry.read());
   // libzip has no call for where an entry's data starts, but reading a byte leaves it just past.
   entry.skip_byte();
-  return file_.slice(zip_source_tell(source_) - 1, entry.size());
+  const Bytes data = file_.slice(zip_source_tell(source_) - 1, entry.size());
+  entry.stream([](std::string_view) {});
+  data.evict();
+  return data;
 }
 
 }  // namespace flambeau

@@ -27,7 +27,7 @@ class Zip {
   std::string copy(const std::string& name) const;
   /// The same, of at most the size of a program.
   std::string text(const std::string& name) const;
-  /// Unless it is compressed, the entry where it lies: unchecked, and not read until it is needed.
+  /// Unless it is compressed, the entry where it lies. It is checked too.
   Bytes borrow(const std::string& name) const;
 
  private:

@@ -4,13 +4,15 @@
 
 #include "base/containers.h"
 #include "base/error.h"
+#include "base/file.h"
 #include "base/math_library.h"
 
 namespace flambeau {
 
 Library::Library(std::string_view shared_object) {
-  file_.append(shared_object);
-  void* handle = dlopen(file_.handle_path().c_str(), RTLD_NOW | RTLD_LOCAL);
+  OutputFile file;
+  file.append(shared_object);
+  void* handle = dlopen(file.handle_path().c_str(), RTLD_NOW | RTLD_LOCAL);
   if (handle == nullptr) throw Error(cat("cannot load the model's code: ", dlerror()));
   handle_ = {handle, dlclose};
 }

@@ -1,7 +1,6 @@
 // Native code, loaded from memory.
 #pragma once
 
-#include "base/file.h"
 #include "format/kernel_abi.h"
 #include "runtime/device.h"
 
@@ -19,8 +18,6 @@ class Library : public Program {
  private:
   void* address_of(const char* name) const;
 
-  /// Kept open: the loader knows the library by this file's path, which must not come round again.
-  OutputFile file_;
   std::shared_ptr<void> handle_;
 };
 

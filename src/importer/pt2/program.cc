@@ -296,6 +296,7 @@ void add_weights(Program& program, std::string_view config_json,
                  const std::function<Bytes(const std::string&)>& storage) {
   reporting_json_errors([&] {
     const Json root = parse_json(config_json);
+    std::map<std::string, Bytes> payloads;  // Many weights may be views of one.
     for (const auto& [name, entry] : root.at("config").items()) {
       if (entry.value("use_pickle", false)) {
         throw UnsupportedError(cat("the weight '", name,
@@ -303,7 +304,8 @@ void add_weights(Program& program, std::string_view config_json,
                                    "replace it with a plain tensor before exporting"));
       }
       const std::string path = entry.at("path_name");
-      program.weights[name] = {path, storage(path), meta_of(entry.at("tensor_meta"))};
+      if (!payloads.contains(path)) payloads.emplace(path, storage(path));
+      program.weights[name] = {path, payloads.at(path), meta_of(entry.at("tensor_meta"))};
     }
   });
 }

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import torch
-from support import assert_same
+from support import assert_same, export
 from torch import randn
 
 
@@ -83,6 +83,45 @@ def test_archives_give_the_same_model_however_they_were_saved(cli, layer):
         assert Path("нов ый.flam").read_bytes() == Path("m.flam").read_bytes()
         x = randn(3, 4)
         assert_same(flambeau.compile(name)(x), layer(x))
+
+
+def test_a_flipped_bit_in_an_archive_is_found(layer):
+    whole = Path("m.pt2").read_bytes()
+    for part in layer.linear.weight.numpy().tobytes(), b"aten.relu":
+        damaged = bytearray(whole)
+        damaged[whole.index(part) + 6] ^= 0x01
+        Path("bad.pt2").write_bytes(damaged)
+        with pytest.raises(flambeau.FormatError, match=r"bad\.pt2.*damaged"):
+            flambeau.compile("bad.pt2")
+
+
+def test_an_output_keeps_its_mode_and_is_written_through_links(cli, layer):
+    Path("kept").mkdir()
+    Path("kept/v1.flam").touch()
+    Path("kept/v1.flam").chmod(0o640)
+    Path("kept/current").symlink_to("v1.flam")
+    Path("link").symlink_to("kept/current")
+    Path("dangling").symlink_to("kept/v2.flam")
+    Path("circle").symlink_to("circle")
+    cli("compile m.pt2 -o link")
+    flambeau.load("m.flam").save("dangling")
+    assert all(Path(name).is_symlink() for name in ("link", "kept/current", "dangling"))
+    assert {Path(f"kept/v{i}.flam").read_bytes() for i in (1, 2)} == {Path("m.flam").read_bytes()}
+    assert Path("kept/v1.flam").stat().st_mode & 0o777 == 0o640
+    assert "circle" in cli("compile m.pt2 -o circle", status=1)
+
+
+def test_written_safetensors_are_aligned(cli):
+    x = randn(3)
+    torch.export.save(export(lambda x: (x > 0, x.half(), x, x.double()), x), "m.pt2")
+    np.save("x.npy", x.numpy())
+    cli("compile m.pt2 -o m.flam")
+    cli("run m.flam --input args_0=x.npy -o out")
+    data, tensors = Path("out").read_bytes(), safetensors.numpy.load_file("out")
+    start = 8 + int.from_bytes(data[:8], "little")
+    for name, entry in json.loads(data[8:start]).items():
+        assert (start + entry["data_offsets"][0]) % tensors[name].itemsize == 0
+    assert np.array_equal(tensors["output_3"], x.double())
 
 
 def test_nothing_is_unpickled(cli, layer):
