@@ -17,6 +17,7 @@ class InputError(Error):
     """This call is wrong. The model still works."""
 
     __module__ = "flambeau"
+    _is_on_data = False  # Whether an element is at fault, such as an index, and not a size.
 
 
 class FormatError(Error):

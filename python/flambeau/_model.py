@@ -5,13 +5,16 @@ from __future__ import annotations
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from flambeau import _runtime
 from flambeau._errors import InputError
 from flambeau._signature import Signature
+
+T = TypeVar("T")
 
 
 class _Methods:
@@ -49,30 +52,70 @@ class Session(_Methods):
         self._source = model._native, model._threads  # Not the model, which would make a cycle.
         self._native = _runtime.Session(model._native)
         self._signatures = model._signatures
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        self._is_busy = self._is_torn = False
         self._is_cuda = model._native.target == "cuda"
+        _sessions.add(self)
 
     def reset(self) -> None:
         """Gives every buffer that the model writes to its first value again."""
-        with self._lock:
-            self._native.reset()
+        self._in_turn(lambda: self._native.reset(), replaces_state=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Session, (Model(*self._source),), self._state()
 
     def __setstate__(self, state: list[bytes]) -> None:
-        with self._lock:
-            self._native.set_state(state)
+        self._in_turn(lambda: self._native.set_state(state), replaces_state=True)
 
     def _state(self) -> list[bytes]:
-        with self._lock:
-            return self._native.state()
+        return self._in_turn(lambda: self._native.state())
 
     def _run(self, signature: Signature, arrays: list[Any], as_numpy: bool) -> list[Any]:
-        with self._lock:
+        def run() -> list[Any]:
             if self._is_cuda:
                 self._native.set_stream(_current_stream())
             return self._native.run(signature.position, arrays, as_numpy)
+
+        return self._in_turn(run)
+
+    def _in_turn(self, action: Callable[[], T], replaces_state: bool = False) -> T:
+        with self._lock:
+            if self._is_busy:
+                raise InputError("a signal handler cannot use the session whose call it interrupts")
+            if self._is_torn and not replaces_state:
+                raise InputError(
+                    "the process was forked during a call, which may have partly updated the "
+                    "state: call reset() before the next call"
+                )
+            try:
+                self._is_busy = True
+                result = action()
+                self._is_torn = False
+                return result
+            finally:
+                self._is_busy = False
+
+    def _recover_from_fork(self) -> None:
+        """A call on another thread is cut off in the child, and never gives the lock back."""
+        if self._lock.acquire(blocking=False):
+            self._lock.release()
+            return
+        self._lock = threading.RLock()
+        if self._is_busy:
+            # It may be half changed. Its cut-off call still refers to it, so it is never freed.
+            self._native = _runtime.Session(self._source[0])
+            self._is_busy, self._is_torn = False, self._source[0].has_state
+
+
+_sessions: weakref.WeakSet[Session] = weakref.WeakSet()
+
+
+def _recover_sessions() -> None:
+    for session in list(_sessions):
+        session._recover_from_fork()
+
+
+os.register_at_fork(after_in_child=_recover_sessions)
 
 
 def _current_stream() -> int:
@@ -94,8 +137,7 @@ class Model(_Methods):
             for position, function in enumerate(native.functions)
         }
         self._has_state = native.has_state
-        self._stateful: Session | None = None  # Made by the first call: it needs the device.
-        self._lock = threading.Lock()
+        self._shared: list[Session] = []  # The first call makes it, since it needs the device.
         self._idle: list[Session] = []
 
     def session(self) -> Session:
@@ -104,26 +146,30 @@ class Model(_Methods):
 
     def reset(self) -> None:
         """Resets the state that plain calls share."""
-        if self._stateful:
-            self._stateful.reset()
+        if self._shared:
+            self._shared_session().reset()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the `.flam` file. It holds the exported state, not the current one."""
         self._native.save(path)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        state = self._stateful._state() if self._stateful else None
+        state = self._shared_session()._state() if self._shared else None
         return _from_bytes, (self._native.to_bytes(), self._threads), state
 
     def __setstate__(self, state: list[bytes]) -> None:
-        self._stateful = Session(self)
-        self._stateful.__setstate__(state)
+        self._shared_session().__setstate__(state)
+
+    def _shared_session(self) -> Session:
+        """With no lock, which a fork could leave held: if two threads make one, the first stays."""
+        if not self._shared:
+            self._shared.append(Session(self))
+            del self._shared[1:]
+        return self._shared[0]
 
     def _run(self, signature: Signature, arrays: list[Any], as_numpy: bool) -> list[Any]:
         if self._has_state:
-            with self._lock:
-                self._stateful = self._stateful or Session(self)
-            return self._stateful._run(signature, arrays, as_numpy)
+            return self._shared_session()._run(signature, arrays, as_numpy)
         try:
             session = self._idle.pop()
         except IndexError:

@@ -1,4 +1,5 @@
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 PAGE_TOKENS: int
@@ -34,6 +35,8 @@ class Object:
     type: str
     address: int
 
+def library_path() -> Path: ...
+def checksum(path: str | PathLike[str], /) -> int: ...
 def resolve_targets(list: str, /) -> list[str]: ...
 def cache_create(
     layers: int, heads: int, width: int, pages: int, window: int, dtype: str, /

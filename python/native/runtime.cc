@@ -1,4 +1,5 @@
 // The module flambeau._runtime.
+#include <dlfcn.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
@@ -9,6 +10,7 @@
 #include "arrays.h"
 #include "base/error.h"
 #include "base/target.h"
+#include "format/container.h"
 #include "runtime/paged_cache.h"
 #include "runtime/session.h"
 
@@ -36,8 +38,21 @@ nb::object to_capsule(OutputTensor output) {
   }));
 }
 
+/// Lets Ctrl-C stop a long call. Taking the GIL may mean a wait, so it is done seldom.
+Session::Interrupt signal_checker() {
+  using Clock = std::chrono::steady_clock;
+  static constexpr std::chrono::milliseconds kInterval{200};
+  return [due = Clock::now() + kInterval]() mutable {
+    if (Clock::now() < due) return;
+    const nb::gil_scoped_acquire acquired;
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    due = Clock::now() + kInterval;
+  };
+}
+
 nb::list run(Session& session, int function, const nb::list& arrays, bool as_numpy) {
   const Arguments inputs(session.model().function(function), arrays);
+  session.set_interrupt(signal_checker());
   std::vector<OutputTensor> outputs;
   {
     const nb::gil_scoped_release released;
@@ -58,7 +73,9 @@ void translate_errors(const std::exception_ptr& thrown, void* /*unused*/) {
   const auto raise = [](const char* name, const Error& error) {
     const nb::object message = nb::steal(PyUnicode_DecodeUTF8(
         error.what(), static_cast<Py_ssize_t>(std::strlen(error.what())), "replace"));
-    PyErr_SetObject(nb::module_::import_("flambeau._errors").attr(name).ptr(), message.ptr());
+    const nb::object raised = nb::module_::import_("flambeau._errors").attr(name)(message);
+    if (dynamic_cast<const DataError*>(&error) != nullptr) raised.attr("_is_on_data") = true;
+    PyErr_SetObject(raised.type().ptr(), raised.ptr());
   };
   try {
     std::rethrow_exception(thrown);
@@ -99,6 +116,13 @@ std::shared_ptr<const Model> from_bytes(const nb::bytes& data, int threads) {
   return std::make_shared<const Model>(file.take(), threads);
 }
 
+/// The file of the runtime's shared library.
+std::filesystem::path library_path() {
+  Dl_info found{};
+  invariant(dladdr(reinterpret_cast<const void*>(&checksum), &found) != 0);
+  return found.dli_fname;
+}
+
 ObjectRef make_cache(int64_t layers, int64_t heads, int64_t width, int64_t pages, int64_t window,
                      const std::string& dtype) {
   const std::optional<DType> parsed = parse_dtype(dtype);
@@ -136,6 +160,10 @@ NB_MODULE(_runtime, module) {
   nb::set_leak_warnings(false);  // PyTorch keeps what it has traced or compiled until the very end.
   nb::register_exception_translator(translate_errors);
   bind_objects(module);
+  module.def("library_path", library_path);
+  module.def(
+      "checksum", [](const std::filesystem::path& path) { return checksum(map_file(path).view); },
+      nb::call_guard<nb::gil_scoped_release>());
   module.def("resolve_targets", [](const std::string& list) {
     return mapped(parse_targets(list), [](const Target& target) { return target.name; });
   });

@@ -24,6 +24,11 @@ struct InputError : Error {
   using Error::Error;
 };
 
+/// The call's sizes suit the program, but an element does not, as when an index is out of range.
+struct DataError : InputError {
+  using InputError::InputError;
+};
+
 /// This file is wrong.
 struct FormatError : Error {
   using Error::Error;

@@ -104,10 +104,12 @@ void Assembler::emit(Opcode opcode, int a, int b, int c) {
   function_.code.emplace_back(opcode, a, b, c);
 }
 
-void Assembler::check(const Expr& condition, const std::string& message, const Exprs& shown) {
+void Assembler::check(const Expr& condition, const std::string& message, const Exprs& shown,
+                      bool is_on_data) {
   if (proved(condition)) return;
   auto entry = std::make_unique<stored::MessageT>();
   entry->text = message;
+  entry->is_on_data = is_on_data;
   entry->registers = evaluate(shown);
   emit(Opcode::Check, evaluate(condition), static_cast<int>(function_.messages.size()));
   function_.messages.push_back(std::move(entry));
@@ -140,11 +142,10 @@ void Assembler::launch(int kernel, std::vector<int> slots, const Exprs& symbols,
 }
 
 std::function<void()> Assembler::jump_unless(int condition) {
-  const size_t jump = function_.code.size();
+  const int jump = position();
   emit(Opcode::JumpUnless);
   return [this, jump, condition] {
-    function_.code[jump] = {Opcode::JumpUnless, condition, static_cast<int>(function_.code.size()),
-                            0};
+    function_.code[jump] = {Opcode::JumpUnless, condition, position(), 0};
   };
 }
 
@@ -166,7 +167,7 @@ void Assembler::emit_branch(const Expr& condition, const std::function<void()>& 
 
 void Assembler::emit_loop(const std::function<int()>& condition,
                           const std::function<void()>& body) {
-  const int top = static_cast<int>(function_.code.size());
+  const int top = position();
   scoped([&] {
     const auto land_after = jump_unless(condition());
     body();

@@ -45,9 +45,12 @@ class Assembler {
   int evaluate(const Expr& e);
   std::vector<int> evaluate(const Exprs& list);
 
+  /// The position of the next instruction.
+  int position() const { return static_cast<int>(function_.code.size()); }
   void emit(stored::Opcode opcode, int a = 0, int b = 0, int c = 0);
   /// Each "{}" in the message stands for the next of `shown`.
-  void check(const Expr& condition, const std::string& message, const Exprs& shown);
+  void check(const Expr& condition, const std::string& message, const Exprs& shown,
+             bool is_on_data = false);
   /// `symbols` take the place of those that the kernel was first made with.
   void launch(int kernel, std::vector<int> slots, const Exprs& symbols, const std::string& origin);
 

@@ -1,6 +1,7 @@
 #include "driver/host_program.h"
 
 #include "driver/signature.h"
+#include "expr/traverse.h"
 #include "passes/bufferize.h"
 
 namespace flambeau {
@@ -17,7 +18,8 @@ class HostWriter {
         scheduler_(scheduler),
         kernels_(kernels),
         function_(function),
-        code_(function, kernels) {}
+        code_(function, kernels),
+        inputs_(module.main.params.begin(), module.main.params.end()) {}
 
   void write() {
     assign_slots();
@@ -29,7 +31,16 @@ class HostWriter {
     }
     function_.inputs = bind_inputs(code_, inputs);
     function_.symbols = describe_symbols(main.params);
-    write_nodes(main);
+    // A caller's own outputs are checked once their sizes are known, so that is as early as it can
+    // be: after the checks on the inputs, and before anything is overwritten.
+    Exprs unknown =
+        mentioned_symbols({Fused(), part(main.results, 0, std::ssize(module_.outputs))});
+    for (const Node& node : main.nodes) {
+      while (!unknown.empty() && code_.is_bound(unknown.back())) unknown.pop_back();
+      if (unknown.empty() && !node.is<Assert>()) size_outputs();
+      write_node(node);
+    }
+    size_outputs();
     write_results();
   }
 
@@ -54,6 +65,13 @@ class HostWriter {
       if (number < 0) number = code_.new_slot();
     }
     for (const auto& [value, planned] : plan.slots) slots_.emplace(value, renumbered[planned]);
+  }
+
+  void size_outputs() {
+    if (function_.outputs_sized_at >= 0) return;
+    for (size_t i = 0; i < module_.outputs.size(); ++i)
+      code_.evaluate(module_.main.results[i].shape());
+    function_.outputs_sized_at = code_.position();
   }
 
   /// Everything that can fail has run, so inputs and states change together or not at all.
@@ -98,18 +116,20 @@ class HostWriter {
   }
 
   void write_nodes(const Function& function) {
-    for (const Node& node : function.nodes) {
-      std::visit(Overloaded{
-                     [&](const Item& item) { write(node, item); },
-                     [&](const Assert& assertion) { write(node, assertion); },
-                     [&](const Branch& branch) { write(node, branch); },
-                     [&](const Loop& loop) { write(node, loop); },
-                     [&](const Call& call) { write(node, call); },
-                     [&](const Fused&) { write_launch(node); },
-                     [](const auto&) { invariant(false); },
-                 },
-                 node.op);
-    }
+    for (const Node& node : function.nodes) write_node(node);
+  }
+
+  void write_node(const Node& node) {
+    std::visit(Overloaded{
+                   [&](const Item& item) { write(node, item); },
+                   [&](const Assert& assertion) { write(node, assertion); },
+                   [&](const Branch& branch) { write(node, branch); },
+                   [&](const Loop& loop) { write(node, loop); },
+                   [&](const Call& call) { write(node, call); },
+                   [&](const Fused&) { write_launch(node); },
+                   [](const auto&) { invariant(false); },
+               },
+               node.op);
   }
 
   /// Makes room for a node's results, and starts them from the operands that it updates.
@@ -140,6 +160,7 @@ class HostWriter {
     const int r = code_.new_register();
     code_.emit(Opcode::Read, r, slot(node.inputs[0]));
     code_.bind(item.symbol, r);
+    if (!inputs_.contains(node.inputs[0])) computed_symbols_.insert(item.symbol);
   }
 
   void write(const Node& node, const Assert& assertion) {
@@ -147,7 +168,10 @@ class HostWriter {
     if (node.origin && !node.origin->location.empty()) {
       message += cat("\n  ", describe(*node.origin, node.origin->op));
     }
-    code_.check(assertion.condition, message, assertion.shown);
+    const bool is_on_data =
+        std::ranges::any_of(free_variables(assertion.condition),
+                            [&](const Expr& s) { return computed_symbols_.contains(s); });
+    code_.check(assertion.condition, message, assertion.shown, is_on_data);
   }
 
   void write(const Node& node, const Call& call) {
@@ -221,6 +245,8 @@ class HostWriter {
   KernelSet& kernels_;
   stored::FunctionT& function_;
   Assembler code_;
+  ValueSet inputs_;
+  std::unordered_set<Expr> computed_symbols_;  ///< Those that are read from a kernel's result.
   ByValue<int> slots_;
   std::vector<int> state_slots_;
 };

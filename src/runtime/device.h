@@ -32,6 +32,7 @@ struct KernelCall {
   void* scratch;
   int64_t scratch_bytes;
   int block_threads;
+  int64_t first_task = 0;  ///< Only the host is ever given another.
 };
 
 /// A processor, with a queue of work that it does in order. Any thread may use it, and it lasts as

@@ -68,12 +68,12 @@ std::vector<std::string> Session::state() const {
 }
 
 void Session::set_state(const std::vector<std::string>& state) {
-  reset();
   const stored::Artifact& header = model_->header();
   const auto size = [&](int weight) { return header.weights()->Get(weight)->size(); };
   if (!std::ranges::equal(state, *header.states(), {}, &std::string::size, size)) {
     throw InputError("that is the state of another model");
   }
+  reset();
   size_t next = header.weights()->size();
   for (const std::string& bytes : state) {
     device_->upload(slots_[next++].data, bytes.data(), std::ssize(bytes));
@@ -88,8 +88,9 @@ void Session::require_whole_state() const {
 std::vector<OutputTensor> Session::run(std::span<const TensorView> inputs, int function) {
   const stored::Function& called = model_->function(function);
   const Cleared at_end(&objects_);
-  compute(called, inputs);
-  write_back(called, inputs);
+  begin(called, inputs);
+  execute(called, 0, called.code()->size());
+  commit(called, inputs);
   const bool to_host = !device_->is_host() && std::ranges::none_of(inputs, &TensorView::on_device);
   return mapped(*called.outputs(),
                 [&](const stored::Port* port) { return take_output(*port, to_host); });
@@ -100,32 +101,35 @@ void Session::run_into(std::span<const TensorView> inputs, std::span<const Tenso
   const stored::Function& called = model_->function(function);
   const Cleared at_end(&objects_);
   check_outputs(called, inputs, outputs, device_->backend());
-  compute(called, inputs);
+  begin(called, inputs);
+  const size_t end = called.code()->size();
+  const size_t sized = called.outputs_sized_at() < 0 ? end : called.outputs_sized_at();
+  execute(called, 0, sized);
   const auto& ports = *called.outputs();
   for (size_t i = 0; i < ports.size(); ++i) {
-    const Ints shape = view_of(*ports[i]).shape;
+    const Ints shape = shape_of(*ports[i]);
     if (shape == outputs[i].shape) continue;
-    state_is_torn_ = model_->has_state();
-    fail(cat("output '", ports[i]->name()->str(), "': expected the shape [", join(shape),
-             "], got [", join(outputs[i].shape), "]"));
+    state_is_torn_ |= called.outputs_sized_at() < 0 && model_->has_state();
+    throw InputError(with_advice(cat("output '", ports[i]->name()->str(), "': expected the shape [",
+                                     join(shape), "], got [", join(outputs[i].shape), "]")));
   }
-  write_back(called, inputs);
+  execute(called, sized, end);
+  commit(called, inputs);
   for (size_t i = 0; i < ports.size(); ++i) {
     copy_out(outputs[i], *device_, slots_[ports[i]->slot()].data);
   }
 }
 
-void Session::compute(const stored::Function& function, std::span<const TensorView> inputs) {
+void Session::begin(const stored::Function& function, std::span<const TensorView> inputs) {
   require_whole_state();
   check_inputs(function, inputs, device_->backend());
   registers_.assign(function.registers()->data(),
                     function.registers()->data() + function.registers()->size());
   for (size_t i = 0; i < inputs.size(); ++i) bind(*function.inputs()->Get(i), inputs[i]);
-  execute(function);
-  state_is_torn_ = false;
 }
 
-void Session::write_back(const stored::Function& function, std::span<const TensorView> inputs) {
+void Session::commit(const stored::Function& function, std::span<const TensorView> inputs) {
+  state_is_torn_ = false;
   for (size_t i = 0; i < inputs.size(); ++i) {
     const stored::Port& port = *function.inputs()->Get(i);
     const void* data = slots_[port.slot()].data;
@@ -146,10 +150,13 @@ int64_t Session::read(int slot) const {
   return number;
 }
 
+Ints Session::shape_of(const stored::Port& port) const {
+  return mapped(*port.sizes(), [&](int r) { return registers_[r]; });
+}
+
 TensorView Session::view_of(const stored::Port& port) const {
   const Slot& slot = slots_[port.slot()];
-  TensorView view{slot.data, static_cast<DType>(port.dtype()),
-                  mapped(*port.sizes(), [&](int r) { return registers_[r]; })};
+  TensorView view{slot.data, static_cast<DType>(port.dtype()), shape_of(port)};
   if (port.object() != nullptr) {
     view.object = objects_.at(slot.object >= 0 ? slot.object : read(port.slot()));
   }
@@ -179,17 +186,17 @@ void Session::bind(const stored::Port& port, const TensorView& input) {
   }
 }
 
-void Session::execute(const stored::Function& function) {
+void Session::execute(const stored::Function& function, size_t next, size_t end) {
   Ints& r = registers_;
   const auto& code = *function.code();
-  for (size_t next = 0; next < code.size();) {
+  while (next < end) {
     const stored::Instruction& instruction = *code.Get(next++);
     const int a = instruction.a(), b = instruction.b(), c = instruction.c();
     switch (instruction.opcode()) {
       case Opcode::Move: r[a] = r[b]; break;
       case Opcode::Read: r[a] = read(b); break;
       case Opcode::Check:
-        if (r[a] == 0) fail(text_of(*function.messages()->Get(b)));
+        if (r[a] == 0) fail(*function.messages()->Get(b));
         break;
       case Opcode::Reserve: slots_[a].reserve(r[b], *device_); break;
       case Opcode::Copy: device_->copy(slots_[a].data, 0, slots_[b].data, 0, r[c]); break;
@@ -198,6 +205,7 @@ void Session::execute(const stored::Function& function) {
       case Opcode::Call: call(*function.calls()->Get(a)); break;
       case Opcode::JumpUnless:
         if (r[a] == 0) next = b;
+        poll();
         break;
       case Opcode::Touch: state_is_torn_ = true; break;
       default: r[a] = calculate(instruction.opcode(), r[b], r[c]);
@@ -216,16 +224,15 @@ void Session::launch(const stored::Launch& launch) {
   const int64_t workers = std::min(tasks, workers_for(!device_->is_host(), model_->threads(),
                                                       registers_[launch.work()], scratch_bytes));
   scratch_.reserve(calculate(Opcode::Multiply, scratch_bytes, workers), *device_);
-  const KernelCall call{resident_.kernel(launch.kernel()),
-                        buffers_,
-                        scalars_,
-                        tasks,
-                        workers,
-                        scratch_.data(),
-                        scratch_bytes,
-                        launch.threads()};
-  if (!observer_) return device_->launch(call);
-
+  KernelCall call{resident_.kernel(launch.kernel()),
+                  buffers_,
+                  scalars_,
+                  tasks,
+                  workers,
+                  scratch_.data(),
+                  scratch_bytes,
+                  launch.threads()};
+  if (!observer_) return launch_in_slices(call, registers_[launch.work()]);
   using Clock = std::chrono::steady_clock;
   device_->synchronise();
   const Clock::time_point start = Clock::now();
@@ -233,6 +240,19 @@ void Session::launch(const stored::Launch& launch) {
   device_->synchronise();
   observer_({&launch, &call, start, std::chrono::duration<double>(Clock::now() - start).count(),
              registers_[launch.operations()], registers_[launch.bytes()]});
+}
+
+void Session::launch_in_slices(KernelCall& call, int64_t work) {
+  constexpr int64_t kWorkInSlice = int64_t{1} << 31;  // About a tenth of a second of a matmul.
+  constexpr int64_t kTasksForWorker = 16;  // With fewer, waiting for the last would show.
+  const int64_t all = call.tasks;
+  const int64_t slices = interrupt_ && device_->is_host() ? work / kWorkInSlice + 1 : 1;
+  const int64_t step = std::max((all + slices - 1) / slices, kTasksForWorker * call.workers);
+  for (; call.first_task < all; call.first_task += step) {
+    poll();
+    call.tasks = std::min(step, all - call.first_task);
+    device_->launch(call);
+  }
 }
 
 void Session::call(const stored::Call& call) {
@@ -284,15 +304,17 @@ void Session::take_result(const stored::Call& call, const stored::Port& port,
   }
 }
 
-std::string Session::text_of(const stored::Message& message) const {
-  return fill_in(message.text()->str(),
-                 mapped(*message.registers(), [&](int r) { return registers_[r]; }));
+std::string Session::with_advice(const std::string& text) const {
+  return state_is_torn_
+             ? text + "\nThe state was partly updated: call reset() before the next call."
+             : text;
 }
 
-void Session::fail(const std::string& text) const {
-  throw InputError(state_is_torn_
-                       ? text + "\nThe state was partly updated: call reset() before the next call."
-                       : text);
+void Session::fail(const stored::Message& message) const {
+  const std::string text = with_advice(fill_in(
+      message.text()->str(), mapped(*message.registers(), [&](int r) { return registers_[r]; })));
+  if (message.is_on_data()) throw DataError(text);
+  throw InputError(text);
 }
 
 }  // namespace flambeau

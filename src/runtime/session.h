@@ -44,6 +44,10 @@ class Session {
   using Observer = std::function<void(const LaunchRecord&)>;
   void observe(Observer observer) { observer_ = std::move(observer); }
 
+  /// Is called often while a call runs, on the calling thread. It may throw to stop the call.
+  using Interrupt = std::function<void()>;
+  void set_interrupt(Interrupt interrupt) { interrupt_ = std::move(interrupt); }
+
  private:
   /// A weight or an input is borrowed; any other slot points into its own memory.
   struct Slot {
@@ -59,23 +63,31 @@ class Session {
   };
 
   void require_whole_state() const;
-  /// Leaves the results in their slots.
-  void compute(const stored::Function& function, std::span<const TensorView> inputs);
-  /// Updates the written inputs that had to be copied.
-  void write_back(const stored::Function& function, std::span<const TensorView> inputs);
+  /// Checks the inputs, and binds them to their slots and registers.
+  void begin(const stored::Function& function, std::span<const TensorView> inputs);
+  /// Ends a call that has succeeded, and updates the written inputs that had to be copied.
+  void commit(const stored::Function& function, std::span<const TensorView> inputs);
   void bind(const stored::Port& port, const TensorView& input);
-  void execute(const stored::Function& function);
+  /// Runs the instructions [next, end).
+  void execute(const stored::Function& function, size_t next, size_t end);
   void launch(const stored::Launch& launch);
+  /// Polls between the slices of a long launch.
+  void launch_in_slices(KernelCall& call, int64_t work);
+  void poll() const {
+    if (interrupt_) interrupt_();
+  }
   void call(const stored::Call& call);
   void take_result(const stored::Call& call, const stored::Port& port, const TensorView& result,
                    bool is_staged);
   OutputTensor take_output(const stored::Port& port, bool to_host);
   int64_t read(int slot) const;
+  Ints shape_of(const stored::Port& port) const;
   /// What a port holds now.
   TensorView view_of(const stored::Port& port) const;
   void set_object(const stored::Port& port, ObjectRef object);
-  std::string text_of(const stored::Message& message) const;
-  [[noreturn]] void fail(const std::string& text) const;
+  /// Adds that the state needs a reset, if it does.
+  std::string with_advice(const std::string& text) const;
+  [[noreturn]] void fail(const stored::Message& message) const;
 
   std::shared_ptr<const Model> model_;
   const Resident& resident_;
@@ -85,6 +97,7 @@ class Session {
   std::vector<ObjectRef> objects_;  ///< Those that the running call has met.
   bool state_is_torn_ = false;
   Observer observer_;
+  Interrupt interrupt_;
 
   // Reused by each launch.
   std::vector<void*> buffers_;

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <cfenv>
 #include <chrono>
 #include <csignal>
 #include <mutex>
@@ -57,6 +58,7 @@ class ThreadPool {
     if (!lock) return job.run(job.context, 0, 0, job.tasks);
     start_workers(job.threads - 1);
     job_ = job;
+    fegetmode(&float_mode_);
     // Each thread starts on a run of its own, so that it tends to meet the same data each time.
     for (int t = 0; t < job.threads; ++t) {
       shares_[t].next.store(job.tasks * t / job.threads, std::memory_order_relaxed);
@@ -103,7 +105,10 @@ class ThreadPool {
       uint32_t gate = gate_.load();
       while ((gate & kOpen) != 0 && !gate_.compare_exchange_weak(gate, gate + 1)) continue;
       if ((gate & kOpen) == 0) continue;
-      if (thread < job_.threads) work(thread);
+      if (thread < job_.threads) {
+        fesetmode(&float_mode_);
+        work(thread);
+      }
       gate_.fetch_sub(1);
     }
   }
@@ -123,6 +128,7 @@ class ThreadPool {
   alignas(64) std::atomic<uint32_t> generation_;
   std::atomic<uint32_t> gate_;  ///< kOpen, and the number of workers inside.
   ParallelJob job_{};
+  femode_t float_mode_{};  ///< The caller's rounding, and whether it flushes subnormals.
   alignas(64) std::mutex busy_;
   int workers_ = 0;
 };

@@ -29,6 +29,32 @@ TEST(Session, KeepsItsOwnStateUntilReset) {
   EXPECT_EQ(add(first), 2);
 }
 
+TEST(Session, KeepsItsStateWhenGivenAnotherModels) {
+  Session session(compile_text(kAccumulator));
+  std::vector<float> x{1, 2};
+  session.run({{view_of(x, {2})}});
+  EXPECT_THROW(session.set_state({"short"}), InputError);
+  EXPECT_THAT(floats_of(session.run({{view_of(x, {2})}})[0]), testing::ElementsAre(2, 4));
+}
+
+TEST(Session, WritesNoInputIfAnOutputHasTheWrongSize) {
+  Session session(compile_text(R"(
+    symbol u: index in 0..inf
+    input "count" %count: i64[] input "x" %x: f32[2] written
+    main {
+      %next = map(%x) {shape = [2], body = a0[i0] + 1}
+      item(%count) {symbol = u}
+      %y = map(%next) {shape = [u], body = a0[0]}
+      return (%y, %next)
+    })"));
+  Ints count{3};
+  std::vector<float> x{1, 2}, y(3);
+  const std::vector inputs{view_of(count, {}), view_of(x, {2})};
+  EXPECT_THROW(session.run_into(inputs, {{view_of(y, {2})}}), InputError);
+  session.run_into(inputs, {{view_of(y, {3})}});
+  EXPECT_THAT(joined(x, y), testing::ElementsAre(2, 3, 2, 2, 2));
+}
+
 TEST(Artifact, RefusesEveryTruncationAndDamageToCodeOrHeader) {
   const std::string whole(compile_text(kAccumulator)->file().view);
   for (size_t length = 0; length < whole.size(); length += 7) {
@@ -98,8 +124,8 @@ TEST(CApi, FillsTheCallersOutputs) {
   EXPECT_THAT(run_into(input), HasSubstr("shares memory with 'x'"));
   EXPECT_EQ(run_into(output), "");
   EXPECT_THAT(run_into(small), HasSubstr("expected the shape [2], got [1]"));
-  EXPECT_THAT(run_into(output), HasSubstr("reset()"));
-  EXPECT_THAT(y, testing::ElementsAre(10, 0, 14));
+  EXPECT_EQ(run_into(output), "");
+  EXPECT_THAT(y, testing::ElementsAre(15, 0, 21));
   flambeau_session_free(session);
 }
 

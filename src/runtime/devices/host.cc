@@ -19,7 +19,8 @@ void run_tasks(const void* context, int thread, int64_t begin, int64_t end) {
   const KernelArguments arguments{call.buffers.data(), call.scalars.data(),
                                   static_cast<char*>(call.scratch) + thread * call.scratch_bytes,
                                   math_table()};
-  reinterpret_cast<KernelFunction>(call.kernel)(&arguments, begin, end);
+  reinterpret_cast<KernelFunction>(call.kernel)(&arguments, call.first_task + begin,
+                                                call.first_task + end);
 }
 
 class Host : public Device {

@@ -6,8 +6,10 @@ import os
 import pickle
 import re
 import resource
+import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -42,6 +44,80 @@ def test_a_model_that_is_inherited_by_fork_works(product):
     if (child := os.fork()) == 0:
         os._exit(0 if np.array_equal(product(x), expected) else 1)
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_child_forked_during_a_stateful_call_is_told_to_reset():
+    class Counter(nn.Linear):
+        def forward(self, x):
+            self.calls += 1
+            return super().forward(x).sum() * 0 + self.calls
+
+    layer, x, stop = Counter(512, 512), np.ones((512, 512), "f"), threading.Event()
+    layer.register_buffer("calls", torch.zeros(1))
+    model = compiled(layer, torch.from_numpy(x))
+
+    def serve():
+        while not stop.is_set():
+            model(x)
+
+    def in_child():
+        signal.alarm(60)
+        try:
+            return 0 if model(x)[0] >= 1 else 1  # The fork fell between two calls.
+        except flambeau.InputError as error:
+            model.reset()
+            return 0 if "reset()" in str(error) and model(x)[0] == 1 else 1
+
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        pool.submit(serve)
+        statuses = []
+        for _ in range(4):
+            time.sleep(0.01)
+            if (child := os.fork()) == 0:
+                try:
+                    os._exit(in_child())
+                finally:
+                    os._exit(2)
+            statuses.append(os.waitpid(child, 0)[1])
+        stop.set()
+    assert statuses == [0] * 4
+
+
+def test_a_model_holds_no_descriptor_and_outlives_their_closing(tmp_path):
+    compiled(lambda x: x + 1, randn(4)).save(tmp_path / "add.flam")
+    compiled(lambda x: x * 100, randn(4)).save(tmp_path / "times.flam")
+    daemon = """if True:
+        import os, flambeau, numpy
+        x, before = numpy.full(4, 3, "f"), os.listdir("/proc/self/fd")
+        first = flambeau.load("add.flam")
+        first(x)
+        assert os.listdir("/proc/self/fd") == before
+        os.closerange(3, 1024)
+        print(flambeau.load("times.flam")(x)[0], first(x)[0])
+    """
+    assert subprocess.check_output([sys.executable, "-c", daemon], cwd=tmp_path) == b"300.0 4.0\n"
+
+
+def test_a_signal_stops_a_call_that_would_never_end():
+    def count(x):
+        return torch.while_loop(lambda x: x.sum() != 0, lambda x: (x - 1,), (x,))[0]
+
+    model = compiled(count, torch.ones(1))
+    threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
+    with pytest.raises(KeyboardInterrupt):
+        model(torch.tensor([torch.inf]))
+    assert model(torch.tensor([3.0])) == 0
+
+
+def test_workers_flush_subnormals_when_the_caller_does():
+    x = torch.full((1 << 22,), 1e-39)
+    model = compiled(lambda x: x * 2, x)
+    assert model(x).view(torch.int32).all()
+    torch.set_flush_denormal(True)
+    try:
+        assert not any(model(x).view(torch.int32).any() for _ in range(9))
+    finally:
+        torch.set_flush_denormal(False)
 
 
 def test_a_pickle_holds_the_current_state():
