@@ -39,6 +39,7 @@ Expr operations_in(const Tensor& formula) {
 Expr elements_read(const Node& node, const Value& operand) {
   const Expr all = element_count(operand.shape());
   if (node.is<PagedAttention>() && operand == node.inputs[1]) return 0;
+  if (node.is<WinogradProduct>() && operand == node.inputs[3]) return 0;  // It is seldom needed.
   if (!node.is<Map>()) return all;
   Expr total = 0;
   for (const Expr& read : reads_of(formula_of(node), operand)) total = total + evaluations(read);

@@ -1,5 +1,6 @@
 #include "passes/convolutions.h"
 #include "passes/passes.h"
+#include "passes/winograd.h"
 
 namespace flambeau {
 namespace {
@@ -15,14 +16,17 @@ Compute compute_for(DType dtype, Compute allowed) {
 Module tile_contractions(Module module, const ContractionPlan& plan) {
   const Values constants = constants_of(module);
   const ValueSet is_constant(constants.begin(), constants.end());
+  const ValueSet discretised = discretised_values(module.main);
   module.main = rewrite(module.main, [&](Builder& b, const Node& node) -> std::optional<Values> {
     const auto is_empty = [](const Value& value) { return element_count(value.shape()).is(0); };
     if (std::ranges::any_of(node.inputs, is_empty)) return std::nullopt;
     if (const auto* conv = node.as<Conv>()) {
       const Multiplier multiplier{plan.for_gpu,
                                   compute_for(node.inputs[0].dtype(), plan.convolutions)};
-      return Values{lower_convolution(b, *conv, node.inputs, multiplier,
-                                      is_constant.contains(node.inputs[1]))};
+      // Winograd's filters would cost too much to make on each call.
+      const bool allows_winograd = !plan.for_gpu && is_constant.contains(node.inputs[1]) &&
+                                   !discretised.contains(node.output());
+      return Values{lower_convolution(b, *conv, node.inputs, multiplier, allows_winograd)};
     }
     const auto* matmul = node.as<Matmul>();
     if (matmul == nullptr || proved(node.output().size(-1) < kFewestColumns)) return std::nullopt;

@@ -2,6 +2,7 @@
 
 #include "expr/traverse.h"
 #include "loops/views.h"
+#include "passes/winograd.h"
 
 namespace flambeau {
 namespace {
@@ -20,7 +21,7 @@ class ChannelsLastConv {
         data_(move_axis(data, 1, last_)) {}
 
   /// [batch, space..., filters]
-  Tensor result(Multiplier multiplier, bool has_constant_weight) {
+  Tensor result(Multiplier multiplier, bool allows_winograd) {
     constexpr int64_t kWidestUnrolledWindow = 16;
     if (filters_.is(1) && weight_.size(1).is(1) && window_.size() <= 2 &&
         window_.back().as_int().value_or(INT64_MAX) <= kWidestUnrolledWindow) {
@@ -32,8 +33,8 @@ class ChannelsLastConv {
     }
     data_ = multiplier.narrow(data_, last_);
     weight_ = multiplier.narrow(weight_, 1);
-    if (const int64_t side = has_constant_weight && !multiplier.for_gpu ? winograd_side() : 0) {
-      return by_winograd(side);
+    if (const int64_t side = allows_winograd ? winograd_side(conv_, weight_, pixels_) : 0) {
+      return emit_winograd(b_, {side, conv_.padding}, data_, weight_);
     }
     // Padding is written out, so that the hot loop tests no bounds.
     if (conv_.padding != Ints(conv_.padding.size())) {
@@ -101,36 +102,6 @@ class ChannelsLastConv {
     return reshape(b_.emit(op, {flat ? unsqueeze(data_, 1) : data_, weights}), shape());
   }
 
-  /// The side of the squares that is fastest, or zero if the direct way is. The batch has no say,
-  /// so that an image gives the same bits alone as among others.
-  int64_t winograd_side() const {
-    // Fetching a weight, and transforming an element, in multiply-adds.
-    constexpr int64_t kFetchCost = 8, kTransformCost = 24;
-    if (window_ != Shape{3, 3} || conv_.groups != 1 || conv_.strides != Ints{1, 1} ||
-        conv_.dilations != Ints{1, 1} || weight_.dtype() != DType::F32) {
-      return 0;
-    }
-    const int64_t channels = estimate(weight_.size(1)),
-                  filters = estimate(ceil_div(filters_, kPanelWidth)) * kPanelWidth;
-    const auto cost = [&](int64_t side) {
-      if (side == 0) {
-        return 9 * (estimate(pixels_[1] * pixels_[2]) + kFetchCost) * channels * filters;
-      }
-      const int64_t squares = estimate(element_count(part(Winograd(side).squares(pixels_), 1)));
-      const int64_t transforms =
-          squares * (std::max(channels, kPanelWidth) + filters) * kTransformCost;
-      return (side + 2) * (side + 2) * ((squares + kFetchCost) * channels * filters + transforms);
-    };
-    return std::ranges::min(Ints{0, 2, 4}, {}, cost);
-  }
-
-  Tensor by_winograd(int64_t side) {
-    const Value windows = b_.emit(WinogradWindows{side, conv_.padding}, {data_});
-    return b_.emit(
-        WinogradProduct{side, shape()},
-        {transpose(windows, 0, 1), b_.emit(Pack{true}, {Winograd(side).from_filters(weight_)})});
-  }
-
   Builder& b_;
   const Conv& conv_;
   Tensor weight_;
@@ -143,9 +114,9 @@ class ChannelsLastConv {
 }  // namespace
 
 Value lower_convolution(Builder& b, const Conv& conv, const Values& in, Multiplier multiplier,
-                        bool has_constant_weight) {
+                        bool allows_winograd) {
   const Value sums =
-      b.emit(ChannelsLastConv(b, conv, in[0], in[1]).result(multiplier, has_constant_weight));
+      b.emit(ChannelsLastConv(b, conv, in[0], in[1]).result(multiplier, allows_winograd));
   const Tensor y = move_axis(sums, sums.rank() - 1, 1);
   if (in.size() == 2) return b.emit(y);
   return b.emit(compute(y.shape(), [&](const Index& i) { return y(i) + widen(in[2]({i[1]})); }));

@@ -5,9 +5,8 @@
 
 namespace flambeau {
 
-/// The convolution, over channels-last data. A constant weight may take a form that would cost too
-/// much to make on each call.
+/// The convolution, over channels-last data.
 Value lower_convolution(Builder& b, const Conv& conv, const Values& in, Multiplier multiplier,
-                        bool has_constant_weight);
+                        bool allows_winograd);
 
 }  // namespace flambeau

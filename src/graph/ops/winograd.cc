@@ -101,13 +101,13 @@ Shape WinogradWindows::pixels(const Shape& data) const {
 }
 
 TensorType WinogradWindows::infer(Operands& in) const {
-  in.require_count(1, 1);
+  in.require_count(2, 2);
   require(in[0].rank() == 4 && in[0].dtype == DType::F32 && padding.size() == 2,
           "expected float32 images and two paddings, got ", in[0]);
   const Winograd method(side);
-  return {DType::F32,
-          {element_count(method.squares(pixels(in[0].shape))), method.span() * method.span(),
-           in[0].shape[3]}};
+  const Expr squares = element_count(method.squares(pixels(in[0].shape)));
+  in.assume_type(1, "mark of direct squares", {DType::Bool, {squares}});
+  return {DType::F32, {squares, method.span() * method.span(), in[0].shape[3]}};
 }
 
 void WinogradWindows::write(Writer& w, const Tensors& in, const Array& out) const {
@@ -116,46 +116,72 @@ void WinogradWindows::write(Writer& w, const Tensors& in, const Array& out) cons
   const Shape grid = method.squares(pixels(x.shape())),
               shape{element_count(grid), method.span() * method.span(), x.size(3)};
   const Index square = w.tasks(grid, element_count(shape) * 4);
-  const auto places = [&](int64_t axis) {
-    return mapped(sequence(0, method.span()), [&](int64_t k) {
-      return w.let("place", square[axis] * side + k - padding[axis - 1]);
+  const auto place = [&](int64_t axis, const Expr& k) {
+    return w.let("place", square[axis] * side + k - padding[axis - 1]);
+  };
+  const auto pixel = [&](const Expr& row, const Expr& column, const Expr& channel) {
+    return read_or(x, {square[0], row, column, channel}, 0);
+  };
+  const auto store = [&](const Expr& point, const Expr& channel, const Expr& value) {
+    w.store(out[flatten({flatten(square, grid), point, channel}, shape)], value);
+  };
+  const auto copy = [&] {
+    w.loops({method.span(), method.span()}, [&](const Index& i) {
+      const Expr row = place(1, i[0]), column = place(2, i[1]);
+      w.vector_loop(x.size(3), kPanelWidth, [&](const Expr& first, const Expr& lane) {
+        store(i[0] * method.span() + i[1], first + lane, pixel(row, column, first + lane));
+      });
     });
   };
-  const Exprs rows = places(1), columns = places(2);
-  w.vector_loop(x.size(3), kPanelWidth, [&](const Expr& first, const Expr& lane) {
-    Exprs window;
-    for (const Expr& row : rows) {
-      for (const Expr& column : columns) {
-        window.push_back(w.let("pixel", read_or(x, {square[0], row, column, first + lane}, 0)));
+  const auto transform = [&] {
+    const Ints steps = sequence(0, method.span());
+    const Exprs rows = mapped(steps, [&](int64_t k) { return place(1, k); });
+    const Exprs columns = mapped(steps, [&](int64_t k) { return place(2, k); });
+    w.vector_loop(x.size(3), kPanelWidth, [&](const Expr& first, const Expr& lane) {
+      Exprs window;
+      for (const Expr& row : rows) {
+        for (const Expr& column : columns) {
+          window.push_back(w.let("pixel", pixel(row, column, first + lane)));
+        }
       }
-    }
-    int64_t point = 0;
-    for (const Expr& value : method.from_window(window)) {
-      w.store(out[flatten({flatten(square, grid), point++, first + lane}, shape)], value);
-    }
-  });
+      int64_t point = 0;
+      for (const Expr& value : method.from_window(window)) store(point++, first + lane, value);
+    });
+  };
+  w.branch(in[1]({flatten(square, grid)}), copy, transform);
 }
 
 TensorType WinogradProduct::infer(Operands& in) const {
   require(shape.size() == 4, "expected a shape of four axes");
   const Winograd method(side);
-  const DType dtype = PackedMatmul{shape[3]}.infer(in).dtype;
-  in.assume_type(
-      0, "tensor of windows",
-      {DType::F32,
-       {method.span() * method.span(), element_count(method.squares(shape)), in[0].shape.back()}});
-  return {dtype, shape};
+  in.require_count(4, 4);
+  require(in[0].rank() == 3, "expected windows of three axes, got ", in[0]);
+  const Expr points = method.span() * method.span(), squares = element_count(method.squares(shape));
+  const Expr& channels = in[0].shape[2];
+  const Shape panels{ceil_div(shape[3], kPanelWidth), channels, kPanelWidth};
+  in.assume_type(0, "tensor of windows", {DType::F32, {points, squares, channels}});
+  in.assume_type(1, "tensor of filters", {DType::F32, joined({points}, panels)});
+  in.assume_type(2, "mark of direct squares", {DType::Bool, {squares}});
+  in.assume_type(3, "tensor of taps", {DType::F32, joined({9}, panels)});
+  return {DType::F32, shape};
 }
 
 Tensor WinogradProduct::define(const Tensors& in) const {
   const Winograd method(side);
+  const Tensor &windows = in[0], &direct = in[2], taps = Pack().unpack(in[3], shape[3]);
   const Tensor products = PackedMatmul{shape[3]}.define(in);
   return compute(shape, [&](const Index& i) {
     const Expr square = flatten({i[0], i[1] / side, i[2] / side}, method.squares(shape));
-    return reduce_over(Combiner::Sum, {products.size(0)}, [&](const Index& point) {
-      return cast(DType::F32, method.share(point[0], i[1] % side, i[2] % side)) *
+    const Expr row = i[1] % side, column = i[2] % side;
+    const Expr by_taps = reduce_over(Combiner::Sum, {9, windows.size(2)}, [&](const Index& k) {
+      return windows({method.point_under(row, column, k[0]), square, k[1]}) *
+             taps({k[0], k[1], i[3]});
+    });
+    const Expr by_points = reduce_over(Combiner::Sum, {products.size(0)}, [&](const Index& point) {
+      return cast(DType::F32, method.share(point[0], row, column)) *
              products({point[0], square, i[3]});
     });
+    return select(direct({square}), by_taps, by_points);
   });
 }
 

@@ -1,6 +1,10 @@
 // A 3x3 convolution by Winograd's method. The result is cut into squares of `side` pixels. The
 // window of each square and each filter are both taken to (side + 2)^2 points, where the
 // convolution is one product for each point, rather than nine for each pixel.
+//
+// The transform mixes a square's whole window, so its rounding errors reach every pixel. A square
+// that this would harm is marked `direct`: its window is kept as it is, and its pixels are summed
+// tap by tap. passes/winograd.cc says which those are.
 #pragma once
 
 #include "graph/ops/contractions.h"
@@ -23,6 +27,10 @@ class Winograd {
   Tensor from_filters(const Tensor& weight) const;
   /// What one point counts for in one pixel of a square.
   Expr share(const Expr& point, const Expr& row, const Expr& column) const;
+  /// Where a direct square keeps the element that one tap of one of its pixels reads.
+  Expr point_under(const Expr& row, const Expr& column, const Expr& tap) const {
+    return (row + tap / 3) * span() + column + tap % 3;
+  }
 
  private:
   using Matrix = std::vector<std::vector<double>>;
@@ -32,7 +40,8 @@ class Winograd {
   Matrix window_, filter_, pixels_;
 };
 
-/// From data [batch, height, width, channels], padded with zeros, to [squares, points, channels].
+/// (data [batch, height, width, channels], direct [squares]) to [squares, points, channels]. The
+/// data is padded with zeros.
 struct WinogradWindows {
   int64_t side = 2;
   Ints padding;
@@ -50,8 +59,9 @@ struct WinogradWindows {
   Shape pixels(const Shape& data) const;
 };
 
-/// (windows [points, squares, channels], packed filters) to the convolution's result, of `shape`:
-/// [batch, height, width, filters].
+/// (windows [points, squares, channels], packed filters for each point, direct [squares], packed
+/// filters for each of the nine taps) to the convolution's result, of `shape`: [batch, height,
+/// width, filters].
 struct WinogradProduct {
   int64_t side = 2;
   Shape shape;

@@ -78,43 +78,4 @@ void write_tiled(const QuantisedMatmul& op, const Tiling& tiling) {
   block.plain_epilogue(tiling.sink).write(0, block.rows());
 }
 
-void write_tiled(const WinogradProduct& op, const Tiling& tiling) {
-  constexpr int64_t kMostSquares = 24;  // All their points should stay in the second-level cache.
-  const Winograd method(op.side);
-  Writer& w = tiling.w;
-  const Tensor& windows = tiling.in[0];
-  const ResultBlock block(tiling, {.dtype = DType::F32,
-                                   .batches = {},
-                                   .matrices = {windows.size(0)},
-                                   .rows = windows.size(1),
-                                   .depth = windows.size(2),
-                                   .columns = op.shape[3],
-                                   .most_rows = kMostSquares});
-  const Array pixels = w.allocate("pixels", DType::F32, op.side * op.side * kPanelWidth);
-  multiply_packed(tiling, block);
-  w.loop("row", block.rows(), [&](const Expr& row) {
-    const Index square = unflatten(block.first_row() + row, method.squares(op.shape));
-    const Expr image = w.let("image", square[0]), top = w.let("top", square[1] * op.side),
-               left = w.let("left", square[2] * op.side);
-    block.for_panels([&](const Expr& start) {
-      w.vector(kPanelWidth, kPanelWidth, [&](const Expr& lane) {
-        const Exprs points = mapped(sequence(0, method.span() * method.span()), [&](int64_t point) {
-          return w.let("point", block.total(point, row, start + lane));
-        });
-        int64_t pixel = 0;
-        for (const Expr& value : method.to_pixels(points)) {
-          w.store(pixels[pixel++ * kPanelWidth + lane], value);
-        }
-      });
-      w.loops({min(op.shape[1] - top, op.side), min(op.shape[2] - left, op.side)},
-              [&](const Index& i) {
-                block.for_columns(start, [&](const Expr& lane, const Expr& column) {
-                  tiling.sink({image, top + i[0], left + i[1], column},
-                              pixels[(i[0] * op.side + i[1]) * kPanelWidth + lane]);
-                });
-              });
-    });
-  });
-}
-
 }  // namespace flambeau

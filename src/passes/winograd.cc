@@ -1,0 +1,154 @@
+// A direct sum's error is relative to what lies under one pixel's 3x3 field. Winograd's is relative
+// to the whole window of the square. The two are alike only while the fields of a square are alike
+// in magnitude, so each call measures that, and sends any other square the direct way.
+#include "passes/winograd.h"
+
+#include <cmath>
+
+#include "expr/traverse.h"
+#include "loops/views.h"
+
+namespace flambeau {
+namespace {
+
+/// Between the fields of one square. In trained networks the ratio stays under 8.
+constexpr double kWidestRatio = 16;
+/// Beyond these, a transform might overflow where the direct sum does not.
+constexpr double kLargestPixel = 0x1p64, kLargestWeight = 0x1p32;
+/// A filter or a channel that weighs this little beside the heaviest is dead, as training leaves
+/// some.
+constexpr double kDead = 0x1p-20;
+/// A filter ignores a tap or a channel that it gives less than this share of the usual weight.
+constexpr double kIgnored = 0x1p-12;
+
+/// How much each channel counts for in the filters, from kDead to 1. A field's magnitude says
+/// nothing of a filter that ignores a part of it, as a masked or selecting one does; then all are
+/// NaN, which makes every square direct.
+Value channel_influence(Builder& b, const Tensor& weight) {
+  const Tensor sizes = transform(weight, [](const Expr& w) { return abs(w); });
+  const Value kernels = b.emit(reduce(Combiner::Max, sizes, {2, 3}));
+  const Value filters = b.emit(reduce(Combiner::Max, kernels, {1}));
+  const Tensor shares = compute(kernels.shape(), [&](const Index& i) {
+    return select(filters(i) > 0, kernels(i) / filters(i), 0);
+  });
+  const Value channels = b.emit(reduce(Combiner::Max, shares, {0}));
+  const Expr heaviest = reduce(Combiner::Max, filters, {0}).element();
+  const Tensor taps = reduce(Combiner::Max, sizes, {1});
+  const Tensor uses_taps =
+      compute(taps.shape(), [&](const Index& i) { return taps(i) >= filters(i) * kIgnored; });
+  const Tensor uses_channels = compute(shares.shape(), [&](const Index& i) {
+    return channels(i) < kDead || shares(i) >= channels(i) * kIgnored;
+  });
+  const Tensor uses_all(filters.shape(), reduce(Combiner::Min, uses_taps, {2, 3}).element() &&
+                                             reduce(Combiner::Min, uses_channels, {1}).element());
+  const Tensor suits = compute(filters.shape(), [&](const Index& i) {
+    return heaviest < kLargestWeight && (filters(i) <= heaviest * kDead || uses_all(i));
+  });
+  const Value all_suit = b.emit(reduce(Combiner::Min, suits, {0}));
+  return b.emit(compute({weight.size(1)}, [&](const Index& c) {
+    return select(all_suit.element(), max(channels({0, c[0], 0, 0}), kDead), NAN);
+  }));
+}
+
+/// For each square, whether it must go the direct way. Magnitudes are compared by their bits, which
+/// is faster, and puts infinity and NaN above every number.
+Value direct_squares(Builder& b, const WinogradWindows& op, const Tensor& data,
+                     const Tensor& influence) {
+  const Expr& channels = data.size(3);
+  const Value magnitudes = b.emit(compute(part(data.shape(), 0, 3), [&](const Index& pixel) {
+    return reduce_over(Combiner::Max, {channels}, [&](const Index& c) {
+      return bitcast(DType::I32, abs(data(joined(pixel, c)) * influence(c)));
+    });
+  }));
+  const Shape result = op.pixels(data.shape()), grid = Winograd(op.side).squares(result);
+  return b.emit(compute({element_count(grid)}, [&](const Index& i) {
+    const Index square = unflatten(i[0], grid);
+    // A tap in the padding is clamped to an element of the same field.
+    const auto place = [&](const Index& pixel, int64_t tap) {
+      const auto along = [&](int64_t axis, int64_t offset) {
+        const Expr at = min(square[axis] * op.side + pixel[axis - 1], result[axis] - 1);
+        return at + offset - op.padding[axis - 1];
+      };
+      return Index{square[0], along(1, tap / 3), along(2, tap % 3)};
+    };
+    const auto field = [&](const Index& pixel) {
+      Expr largest = read_clamped(magnitudes, place(pixel, 0));
+      for (const int64_t tap : sequence(1, 9)) {
+        largest = max(largest, read_clamped(magnitudes, place(pixel, tap)));
+      }
+      return largest;
+    };
+    const Expr most = bitcast(DType::F32, reduce_over(Combiner::Max, {op.side, op.side}, field));
+    const Expr least = bitcast(DType::F32, reduce_over(Combiner::Min, {op.side, op.side}, field));
+    // Masks and counts have few digits, so their direct sums are exact. One pixel tells.
+    const Expr has_digits = reduce_over(Combiner::Max, {channels}, [&](const Index& c) {
+      return bitcast(DType::I32, read_clamped(data, joined(place({1, 1}, 4), c))) & 0xF;
+    });
+    return !(most <= least * kWidestRatio && most < kLargestPixel && has_digits > 0);
+  }));
+}
+
+bool discretises(const Node& node) {
+  const auto rounds = [](const Expr& e) {
+    return contains(std::array{Kind::Floor, Kind::Ceil, Kind::Trunc, Kind::Round}, e.kind()) &&
+           !nodes_of(e, Kind::Load).empty();
+  };
+  const auto* map = node.as<Map>();
+  return node.is<Item>() || (map != nullptr && std::ranges::any_of(nodes_of(map->body), rounds)) ||
+         std::ranges::any_of(node.outputs, [](const Value& y) { return !is_float(y.dtype()); });
+}
+
+void collect_discretised(const Function& function, ValueSet& found) {
+  for (const Node& node : std::views::reverse(function.nodes)) {
+    if (node.is<Conv>() || node.is<Matmul>() || node.is<Attention>()) continue;
+    const bool passes_on =
+        std::ranges::any_of(node.outputs, [&](const Value& y) { return found.contains(y); });
+    if (passes_on || discretises(node)) found.insert(node.inputs.begin(), node.inputs.end());
+    for (const Function& region : node.regions) {
+      if (passes_on) found.insert(region.results.begin(), region.results.end());
+      collect_discretised(region, found);
+    }
+  }
+}
+
+}  // namespace
+
+int64_t winograd_side(const Conv& conv, const Tensor& weight, const Shape& pixels) {
+  // Fetching a weight, and transforming an element, in multiply-adds.
+  constexpr int64_t kFetchCost = 8, kTransformCost = 24;
+  if (part(weight.shape(), 2) != Shape{3, 3} || conv.groups != 1 || conv.strides != Ints{1, 1} ||
+      conv.dilations != Ints{1, 1} || weight.dtype() != DType::F32) {
+    return 0;
+  }
+  if (std::ranges::max(conv.padding) > 2) return 0;  // Some fields would hold nothing but padding.
+  const int64_t channels = estimate(weight.size(1)),
+                filters = estimate(ceil_div(weight.size(0), kPanelWidth)) * kPanelWidth;
+  const auto cost = [&](int64_t side) {
+    if (side == 0) return 9 * (estimate(pixels[1] * pixels[2]) + kFetchCost) * channels * filters;
+    const int64_t squares = estimate(element_count(part(Winograd(side).squares(pixels), 1)));
+    const int64_t transforms =
+        squares * (std::max(channels, kPanelWidth) + filters) * kTransformCost;
+    return (side + 2) * (side + 2) * ((squares + kFetchCost) * channels * filters + transforms);
+  };
+  return std::ranges::min(Ints{0, 2, 4}, {}, cost);
+}
+
+Value emit_winograd(Builder& b, const WinogradWindows& windows, const Tensor& data,
+                    const Tensor& weight) {
+  const Value image = b.emit(data);
+  const Value direct = direct_squares(b, windows, image, channel_influence(b, weight));
+  const Tensor taps = move_axis(reshape(weight, {weight.size(0), weight.size(1), 9}), 2, 0);
+  return b.emit(
+      WinogradProduct{windows.side, joined(windows.pixels(data.shape()), {weight.size(0)})},
+      {transpose(b.emit(windows, {image, direct}), 0, 1),
+       b.emit(Pack{true}, {Winograd(windows.side).from_filters(weight)}), direct,
+       b.emit(Pack{true}, {taps})});
+}
+
+ValueSet discretised_values(const Function& function) {
+  ValueSet found;
+  collect_discretised(function, found);
+  return found;
+}
+
+}  // namespace flambeau
