@@ -52,7 +52,7 @@ def parse(program: ExportedProgram) -> tuple[ExportedProgram, _compiler.Program]
     """Decomposes it, and hands over the JSON that an archive would hold. Weights are borrowed."""
     program, parsed = decompose(program)
     config: dict[str, Any] = {}
-    storages = {}
+    storages, parameters = {}, set(program.graph_signature.parameters)
     for name, tensor in {**program.state_dict, **program.constants}.items():
         if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
             config[name] = {"use_pickle": True}
@@ -64,7 +64,7 @@ def parse(program: ExportedProgram) -> tuple[ExportedProgram, _compiler.Program]
         key = str(storage._cdata)
         storages[key] = torch.empty(0, dtype=torch.uint8).set_(storage.cpu()).numpy(), storage
         meta = serialize._dataclass_to_dict(serialize.serialize_tensor_meta(tensor))
-        config[name] = {"path_name": key, "tensor_meta": meta}
+        config[name] = {"path_name": key, "tensor_meta": meta, "is_param": name in parameters}
     arrays = {key: array for key, (array, _) in storages.items()}
     parsed.add_weights(json.dumps({"config": config}), arrays)
     return program, parsed

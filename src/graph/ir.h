@@ -41,6 +41,8 @@ struct Constant {
   Value value;
   std::string name;
   Bytes data;
+  /// False for a buffer or a plain tensor, such as a mask or a table of sines.
+  bool is_learned = true;
 };
 
 /// One parameter of the main function.

@@ -57,6 +57,7 @@ class ProgramImporter {
     Value original;
     std::shared_ptr<Storage> storage;
     Bytes data = {};
+    bool is_parameter = false;
   };
 
   Bindings bind_inputs() {
@@ -166,7 +167,8 @@ class ProgramImporter {
       weights_.emplace(key, Source{name, value, std::make_shared<Storage>(value),
                                    weight.storage.slice(0, count * size_of(dtype))});
     }
-    const Source& source = weights_.at(key);
+    Source& source = weights_.at(key);
+    source.is_parameter |= weight.is_parameter;
     const Value& base = source.original;
     const Alias whole(source.storage);
     const Tensor view =
@@ -190,7 +192,7 @@ class ProgramImporter {
 
   /// Only now is it known which weights are written, and so are state.
   void finish(Tensors results) {
-    for (const auto& [name, original, storage, data] : inputs_) {
+    for (const auto& [name, original, storage, data, is_parameter] : inputs_) {
       Parameter& parameter =
           module_.parameters.emplace_back(Parameter{.name = name, .written = storage->written});
       if (storage->written) results.push_back(storage->current);
@@ -207,7 +209,7 @@ class ProgramImporter {
     for (const auto& [key, weight] : weights_) {
       const bool is_state = weight.storage->written;
       const Value constant = is_state ? Value(weight.original.type()) : weight.original;
-      module_.constants.push_back({constant, weight.name, weight.data});
+      module_.constants.push_back({constant, weight.name, weight.data, weight.is_parameter});
       if (!is_state) continue;
       module_.parameters.push_back({.name = weight.name, .initial = constant, .written = true});
       states.push_back(weight.original);

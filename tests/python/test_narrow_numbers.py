@@ -5,6 +5,7 @@ import copy
 import flambeau
 import pytest
 import torch
+import torch.nn.functional as F
 from support import Function, assert_same
 from torch import nn
 from torch.export import Dim
@@ -14,7 +15,7 @@ ROWS = [{0: Dim.AUTO}]
 
 def rounded(weight, bits):
     groups, zero = weight.reshape(-1, 32), 2 ** (bits - 1)
-    scales = (groups.gather(1, groups.abs().argmax(1, keepdim=True)) / -zero).half().float()
+    scales = (groups.gather(1, groups.abs().argmax(1, keepdim=True)) / -zero).bfloat16().float()
     return ((groups / scales).round().clamp(-zero, zero - 1) * scales).reshape(weight.shape)
 
 
@@ -38,6 +39,35 @@ def test_a_tied_embedding_is_stored_once_in_eight_bits(tmp_path):
     assert 4000 * 64 < (tmp_path / "m.flam").stat().st_size < 4000 * 64 * 1.25
     module[0].weight.copy_(rounded(module[0].weight, 8))
     torch.testing.assert_close(model(ids), module(ids), rtol=0, atol=1e-3)
+
+
+@pytest.mark.parametrize("scale", [0, 1e-30, 1e-7, 1e7, 1e30])
+def test_weights_of_any_magnitude_keep_their_precision(scale):
+    layer, x = nn.Linear(64, 48, bias=False), torch.randn(9, 64)
+    layer.weight.mul_(scale)
+    error = flambeau.compile(layer, (x,), quantize="int8")(x) - layer(x)
+    assert error.abs().max() <= 0.01 * layer(x).abs().max()
+
+
+def test_a_weight_that_is_not_finite_is_left_alone():
+    layer, x = nn.Linear(64, 48), torch.randn(9, 64)
+    layer.weight[3, 5], layer.weight[7, 0] = torch.inf, torch.nan
+    assert_same(flambeau.compile(layer, (x,), quantize="int8")(x), layer(x))
+
+
+@pytest.mark.parametrize(
+    "look_up", [lambda table, i: table[i], lambda table, i: F.embedding(i, table)]
+)
+@pytest.mark.parametrize("fill", [-torch.inf, torch.finfo().min, None], ids=["inf", "min", "sines"])
+def test_a_table_that_is_no_learned_embedding_is_left_alone(look_up, fill):
+    class Table(nn.Module):
+        def forward(self, positions):
+            return look_up(self.table, positions)
+
+    module, positions, sines = Table(), torch.tensor([3, 700]), torch.randn(1024, 1024).sin()
+    module.register_buffer("table", sines if fill is None else torch.full_like(sines, fill).triu(1))
+    model = flambeau.compile(module, (positions,), quantize="int8")
+    assert torch.equal(model(positions), module(positions))
 
 
 # The second variant imitates the first, so this runs whether or not the processor has the first.

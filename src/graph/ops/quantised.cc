@@ -7,6 +7,7 @@ namespace flambeau {
 namespace {
 
 constexpr int64_t kLargestInt16 = 32767;
+constexpr double kLargestBfloat16 = 0x1.FEp127;
 
 /// `at` is the panel, the group and the lane.
 Expr element_of(const Tensor& matrix, const Index& at, const Expr& k) {
@@ -31,7 +32,9 @@ Tensor WeightFormat::scales(const Tensor& matrix) const {
                          [&](const Index& k) { return element_of(matrix, i, k[0]); });
     };
     const Expr high = extreme(Combiner::Max), low = extreme(Combiner::Min);
-    return cast(DType::F16, select(high > -low, high, low) / -zero());
+    // Rounding must not take the lowest level's value to infinity.
+    const double largest = kLargestBfloat16 / static_cast<double>(zero());
+    return cast(DType::BF16, clamp(select(high > -low, high, low) / -zero(), -largest, largest));
   });
 }
 
@@ -117,7 +120,7 @@ TensorType QuantisedMatmul::infer(Operands& in) const {
              panels = ceil_div(columns, kPanelWidth);
   in.assume_type(0, "tensor of rows", {DType::I32, {rows, groups, QuantiseRows::kWords}});
   in.assume_type(1, "tensor of words", {DType::I32, {panels, groups, bits, kPanelWidth}});
-  in.assume_type(2, "tensor of scales", {DType::F16, {panels, groups, kPanelWidth}});
+  in.assume_type(2, "tensor of scales", {DType::BF16, {panels, groups, kPanelWidth}});
   return {DType::F32, {rows, columns}};
 }
 

@@ -11,7 +11,7 @@ inline constexpr int64_t kGroupSteps = 16, kGroupSize = 2 * kGroupSteps;
 
 /// How a matrix [columns, depth] is stored in 4 or 8 bits:
 ///   words   i32[panels, groups, bits, kPanelWidth], of unsigned levels
-///   scales  f16[panels, groups, kPanelWidth]
+///   scales  bf16[panels, groups, kPanelWidth], which have the range of float32
 struct WeightFormat {
   int64_t bits;
 

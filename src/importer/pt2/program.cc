@@ -305,7 +305,8 @@ void add_weights(Program& program, std::string_view config_json,
       }
       const std::string path = entry.at("path_name");
       if (!payloads.contains(path)) payloads.emplace(path, storage(path));
-      program.weights[name] = {path, payloads.at(path), meta_of(entry.at("tensor_meta"))};
+      program.weights[name] = {path, payloads.at(path), meta_of(entry.at("tensor_meta")),
+                               entry.value("is_param", true)};
     }
   });
 }

@@ -69,6 +69,7 @@ struct Weight {
   std::string storage_name;
   Bytes storage;
   TensorMeta meta;
+  bool is_parameter = true;
 };
 
 /// How the flat inputs or outputs nest in Python.
