@@ -79,7 +79,6 @@ void bind_expressions(nb::module_& module) {
     return make(syntax->kind, std::move(args));
   });
   module.def("counter", [](const Expr& extent) { return counter("k", extent); });
-  module.def("coordinates", coordinates);
   module.def("reduce", [](const std::string& combiner, const Exprs& counters, const Expr& body) {
     require(contains(kCombiners, combiner), "expected one of ", join(kCombiners), ", got '",
             combiner, "'");
@@ -135,8 +134,8 @@ void bind_builder(nb::module_& module) {
              return convert_to_values(b, name, std::move(args));
            })
       .def("compute",
-           [](Builder& b, const TensorType& type, const Expr& element) -> Tensor {
-             return b.emit(Tensor(type.shape, cast(type.dtype, element)));
+           [](Builder& b, const Exprs& counters, const Expr& element, const std::string& dtype) {
+             return tensor_over(b, counters, cast(dtype_named(dtype), element));
            })
       .def("item", [](Builder& b, const Tensor& scalar) { return b.item(scalar); })
       .def("assume", [](Builder& b, const Expr& condition,

@@ -181,7 +181,7 @@ Expr reduce(Combiner combiner, const Exprs& counters, const Expr& body) {
   if (counters.empty()) return body;
   require(std::ranges::all_of(counters, &Expr::is_counter), "a reduction runs over counters");
   require(!is_half(body.type()) && body.type() != DType::Index, "cannot reduce ", body.type());
-  if (std::ranges::any_of(counters, [](const Expr& k) { return k.extent().is(0); })) {
+  if (std::ranges::any_of(counters, [](const Expr& k) { return k.extent()->range.hi <= 0; })) {
     return identity(combiner, body.type());
   }
   return Expr(ExprNode{.kind = Kind::Reduce,

@@ -1,5 +1,6 @@
 #include "importer/tracing.h"
 
+#include "expr/traverse.h"
 #include "format/paged_layout.h"
 #include "importer/aten/shapes.h"
 #include "loops/views.h"
@@ -64,6 +65,17 @@ Tensors convert_to_values(Builder& b, const std::string& name, NamedArgs args) {
   require(find_conversion("aten." + name).has_value(), "there is no converter for ", name);
   return mapped(convert_as(name, b, std::move(args)).tensors(),
                 [&](const Tensor& x) -> Tensor { return b.emit(x); });
+}
+
+Tensor tensor_over(Builder& b, const Exprs& counters, const Expr& element) {
+  const Shape shape = extents_of(counters);
+  const Tensor formula(shape, substitute(element, counters, coordinates(shape)));
+  const auto is_outer = [&](const Expr& v) { return v.is_counter() && !contains(counters, v); };
+  for (const Expr& part : joined(shape, {element})) {
+    if (std::ranges::any_of(free_variables(part), is_outer)) return formula;
+  }
+  for (const Expr& size : shape) b.assume(size >= 0, "expected a size, got {}", {size});
+  return b.emit(formula);
 }
 
 Expr read_element(const Tensor& x, const Index& index, const std::optional<Expr>& fallback) {

@@ -32,6 +32,10 @@ class Method {
 /// Calls the converter of that name, and gives a value for each result.
 Tensors convert_to_values(Builder& b, const std::string& name, NamedArgs args);
 
+/// The tensor that has `element` at each value of the counters. If it depends on the index of a
+/// formula around it, it is no value of the graph, and can only be read there.
+Tensor tensor_over(Builder& b, const Exprs& counters, const Expr& element);
+
 /// An element, widened. Throws unless the index is proved to be in bounds, or there is a fallback.
 Expr read_element(const Tensor& x, const Index& index, const std::optional<Expr>& fallback);
 

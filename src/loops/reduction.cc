@@ -28,7 +28,7 @@ class ReductionWriter {
       return result(total);
     }
     std::erase(counters, *along);
-    const Expr& length = along->extent();
+    const Expr length = max(along->extent(), 0);
     const int64_t lanes =
         std::min<int64_t>(kLanes, std::bit_ceil<uint64_t>(length.as_int().value_or(kLanes)));
     const Expr zero = start(counters, ceil_div(length, lanes));

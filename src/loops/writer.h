@@ -40,7 +40,7 @@ class Writer {
   /// One vector, of `extent` lanes out of `lanes`.
   void vector(const Expr& extent, int64_t lanes, const LoopBody& body);
   /// A loop of whole vectors, and then a partial one. The body gets the first position and the
-  /// lane.
+  /// lane. The extent must not be negative.
   void vector_loop(const Expr& extent, int64_t lanes,
                    const std::function<void(const Expr&, const Expr&)>& body);
   void branch(const Expr& condition, const Body& then, const Body& otherwise = {});

@@ -198,3 +198,24 @@ def test_an_exported_custom_operator_takes_either_kind_of_definition(tmp_path):
 def test_a_missing_c_function_is_named():
     with pytest.raises(flambeau.Error, match="lacks reversed"):
         traced(lambda x: nn.Extern("reversed", NATIVE)(x), spec.Tensor([1]))
+
+
+def test_a_reduction_of_negative_extent_is_empty():
+    def sums(x):
+        return nn.compute([100], lambda i: nn.reduce([i - 3], lambda k: x.at(k)))
+
+    result = traced(sums, spec.Tensor([100], "float32"))(x0=np.ones(200, "f")[100:])
+    assert result.tolist() == [max(i - 3, 0) for i in range(100)]
+
+
+def test_a_compute_inside_another_keeps_the_outer_index():
+    def products(x):
+        return nn.compute([8], lambda i: nn.compute([8], lambda j: x.at(i) * x.at(j)).at(0))
+
+    def sums(x):
+        return nn.compute([8], lambda i: nn.compute([8], lambda j: x.at(i) * x.at(j)).sum().at())
+
+    x, eight = np.arange(2, 10, dtype="f"), spec.Tensor([8], "float32")
+    assert traced(products, eight)(x0=x).tolist() == (x * x[0]).tolist()
+    with pytest.raises(flambeau.Error, match="can only be read by element"):
+        traced(sums, eight)

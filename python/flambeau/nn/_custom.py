@@ -22,13 +22,11 @@ def compute(
 
     By default its dtype is the element's. Half types are read as float32, so name them here.
     """
-    sizes = list(map(native_expr, shape))
-    value = native_expr(element(*map(Expr, _compiler.coordinates(sizes))))
+    counters = [_compiler.counter(native_expr(size)) for size in shape]
+    value = native_expr(element(*map(Expr, counters)))
     is_literal = value.is_float and value.value is not None
     natural = "int64" if value.is_index else "float32" if is_literal else value.dtype
-    return Tensor(
-        builder_for("compute").compute(_compiler.TensorType(dtype or natural, sizes), value)
-    )
+    return Tensor(builder_for("compute").compute(counters, value, dtype or natural))
 
 
 def reduce(shape: Sequence[Size], term: Callable[..., Number], combiner: str = "sum") -> Expr:

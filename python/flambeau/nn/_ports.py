@@ -76,7 +76,7 @@ def flatten(value: Any, leaves: list[tuple[_compiler.Tensor, str]]) -> Tree:
     elif is_number(value):
         number = native_expr(value)
         dtype = "float64" if number.is_float else "bool" if number.dtype == "bool" else "int64"
-        leaves.append((current().builder.compute(_compiler.TensorType(dtype, []), number), ""))
+        leaves.append((current().builder.compute([], number, dtype), ""))
         return {"kind": "number"}
     else:
         raise InputError(f"expected a traced tensor, number or object, got {type(value).__name__}")

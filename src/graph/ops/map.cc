@@ -28,7 +28,9 @@ TensorType Map::infer(Operands& in) const {
   }
   const Index own = coordinates(shape);
   for (const Expr& v : free_variables(body)) {
-    require(!v.is_counter() || contains(own, v), v, " is used outside its scope");
+    require(!v.is_counter() || contains(own, v), "the index ", v,
+            " is used outside its scope; a tensor that depends on it can only be read by element, "
+            "inside that formula");
   }
   const Exprs guards = nodes_of(body, Kind::Guard);
   for (const Expr& guarded : guards) {
