@@ -1,5 +1,6 @@
 #include "loops/tensor.h"
 
+#include <cmath>
 #include "base/error.h"
 #include "expr/traverse.h"
 
@@ -44,9 +45,23 @@ Tensor reduce(Combiner combiner, const Tensor& x, const Ints& axes) {
   });
 }
 
+// In float64, copies of a narrower number add up exactly. Float64 has no wider type, so it takes
+// a second pass, over what the first left.
+Tensor wide_mean(const Tensor& x, const Ints& axes) {
+  const Expr count = cast(DType::F64, element_count(picked(x.shape(), axes)));
+  const auto average = [&](const Expr& element) {
+    const Tensor sum = reduce(Combiner::Sum, {x.shape(), element}, axes);
+    return Tensor(sum.shape(), sum.element() / count);
+  };
+  const Tensor first = average(cast(DType::F64, x.element()));
+  if (x.dtype() != DType::F64) return first;
+  const Expr rest = average(x.element() - first.element()).element();
+  return {first.shape(), first.element() + select(abs(rest) < INFINITY, rest, 0)};
+}
+
 Tensor mean(const Tensor& x, const Ints& axes) {
-  const Tensor sum = reduce(Combiner::Sum, widen(x), axes);
-  return {sum.shape(), sum.element() / cast(sum.dtype(), element_count(picked(x.shape(), axes)))};
+  const Tensor wide = wide_mean(x, axes);
+  return {wide.shape(), cast(widened(x.dtype()), wide.element())};
 }
 
 Tensor widen(const Tensor& x) { return {x.shape(), widen(x.element())}; }

@@ -40,7 +40,11 @@ Tensor compute(const Shape& shape, const Formula& formula);
 Expr reduce_over(Combiner combiner, const Shape& extents, const Formula& formula);
 /// Combines over `axes`, which stay with size one; any index along them gives the same element.
 Tensor reduce(Combiner combiner, const Tensor& x, const Ints& axes);
+/// The mean of equal elements is exactly that element, which the norms rely on. Half types give
+/// float32.
 Tensor mean(const Tensor& x, const Ints& axes);
+/// The same before it is rounded: in float64.
+Tensor wide_mean(const Tensor& x, const Ints& axes);
 Tensor widen(const Tensor& x);
 
 /// The contents of flat, row-major memory.

@@ -14,16 +14,12 @@ constexpr int64_t kFewestPixels = 64;
 /// The mean of each group, repeated for each of its channels.
 Value group_means(Builder& b, const GroupNorm& op, const Tensor& x) {
   const int64_t axis = op.channel_axis;
-  const Tensor lines = b.emit(reduce(Combiner::Sum, x, {op.axes.back()}));
-  const Tensor channels = b.emit(reduce(Combiner::Sum, lines, op.axes));
-  const Expr members = x.size(axis) / op.groups,
-             count = members * element_count(picked(x.shape(), op.axes));
-  return b.emit(compute(channels.shape(), [&](const Index& i) {
-    const auto member = [&](const Index& k) {
-      return channels(with(i, axis, i[axis] / members * members + k[0]));
-    };
-    return reduce_over(Combiner::Sum, {members}, member) / cast(x.dtype(), count);
-  }));
+  const Tensor lines = b.emit(mean(x, {op.axes.back()}));
+  const Tensor channels = b.emit(mean(lines, op.axes));
+  const Expr members = x.size(axis) / op.groups;
+  const Shape grouped = inserted(with(channels.shape(), axis, members), axis, op.groups);
+  const Value groups = b.emit(mean(reshape(channels, grouped), {axis + 1}));
+  return b.emit(Copy(), {reshape(expand(groups, grouped), channels.shape())});
 }
 
 Value split(Builder& b, const GroupNorm& op, const Values& in) {

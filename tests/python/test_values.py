@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import check
+from support import check, compiled
 from torch import inf, nan, tensor
 
 SPECIAL = [nan, inf, -inf, 0.0, -0.0, 1e-40, -1e-9, 0.5, -1.0, 2.5, 89.0, -104.0, 6e4]
@@ -76,6 +76,45 @@ def test_long_sums_do_not_drift():
 def test_norms_are_stable_far_from_zero():
     x = torch.randn(2, 4, 64, dtype=torch.float64) + 1e6
     check(lambda x: (F.group_norm(x, 2), F.layer_norm(x, (64,)), x.var(-1), x.softmax(-1)), x)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("width", [1, 7, 768, 5001])
+def test_a_constant_row_has_no_spread(width, dtype):
+    def function(x):
+        image = x.view(-1, 1, 1, width).expand(-1, 6, 3, -1)
+        return (
+            *(x.var(1, correction=0), x.t().std(0, correction=0), x - x.mean(1, keepdim=True)),
+            *(F.layer_norm(x, (width,), eps=1e-12), F.group_norm(image, 2, eps=1e-12)),
+            F.instance_norm(image, eps=1e-12),
+            F.batch_norm(image.transpose(0, 1), None, None, training=True, eps=1e-12),
+        )
+
+    x = tensor([0.3, 3.3, -21.7, 0, 6e4], dtype=dtype)[:, None].repeat(1, width)
+    assert not any(y.any() for y in compiled(function, x)(x))
+
+
+def test_the_spread_of_huge_and_tiny_values_is_finite_and_not_zero():
+    x = torch.randn(3, 50) * tensor([[1e30], [1e-30], [1]])
+    model = compiled(lambda x: x.std(1), x)
+    torch.testing.assert_close(model(x), x.std(1), rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_scattered_sums_of_half_types_round_once(dtype):
+    def function(x, row):
+        zeros, index = x.new_zeros(4, 32), row[:, None].expand(-1, 32)
+        return (
+            zeros.index_add(0, row, x),
+            zeros.scatter_add(0, index, x),
+            zeros.scatter_reduce(0, index, x, "sum"),
+            zeros.index_put((row,), x, accumulate=True),
+            zeros.scatter_reduce(0, index, x, "mean", include_self=False) * len(x),
+        )
+
+    inputs = torch.ones(4096, 32, dtype=dtype), torch.zeros(4096, dtype=torch.long)
+    for y in compiled(function, *inputs)(*inputs):
+        assert (y.dtype, y[:, 0].tolist()) == (dtype, [4096, 0, 0, 0])
 
 
 def test_a_cast_before_a_product_widens_it():

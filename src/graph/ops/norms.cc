@@ -10,9 +10,12 @@ Tensor standardise(const Tensor& x, const Ints& axes, double epsilon, bool centr
   const Tensor centre = mean(x, axes);
   const Tensor offset =
       centred ? compute(x.shape(), [&](const Index& i) { return x(i) - centre(i); }) : x;
-  const Tensor variance = mean(transform(offset, [](const Expr& d) { return d * d; }), axes);
-  return compute(x.shape(),
-                 [&](const Index& i) { return offset(i) * (1 / sqrt(variance(i) + epsilon)); });
+  const Tensor squares =
+      reduce(Combiner::Sum, transform(offset, [](const Expr& d) { return d * d; }), axes);
+  const Expr count = cast(x.dtype(), element_count(picked(x.shape(), axes)));
+  return compute(x.shape(), [&](const Index& i) {
+    return offset(i) * (1 / sqrt(squares(i) / count + epsilon));
+  });
 }
 
 void check_affine(Operands& in, const Ints& axes) {

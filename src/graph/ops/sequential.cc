@@ -103,6 +103,8 @@ Scatter Scatter::at(const Shape& base, const Tensor& offsets, std::optional<Comb
 TensorType Scatter::infer(Operands& in) const {
   in.require_count(3, 3);
   require_axes(in[2], apart);
+  require(!is_half(in[0].dtype) || (combiner != Combiner::Sum && combiner != Combiner::Product),
+          "widen ", in[0], " before accumulating in it");
   in.assume_type(1, "tensor of offsets", {DType::I64, in[2].shape});
   in.assume_type(2, "tensor of updates", {in[0].dtype, in[2].shape});
   return in[0];

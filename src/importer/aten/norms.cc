@@ -97,7 +97,8 @@ Tensors with_own_statistics(Builder& b, Args& args, const Ints& axes) {
                                                channel_parameter(args, "bias", 0)}))};
   const double momentum = args.real("momentum");
   for (const auto& [name, seen] :
-       {std::pair{"running_mean", mean(x, axes)}, {"running_var", variance(x, axes, 1)}}) {
+       {std::pair{"running_mean", mean(x, axes)},
+        {"running_var", cast(widened(x.dtype()), variance(x, axes, 1))}}) {
     if (!args.has(name)) continue;
     const Tensor old = args.tensor(name), now = flattened(mean(b.emit(seen), {0}));
     results.push_back(cast(old.dtype(), zip(b, {cast(now.dtype(), old), now}, [&](const Exprs& e) {

@@ -8,12 +8,16 @@
 namespace flambeau::aten {
 namespace {
 
+/// Sums and products of half types are carried in float32, and rounded once.
 Tensor put(Builder& b, const Tensor& x, const Tensor& offsets, const Tensor& updates,
            std::optional<Combiner> combiner = std::nullopt) {
-  const Tensor values =
-      squeeze(cast(x.dtype(), updates), sequence(0, updates.rank() - offsets.rank()));
-  return b.emit(Scatter::at(x.shape(), offsets, combiner),
-                {x, offsets, broadcast_to(b, values, offsets.shape())});
+  const bool accumulates = combiner == Combiner::Sum || combiner == Combiner::Product;
+  const DType working = accumulates ? widened(x.dtype()) : x.dtype();
+  const Tensor values = squeeze(cast(working, cast(x.dtype(), updates)),
+                                sequence(0, updates.rank() - offsets.rank()));
+  return cast(x.dtype(),
+              b.emit(Scatter::at(x.shape(), offsets, combiner),
+                     {cast(working, x), offsets, broadcast_to(b, values, offsets.shape())}));
 }
 
 std::optional<Combiner> summing_if(bool accumulate) {
@@ -31,11 +35,12 @@ Tensor put_reducing(Builder& b, Tensor x, const Tensor& offsets, const Tensor& u
   if (!kCombiners.contains(how)) refuse({"sum, prod, mean, amax or amin", how});
   const Combiner combiner = kCombiners.at(how);
   if (!include_self) x = put(b, x, offsets, full({}, identity(combiner, x.dtype())));
-  x = put(b, x, offsets, updates, combiner);
-  if (how != "mean") return x;
+  if (how != "mean") return put(b, x, offsets, updates, combiner);
+  const Tensor sums = put(b, widen(x), offsets, updates, combiner);
   const Tensor counts = put(b, full(x.shape(), cast(DType::I64, include_self)), offsets,
                             full({}, true), Combiner::Sum);
-  return elementwise(b, {x, counts}, x.dtype(), [](const Exprs& e) { return e[0] / max(e[1], 1); });
+  return cast(x.dtype(), elementwise(b, {sums, counts}, sums.dtype(),
+                                     [](const Exprs& e) { return e[0] / max(e[1], 1); }));
 }
 
 Convert scatter(const std::string& how) {

@@ -118,8 +118,9 @@ Results combinations(Builder& b, Args& args) {
 }
 
 Tensor count_into(Builder& b, const Expr& bins, const Tensor& positions, const Tensor& weights) {
-  return b.emit(Scatter{Combiner::Sum}, {full({bins}, cast(weights.dtype(), 0)), positions,
-                                         broadcast_to(b, weights, positions.shape())});
+  const Tensor terms = widen(broadcast_to(b, weights, positions.shape()));
+  return cast(weights.dtype(), b.emit(Scatter{Combiner::Sum},
+                                      {full({bins}, cast(terms.dtype(), 0)), positions, terms}));
 }
 
 Results bincount(Builder& b, Args& args) {

@@ -3,24 +3,16 @@
 #include "importer/aten/scalars.h"
 
 namespace flambeau::aten {
-namespace {
-
-Expr count_of(const Tensor& x, const Ints& axes) {
-  return cast(widened(x.dtype()), element_count(picked(x.shape(), axes)));
-}
-
-}  // namespace
-
 Tensor sum(const Tensor& x, const Ints& axes) { return reduce(Combiner::Sum, widen(x), axes); }
 
 // Two passes, since E[x^2] - E[x]^2 cancels when the mean is large.
 Tensor variance(const Tensor& x, const Ints& axes, double correction) {
-  const Tensor centre = mean(x, axes);
-  const Tensor squares =
-      compute(x.shape(), [&](const Index& i) { return square(widen(x(i)) - centre(i)); });
-  return transform(sum(squares, axes), [&](const Expr& total) {
-    return total / max(count_of(x, axes) - correction, 0);
-  });
+  const Tensor centre = wide_mean(x, axes);
+  const Tensor squares = compute(
+      x.shape(), [&](const Index& i) { return square(cast(DType::F64, x(i)) - centre(i)); });
+  const Expr count = cast(DType::F64, element_count(picked(x.shape(), axes)));
+  return transform(sum(squares, axes),
+                   [&](const Expr& total) { return total / max(count - correction, 0); });
 }
 
 Tensor vector_norm(const Tensor& x, const Ints& axes, double p) {

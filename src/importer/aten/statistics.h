@@ -7,8 +7,9 @@ namespace flambeau::aten {
 
 /// These widen half types, and leave the rounding to the caller.
 Tensor sum(const Tensor& x, const Ints& axes);
-Tensor variance(const Tensor& x, const Ints& axes, double correction = 0);
 Tensor vector_norm(const Tensor& x, const Ints& axes, double p);
+/// In float64, as PyTorch has it: the squares of float32 numbers may overflow or vanish.
+Tensor variance(const Tensor& x, const Ints& axes, double correction = 0);
 
 /// The argument `self`, in the argument `dtype`; without that, integers become int64.
 Tensor accumulated(Args& args);

@@ -73,7 +73,7 @@ std::optional<Moments> match_moments(const Expr& squares) {
   const auto moves_centre = [&](const Expr& k) { return depends_on(centre, k); };
   if (inner.size() != 1 || !is_sum(inner[0]) || std::ranges::any_of(counters, moves_centre) ||
       extents_of(counters_of(inner[0])) != extents_of(counters) ||
-      substitute(inner[0].arg(0), counters_of(inner[0]), counters) != x) {
+      substitute(inner[0].arg(0), counters_of(inner[0]), counters) != cast(inner[0].type(), x)) {
     return std::nullopt;
   }
   return Moments{squares, inner[0], x, centre};
@@ -84,14 +84,14 @@ std::optional<Moments> match_moments(const Expr& squares) {
 ExprMap share_moments(Team& team, const Moments& moments) {
   Writer& w = team.writer();
   const Terms x(moments.x, counters_of(moments.squares));
-  const DType type = accumulator_for(team, moments.sum, x);
+  const DType type = accumulator_for(team, moments.squares, x);
   const Expr zero = cast(type, 0), has_terms = team.lane() < x.count();
   const Expr pivot = w.let("pivot", guard(has_terms, cast(type, x[team.lane()]), zero));
-  const Expr sum = w.cell("sum", zero), first = w.cell("first", zero),
-             second = w.cell("second", zero);
+  const Expr sum = w.cell("sum", cast(accumulator_for(team, moments.sum, x), 0));
+  const Expr first = w.cell("first", zero), second = w.cell("second", zero);
   team.share(x.count(), [&](const Expr& position) {
     const Expr term = w.let("term", cast(type, x[position])), distance = term - pivot;
-    w.store(sum, sum + term);
+    w.store(sum, sum + cast(sum.type(), term));
     w.store(first, first + distance);
     w.store(second, fma(distance, distance, second));
   });
