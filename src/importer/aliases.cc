@@ -41,8 +41,7 @@ Alias::Alias(std::shared_ptr<Storage> storage)
       shape_(storage_->current.shape()),
       position_(coordinates(shape_)) {}
 
-std::optional<Alias> Alias::view(const Tensor& formula, const Value& source,
-                                 bool by_strides) const {
+std::optional<Alias> Alias::view(const Tensor& formula, const Value& source) const {
   const Expr& element = formula.element();
   if (element.kind() == Kind::Bitcast) storage_->reinterpreted = true;
   if (element.kind() != Kind::Load || element.arg(0) != source.memory()) return std::nullopt;
@@ -50,7 +49,6 @@ std::optional<Alias> Alias::view(const Tensor& formula, const Value& source,
   result.shape_ = formula.shape();
   result.position_ =
       mapped(position_, [&](const Expr& i) { return Tensor(shape_, i)(part(element.args(), 1)); });
-  result.by_strides_ = by_strides_ || by_strides;
   result.cached_.reset();
   return result;
 }
@@ -77,13 +75,10 @@ void Alias::write(Builder& b, const Tensor& value) {
     storage_->current = b.emit(Scatter::at(base.shape(), offsets), {base, offsets, update});
   }
   storage_->written = true;
-  storage_->depends_on_strides |= by_strides_ || !storage_->aliased_if_strides_differ.empty();
-  for (const std::weak_ptr<Storage>& other : storage_->aliased_if_strides_differ) {
-    if (const auto alive = other.lock()) alive->depends_on_strides = true;
-  }
 }
 
 bool same_addresses(const pt2::TensorMeta& source, const pt2::TensorMeta& result) {
+  if (source.device != result.device) return false;
   const auto ours = runs_of(source), theirs = runs_of(result);
   if (ours && theirs) return ours == theirs && source.offset.hint == result.offset.hint;
   const auto texts = [](const pt2::TensorMeta& meta) {

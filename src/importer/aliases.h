@@ -4,6 +4,7 @@
 
 #include "graph/builder.h"
 #include "importer/pt2/program.h"
+#include "importer/stride_guard.h"
 
 namespace flambeau {
 
@@ -12,12 +13,8 @@ struct Storage {
   /// How PyTorch laid the value out. Null if that is row-major.
   const pt2::TensorMeta* meta = nullptr;
   bool written = false;
-  /// The program's meaning rests on the recorded strides, so an input must come with the same.
-  bool depends_on_strides = false;
   /// Set where the elements have been read as another dtype, which writes cannot follow.
   bool reinterpreted = false;
-  /// The storages that an operator copied this one from, or to, only because of their strides.
-  std::vector<std::weak_ptr<Storage>> aliased_if_strides_differ = {};
 };
 
 /// One of PyTorch's tensors.
@@ -30,14 +27,17 @@ class Alias {
       : Alias(std::make_shared<Storage>(value, meta)) {}
 
   /// The view whose elements `formula` reads from `source`, which is this tensor's value. Nothing
-  /// if the formula is not a plain read. `by_strides` says that only the strides made it a view.
-  std::optional<Alias> view(const Tensor& formula, const Value& source, bool by_strides) const;
+  /// if the formula is not a plain read.
+  std::optional<Alias> view(const Tensor& formula, const Value& source) const;
 
   Value read(Builder& b);
   /// Says that `value` is what a read would give now.
   void remember(const Value& value);
   void write(Builder& b, const Tensor& value);
   const std::shared_ptr<Storage>& storage() const { return storage_; }
+  /// A view starts in the family of its source.
+  StrideGuard::Family family() const { return family_; }
+  void set_family(StrideGuard::Family family) { family_ = family; }
   const Shape& shape() const { return shape_; }
   /// Where in the storage's value its first element is.
   Index origin() const {
@@ -51,13 +51,13 @@ class Alias {
   std::shared_ptr<Storage> storage_;
   Shape shape_;
   Index position_;  ///< In the storage's value, over this tensor's coordinates.
-  bool by_strides_ = false;
+  StrideGuard::Family family_ = StrideGuard::kNone;
   /// The value of this tensor, and of the storage when it was read.
   std::optional<std::pair<Value, Value>> cached_;
 };
 
 /// Whether a result that has the elements of `source` in the same row-major order has them at the
-/// same addresses too, going by the example's sizes.
+/// same addresses of the same device too, going by the example's sizes.
 bool same_addresses(const pt2::TensorMeta& source, const pt2::TensorMeta& result);
 
 }  // namespace flambeau

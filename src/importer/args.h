@@ -93,6 +93,10 @@ class Args {
     writes_.insert_or_assign(name, value);
   }
   const std::map<std::string, Tensor>& writes() const { return writes_; }
+  /// Says that the result holds only while the first argument has the recorded strides.
+  void depend_on_strides() { depends_on_strides_ = true; }
+  bool depends_on_strides() const { return depends_on_strides_; }
+
   /// Swaps the arguments of these names with the ones given.
   void exchange(NamedArgs& others);
 
@@ -110,6 +114,7 @@ class Args {
   int64_t result_count_;
   std::map<std::string, Tensor> writes_;
   std::unordered_set<std::string> read_;
+  bool depends_on_strides_ = false;
 };
 
 int64_t wrap_axis(int64_t axis, int64_t rank);

@@ -4,6 +4,7 @@
 
 #include "importer/aten/shapes.h"
 #include "importer/control_flow.h"
+#include "importer/effects.h"
 #include "importer/pt2/python.h"
 #include "loops/views.h"
 
@@ -37,43 +38,23 @@ bool reads_storage(const pt2::Node& node) {
          node.origin.op.starts_with("aten.resize_.");
 }
 
-bool has_effect(const pt2::Node& node) {
-  const std::string& op = node.origin.op;
-  if (pt2::is_python_function(op)) return false;
-  const bool gives_nothing = std::ranges::all_of(
-      node.outputs, [](const pt2::Argument& out) { return out.names().empty(); });
-  return !op.starts_with("aten.") || is_in_place(op) || gives_nothing ||
-         argument_named(node, "out") != nullptr || argument_named(node, "running_mean") != nullptr;
+/// The tensors that the node's results are written to, if it has `out=`.
+std::vector<pt2::Argument> outs_of(const pt2::Node& node) {
+  const auto last = part(node.arguments, std::ssize(node.arguments) - out_argument_count(node));
+  return flattened(mapped(last, [](const auto& each) { return each.second; }));
 }
 
-[[noreturn]] void refuse_unknown(const std::string& op) {
-  refuse({"an operator that `flambeau ops` lists", "one that has no converter",
-          op.starts_with("aten.")
-              ? "compile from Python, where PyTorch decomposes what it can; or save "
-                "flambeau.decompose(program) in place of the program"
-              : "replace it with ATen operators before exporting, or define it in "
-                "flambeau.compile's `operators`"});
+[[noreturn]] void refuse_unknown(const std::string& op, bool is_decomposed) {
+  std::string fix =
+      "replace it with operators that have converters, or define it in flambeau.compile's "
+      "`operators`";
+  if (op.starts_with("aten.") && !is_decomposed) {
+    fix = "save flambeau.decompose(program) in place of the program; if it is still there, " + fix;
+  }
+  refuse({"an operator that `flambeau ops` lists", "one that has no converter", fix});
 }
 
 }  // namespace
-
-std::vector<const pt2::Node*> needed_nodes(const pt2::Graph& graph, std::set<std::string>& live) {
-  const auto use = [&](const pt2::Argument& argument) {
-    for (const pt2::Name& name : argument.names()) live.insert(name.text);
-  };
-  std::ranges::for_each(graph.outputs, use);
-  std::vector<const pt2::Node*> needed;
-  for (const pt2::Node& node : std::views::reverse(graph.nodes)) {
-    const auto is_live = [&](const pt2::Name& name) { return live.contains(name.text); };
-    if (!has_effect(node) && std::ranges::none_of(pt2::Argument{node.outputs}.names(), is_live)) {
-      continue;
-    }
-    for (const auto& [name, argument] : node.arguments) use(argument);
-    needed.push_back(&node);
-  }
-  std::ranges::reverse(needed);
-  return needed;
-}
 
 Tensor as_tensor(Builder& b, Binding binding) {
   if (auto* alias = std::get_if<Alias>(&binding)) return alias->read(b);
@@ -90,17 +71,39 @@ Bindings GraphImporter::run(const Bindings& inputs, Probes* probes) {
   for (const pt2::Node* node : needed_nodes(graph_, used_)) {
     b_.set_origin(std::make_shared<const Origin>(node->origin));
     try {
+      note_operands(*node);
       import_node(*node);
       if (probes != nullptr) probe(*node, *probes);
     } catch (const FormatError&) {
       throw;
     } catch (const std::exception& error) {
-      obstacles_.add(node->origin, error.what());
+      if (!inherits_obstacle(*node)) context_.obstacles.add(node->origin, error.what());
       bind_placeholders(*node);
     }
   }
   b_.set_origin(caller);
+  for (const StrideGuard::Family family : families_in({graph_.outputs}))
+    context_.strides.note_read(family);
   return bindings_of({graph_.outputs});
+}
+
+/// An operator that has a converter is not at fault for an operand of a foreign dtype: whatever
+/// made that has been reported.
+bool GraphImporter::inherits_obstacle(const pt2::Node& node) const {
+  const auto is_foreign = [&](const pt2::Name& name) {
+    const auto meta = graph_.tensors.find(name.text);
+    return meta != graph_.tensors.end() && !meta->second.dtype;
+  };
+  return find_conversion(node.origin.op) &&
+         std::ranges::any_of(node.arguments, [&](const auto& each) {
+           return std::ranges::any_of(each.second.names(), is_foreign);
+         });
+}
+
+void GraphImporter::write(const pt2::Argument& target, const Tensor& formula) {
+  Alias& alias = alias_of(target);
+  alias.write(b_, with_shape(b_, cast(alias.read(b_).dtype(), formula), alias.shape()));
+  context_.strides.note_write(alias.family());
 }
 
 void GraphImporter::probe(const pt2::Node& node, Probes& probes) {
@@ -114,8 +117,9 @@ Bindings GraphImporter::run_nested(const pt2::Argument& graph, Builder& b, const
                                    bool autocast) const {
   const auto* nested = graph.as<std::shared_ptr<const pt2::Graph>>();
   require(nested != nullptr, "expected a subgraph");
-  GraphImporter importer(**nested, b, symbols_, obstacles_, custom_);
+  GraphImporter importer(**nested, b, symbols_, context_);
   importer.autocast_ = autocast_ || autocast;
+  importer.layout_sources_ = layout_sources_;
   return importer.run(inputs);
 }
 
@@ -182,8 +186,8 @@ void GraphImporter::import_node(const pt2::Node& node) {
       numbers = joined(std::move(numbers), Args("", {{name, evaluate(argument)}}).numbers(name));
     }
     results = {Arg{pt2::apply_python(op, numbers)}};
-  } else if (custom_.contains(op)) {
-    results = convert(node, {custom_.at(op), Aliasing::Never, false});
+  } else if (context_.custom.contains(op)) {
+    results = convert(node, {context_.custom.at(op), Aliasing::Never, false});
   } else if (asks_layout(op)) {
     results = {Arg{recorded_layout(node)}};
   } else if (const HigherOrder higher_order = find_higher_order(op)) {
@@ -191,7 +195,7 @@ void GraphImporter::import_node(const pt2::Node& node) {
   } else if (const std::optional<Conversion> conversion = find_conversion(op)) {
     results = convert(node, *conversion);
   } else {
-    refuse_unknown(op);
+    refuse_unknown(op, context_.is_decomposed);
   }
   for (size_t i = 0; i < outputs.size(); ++i) {
     const auto* name = outputs[i].as<pt2::Name>();
@@ -214,18 +218,24 @@ Results GraphImporter::call_converter(const pt2::Node& node, const Conversion& c
                : arg;
   };
   NamedArgs values;
-  for (const auto& [name, argument] : node.arguments) {
-    if (name != "out") values[name] = at_precision(evaluate(argument));
+  const std::vector<pt2::Argument> outs = outs_of(node);
+  for (size_t i = 0; i + out_argument_count(node) < node.arguments.size(); ++i) {
+    values[node.arguments[i].first] = at_precision(evaluate(node.arguments[i].second));
   }
   if (reads_storage(node)) values.merge(storage_of(node));
+  if (!outs.empty()) values["out_dtype"] = {alias_of(outs[0]).read(b_).dtype()};
+  const bool has_self = !node.arguments.empty() && is_tensor(node.arguments[0].second);
+  values["self_is_channels_last"] = {
+      Expr(has_self && is_channels_last(meta_of(node.arguments[0].second)))};
   Args args(node.origin.op.substr(node.origin.op.rfind('.') + 1), std::move(values),
-            std::ssize(flattened(node.outputs)));
-  for (const char* name : {"self_stride", "self_offset"}) args.ignore(name);
+            std::ssize(outs.empty() ? flattened(node.outputs) : outs));
+  for (const char* name : {"self_stride", "self_offset", "self_is_channels_last", "out_dtype"})
+    args.ignore(name);
   Results results = conversion.convert(b_, args);
   args.require_all_read();
-  for (const auto& [name, value] : args.writes()) {
-    alias_of(*argument_named(node, name)).write(b_, value);
-  }
+  for (const auto& [name, value] : args.writes()) write(*argument_named(node, name), value);
+  if (args.depends_on_strides())
+    context_.strides.pin(alias_of(node.arguments.at(0).second).family());
   return results;
 }
 
@@ -233,7 +243,9 @@ Bindings GraphImporter::convert(const pt2::Node& node, const Conversion& convers
   const std::vector<pt2::Argument> outputs = flattened(node.outputs);
   // Autocast records no casts, only the dtype that each operator then gave.
   std::optional<DType> precision;
-  const bool plain = !conversion.in_place && conversion.aliasing == Aliasing::Never;
+  const std::vector<pt2::Argument> targets =
+      conversion.in_place ? std::vector{node.arguments.at(0).second} : outs_of(node);
+  const bool plain = targets.empty() && conversion.aliasing == Aliasing::Never;
   if (autocast_ && plain && !outputs.empty() && is_tensor(outputs[0]) &&
       autocasts(node.origin.op)) {
     precision = meta_of(outputs[0]).dtype;
@@ -241,6 +253,11 @@ Bindings GraphImporter::convert(const pt2::Node& node, const Conversion& convers
   Bindings bindings;
   for (const Arg& item : call_converter(node, conversion, precision).items) {
     const size_t i = bindings.size();
+    if (i < targets.size() && item.as<Tensor>() != nullptr) {
+      write(targets[i], *item.as<Tensor>());
+      bindings.emplace_back(alias_of(targets[i]));
+      continue;
+    }
     const bool is_recorded =
         item.as<Tensor>() != nullptr && i < outputs.size() && is_tensor(outputs[i]);
     if (is_recorded && i > 0 && !used_.contains(outputs[i].as<pt2::Name>()->text)) {
@@ -252,20 +269,13 @@ Bindings GraphImporter::convert(const pt2::Node& node, const Conversion& convers
                            ? result_of(node, conversion, i, *item.as<Tensor>(), meta_of(outputs[i]))
                            : item);
   }
+  require(bindings.size() >= targets.size(), "it gives fewer results than it has `out=` tensors");
   return bindings;
 }
 
 Binding GraphImporter::result_of(const pt2::Node& node, const Conversion& conversion,
                                  size_t position, const Tensor& formula,
                                  const pt2::TensorMeta& meta) {
-  const pt2::Argument* written =
-      conversion.in_place ? &node.arguments.at(0).second : argument_named(node, "out");
-  if (written != nullptr) {
-    Alias& target = alias_of(*written);
-    const Value before = target.read(b_);
-    target.write(b_, with_shape(b_, cast(before.dtype(), formula), before.shape()));
-    return target;
-  }
   const Tensor result = conform(formula, meta);
   const Value value = b_.emit(result);
   if (conversion.aliasing == Aliasing::Never) return Alias(value, &meta);
@@ -274,20 +284,23 @@ Binding GraphImporter::result_of(const pt2::Node& node, const Conversion& conver
   const std::vector<pt2::Argument> sources = flattened({node.arguments.at(0).second});
   const pt2::Argument& first = sources.at(sources.size() == 1 ? 0 : position);
   Alias source = alias_of(first);
-  if (reads_storage(node)) source = Alias(source.storage());
+  if (reads_storage(node)) {
+    source = Alias(source.storage());
+    source.set_family(alias_of(first).family());
+  }
   const bool by_strides = conversion.aliasing == Aliasing::ByStrides;
-  std::optional<Alias> view = source.view(result, source.read(b_), by_strides);
-  if (view && (!by_strides || same_addresses(meta_of(first), meta))) {
-    view->remember(value);
-    return *view;
+  std::optional<Alias> alias = source.view(result, source.read(b_));
+  const bool may_be_view = alias.has_value();
+  if (may_be_view && (!by_strides || same_addresses(meta_of(first), meta))) {
+    alias->remember(value);
+  } else {
+    alias.emplace(value, &meta);
+    alias->storage()->reinterpreted = result.element().kind() == Kind::Bitcast;
   }
-  const Alias copy(value, &meta);
-  copy.storage()->reinterpreted = result.element().kind() == Kind::Bitcast;
-  if (view) {
-    copy.storage()->aliased_if_strides_differ.push_back(source.storage());
-    source.storage()->aliased_if_strides_differ.push_back(copy.storage());
+  if (may_be_view && by_strides && strides_decide_aliasing(node, source)) {
+    alias->set_family(context_.strides.view_or_copy(source.family(), fixes_layout(node)));
   }
-  return copy;
+  return *alias;
 }
 
 /// Checks a result against what PyTorch recorded, and gives it PyTorch's spelling of each size.
@@ -311,6 +324,11 @@ void GraphImporter::bind(const pt2::Argument& output, Binding binding) {
   if (name == nullptr) return;
   if (auto* alias = std::get_if<Alias>(&binding); alias != nullptr && name->is_tensor) {
     const pt2::TensorMeta& meta = meta_of(output);
+    if (alias->family() == StrideGuard::kNone) {
+      // New memory has no gaps, so a vector can lie in only one way.
+      alias->set_family(meta.sizes.size() < 2 ? context_.strides.result({})
+                                              : context_.strides.result(layout_sources_));
+    }
     for (size_t axis = 0; axis < std::min(meta.sizes.size(), alias->shape().size()); ++axis) {
       symbols_.adopt(meta.sizes[axis], alias->shape()[axis]);
     }

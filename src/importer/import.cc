@@ -4,6 +4,7 @@
 #include "expr/traverse.h"
 #include "importer/aten/shapes.h"
 #include "importer/control_flow.h"
+#include "importer/effects.h"
 #include "importer/guards.h"
 #include "importer/pt2/archive.h"
 #include "importer/pt2/python.h"
@@ -16,14 +17,13 @@ namespace {
 class ProgramImporter {
  public:
   ProgramImporter(const pt2::Program& program, const CustomOperators& custom)
-      : program_(program), custom_(custom), graph_(program.graph) {}
+      : program_(program), graph_(program.graph), context_{custom, program.is_decomposed} {}
 
   Module import(Probes* probes) {
     const Bindings inputs = bind_inputs();
-    assert_guards(b_, program_, user_inputs_, symbols_, obstacles_);
-    const Bindings outputs =
-        GraphImporter(graph_, b_, symbols_, obstacles_, custom_).run(inputs, probes);
-    obstacles_.report();
+    assert_guards(b_, program_, user_inputs_, symbols_, context_.obstacles);
+    const Bindings outputs = GraphImporter(graph_, b_, symbols_, context_).run(inputs, probes);
+    context_.obstacles.report();
     if (outputs.size() != program_.output_targets.size()) {
       throw FormatError("the program's outputs do not match its signature");
     }
@@ -58,6 +58,7 @@ class ProgramImporter {
     std::shared_ptr<Storage> storage;
     Bytes data = {};
     bool is_parameter = false;
+    StrideGuard::Family family = StrideGuard::kNone;  ///< Of an input.
   };
 
   Bindings bind_inputs() {
@@ -93,7 +94,7 @@ class ProgramImporter {
 
   DType dtype_of(const pt2::TensorMeta& meta, const std::string& what) {
     if (!meta.dtype) {
-      obstacles_.add(cat(what, " has ", meta.dtype_name, ", which is not supported"));
+      context_.obstacles.add(cat(what, " has ", meta.dtype_name, ", which is not supported"));
     }
     return meta.dtype.value_or(DType::U8);
   }
@@ -101,21 +102,23 @@ class ProgramImporter {
   Value add_input(const std::string& name, const TensorType& type, const pt2::TensorMeta* meta) {
     const Value value = b_.parameter(type, name);
     inputs_.push_back({name, value, std::make_shared<Storage>(value, meta)});
+    inputs_.back().family = context_.strides.input();
     return value;
   }
 
   UserInput bind_user_input(const pt2::Argument& argument) {
     const auto* name = argument.as<pt2::Name>();
     if (name == nullptr) {
-      return {"", GraphImporter(graph_, b_, {}, obstacles_, custom_).bindings_of(argument).at(0),
-              nullptr};
+      return {"", GraphImporter(graph_, b_, {}, context_).bindings_of(argument).at(0), nullptr};
     }
     if (!name->is_tensor) return {name->text, Arg{bind_number(name->text)}, nullptr};
     const pt2::TensorMeta& meta = recorded(graph_.tensors, name->text);
     const Shape shape = mapped(
         meta.sizes, [&](const pt2::Size& size) { return symbols_.declare(size, program_.ranges); });
     add_input(name->text, {dtype_of(meta, cat("input '", name->text, "'")), shape}, &meta);
-    return {name->text, Alias(inputs_.back().storage), &meta};
+    Alias whole(inputs_.back().storage);
+    whole.set_family(inputs_.back().family);
+    return {name->text, whole, &meta};
   }
 
   Expr bind_number(const std::string& name) {
@@ -173,7 +176,7 @@ class ProgramImporter {
     const Alias whole(source.storage);
     const Tensor view =
         compute(shape, [&](const Index& i) { return base(unflatten(offset_of(i), base.shape())); });
-    return whole.view(view, base, false).value_or(whole);
+    return whole.view(view, base).value_or(whole);
   }
 
   Tensors name_outputs(const Bindings& outputs) {
@@ -192,7 +195,8 @@ class ProgramImporter {
 
   /// Only now is it known which weights are written, and so are state.
   void finish(Tensors results) {
-    for (const auto& [name, original, storage, data, is_parameter] : inputs_) {
+    for (const Source& input : inputs_) context_.strides.note_read(input.family);  // By the caller.
+    for (const auto& [name, original, storage, data, is_parameter, family] : inputs_) {
       Parameter& parameter =
           module_.parameters.emplace_back(Parameter{.name = name, .written = storage->written});
       if (storage->written) results.push_back(storage->current);
@@ -200,7 +204,7 @@ class ProgramImporter {
         parameter.example.push_back(
             storage->meta->sizes[axis].hint.value_or(estimate(original.size(axis))));
       }
-      if (!storage->depends_on_strides) continue;
+      if (!context_.strides.is_pinned(family)) continue;
       for (const pt2::Size& stride : storage->meta->strides) {
         parameter.strides.push_back(symbols_.find(stride).value_or(stride.hint.value_or(1)));
       }
@@ -220,11 +224,10 @@ class ProgramImporter {
   }
 
   const pt2::Program& program_;
-  const CustomOperators& custom_;
   const pt2::Graph& graph_;
   Builder b_;
   SymbolTable symbols_;
-  Obstacles obstacles_;
+  ImportContext context_;
   Module module_;
   std::vector<Source> inputs_;
   std::map<std::string, Source> weights_;

@@ -5,6 +5,66 @@
 
 namespace flambeau {
 
+namespace {
+
+bool names_memory_format(const pt2::Node& node) {
+  constexpr std::string_view kPreserveFormat = "4";
+  return std::ranges::any_of(node.arguments, [&](const auto& each) {
+    const auto* opaque = each.second.template as<pt2::Opaque>();
+    return opaque != nullptr && opaque->kind == "memory_format" && opaque->text != kPreserveFormat;
+  });
+}
+
+}  // namespace
+
+// One that is missing here only makes a guard stricter than it need be.
+bool fixes_layout(const pt2::Node& node) {
+  constexpr auto kRowMajor = std::to_array<std::string_view>(
+      {"contiguous", "linear", "matmul", "mm", "bmm", "addmm", "embedding", "layer_norm", "softmax",
+       "log_softmax", "new_empty", "new_zeros", "new_ones", "new_full"});
+  return names_memory_format(node) || contains(kRowMajor, base_name(node.origin.op));
+}
+
+bool is_channels_last(const pt2::TensorMeta& meta) {
+  int64_t expected = 1;
+  for (size_t k = 0; k < meta.sizes.size(); ++k) {
+    const size_t axis =
+        (meta.sizes.size() + 1 - k) % meta.sizes.size();  // 1, 0, then from the last.
+    if (axis == 0) continue;
+    if (meta.sizes[axis].hint != 1 && meta.strides[axis].hint != expected) return false;
+    if (__builtin_mul_overflow(expected, meta.sizes[axis].hint.value_or(0), &expected))
+      return false;
+  }
+  return meta.sizes.size() >= 4 && (meta.sizes[0].hint == 1 || meta.strides[0].hint == expected);
+}
+
+std::vector<StrideGuard::Family> GraphImporter::families_in(const pt2::Argument& argument) const {
+  std::vector<StrideGuard::Family> families;
+  for (const pt2::Name& name : argument.names()) {
+    const auto found = names_.find(name.text);
+    const Alias* alias = found == names_.end() ? nullptr : std::get_if<Alias>(&found->second);
+    if (alias != nullptr) families.push_back(alias->family());
+  }
+  return families;
+}
+
+void GraphImporter::note_operands(const pt2::Node& node) {
+  layout_sources_.clear();
+  for (const auto& [name, argument] : node.arguments) {
+    layout_sources_ = joined(std::move(layout_sources_), families_in(argument));
+  }
+  for (const StrideGuard::Family family : layout_sources_) context_.strides.note_read(family);
+  if (fixes_layout(node)) layout_sources_.clear();
+}
+
+/// For an operator that may give its operand back. A conversion does so with any strides, unless it
+/// is asked for a memory format.
+bool GraphImporter::strides_decide_aliasing(const pt2::Node& node, const Alias& source) const {
+  const std::string name = base_name(node.origin.op);
+  return context_.strides.varies(source.family()) &&
+         ((name != "to" && name != "type_as") || names_memory_format(node));
+}
+
 bool asks_layout(std::string_view op) {
   return op.starts_with("aten.sym_stride.") || op.starts_with("aten.sym_storage_offset.") ||
          op.starts_with("aten.sym_is_contiguous.");
@@ -15,7 +75,7 @@ bool asks_layout(std::string_view op) {
 Expr GraphImporter::recorded_layout(const pt2::Node& node) {
   const Alias& alias = alias_of(node.arguments.at(0).second);
   const pt2::TensorMeta* base = alias.storage()->meta;
-  alias.storage()->depends_on_strides = true;
+  context_.strides.pin(alias.family());
   if (const auto* literal = node.outputs.at(0).as<Expr>()) return *literal;
   const pt2::Size& recorded = graph_.numbers.at(node.outputs[0].names().at(0).text);
   if (symbols_.find(recorded) || base == nullptr ||
@@ -41,9 +101,8 @@ Expr GraphImporter::known(const pt2::Size& size) const {
 /// offset.
 NamedArgs GraphImporter::storage_of(const pt2::Node& node) {
   const pt2::Argument& first = node.arguments.at(0).second;
-  Storage& storage = *alias_of(first).storage();
-
-  storage.depends_on_strides = true;
+  const Storage& storage = *alias_of(first).storage();
+  context_.strides.pin(alias_of(first).family());
   const Value& base = storage.current;
   const Exprs strides =
       storage.meta == nullptr

@@ -1,6 +1,7 @@
 #include "importer/structure.h"
 
 #include <cmath>
+#include <unordered_set>
 
 #include "base/lexer.h"
 
@@ -37,7 +38,7 @@ std::string tree_json(const Tree& tree, const Bindings& leaves, size_t& next) {
       join(tree.children, ",", [&](const Tree& child) { return tree_json(child, leaves, next); });
   return cat(R"({"kind":")", kKinds.at(static_cast<size_t>(tree.kind)), R"(","name":)",
              quote(tree.type_name), R"(,"keys":[)", join(tree.keys, ","), R"(],"items":[)", items,
-             "]}");
+             "]", tree.context ? R"(,"context":)" + quote(*tree.context) : "", "}");
 }
 
 std::string tree_json(const Tree& tree, const Bindings& leaves) {
@@ -73,8 +74,12 @@ std::string describe_structure(const pt2::Program& program, const Bindings& inpu
 std::vector<std::string> output_names(const Tree& outputs) {
   std::vector<std::string> names;
   collect_names(outputs, "", names);
+  std::unordered_multiset<std::string> taken(names.begin(), names.end());
   for (size_t i = 0; i < names.size(); ++i) {
-    while (std::ranges::count(names, names[i]) > 1) names[i] += cat("_", i);
+    while (taken.count(names[i]) > 1) {
+      taken.erase(taken.find(names[i]));
+      taken.insert(names[i] += cat("_", i));
+    }
   }
   return names;
 }

@@ -32,6 +32,72 @@ def test_reshape_aliases_only_where_pytorch_does():
     check(function, randn(3, 4))
 
 
+def after_reshape(x):
+    y = x + 1
+    y.reshape(-1).mul_(2)
+    return y
+
+
+def after_contiguous(x):
+    y = x.t().relu()
+    z = y.contiguous()
+    y.add_(1)
+    return z * 2
+
+
+def inside_a_wrapper(x):
+    with torch.enable_grad():
+        return after_reshape(x.clone())
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        after_reshape,
+        after_contiguous,
+        inside_a_wrapper,
+        lambda x: x.flatten().add_(1) * 2,
+        lambda x: (x * 2).sin().as_strided((2, 2), (1, 2)),
+        lambda x: x + (x * 2).stride(0) + (x - 1).resize_(5).sum(),
+    ],
+)
+def test_strides_that_decide_the_meaning_must_be_the_examples(function):
+    model = check(function, randn(3, 4))
+    with pytest.raises(flambeau.InputError, match="memory layout"):
+        model(randn(4, 3).t())
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (x + 1).reshape(-1).mul_(2),
+        lambda x: (x + 1).contiguous().view(-1).relu_(),
+        lambda x: after_reshape(x @ x.t()),
+        lambda x: (x + 1).float().add_(2).t(),
+    ],
+)
+def test_any_strides_serve_where_they_decide_nothing(function):
+    check(function, randn(3, 4), randn(4, 3).t(), randn(3, 8)[:, ::2])
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda x, values, places: torch.topk(x, 1, out=(values, places)),
+        lambda x, values, places: torch.max(x, 1, keepdim=True, out=(values, places)),
+        lambda x, values, places: torch.sort(x[:, :1], out=(values, places)),
+        lambda x, values, places: torch.cummax(x[:, 0], 0, out=(values[:, 0], places[:, 0])),
+        lambda x, values, places: torch.aminmax(x[1:], dim=1, out=(values[1:, 0], x[0, :2])),
+    ],
+)
+def test_every_out_tensor_is_written_though_no_result_is_used(write):
+    def function(x, values, places):
+        write(x, values, places)
+        return x + 1
+
+    check(function, (randn(3, 5), torch.zeros(3, 1), torch.zeros(3, 1, dtype=torch.long)))
+
+
 def test_a_resize_keeps_the_order_of_the_storage():
     check(lambda x: (x + 1).t().resize_(5) * 2, randn(3, 4))
 

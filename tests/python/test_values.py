@@ -171,6 +171,27 @@ def test_resizing(options):
     check(lambda x: F.interpolate(x, **options), torch.randn(1, 2, 11, 9).double() * 9)
 
 
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear", "bicubic"])
+@pytest.mark.parametrize("factor", [1.1, 2.1, (1.3, 0.7), (1.009, 2.009)])
+def test_resizing_by_a_factor_that_is_not_whole(mode, factor):
+    calls = [torch.randn(1, 2, *size) for size in [(24, 30), (8, 9), (8, 30), (8, 140), (100, 9)]]
+    check(lambda x: F.interpolate(x, scale_factor=factor, mode=mode), *calls, dynamic=True)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
+@pytest.mark.parametrize(
+    "shape", [(1, 8, 9), (1, 8, 8, 9), (1, 8, 140, 9), (1, 2, 140, 9), (1, 8, 3, 8, 9)]
+)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.uint8])
+def test_nearest_resizing_follows_pytorchs_choice_of_kernel(mode, shape, dtype):
+    def function(x):
+        return [F.interpolate(x, scale_factor=factor, mode=mode) for factor in (1.1, 2.1, 0.6)]
+
+    x = (torch.rand(shape) * 255).to(dtype)
+    check(function, x)
+    check(function, x.movedim(1, -1).contiguous().movedim(-1, 1))
+
+
 @pytest.mark.parametrize("axis", [0, 2, -2])
 def test_weight_norm_keeps_its_axis(axis):
     v = torch.randn(3, 4, 5)

@@ -1,4 +1,5 @@
 // Resizing images, and sampling them on a grid.
+#include <cmath>
 #include <numbers>
 #include <utility>
 
@@ -58,15 +59,17 @@ Expr weighted(const Taps& taps, const Unary& read) {
   return std::accumulate(terms.begin() + 1, terms.end(), terms[0]);
 }
 
-Filter nearest(double offset) {
+/// `keeps_multiples` says that a size which stays or doubles is taken for a factor of 1 or 2.
+Filter nearest(double offset, const Expr& keeps_multiples = false) {
   return [=](const Resize& r, const Expr& i, const Unary& read) {
     for (const int64_t times : {1, 2, 4, 8}) {
-      if (r.to == r.from * times &&
-          (!r.factor || *r.factor == static_cast<double>(times) || (times <= 2 && offset == 0))) {
+      if (r.to == r.from * times && (!r.factor || *r.factor == static_cast<double>(times))) {
         return read(i / times);
       }
     }
-    return read(as_index(floor((cast(r.real, i) + offset) * r.scale())));
+    const Expr scaled = as_index(floor(cast(DType::F32, (cast(r.real, i) + offset) * r.scale())));
+    return read(select(keeps_multiples && eq(r.to, r.from), i,
+                       select(keeps_multiples && eq(r.to, 2 * r.from), i / 2, scaled)));
   };
 }
 
@@ -143,6 +146,25 @@ Convert resize(const Filter& filter, bool blends = true) {
     }
     return resize_by(b, x, resizes_of(b, args, x), filter);
   };
+}
+
+// PyTorch has two kernels, which differ where a fractional factor leaves a size as it is or doubles
+// it. One serves small images and channels-last ones, and the other all the rest.
+Results resize_by_nearest(Builder& b, Args& args) {
+  constexpr int64_t kSmallImage = 128, kFewestChannels = 4;
+  const Tensor x = args.tensor(args.either({"input", "self"}));
+  const std::vector<Resize> resizes = resizes_of(b, args, x);
+  Expr kernels_differ = false;
+  for (const Resize& r : resizes) {
+    if (!r.factor || *r.factor == std::floor(*r.factor)) continue;
+    kernels_differ = kernels_differ || (r.from > 1 && (eq(r.to, r.from) || eq(r.to, 2 * r.from)));
+  }
+  const Expr is_small =
+      resizes.size() == 2 && resizes.front().to + resizes.back().to <= kSmallImage;
+  const Expr layout_chooses = resizes.size() > 1 && x.size(1) >= kFewestChannels && !is_small;
+  if (proved(kernels_differ && layout_chooses)) args.depend_on_strides();
+  const Expr keeps_multiples = is_small || (layout_chooses && args.flag("self_is_channels_last"));
+  return resize_by(b, x, resizes, nearest(0, !refuted(kernels_differ) && keeps_multiples));
 }
 
 // As OpenCV does it: by overlap if neither axis grows, and else between two neighbours. Its weights
@@ -243,7 +265,7 @@ Converters resampling() {
         select(abs(t) < 3, 3 * call("sin", {angle}) * call("sin", {angle / 3}) / square(angle), 0));
   };
   return {
-      {"upsample_nearest1d upsample_nearest2d upsample_nearest3d", resize(nearest(0), false)},
+      {"upsample_nearest1d upsample_nearest2d upsample_nearest3d", resize_by_nearest},
       {"_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d",
        resize(nearest(0.5), false)},
       {"upsample_linear1d upsample_bilinear2d upsample_trilinear3d", resize(two_nearest)},

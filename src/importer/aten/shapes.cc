@@ -72,6 +72,16 @@ Tensor along(const Tensor& vector, int64_t axis, int64_t rank) {
 }
 
 Tensor join_along(Builder& b, const Tensors& parts, int64_t axis) {
+  // One kernel of hundreds of parts takes too long to compile, and has too many buffers for a GPU.
+  constexpr int64_t kMostParts = 32;
+  if (std::ssize(parts) > kMostParts) {
+    Tensors groups;
+    for (int64_t first = 0; first < std::ssize(parts); first += kMostParts) {
+      const Tensors group = part(parts, first, std::min(first + kMostParts, std::ssize(parts)));
+      groups.push_back(b.emit(Copy(), {join_along(b, group, axis)}));
+    }
+    return join_along(b, groups, axis);
+  }
   // A guard cannot hold a reduction, so each part becomes a value first.
   return concat(
       mapped(parts,

@@ -28,7 +28,9 @@ Tensor vector_norm(const Tensor& x, const Ints& axes, double p) {
 
 Tensor accumulated(Args& args) {
   const Tensor x = args.tensor("self");
-  return cast(args.dtype().value_or(is_float(x.dtype()) ? x.dtype() : DType::I64), x);
+  const DType usual =
+      args.dtype("out_dtype").value_or(is_float(x.dtype()) ? x.dtype() : DType::I64);
+  return cast(args.dtype().value_or(usual), x);
 }
 
 Tensor keep_or_drop(Args& args, const Tensor& reduced, const Ints& axes) {

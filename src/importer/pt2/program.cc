@@ -60,8 +60,12 @@ Size size_of(const Json& json) {
 TensorMeta meta_of(const Json& json) {
   const int code = json.at("dtype");
   kAxes.check(json.at("sizes").size());
-  TensorMeta meta{dtype_of(code), foreign_dtype(code), mapped(json.at("sizes"), size_of),
-                  mapped(json.at("strides"), size_of), size_of(json.at("storage_offset"))};
+  TensorMeta meta{dtype_of(code),
+                  foreign_dtype(code),
+                  mapped(json.at("sizes"), size_of),
+                  mapped(json.at("strides"), size_of),
+                  size_of(json.at("storage_offset")),
+                  json.value("device", Json()).dump()};
   if (json.value("layout", kStridedLayout) != kStridedLayout) {
     return {std::nullopt,
             "a sparse layout",
@@ -185,13 +189,16 @@ Tree tree_of(const Json& json, const Json& tuple_fields) {
   const std::string context =
       json.at("context").is_string() ? json["context"].get<std::string>() : json["context"].dump();
   Json keys = Json::accept(context) ? parse_json(context) : Json();
+  const auto is_from = [&](std::string_view module) { return type.starts_with(module); };
+  if (std::ranges::none_of(std::array{"builtins.", "collections.", "torch."}, is_from))
+    tree.context = context;
   if (type == "collections.namedtuple") {
     tree.kind = Tree::Kind::NamedTuple;
     tree.type_name = context;
     keys = tuple_fields.at(context).at("field_names");
   } else if (type.starts_with("torch.return_types.")) {
     tree.kind = Tree::Kind::NamedTuple;
-  } else if (type.ends_with("dict") || type.ends_with("Dict")) {
+  } else if (keys.is_structured() && (type.ends_with("dict") || type.ends_with("Dict"))) {
     tree.kind = Tree::Kind::Dict;
     if (keys.contains("dict_context")) keys = Json(keys["dict_context"]);
   } else if (!keys.is_array()) {
@@ -199,9 +206,11 @@ Tree tree_of(const Json& json, const Json& tuple_fields) {
   } else if (!keys.empty() && keys[0].is_array()) {
     keys = Json(keys[0]);  // A dataclass lists its fields, and then those that are None.
   }
-  if (keys.is_array()) tree.keys = mapped(keys, [](const Json& key) { return key.dump(); });
-  if (keys.is_array() && tree.keys.size() != tree.children.size()) {
-    throw FormatError(cat("the fields of ", type, " do not match its values"));
+  if (keys.is_array() && keys.size() == tree.children.size()) {
+    tree.keys = mapped(keys, [](const Json& key) { return key.dump(); });
+  } else if (keys.is_array() || tree.kind == Tree::Kind::Dict) {
+    if (!tree.context) throw FormatError(cat("the fields of ", type, " do not match its values"));
+    tree.kind = Tree::Kind::Tuple;  // Its context is something other than the names of fields.
   }
   return tree;
 }
@@ -280,6 +289,7 @@ Program parse_program(std::string_view json) {
     Program program;
     program.graph = graph_of(root.at("graph_module").at("graph"));
     read_signature(root.at("graph_module"), program);
+    program.is_decomposed = root.value("is_decomposed", false);
     program.guards = root.value("guards_code", Json::array());
     for (const auto& [size, range] : root.at("range_constraints").items()) {
       const auto bound = [&range = range](const char* key, int64_t open) {

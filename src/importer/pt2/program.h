@@ -49,6 +49,7 @@ struct TensorMeta {
   std::string dtype_name;
   std::vector<Size> sizes, strides;
   Size offset;
+  std::string device = {};  ///< As JSON.
 };
 
 struct Node {
@@ -78,6 +79,8 @@ struct Tree {
   std::string type_name = {};
   std::vector<std::string> keys = {};  ///< As JSON, since a dict's may be numbers.
   std::vector<Tree> children = {};
+  /// Of a class that was registered with PyTorch: all of an instance that is no child.
+  std::optional<std::string> context = {};
 };
 
 struct Program {
@@ -92,6 +95,8 @@ struct Program {
   std::vector<std::string> guards;
   Tree inputs, outputs;
   std::vector<std::string> argument_names;  ///< Of the positional arguments, then the keywords.
+  /// Whether PyTorch has had its try at the operators that have no converter.
+  bool is_decomposed = false;
 };
 
 /// Throws a FormatError if the JSON is not what torch 2.9 or later writes. Leaves `weights` empty.
