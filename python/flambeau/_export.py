@@ -13,8 +13,9 @@ from torch._export.serde import schema, serialize
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from flambeau import _compiler
+from flambeau import _compiler, _rewrite
 from flambeau._errors import FormatError, InputError, UnsupportedError
+from flambeau._static import describe_context
 
 
 def exported(
@@ -32,9 +33,37 @@ def exported(
         raise InputError("a module needs example arguments: compile(module, (x,))")
     args = (args,) if isinstance(args, torch.Tensor) else tuple(args or ())
     try:
-        return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
+        if isinstance(
+            dynamic_shapes, torch.export.ShapesCollection
+        ):  # It knows tensors by identity.
+            dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, kwargs)
+        args, kwargs = _kept_apart((args, kwargs), model)
+        with _rewrite.tracing_lock:
+            return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
     except Exception as error:
         raise UnsupportedError(f"torch.export cannot export the module: {error}") from error
+
+
+def _kept_apart(examples: Any, model: torch.nn.Module) -> Any:
+    """Gives each tensor memory of its own, or the export would take two arguments for one."""
+    weights = [*model.parameters(), *model.buffers()]
+    seen = {x.untyped_storage()._cdata for x in weights if _is_plain(x)}
+
+    def own(x: Any) -> Any:
+        if not _is_plain(x):
+            return x
+        if x.untyped_storage()._cdata not in seen:
+            seen.add(x.untyped_storage()._cdata)
+            return x
+        like_it = x.new_empty_strided(x.shape, x.stride())  # An export reads no element.
+        vars(like_it).update(vars(x))  # Such as marks of dynamic sizes.
+        return like_it
+
+    return pytree.tree_map(own, examples)
+
+
+def _is_plain(x: Any) -> bool:
+    return type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout == torch.strided
 
 
 def import_program(
@@ -54,7 +83,7 @@ def parse(program: ExportedProgram) -> tuple[ExportedProgram, _compiler.Program]
     config: dict[str, Any] = {}
     storages, parameters = {}, set(program.graph_signature.parameters)
     for name, tensor in {**program.state_dict, **program.constants}.items():
-        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
+        if not _is_plain(tensor):
             config[name] = {"use_pickle": True}
             continue
         if tensor.is_meta:
@@ -62,7 +91,10 @@ def parse(program: ExportedProgram) -> tuple[ExportedProgram, _compiler.Program]
         tensor = tensor.detach().resolve_neg()
         storage = tensor.untyped_storage()
         key = str(storage._cdata)
-        storages[key] = torch.empty(0, dtype=torch.uint8).set_(storage.cpu()).numpy(), storage
+        storages[key] = (
+            torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage.cpu()).numpy(),
+            storage,
+        )
         meta = serialize._dataclass_to_dict(serialize.serialize_tensor_meta(tensor))
         config[name] = {"path_name": key, "tensor_meta": meta, "is_param": name in parameters}
     arrays = {key: array for key, (array, _) in storages.items()}
@@ -92,25 +124,12 @@ def _converter(name: str, function: Callable[..., Any], files: list[Path]) -> tu
 
 def decompose(program: ExportedProgram) -> tuple[ExportedProgram, _compiler.Program]:
     """Gives a program with fewer unsupported operators if PyTorch can make one, in both forms."""
+    program = _rewrite.guard_merged_inputs(program)
     parsed = _compiler.Program.parse(_to_json(program))
-    missing = parsed.missing_operators()
-    table = _decompositions() if missing else {}
-    if not any(str(op) in missing for op in table):
-        return program, parsed
-    try:
-        simpler = program.run_decompositions(table)
-        return simpler, _compiler.Program.parse(_to_json(simpler))
-    except Exception:
-        return program, parsed  # The importer then names the operators, which is of more use.
-
-
-def _decompositions() -> dict[Any, Callable[..., Any]]:
-    known = {**torch._decomp.decomposition_table, **torch.export.default_decompositions()}
-    return {
-        op: rule
-        for op, rule in known.items()
-        if str(op).startswith("aten.") and not _compiler.is_supported(str(op))
-    }
+    simpler = (
+        _rewrite.decompose(program, missing) if (missing := parsed.missing_operators()) else program
+    )
+    return simpler, parsed if simpler is program else _compiler.Program.parse(_to_json(simpler))
 
 
 def _to_json(program: ExportedProgram) -> str:
@@ -133,6 +152,7 @@ def _to_json(program: ExportedProgram) -> str:
         "graph_module": module,
         "range_constraints": {size: dataclasses.asdict(span) for size, span in ranges.items()},
         "guards_code": program._guards_code,
+        "is_decomposed": True,
     }
     return json.dumps(root, cls=serialize.EnumEncoder)
 
@@ -146,6 +166,9 @@ def _tree(spec: Any, fields: dict[str, Any]) -> dict[str, Any]:
         context = f"{len(fields)}.{context.__name__}"
         fields[context] = {"field_names": spec.context._fields}
     else:
-        context = json.dumps(context, default=str)
-    children = [_tree(spec.child(i), fields) for i in range(spec.num_children)]
+        context = describe_context(spec.type, context)
+    parts = (
+        spec.children() if hasattr(spec, "children") else spec.children_specs
+    )  # Before torch 2.10.
+    children = [_tree(child, fields) for child in parts]
     return {"type": name, "context": context, "children_spec": children}

@@ -10,12 +10,12 @@ import functools
 import json
 import numbers
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from flambeau import _runtime
+from flambeau import _runtime, _static
 from flambeau._errors import InputError
 from flambeau._objects import Object, wrap
 
@@ -25,14 +25,23 @@ Tree = dict[str, Any]
 class Record(dict[str, Any]):
     """Stands for a result of any other class: its fields by name, attribute or position."""
 
-    def __getattr__(self, name: str) -> Any:
-        try:
+    def __init__(self, fields: Any = (), unset: Sequence[str] = ()) -> None:
+        super().__init__(fields)
+        self.__unset = unset  # The fields that are None. PyTorch's trees leave those out.
+
+    def __getattribute__(self, name: str) -> Any:
+        """A field comes before a method of `dict`, such as `values`."""
+        if name in self:
             return self[name]
-        except KeyError:
-            raise AttributeError(name) from None
+        if name in super().__getattribute__("__dict__").get("_Record__unset", ()):
+            return None
+        return super().__getattribute__(name)
 
     def __getitem__(self, key: str | int | slice) -> Any:
-        return super().__getitem__(key) if isinstance(key, str) else tuple(self.values())[key]
+        return super().__getitem__(key) if isinstance(key, str) else tuple(super().values())[key]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Record, (list(super().items()), self.__unset)
 
 
 class Signature:
@@ -129,20 +138,46 @@ def _number(value: Any, path: str) -> Any:
 
 def _children(tree: Tree, value: Any, path: str) -> list[tuple[Any, Any]]:
     kind, keys, count = tree["kind"], tree["keys"], len(tree["items"])
+    if "context" in tree and (parts := _static.split(value)):
+        children, context = parts
+        if len(children) == count and _static.are_equal(context, tree["context"]):
+            return list(zip(keys or range(count), children, strict=True))
+        raise InputError(
+            f"input '{path}': expected the fields or settings {tree['context']} and {count} "
+            f"items, as exported, got {context} and {len(children)}"
+        )
     if kind in ("tuple", "list", "namedtuple"):
-        if isinstance(value, tuple | list) and len(value) == count:
+        # Only a plain sequence may stand in for a class whose static part cannot be seen here.
+        is_sequence = (
+            type(value) in (tuple, list) if "context" in tree else isinstance(value, tuple | list)
+        )
+        if is_sequence and len(value) == count:
+            if keys and set(getattr(value, "_fields", ())) == set(keys):
+                return [(key, getattr(value, key)) for key in keys]
             return list(enumerate(value))
         expected = f"a {kind} of {count} items"
     else:
-        if isinstance(value, Mapping) and value.keys() == set(keys):
+        for name in _unset_fields(tree):
+            is_mapped = isinstance(value, Mapping) and name in set(value)
+            if (value[name] if is_mapped else getattr(value, name, None)) is not None:
+                raise InputError(f"input '{path}.{name}': expected None, as exported")
+        if isinstance(value, Mapping) and set(value) - set(_unset_fields(tree)) == set(keys):
             return [(key, value[key]) for key in keys]
-        if kind == "record" and all(hasattr(value, key) for key in keys):
+        if kind == "record" and all(isinstance(key, str) and hasattr(value, key) for key in keys):
             return [(key, getattr(value, key)) for key in keys]
         expected = f"a {kind} with the keys {keys}"
     got = type(value).__name__
     if isinstance(value, Mapping | tuple | list):
         got += f" of {list(value) if isinstance(value, Mapping) else len(value)}"
     raise InputError(f"input '{path}': expected {expected}, got {got}")
+
+
+def _unset_fields(tree: Tree) -> list[str]:
+    """A dataclass's context lists the fields that are set, and then those that are None."""
+    match json.loads(tree.get("context", "null")):
+        case [list(fields), list(unset)] if fields == tree["keys"]:
+            return [name for name in unset if isinstance(name, str)]
+    return []
 
 
 def _build(tree: Tree, leaves: Iterator[Any]) -> Any:
@@ -156,7 +191,8 @@ def _build(tree: Tree, leaves: Iterator[Any]) -> Any:
         return tree["value"]
     items = [_build(item, leaves) for item in tree["items"]]
     if kind in ("dict", "record"):
-        return (dict if kind == "dict" else Record)(zip(tree["keys"], items, strict=True))
+        fields = zip(tree["keys"], items, strict=True)
+        return dict(fields) if kind == "dict" else Record(fields, _unset_fields(tree))
     if kind == "namedtuple":
         return _tuple_maker(tree["name"], tuple(tree["keys"]))(items)
     return items if kind == "list" else tuple(items)

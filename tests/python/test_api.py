@@ -115,13 +115,10 @@ def test_dropout_in_training_is_refused():
         flambeau.compile(nn.Dropout(), (randn(3),))
 
 
-def test_pytorch_decomposes_what_has_no_converter(cli):
-    program, x = export(torch.special.entr, torch.rand(3)), torch.rand(3)
-    assert_same(flambeau.compile(program)(x), torch.special.entr(x))
-    torch.export.save(program, "plain.pt2")
-    assert "flambeau.decompose" in cli("compile plain.pt2 -o m.flam", status=1)
-    torch.export.save(flambeau.decompose(program), "simple.pt2")
-    assert_same(flambeau.compile("simple.pt2")(x), torch.special.entr(x))
+def test_an_operator_is_not_blamed_for_its_operand():
+    with pytest.raises(flambeau.UnsupportedError, match="fft") as caught:
+        compiled(lambda x: (torch.fft.fft(x) * 2).abs().sum(), randn(4))
+    assert str(caught.value).count("cannot compile") == 1
 
 
 def test_bad_options_are_refused():

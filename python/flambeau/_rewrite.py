@@ -1,0 +1,185 @@
+"""Changes to an exported graph, a node at a time.
+
+PyTorch's `run_decompositions` would trace the whole program again. That turns its writes into
+copies and drops its autocasts, and so loses what depends on strides and on shared memory.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._dynamo.convert_frame import compile_lock
+from torch._guards import detect_fake_mode
+from torch.export import ExportedProgram
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils import _pytree as pytree
+
+from flambeau import _compiler
+
+aten = torch.ops.aten
+# PyTorch traces with state that all threads share. This is the lock that Dynamo holds for that.
+tracing_lock = compile_lock
+
+
+def decompose(program: ExportedProgram, operators: Collection[str]) -> ExportedProgram:
+    """Replaces each of those operators that PyTorch can spell with supported ones."""
+    module = _copy(program.graph_module)
+    return _with_module(program, module) if _decompose_in(module, operators) else program
+
+
+def guard_merged_inputs(program: ExportedProgram) -> ExportedProgram:
+    """An export takes one example tensor in two places for one input, so calls must do as it did."""
+    if not _merged_inputs(program, program.graph):
+        return program
+    module = _copy(program.graph_module)
+    with module.graph.inserting_before(
+        next(x for x in module.graph.nodes if x.op != "placeholder")
+    ):
+        for pair in _merged_inputs(program, module.graph):
+            message = (
+                f"expected '{pair[0].name}' and '{pair[1].name}' to be equal, since one tensor "
+                "was the example for both; export with two tensors"
+            )
+            with pair[0].meta["val"].fake_mode:
+                examples = [x.meta["val"].detach() for x in pair]
+            traced = _trace(functools.partial(_assert_equal, message), examples)
+            _inline(traced, module.graph, pair, {"nn_module_stack": {}})
+    return _with_module(program, module)
+
+
+def _merged_inputs(program: ExportedProgram, graph: fx.Graph) -> list[tuple[fx.Node, fx.Node]]:
+    """Each input that has no use of its own, with the one that stands in for it."""
+    if not program.example_inputs:
+        return []
+    specs = zip(
+        program.graph_signature.input_specs, graph.find_nodes(op="placeholder"), strict=True
+    )
+    inputs = [node for spec, node in specs if spec.kind.name == "USER_INPUT"]
+    pairs = list(zip(pytree.tree_leaves(program.example_inputs), inputs, strict=False))
+    last = {id(x): node for x, node in pairs if isinstance(x, torch.Tensor)}
+    return [
+        (node, last[id(x)])
+        for x, node in pairs
+        if last.get(id(x), node) is not node and not node.users and last[id(x)].users
+    ]
+
+
+def _assert_equal(message: str, a: torch.Tensor, b: torch.Tensor) -> None:
+    aten._assert_async.msg(((a == b) | (a.isnan() & b.isnan())).all(), message)
+
+
+def _copy(module: fx.GraphModule) -> fx.GraphModule:
+    """Its nodes keep their names, which the program's signature refers to."""
+    graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
+    for node in module.graph.nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+        copies[node].name = node.name
+    copy = fx.GraphModule(module, graph)
+    copy.meta.update(module.meta)
+    for name, child in module.named_children():
+        if isinstance(child, fx.GraphModule):
+            setattr(copy, name, _copy(child))
+    return copy
+
+
+def _with_module(program: ExportedProgram, module: fx.GraphModule) -> ExportedProgram:
+    changed = program._update(module, program.graph_signature)
+    changed._guards_code = list(dict.fromkeys([*program._guards_code, *changed._guards_code]))
+    return changed
+
+
+def _decompose_in(module: fx.GraphModule, operators: Collection[str]) -> bool:
+    """Says whether anything changed."""
+    changed = False
+    for node in list(module.graph.nodes):
+        if node.op == "call_function" and str(node.target) in operators:
+            changed |= _decompose_node(node)
+        elif node.op == "get_attr":
+            with _autocast_around(node):
+                changed |= _decompose_in(getattr(module, node.target), operators)
+    module.recompile()
+    return changed
+
+
+def _autocast_around(subgraph: fx.Node) -> contextlib.AbstractContextManager[Any]:
+    for user in subgraph.users:
+        if user.target is torch.ops.higher_order.wrap_with_autocast:
+            device, dtype, enabled, *_ = list[Any](user.args)
+            return torch.autocast(device, dtype, enabled, cache_enabled=False)
+    return contextlib.nullcontext()
+
+
+def _decompose_node(node: fx.Node) -> bool:
+    op: Any = node.target
+    inputs = node.all_input_nodes
+
+    def call(*values: Any) -> Any:
+        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: values[inputs.index(x)])
+        return op(*args, **kwargs)
+
+    if not isinstance(op, torch._ops.OpOverload) or op.namespace != "aten":
+        return False
+    try:
+        traced = _trace(call, [x.meta["val"] for x in inputs], node.meta["val"])
+    except Exception:  # The importer then names the operator, which is of more use.
+        return False
+    targets = [x.target for x in traced.graph.nodes if isinstance(x.target, torch._ops.OpOverload)]
+    needs_weights = bool(traced.graph.find_nodes(op="get_attr"))
+    if needs_weights or not all(_compiler.is_supported(str(target)) for target in targets):
+        return False
+
+    # A decomposition may give back its operand where the operator gives a copy.
+    finish = aten.alias if any(x.alias_info for x in op._schema.returns) else aten.clone
+    with node.graph.inserting_before(node):
+        result = _inline(traced, node.graph, inputs, node.meta)
+    is_single = isinstance(result, fx.Node)
+    for old in [node] if is_single else list(node.users):
+        old.args, old.kwargs = (result if is_single else result[old.args[1]],), {}
+        old.target = finish.default
+    if not is_single:
+        node.graph.erase_node(node)
+    return True
+
+
+def _trace(function: Callable[..., Any], examples: list[Any], result: Any = None) -> fx.GraphModule:
+    mode: Any = detect_fake_mode([examples, result])
+    sizes = mode.shape_env
+    guards_before = len(sizes.guards) if sizes else 0
+    with tracing_lock, mode, enable_python_dispatcher(), torch.no_grad():
+        traced: fx.GraphModule = make_fx(function, _decompositions())(*examples)
+    for guard in sizes.guards[guards_before:] if sizes else []:
+        # A program that was loaded from a file no longer knows which input has each size.
+        if not guard.expr.free_symbols <= sizes.var_to_sources.keys():
+            raise ValueError(f"the program cannot check that {guard.expr}")
+    return traced
+
+
+@functools.cache
+def _decompositions() -> dict[Any, Callable[..., Any]]:
+    known = {**torch._decomp.decomposition_table, **torch.export.default_decompositions()}
+    return {
+        op: rule
+        for op, rule in known.items()
+        if str(op).startswith("aten.") and not _compiler.is_supported(str(op))
+    }
+
+
+def _inline(
+    traced: fx.GraphModule, graph: fx.Graph, inputs: Sequence[fx.Node], origin: dict[str, Any]
+) -> Any:
+    """Adds the nodes where `graph` is inserting, with the source line and module of `origin`."""
+    copies = dict(zip(traced.graph.find_nodes(op="placeholder"), inputs, strict=True))
+    source: dict[str, Any] = {
+        key: origin[key] for key in ("stack_trace", "nn_module_stack") if key in origin
+    }
+    for node in traced.graph.nodes:
+        if node.op == "call_function":
+            copies[node] = graph.node_copy(node, copies.__getitem__)
+            copies[node].meta.update(source)
+    return fx.map_arg(traced.graph.output_node().args[0], copies.__getitem__)
