@@ -1,5 +1,6 @@
 """flambeau.llm against transformers."""
 
+import json
 import runpy
 import subprocess
 import sys
@@ -12,6 +13,7 @@ import pytest
 import tokenizers
 import torch
 import transformers
+from flambeau.llm import _load
 from flambeau.llm._sampling import Sampler
 from support import TARGET
 
@@ -154,6 +156,20 @@ def test_the_command_starts_from_the_disk_cache(tiny):
     done = subprocess.run(command, capture_output=True, check=True)
     assert done.stdout.decode() == llm.generate([{"role": "user", "content": "hi"}], 9) + "\n"
     assert done.stderr == b""
+
+
+def test_an_adapters_entry_in_the_disk_cache_follows_its_base_model(tmp_path, monkeypatch):
+    keys = []
+    monkeypatch.setattr(_load, "cached_folder", lambda key, fill: keys.append(key))
+    monkeypatch.setattr(_load, "_load", lambda folder, threads: None)
+    base, adapter = tmp_path / "base", tmp_path / "adapter"
+    adapter.mkdir()
+    (adapter / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": str(base)}))
+    for layers in 1, None, 2:
+        if layers:
+            save_tiny(base, "llama", num_hidden_layers=layers)
+        flambeau.llm.compile(adapter)
+    assert keys[0] == keys[1] != keys[2]
 
 
 def test_the_example_gives_the_same_tokens(tiny):

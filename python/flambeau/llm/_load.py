@@ -41,24 +41,21 @@ def compile(
     settings = Settings(target, threads=threads, quantize=quantize)
     targets = _runtime.resolve_targets(target)
     source = _fetch(name_or_folder)
-    files = [stamp(file) for file in sorted(source.iterdir()) if file.is_file()]
+    folders = [source, *_base_of_adapter(source)]
+    files = [stamp(file) for each in folders for file in sorted(each.iterdir()) if file.is_file()]
     key = "llm", files, targets, quantize, page_dtype
     return _load(cached_folder(key, _writer(source, page_dtype, settings)), threads)
 
 
 def _load(folder: Path, threads: int | None) -> LLM:
     """Needs neither torch nor transformers."""
-    try:
-        stored = json.loads(Path(folder, "llm.json").read_text("utf-8"))
-        layout, stops, chat = Layout(**stored["layout"]), stored["stops"], stored["chat"]
-        tokenizer = chat and Path(folder, "tokenizer.json").read_text("utf-8")
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise FormatError(f"{folder} is damaged ({error}); delete it") from None
+    stored = json.loads(Path(folder, "llm.json").read_text("utf-8"))
+    layout, stops, chat = Layout(**stored["layout"]), stored["stops"], stored["chat"]
     text = None
-    if tokenizer:
+    if chat:
         from flambeau.llm._text import Text
 
-        text = Text(tokenizer, **chat)
+        text = Text(Path(folder, "tokenizer.json").read_text("utf-8"), **chat)
     return LLM(_api.load(Path(folder, "model.flam"), threads), layout, stops, text)
 
 
@@ -74,6 +71,19 @@ def _fetch(name_or_folder: str | os.PathLike[str]) -> Path:
         raise FormatError(
             f"'{name_or_folder}' is no folder, and cannot be downloaded: {error}"
         ) from error
+
+
+def _base_of_adapter(source: Path) -> list[Path]:
+    """The folder of the model that transformers loads under a LoRA adapter, if this is one."""
+    settings = source / "adapter_config.json"
+    if not settings.is_file():
+        return []
+    try:
+        base = Path(json.loads(settings.read_bytes())["base_model_name_or_path"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise FormatError(f"{settings} names no base model: {error}") from None
+    is_complete = (source / "config.json").exists()
+    return [_fetch(base)] if base.is_dir() or not is_complete else []
 
 
 def _writer(source: Path, page_dtype: str, settings: Settings) -> Callable[[Path], None]:
