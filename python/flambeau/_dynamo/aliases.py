@@ -1,4 +1,4 @@
-"""Keeps a graph's results views of its inputs and of each other, as PyTorch has them.
+"""Keeps a graph's results on their devices, and views of its inputs and of each other.
 
 A compiled model's outputs are new memory, but the code after a graph break may write through one.
 So the export gives each shared storage once, and for each view the numbers that place it there.
@@ -15,9 +15,9 @@ import torch
 from flambeau._errors import UnsupportedError
 
 
-def describe(results: Sequence[Any], inputs: Sequence[Any]) -> tuple[list[Any], list[torch.Tensor]]:
+def describe(results: Sequence[Any], inputs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     """Gives an entry for each result, and the storages that entries refer to after the inputs."""
-    bases, entries = list(inputs), []
+    bases, entries = list(inputs), list[Any]()
     for position, y in enumerate(results):
         twin = next((i for i in range(position) if results[i] is y), None)
         group = [other for other in results if _shares(y, other) and other is not y]
@@ -25,7 +25,7 @@ def describe(results: Sequence[Any], inputs: Sequence[Any]) -> tuple[list[Any], 
         if twin is not None:
             entries.append({"result": twin})
         elif not owners and not group:
-            entries.append({"value": y})
+            entries.append({"value": _with_device(y)})
         else:
             if not owners:
                 owners = [len(bases)]
@@ -33,21 +33,33 @@ def describe(results: Sequence[Any], inputs: Sequence[Any]) -> tuple[list[Any], 
                 bases.append(y.as_strided([end], [1], 0))
             owner = next((i for i in owners if bases[i] is y), owners[0])
             entries.append({"base": owner, "view": _view(y, bases[owner])})
-    return entries, bases[len(inputs) :]
+    return entries, list(map(_with_device, bases[len(inputs) :]))
 
 
-def rebuild(described: tuple[list[Any], list[torch.Tensor]], inputs: Sequence[Any]) -> list[Any]:
+def rebuild(described: tuple[list[Any], list[Any]], inputs: Sequence[Any]) -> list[Any]:
     entries, storages = described
-    bases, results = [*inputs, *storages], list[Any]()
+    bases, results = [*inputs, *map(_on_device, storages)], list[Any]()
     for entry in entries:
-        if "base" not in entry:
-            results.append(entry["value"] if "value" in entry else results[entry["result"]])
+        if "value" in entry:
+            results.append(_on_device(entry["value"]))
+        elif "result" in entry:
+            results.append(results[entry["result"]])
         elif entry["view"] is None:
             results.append(bases[entry["base"]])
         else:
             base, (shape, strides, offset) = bases[entry["base"]], entry["view"]
             results.append(base.as_strided(shape, strides, base.storage_offset() + offset))
     return results
+
+
+def _with_device(y: Any) -> tuple[Any, str | None]:
+    """A compiled model has one device, so each result says which it belongs on."""
+    return y, str(y.device) if isinstance(y, torch.Tensor) else None
+
+
+def _on_device(placed: tuple[Any, str | None]) -> Any:
+    y, device = placed
+    return y if device is None or (device == "cpu" and y.is_cpu) else y.to(device)
 
 
 def _shares(x: Any, y: Any) -> bool:

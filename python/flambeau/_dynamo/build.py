@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import weakref
 from pathlib import Path
@@ -20,7 +21,10 @@ _SAMPLES = 32  # Bytes of each weight that every call looks at.
 
 
 class Build:
-    """All instances of a class share a graph, so each set of weights has its own packed copies."""
+    """Weights are read where they lie, unless they are frozen.
+
+    All instances of a class share a graph, so each set of frozen weights has its own packed copies.
+    """
 
     @progress("compiling")
     def __init__(
@@ -30,6 +34,7 @@ class Build:
         inputs: list[Any],
         constants: list[Any],
         settings: Settings,
+        freeze: bool,
     ) -> None:
         program = wrapper.export(graph, arguments, inputs, constants)
         specs = [s for s in program.graph_signature.input_specs if s.kind.name == "USER_INPUT"]
@@ -37,9 +42,11 @@ class Build:
         weights = [
             name
             for name, i in positions.items()
-            if arguments.are_weights[i] and _has_version(inputs[i])
+            if freeze and arguments.are_weights[i] and _has_version(inputs[i])
         ]
-        self.model = _compile(_export.import_program(program, {}, []), weights, settings)
+        module = _export.import_program(program, {}, [])
+        # A float that keeps changing would leave an entry on the disk for each value.
+        self.model = _compile(module, weights, settings, is_kept=not constants)
         main, prepare = self.model._native.functions
         self._weights = [positions[name] for name in prepare.inputs]
         self._has_work = bool(prepare.outputs)
@@ -76,7 +83,7 @@ def _has_version(x: Any) -> bool:
         isinstance(x, torch.Tensor)
         and x.is_cpu
         and not x.is_inference()
-        and torch._prims_common.is_non_overlapping_and_dense_or_false(x)
+        and x.permute(sorted(range(x.ndim), key=x.stride, reverse=True)).is_contiguous()
     )
 
 
@@ -87,7 +94,9 @@ def _stamp(x: torch.Tensor) -> tuple[int, int, Any]:
     return address, x._version, sample
 
 
-def _compile(module: _compiler.Module, weights: list[str], settings: Settings) -> Model:
+def _compile(
+    module: _compiler.Module, weights: list[str], settings: Settings, is_kept: bool
+) -> Model:
     def compile_anew() -> _runtime.Model:
         threads = thread_count(settings.threads)
         return _compiler.compile_with_late_weights(module, weights, options(settings), threads)
@@ -95,9 +104,9 @@ def _compile(module: _compiler.Module, weights: list[str], settings: Settings) -
     def fill(folder: Path) -> None:
         compile_anew().save(folder / "model.flam")
 
-    targets = _runtime.resolve_targets(settings.target)
-    try:
+    if is_kept:
+        targets = _runtime.resolve_targets(settings.target)
         key = "torch.compile", module.fingerprint(), weights, targets, settings.precision
-        return _api.load(cached_folder(key, fill) / "model.flam", settings.threads)
-    except OSError:  # A service may have nowhere to write.
-        return Model(compile_anew(), settings.threads)
+        with contextlib.suppress(OSError):  # A service may have nowhere to write.
+            return _api.load(cached_folder(key, fill) / "model.flam", settings.threads)
+    return Model(compile_anew(), settings.threads)

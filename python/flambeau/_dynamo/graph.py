@@ -8,12 +8,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._inductor import config as inductor_config
 from torch.utils import _pytree as pytree
 
 from flambeau._build import Settings
 from flambeau._dynamo.build import Build
 from flambeau._dynamo.wrapper import Arguments
 from flambeau._errors import InputError, UnsupportedError
+
+_MOST_BUILDS = 16  # Of one graph. The oldest is dropped.
 
 
 def backend(
@@ -22,15 +25,18 @@ def backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Graph:
-    """`options` may hold `target`, `precision` and `threads`. Every `mode` is the same."""
+    """`options` may hold `target`, `precision`, `threads` and `freeze`. Every `mode` is the same."""
     chosen = dict(options or {})
+    freeze = chosen.pop("freeze", bool(inductor_config.freezing))
     if unknown := chosen.keys() - {"target", "precision", "threads"}:
         raise InputError(
-            f"expected the options target, precision or threads, got {sorted(unknown)}"
+            f"expected the options target, precision, threads or freeze, got {sorted(unknown)}"
         )
+    if freeze not in (True, False):
+        raise InputError(f"expected freeze to be True or False, got {freeze!r}")
     on_gpu = any(isinstance(x, torch.Tensor) and x.is_cuda for x in example_inputs)
     settings = Settings(**{"target": "cuda" if on_gpu else "host", **chosen})
-    return Graph(graph, settings, follows_switches="precision" not in chosen)
+    return Graph(graph, settings, freeze, follows_switches="precision" not in chosen)
 
 
 def precision_of_switches() -> str:
@@ -45,10 +51,14 @@ def precision_of_switches() -> str:
 class Graph:
     """It is exported by its first call: exporting while Dynamo compiles breaks Dynamo's guards."""
 
-    def __init__(self, graph: torch.fx.GraphModule, settings: Settings, follows_switches: bool):
+    def __init__(
+        self, graph: torch.fx.GraphModule, settings: Settings, freeze: bool, follows_switches: bool
+    ) -> None:
         self._graph, self._settings, self._follows_switches = graph, settings, follows_switches
+        self._freeze = freeze
         self._arguments = Arguments(graph)
-        self._builds: dict[object, list[Build]] = {}
+        # Each with the constants and the precision that it is for. The tuple is only ever replaced.
+        self._builds: tuple[tuple[object, Build], ...] = ()
         self._lock = threading.Lock()
         results = pytree.tree_leaves(graph.graph.output_node().args)
         examples = [x.meta.get("example_value") for x in results if isinstance(x, torch.fx.Node)]
@@ -70,15 +80,27 @@ class Graph:
         return results
 
     def _run(self, inputs: list[Any], constants: list[Any], precision: str) -> list[Any]:
-        builds = self._builds.setdefault((repr(constants), precision), [])
-        for build in builds:
+        builds, key = self._builds, (repr(constants), precision)
+        for build in (build for made_for, build in builds if made_for == key):
             try:
                 return build(inputs)
-            except InputError:
-                continue  # An export may hold under narrower conditions than Dynamo's guards.
+            except InputError as error:
+                # An export may hold for fewer sizes than Dynamo's guards do, but not for less data.
+                if error._is_on_data:
+                    raise
         with self._lock:
-            settings = dataclasses.replace(self._settings, precision=precision)
-            build = Build(self._graph, self._arguments, inputs, constants, settings)
-        results = build(inputs)  # If this fails too, the call itself is wrong.
-        builds.append(build)
-        return results
+            if self._builds is builds:
+                return self._run_new_build(inputs, constants, precision)
+        return self._run(inputs, constants, precision)  # Another thread has added a build.
+
+    def _run_new_build(self, inputs: list[Any], constants: list[Any], precision: str) -> list[Any]:
+        settings = dataclasses.replace(self._settings, precision=precision)
+        build = Build(self._graph, self._arguments, inputs, constants, settings, self._freeze)
+        before = self._builds
+        self._builds = (((repr(constants), precision), build), *before[: _MOST_BUILDS - 1])
+        try:
+            return build(inputs)
+        except InputError as error:  # The call itself is wrong.
+            if not error._is_on_data:
+                self._builds = before
+            raise

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -12,15 +13,24 @@ from torch.export import Dim, ExportedProgram
 from flambeau import _export
 from flambeau._dynamo import aliases
 
+# Operators that take a float which is not known until the call.
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "neg")
+_POINTWISE = ("div", "iadd", "isub", "imul", "itruediv", "lt", "le", "gt", "ge", "clamp")
+
 
 class Arguments:
     """Sorts the arguments of a graph into inputs, sizes of those inputs, and constants."""
 
     def __init__(self, graph: torch.fx.GraphModule) -> None:
-        nodes = graph.graph.find_nodes(op="placeholder")
-        examples = [node.meta["example_value"] for node in nodes]
-        self._count = len(nodes)
-        self._constants = [i for i, node in enumerate(nodes) if _is_float(node)]
+        # Where Inductor's freezing is on, Dynamo makes weights attributes instead of arguments.
+        self._attributes = {
+            node: value
+            for node in graph.graph.find_nodes(op="get_attr")
+            if isinstance(value := operator.attrgetter(node.target)(graph), torch.Tensor)
+        }
+        nodes = self._nodes = [*graph.graph.find_nodes(op="placeholder"), *self._attributes]
+        examples = [self._attributes.get(node, node.meta.get("example_value")) for node in nodes]
+        self._constants = [i for i, node in enumerate(nodes) if _is_constant(node)]
         self._boxed = {i for i in self._constants if isinstance(examples[i], torch.Tensor)}
         axes = {
             str(size): (i, axis)
@@ -33,30 +43,47 @@ class Arguments:
             for i, x in enumerate(examples)
             if isinstance(x, torch.SymInt) and str(x) in axes
         }
-        self._inputs = [i for i in range(len(nodes)) if i not in {*self._constants, *self._sizes}]
+        others = {*self._constants, *self._sizes}
+        self._inputs = [i for i in range(len(nodes)) if i not in others]
         self.dynamic_shapes = tuple(_dynamic_shape(examples[i]) for i in self._inputs)
         self.are_weights = [_is_weight(nodes[i]) for i in self._inputs]
 
     def split(self, args: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        args = [*args, *self._attributes.values()]
         constants = [args[i].item() if i in self._boxed else args[i] for i in self._constants]
         return [args[i] for i in self._inputs], constants
 
-    def join(self, inputs: Sequence[Any], constants: Sequence[Any]) -> list[Any]:
+    def join(self, inputs: Sequence[Any], constants: Sequence[Any]) -> dict[torch.fx.Node, Any]:
         args = dict(zip(self._inputs, inputs, strict=True))
         for i, value in zip(self._constants, constants, strict=True):
             args[i] = SimpleNamespace(item=lambda x=value: x) if i in self._boxed else value
         args.update({i: args[tensor].shape[axis] for i, (tensor, axis) in self._sizes.items()})
-        return [args[i] for i in range(self._count)]
+        return {node: args[i] for i, node in enumerate(self._nodes)}
 
 
-def _is_float(node: torch.fx.Node) -> bool:
+def _is_constant(node: torch.fx.Node) -> bool:
     """Dynamo hands over a float that has changed as a tensor, whose item the graph takes."""
     if getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False):
-        return all(user.target == "item" for user in node.users)
-    return isinstance(node.meta["example_value"], float | torch.SymFloat)
+        items = [user for user in node.users if user.target == "item"]
+        return len(items) == len(node.users) and not all(map(_is_only_an_operand, items))
+    return isinstance(node.meta.get("example_value"), float | torch.SymFloat)
+
+
+def _is_only_an_operand(number: torch.fx.Node) -> bool:
+    """Whether no operator needs the float before it runs, as a norm does its epsilon."""
+
+    def takes_it(user: torch.fx.Node) -> bool:
+        name = getattr(user.target, "__name__", str(user.target)).strip("_")
+        if isinstance(user.meta.get("example_value"), torch.Tensor):
+            return name in _ARITHMETIC + _POINTWISE and "alpha" not in user.kwargs
+        return name in _ARITHMETIC and _is_only_an_operand(user)
+
+    return all(map(takes_it, number.users))
 
 
 def _is_weight(node: torch.fx.Node) -> bool:
+    if node.op == "get_attr":
+        return True
     is_static = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
     return bool(is_static) or isinstance(node.meta["example_value"], torch.nn.Parameter)
 
@@ -80,7 +107,10 @@ class _Wrapper(torch.nn.Module):
     def forward(self, *inputs: Any) -> Any:
         args = self.arguments.join(inputs, self.constants)
         if not self.autocasts:
-            return aliases.describe(self.graph(*args), inputs)
+            # A node at a time, so that each keeps the user's source line.
+            with torch.fx.traceback.preserve_node_meta():
+                results = torch.fx.Interpreter(self.graph).run(initial_env=args)
+            return aliases.describe(results, inputs)
         # An export only records an autocast that begins inside it.
         with torch.autocast(*self.autocasts.popitem()):
             return self.forward(*inputs)

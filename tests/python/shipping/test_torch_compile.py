@@ -1,15 +1,18 @@
 """`torch.compile(module, backend="flambeau")`."""
 
+import concurrent.futures
 import copy
 import gc
 import os
+import weakref
 from pathlib import Path
 
 import flambeau
+import numpy as np
 import pytest
 import torch
 import transformers
-from flambeau._dynamo import build
+from flambeau._dynamo import build, graph
 from support import assert_same
 from torch import nn, randn
 
@@ -53,11 +56,69 @@ def test_a_transformer_with_changing_lengths():
     check(transformers.BertModel(config).eval(), *calls)
 
 
+def test_one_build_serves_every_value_of_a_float(builds):
+    check(
+        lambda x, heat: (x / heat).softmax(0) * (1 - heat),
+        *[(randn(4), n / 7) for n in range(1, 9)],
+    )
+    assert len(builds) == 2  # Dynamo takes the first value for a constant.
+
+
 def test_numbers_may_change():
     def scale(x, factor, count):
         return nn.functional.layer_norm(x * count, (4,), eps=factor), count + x.shape[0]
 
     check(scale, *[(randn(n, 4), n / 10, 7 * n) for n in (2, 3, 5, 3)])
+
+
+def test_a_float_that_an_operator_must_know_keeps_few_builds_and_no_files(builds, monkeypatch):
+    monkeypatch.setattr(graph, "_MOST_BUILDS", 2)
+    ours, x = compiled(lambda x, power: x**power), torch.rand(4)
+    for n in 2, 3, 5, 3, 4, 6:
+        assert_same(ours(x, n / 10), x ** (n / 10))
+    alive = weakref.WeakSet(builds)
+    builds.clear()
+    gc.collect()
+    assert len(alive) == 1 + 2
+    assert len(list(Path(os.environ["FLAMBEAU_CACHE"]).iterdir())) == 1
+
+
+def test_a_bad_index_costs_no_export(builds):
+    module = nn.Embedding(3, 2)
+    ours = compiled(module)
+    for bad in 3, 9, -1:
+        with pytest.raises(flambeau.InputError, match="index out of bounds"):
+            ours(torch.tensor([bad]))
+        assert_same(ours(torch.tensor([2])), module.weight[2:])
+    assert len(builds) == 1
+
+
+def test_threads_may_bring_new_sizes_at_once():
+    module = network().requires_grad_(False)
+    ours, inputs = compiled(module, dynamic=False), [randn(1 + n % 6, 3, 5, 5) for n in range(60)]
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(ours, inputs))
+    assert_same(results, list(map(module, inputs)))
+
+
+def test_results_are_on_the_devices_that_were_asked_for():
+    def function(x):
+        moved = (x + 1).to("meta")
+        return moved, moved[1:], torch.zeros(2, device="meta"), x.to("meta"), x * 2
+
+    x = randn(3)
+    ours, theirs = compiled(function)(x), function(x)
+    assert [(y.device, y.shape) for y in ours] == [(y.device, y.shape) for y in theirs]
+    assert_same(ours[-1], theirs[-1])
+
+
+def test_inputs_that_overlap_in_one_call_need_not_in_the_next():
+    def function(a, b):
+        return a - b, b[1:]
+
+    x, ours = randn(5), compiled(function)
+    for call in (x[:4], x[1:]), (randn(4), randn(4)):
+        assert_same(ours(*call), function(*call))
 
 
 def test_writes_cross_graph_breaks_through_views(builds):
@@ -77,7 +138,7 @@ def test_writes_cross_graph_breaks_through_views(builds):
 def test_two_instances_share_a_build_but_not_their_weights(builds):
     first, second, x = network(), network(), randn(2, 3, 5, 5)
     for module in first, second, first:
-        assert_same(compiled(module)(x), module(x))
+        assert_same(compiled(module, options={"freeze": True})(x), module(x))
     ((only),) = builds
     assert len(only._prepared) == 2
     del second
@@ -95,9 +156,9 @@ def test_two_instances_share_a_build_but_not_their_weights(builds):
         lambda m: m.load_state_dict(network().state_dict(), assign=True),
     ],
 )
-def test_updated_weights_are_packed_again(builds, update):
+def test_frozen_weights_are_packed_again_after_an_update(builds, update):
     module, x = network(), randn(2, 3, 5, 5)
-    ours = compiled(module)
+    ours = compiled(module, options={"freeze": True})
     before, (packed,) = ours(x), builds[0]._prepared.values()
     ours(x)
     assert next(iter(builds[0]._prepared.values())) is packed
@@ -106,7 +167,22 @@ def test_updated_weights_are_packed_again(builds, update):
     assert not torch.equal(ours(x), before)
 
 
-def test_written_buffers_stay_the_callers():
+def test_weights_are_live_unless_they_are_frozen(builds):
+    module, x = nn.Linear(256, 256), randn(4, 256)
+    ours = compiled(module)
+    ours(x)
+    module.weight.data[100, 7] = 5
+    module.bias.numpy()[3] = 9
+    assert_same(ours(x), module(x))
+    for options in None, {"freeze": False}:
+        torch.compiler.reset()
+        with torch._inductor.config.patch(freezing=True):
+            assert_same(compiled(module, options=options)(x), module(x))
+    assert [len(each._prepared) for each in builds] == [0, 1, 0]
+
+
+@pytest.mark.parametrize("freezing", [False, True])
+def test_written_buffers_stay_the_callers(freezing):
     class Counter(nn.Module):
         def __init__(self):
             super().__init__()
@@ -116,7 +192,8 @@ def test_written_buffers_stay_the_callers():
             return self.total.add_(x) * 2
 
     module = Counter()
-    results = [compiled(module)(torch.ones(3))[0].item() for _ in range(2)]
+    with torch._inductor.config.patch(freezing=freezing):
+        results = [compiled(module)(torch.ones(3))[0].item() for _ in range(2)]
     assert (results, module.total.tolist()) == ([2, 4], [2, 2, 2])
 
 
@@ -130,10 +207,10 @@ def test_autocast_and_inference_mode_are_followed():
 def test_what_cannot_be_done_is_refused():
     with torch.enable_grad(), pytest.raises(flambeau.UnsupportedError, match=r"torch\.no_grad"):
         compiled(nn.Linear(2, 2))(randn(1, 2))
-    with pytest.raises(flambeau.UnsupportedError, match="linalg_inv"):
+    with pytest.raises(flambeau.UnsupportedError, match="linalg_inv") as caught:
         compiled(lambda x: torch.linalg.inv(x))(randn(2, 2))
-    with pytest.raises(flambeau.InputError, match="index out of bounds"):
-        compiled(nn.Embedding(3, 2))(torch.tensor([3]))
+    assert "test_torch_compile.py:" in str(caught.value)
+    assert "wrapper.py" not in str(caught.value)
 
 
 def test_the_disk_cache_serves_other_weights(monkeypatch):
@@ -141,6 +218,43 @@ def test_the_disk_cache_serves_other_weights(monkeypatch):
     torch.compiler.reset()
     monkeypatch.delattr(flambeau._compiler, "compile_with_late_weights")
     check(network(), (randn(2, 3, 5, 5),))
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: b"",
+        lambda data: data[:-1],
+        lambda data: data.replace(np.float32(7.25).tobytes(), np.float32(7.5).tobytes()),
+        None,
+    ],
+    ids=["empty", "short", "one weight", "missing"],
+)
+def test_a_damaged_entry_of_the_disk_cache_is_built_again(damage):
+    def function(x):
+        return x * torch.tensor([7.25, 1, 2, 3, 4, 5, 6, 8, 9])
+
+    check(function, (randn(9),))
+    (entry,) = Path(os.environ["FLAMBEAU_CACHE"]).glob("*/model.flam")
+    whole = entry.read_bytes()
+    entry.unlink()
+    if damage:
+        assert damage(whole) != whole
+        entry.write_bytes(damage(whole))
+    torch.compiler.reset()
+    check(function, (randn(9),))
+    assert entry.read_bytes() == whole
+
+
+def test_the_disk_caches_key_holds_the_whole_compiler():
+    names = {Path(path).name.partition(".")[0] for path, *_ in flambeau._disk_cache._build()}
+    assert {
+        "libflambeau_compiler",
+        "libflambeau_runtime",
+        "_compiler",
+        "_export",
+        "_bridge",
+    } <= names
 
 
 def test_precision_follows_pytorchs_switches_unless_it_is_given(cli, request):
