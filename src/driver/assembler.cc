@@ -29,7 +29,8 @@ int Assembler::new_register(int64_t initial) {
 int Assembler::evaluate(const Expr& e) {
   if (const auto found = known_.find(e); found != known_.end()) return found->second;
   const int r = compute(e);
-  return known_[e] = r;
+  bind(e, r);
+  return r;
 }
 
 std::vector<int> Assembler::evaluate(const Exprs& list) {
@@ -150,9 +151,13 @@ std::function<void()> Assembler::jump_unless(int condition) {
 }
 
 void Assembler::scoped(const std::function<void()>& body) {
-  auto before = known_;
+  const size_t before = history_.size();
   body();
-  known_ = std::move(before);
+  for (; history_.size() > before; history_.pop_back()) {
+    const auto& [e, earlier] = history_.back();
+    known_.erase(e);
+    if (earlier != kUnknown) known_.emplace(e, earlier);
+  }
 }
 
 void Assembler::emit_branch(const Expr& condition, const std::function<void()>& then,

@@ -38,7 +38,10 @@ class Assembler {
   int new_register(int64_t initial = 0);
   int new_slot() { return function_.slot_count++; }
   /// Says that a register holds a symbol.
-  void bind(const Expr& symbol, int r) { known_[symbol] = r; }
+  void bind(const Expr& symbol, int r) {
+    history_.emplace_back(symbol, known_.contains(symbol) ? known_.at(symbol) : kUnknown);
+    known_[symbol] = r;
+  }
   bool is_bound(const Expr& symbol) const { return known_.contains(symbol); }
 
   /// A register that holds `e` from here on. It must not be written.
@@ -71,6 +74,9 @@ class Assembler {
   stored::FunctionT& function_;
   KernelSet& kernels_;
   std::unordered_map<Expr, int> known_;
+  /// Each change to known_, with the register from before it, so that a scope can be undone.
+  std::vector<std::pair<Expr, int>> history_;
+  static constexpr int kUnknown = -1;
 };
 
 }  // namespace flambeau

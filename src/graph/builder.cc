@@ -1,5 +1,6 @@
 #include "graph/builder.h"
 
+#include <set>
 #include "expr/traverse.h"
 
 namespace flambeau {
@@ -41,7 +42,7 @@ Function rewrite_into(Builder b, const Function& function, const RewriteRule& ru
 
 Value Builder::parameter(const TensorType& type, const std::string& name) {
   const Value& added = params_.emplace_back(type);
-  if (!name.empty()) names_.emplace(added, name);
+  if (!name.empty()) inputs_behind_.emplace(added, std::vector{name});
   return added;
 }
 
@@ -73,7 +74,11 @@ Values Builder::emit_all(const Op& op, const Tensors& operands, std::vector<Func
 void Builder::append(Node node) {
   if (const auto* assertion = node.as<Assert>()) asserted_.insert(assertion->condition);
   const Node& added = nodes_.emplace_back(std::move(node));
-  for (const Value& output : added.outputs) producers_.emplace(output, &added);
+  const std::vector<std::string> names = names_behind(used_values(added));
+  for (const Value& output : added.outputs) {
+    producers_.emplace(output, &added);
+    if (!names.empty()) inputs_behind_.emplace(output, names);
+  }
 }
 
 void Builder::assume(const Expr& condition, const std::string& message, const Exprs& shown) {
@@ -112,21 +117,21 @@ const Node* Builder::producer(const Value& value) const {
 }
 
 std::vector<std::string> Builder::inputs_behind(const Tensor& formula) const {
-  Values pending = values_in(formula);
-  std::vector<std::string> found;
-  ValueSet seen;
-  while (!pending.empty()) {
-    const Value value = pending.back();
-    pending.pop_back();
-    if (!seen.insert(value).second) continue;
-    if (const Node* node = producer(value)) {
-      pending = joined(std::move(pending), used_values(*node));
-    } else if (names_.contains(value)) {
-      found.push_back(names_.at(value));
+  return names_behind(values_in(formula));
+}
+
+std::vector<std::string> Builder::names_behind(const Values& values) const {
+  constexpr size_t kMostNames = 4;
+  std::set<std::string> names;
+  for (const Builder* b = this; b != nullptr; b = b->parent_) {
+    for (const Value& value : values) {
+      const auto found = b->inputs_behind_.find(value);
+      if (found != b->inputs_behind_.end())
+        names.insert(found->second.begin(), found->second.end());
     }
   }
-  std::ranges::sort(found);
-  return found;
+  return {names.begin(),
+          std::next(names.begin(), static_cast<int64_t>(std::min(names.size(), kMostNames)))};
 }
 
 Function Builder::finish(const Tensors& results) {

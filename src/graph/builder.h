@@ -12,8 +12,7 @@ class Builder {
  public:
   Builder() = default;
   /// For a region of the function that `parent` is building.
-  explicit Builder(const Builder* parent)
-      : parent_(parent), origin_(parent->origin_), names_(parent->names_) {}
+  explicit Builder(const Builder* parent) : parent_(parent), origin_(parent->origin_) {}
 
   /// The name is for messages about what is computed from it.
   Value parameter(const TensorType& type, const std::string& name = {});
@@ -35,7 +34,7 @@ class Builder {
 
   /// Null for a parameter or a constant.
   const Node* producer(const Value& value) const;
-  /// The named parameters that `formula` is computed from, sorted.
+  /// The named parameters that `formula` is computed from, sorted: the first few, for a message.
   std::vector<std::string> inputs_behind(const Tensor& formula) const;
 
   /// Marks the nodes that follow.
@@ -45,12 +44,13 @@ class Builder {
   Function finish(const Tensors& results);
 
  private:
+  std::vector<std::string> names_behind(const Values& values) const;
   bool is_asserted(const Expr& condition) const;
 
   const Builder* parent_ = nullptr;
   std::shared_ptr<const Origin> origin_;
   Values params_;
-  ByValue<std::string> names_;
+  ByValue<std::vector<std::string>> inputs_behind_;  ///< Of the values that have any.
   std::deque<Node> nodes_;  // Growing it moves no node, so producers_ stays valid.
   ByValue<const Node*> producers_;
   std::unordered_set<Expr> asserted_;

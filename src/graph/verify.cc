@@ -4,20 +4,30 @@
 namespace flambeau {
 namespace {
 
+/// What a function defines. A region also sees the scopes around it; a kernel, only their symbols.
 struct Scope {
-  ValueSet values;
-  Exprs symbols;
+  const Scope* outer = nullptr;
+  bool sees_outer_values = true;
+  ValueSet values = {};
+  std::unordered_set<Expr> symbols = {};
+
+  bool has(const Value& value) const {
+    return values.contains(value) || (outer != nullptr && sees_outer_values && outer->has(value));
+  }
+  bool has(const Expr& symbol) const {
+    return symbols.contains(symbol) || (outer != nullptr && outer->has(symbol));
+  }
 
   void define(const Values& made) {
     for (const Value& value : made) {
-      require(values.insert(value).second, "a value is defined twice");
+      require(!has(value), "a value is defined twice");
+      values.insert(value);
     }
   }
 
   void use(const Values& used) const {
     for (const Value& value : used) {
-      require(values.contains(value), "a value of type ", value.type(),
-              " is used before it is defined");
+      require(has(value), "a value of type ", value.type(), " is used before it is defined");
     }
   }
 };
@@ -26,24 +36,23 @@ void verify(const Function& function, Scope scope) {
   scope.define(function.params);
   for (const Node& node : function.nodes) {
     scope.use(node.inputs);
-    const Exprs bound = bound_symbols(node.op);
-    for (const Expr& symbol : bound) {
-      require(!contains(scope.symbols, symbol), "the symbol ", symbol, " is bound twice");
+    Scope with_bound{&scope};
+    for (const Expr& symbol : bound_symbols(node.op)) {
+      require(!scope.has(symbol), "the symbol ", symbol, " is bound twice");
+      with_bound.symbols.insert(symbol);
     }
-    const Exprs known = joined(scope.symbols, bound);
     for (const Expr& symbol : mentioned_symbols({node.op, node.inputs, node.outputs})) {
-      require(contains(known, symbol), name_of(node.op), " uses the symbol ", symbol,
+      require(with_bound.has(symbol), name_of(node.op), " uses the symbol ", symbol,
               " before it is bound");
     }
     for (const Function& region : node.regions) {
-      verify(region, {node.is<Fused>() ? ValueSet() : scope.values,
-                      node.is<Loop>() ? known : scope.symbols});
+      verify(region, {node.is<Loop>() ? &with_bound : &scope, !node.is<Fused>()});
     }
     Operands in(types_of(node.inputs));
     const Types types = infer_types(node.op, in, node.regions);
     require(types == types_of(node.outputs), name_of(node.op), " gives ", join(types), ", not ",
             join(types_of(node.outputs)));
-    if (!node.is<Loop>()) scope.symbols = known;
+    if (!node.is<Loop>()) scope.symbols.merge(with_bound.symbols);
     scope.define(node.outputs);
   }
   scope.use(function.results);
@@ -91,7 +100,7 @@ void verify(const Module& module) {
   scope.define(module.prepare.results);
   verify_signature(module, scope);
   for (const Value& param : module.main.params) {
-    scope.symbols = joined(std::move(scope.symbols), free_variables(param.memory()));
+    for (const Expr& symbol : free_variables(param.memory())) scope.symbols.insert(symbol);
   }
   verify(module.main, scope);
 }

@@ -70,13 +70,11 @@ class Fuser {
   void study(size_t i) {
     const Node& n = node(i);
     Facts& facts = facts_[i];
-    int64_t inherited = 0;
     for (const Value& input : used_values(n)) {
       if (!producers_.contains(input)) continue;
       Facts& producer = facts_[producers_.at(input)];
       producer.consumers.insert(i);
       producer.escapes |= !is_computation(n.op);
-      if (producer.cost <= kLightestCost) inherited += producer.cost;
     }
     for (const Value& output : n.outputs) producers_.emplace(output, i);
     facts.anchors = is_tiled(n);
@@ -85,16 +83,20 @@ class Fuser {
     facts.anchors = !nodes_of(element, Kind::Reduce).empty();
     facts.inlinable = !facts.anchors && !n.is<Copy>() && !n.is<Pack>();
     facts.is_view = facts.inlinable && (is_plain_read(element) || element.kind() == Kind::Const);
-    if (facts.inlinable) facts.cost = inherited + cost_of(element);
+    if (facts.inlinable) facts.cost = cost_of(element);
   }
 
-  static int64_t cost_of(const Expr& element) {
+  /// A light producer counts once for each read of it, since each is another copy of its formula.
+  int64_t cost_of(const Expr& element) const {
     int64_t cost = 0;
     for (const Expr& e : nodes_of(element)) {
-      if (e.type() == DType::Index || e.kind() == Kind::Load || e.kind() == Kind::Buffer ||
-          e.args().empty()) {
+      if (e.kind() == Kind::Load) {
+        const auto producer = producers_.find(Value(e.arg(0)));
+        const int64_t inlined = producer == producers_.end() ? 0 : facts_[producer->second].cost;
+        cost += (inlined <= kLightestCost ? inlined : 0) + (is_plain_read(e) ? 0 : 1);
         continue;
       }
+      if (e.type() == DType::Index || e.kind() == Kind::Buffer || e.args().empty()) continue;
       const bool heavy = e.kind() == Kind::Guard ||
                          (is_float(e.type()) && e.kind() != Kind::Select && e.kind() != Kind::Cast);
       cost += heavy ? kLightestCost + 1 : 1;
