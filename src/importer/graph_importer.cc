@@ -83,7 +83,7 @@ Bindings GraphImporter::run(const Bindings& inputs, Probes* probes) {
   }
   b_.set_origin(caller);
   for (const StrideGuard::Family family : families_in({graph_.outputs}))
-    context_.strides.note_read(family);
+    context_.strides.note_read(family, b_);
   return bindings_of({graph_.outputs});
 }
 
@@ -291,14 +291,19 @@ Binding GraphImporter::result_of(const pt2::Node& node, const Conversion& conver
   const bool by_strides = conversion.aliasing == Aliasing::ByStrides;
   std::optional<Alias> alias = source.view(result, source.read(b_));
   const bool may_be_view = alias.has_value();
-  if (may_be_view && (!by_strides || same_addresses(meta_of(first), meta))) {
+  const bool is_view = may_be_view && (!by_strides || same_addresses(meta_of(first), meta));
+  if (is_view) {
     alias->remember(value);
   } else {
     alias.emplace(value, &meta);
     alias->storage()->reinterpreted = result.element().kind() == Kind::Bitcast;
   }
-  if (may_be_view && by_strides && strides_decide_aliasing(node, source)) {
-    alias->set_family(context_.strides.view_or_copy(source.family(), fixes_layout(node)));
+  if (may_be_view && by_strides && strides_decide_aliasing(node)) {
+    const Expr as_recorded = aliases_as_recorded(node, source.shape(), result.shape(), is_view);
+    if (context_.strides.varies(source.family()) || !proved(as_recorded)) {
+      alias->set_family(
+          context_.strides.view_or_copy(source.family(), fixes_layout(node), as_recorded));
+    }
   }
   return *alias;
 }

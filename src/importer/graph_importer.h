@@ -57,7 +57,8 @@ class GraphImporter {
   // In strides.cc.
   void note_operands(const pt2::Node& node);
   std::vector<StrideGuard::Family> families_in(const pt2::Argument& argument) const;
-  bool strides_decide_aliasing(const pt2::Node& node, const Alias& source) const;
+  Expr aliases_as_recorded(const pt2::Node& node, const Shape& from, const Shape& to,
+                           bool is_view) const;
   Expr recorded_layout(const pt2::Node& node);
   Expr known(const pt2::Size& size) const;
   NamedArgs storage_of(const pt2::Node& node);
@@ -80,6 +81,8 @@ class GraphImporter {
 bool asks_layout(std::string_view op);
 /// Whether the node's result has the same strides whatever its operands have.
 bool fixes_layout(const pt2::Node& node);
+/// For an operator that may give its operand back: whether it does so only with some strides.
+bool strides_decide_aliasing(const pt2::Node& node);
 bool is_channels_last(const pt2::TensorMeta& meta);
 
 /// A tensor's current value, or a number as a tensor of rank zero.

@@ -101,6 +101,8 @@ class GuardReader {
   Expr read_property(const UserInput& input, Lexer& lexer) {
     lexer.expect(".");
     const std::string property = lexer.name();
+    if (property == "_base")
+      throw Error(cat("the example of '", input.name, "' is a view; export with a clone of it"));
     lexer.expect("(");
     lexer.expect(")");
     if (property == "storage_offset") {
@@ -161,7 +163,16 @@ void assert_guards(Builder& b, const pt2::Program& program, const std::vector<Us
     attempt(range.first, [&] { assert_range(b, range.first, range.second, symbols); });
   }
   GuardReader reader(program, inputs, symbols);
+  // An example that is a view brings conditions on its base, which no operator can see. They are
+  // void, unless one of them ties a size of the base to another.
+  const auto is_on_base = [](const std::string& guard) {
+    return guard.find("._base.") != std::string::npos;
+  };
+  const bool base_matters = std::ranges::any_of(program.guards, [&](const std::string& guard) {
+    return is_on_base(guard) && guard.find("==") != std::string::npos;
+  });
   for (const std::string& guard : program.guards) {
+    if (is_on_base(guard) && !base_matters) continue;
     attempt(guard, [&] { reader.assert_guard(b, guard); });
   }
 }

@@ -18,10 +18,12 @@ StrideGuard::Family StrideGuard::result(const std::vector<Family>& sources) {
   return family;
 }
 
-StrideGuard::Family StrideGuard::view_or_copy(Family source, bool is_normalised) {
+StrideGuard::Family StrideGuard::view_or_copy(Family source, bool is_normalised,
+                                              const Expr& as_recorded) {
   const Family family = is_normalised ? result({}) : result({source});
   const Family root = families_[family].root = families_[source].root;
   families_[root].deciders.push_back(source);
+  families_[root].conditions.push_back(as_recorded);
   return family;
 }
 
@@ -31,12 +33,17 @@ void StrideGuard::note_write(Family family) {
   root.last_write = {family, std::ssize(families_)};
 }
 
-void StrideGuard::note_read(Family family) {
+void StrideGuard::note_read(Family family, Builder& b) {
   Facts& root = families_[families_[family].root];
   const Write& write =
       root.last_write.family != family ? root.last_write : root.last_write_by_another;
   if (family >= write.families_before) return;
   for (const Family decider : std::exchange(root.deciders, {})) pin(decider);
+  for (const Expr& condition : std::exchange(root.conditions, {})) {
+    b.assume(condition,
+             "expected sizes that give the memory layout of the export's example, since a write "
+             "goes through what may be a view or a copy");
+  }
 }
 
 void StrideGuard::pin(Family family) {

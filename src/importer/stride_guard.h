@@ -8,6 +8,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "graph/builder.h"
+
 namespace flambeau {
 
 class StrideGuard {
@@ -23,10 +25,12 @@ class StrideGuard {
   Family result(const std::vector<Family>& sources);
   /// What is a view of `source` with some strides, and a copy with others. `is_normalised` says
   /// that it has the same strides either way.
-  Family view_or_copy(Family source, bool is_normalised);
+  /// `as_recorded` says for which sizes the recorded strides choose as in the example.
+  Family view_or_copy(Family source, bool is_normalised, const Expr& as_recorded);
 
   void note_write(Family family);
-  void note_read(Family family);
+  /// Asserts in `b` what this read needs of the sizes.
+  void note_read(Family family, Builder& b);
   /// Says that the family must have the strides that the export recorded.
   void pin(Family family);
   bool is_pinned(Family family) const { return families_[family].is_pinned; }
@@ -44,6 +48,7 @@ class StrideGuard {
     bool varies = false, is_pinned = false;
     Family root = kNone;  ///< The oldest that it may share memory with.
     // These are kept at the root, for all that may share its memory.
+    Exprs conditions = {};
     std::vector<Family> deciders = {};  ///< Those whose strides chose between a view and a copy.
     Write last_write = {}, last_write_by_another = {};
   };

@@ -53,16 +53,45 @@ void GraphImporter::note_operands(const pt2::Node& node) {
   for (const auto& [name, argument] : node.arguments) {
     layout_sources_ = joined(std::move(layout_sources_), families_in(argument));
   }
-  for (const StrideGuard::Family family : layout_sources_) context_.strides.note_read(family);
+  for (const StrideGuard::Family family : layout_sources_) context_.strides.note_read(family, b_);
   if (fixes_layout(node)) layout_sources_.clear();
 }
 
-/// For an operator that may give its operand back. A conversion does so with any strides, unless it
-/// is asked for a memory format.
-bool GraphImporter::strides_decide_aliasing(const pt2::Node& node, const Alias& source) const {
+bool strides_decide_aliasing(const pt2::Node& node) {
   const std::string name = base_name(node.origin.op);
-  return context_.strides.varies(source.family()) &&
-         ((name != "to" && name != "type_as") || names_memory_format(node));
+  return (name != "to" && name != "type_as") || names_memory_format(node);
+}
+
+/// PyTorch copies if it must merge two axes that do not lie one within the other. It passes over
+/// axes of size 1, so a dynamic size can turn a copy into a view.
+Expr GraphImporter::aliases_as_recorded(const pt2::Node& node, const Shape& from, const Shape& to,
+                                        bool is_view) const {
+  if (names_memory_format(node) || element_count(from).as_int()) return true;
+  Exprs strides;
+  for (const pt2::Size& stride : meta_of(node.arguments.at(0).second).strides) {
+    const std::optional<Expr> known = symbols_.find(stride);
+    if (!known) return true;
+    strides.push_back(*known);
+  }
+  // To be contiguous is to merge all axes, and one more of stride 1 after them.
+  const std::string name = base_name(node.origin.op);
+  const bool merges_all = name == "contiguous" || name == "ravel";
+  const int64_t rank = std::ssize(from);
+  Expr copies = false;
+  for (int64_t outer = 0; outer < rank; ++outer) {
+    Expr is_merged = from[outer] > 1;
+    for (int64_t axis = 1; !merges_all && axis < std::ssize(to); ++axis) {
+      is_merged =
+          is_merged && ne(element_count(part(from, outer + 1)), element_count(part(to, axis)));
+    }
+    for (int64_t inner = outer + 1; inner < rank; ++inner) {
+      copies = copies || (is_merged && from[inner] > 1 &&
+                          ne(strides.at(outer), strides.at(inner) * from[inner]));
+      is_merged = is_merged && eq(from[inner], 1);
+    }
+    if (merges_all) copies = copies || (is_merged && ne(strides.at(outer), 1));
+  }
+  return eq(element_count(from), 0) || (is_view ? !copies : copies);
 }
 
 bool asks_layout(std::string_view op) {

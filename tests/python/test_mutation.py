@@ -4,7 +4,7 @@ import flambeau
 import numpy as np
 import pytest
 import torch
-from support import check, compiled
+from support import Function, assert_same, check, compiled
 from torch import randn, tensor
 
 
@@ -96,6 +96,25 @@ def test_every_out_tensor_is_written_though_no_result_is_used(write):
         return x + 1
 
     check(function, (randn(3, 5), torch.zeros(3, 1), torch.zeros(3, 1, dtype=torch.long)))
+
+
+@pytest.mark.parametrize("either", [torch.flatten, torch.Tensor.contiguous])
+def test_a_size_of_one_may_not_turn_a_written_copy_into_a_view(either):
+    def function(x):
+        y = (x + 1).mT
+        either(y).mul_(2)
+        return y
+
+    model = check(function, randn(2, 3, 4), randn(1, 5, 2), dynamic=True)
+    with pytest.raises(flambeau.InputError, match="memory layout"):
+        model(randn(2, 1, 4))
+
+
+def test_an_example_may_be_a_view():
+    sizes = [torch.export.Dim.AUTO] * 2
+    module, x = Function(lambda x: x.reshape(-1) * 2), randn(3, 5)
+    program = torch.export.export(module, (randn(6, 9)[:, 1:],), dynamic_shapes=((sizes,),))
+    assert_same(flambeau.compile(program)(x), module(x))
 
 
 def test_a_resize_keeps_the_order_of_the_storage():
