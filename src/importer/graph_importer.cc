@@ -314,7 +314,9 @@ Tensor GraphImporter::conform(const Tensor& formula, const pt2::TensorMeta& meta
     refuse({cat("the recorded result, ", long_name(meta.dtype.value_or(DType::F32)), " of rank ",
                 meta.sizes.size()),
             cat(long_name(formula.dtype()), " of rank ", formula.rank()),
-            "if the export ran under torch.autocast, move that into the model's forward"});
+            is_float(formula.dtype())
+                ? "if the export ran under torch.autocast, move that into the model's forward"
+                : "convert its operands to the dtype of its result"});
   }
   Shape shape = formula.shape();
   for (size_t axis = 0; axis < shape.size(); ++axis) {

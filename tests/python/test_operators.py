@@ -1,12 +1,23 @@
-"""PyTorch's own operator tests: a seeded sample of each operator, in one of the dtypes."""
+"""PyTorch's own operator tests, through the converters alone: nothing is decomposed.
 
+Each operator has several draws of a form, a dtype and a sample. FLAMBEAU_TEST_SEED picks other
+draws, and FLAMBEAU_TEST_DRAWS says how many.
+"""
+
+import copy
+import os
 import random
 
+import flambeau
 import pytest
 import torch
-from support import check
+from flambeau import _rewrite
+from support import TARGET, assert_same, export
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
+
+SEED = os.environ.get("FLAMBEAU_TEST_SEED", "0")
+DRAWS = int(os.environ.get("FLAMBEAU_TEST_DRAWS", "3"))
 
 # No converter, no single right answer, or no export. docs/pytorch.md lists the reasons.
 LEFT_OUT_PREFIXES = (
@@ -22,30 +33,50 @@ LEFT_OUT = {
     *("narrow", "masked_select", "nn.functional.one_hot"),  # In test_sizes.py.
     *("nn.functional.rrelu", "nn.functional.ctc_loss", "nn.functional.gaussian_nll_loss"),
 }
+NORMS = {"linalg.norm", "linalg.matrix_norm"}
+KEPT = {*NORMS, "linalg.vector_norm", "linalg.cross", "special.polygamma"}  # Despite prefixes.
+DTYPES = [  # The first draw takes from the first, and so on.
+    [torch.float32, torch.float32, torch.float64],
+    [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool],
+    [torch.float16, torch.bfloat16],
+]
+RESHAPES_IN_PLACE = {"squeeze", "unsqueeze", "t", "transpose", "as_strided"}
 BREAKS_TIES_FREELY = {"topk", "kthvalue", "median", "nanmedian", "mode"}
 OPERATORS = [
     op
     for op in op_db
     if op.name not in LEFT_OUT
-    and not op.name.startswith(LEFT_OUT_PREFIXES)
+    and (not op.name.startswith(LEFT_OUT_PREFIXES) or op.name in KEPT)
     and not any(part in op.full_name for part in LEFT_OUT_PARTS)
 ]
 
 
 def has_one_answer(op, sample):
+    if op.name in NORMS:  # These need a factorisation.
+        return not {2, -2, "nuc"} & {*sample.args[:1], sample.kwargs.get("ord")}
     if op.name in BREAKS_TIES_FREELY:
         is_sorted = sample.args[3:] != (False,)
         return is_sorted and sample.input.unique().numel() == sample.input.numel()
+    if op.name.endswith("multi_head_attention_forward"):
+        return not (sample.kwargs.get("training") and sample.args[9])
     return not sample.kwargs.get("dropout_p")
 
 
-@pytest.mark.parametrize("op", OPERATORS, ids=lambda op: op.full_name)
-def test_agrees_with_pytorch(op):
-    chooser = random.Random(op.full_name)
-    usual = [torch.float32, torch.float32, torch.float64, torch.int64, torch.bool]
-    dtype = chooser.choice([d for d in usual if d in op.supported_dtypes("cpu")] or [torch.uint8])
-    samples = [s for s in op.sample_inputs("cpu", dtype) if has_one_answer(op, s)]
-    sample = chooser.choice(samples)
+def dtypes_of(op):
+    """Resizing by a blend is refused for integers."""
+    blends = any(x in op.full_name for x in ("linear", "cubic", "lanczos", "area"))
+    resizes = any(x in op.full_name for x in ("interpolate", "upsample"))
+    return op.supported_dtypes("cpu") - ({torch.uint8} if blends and resizes else set())
+
+
+def in_float32(call, inputs):
+    """A composite operator on half types rounds once, where eager may round at each step."""
+    wide = tuple(x.float() if x.dtype in DTYPES[-1] else x.clone() for x in inputs)
+    return call(*wide), wide
+
+
+def function_of(form, sample):
+    """The operator as a function of the sample's tensors, and those."""
     leaves, tree = pytree.tree_flatten(
         (sample.input, sample.args, sample.kwargs), is_leaf=lambda x: isinstance(x, torch.Size)
     )
@@ -55,6 +86,65 @@ def test_agrees_with_pytorch(op):
         first, args, kwargs = tree.unflatten(
             [next(given) if torch.is_tensor(x) else x for x in leaves]
         )
-        return op.op(first, *args, **kwargs)
+        return form(first, *args, **kwargs)
 
-    check(call, tuple(x.detach() for x in leaves if torch.is_tensor(x)))
+    return call, tuple(x.detach().clone() for x in leaves if torch.is_tensor(x))
+
+
+def with_out(op, sample):
+    """It gives nothing, so only the writes to its last inputs keep it alive."""
+    call, inputs = function_of(op.op, sample)
+    results = call(*copy.deepcopy(inputs))
+    outs = tuple(map(torch.zeros_like, pytree.tree_leaves(results)))
+
+    def write(*tensors):
+        given = tensors[len(inputs) :]
+        out = given[0] if torch.is_tensor(results) else given
+        function_of(lambda *args, **kwargs: op.op(*args, **kwargs, out=out), sample)[0](*tensors)
+
+    return write, inputs + outs
+
+
+def draws(op, chooser, number):
+    """One draw, and then plainer ones for where PyTorch itself fails at it."""
+    supported = dtypes_of(op)
+    liked = [dtype for dtype in DTYPES[number % len(DTYPES)] if dtype in supported]
+    dtype = chooser.choice(liked or [d for kind in DTYPES for d in kind if d in supported])
+    sample = chooser.choice([s for s in op.sample_inputs("cpu", dtype) if has_one_answer(op, s)])
+    forms = {"plain": lambda: function_of(op.op, sample)}
+    if op.aliases:
+        alias = chooser.choice(op.aliases)
+        forms[alias.name] = lambda: function_of(alias.op, sample)
+    if op.inplace_variant and not sample.broadcasts_input and op.name not in RESHAPES_IN_PLACE:
+        forms["in place"] = lambda: function_of(op.inplace_variant, sample)
+    if op.supports_out:
+        forms["out"] = lambda: with_out(op, sample)
+    form, dynamic = chooser.choice(list(forms)), chooser.random() < 0.3
+    for name, is_dynamic in dict.fromkeys([(form, dynamic), (form, False), ("plain", False)]):
+        yield f"{name}, {dtype}, dynamic={is_dynamic}: {sample.summary()}", forms[name], is_dynamic
+
+
+@pytest.mark.parametrize("number", range(DRAWS))
+@pytest.mark.parametrize("op", OPERATORS, ids=lambda op: op.full_name)
+def test_agrees_with_pytorch(op, number, monkeypatch):
+    monkeypatch.setattr(_rewrite, "decompose", lambda program, operators: program)
+    for label, make, dynamic in draws(op, random.Random(f"{op.full_name} {number} {SEED}"), number):
+        try:
+            call, inputs = make()
+            theirs = copy.deepcopy(inputs)
+            expected, program = call(*theirs), export(call, *inputs, dynamic=dynamic)
+        except Exception as error:  # PyTorch lacks this form for this dtype, or cannot export it.
+            last_error = error
+            continue
+        print(label)
+        ours = copy.deepcopy(inputs)
+        actual = flambeau.compile(program, target=TARGET, threads=2)(*ours)
+        try:
+            assert_same((actual, ours), (expected, theirs))
+        except AssertionError:
+            if not any(x.dtype in DTYPES[-1] for x in inputs):
+                raise
+            pairs = map(pytree.tree_leaves, (in_float32(call, inputs), (expected, theirs)))
+            assert_same((actual, ours), [x.to(y.dtype) for x, y in zip(*pairs, strict=True)])
+        return
+    raise last_error

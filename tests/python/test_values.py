@@ -50,6 +50,18 @@ def test_integers_wrap_and_round_as_pytorch_does(dtype):
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8])
+def test_integers_wrap_inside_a_floating_loss(dtype):
+    def function(a, b):
+        return (
+            *(F.pairwise_distance(a, b), F.margin_ranking_loss(a, b, a % 2, reduction="none")),
+            *(F.poisson_nll_loss(a % 7, b), F.cosine_embedding_loss(a, b, a[:, 0] % 2)),
+            torch.einsum("ij->i", a),
+        )
+
+    check(function, tuple(torch.randint(256, (2, 5, 6)).to(dtype)))
+
+
 def test_a_bound_outside_an_integer_dtype_does_not_wrap():
     check(
         lambda x: (x.clamp(-1, 300), F.hardtanh(x, -1, 5)), tensor([0, 50, 255], dtype=torch.uint8)

@@ -50,12 +50,34 @@ Expr huber(Args& args, const Exprs& x) {
   return select(error < delta, 0.5 * square(error), delta * (error - 0.5 * delta));
 }
 
-Expr poisson(Args& args, const Exprs& x) {
+/// One step of a loss. Integers take it in their own type, as in PyTorch, where they may wrap
+/// around.
+Tensor step(Builder& b, const Tensor& x, const Tensor& y, const Binary& function) {
+  return elementwise(b, {x, y}, widened(result_type({x, y})),
+                     [&](const Exprs& e) { return function(e[0], e[1]); });
+}
+
+Results poisson(Builder& b, Args& args) {
+  const Tensor input = args.tensor("input"), target = args.tensor("target");
   const double eps = args.real("eps");
-  const Expr loss =
-      args.flag("log_input") ? exp(x[0]) - x[1] * x[0] : x[0] - x[1] * log(x[0] + eps);
-  const Expr stirling = x[1] * log(x[1]) - x[1] + 0.5 * log(2 * std::numbers::pi * x[1]);
-  return args.flag("full") ? loss + select(x[1] <= 1, 0, stirling) : loss;
+  const OperandList in{input, target, step(b, target, input, std::multiplies())};
+  const Tensor losses = elementwise(b, in, Floating, [&](const Exprs& x) {
+    const Expr loss = args.flag("log_input") ? exp(x[0]) - x[2] : x[0] - x[1] * log(x[0] + eps);
+    const Expr stirling = x[1] * log(x[1]) - x[1] + 0.5 * log(2 * std::numbers::pi * x[1]);
+    return args.flag("full") ? loss + select(x[1] <= 1, 0, stirling) : loss;
+  });
+  return reduced(b, args, widen(losses), floating(result_type({input, target})));
+}
+
+Results margin_ranking(Builder& b, Args& args) {
+  const Tensor first = args.tensor("input1"), second = args.tensor("input2"),
+               target = args.tensor("target");
+  const Tensor against = step(b, transform(widen(target), std::negate()),
+                              step(b, first, second, std::minus()), std::multiplies());
+  const Tensor losses = elementwise(b, {against}, Floating, [&](const Exprs& x) {
+    return max(x[0] + args.real("margin", 0), 0);
+  });
+  return reduced(b, args, losses, floating(result_type({first, second, target})));
 }
 
 Results binary_cross_entropy(Builder& b, Args& args) {
@@ -114,9 +136,7 @@ Results cosine_embedding(Builder& b, Args& args) {
   const DType dtype = floating(in[0].dtype());
   const int64_t last = in[0].rank() - 1;
   const auto dot = [&](int i, int j) {
-    return squeeze(sum(elementwise(b, {in[i], in[j]}, widened(dtype),
-                                   [](const Exprs& e) { return e[0] * e[1]; }),
-                       {last}),
+    return squeeze(sum(cast(widened(dtype), step(b, in[i], in[j], std::multiplies())), {last}),
                    {last});
   };
   return reduced(b, args,
@@ -206,12 +226,8 @@ Converters losses() {
                                                          max(args.real("margin", 1) - x[0], 0), 0) +
                                                   select(ne(x[1], -1), x[0], 0);
                                          })},
-      {"margin_ranking_loss", pointwise({"input1", "input2", "target"},
-                                        [](Args& args, X x) {
-                                          return max(args.real("margin", 0) - x[2] * (x[0] - x[1]),
-                                                     0);
-                                        })},
-      {"poisson_nll_loss", pointwise({"input", "target"}, poisson)},
+      {"margin_ranking_loss", margin_ranking},
+      {"poisson_nll_loss", poisson},
       {"binary_cross_entropy", binary_cross_entropy},
       {"binary_cross_entropy_with_logits",
        pointwise({"self", "target", "weight", "pos_weight"},

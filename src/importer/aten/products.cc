@@ -118,6 +118,12 @@ Tensor sum_of_products(Builder& b, const std::vector<Labelled>& factors, const I
     }
     total = contract(b, total, factors[next], wanted);
   }
+  // PyTorch sums a lone operand as `sum` does, which gives int64 for integers.
+  const auto is_summed = [&](int64_t label) { return !contains(result, label); };
+  if (factors.size() == 1 && !is_float(total.tensor.dtype()) &&
+      std::ranges::any_of(total.labels, is_summed)) {
+    total.tensor = cast(DType::I64, total.tensor);
+  }
   return total.keeping(b, result).tensor;
 }
 

@@ -167,7 +167,11 @@ Results renormalise(Builder& b, Args& args) {
 }
 
 Tensor difference(Builder& b, const Tensor& x, const Tensor& y, double offset = 0) {
-  return elementwise(b, {x, y}, Floating, [&](const Exprs& e) { return e[0] - e[1] + offset; });
+  // Integers are subtracted in their own type, where they may wrap around.
+  const Tensor apart = elementwise(b, {x, y}, widened(result_type({x, y})),
+                                   [](const Exprs& e) { return e[0] - e[1]; });
+  return cast(floating(result_type({x, y})),
+              elementwise(b, {apart}, Floating, [&](const Exprs& e) { return e[0] + offset; }));
 }
 
 Tensor distance(const Tensor& offsets, const Ints& axes, double p) {
