@@ -1,17 +1,16 @@
 """A short run of the random programs."""
 
-import collections
-
 import pytest
-from fuzz.check import report, shrink
+from fuzz.check import Campaign, shrink
 from fuzz.generate import Generator
 
 
 @pytest.mark.parametrize("first", [0, 1])
 def test_random_programs_agree_and_reach_every_generator(first):
-    kernels = collections.Counter()
-    reports = [text for seed in range(first, 200, 2) if (text := report(seed, kernels))]
+    campaign = Campaign()
+    reports = [text for seed in range(first, 200, 2) if (text := campaign.report(seed))]
     assert not reports, "\n\n".join(reports)
+    assert campaign.exports_enough(), campaign
     assert {
         "map",
         "packed_matmul",
@@ -20,7 +19,7 @@ def test_random_programs_agree_and_reach_every_generator(first):
         "scatter",
         "depthwise_conv",
         "winograd_product",
-    } <= set(kernels)
+    } <= set(campaign.kernels)
 
 
 def test_a_failure_shrinks_to_its_cause():

@@ -1,7 +1,6 @@
 """Compares random programs with eager PyTorch, and prints the smallest form of each failure."""
 
 import argparse
-import collections
 import faulthandler
 import logging
 import sys
@@ -9,7 +8,7 @@ import warnings
 
 import torch
 
-from fuzz.check import report
+from fuzz.check import Campaign
 
 parser = argparse.ArgumentParser(prog="python -m fuzz", description=__doc__)
 parser.add_argument("--first", type=int, default=0, help="the first seed")
@@ -20,14 +19,11 @@ faulthandler.enable()
 warnings.simplefilter("ignore")
 logging.disable(logging.CRITICAL)
 torch.set_num_threads(1)
-kernels, seed, checked, failed = collections.Counter(), options.first, 0, 0
-while checked < options.count:
+campaign, seed = Campaign(), options.first
+while campaign.checked < options.count and campaign.unexported < options.count:
     print(f"seed {seed}", end="\r", file=sys.stderr)
-    before = kernels.total()
-    if text := report(seed, kernels):
+    if text := campaign.report(seed):
         print(text, end="\n\n", flush=True)
-        failed += 1
-    checked += kernels.total() > before or text is not None
     seed += 1
-print(f"{failed} of {checked} programs failed; kernels: {dict(kernels.most_common())}")
-sys.exit(failed != 0)
+print(campaign)
+sys.exit(campaign.failed != 0 or not campaign.exports_enough())

@@ -6,6 +6,7 @@ import random
 
 import torch
 
+from fuzz.data import LAYOUTS, STYLES
 from fuzz.program import Leaf, Program, Step
 
 # Around the widths of vectors and tiles, so that most loops have a tail.
@@ -26,6 +27,7 @@ class Generator:
         self.inexact = set()
         self.names = []
         self.count = 0
+        self.is_extreme = self.chance(0.4)
 
     def generate(self):
         dynamic = self.random.random() < 0.4
@@ -34,7 +36,7 @@ class Generator:
             other = [self.size() if dynamic and n > 1 and self.chance(0.5) else n for n in shape]
             if max(math.prod(shape), math.prod(other)) <= MOST_ELEMENTS // 3:
                 break
-        self.names.append(self.leaf(shape, other, self.pick(*DTYPES), is_weight=False))
+        self.names.append(self.leaf(shape, other, self.pick(*DTYPES), role="input"))
         wanted = self.random.randint(1, 9)
         for _ in range(100):
             if len(self.program.steps) < wanted:
@@ -50,10 +52,11 @@ class Generator:
         source, inexact = self.pick(*self.RULES)(self)
         name = self.fresh()
         step = Step(name, f"{name} = " + source.replace("@x", self.x).replace("@y", name), inexact)
+        limit = 1e13 if self.is_extreme else 1e4
         for scope in self.scopes:
             exec(step.source, scope)
             value = scope[name]
-            if not 0 < value.numel() <= MOST_ELEMENTS or not value.double().abs().max() < 1e4:
+            if not 0 < value.numel() <= MOST_ELEMENTS or not value.double().abs().max() < limit:
                 raise ValueError("too large, empty or not finite")
         if value.is_floating_point() and (inexact or step.uses() & self.inexact):
             self.inexact.add(name)
@@ -76,13 +79,19 @@ class Generator:
         self.count += 1
         return f"v{self.count}"
 
-    def leaf(self, shape, other=None, dtype=None, is_weight=None):
+    def leaf(self, shape, other=None, dtype=None, role=None):
         shapes = tuple(shape), tuple(other or shape)
         if max(map(math.prod, shapes)) > 2 * MOST_ELEMENTS:
             raise ValueError("too large")
-        if is_weight is None:
-            is_weight = shapes[0] == shapes[1] and self.chance(0.7)
-        leaf = Leaf(self.fresh(), shapes, dtype or self.dtype, is_weight)
+        role = role or ("weight" if shapes[0] == shapes[1] and self.chance(0.7) else "input")
+        is_input = role == "input"
+        is_styled = self.is_extreme and self.chance(0.8 if is_input else 0.2)
+        layouts = [
+            self.pick(*LAYOUTS) if is_input and self.chance(share) else "contiguous"
+            for share in (0.15, 0.4)
+        ]
+        style = self.pick(*STYLES) if is_styled else "normal"
+        leaf = Leaf(self.fresh(), shapes, dtype or self.dtype, role, style, tuple(layouts))
         self.program.leaves.append(leaf)
         for call, scope in enumerate(self.scopes):
             scope[leaf.name] = leaf.value(call)
@@ -117,6 +126,7 @@ class Generator:
         exact = ["-@x", "@x.abs()", "@x.relu()", "@x.clamp(-1, 2)", "@x * 3", "@x + 1"]
         smooth = ["@x.tanh()", "@x.sigmoid()", "@x.erf()", "F.gelu(@x)", "F.silu(@x)", "@x.sin()"]
         smooth += ["@x.clamp(max=3).exp()", "(@x.abs() + 1).log()", "(@x.abs() + 1).rsqrt()"]
+        smooth += ["torch.special.ndtr(@x)"]  # PyTorch decomposes it.
         return (self.pick(*exact), False) if self.chance(0.5) else (self.pick(*smooth), True)
 
     def binary(self):
@@ -182,6 +192,52 @@ class Generator:
         action = self.pick("mul_(2)", "zero_()", "transpose(0, -1).add_(1)")
         return f"@x.clone(); {view}.{action}", False
 
+    def write_to_view_or_copy(self):
+        axis = self.axis()
+        base = self.pick("@x + 1", "@x.clone()", f"@x.transpose(0, {axis}) * 2")
+        either = self.pick("reshape(-1)", f"flatten({axis})", f"flatten(0, {axis})", "contiguous()")
+        return f"{base}; @y.{either}.add_(1)  # A view or a copy.", False
+
+    def write_by_out(self):
+        self.require_exact()
+        call = self.pick("torch.cummax(@x, {}, {})", "torch.sort(@x, dim={}, stable=True, {})")
+        outs = "out=(@y[1], torch.zeros_like(@x, dtype=torch.int64))"
+        return f"@x.new_zeros(2, *@x.shape); {call.format(self.axis(), outs)}", False
+
+    def update_state(self):
+        if self.shapes[0] != self.shapes[1] or self.x in self.inexact:
+            raise ValueError("a state has one shape, and is kept exact")
+        state = self.leaf(self.shapes[0], role="state")
+        update = self.pick("add_(@x)", "neg_().add_(@x)", f"narrow({self.axis()}, 0, 1).mul_(2)")
+        return self.pick(
+            f"{state} + @x; {state}.{update}", f"@x; {state}.{update}; @y = {state} * @x"
+        ), False
+
+    def scatter(self):
+        """Many terms into few places, often in a half type."""
+        self.require_floating()
+        x = self.pick("@x", "@x.half()", "@x.bfloat16()") + self.pick("", ".abs()")
+        places = self.leaf_like(lambda s: s[:1], torch.int64) + f" % {self.pick(1, 2, 3)}"
+        start = f"{x}.new_zeros(3, *@x.shape[1:])"
+        index = f"({places}).view(-1{', 1' * (self.rank - 1)}).expand(@x.shape)"
+        return self.pick(
+            f"{start}.index_add(0, {places}, {x})",
+            f"{start}.scatter_add(0, {index}, {x})",
+            f"{start}.scatter_reduce(0, {index}, {x}, {self.pick('sum', 'mean', 'amax')!r})",
+            f"{start}.index_put(({places},), {x}, accumulate=True)",
+        ), True
+
+    def control(self):
+        """A branch or a loop, which a number from an input steers."""
+        number = self.leaf([], dtype=torch.int64, role="input")
+        first, second = (self.pick("-a", "a + a", "a.flip(-1)", "a.roll(1, 0) - a") for _ in "12")
+        dense = "torch.contiguous_format"
+        x, first, second = (f"({e}).clone(memory_format={dense})" for e in ("@x", first, second))
+        return self.pick(
+            f"cond({number} > 0, lambda a: {first}, lambda a: {second}, ({x},))",
+            f"while_loop(lambda i, a: i > 0, lambda i, a: (i - 3, {first}), ({number}, {x}))[1]",
+        ), False
+
     def reduce(self):
         axes = self.random.sample(range(self.rank), self.random.randint(1, self.rank))
         name = self.pick("sum", "mean", "amax", "amin", "var", "logsumexp")
@@ -195,6 +251,7 @@ class Generator:
             f"@x.log_softmax({self.axis()})",
             f"@x.cumsum({self.axis()})",
             f"F.layer_norm(@x, @x.shape[-1:], {scale}, {scale}, 0.1)",
+            f"F.layer_norm(@x, @x.shape[-1:], eps={self.pick(1e-5, 1e-12)})",
             f"F.group_norm(@x, {self.pick(1, 2, 4)}, eps=0.1)",
         ), True
 
@@ -230,10 +287,10 @@ class Generator:
         """The kinds that have schedules of their own, which few other values would fit."""
         channels, filters = self.pick(24, 33, 48), self.pick(17, 32, 65)
         shapes = [[2, channels, self.pick(4, 6, 13, 24), self.pick(5, 6, 17)] for _ in range(2)]
-        image = self.leaf(shapes[0], self.pick(*shapes), torch.float32, is_weight=False)
+        image = self.leaf(shapes[0], self.pick(*shapes), torch.float32, role="input")
         groups = self.pick(1, channels)
         shape = [filters, channels, 3, 3] if groups == 1 else [channels, 1, 3, self.pick(3, 5)]
-        weight = self.leaf(shape, dtype=torch.float32, is_weight=True)
+        weight = self.leaf(shape, dtype=torch.float32, role="weight")
         options = f"padding={self.pick(0, 1, 2)}, groups={groups}"
         return f"F.conv2d({image} + @x.float().mean(), {weight}, {options})", True
 
@@ -247,6 +304,7 @@ class Generator:
             f"F.avg_pool2d(@x, {window})",
             f"F.adaptive_avg_pool2d(@x, {self.pick(1, 2, 3)})",
             f"F.interpolate(@x, scale_factor=2, mode={self.pick('nearest', 'bilinear')!r})",
+            f"F.interpolate(@x, scale_factor={self.pick(0.7, 1.1, 1.5, 2.1)})",
         ), True
 
     def attend(self):
@@ -261,5 +319,6 @@ class Generator:
     RULES = (
         *(unary, binary, view, view, multiply, convolve) * 2,
         *(discrete, convert, rearrange, gather, write, reduce, reduce, normalise, pool, attend),
-        convolve_image,
+        *(convolve_image, write_to_view_or_copy, write_by_out, update_state, scatter),
+        lambda self: self.control() if self.chance(0.3) else self.unary(),  # Slow to export.
     )

@@ -6,28 +6,36 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch.export import Dim
 
+from fuzz.data import data
 
-def data(seed, shape, dtype):
-    generator = torch.Generator().manual_seed(seed)
-    if dtype.is_floating_point:
-        return torch.randn(shape, generator=generator).to(dtype)
-    low = 0 if dtype in (torch.bool, torch.uint8) else -9
-    return torch.randint(low, 2 if dtype == torch.bool else 10, shape, generator=generator).to(
-        dtype
-    )
+
+def cond(predicate, then, otherwise, operands):
+    return (then if predicate else otherwise)(*operands)
+
+
+def while_loop(test, body, carried):
+    while test(*carried):
+        carried = body(*carried)
+    return carried
 
 
 @dataclass(frozen=True)
 class Leaf:
-    """An input or a weight, with its shape in each of the two calls."""
+    """An input, a weight or a state, with its shape and its layout in each of the two calls."""
 
     name: str
     shapes: tuple
     dtype: torch.dtype
-    is_weight: bool = False
+    role: str = "input"
+    style: str = "normal"
+    layouts: tuple = ("contiguous", "contiguous")
+
+    def recipe(self, call):
+        seed = int(self.name[1:]) + (1000 * call if self.role == "input" else 0)
+        return seed, self.shapes[call], self.dtype, self.style, self.layouts[call]
 
     def value(self, call):
-        return data(int(self.name[1:]), self.shapes[call], self.dtype)
+        return data(*self.recipe(call))
 
 
 @dataclass(frozen=True)
@@ -49,38 +57,50 @@ class Program:
     outputs: list = field(default_factory=list)
 
     def inputs(self):
-        return [leaf for leaf in self.leaves if not leaf.is_weight]
+        return [leaf for leaf in self.leaves if leaf.role == "input"]
 
     def arguments(self, call):
         return tuple(leaf.value(call) for leaf in self.inputs())
 
     def scope(self):
-        weights = {leaf.name: leaf.value(0) for leaf in self.leaves if leaf.is_weight}
-        return {"torch": torch, "F": torch.nn.functional, **weights}
+        """PyTorch's own `cond` and `while_loop` would compile something on each eager call."""
+        stored = {leaf.name: leaf.value(0) for leaf in self.leaves if leaf.role != "input"}
+        names = {"torch": torch, "F": torch.nn.functional, "cond": cond, "while_loop": while_loop}
+        return {"__name__": __name__, **names, **stored}
 
-    def run(self, arguments, scope=None, disturb=None):
-        """Gives every value by name. `disturb` changes the result of each inexact step."""
-        scope = dict(scope or self.scope())
+    def run(self, arguments, scope, execute=None):
+        """Gives every value by name. `execute` takes the place of exec for each inexact step."""
+        scope = dict(scope)
         scope.update(zip((leaf.name for leaf in self.inputs()), arguments, strict=True))
         for step in self.steps:
-            exec(step.source, scope)
-            if disturb and step.inexact:
-                scope[step.name] = disturb(scope[step.name], [scope[name] for name in step.uses()])
+            if execute and step.inexact:
+                execute(step, scope)
+            else:
+                exec(step.source, scope)
         return scope
 
+    def play(self, calls, execute=None):
+        """Makes the calls in turn, from the first state, and gives the values of the last."""
+        scope = self.scope()
+        return [self.run(arguments, scope, execute) for arguments in calls][-1]
+
     def export(self):
-        program, scope = self, self.scope()
+        program, scope = self, self.scope() | {"cond": torch.cond, "while_loop": torch.while_loop}
 
         class Module(torch.nn.Module):
             def forward(self, *arguments):
-                values = program.run(arguments, scope)
+                values = program.run(arguments, scope | dict(self.named_buffers()))
                 return [values[name] for name in program.outputs]
 
+        module = Module()
+        for leaf in self.leaves:
+            if leaf.role == "state":
+                module.register_buffer(leaf.name, scope[leaf.name])
         shapes = tuple(
             [Dim.STATIC if a == b else Dim.AUTO for a, b in zip(*leaf.shapes, strict=True)]
             for leaf in self.inputs()
         )
-        return torch.export.export(Module(), self.arguments(0), dynamic_shapes=(shapes,))
+        return torch.export.export(module, self.arguments(0), dynamic_shapes=(shapes,))
 
     def pruned(self, outputs):
         live, steps = set(outputs), []
@@ -91,15 +111,15 @@ class Program:
         return Program([leaf for leaf in self.leaves if leaf.name in live], steps, list(outputs))
 
     def with_input_for(self, step):
-        values = [self.run(self.arguments(call))[step.name] for call in (0, 1)]
+        values = [self.play([self.arguments(call)])[step.name] for call in (0, 1)]
         leaf = Leaf(step.name, tuple(tuple(value.shape) for value in values), values[0].dtype)
         steps = [other for other in self.steps if other != step]
         return replace(self, leaves=[*self.leaves, leaf], steps=steps).pruned(self.outputs)
 
     def __str__(self):
         lines = [
-            f"{leaf.name} = data({leaf.name[1:]}, {leaf.shapes[0]}, {leaf.dtype})  # "
-            + ("a weight" if leaf.is_weight else f"an input; {leaf.shapes[1]} in the second call")
+            f"{leaf.name} = data{leaf.recipe(0)}  # {leaf.role}"
+            + (f"; data{leaf.recipe(1)} in the second call" if leaf.role == "input" else "")
             for leaf in self.leaves
         ]
         lines += [step.source for step in self.steps]
