@@ -17,7 +17,7 @@ _MANIFEST = "checksums.txt"
 
 
 def cached_folder(key: object, fill: Callable[[Path], None]) -> Path:
-    """The folder for this key and this build of Flambeau, filled anew unless it is there and whole."""
+    """The folder for this key and this build of Flambeau. It is filled unless it is whole."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "flambeau")
     root = Path(os.environ.get("FLAMBEAU_CACHE") or default)
     folder = root / hashlib.sha256(repr((key, _build())).encode()).hexdigest()[:32]
@@ -48,7 +48,7 @@ def stamp(file: Path) -> tuple[str, int, int]:
 
 @functools.cache
 def _build() -> list[tuple[str, int, int]]:
-    """All that decides what the compiler makes: the libraries, the modules and the Python source."""
+    """All that decides what the compiler makes: libraries, modules and Python source."""
     package, libraries = Path(_runtime.__file__).parent, _runtime.library_path().parent
     files = [*libraries.glob("libflambeau*.so*"), *package.glob("*.so"), *package.glob("*.py")]
     return [stamp(file) for file in sorted([*files, *package.glob("*/*.py")])]

@@ -34,7 +34,7 @@ def decompose(program: ExportedProgram, operators: Collection[str]) -> ExportedP
 
 
 def guard_merged_inputs(program: ExportedProgram) -> ExportedProgram:
-    """An export takes one example tensor in two places for one input, so calls must do as it did."""
+    """An export merges two inputs whose example was one tensor, so they must be equal in calls."""
     if not _merged_inputs(program, program.graph):
         return program
     module = _copy(program.graph_module)

@@ -48,7 +48,7 @@ def are_equal(first: str, second: str) -> bool:
 
 
 def _plain(x: Any, depth: int) -> Any:
-    """JSON's types. Objects go by their fields, since a `repr` may hide some, or show an address."""
+    """In JSON's types. Objects go by their fields: a `repr` may hide some, or show an address."""
     if isinstance(x, enum.Enum):
         name = f"{type(x).__module__}:{type(x).__qualname__}"
         return {"__enum__": True, "fqn": name, "name": x.name}

@@ -25,7 +25,7 @@ def backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Graph:
-    """`options` may hold `target`, `precision`, `threads` and `freeze`. Every `mode` is the same."""
+    """`options` may hold `target`, `precision`, `threads` and `freeze`. `mode` has no effect."""
     chosen = dict(options or {})
     freeze = chosen.pop("freeze", bool(inductor_config.freezing))
     if unknown := chosen.keys() - {"target", "precision", "threads"}:

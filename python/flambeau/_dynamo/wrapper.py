@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Sequence
 from types import SimpleNamespace
@@ -106,14 +107,14 @@ class _Wrapper(torch.nn.Module):
 
     def forward(self, *inputs: Any) -> Any:
         args = self.arguments.join(inputs, self.constants)
-        if not self.autocasts:
+        with contextlib.ExitStack() as stack:
+            for device, dtype in self.autocasts.items():
+                # An export only records an autocast that begins inside it.
+                stack.enter_context(torch.autocast(device, dtype))
             # A node at a time, so that each keeps the user's source line.
             with torch.fx.traceback.preserve_node_meta():
                 results = torch.fx.Interpreter(self.graph).run(initial_env=args)
             return aliases.describe(results, inputs)
-        # An export only records an autocast that begins inside it.
-        with torch.autocast(*self.autocasts.popitem()):
-            return self.forward(*inputs)
 
 
 def export(
