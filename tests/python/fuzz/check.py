@@ -49,7 +49,7 @@ def distance(actual, wanted):
 
 
 def excess(program, calls, name, actual, wanted, where=...):
-    """The error, if it is more than a few times what rounding does. An exact result may have none."""
+    """The error, if it is beyond a few times what rounding does. An exact result may have none."""
     error = distance(actual, wanted)[where]
     if not error.any():
         return None

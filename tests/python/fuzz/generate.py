@@ -195,8 +195,11 @@ class Generator:
     def write_to_view_or_copy(self):
         axis = self.axis()
         base = self.pick("@x + 1", "@x.clone()", f"@x.transpose(0, {axis}) * 2")
-        either = self.pick("reshape(-1)", f"flatten({axis})", f"flatten(0, {axis})", "contiguous()")
-        return f"{base}; @y.{either}.add_(1)  # A view or a copy.", False
+        either = self.pick(
+            *("@y.reshape(-1)", f"@y.flatten({axis})", f"@y.flatten(0, {axis})"),
+            "torch.ops.aten.contiguous(@y)",  # An export drops the method where it does nothing.
+        )
+        return f"{base}; {either}.add_(1)  # A view or a copy.", False
 
     def write_by_out(self):
         self.require_exact()
