@@ -37,8 +37,9 @@ int cgroup_quota(const std::filesystem::path& root) {
   for (std::string number, controllers, path; std::getline(lines, number, ':') &&
                                               std::getline(lines, controllers, ':') &&
                                               std::getline(lines, path);) {
-    if (!controllers.empty() && ("," + controllers + ",").find(",cpu,") == std::string::npos)
+    if (!controllers.empty() && ("," + controllers + ",").find(",cpu,") == std::string::npos) {
       continue;
+    }
     std::filesystem::path group = root / "sys/fs/cgroup" / (controllers.empty() ? "" : "cpu");
     least = std::min(least, quota_in(group));
     for (const std::filesystem::path& child : std::filesystem::path(path).relative_path()) {

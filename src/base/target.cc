@@ -46,7 +46,7 @@ std::string_view detect_target() {
   }
   // XCR0 says which registers the operating system saves.
   constexpr unsigned kYmmState = 0x06, kZmmState = 0xE6;
-  unsigned saved = 0;
+  unsigned saved = 0;  // NOLINT(misc-const-correctness): the instruction writes it.
   asm("xgetbv" : "=a"(saved) : "c"(0) : "edx");
   if (!has(saved, kYmmState)) return "";
   if (!has(saved, kZmmState) ||

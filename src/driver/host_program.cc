@@ -69,8 +69,9 @@ class HostWriter {
 
   void size_outputs() {
     if (function_.outputs_sized_at >= 0) return;
-    for (size_t i = 0; i < module_.outputs.size(); ++i)
+    for (size_t i = 0; i < module_.outputs.size(); ++i) {
       code_.evaluate(module_.main.results[i].shape());
+    }
     function_.outputs_sized_at = code_.position();
   }
 

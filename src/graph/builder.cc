@@ -126,8 +126,9 @@ std::vector<std::string> Builder::names_behind(const Values& values) const {
   for (const Builder* b = this; b != nullptr; b = b->parent_) {
     for (const Value& value : values) {
       const auto found = b->inputs_behind_.find(value);
-      if (found != b->inputs_behind_.end())
+      if (found != b->inputs_behind_.end()) {
         names.insert(found->second.begin(), found->second.end());
+      }
     }
   }
   return {names.begin(),

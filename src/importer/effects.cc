@@ -12,8 +12,9 @@ bool takes_out(std::string_view op) {
       {"values", "values_stable", "dim_values", "dim_max", "dim_min", "grad_input", "result",
        "inverse", "sign", "eigvals", "eigenvalues", "a", "L", "U", "X"});
   const std::string_view overload = op.substr(op.rfind('.') + 1);
-  if (!op.starts_with("aten.") || overload == "dtype_layout" || overload == "output_mask")
+  if (!op.starts_with("aten.") || overload == "dtype_layout" || overload == "output_mask") {
     return false;
+  }
   return overload.find("out") != std::string_view::npos || overload.starts_with("Out") ||
          contains(kNamedForResult, overload);
 }

@@ -82,8 +82,9 @@ Bindings GraphImporter::run(const Bindings& inputs, Probes* probes) {
     }
   }
   b_.set_origin(caller);
-  for (const StrideGuard::Family family : families_in({graph_.outputs}))
+  for (const StrideGuard::Family family : families_in({graph_.outputs})) {
     context_.strides.note_read(family, b_);
+  }
   return bindings_of({graph_.outputs});
 }
 
@@ -229,13 +230,15 @@ Results GraphImporter::call_converter(const pt2::Node& node, const Conversion& c
       Expr(has_self && is_channels_last(meta_of(node.arguments[0].second)))};
   Args args(node.origin.op.substr(node.origin.op.rfind('.') + 1), std::move(values),
             std::ssize(outs.empty() ? flattened(node.outputs) : outs));
-  for (const char* name : {"self_stride", "self_offset", "self_is_channels_last", "out_dtype"})
+  for (const char* name : {"self_stride", "self_offset", "self_is_channels_last", "out_dtype"}) {
     args.ignore(name);
+  }
   Results results = conversion.convert(b_, args);
   args.require_all_read();
   for (const auto& [name, value] : args.writes()) write(*argument_named(node, name), value);
-  if (args.depends_on_strides())
+  if (args.depends_on_strides()) {
     context_.strides.pin(alias_of(node.arguments.at(0).second).family());
+  }
   return results;
 }
 

@@ -101,8 +101,9 @@ class GuardReader {
   Expr read_property(const UserInput& input, Lexer& lexer) {
     lexer.expect(".");
     const std::string property = lexer.name();
-    if (property == "_base")
+    if (property == "_base") {
       throw Error(cat("the example of '", input.name, "' is a view; export with a clone of it"));
+    }
     lexer.expect("(");
     lexer.expect(")");
     if (property == "storage_offset") {

@@ -195,8 +195,9 @@ class ProgramImporter {
 
   /// Only now is it known which weights are written, and so are state.
   void finish(Tensors results) {
-    for (const Source& input : inputs_)
+    for (const Source& input : inputs_) {
       context_.strides.note_read(input.family, b_);  // By the caller.
+    }
     for (const auto& [name, original, storage, data, is_parameter, family] : inputs_) {
       Parameter& parameter =
           module_.parameters.emplace_back(Parameter{.name = name, .written = storage->written});

@@ -32,8 +32,9 @@ bool is_channels_last(const pt2::TensorMeta& meta) {
         (meta.sizes.size() + 1 - k) % meta.sizes.size();  // 1, 0, then from the last.
     if (axis == 0) continue;
     if (meta.sizes[axis].hint != 1 && meta.strides[axis].hint != expected) return false;
-    if (__builtin_mul_overflow(expected, meta.sizes[axis].hint.value_or(0), &expected))
+    if (__builtin_mul_overflow(expected, meta.sizes[axis].hint.value_or(0), &expected)) {
       return false;
+    }
   }
   return meta.sizes.size() >= 4 && (meta.sizes[0].hint == 1 || meta.strides[0].hint == expected);
 }

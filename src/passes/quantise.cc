@@ -55,8 +55,9 @@ ValueSet constants_where(const Module& module, const std::function<bool(const Co
   }
   for (const Node& node : module.prepare.nodes) {
     const auto is_found = [&](const Value& input) { return found.contains(input); };
-    if (!node.inputs.empty() && std::ranges::all_of(node.inputs, is_found))
+    if (!node.inputs.empty() && std::ranges::all_of(node.inputs, is_found)) {
       found.insert(node.output());
+    }
   }
   return found;
 }
@@ -74,8 +75,9 @@ class Quantiser {
     }
     for (const Node& node : module.main.nodes) {
       for (const Value& input : node.inputs) {
-        if (suits(input, true) && learned.contains(input) && is_looked_up(node, input))
+        if (suits(input, true) && learned.contains(input) && is_looked_up(node, input)) {
           tables_.insert(input);
+        }
       }
       if (node.is<Matmul>() && node.as<Matmul>()->transposed) multiplied_.insert(node.inputs[1]);
     }

@@ -190,8 +190,9 @@ Tree tree_of(const Json& json, const Json& tuple_fields) {
       json.at("context").is_string() ? json["context"].get<std::string>() : json["context"].dump();
   Json keys = Json::accept(context) ? parse_json(context) : Json();
   const auto is_from = [&](std::string_view module) { return type.starts_with(module); };
-  if (std::ranges::none_of(std::array{"builtins.", "collections.", "torch."}, is_from))
+  if (std::ranges::none_of(std::array{"builtins.", "collections.", "torch."}, is_from)) {
     tree.context = context;
+  }
   if (type == "collections.namedtuple") {
     tree.kind = Tree::Kind::NamedTuple;
     tree.type_name = context;
