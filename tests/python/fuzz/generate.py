@@ -195,9 +195,9 @@ class Generator:
     def write_to_view_or_copy(self):
         axis = self.axis()
         base = self.pick("@x + 1", "@x.clone()", f"@x.transpose(0, {axis}) * 2")
+        # Not contiguous(): where it does nothing, the export takes its result for its operand.
         either = self.pick(
-            *("@y.reshape(-1)", f"@y.flatten({axis})", f"@y.flatten(0, {axis})"),
-            "torch.ops.aten.contiguous(@y)",  # An export drops the method where it does nothing.
+            "@y.reshape(-1)", f"@y.flatten({axis})", f"@y.flatten(0, {axis})", "@y.ravel()"
         )
         return f"{base}; {either}.add_(1)  # A view or a copy.", False
 
