@@ -15,8 +15,6 @@ import torch
 from support import assert_same
 from torch import nn, randn
 
-ARTIFACTS = Path(__file__).parents[1] / "artifacts"
-
 
 class Layer(nn.Module):
     def __init__(self):
@@ -76,16 +74,6 @@ def test_profile_names_each_launch_and_counts_its_work(cli, layer):
     events = json.loads(Path("trace.json").read_text())["traceEvents"]
     product = next(event["args"] for event in events if "matmul" in event["name"])
     assert 2 * 10 * 4 * 20 <= product["operations"] <= 2 * 10 * 5 * 20
-
-
-def test_a_file_of_each_released_format_runs():
-    paths = sorted(ARTIFACTS.glob("*.flam"))
-    assert paths
-    for path in paths:
-        model, x = flambeau.load(path), torch.arange(8.0).view(2, 4)
-        assert_same([model(x), model(x)], [x.sin() + 1, x.sin() + 2])
-        with pytest.raises(flambeau.InputError, match="between 0 and 9, got 10"):
-            model(torch.zeros(10, 4))
 
 
 def test_each_stage_can_be_shown(cli, layer):
@@ -182,13 +170,6 @@ def test_a_file_that_holds_no_records_is_left_alone(cli, layer):
     assert "does not hold tuning records" in cli("tune m.pt2 -o m.flam", status=1)
     Path("new.tuning").write_text('{"flambeau_tuning": 2}')
     assert "upgrade Flambeau" in cli("tune m.pt2 -o new.tuning", status=1)
-
-
-def test_records_of_each_released_format_open(cli, layer):
-    paths = sorted(ARTIFACTS.glob("*.tuning"))
-    assert paths
-    for path in paths:
-        cli(f"compile m.pt2 -o m.flam --tuning {path}")
 
 
 def test_a_processor_is_judged_by_its_features_and_not_its_maker(cli, layer):

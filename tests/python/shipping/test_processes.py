@@ -121,7 +121,7 @@ def test_workers_flush_subnormals_when_the_caller_does():
 
 
 def test_a_pickle_holds_the_current_state():
-    model = flambeau.load(Path(__file__).parents[2] / "artifacts/version-1.flam")
+    model = flambeau.load(Path(__file__).parents[2] / "artifacts/version-1/state.flam")
     session, x = model.session(), torch.zeros(1, 4)
     model(x), session(x), session(x)
     other_model, other_session = pickle.loads(pickle.dumps((model, session)))
