@@ -15,11 +15,11 @@ set(generated ${CMAKE_CURRENT_BINARY_DIR}/generated)
 add_custom_command(
   OUTPUT ${generated}/artifact_generated.h
   COMMAND ${FLATC} --cpp --scoped-enums --gen-object-api -o ${generated}
-          ${CMAKE_CURRENT_SOURCE_DIR}/format/artifact.fbs
-  DEPENDS format/artifact.fbs)
+          ${CMAKE_CURRENT_SOURCE_DIR}/abi/artifact.fbs
+  DEPENDS abi/artifact.fbs)
 
 # The runtime links nothing but the C and C++ libraries.
-sources_in(runtime_sources base format runtime)
+sources_in(runtime_sources base abi runtime)
 add_library(runtime_objects OBJECT ${runtime_sources} ${generated}/artifact_generated.h)
 add_library(flambeau_runtime SHARED $<TARGET_OBJECTS:runtime_objects>)
 add_library(flambeau_runtime_static STATIC $<TARGET_OBJECTS:runtime_objects>)
@@ -42,11 +42,11 @@ if(NOT FLAMBEAU_COMPILER)
 endif()
 
 # GPU code holds the text of these functions.
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS base/special_functions.inc)
-file(READ base/special_functions.inc special_functions)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS abi/special_functions.inc)
+file(READ abi/special_functions.inc special_functions)
 configure_file(codegen/gpu/special_functions_text.h.in ${generated}/special_functions_text.h @ONLY)
 
-sources_in(compiler_sources expr loops graph importer passes schedule codegen driver)
+sources_in(compiler_sources io expr loops graph importer passes schedule codegen driver)
 add_library(flambeau_compiler SHARED ${compiler_sources})
 target_include_directories(flambeau_compiler SYSTEM PRIVATE ${LLVM_INCLUDE_DIRS})
 target_link_libraries(flambeau_compiler

@@ -7,10 +7,10 @@
 
 #include <bit>
 
+#include "abi/container.h"
 #include "arrays.h"
 #include "base/error.h"
 #include "base/target.h"
-#include "format/container.h"
 #include "runtime/paged_cache.h"
 #include "runtime/session.h"
 

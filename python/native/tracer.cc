@@ -7,9 +7,9 @@
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
-#include "driver/tensor_files.h"
 #include "expr/syntax.h"
 #include "importer/tracing.h"
+#include "io/tensor_files.h"
 
 namespace nb = nanobind;
 

@@ -4,8 +4,8 @@
 #include <random>
 
 #include "base/error.h"
-#include "base/lexer.h"
-#include "driver/tensor_files.h"
+#include "io/lexer.h"
+#include "io/tensor_files.h"
 #include "runtime/inputs.h"
 
 namespace flambeau {

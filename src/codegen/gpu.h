@@ -9,7 +9,7 @@
 
 namespace flambeau {
 
-/// CUDA C or OpenCL C, with each kernel under its name, as format/kernel_abi.h describes.
+/// CUDA C or OpenCL C, with each kernel under its name, as abi/kernel.h describes.
 std::string gpu_source(std::span<const Kernel> kernels, Backend backend);
 
 /// What a driver loads, the most specific first. For CUDA it throws an UnsupportedError if there is

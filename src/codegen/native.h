@@ -10,7 +10,7 @@
 
 namespace flambeau {
 
-/// A shared object that exports each kernel under its name, as format/kernel_abi.h describes.
+/// A shared object that exports each kernel under its name, as abi/kernel.h describes.
 /// It also holds what the object files in `others` define.
 std::string compile_kernels(std::span<const Kernel> kernels, const Target& target,
                             const std::vector<std::string>& others = {},

@@ -3,10 +3,10 @@
 
 #include <span>
 
+#include "abi/container.h"
 #include "base/progress.h"
 #include "base/target.h"
 #include "driver/host_program.h"
-#include "format/container.h"
 
 namespace flambeau {
 

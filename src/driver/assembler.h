@@ -3,8 +3,8 @@
 
 #include <unordered_map>
 
+#include "abi/container.h"
 #include "expr/expr.h"
-#include "format/container.h"
 #include "graph/cost.h"
 #include "loops/ir.h"
 

@@ -1,8 +1,8 @@
 // What a call would do, from its bytecode and the sizes of its inputs. No kernel runs.
 #pragma once
 
+#include "abi/container.h"
 #include "base/containers.h"
-#include "format/container.h"
 
 namespace flambeau {
 

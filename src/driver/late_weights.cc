@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "format/container.h"
+#include "abi/container.h"
 
 namespace flambeau {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "format/container.h"
+#include "abi/container.h"
 
 namespace flambeau {
 

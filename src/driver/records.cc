@@ -2,9 +2,9 @@
 
 #include <nlohmann/json.hpp>
 
+#include "abi/container.h"
 #include "base/error.h"
 #include "base/limits.h"
-#include "format/container.h"
 
 namespace flambeau {
 namespace {

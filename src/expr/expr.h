@@ -22,7 +22,7 @@ enum class Kind : uint8_t {
            ///< shape.
   Load,    ///< buffer, index...
   Reduce,  ///< body, counter...
-  Call,    ///< A function of base/math_library.h.
+  Call,    ///< A function of abi/math_library.h.
   Cast,
   Bitcast,
   Select,  ///< condition, then, else. Both sides may be evaluated.

@@ -2,9 +2,9 @@
 #include <bit>
 #include <cmath>
 
+#include "abi/math_library.h"
 #include "base/arithmetic.h"
 #include "base/containers.h"
-#include "base/math_library.h"
 #include "expr/simplify.h"
 
 namespace flambeau {

@@ -1,9 +1,9 @@
 // The type rules of expressions, and the identities that hold for data of any value.
 #include <cmath>
 
+#include "abi/math_library.h"
 #include "base/containers.h"
 #include "base/error.h"
-#include "base/math_library.h"
 #include "expr/simplify.h"
 #include "expr/syntax.h"
 

@@ -3,8 +3,8 @@
 
 #include <map>
 
-#include "base/lexer.h"
 #include "expr/expr.h"
+#include "io/lexer.h"
 
 namespace flambeau {
 

@@ -4,10 +4,10 @@
 #include <bit>
 #include <cstring>
 
-#include "base/lexer.h"
 #include "expr/syntax.h"
 #include "expr/traverse.h"
 #include "graph/ir.h"
+#include "io/lexer.h"
 
 namespace flambeau {
 namespace {

@@ -3,7 +3,7 @@
 #include <cmath>
 #include <unordered_set>
 
-#include "base/lexer.h"
+#include "io/lexer.h"
 
 namespace flambeau {
 namespace {

@@ -1,7 +1,7 @@
 #include "importer/tracing.h"
 
+#include "abi/kv_cache_layout.h"
 #include "expr/traverse.h"
-#include "format/paged_layout.h"
 #include "importer/aten/shapes.h"
 #include "loops/views.h"
 

@@ -1,8 +1,8 @@
 // What the VM's instructions compute, for the VM and for whatever predicts what it will do.
 #pragma once
 
+#include "abi/container.h"
 #include "base/error.h"
-#include "format/container.h"
 
 namespace flambeau {
 

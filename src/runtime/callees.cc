@@ -2,7 +2,7 @@
 
 #include <cstdio>
 
-#include "format/library_matmul.h"
+#include "abi/library_matmul.h"
 #include "runtime/devices/cublas.h"
 #include "runtime/paged_cache.h"
 

@@ -5,7 +5,7 @@
 
 #include <span>
 
-#include "format/container.h"
+#include "abi/container.h"
 #include "runtime/memory.h"
 
 namespace flambeau {

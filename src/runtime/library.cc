@@ -2,10 +2,10 @@
 
 #include <dlfcn.h>
 
+#include "abi/math_library.h"
 #include "base/containers.h"
 #include "base/error.h"
 #include "base/file.h"
-#include "base/math_library.h"
 
 namespace flambeau {
 

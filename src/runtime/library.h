@@ -1,7 +1,7 @@
 // Native code, loaded from memory.
 #pragma once
 
-#include "format/kernel_abi.h"
+#include "abi/kernel.h"
 #include "runtime/device.h"
 
 namespace flambeau {

@@ -8,7 +8,7 @@
 #include <mutex>
 #include <vector>
 
-#include "format/container.h"
+#include "abi/container.h"
 #include "runtime/callees.h"
 
 namespace flambeau {

@@ -2,8 +2,8 @@
 
 #include <utility>
 
+#include "abi/kv_cache_layout.h"
 #include "base/error.h"
-#include "format/paged_layout.h"
 
 namespace flambeau {
 namespace {

@@ -4,7 +4,7 @@
 #include <array>
 #include <atomic>
 
-#include "format/paged_layout.h"
+#include "abi/kv_cache_layout.h"
 #include "runtime/memory.h"
 #include "runtime/page_books.h"
 
@@ -61,7 +61,7 @@ class CacheStep : public FlambeauObject {
   CacheStep(ObjectRef cache, Ints sequences, Ints counts, int64_t tokens, Device& device);
 
   /// Each token's position in its sequence, and then `pages`, `tokens` and `blocks` of
-  /// format/paged_layout.h.
+  /// abi/kv_cache_layout.h.
   std::array<TensorView, 4> tables();
   /// The pool of a layer that sees `window` tokens, and whose new keys are [tokens, heads, width].
   TensorView open(int64_t layer, int64_t window, DType dtype, const Ints& shape);

@@ -1,7 +1,7 @@
 #include <bit>
 #include <cmath>
 
-#include "base/math_library.h"
+#include "abi/math_library.h"
 #include "support.h"
 
 namespace flambeau {

@@ -2,9 +2,9 @@
 
 #include "driver/forecast.h"
 #include "driver/picture.h"
-#include "driver/tensor_files.h"
 #include "importer/import.h"
 #include "importer/pt2/python.h"
+#include "io/tensor_files.h"
 
 namespace flambeau {
 namespace {

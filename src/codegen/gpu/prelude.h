@@ -9,7 +9,7 @@ namespace flambeau {
 
 std::string prelude(Backend backend, bool with_special_functions);
 
-/// Whether both dialects have this function of base/math_library.h, for float and for double. The
+/// Whether both dialects have this function of abi/math_library.h, for float and for double. The
 /// others are special: they take doubles, and their names begin with "special_".
 bool is_built_in(std::string_view function);
 

@@ -1,6 +1,6 @@
 // Memory accesses, calls and guards: the expressions that care about lanes.
+#include "abi/math_library.h"
 #include "base/containers.h"
-#include "base/math_library.h"
 #include "codegen/llvm/emit.h"
 #include "expr/polynomial.h"
 #include "expr/traverse.h"

@@ -3,10 +3,10 @@
 
 #include <cstddef>
 
+#include "abi/kernel.h"
 #include "base/containers.h"
 #include "base/error.h"
 #include "codegen/llvm/emit.h"
-#include "format/kernel_abi.h"
 
 namespace flambeau {
 namespace {

@@ -2,7 +2,7 @@
 // one rounding.
 #pragma once
 
-#include "format/library_matmul.h"
+#include "abi/library_matmul.h"
 #include "graph/ops/rules.h"
 
 namespace flambeau {

@@ -1,6 +1,6 @@
 #include "graph/ops/paged_attention.h"
 
-#include "format/paged_layout.h"
+#include "abi/kv_cache_layout.h"
 
 namespace flambeau {
 namespace {

@@ -6,7 +6,7 @@
 namespace flambeau {
 
 /// (query [tokens, H, D], pool, pages, tokens, blocks) to float32 [tokens, H, D]. The last four
-/// come from the cache, as format/paged_layout.h describes. A token sees those before it in its
+/// come from the cache, as abi/kv_cache_layout.h describes. A token sees those before it in its
 /// sequence, and itself; with a window, only so many of them.
 struct PagedAttention {
   double scale = 1;

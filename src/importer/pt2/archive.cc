@@ -1,7 +1,7 @@
 #include "importer/pt2/archive.h"
 
 #include "base/containers.h"
-#include "importer/zip.h"
+#include "io/zip.h"
 
 namespace flambeau::pt2 {
 namespace {

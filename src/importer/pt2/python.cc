@@ -3,9 +3,9 @@
 #include <cmath>
 #include <map>
 
+#include "abi/math_library.h"
 #include "base/containers.h"
 #include "base/error.h"
-#include "base/math_library.h"
 
 namespace flambeau::pt2 {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <functional>
 
-#include "base/lexer.h"
 #include "expr/expr.h"
+#include "io/lexer.h"
 
 namespace flambeau::pt2 {
 

@@ -4,7 +4,7 @@
 #include <array>
 #include <bit>
 
-#include "format/library_matmul.h"
+#include "abi/library_matmul.h"
 #include "runtime/devices/cuda_driver.h"
 
 namespace flambeau {

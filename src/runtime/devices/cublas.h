@@ -5,7 +5,7 @@
 
 namespace flambeau {
 
-/// The function of format/library_matmul.h. Throws an UnsupportedError if there is no cuBLASLt.
+/// The function of abi/library_matmul.h. Throws an UnsupportedError if there is no cuBLASLt.
 Callee cublas_matmul();
 
 }  // namespace flambeau

@@ -2,7 +2,7 @@
 // rows. Each lane holds a key, and a page of keys is a panel, so a lone token fills the vectors as
 // well as a prompt does. Each row's sums run over its own keys in order, so a token gives the same
 // bits however its sequence is cut into steps.
-#include "format/paged_layout.h"
+#include "abi/kv_cache_layout.h"
 #include "loops/reduction.h"
 #include "loops/vector_math.h"
 #include "loops/views.h"

@@ -2,8 +2,8 @@
 // score so far, and scales its sums down whenever that rises.
 #include <cmath>
 
+#include "abi/kv_cache_layout.h"
 #include "expr/traverse.h"
-#include "format/paged_layout.h"
 #include "loops/reduction.h"
 #include "schedule/gpu/generators.h"
 #include "schedule/gpu/tile.h"

@@ -1,4 +1,4 @@
-#include "driver/tensor_files.h"
+#include "io/tensor_files.h"
 
 #include <cstring>
 #include <nlohmann/json.hpp>
@@ -6,8 +6,8 @@
 
 #include "base/arithmetic.h"
 #include "base/error.h"
-#include "base/lexer.h"
-#include "importer/zip.h"
+#include "io/lexer.h"
+#include "io/zip.h"
 
 namespace flambeau {
 namespace {

@@ -1,4 +1,4 @@
-#include "base/math_library.h"
+#include "abi/math_library.h"
 
 #include <algorithm>
 #include <array>
@@ -19,7 +19,7 @@ double log_gamma(double x) {
 }
 
 #define FUNCTION
-#include "base/special_functions.inc"
+#include "abi/special_functions.inc"
 
 constexpr auto kLibrary = std::to_array<MathFunction>({
     {"exp", 1, unary<std::exp>},

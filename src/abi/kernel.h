@@ -11,7 +11,7 @@ struct KernelArguments {
   void* const* buffers;
   const int64_t* scalars;  ///< A float64 scalar is stored as its bits.
   void* scratch;           ///< The calling thread's own, aligned to a cache line.
-  const MathCall* math;    ///< In the order of base/math_library.h.
+  const MathCall* math;    ///< In the order of abi/math_library.h.
 };
 
 /// Runs the tasks [begin, end). A kernel cannot fail: the VM makes every check before it.

@@ -1,4 +1,4 @@
-#include "format/container.h"
+#include "abi/container.h"
 
 #define XXH_INLINE_ALL
 #include <xxhash.h>

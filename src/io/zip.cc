@@ -1,4 +1,4 @@
-#include "importer/zip.h"
+#include "io/zip.h"
 
 #include <zip.h>
 

@@ -1,4 +1,4 @@
-#include "base/lexer.h"
+#include "io/lexer.h"
 
 #include <algorithm>
 #include <array>
