@@ -8,9 +8,9 @@
 
 #include "arrays.h"
 #include "driver/late_weights.h"
-#include "driver/verify.h"
 #include "importer/import.h"
 #include "importer/tracing.h"
+#include "tools/bisect/bisect.h"
 #include "tracer.h"
 
 namespace flambeau {

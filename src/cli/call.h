@@ -1,7 +1,7 @@
 // One call of a model, put together from the command line.
 #pragma once
 
-#include "driver/workload.h"
+#include "tools/workload.h"
 
 namespace flambeau {
 

@@ -6,12 +6,12 @@
 
 #include "base/processors.h"
 #include "cli/terminal.h"
-#include "driver/forecast.h"
-#include "driver/picture.h"
 #include "importer/import.h"
 #include "importer/obstacles.h"
 #include "importer/pt2/archive.h"
 #include "runtime/bytecode.h"
+#include "tools/inspect/dry_run.h"
+#include "tools/inspect/graphviz.h"
 
 namespace flambeau {
 namespace {
@@ -71,7 +71,7 @@ Json call_json(const stored::FunctionT& function, const Shapes& wanted, bool is_
     shapes[port->name] = shape;
     return shape;
   });
-  const Forecast found = forecast(function, sizes, is_gpu, threads);
+  const DryRunReport found = dry_run(function, sizes, is_gpu, threads);
   Json call{{"shapes", shapes}, {"checks", found.checks}};
   if (found.refusal.empty()) {
     call.update({{"peak_bytes", resident_bytes + found.working_bytes},

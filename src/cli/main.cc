@@ -7,8 +7,8 @@
 #include "cli/terminal.h"
 #include "cli/tune.h"
 #include "driver/pipeline.h"
-#include "driver/verify.h"
 #include "importer/import.h"
+#include "tools/bisect/bisect.h"
 
 namespace flambeau {
 namespace {

@@ -7,8 +7,8 @@
 #include <map>
 #include <nlohmann/json.hpp>
 
-#include "cli/limits.h"
 #include "cli/terminal.h"
+#include "tools/profile/roofline.h"
 
 namespace flambeau {
 namespace {
@@ -128,9 +128,9 @@ void profile(const CallOptions& call_options, const MeasureOptions& options) {
   }
   std::printf("%s\n%.3f ms in %zu launches; ", call.describe_inputs().c_str(), total / calls * 1e3,
               last_call.size());
-  Limits limits{};
+  Roofline limits{};
   if (model->resident().device().is_host()) {
-    limits = measure_limits(model->threads());
+    limits = measure_roofline(model->threads());
     std::printf("the limits with %d threads are %.0f GFLOP/s and %.1f GB/s\n\n", model->threads(),
                 limits.operations_per_second / 1e9, limits.bytes_per_second / 1e9);
   } else {

@@ -4,7 +4,7 @@
 #include <iostream>
 
 #include "cli/terminal.h"
-#include "driver/tune.h"
+#include "tools/tune/tune.h"
 
 namespace flambeau {
 namespace {

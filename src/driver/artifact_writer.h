@@ -6,7 +6,7 @@
 #include "abi/container.h"
 #include "base/progress.h"
 #include "base/target.h"
-#include "driver/host_program.h"
+#include "codegen/vm/host_program.h"
 
 namespace flambeau {
 

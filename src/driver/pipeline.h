@@ -6,8 +6,8 @@
 
 #include "base/progress.h"
 #include "base/target.h"
-#include "driver/records.h"
 #include "graph/ir.h"
+#include "schedule/tuning_records.h"
 
 namespace flambeau {
 

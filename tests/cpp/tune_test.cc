@@ -1,4 +1,4 @@
-#include "driver/tune.h"
+#include "tools/tune/tune.h"
 
 #include "support.h"
 

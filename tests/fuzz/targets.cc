@@ -1,10 +1,10 @@
 #include "targets.h"
 
-#include "driver/forecast.h"
-#include "driver/picture.h"
 #include "importer/import.h"
 #include "importer/pt2/python.h"
 #include "io/tensor_files.h"
+#include "tools/inspect/dry_run.h"
+#include "tools/inspect/graphviz.h"
 
 namespace flambeau {
 namespace {
@@ -57,8 +57,8 @@ void header(std::string_view input) {
   const std::unique_ptr<stored::ArtifactT> whole(stored.UnPack());
   for (const auto& variant : whole->variants) {
     for (const auto& function : variant->functions) {
-      forecast(*function, mapped(function->inputs, [](const auto& port) { return port->example; }),
-               false, 2);
+      dry_run(*function, mapped(function->inputs, [](const auto& port) { return port->example; }),
+              false, 2);
     }
     draw(*variant);
   }

@@ -1,4 +1,4 @@
-#include "driver/assembler.h"
+#include "codegen/vm/assembler.h"
 
 #include "base/error.h"
 #include "expr/traverse.h"

@@ -1,11 +1,11 @@
 // To look at a value, a build makes it an output. That stops passes from fusing or rewriting it
 // away, and so may hide a fault of theirs. Builds therefore expose only the values from some
 // position on, and are as they would ship before it.
-#include "driver/verify.h"
+#include "tools/bisect/bisect.h"
 
-#include "driver/compare.h"
 #include "driver/precision.h"
 #include "passes/passes.h"
+#include "tools/bisect/compare.h"
 
 namespace flambeau {
 namespace {

@@ -1,7 +1,7 @@
 // The start of a function's bytecode: finds each symbol in the inputs' sizes, and checks the rest.
 #pragma once
 
-#include "driver/assembler.h"
+#include "codegen/vm/assembler.h"
 #include "graph/ir.h"
 
 namespace flambeau {

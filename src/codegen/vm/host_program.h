@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "driver/assembler.h"
+#include "codegen/vm/assembler.h"
 #include "graph/ir.h"
 
 namespace flambeau {

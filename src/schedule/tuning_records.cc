@@ -1,4 +1,4 @@
-#include "driver/records.h"
+#include "schedule/tuning_records.h"
 
 #include <nlohmann/json.hpp>
 

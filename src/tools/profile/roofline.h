@@ -3,11 +3,11 @@
 
 namespace flambeau {
 
-struct Limits {
+struct Roofline {
   double operations_per_second;  ///< In float32, with a multiply-add as two.
   double bytes_per_second;       ///< Read from main memory.
 };
 
-Limits measure_limits(int threads);
+Roofline measure_roofline(int threads);
 
 }  // namespace flambeau

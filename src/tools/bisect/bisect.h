@@ -2,8 +2,8 @@
 #pragma once
 
 #include "driver/pipeline.h"
-#include "driver/workload.h"
 #include "graph/probe.h"
+#include "tools/workload.h"
 
 namespace flambeau {
 
@@ -21,7 +21,8 @@ std::string describe(const Difference& difference);
 struct Verification {
   CompileOptions options;
   Workload workload;
-  /// See driver/compare.h. By default it suits the narrowest type that the program computes in.
+  /// See tools/bisect/compare.h. By default it suits the narrowest type that the program computes
+  /// in.
   std::optional<double> tolerance = std::nullopt;
   int threads = 0;
   /// Makes the build that is in question.

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "driver/pipeline.h"
-#include "driver/workload.h"
 #include "schedule/schedule.h"
+#include "tools/workload.h"
 
 namespace flambeau {
 

@@ -1,4 +1,4 @@
-#include "driver/spot_check.h"
+#include "tools/tune/spot_check.h"
 
 #include <cmath>
 

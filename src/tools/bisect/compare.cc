@@ -1,4 +1,4 @@
-#include "driver/compare.h"
+#include "tools/bisect/compare.h"
 
 #include <bit>
 #include <cmath>

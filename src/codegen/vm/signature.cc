@@ -1,4 +1,4 @@
-#include "driver/signature.h"
+#include "codegen/vm/signature.h"
 
 #include "expr/polynomial.h"
 #include "expr/traverse.h"

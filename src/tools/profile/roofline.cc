@@ -1,4 +1,4 @@
-#include "cli/limits.h"
+#include "tools/profile/roofline.h"
 
 #include <chrono>
 #include <cstring>
@@ -55,7 +55,7 @@ double best_seconds(KernelFunction kernel, const KernelArguments& arguments, int
 
 }  // namespace
 
-Limits measure_limits(int threads) {
+Roofline measure_roofline(int threads) {
   const Target target = parse_targets("host")[0];
   const int64_t lanes = target.vector_bytes / 4, count = kTasks * kChains * kSteps * lanes;
   const Library library(

@@ -1,6 +1,6 @@
-#include "driver/host_program.h"
+#include "codegen/vm/host_program.h"
 
-#include "driver/signature.h"
+#include "codegen/vm/signature.h"
 #include "expr/traverse.h"
 #include "passes/bufferize.h"
 

@@ -1,4 +1,4 @@
-#include "driver/forecast.h"
+#include "tools/inspect/dry_run.h"
 
 #include <optional>
 
@@ -20,7 +20,7 @@ class DryRun {
         threads_(threads),
         registers_(function.registers.begin(), function.registers.end()) {}
 
-  Forecast run(const std::vector<Ints>& shapes) && {
+  DryRunReport run(const std::vector<Ints>& shapes) && {
     try {
       for (size_t i = 0; i < shapes.size(); ++i) bind(*function_.inputs.at(i), shapes[i]);
       for (int64_t next = 0; next < std::ssize(function_.code);) next = step(next);
@@ -108,13 +108,13 @@ class DryRun {
   std::vector<Number> registers_;
   std::map<int, int64_t> capacities_;
   int64_t scratch_ = 0;
-  Forecast result_;
+  DryRunReport result_;
 };
 
 }  // namespace
 
-Forecast forecast(const stored::FunctionT& function, const std::vector<Ints>& shapes, bool is_gpu,
-                  int threads) {
+DryRunReport dry_run(const stored::FunctionT& function, const std::vector<Ints>& shapes,
+                     bool is_gpu, int threads) {
   return DryRun(function, is_gpu, threads).run(shapes);
 }
 

@@ -1,4 +1,4 @@
-#include "driver/picture.h"
+#include "tools/inspect/graphviz.h"
 
 #include <set>
 
@@ -22,9 +22,9 @@ std::string label(std::string_view text) {
   return quoted + '"';
 }
 
-class Picture {
+class GraphvizWriter {
  public:
-  explicit Picture(const stored::VariantT& variant) : variant_(variant) {}
+  explicit GraphvizWriter(const stored::VariantT& variant) : variant_(variant) {}
 
   std::string draw() && {
     for (const auto& function : variant_.functions) {
@@ -106,6 +106,6 @@ class Picture {
 
 }  // namespace
 
-std::string draw(const stored::VariantT& variant) { return Picture(variant).draw(); }
+std::string draw(const stored::VariantT& variant) { return GraphvizWriter(variant).draw(); }
 
 }  // namespace flambeau

@@ -1,5 +1,5 @@
 // Faults that are planted in a schedule, and that verification must find.
-#include "driver/verify.h"
+#include "tools/bisect/bisect.h"
 
 #include "driver/artifact_writer.h"
 #include "schedule/schedule.h"

@@ -1,8 +1,8 @@
-#include "driver/tune.h"
+#include "tools/tune/tune.h"
 
 #include "driver/artifact_writer.h"
-#include "driver/spot_check.h"
 #include "schedule/schedule.h"
+#include "tools/tune/spot_check.h"
 
 namespace flambeau {
 namespace {

@@ -6,7 +6,7 @@
 
 namespace flambeau {
 
-struct Forecast {
+struct DryRunReport {
   /// Of the outputs, and of what the session holds besides its state, after a first call.
   int64_t working_bytes = 0;
   /// False if a size or a branch depends on data, so that the call may need more.
@@ -19,7 +19,7 @@ struct Forecast {
 
 /// `shapes` has one for each input. The header need not be trusted: if it makes no sense, this
 /// throws a FormatError.
-Forecast forecast(const stored::FunctionT& function, const std::vector<Ints>& shapes, bool is_gpu,
-                  int threads);
+DryRunReport dry_run(const stored::FunctionT& function, const std::vector<Ints>& shapes,
+                     bool is_gpu, int threads);
 
 }  // namespace flambeau
