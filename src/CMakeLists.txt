@@ -46,7 +46,7 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS abi/special_funct
 file(READ abi/special_functions.inc special_functions)
 configure_file(codegen/gpu/special_functions_text.h.in ${generated}/special_functions_text.h @ONLY)
 
-sources_in(compiler_sources io expr loops graph importer passes schedule codegen driver tools)
+sources_in(compiler_sources io expr loops graph frontend passes schedule codegen driver tools)
 add_library(flambeau_compiler SHARED ${compiler_sources})
 target_include_directories(flambeau_compiler SYSTEM PRIVATE ${LLVM_INCLUDE_DIRS})
 target_link_libraries(flambeau_compiler

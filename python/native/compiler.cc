@@ -8,8 +8,8 @@
 
 #include "arrays.h"
 #include "driver/late_weights.h"
-#include "importer/import.h"
-#include "importer/tracing.h"
+#include "frontend/pt2/import.h"
+#include "frontend/trace/tracing.h"
 #include "tools/bisect/bisect.h"
 #include "tracer.h"
 

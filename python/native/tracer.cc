@@ -8,7 +8,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "expr/syntax.h"
-#include "importer/tracing.h"
+#include "frontend/trace/tracing.h"
 #include "io/tensor_files.h"
 
 namespace nb = nanobind;

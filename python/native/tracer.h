@@ -4,7 +4,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 
-#include "importer/converter.h"
+#include "frontend/aten/converter.h"
 
 namespace flambeau {
 

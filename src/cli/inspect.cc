@@ -6,9 +6,9 @@
 
 #include "base/processors.h"
 #include "cli/terminal.h"
-#include "importer/import.h"
-#include "importer/obstacles.h"
-#include "importer/pt2/archive.h"
+#include "frontend/pt2/archive.h"
+#include "frontend/pt2/import.h"
+#include "frontend/pt2/obstacles.h"
 #include "runtime/bytecode.h"
 #include "tools/inspect/dry_run.h"
 #include "tools/inspect/graphviz.h"

@@ -7,7 +7,7 @@
 #include "cli/terminal.h"
 #include "cli/tune.h"
 #include "driver/pipeline.h"
-#include "importer/import.h"
+#include "frontend/pt2/import.h"
 #include "tools/bisect/bisect.h"
 
 namespace flambeau {

@@ -4,7 +4,7 @@
 #include "codegen/native.h"
 #include "driver/artifact_writer.h"
 #include "driver/precision.h"
-#include "importer/import.h"
+#include "frontend/pt2/import.h"
 #include "passes/passes.h"
 #include "schedule/schedule.h"
 

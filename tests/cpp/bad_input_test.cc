@@ -1,5 +1,5 @@
-#include "importer/pt2/program.h"
-#include "importer/pt2/python.h"
+#include "frontend/pt2/program.h"
+#include "frontend/pt2/python.h"
 #include "support.h"
 #include "targets.h"
 

@@ -1,7 +1,7 @@
 #include "targets.h"
 
-#include "importer/import.h"
-#include "importer/pt2/python.h"
+#include "frontend/pt2/import.h"
+#include "frontend/pt2/python.h"
 #include "io/tensor_files.h"
 #include "tools/inspect/dry_run.h"
 #include "tools/inspect/graphviz.h"

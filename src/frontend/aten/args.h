@@ -1,0 +1,127 @@
+// The arguments of one call of an operator, read by name.
+#pragma once
+
+#include <map>
+#include <variant>
+
+#include "frontend/pt2/program.h"
+#include "graph/builder.h"
+
+namespace flambeau {
+
+struct Arg {
+  /// Nothing stands for None, and an Expr for a Python bool, int or float, literal or symbolic.
+  std::variant<std::monostate, Tensor, Expr, std::string, DType, std::vector<Arg>, pt2::Opaque>
+      value;
+
+  template <class T>
+  const T* as() const {
+    return std::get_if<T>(&value);
+  }
+};
+
+using NamedArgs = std::map<std::string, Arg>;
+
+inline Arg list_of(const Tensors& tensors) {
+  return {mapped(tensors, [](const Tensor& x) { return Arg{x}; })};
+}
+
+/// An argument that may be a tensor or a Python number. A number is a tensor of rank zero here,
+/// but counts for less in type promotion.
+struct Operand {
+  Tensor tensor;
+  bool is_number = false;
+
+  Operand(Tensor from) : tensor(std::move(from)) {}  // NOLINT(google-explicit-constructor)
+  explicit Operand(const Expr& number);
+};
+
+/// Remembers what was read, so that an argument that a converter forgot is an error and never a
+/// wrong answer. An export leaves out arguments that have their default, so a reader gives it.
+class Args {
+ public:
+  Args(std::string overload, NamedArgs values, int64_t result_count = 1)
+      : overload_(std::move(overload)), values_(std::move(values)), result_count_(result_count) {}
+
+  /// As PyTorch recorded it, with lists flattened.
+  int64_t result_count() const { return result_count_; }
+
+  /// "Tensor", for aten.add.Tensor.
+  const std::string& overload() const { return overload_; }
+  /// Whether it is given, and not None.
+  bool has(const std::string& name) const;
+  /// The first of the names that is given, or else the last. Overloads differ in their spelling.
+  std::string either(std::initializer_list<const char*> names) const;
+  bool is_tensor(const std::string& name) const {
+    return has(name) && values_.at(name).as<Tensor>() != nullptr;
+  }
+
+  Tensor tensor(const std::string& name);
+  std::optional<Tensor> optional_tensor(const std::string& name);
+  Tensors tensors(const std::string& name);
+  std::vector<std::optional<Tensor>> optional_tensors(const std::string& name);
+  Operand operand(const std::string& name);
+
+  /// These may be symbolic.
+  Expr number(const std::string& name, const std::optional<Expr>& fallback = std::nullopt);
+  /// A lone number counts as a list of one, and None as an empty list.
+  Exprs numbers(const std::string& name);
+
+  /// These must be literals.
+  int64_t integer(const std::string& name, std::optional<int64_t> fallback = std::nullopt);
+  double real(const std::string& name, std::optional<double> fallback = std::nullopt);
+  bool flag(const std::string& name, bool fallback = false) {
+    return integer(name, fallback ? 1 : 0) != 0;
+  }
+  Ints integers(const std::string& name);
+  /// One for each of `count` axes; a lone integer serves them all.
+  Ints per_axis(const std::string& name, int64_t count, const Ints& fallback = {});
+  std::string text(const std::string& name, const std::string& fallback = {});
+  std::optional<DType> dtype(const std::string& name = "dtype");
+
+  /// Counted from the front. A tensor of rank zero has the axis 0.
+  int64_t axis(const std::string& name, int64_t rank,
+               std::optional<int64_t> fallback = std::nullopt);
+  /// Sorted. Every axis, if none is given.
+  Ints axes(const std::string& name, int64_t rank);
+
+  /// As they are listed. A tensor of rank zero has none.
+  Ints ordered_axes(const std::string& name, int64_t rank);
+
+  /// Writes to a tensor argument other than the first, as batch norm does to its statistics.
+  void write(const std::string& name, const Tensor& value) {
+    writes_.insert_or_assign(name, value);
+  }
+  const std::map<std::string, Tensor>& writes() const { return writes_; }
+  /// Says that the result holds only while the first argument has the recorded strides.
+  void depend_on_strides() { depends_on_strides_ = true; }
+  bool depends_on_strides() const { return depends_on_strides_; }
+
+  /// Swaps the arguments of these names with the ones given.
+  void exchange(NamedArgs& others);
+
+  /// Dismisses an argument that cannot change the result.
+  void ignore(const std::string& name) { read_.insert(name); }
+  void require_all_read() const;
+  const NamedArgs& read_all();
+
+ private:
+  template <class T>
+  const T& get(const std::string& name, std::string_view expected);
+
+  std::string overload_;
+  NamedArgs values_;
+  int64_t result_count_;
+  std::map<std::string, Tensor> writes_;
+  std::unordered_set<std::string> read_;
+  bool depends_on_strides_ = false;
+};
+
+int64_t wrap_axis(int64_t axis, int64_t rank);
+
+/// Refuses a call that PyTorch allows.
+[[noreturn]] void refuse(const Mismatch& mismatch);
+/// For something random that a model does only in training.
+[[noreturn]] void refuse_training(const std::string& what);
+
+}  // namespace flambeau

@@ -1,0 +1,137 @@
+// Convolutions, and the cutting and pasting of their windows.
+#include "frontend/aten/families.h"
+#include "frontend/aten/support/promotion.h"
+
+namespace flambeau::aten {
+namespace {
+
+Conv geometry(Args& args, int64_t axes, bool has_padding = true) {
+  return {args.per_axis("stride", axes, {1}),
+          has_padding ? args.per_axis("padding", axes, {0}) : Ints(axes),
+          args.per_axis("dilation", axes, {1}), args.integer("groups", 1)};
+}
+
+/// Adds windows [N, C, taps..., places...] into an image [N, C, space...].
+Tensor paste(const Conv& conv, const Tensor& windows, const Shape& space) {
+  const int64_t axes = std::ssize(space);
+  // Without dilation, only every stride'th tap can land on a pixel.
+  const auto gap = [&](int64_t d) { return conv.dilations[d] == 1 ? conv.strides[d] : 1; };
+  const Shape counts =
+      mapped(sequence(0, axes), [&](int64_t d) { return ceil_div(windows.size(2 + d), gap(d)); });
+  return compute(joined(part(windows.shape(), 0, 2), space), [&](const Index& i) {
+    return reduce_over(Combiner::Sum, counts, [&](const Index& k) {
+      Index taps, places;
+      Expr lands = true;
+      for (int64_t d = 0; d < axes; ++d) {
+        const Expr pixel = i[2 + d] + conv.padding[d];
+        taps.push_back(pixel % gap(d) + k[d] * gap(d));
+        const Expr origin = pixel - taps[d] * conv.dilations[d];
+        lands = lands && eq(origin % conv.strides[d], 0);
+        places.push_back(origin / conv.strides[d]);
+      }
+      const Index at = joined(joined(part(i, 0, 2), taps), places);
+      return guard(lands, widen(read_or(windows, at, 0)), 0);
+    });
+  });
+}
+
+// One product gives what each pixel adds at each tap, so no zero is multiplied.
+Tensor transposed(Builder& b, Args& args, const Tensor& x, const Tensor& weight) {
+  const int64_t axes = x.rank() - 2;
+  const Conv conv = geometry(args, axes);
+  const Ints extra = args.per_axis("output_padding", axes, {0});
+  const Shape taps = part(weight.shape(), 2), places = part(x.shape(), 2);
+  const Expr channels = weight.size(0) / conv.groups, &each = weight.size(1),
+             area = element_count(taps);
+  // The filters of one tap are neighbours, so that pasting reads them in order.
+  const Tensor filters =
+      reshape(permute(reshape(weight, {conv.groups, channels, each, area}), {0, 3, 2, 1}),
+              joined({conv.groups * area * each, channels}, Shape(axes, 1)));
+  const Tensor windows =
+      b.emit(Conv{Ints(axes, 1), Ints(axes), Ints(axes, 1), conv.groups}, {x, filters});
+  const Shape space = mapped(sequence(0, axes), [&](int64_t d) {
+    return (places[d] - 1) * conv.strides[d] - 2 * conv.padding[d] +
+           (taps[d] - 1) * conv.dilations[d] + extra[d] + 1;
+  });
+  const Tensor by_filter =
+      transpose(reshape(windows, joined({x.size(0), conv.groups, area, each}, places)), 2, 3);
+  const Tensor y =
+      paste(conv, reshape(by_filter, joined(joined({x.size(0), conv.groups * each}, taps), places)),
+            space);
+  return args.has("bias") ? zip(b, {y, along(widen(args.tensor("bias")), 1, y.rank())},
+                                [](const Exprs& e) { return e[0] + e[1]; })
+                          : y;
+}
+
+Tensor forward(Builder& b, Args& args, Tensor x, const Tensor& weight) {
+  const bool named = args.overload() == "padding";
+  Conv conv = geometry(args, x.rank() - 2, !named);
+  if (named && args.text("padding", "valid") == "same") {
+    Exprs odd(x.rank());  // An uneven total puts the extra one after.
+    for (int64_t axis = 2; axis < x.rank(); ++axis) {
+      const std::optional<int64_t> size = weight.size(axis).as_int();
+      const Expr total = (weight.size(axis) - 1) * conv.dilations[axis - 2];
+      if (size) conv.padding[axis - 2] = (*size - 1) * conv.dilations[axis - 2] / 2;
+      odd[axis] = total - 2 * conv.padding[axis - 2];
+    }
+    const Exprs before = mapped(odd, [](const Expr& n) { return n / 2; });
+    x = pad(x, before, mapped(odd, [](const Expr& n) { return n - n / 2; }), 0);
+  }
+  args.ignore("output_padding");
+  return b.emit(conv,
+                args.has("bias") ? Tensors{x, weight, args.tensor("bias")} : Tensors{x, weight});
+}
+
+Convert convolution(bool is_transposed) {
+  return [=](Builder& b, Args& args) {
+    const Tensor x = args.tensor("input"), weight = args.tensor("weight"),
+                 batched = at_least(weight.rank(), x);
+    const Tensor y = args.flag("transposed", is_transposed) ? transposed(b, args, batched, weight)
+                                                            : forward(b, args, batched, weight);
+    return cast(x.dtype(), squeeze(y, sequence(0, y.rank() - x.rank())));
+  };
+}
+
+Results image_to_columns(Builder& b, Args& args) {
+  const Tensor given = args.tensor("self"), x = at_least(4, given);
+  const Conv conv = geometry(args, 2);
+  const Ints window = args.per_axis("kernel_size", 2);
+  const Shape places = part(conv.result_shape(x.shape(), {0, 0, window[0], window[1]}), 2);
+  b.assume(places[0] > 0 && places[1] > 0, "the window is larger than the image");
+  const Tensor windows = compute(
+      {x.size(0), x.size(1), window[0], window[1], places[0], places[1]}, [&](const Index& i) {
+        const Index at = conv.padded_position(part(i, 4), part(i, 2));
+        return read_or(x, {i[0], i[1], at[0] - conv.padding[0], at[1] - conv.padding[1]}, 0);
+      });
+  return reshape(windows, joined(part(given.shape(), 0, given.rank() - 3),
+                                 {x.size(1) * window[0] * window[1], places[0] * places[1]}));
+}
+
+Results columns_to_image(Builder& b, Args& args) {
+  const Tensor given = args.tensor("self"), x = at_least(3, given);
+  const Conv conv = geometry(args, 2);
+  const Ints window = args.per_axis("kernel_size", 2);
+  const Shape space = args.numbers("output_size"),
+              places =
+                  part(conv.result_shape(joined({0, 0}, space), {0, 0, window[0], window[1]}), 2);
+  const Tensor image = paste(
+      conv,
+      view_as(
+          b, x,
+          joined({x.size(0), x.size(1) / (window[0] * window[1]), window[0], window[1]}, places)),
+      space);
+  return cast(x.dtype(), squeeze(image, sequence(0, 3 - given.rank())));
+}
+
+}  // namespace
+
+Converters convolutions() {
+  return {
+      {"convolution conv1d conv2d conv3d", convolution(false)},
+      {"conv_transpose1d conv_transpose2d conv_transpose3d", convolution(true)},
+      {"im2col", image_to_columns},
+      {"col2im", columns_to_image},
+  };
+}
+
+}  // namespace flambeau::aten

@@ -1,0 +1,37 @@
+// The converters, one file for each family. docs/adding-an-operator.md shows how to add one.
+#pragma once
+
+#include <array>
+
+#include "frontend/aten/converter.h"
+
+namespace flambeau::aten {
+
+Converters activations();
+Converters arithmetic();
+Converters attention();
+Converters checks();
+Converters convolutions();
+Converters creation();
+Converters gathers();
+Converters losses();
+Converters maths();
+Converters norms();
+Converters pools();
+Converters products();
+Converters rearrangements();
+Converters recurrences();
+Converters reductions();
+Converters resampling();
+Converters scans();
+Converters scatters();
+Converters selections();
+Converters sorting();
+Converters views();
+
+inline constexpr std::array kFamilies{
+    activations, arithmetic, attention, checks,   convolutions, creation,       gathers,
+    losses,      maths,      norms,     pools,    products,     rearrangements, recurrences,
+    reductions,  resampling, scans,     scatters, selections,   sorting,        views};
+
+}  // namespace flambeau::aten

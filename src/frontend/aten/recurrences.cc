@@ -1,0 +1,138 @@
+// Recurrent layers, as loops.
+#include <utility>
+
+#include "frontend/aten/families.h"
+#include "frontend/aten/products.h"
+#include "frontend/aten/support/iteration.h"
+#include "frontend/aten/support/promotion.h"
+#include "frontend/aten/support/scalars.h"
+
+namespace flambeau::aten {
+namespace {
+
+/// Gives the next states, the output first, from the projections of the input and of the last
+/// output.
+using Cell =
+    std::function<Tensors(const Tensor& input, const Tensor& hidden, const Tensors& states)>;
+
+Expr gate(const Tensor& gates, int64_t number, int64_t count) {
+  const Expr width = gates.size(1) / count;
+  return slice(gates, 1, number * width, width).element();
+}
+
+Tensors lstm_cell(const Tensor& input, const Tensor& hidden, const Tensors& states) {
+  const auto both = [&](int64_t number) {
+    return gate(input, number, 4) + gate(hidden, number, 4);
+  };
+  const Expr memory = sigmoid(both(1)) * states.at(1).element() + sigmoid(both(0)) * tanh(both(2));
+  return {{states[1].shape(), sigmoid(both(3)) * tanh(memory)}, {states[1].shape(), memory}};
+}
+
+Tensors gru_cell(const Tensor& input, const Tensor& hidden, const Tensors& states) {
+  const auto both = [&](int64_t number) {
+    return sigmoid(gate(input, number, 3) + gate(hidden, number, 3));
+  };
+  const Expr candidate = tanh(gate(input, 2, 3) + both(0) * gate(hidden, 2, 3));
+  return {{states[0].shape(), (states[0].element() - candidate) * both(1) + candidate}};
+}
+
+Cell plain_cell(const Unary& activation) {
+  return [=](const Tensor& input, const Tensor& hidden, const Tensors&) {
+    return Tensors{{input.shape(), activation(input.element() + hidden.element())}};
+  };
+}
+
+struct Weights {
+  Tensor input, hidden;
+  std::optional<Tensor> input_bias, hidden_bias, projection;
+};
+
+Tensors advance(Builder& b, const Cell& cell, const Weights& weights, const Tensor& projected,
+                const Tensors& states) {
+  const DType dtype = states[0].dtype();
+  const Tensor hidden = b.emit(linear(b, states[0], weights.hidden, weights.hidden_bias));
+  const Expr& batch = hidden.size(0);
+  Tensors next = cell(with_shape(b, projected, hidden.shape()), hidden,
+                      mapped(states, [&](const Tensor& state) {
+                        return widen(with_shape(b, state, {batch, state.size(1)}));
+                      }));
+  if (weights.projection) next[0] = linear(b, cast(dtype, next[0]), *weights.projection);
+  return mapped(next, [&](const Tensor& state) -> Tensor { return b.emit(cast(dtype, state)); });
+}
+
+Tensors states_of(Args& args) {
+  return args.is_tensor("hx") ? Tensors{args.tensor("hx")} : args.tensors("hx");
+}
+
+Convert one_step(const Cell& cell) {
+  return [=](Builder& b, Args& args) {
+    const Weights weights{args.tensor("w_ih"), args.tensor("w_hh"), args.optional_tensor("b_ih"),
+                          args.optional_tensor("b_hh")};
+    return advance(b, cell, weights,
+                   linear(b, args.tensor("input"), weights.input, weights.input_bias),
+                   states_of(args));
+  };
+}
+
+/// Gives the last states, and then every output. The input is projected once, outside the loop.
+Tensors run_layer(Builder& b, const Cell& cell, const Weights& weights, const Tensor& x,
+                  const Tensors& initial, bool reversed) {
+  const Tensor projected = b.emit(linear(b, x, weights.input, weights.input_bias));
+  return scan_loop(
+      b, x.size(0), initial,
+      [&](Builder& body, const Expr& step, const Tensors& states) {
+        const Tensors next = advance(body, cell, weights, pick(projected, 0, step), states);
+        return joined(next, {next[0]});
+      },
+      reversed);
+}
+
+Convert layers(const Cell& cell) {
+  return [=](Builder& b, Args& args) {
+    if (args.has("batch_sizes")) refuse({"a padded batch", "a PackedSequence"});
+    const bool training = args.flag("train"), biased = args.flag("has_biases"),
+               batch_first = args.flag("batch_first");
+    if (args.real("dropout") != 0 && training) refuse_training("dropout");
+    const int64_t directions = args.flag("bidirectional") ? 2 : 1,
+                  runs = args.integer("num_layers") * directions;
+    const Tensors initial = states_of(args), parameters = args.tensors("params");
+    const int64_t each = std::ssize(parameters) / runs;
+    Tensor x = transpose(args.tensor("input"), 0, batch_first ? 1 : 0);
+    Tensors outputs;
+    std::vector<Tensors> last(initial.size());
+    for (int64_t run = 0; run < runs; ++run) {
+      const auto parameter = [&](bool exists, int64_t k) {
+        return exists ? std::optional(parameters.at(run * each + k)) : std::nullopt;
+      };
+      const Weights weights{parameters[run * each], parameters[run * each + 1],
+                            parameter(biased, 2), parameter(biased, 3),
+                            parameter(each % 2 == 1, each - 1)};
+      const Tensors results =
+          run_layer(b, cell, weights, x,
+                    mapped(initial, [&](const Tensor& state) { return pick(state, 0, run); }),
+                    run % directions == 1);
+      for (size_t k = 0; k < last.size(); ++k) last[k].push_back(results[k]);
+      outputs.push_back(results.back());
+      if (std::ssize(outputs) == directions) x = join_along(b, std::exchange(outputs, {}), 2);
+    }
+    return joined({transpose(x, 0, batch_first ? 1 : 0)},
+                  mapped(last, [&](const Tensors& states) { return stack(b, states, 0); }));
+  };
+}
+
+}  // namespace
+
+Converters recurrences() {
+  return {
+      {"lstm", layers(lstm_cell)},
+      {"gru", layers(gru_cell)},
+      {"rnn_tanh", layers(plain_cell(tanh))},
+      {"rnn_relu", layers(plain_cell(relu))},
+      {"lstm_cell", one_step(lstm_cell)},
+      {"gru_cell", one_step(gru_cell)},
+      {"rnn_tanh_cell", one_step(plain_cell(tanh))},
+      {"rnn_relu_cell", one_step(plain_cell(relu))},
+  };
+}
+
+}  // namespace flambeau::aten

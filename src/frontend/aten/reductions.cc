@@ -1,0 +1,272 @@
+// Sums, extremes, moments, norms and distances.
+#include "frontend/aten/families.h"
+#include "frontend/aten/support/promotion.h"
+#include "frontend/aten/support/scalars.h"
+#include "frontend/aten/support/statistics.h"
+
+namespace flambeau::aten {
+namespace {
+
+using Reduction = std::function<Tensor(const Tensor&, const Ints&)>;
+
+Tensor over_axes(Args& args, const Tensor& x, DType dtype, const Reduction& reduction) {
+  const Ints axes = args.axes("dim", x.rank());
+  return cast(dtype, keep_or_drop(args, reduction(x, axes), axes));
+}
+
+Convert accumulating(const Reduction& reduction) {
+  return [=](Builder&, Args& args) {
+    return over_axes(args, accumulated(args), accumulated(args).dtype(), reduction);
+  };
+}
+
+Tensor product_over(const Tensor& x, const Ints& axes) {
+  return reduce(Combiner::Product, widen(x), axes);
+}
+
+Tensor nan_sum(const Tensor& x, const Ints& axes) {
+  return sum(transform(widen(x), [](const Expr& e) { return select(is_nan(e), 0, e); }), axes);
+}
+
+Tensor nan_mean(const Tensor& x, const Ints& axes) {
+  const Tensor total = nan_sum(x, axes),
+               count =
+                   sum(transform(widen(x), [](const Expr& e) { return as(e, !is_nan(e)); }), axes);
+  return {total.shape(), total.element() / count.element()};
+}
+
+Results mean_of(Builder& /*b*/, Args& args) {
+  const DType dtype = accumulated(args).dtype();  // A half type only rounds the result.
+  return over_axes(args, cast(widened(dtype), args.tensor("self")), dtype, mean);
+}
+
+Results sum_to_size(Builder& b, Args& args) {
+  const Tensor x = args.tensor("self");
+  const Shape shape = args.numbers("size"),
+              padded = joined(Shape(x.rank() - std::ssize(shape), 1), shape);
+  if (shape == x.shape()) return accumulated(args);
+  Ints axes = every_axis(x);
+  std::erase_if(axes, [&](int64_t axis) { return !padded[axis].is(1); });
+  return view_as(b, cast(accumulated(args).dtype(), sum(accumulated(args), axes)), shape);
+}
+
+Results count_nonzero(Builder& /*b*/, Args& args) {
+  return over_axes(args, cast(DType::I64, cast(DType::Bool, args.tensor("self"))), DType::I64, sum);
+}
+
+Convert quantifier(Combiner combiner) {
+  return [=](Builder&, Args& args) {
+    const Tensor x = args.tensor("self");
+    const Ints axes =
+        args.has("dim") && args.integers("dim").empty() ? Ints() : args.axes("dim", x.rank());
+    return cast(is_unsigned(x.dtype()) ? x.dtype() : DType::Bool,
+                keep_or_drop(args, reduce(combiner, cast(DType::Bool, x), axes), axes));
+  };
+}
+
+Tensor extreme(Builder& b, Combiner combiner, const Tensor& x, const Ints& axes) {
+  b.assume(element_count(picked(x.shape(), axes)) > 0, "there is no extreme of no elements");
+  return reduce(combiner, widen(x), axes);
+}
+
+Tensor extreme_of(Builder& b, Args& args, Combiner combiner) {
+  const Tensor x = args.tensor("self");
+  return over_axes(args, x, x.dtype(), [&](const Tensor& t, const Ints& axes) {
+    return extreme(b, combiner, t, axes);
+  });
+}
+
+/// The first place, in row-major order, that holds the extreme. NaN counts as the extreme.
+Tensor place_of_extreme(Builder& b, Args& args, Combiner combiner) {
+  return over_axes(
+      args, widen(args.tensor("self")), DType::I64, [&](const Tensor& x, const Ints& axes) {
+        const Tensor peak = extreme(b, combiner, x, axes);
+        return reduce(Combiner::Min,
+                      compute(x.shape(),
+                              [&](const Index& i) {
+                                return select(eq(x(i), peak(i)) || is_nan(x(i)),
+                                              cast(DType::I64, flatten(picked(i, axes),
+                                                                       picked(x.shape(), axes))),
+                                              INT64_MAX);
+                              }),
+                      axes);
+      });
+}
+
+Convert min_or_max(Combiner combiner) {
+  return [=](Builder& b, Args& args) -> Results {
+    if (args.has("other")) {
+      return binary(Common, [=](const Expr& x, const Expr& y) { return combine(combiner, x, y); })(
+          b, args);
+    }
+    if (!args.has("dim")) return extreme_of(b, args, combiner);
+    return Tensors{extreme_of(b, args, combiner), place_of_extreme(b, args, combiner)};
+  };
+}
+
+Convert moments(bool root, bool with_mean) {
+  return [=](Builder&, Args& args) {
+    const Tensor x = args.tensor("self");
+    const double correction = args.real("correction", args.flag("unbiased", true) ? 1 : 0);
+    Tensors results{over_axes(args, x, x.dtype(), [&](const Tensor& t, const Ints& axes) {
+      return transform(variance(t, axes, correction),
+                       [&](const Expr& e) { return root ? sqrt(e) : e; });
+    })};
+    if (with_mean) results.push_back(over_axes(args, x, x.dtype(), mean));
+    return results;
+  };
+}
+
+Results log_sum_exp(Builder& /*b*/, Args& args) {
+  const Tensor given = args.tensor("self");
+  const DType dtype = floating(given.dtype());
+  return over_axes(args, cast(widened(dtype), given), dtype, [](const Tensor& x, const Ints& axes) {
+    const Tensor peak = transform(reduce(Combiner::Max, x, axes),
+                                  [](const Expr& e) { return select(is_inf(e), 0, e); });
+    const Tensor total =
+        sum(compute(x.shape(), [&](const Index& i) { return exp(x(i) - peak(i)); }), axes);
+    return Tensor(total.shape(), log(total.element()) + peak.element());
+  });
+}
+
+Tensor norm_with(Args& args, double p) {
+  return over_axes(args, accumulated(args), accumulated(args).dtype(),
+                   [&](const Tensor& x, const Ints& axes) { return vector_norm(x, axes, p); });
+}
+
+Results matrix_norm(Builder& b, Args& args) {
+  const Tensor x = accumulated(args);
+  const Ints axes =
+      args.has("dim") ? args.ordered_axes("dim", x.rank()) : Ints{x.rank() - 2, x.rank() - 1};
+  const bool named = !args.has("ord") || args.overload().find("str") != std::string::npos;
+  const double p = named ? 2 : args.real("ord");
+  if (named ? args.text("ord", "fro") != "fro" : std::abs(p) == 2) {
+    refuse({"a norm that needs no singular values", "the spectral or nuclear norm"});
+  }
+  const int64_t summed = std::isinf(p) ? 1 : 0;
+  const Tensor norm = named ? vector_norm(x, axes, 2)
+                            : vector_norm(b.emit(vector_norm(x, {axes.at(summed)}, 1)),
+                                          {axes.at(1 - summed)}, p * INFINITY);
+  return cast(x.dtype(), keep_or_drop(args, norm, axes));
+}
+
+Results linalg_norm(Builder& b, Args& args) {
+  const bool of_matrices =
+      args.has("ord") && args.axes("dim", args.tensor("self").rank()).size() == 2;
+  return of_matrices ? matrix_norm(b, args) : norm_with(args, args.real("ord", 2));
+}
+
+Results renormalise(Builder& b, Args& args) {
+  const Tensor x = args.tensor("self");
+  const double limit = args.real("maxnorm");
+  const Tensor norms =
+      b.emit(vector_norm(x, other_axes({args.axis("dim", x.rank())}, x.rank()), args.real("p")));
+  return cast(x.dtype(), zip(b, {widen(x), norms}, [&](const Exprs& e) {
+                return e[0] * select(e[1] > limit, limit / (e[1] + 1e-7), 1);
+              }));
+}
+
+Tensor difference(Builder& b, const Tensor& x, const Tensor& y, double offset = 0) {
+  // Integers are subtracted in their own type, where they may wrap around.
+  const Tensor apart = elementwise(b, {x, y}, widened(result_type({x, y})),
+                                   [](const Exprs& e) { return e[0] - e[1]; });
+  return cast(floating(result_type({x, y})),
+              elementwise(b, {apart}, Floating, [&](const Exprs& e) { return e[0] + offset; }));
+}
+
+Tensor distance(const Tensor& offsets, const Ints& axes, double p) {
+  return cast(offsets.dtype(), vector_norm(offsets, axes, p));
+}
+
+Results dist(Builder& b, Args& args) {
+  const Tensor offsets = difference(b, args.tensor("self"), args.tensor("other"));
+  return reshape(distance(offsets, every_axis(offsets), args.real("p", 2)), {});
+}
+
+Results pairwise_distance(Builder& b, Args& args) {
+  const Tensor offsets =
+      difference(b, args.tensor("x1"), args.tensor("x2"), args.real("eps", 1e-6));
+  const Ints last = sequence(std::max<int64_t>(offsets.rank() - 1, 0), offsets.rank());
+  return keep_or_drop(args, distance(offsets, last, args.real("p", 2)), last);
+}
+
+Tensor all_distances(Builder& b, const Tensor& x, const Tensor& y, double p) {
+  const Tensor offsets = difference(b, unsqueeze(x, x.rank() - 1), unsqueeze(y, y.rank() - 2));
+  return squeeze(distance(offsets, {offsets.rank() - 1}, p), {offsets.rank() - 1});
+}
+
+Results cdist(Builder& b, Args& args) {
+  args.ignore("compute_mode");  // It only trades accuracy for speed.
+  return all_distances(b, args.tensor("x1"), args.tensor("x2"), args.real("p", 2));
+}
+
+Results pdist(Builder& b, Args& args) {
+  const Tensor x = args.tensor("self"), all = b.emit(all_distances(b, x, x, args.real("p", 2)));
+  return take_along(
+      flattened(all), 0,
+      true_offsets(b, compute(all.shape(), [](const Index& i) { return i[0] < i[1]; })));
+}
+
+Results cosine_similarity(Builder& b, Args& args) {
+  const Tensors in = broadcast(b, promoted({args.tensor("x1"), args.tensor("x2")}));
+  const Ints axes = in[0].rank() == 0 ? Ints() : Ints{args.axis("dim", in[0].rank(), 1)};
+  args.ignore("dim");
+  const Tensors units = mapped(in, [&](const Tensor& x) {
+    return zip(b, {widen(x), b.emit(vector_norm(x, axes, 2))},
+               [&](const Exprs& e) { return e[0] / max(e[1], args.real("eps", 1e-8)); });
+  });
+  return cast(in[0].dtype(),
+              squeeze(sum(zip(b, units, [](const Exprs& e) { return e[0] * e[1]; }), axes), axes));
+}
+
+Results trace(Builder& /*b*/, Args& args) {
+  const Tensor x = accumulated(args);
+  return cast(x.dtype(), reshape(sum(diagonal(x, 0, 0, 1), {0}), {}));
+}
+
+}  // namespace
+
+Converters reductions() {
+  using enum Combiner;
+  return {
+      {"sum", accumulating(sum)},
+      {"nansum", accumulating(nan_sum)},
+      {"prod", accumulating(product_over)},
+      {"mean", mean_of},
+      {"nanmean", accumulating(nan_mean)},
+      {"sum_to_size", sum_to_size},
+      {"trace", trace},
+      {"count_nonzero", count_nonzero},
+      {"any", quantifier(Max)},
+      {"all", quantifier(Min)},
+      {"max", min_or_max(Max)},
+      {"min", min_or_max(Min)},
+      {"amax", [](Builder& b, Args& args) { return extreme_of(b, args, Max); }},
+      {"amin", [](Builder& b, Args& args) { return extreme_of(b, args, Min); }},
+      {"aminmax",
+       [](Builder& b, Args& args) {
+         return Tensors{extreme_of(b, args, Min), extreme_of(b, args, Max)};
+       }},
+      {"argmax", [](Builder& b, Args& args) { return place_of_extreme(b, args, Max); }},
+      {"argmin", [](Builder& b, Args& args) { return place_of_extreme(b, args, Min); }},
+      {"var", moments(false, false)},
+      {"std", moments(true, false)},
+      {"var_mean", moments(false, true)},
+      {"std_mean", moments(true, true)},
+      {"logsumexp special_logsumexp", log_sum_exp},
+      {"norm frobenius_norm",
+       [](Builder&, Args& args) { return norm_with(args, args.real("p", 2)); }},
+      {"linalg_vector_norm",
+       [](Builder&, Args& args) { return norm_with(args, args.real("ord", 2)); }},
+      {"linalg_matrix_norm", matrix_norm},
+      {"linalg_norm", linalg_norm},
+      {"renorm", renormalise},
+      {"dist", dist},
+      {"pairwise_distance", pairwise_distance},
+      {"cdist _cdist_forward", cdist},
+      {"pdist _pdist_forward", pdist},
+      {"cosine_similarity", cosine_similarity},
+  };
+}
+
+}  // namespace flambeau::aten

@@ -1,0 +1,34 @@
+// Ways of reading a tensor that several families share.
+#pragma once
+
+#include "frontend/aten/checks.h"
+
+namespace flambeau::aten {
+
+/// The axes below `rank` that are not among `axes`.
+Ints other_axes(const Ints& axes, int64_t rank);
+/// As torch.atleast_1d, 2d and 3d.
+Tensor with_axes(int64_t rank, const Tensor& x);
+/// Drops two axes, and adds a last one that runs along their diagonal.
+Tensor diagonal(const Tensor& x, const Expr& offset, int64_t rows, int64_t columns);
+/// A view of flat memory.
+Tensor strided(Builder& b, const Tensor& memory, const Shape& shape, const Exprs& strides,
+               const Expr& offset);
+/// Shaped like `positions`, each of which replaces its own coordinate along `axis`.
+Tensor gather_along(const Tensor& x, int64_t axis, const Tensor& positions);
+/// Replaces `axis` by the axes of `positions`.
+Tensor take_along(const Tensor& x, int64_t axis, const Tensor& positions);
+/// Each element is its own coordinate along `axis`, as int64.
+Tensor positions_along(const Shape& shape, int64_t axis);
+
+/// The row-major offsets of the true elements, as an int64 vector whose size depends on the data.
+Tensor true_offsets(Builder& b, const Tensor& mask);
+/// The same as one vector of coordinates for each axis.
+Tensors true_coordinates(Builder& b, const Tensor& mask);
+
+/// `x[indices]` in NumPy's advanced indexing, where nothing stands for a whole axis. `checked` says
+/// whether a stray index is an error, or is clamped.
+Tensor advanced_index(Builder& b, const Tensor& x,
+                      const std::vector<std::optional<Tensor>>& indices, bool checked = true);
+
+}  // namespace flambeau::aten

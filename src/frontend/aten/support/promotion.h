@@ -1,0 +1,40 @@
+// PyTorch's rules for dtypes, and the elementwise operators that follow them.
+#pragma once
+
+#include "frontend/aten/support/shapes.h"
+
+namespace flambeau::aten {
+
+using OperandList = std::vector<Operand>;
+
+DType promote(DType a, DType b);
+/// Tensors of rank zero, and then numbers, only count if they are of a higher kind than the rest.
+DType result_type(const OperandList& operands);
+/// Each tensor in the dtype that all of them promote to, whatever their ranks.
+Tensors promoted(const Tensors& tensors);
+/// Integers become float32.
+inline DType floating(DType dtype) { return is_float(dtype) ? dtype : DType::F32; }
+
+enum class Promotion : uint8_t { Common, Floating };
+using enum Promotion;
+
+/// Rounds the operands to `dtype`, widens them, applies `function` and rounds once. A function
+/// that gives a bool is a test, and the result is bool. Bool operands arrive as uint8.
+Tensor elementwise(Builder& b, const OperandList& operands, DType dtype, const Formula& function);
+Tensor elementwise(Builder& b, const OperandList& operands, Promotion promotion,
+                   const Formula& function);
+
+using Unary = std::function<Expr(const Expr&)>;
+using Binary = std::function<Expr(const Expr&, const Expr&)>;
+
+/// The converter of `f(self)`.
+Convert unary(Promotion promotion, const Unary& function);
+/// The converter of `f(self, other)`, either of which may be a number.
+Convert binary(Promotion promotion, const Binary& function);
+/// `function` of the argument `self`, in its floating dtype.
+Tensor map_self(Builder& b, Args& args, const Unary& function);
+
+/// A Python number, in the type of `like`.
+inline Expr as(const Expr& like, const Expr& number) { return cast(like.type(), number); }
+
+}  // namespace flambeau::aten

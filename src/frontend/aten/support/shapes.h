@@ -1,0 +1,34 @@
+// PyTorch's rules for shapes. What cannot be proved about a size is checked on each call.
+#pragma once
+
+#include "frontend/aten/converter.h"
+#include "loops/views.h"
+
+namespace flambeau::aten {
+
+/// `x`, with its sizes spelled as in `shape`.
+Tensor with_shape(Builder& b, const Tensor& x, const Shape& shape);
+/// `x` reshaped; one size may be -1.
+Tensor view_as(Builder& b, const Tensor& x, Shape shape);
+
+Shape broadcast_shape(Builder& b, const std::vector<Shape>& shapes);
+Tensor broadcast_to(Builder& b, const Tensor& x, const Shape& shape);
+Tensors broadcast(Builder& b, const Tensors& tensors);
+/// Applies `function` to the matching elements of tensors that broadcast.
+Tensor zip(Builder& b, const Tensors& tensors, const Formula& function);
+
+inline Tensor flattened(const Tensor& x) { return reshape(x, {element_count(x.shape())}); }
+/// With leading axes of size one added, up to `rank`.
+Tensor at_least(int64_t rank, const Tensor& x);
+/// A vector as a tensor of that rank which lies along `axis`.
+Tensor along(const Tensor& vector, int64_t axis, int64_t rank);
+/// Joins tensors whose other sizes must agree.
+Tensor join_along(Builder& b, const Tensors& parts, int64_t axis);
+Tensor stack(Builder& b, const Tensors& parts, int64_t axis);
+
+/// Counts a negative position from the end.
+inline Expr from_end(const Expr& position, const Expr& size) {
+  return select(position < 0, position + size, position);
+}
+
+}  // namespace flambeau::aten

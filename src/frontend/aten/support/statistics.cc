@@ -1,0 +1,40 @@
+#include "frontend/aten/support/statistics.h"
+
+#include "frontend/aten/support/scalars.h"
+
+namespace flambeau::aten {
+Tensor sum(const Tensor& x, const Ints& axes) { return reduce(Combiner::Sum, widen(x), axes); }
+
+// Two passes, since E[x^2] - E[x]^2 cancels when the mean is large.
+Tensor variance(const Tensor& x, const Ints& axes, double correction) {
+  const Tensor centre = wide_mean(x, axes);
+  const Tensor squares = compute(
+      x.shape(), [&](const Index& i) { return square(cast(DType::F64, x(i)) - centre(i)); });
+  const Expr count = cast(DType::F64, element_count(picked(x.shape(), axes)));
+  return transform(sum(squares, axes),
+                   [&](const Expr& total) { return total / max(count - correction, 0); });
+}
+
+Tensor vector_norm(const Tensor& x, const Ints& axes, double p) {
+  const Tensor sizes = transform(widen(x), [](const Expr& e) { return abs(e); });
+  if (p == 0) return sum(cast(sizes.dtype(), cast(DType::Bool, x)), axes);
+  if (std::isinf(p)) {
+    return transform(reduce(p > 0 ? Combiner::Max : Combiner::Min, sizes, axes), relu);
+  }
+  if (element_count(picked(x.shape(), axes)).is(1)) return sizes;
+  return transform(sum(transform(sizes, [&](const Expr& e) { return power(e, p); }), axes),
+                   [&](const Expr& e) { return power(e, 1 / p); });
+}
+
+Tensor accumulated(Args& args) {
+  const Tensor x = args.tensor("self");
+  const DType usual =
+      args.dtype("out_dtype").value_or(is_float(x.dtype()) ? x.dtype() : DType::I64);
+  return cast(args.dtype().value_or(usual), x);
+}
+
+Tensor keep_or_drop(Args& args, const Tensor& reduced, const Ints& axes) {
+  return args.flag("keepdim") ? reduced : squeeze(reduced, axes);
+}
+
+}  // namespace flambeau::aten

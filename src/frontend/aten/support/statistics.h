@@ -1,0 +1,21 @@
+// Reductions that several families share. Each keeps its axes, with size one.
+#pragma once
+
+#include "frontend/aten/support/indexing.h"
+
+namespace flambeau::aten {
+
+/// These widen half types, and leave the rounding to the caller.
+Tensor sum(const Tensor& x, const Ints& axes);
+Tensor vector_norm(const Tensor& x, const Ints& axes, double p);
+/// In float64, as PyTorch has it: the squares of float32 numbers may overflow or vanish.
+Tensor variance(const Tensor& x, const Ints& axes, double correction = 0);
+
+/// The argument `self`, in the argument `dtype` or that of `out=`; without either, integers become
+/// int64.
+Tensor accumulated(Args& args);
+/// Drops `axes` unless the argument `keepdim` is set.
+Tensor keep_or_drop(Args& args, const Tensor& reduced, const Ints& axes);
+inline Ints every_axis(const Tensor& x) { return sequence(0, x.rank()); }
+
+}  // namespace flambeau::aten

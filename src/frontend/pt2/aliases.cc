@@ -1,0 +1,90 @@
+#include "frontend/pt2/aliases.h"
+
+#include "expr/traverse.h"
+#include "frontend/aten/args.h"
+#include "graph/formulas.h"
+#include "loops/views.h"
+
+namespace flambeau {
+namespace {
+
+/// The runs of (size, stride) that a walk in row-major order goes through, each as long as it can
+/// be.
+std::optional<std::vector<std::pair<int64_t, int64_t>>> runs_of(const pt2::TensorMeta& meta) {
+  std::vector<std::pair<int64_t, int64_t>> runs;
+  for (size_t axis = 0; axis < meta.sizes.size(); ++axis) {
+    const std::optional<int64_t> size = meta.sizes[axis].hint, stride = meta.strides[axis].hint;
+    if (!size || !stride) return std::nullopt;
+    if (*size == 1) continue;
+    if (!runs.empty() && runs.back().second == *size * *stride) {
+      runs.back() = {runs.back().first * *size, *stride};
+    } else {
+      runs.emplace_back(*size, *stride);
+    }
+  }
+  return runs;
+}
+
+/// For sizes with no example, a row-major layout is the only one that is recognised.
+bool looks_row_major(const pt2::TensorMeta& meta) {
+  const auto complexity = [](const pt2::Size& stride) {
+    return std::pair(stride.hint.value_or(INT64_MAX), stride.text.size());
+  };
+  return meta.strides.empty() || (meta.strides.back().hint == 1 &&
+                                  std::ranges::is_sorted(meta.strides, std::greater(), complexity));
+}
+
+}  // namespace
+
+Alias::Alias(std::shared_ptr<Storage> storage)
+    : storage_(std::move(storage)),
+      shape_(storage_->current.shape()),
+      position_(coordinates(shape_)) {}
+
+std::optional<Alias> Alias::view(const Tensor& formula, const Value& source) const {
+  const Expr& element = formula.element();
+  if (element.kind() == Kind::Bitcast) storage_->reinterpreted = true;
+  if (element.kind() != Kind::Load || element.arg(0) != source.memory()) return std::nullopt;
+  Alias result = *this;
+  result.shape_ = formula.shape();
+  result.position_ =
+      mapped(position_, [&](const Expr& i) { return Tensor(shape_, i)(part(element.args(), 1)); });
+  result.cached_.reset();
+  return result;
+}
+
+Value Alias::read(Builder& b) {
+  if (!cached_ || cached_->second != storage_->current) {
+    cached_.emplace(b.emit(over(storage_->current)), storage_->current);
+  }
+  return cached_->first;
+}
+
+void Alias::remember(const Value& value) { cached_.emplace(value, storage_->current); }
+
+void Alias::write(Builder& b, const Tensor& value) {
+  if (storage_->reinterpreted) {
+    refuse({"no write to memory that is viewed as two dtypes", "such a write",
+            "clone the tensor before viewing it"});
+  }
+  const Value base = storage_->current, update = b.emit(value);
+  if (const auto place = follow(over(base), base, coordinates(base.shape()))) {
+    storage_->current = b.emit(Tensor(base.shape(), update(*place)));
+  } else {
+    const Tensor offsets(shape_, cast(DType::I64, flatten(position_, base.shape())));
+    storage_->current = b.emit(Scatter::at(base.shape(), offsets), {base, offsets, update});
+  }
+  storage_->written = true;
+}
+
+bool same_addresses(const pt2::TensorMeta& source, const pt2::TensorMeta& result) {
+  if (source.device != result.device) return false;
+  const auto ours = runs_of(source), theirs = runs_of(result);
+  if (ours && theirs) return ours == theirs && source.offset.hint == result.offset.hint;
+  const auto texts = [](const pt2::TensorMeta& meta) {
+    return mapped(meta.strides, [](const pt2::Size& s) { return s.text; });
+  };
+  return texts(source) == texts(result) || (looks_row_major(source) && looks_row_major(result));
+}
+
+}  // namespace flambeau

@@ -1,0 +1,170 @@
+#include "frontend/pt2/control_flow.h"
+
+#include "frontend/aten/support/iteration.h"
+#include "loops/views.h"
+
+namespace flambeau {
+namespace {
+
+const pt2::Argument& argument(const pt2::Node& node, size_t position) {
+  require(position < node.arguments.size(), "expected more than ", node.arguments.size(),
+          " arguments");
+  return node.arguments[position].second;
+}
+
+Tensors as_tensors(Builder& b, const Bindings& bindings) {
+  return mapped(bindings, [&](const Binding& each) { return as_tensor(b, each); });
+}
+
+Bindings as_bindings(Builder& b, const Tensors& tensors) {
+  return mapped(tensors, [&](const Tensor& each) { return Binding(Alias(b.emit(each))); });
+}
+
+/// The operands of a region, which may read them but not write to them.
+class Captured {
+ public:
+  Captured(GraphImporter& importer, const pt2::Argument& operands)
+      : bindings_(importer.bindings_of(operands)) {
+    for (Binding& binding : bindings_) {
+      if (auto* alias = std::get_if<Alias>(&binding)) {
+        binding = Alias(alias->read(importer.builder()));
+      }
+    }
+  }
+
+  Tensors run(const GraphImporter& importer, const pt2::Argument& graph, Builder& b,
+              const Tensors& leading = {}) const {
+    const Bindings inputs = joined(as_bindings(b, leading), bindings_);
+    Tensors results = as_tensors(b, importer.run_nested(graph, b, inputs));
+    for (const Binding& input : inputs) {
+      const auto* alias = std::get_if<Alias>(&input);
+      if (alias != nullptr && alias->storage()->written) {
+        refuse({"a branch or loop body that leaves its operands alone", "one that writes to them",
+                "clone the operand first"});
+      }
+    }
+    return results;
+  }
+
+ private:
+  Bindings bindings_;
+};
+
+Bindings inline_from(GraphImporter& importer, const pt2::Node& node, size_t graph, bool autocast) {
+  Bindings operands;
+  for (size_t i = graph + 1; i < node.arguments.size(); ++i) {
+    operands = joined(std::move(operands), importer.bindings_of(argument(node, i)));
+  }
+  return importer.run_nested(argument(node, graph), importer.builder(), operands, autocast);
+}
+
+// (enabled, graph, operands...)
+Bindings with_grad_mode(GraphImporter& importer, const pt2::Node& node) {
+  return inline_from(importer, node, 1, false);
+}
+
+// (device, dtype, enabled, cache, graph, operands...)
+Bindings with_autocast(GraphImporter& importer, const pt2::Node& node) {
+  return inline_from(importer, node, 4, true);
+}
+
+// (predicate, then, else, [operands])
+Bindings cond(GraphImporter& importer, const pt2::Node& node) {
+  Builder& b = importer.builder();
+  const Binding predicate = importer.bindings_of(argument(node, 0)).at(0);
+  const Tensor flag = cast(DType::Bool, as_tensor(b, predicate));
+  Branch branch{std::holds_alternative<Arg>(predicate) ? flag.element() : ne(b.item(flag), 0)};
+  const Captured operands(importer, argument(node, 3));
+  const std::vector<Function> sides = mapped(sequence(1, 3), [&](int64_t position) {
+    Builder side(&b);
+    return side.finish(operands.run(importer, argument(node, position), side));
+  });
+  for (size_t i = 0; i < std::min(sides[0].results.size(), sides[1].results.size()); ++i) {
+    const Shape &ours = sides[0].results[i].shape(), &theirs = sides[1].results[i].shape();
+    for (size_t axis = 0; axis < std::min(ours.size(), theirs.size()); ++axis) {
+      if (ours[axis] != theirs[axis]) branch.sizes.push_back(symbol("u"));
+    }
+  }
+  return as_bindings(b, tensors_of(b.emit_all(branch, {}, sides)));
+}
+
+// (test, body, [carried], [operands])
+Bindings while_loop(GraphImporter& importer, const pt2::Node& node) {
+  Builder& b = importer.builder();
+  const Tensors initial = as_tensors(b, importer.bindings_of(argument(node, 2)));
+  const Captured operands(importer, argument(node, 3));
+  const auto with_test = [&](Builder& into, const Tensors& carried) {
+    const Tensor holds = operands.run(importer, argument(node, 0), into, carried).at(0);
+    return joined({reshape(cast(DType::I64, cast(DType::Bool, holds)), {})}, carried);
+  };
+  const Tensors start = with_test(b, initial);
+  Builder body(&b);
+  const Tensors carried = mapped(
+      start, [&](const Tensor& x) -> Tensor { return body.parameter({x.dtype(), x.shape()}); });
+  Tensors next = operands.run(importer, argument(node, 1), body, part(carried, 1));
+  for (size_t i = 0; i < next.size(); ++i) {
+    next[i] = aten::with_shape(body, next[i], initial.at(i).shape());
+  }
+  const Loop loop{.step = symbol("step"), .count = Interval::kMax, .conditional = true};
+  return as_bindings(
+      b, part(tensors_of(b.emit_all(loop, start, {body.finish(with_test(body, next))})), 1));
+}
+
+Bindings scan_over(GraphImporter& importer, const pt2::Node& node, const Bindings& initial,
+                   size_t sequences_at) {
+  Builder& b = importer.builder();
+  const Tensors sequences = as_tensors(b, importer.bindings_of(argument(node, sequences_at)));
+  require(!sequences.empty() && sequences[0].rank() > 0, "expected a tensor to loop over");
+  const Captured operands(importer, argument(node, sequences_at + 1));
+  return as_bindings(
+      b, aten::scan_loop(b, sequences[0].size(0), as_tensors(b, initial),
+                         [&](Builder& body, const Expr& step, const Tensors& carried) {
+                           const Tensors rows =
+                               mapped(sequences, [&](const Tensor& x) { return pick(x, 0, step); });
+                           return operands.run(importer, argument(node, 0), body,
+                                               joined(carried, rows));
+                         }));
+}
+
+// (body, [initial], [sequences], [operands])
+Bindings scan(GraphImporter& importer, const pt2::Node& node) {
+  return scan_over(importer, node, importer.bindings_of(argument(node, 1)), 2);
+}
+
+// (body, [sequences], [operands])
+Bindings map_rows(GraphImporter& importer, const pt2::Node& node) {
+  return scan_over(importer, node, {}, 1);
+}
+
+}  // namespace
+
+HigherOrder find_higher_order(std::string_view op) {
+  static const std::map<std::string_view, HigherOrder> table{
+      {"higher_order.wrap_with_set_grad_enabled", with_grad_mode},
+      {"higher_order.wrap_with_autocast", with_autocast},
+      {"higher_order.cond", cond},
+      {"higher_order.while_loop", while_loop},
+      {"higher_order.scan", scan},
+      {"higher_order.map_impl", map_rows},
+  };
+  return table.contains(op) ? table.at(op) : nullptr;
+}
+
+bool autocasts(std::string_view op) {
+  // Autocast's own lists: those that it lowers, those that it raises, and those that it widens.
+  constexpr std::string_view kOperators =
+      " conv1d conv2d conv3d convolution conv_transpose1d conv_transpose2d conv_transpose3d bmm mm "
+      "matmul"
+      " addmm addbmm baddbmm linear einsum linalg_vecdot prelu scaled_dot_product_attention "
+      "avg_pool3d"
+      " binary_cross_entropy binary_cross_entropy_with_logits grid_sampler prod quantile "
+      "nanquantile cdist"
+      " trace max_pool3d max_unpool2d max_unpool3d adaptive_avg_pool3d adaptive_max_pool3d "
+      "reflection_pad1d"
+      " reflection_pad2d replication_pad1d replication_pad2d replication_pad3d mse_loss l1_loss "
+      "huber_loss"
+      " smooth_l1_loss nll_loss nll_loss_nd cross_entropy_loss kl_div soft_margin_loss index_copy ";
+  return kOperators.find(cat(" ", base_name(op), " ")) != std::string_view::npos;
+}
+
+}  // namespace flambeau

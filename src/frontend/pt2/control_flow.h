@@ -1,0 +1,16 @@
+// PyTorch's higher-order operators: branches, loops, and the wrappers around subgraphs.
+#pragma once
+
+#include "frontend/pt2/graph_importer.h"
+
+namespace flambeau {
+
+using HigherOrder = Bindings (*)(GraphImporter&, const pt2::Node&);
+
+/// Null if `op` is not one.
+HigherOrder find_higher_order(std::string_view op);
+
+/// Whether torch.autocast casts the operands of `op` to the dtype of its result.
+bool autocasts(std::string_view op);
+
+}  // namespace flambeau

@@ -1,0 +1,26 @@
+// From a program exported by PyTorch to graph IR.
+#pragma once
+
+#include "frontend/aten/converter.h"
+#include "frontend/pt2/program.h"
+#include "graph/probe.h"
+
+namespace flambeau {
+
+/// Throws one Obstructed error that lists every obstacle. `probes` may take the value of each
+/// tensor that PyTorch names.
+Module import_program(const pt2::Program& program, const CustomOperators& custom = {},
+                      Probes* probes = nullptr);
+/// A module with the program's inputs, which computes nothing.
+Module import_signature(pt2::Program program);
+/// From the bytes of a .pt2 file. The module's constants point into them.
+Module import_archive(const Bytes& file);
+
+/// `op` is as in "aten.add.Tensor".
+bool is_supported(const std::string& op);
+/// The operators of the program that are needed and have no converter, as "aten.name.overload".
+std::vector<std::string> missing_operators(const pt2::Program& program);
+/// The names of the operators that have converters, sorted.
+std::vector<std::string> supported_operators();
+
+}  // namespace flambeau

@@ -1,0 +1,29 @@
+#include "frontend/pt2/obstacles.h"
+
+#include "base/containers.h"
+
+namespace flambeau {
+
+void Obstacles::add(const Origin& origin, const std::string& details) {
+  add(origin, "cannot compile " + origin.op,
+      details.starts_with(' ') ? "\n" + details : "\n  " + details);
+}
+
+void Obstacles::add(const Origin& origin, const std::string& headline, const std::string& details) {
+  // Each layer of a model repeats the same line of source.
+  const std::string message =
+      describe({.location = origin.location, .source = origin.source}, headline) + details;
+  if (!contains(messages_, message)) messages_.push_back(message);
+}
+
+void Obstacles::report() const {
+  if (!messages_.empty()) throw Obstructed(messages_);
+}
+
+Obstructed::Obstructed(std::vector<std::string> all)
+    : UnsupportedError(
+          cat(all.size() == 1 ? "" : cat("the program has ", all.size(), " obstacles:\n\n"),
+              join(all, "\n\n"))),
+      obstacles(std::move(all)) {}
+
+}  // namespace flambeau

@@ -1,0 +1,26 @@
+// What PyTorch's names for sizes stand for.
+#pragma once
+
+#include "frontend/pt2/program.h"
+
+namespace flambeau {
+
+class SymbolTable {
+ public:
+  /// For the size of an input: any name that is new becomes a symbol, with its recorded range.
+  Expr declare(const pt2::Size& size, const std::map<std::string, Interval>& ranges);
+  /// Nothing if the size mentions a name that has no meaning yet.
+  std::optional<Expr> find(const pt2::Size& size) const;
+  std::optional<Expr> find(const std::string& name) const;
+  /// If the size is a name that has no meaning yet, gives it `value`. A data-dependent size belongs
+  /// to the first result that mentions it.
+  void adopt(const pt2::Size& size, const Expr& value);
+
+ private:
+  std::map<std::string, Expr> meanings_;
+};
+
+/// The limits that PyTorch enforces for a recorded range: a minimum of 2 or less is not one.
+Interval enforced(Interval recorded);
+
+}  // namespace flambeau

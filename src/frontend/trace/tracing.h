@@ -1,0 +1,63 @@
+// What flambeau.nn builds programs with, beside the converters.
+#pragma once
+
+#include "frontend/aten/converter.h"
+
+namespace flambeau {
+
+/// One method of a model, while it is traced.
+class Method {
+ public:
+  explicit Method(std::string name) { module_.name = std::move(name); }
+
+  Builder& builder() { return main_; }
+  Value input(const std::string& name, const TensorType& type, const std::string& object);
+  /// If it is stored in another dtype, it is converted at compile time.
+  Value weight(const Constant& stored, DType dtype);
+  /// What the state holds on entry. Methods that start it from the same constant share it.
+  Value state(const Constant& initial);
+
+  /// `objects` is as in Module. `states` are what each state holds at the end, in their order.
+  Module finish(const Tensors& outputs, std::vector<std::string> objects, const Tensors& states,
+                std::string structure);
+
+ private:
+  void add_constant(const Constant& constant);
+
+  Builder main_, prepare_;
+  Module module_;
+  Values states_;
+};
+
+/// Calls the converter of that name, and gives a value for each result.
+Tensors convert_to_values(Builder& b, const std::string& name, NamedArgs args);
+
+/// The tensor that has `element` at each value of the counters. If it depends on the index of a
+/// formula around it, it is no value of the graph, and can only be read there.
+Tensor tensor_over(Builder& b, const Exprs& counters, const Expr& element);
+
+/// An element, widened. Throws unless the index is proved to be in bounds, or there is a fallback.
+Expr read_element(const Tensor& x, const Index& index, const std::optional<Expr>& fallback);
+
+/// Each "{}" in the text stands for the next tensor.
+void print_when_run(Builder& b, const std::string& text, const Tensors& shown);
+
+/// The calls that take new tokens through the paged cache.
+class CacheStepCalls {
+ public:
+  CacheStepCalls(Builder& b, const Tensor& cache, const Tensor& sequences, const Tensor& counts,
+                 const Expr& tokens);
+
+  const Value& positions() const { return results_[1]; }
+  /// Each tensor is [tokens, heads, width]. Keys and values are stored as `page_dtype`.
+  Value attend(Builder& b, int64_t layer, const Tensors& query_key_value, const PagedAttention& op,
+               DType page_dtype) const;
+
+ private:
+  Values results_;
+};
+
+/// Commits each step that the function begins. That comes last, so that nothing can fail after it.
+void commit_cache_steps(Function& function);
+
+}  // namespace flambeau
