@@ -11,8 +11,8 @@
 #include "arrays.h"
 #include "base/error.h"
 #include "base/target.h"
-#include "runtime/paged_cache.h"
-#include "runtime/session.h"
+#include "runtime/kv_cache/paged_cache.h"
+#include "runtime/vm/session.h"
 
 namespace flambeau {
 namespace {
@@ -133,7 +133,7 @@ ObjectRef make_cache(int64_t layers, int64_t heads, int64_t width, int64_t pages
 
 void bind_objects(nb::module_& module) {
   using Cache = const ObjectRef&;
-  using Claim = PagedCache::Claim;
+  using Lock = PagedCache::Lock;
   nb::class_<ObjectRef>(module, "Object")
       .def_prop_ro("type", [](const ObjectRef& object) { return std::string(object.type()); })
       .def_prop_ro("address", [](const ObjectRef& object) {
@@ -141,15 +141,16 @@ void bind_objects(nb::module_& module) {
       });
   module.attr("PAGE_TOKENS") = kPageTokens;
   module.def("cache_create", make_cache);
-  module.def("cache_add", [](Cache cache) { return Claim(cache).books().add(); });
-  module.def("cache_fork", [](Cache cache, int64_t id) { return Claim(cache).books().fork(id); });
-  module.def("cache_remove", [](Cache cache, int64_t id) { Claim(cache).books().remove(id); });
+  module.def("cache_add", [](Cache cache) { return Lock(cache).allocator().add(); });
+  module.def("cache_fork",
+             [](Cache cache, int64_t id) { return Lock(cache).allocator().fork(id); });
+  module.def("cache_remove", [](Cache cache, int64_t id) { Lock(cache).allocator().remove(id); });
   module.def("cache_roll_back", [](Cache cache, int64_t id, int64_t tokens) {
-    Claim(cache).books().roll_back(id, tokens);
+    Lock(cache).allocator().roll_back(id, tokens);
   });
   module.def("cache_length",
-             [](Cache cache, int64_t id) { return Claim(cache).books().at(id).length; });
-  module.def("cache_free_pages", [](Cache cache) { return Claim(cache).books().free_pages(); });
+             [](Cache cache, int64_t id) { return Lock(cache).allocator().at(id).length; });
+  module.def("cache_free_pages", [](Cache cache) { return Lock(cache).allocator().free_pages(); });
 }
 
 }  // namespace

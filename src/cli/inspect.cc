@@ -9,7 +9,7 @@
 #include "frontend/pt2/archive.h"
 #include "frontend/pt2/import.h"
 #include "frontend/pt2/obstacles.h"
-#include "runtime/bytecode.h"
+#include "runtime/vm/bytecode.h"
 #include "tools/inspect/dry_run.h"
 #include "tools/inspect/graphviz.h"
 

@@ -3,7 +3,7 @@
 #include "codegen/gpu.h"
 #include "codegen/native.h"
 #include "driver/pipeline.h"
-#include "runtime/session.h"
+#include "runtime/vm/session.h"
 #include "schedule/schedule.h"
 
 namespace flambeau {

@@ -7,32 +7,32 @@ namespace {
 
 constexpr uint8_t kDlpackBool = 6;  // Older headers lack the name.
 
-[[noreturn]] void reject(const Place& place, const std::string& problem) {
-  throw InputError(cat(place.role, " '", place.port.name()->str(), "': ", problem));
+[[noreturn]] void reject(const PortRef& where, const std::string& problem) {
+  throw InputError(cat(where.role, " '", where.port.name()->str(), "': ", problem));
 }
 
-void check_type(const Place& place, const TensorView& given, Backend backend) {
-  const stored::Port& port = place.port;
+void check_type(const PortRef& where, const TensorView& given, Backend backend) {
+  const stored::Port& port = where.port;
   if (given.on_device && backend != Backend::Cuda) {
-    reject(place, "it is in a GPU's memory, but the model was not compiled for cuda");
+    reject(where, "it is in a GPU's memory, but the model was not compiled for cuda");
   }
   if (port.object() != nullptr || given.object.get() != nullptr) {
     if (port.object() != nullptr && port.object()->string_view() == given.object.type()) return;
-    reject(place, cat("expected ", describe(port), ", got ",
+    reject(where, cat("expected ", describe(port), ", got ",
                       given.object.get() == nullptr ? "a tensor" : given.object.type()));
   }
   const auto dtype = static_cast<DType>(port.dtype());
   if (given.dtype != dtype) {
-    reject(place,
+    reject(where,
            cat("expected dtype ", long_name(dtype), ", got ", long_name(given.dtype),
                given.dtype == DType::F64 ? ", which is NumPy's default; convert it first" : ""));
   }
   if (given.shape.size() != port.sizes()->size()) {
-    reject(place, cat("expected rank ", port.sizes()->size(), ", as in ", port.shape()->str(),
+    reject(where, cat("expected rank ", port.sizes()->size(), ", as in ", port.shape()->str(),
                       ", got rank ", given.shape.size(), ", [", join(given.shape), "]"));
   }
   const int64_t bytes = checked_bytes(dtype, given.shape);
-  if (given.data == nullptr && bytes != 0) reject(place, "its data is null");
+  if (given.data == nullptr && bytes != 0) reject(where, "its data is null");
 }
 
 void check_types(std::string_view role, const Ports& ports, std::span<const TensorView> given,
@@ -47,17 +47,17 @@ void check_types(std::string_view role, const Ports& ports, std::span<const Tens
 }
 
 /// `written` may itself be among the others.
-void check_writable(const Place& place, const TensorView& written, const Ports& ports,
+void check_writable(const PortRef& where, const TensorView& written, const Ports& ports,
                     std::span<const TensorView> others) {
-  if (written.read_only) reject(place, "the model writes to it, but it is read-only");
+  if (written.read_only) reject(where, "the model writes to it, but it is read-only");
   if (written.overlaps_itself()) {
-    reject(place, "the model writes to it, but its elements share memory; pass a copy");
+    reject(where, "the model writes to it, but its elements share memory; pass a copy");
   }
   for (size_t i = 0; i < others.size(); ++i) {
     if (&others[i] == &written || ports[i]->object() != nullptr || !written.overlaps(others[i])) {
       continue;
     }
-    reject(place, cat("the model writes to it, but it shares memory with '",
+    reject(where, cat("the model writes to it, but it shares memory with '",
                       ports[i]->name()->str(), "'; pass a copy"));
   }
 }
@@ -109,10 +109,10 @@ std::string describe(const stored::Port& port) {
   return cat(long_name(static_cast<DType>(port.dtype())), " ", port.shape()->str());
 }
 
-bool is_on_device(int type, int number, const Place& place) {
+bool is_on_device(int type, int number, const PortRef& where) {
   if (type == kDLCPU || type == kDLCUDAHost) return false;
   if (type == kDLCUDA && number == 0) return true;
-  reject(place, type == kDLCUDA ? cat("it is on cuda:", number,
+  reject(where, type == kDLCUDA ? cat("it is on cuda:", number,
                                       ", but models run on cuda:0; set CUDA_VISIBLE_DEVICES")
                                 : "expected a tensor in the CPU's memory or on a CUDA device");
 }
@@ -127,7 +127,7 @@ DLManagedTensor* to_dlpack(OutputTensor output) {
   return &(new Managed(std::move(output)))->tensor;
 }
 
-DType from_dlpack(uint8_t code, uint8_t bits, const Place& place) {
+DType from_dlpack(uint8_t code, uint8_t bits, const PortRef& where) {
   for (int i = 0; i < static_cast<int>(DType::Index); ++i) {
     const auto dtype = static_cast<DType>(i);
     if (dlpack_code(dtype) == code && 8 * size_of(dtype) == bits) return dtype;
@@ -135,7 +135,7 @@ DType from_dlpack(uint8_t code, uint8_t bits, const Place& place) {
   const char* family = code == kDLUInt      ? "uint"
                        : code == kDLComplex ? "complex"
                                             : "a type of width ";
-  reject(place, cat("expected dtype ", long_name(static_cast<DType>(place.port.dtype())), ", got ",
+  reject(where, cat("expected dtype ", long_name(static_cast<DType>(where.port.dtype())), ", got ",
                     family, int{bits}));
 }
 

@@ -13,7 +13,7 @@ namespace flambeau {
 using Ports = flatbuffers::Vector<flatbuffers::Offset<stored::Port>>;
 
 /// Where in a call a tensor is given, for messages.
-struct Place {
+struct PortRef {
   const stored::Port& port;
   std::string_view role = "input";
 };
@@ -31,9 +31,9 @@ void check_outputs(const stored::Function& function, std::span<const TensorView>
 std::string describe(const stored::Port& port);
 
 /// The dtype with this DLPack code and width. Throws an InputError if there is none.
-DType from_dlpack(uint8_t code, uint8_t bits, const Place& place);
+DType from_dlpack(uint8_t code, uint8_t bits, const PortRef& where);
 /// Whether that is the first CUDA device. Throws an InputError unless it is that or the CPU.
-bool is_on_device(int type, int number, const Place& place);
+bool is_on_device(int type, int number, const PortRef& where);
 uint8_t dlpack_code(DType dtype);
 /// The caller frees it by calling its deleter.
 DLManagedTensor* to_dlpack(OutputTensor output);

@@ -5,7 +5,7 @@
 
 #include "base/containers.h"
 #include "base/dtype.h"
-#include "runtime/device.h"
+#include "runtime/devices/device.h"
 #include "runtime/object.h"
 
 namespace flambeau {

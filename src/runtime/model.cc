@@ -4,7 +4,7 @@
 #include "base/error.h"
 #include "base/processors.h"
 #include "base/target.h"
-#include "runtime/thread_pool.h"
+#include "runtime/devices/thread_pool.h"
 
 namespace flambeau {
 namespace {

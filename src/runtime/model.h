@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "abi/container.h"
-#include "runtime/callees.h"
+#include "runtime/vm/callees.h"
 
 namespace flambeau {
 

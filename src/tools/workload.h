@@ -1,6 +1,6 @@
 #pragma once
 
-#include "runtime/session.h"
+#include "runtime/vm/session.h"
 
 namespace flambeau {
 

@@ -3,7 +3,7 @@
 #include <random>
 
 #include "expr/traverse.h"
-#include "runtime/paged_cache.h"
+#include "runtime/kv_cache/paged_cache.h"
 #include "support.h"
 
 namespace flambeau {
@@ -172,7 +172,7 @@ TEST(Schedules, PagedAttentionAgreesWithTheReference) {
   const ObjectRef cache =
       ObjectRef::make<PagedCache>(PagedCache::Settings{1, 2, 20, 4, 0, DType::F32});
   Ints sequences, counts{37, 3};
-  for (int i = 0; i < 2; ++i) sequences.push_back(PagedCache::Claim(cache).books().add());
+  for (int i = 0; i < 2; ++i) sequences.push_back(PagedCache::Lock(cache).allocator().add());
   std::vector<float> q = mapped(sequence(0, int64_t{40} * 80),
                                 [](int64_t i) { return static_cast<float>(std::sin(i * i)); });
   const std::vector<TensorView> inputs{{.shape = {}, .object = cache},

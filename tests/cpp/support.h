@@ -4,7 +4,7 @@
 #include <gmock/gmock.h>
 
 #include "driver/pipeline.h"
-#include "runtime/session.h"
+#include "runtime/vm/session.h"
 
 namespace flambeau {
 

@@ -138,7 +138,7 @@ class HostWriter {
     const Values bases = overwritten_inputs(node);
     for (size_t i = 0; i < node.outputs.size(); ++i) {
       const Value& output = node.outputs[i];
-      if (contains(state_slots_, slot(output))) code_.emit(Opcode::Touch);
+      if (contains(state_slots_, slot(output))) code_.emit(Opcode::MarkDirty);
       if (i < bases.size() && slot(bases[i]) == slot(output)) continue;
       code_.emit(Opcode::Reserve, slot(output), code_.evaluate(output.type().bytes()));
       if (i < bases.size()) copy(bases[i], output);

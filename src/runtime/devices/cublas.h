@@ -1,7 +1,7 @@
 // Large matmuls on an NVIDIA GPU.
 #pragma once
 
-#include "runtime/callees.h"
+#include "runtime/vm/callees.h"
 
 namespace flambeau {
 

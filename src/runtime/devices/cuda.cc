@@ -3,8 +3,8 @@
 #include <mutex>
 
 #include "base/error.h"
-#include "runtime/device.h"
 #include "runtime/devices/cuda_driver.h"
+#include "runtime/devices/device.h"
 
 namespace flambeau {
 namespace {

@@ -5,9 +5,9 @@
 
 #include "base/arithmetic.h"
 #include "base/containers.h"
-#include "runtime/device.h"
-#include "runtime/library.h"
-#include "runtime/thread_pool.h"
+#include "runtime/devices/device.h"
+#include "runtime/devices/library.h"
+#include "runtime/devices/thread_pool.h"
 
 namespace flambeau {
 namespace {

@@ -7,7 +7,7 @@
 
 #include "base/error.h"
 #include "base/shared_library.h"
-#include "runtime/device.h"
+#include "runtime/devices/device.h"
 
 namespace flambeau {
 namespace {

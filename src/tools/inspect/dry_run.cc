@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "base/error.h"
-#include "runtime/bytecode.h"
+#include "runtime/vm/bytecode.h"
 
 namespace flambeau {
 namespace {
@@ -67,7 +67,7 @@ class DryRun {
         if (known(a) == 0 && r(a) && b > position) return b;
         break;
       case Opcode::Copy:
-      case Opcode::Touch: break;
+      case Opcode::MarkDirty: break;
       default: r(a) = arithmetic(instruction.opcode(), r(b), r(c));
     }
     return position + 1;

@@ -3,7 +3,7 @@
 #include <set>
 
 #include "base/containers.h"
-#include "runtime/bytecode.h"
+#include "runtime/vm/bytecode.h"
 
 namespace flambeau {
 namespace {

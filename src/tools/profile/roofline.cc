@@ -6,9 +6,9 @@
 #include "base/target.h"
 #include "codegen/native.h"
 #include "loops/writer.h"
-#include "runtime/library.h"
+#include "runtime/devices/library.h"
+#include "runtime/devices/thread_pool.h"
 #include "runtime/memory.h"
-#include "runtime/thread_pool.h"
 
 namespace flambeau {
 namespace {

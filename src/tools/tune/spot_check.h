@@ -3,7 +3,7 @@
 
 #include "base/target.h"
 #include "graph/ir.h"
-#include "runtime/library.h"
+#include "runtime/devices/library.h"
 
 namespace flambeau {
 

@@ -1,4 +1,4 @@
-#include "runtime/paged_cache.h"
+#include "runtime/kv_cache/paged_cache.h"
 
 #include <set>
 
@@ -23,17 +23,17 @@ PagedCache::Settings checked(const PagedCache::Settings& s) {
 PagedCache::PagedCache(const Settings& settings)
     : FlambeauObject(),
       settings_(checked(settings)),
-      books_(settings.pages, settings.window),
-      slab_bytes_(2 * settings.heads * kPageTokens * settings.width * size_of(settings.dtype)) {}
+      allocator_(settings.pages, settings.window),
+      page_bytes_(2 * settings.heads * kPageTokens * settings.width * size_of(settings.dtype)) {}
 
-PagedCache::Claim::Claim(ObjectRef cache)
+PagedCache::Lock::Lock(ObjectRef cache)
     : reference_(std::move(cache)), cache_(reference_.as<PagedCache>()) {
-  if (cache_.is_claimed_.test_and_set()) {
+  if (cache_.is_locked_.test_and_set()) {
     throw InputError("the cache is in use: it serves one thread at a time, and one step in a call");
   }
 }
 
-void PagedCache::Claim::use_on(Device& device) const {
+void PagedCache::Lock::use_on(Device& device) const {
   if (Device* last = cache_.device_; last != nullptr && last != &device) {
     if (last->backend() != device.backend()) {
       throw InputError("the cache is in the memory of another device than the model's");
@@ -43,12 +43,12 @@ void PagedCache::Claim::use_on(Device& device) const {
   cache_.device_ = &device;
   cache_.pools_.resize(settings().layers);
   for (Allocation& pool : cache_.pools_) {
-    pool.reserve(settings().pages * cache_.slab_bytes_, device);
+    pool.reserve(settings().pages * cache_.page_bytes_, device);
   }
 }
 
-void PagedCache::Claim::copy_page(int64_t to, int64_t from) const {
-  const int64_t bytes = cache_.slab_bytes_;
+void PagedCache::Lock::copy_page(int64_t to, int64_t from) const {
+  const int64_t bytes = cache_.page_bytes_;
   for (const Allocation& pool : cache_.pools_) {
     cache_.device_->copy(pool.data(), to * bytes, pool.data(), from * bytes, bytes);
   }
@@ -75,22 +75,22 @@ CacheStep::CacheStep(ObjectRef cache, Ints sequences, Ints counts, int64_t token
 }
 
 void CacheStep::make_room() {
-  PageBooks draft = cache_.books();
-  for (const int64_t id : sequences_) draft.drop_unseen(id);
-  std::vector<PageBooks::PageCopy> copies;
+  BlockAllocator trial = cache_.allocator();
+  for (const int64_t id : sequences_) trial.drop_unseen(id);
+  std::vector<BlockAllocator::PageCopy> copies;
   for (size_t i = 0; i < sequences_.size(); ++i) {
-    if (const auto copy = draft.make_room(sequences_[i], counts_[i])) copies.push_back(*copy);
+    if (const auto copy = trial.make_room(sequences_[i], counts_[i])) copies.push_back(*copy);
   }
   for (const auto& [from, to] : copies) cache_.copy_page(to, from);
-  cache_.books() = std::move(draft);
+  cache_.allocator() = std::move(trial);
 }
 
 void CacheStep::write_tables() {
   for (const int64_t id : sequences_) {
-    most_pages_ = std::max(most_pages_, std::ssize(cache_.books().at(id).pages));
+    most_pages_ = std::max(most_pages_, std::ssize(cache_.allocator().at(id).pages));
   }
   for (int64_t row = 0; row < std::ssize(sequences_); ++row) {
-    const PageBooks::Sequence& sequence = cache_.books().at(sequences_[row]);
+    const BlockAllocator::Sequence& sequence = cache_.allocator().at(sequences_[row]);
     pages_ = joined(std::move(pages_), sequence.pages);
     pages_.resize((row + 1) * most_pages_);
     for (int64_t i = 0; i < counts_[row]; ++i) {
@@ -139,7 +139,8 @@ void CacheStep::commit() {
     throw InputError(cat("the cache has ", written_.size(),
                          " layers, but the model does not write layer ", layer));
   }
-  for (size_t i = 0; i < sequences_.size(); ++i) cache_.books().lengthen(sequences_[i], counts_[i]);
+  for (size_t i = 0; i < sequences_.size(); ++i)
+    cache_.allocator().lengthen(sequences_[i], counts_[i]);
   written_.assign(written_.size(), false);
 }
 

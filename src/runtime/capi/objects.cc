@@ -1,18 +1,19 @@
 // The C API of objects and the paged cache.
-#include "runtime/c_api.h"
-#include "runtime/paged_cache.h"
+#include "runtime/capi/c_api.h"
+#include "runtime/kv_cache/paged_cache.h"
 
 using flambeau::attempt;
+using flambeau::BlockAllocator;
 using flambeau::non_null;
 using flambeau::ObjectRef;
-using flambeau::PageBooks;
 using flambeau::PagedCache;
 
 namespace {
 
 template <class Action>
-FlambeauStatus with_books(FlambeauObject* cache, Action action) {
-  return attempt([&] { action(PagedCache::Claim(ObjectRef(non_null(cache, "cache"))).books()); });
+FlambeauStatus with_allocator(FlambeauObject* cache, Action action) {
+  return attempt(
+      [&] { action(PagedCache::Lock(ObjectRef(non_null(cache, "cache"))).allocator()); });
 }
 
 }  // namespace
@@ -34,33 +35,36 @@ FlambeauStatus flambeau_cache_create(const FlambeauCacheSettings* settings,
 }
 
 FlambeauStatus flambeau_cache_add(FlambeauObject* cache, int64_t* sequence) {
-  return with_books(cache, [&](PageBooks& books) {
+  return with_allocator(cache, [&](BlockAllocator& allocator) {
     int64_t& result = *non_null(sequence, "sequence");
-    result = books.add();
+    result = allocator.add();
   });
 }
 
 FlambeauStatus flambeau_cache_fork(FlambeauObject* cache, int64_t parent, int64_t* sequence) {
-  return with_books(cache, [&](PageBooks& books) {
+  return with_allocator(cache, [&](BlockAllocator& allocator) {
     int64_t& result = *non_null(sequence, "sequence");
-    result = books.fork(parent);
+    result = allocator.fork(parent);
   });
 }
 
 FlambeauStatus flambeau_cache_remove(FlambeauObject* cache, int64_t sequence) {
-  return with_books(cache, [&](PageBooks& books) { books.remove(sequence); });
+  return with_allocator(cache, [&](BlockAllocator& allocator) { allocator.remove(sequence); });
 }
 
 FlambeauStatus flambeau_cache_roll_back(FlambeauObject* cache, int64_t sequence, int64_t tokens) {
-  return with_books(cache, [&](PageBooks& books) { books.roll_back(sequence, tokens); });
+  return with_allocator(cache,
+                        [&](BlockAllocator& allocator) { allocator.roll_back(sequence, tokens); });
 }
 
 FlambeauStatus flambeau_cache_length(FlambeauObject* cache, int64_t sequence, int64_t* tokens) {
-  return with_books(
-      cache, [&](PageBooks& books) { *non_null(tokens, "tokens") = books.at(sequence).length; });
+  return with_allocator(cache, [&](BlockAllocator& allocator) {
+    *non_null(tokens, "tokens") = allocator.at(sequence).length;
+  });
 }
 
 FlambeauStatus flambeau_cache_free_pages(FlambeauObject* cache, int64_t* pages) {
-  return with_books(cache,
-                    [&](PageBooks& books) { *non_null(pages, "pages") = books.free_pages(); });
+  return with_allocator(cache, [&](BlockAllocator& allocator) {
+    *non_null(pages, "pages") = allocator.free_pages();
+  });
 }

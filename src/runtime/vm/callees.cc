@@ -1,10 +1,10 @@
-#include "runtime/callees.h"
+#include "runtime/vm/callees.h"
 
 #include <cstdio>
 
 #include "abi/library_matmul.h"
 #include "runtime/devices/cublas.h"
-#include "runtime/paged_cache.h"
+#include "runtime/kv_cache/paged_cache.h"
 
 namespace flambeau {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "abi/kernel.h"
-#include "runtime/device.h"
+#include "runtime/devices/device.h"
 
 namespace flambeau {
 

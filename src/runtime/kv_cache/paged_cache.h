@@ -5,8 +5,8 @@
 #include <atomic>
 
 #include "abi/kv_cache_layout.h"
+#include "runtime/kv_cache/block_allocator.h"
 #include "runtime/memory.h"
-#include "runtime/page_books.h"
 
 namespace flambeau {
 
@@ -23,15 +23,15 @@ class PagedCache : public FlambeauObject {
 
   /// The right to use the cache, which one holder has at a time. Throws an InputError if it is
   /// taken.
-  class Claim {
+  class Lock {
    public:
-    explicit Claim(ObjectRef cache);
-    Claim(const Claim&) = delete;
-    Claim& operator=(const Claim&) = delete;
-    ~Claim() { cache_.is_claimed_.clear(); }
+    explicit Lock(ObjectRef cache);
+    Lock(const Lock&) = delete;
+    Lock& operator=(const Lock&) = delete;
+    ~Lock() { cache_.is_locked_.clear(); }
 
     const Settings& settings() const { return cache_.settings_; }
-    PageBooks& books() const { return cache_.books_; }
+    BlockAllocator& allocator() const { return cache_.allocator_; }
     /// Gives the pools their memory, which stays on the first device that uses them.
     void use_on(Device& device) const;
     void* pool(int64_t layer) const { return cache_.pools_.at(layer).data(); }
@@ -44,11 +44,11 @@ class PagedCache : public FlambeauObject {
 
  private:
   Settings settings_;
-  PageBooks books_;
-  int64_t slab_bytes_;
+  BlockAllocator allocator_;
+  int64_t page_bytes_;
   Device* device_ = nullptr;
   std::vector<Allocation> pools_;  ///< One for each layer.
-  std::atomic_flag is_claimed_;
+  std::atomic_flag is_locked_;
 };
 
 /// New tokens for some sequences. These grow only on `commit`, so a call that fails before it
@@ -73,7 +73,7 @@ class CacheStep : public FlambeauObject {
   void make_room();
   void write_tables();
 
-  PagedCache::Claim cache_;
+  PagedCache::Lock cache_;
   Ints sequences_, counts_;
   Ints positions_, pages_, tokens_, blocks_;
   int64_t most_pages_ = 1;

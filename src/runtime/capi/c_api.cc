@@ -1,7 +1,7 @@
-#include "runtime/c_api.h"
+#include "runtime/capi/c_api.h"
 #include "base/error.h"
 #include "runtime/inputs.h"
-#include "runtime/session.h"
+#include "runtime/vm/session.h"
 
 struct FlambeauModel {
   std::shared_ptr<const flambeau::Model> model;
@@ -20,15 +20,15 @@ const char* name_at(const Ports& ports, size_t position) {
   return position < ports.size() ? ports[position]->name()->c_str() : nullptr;
 }
 
-TensorView view_of(const DLTensor& tensor, const Place& place) {
+TensorView view_of(const DLTensor& tensor, const PortRef& where) {
   if (tensor.dtype.lanes != 1 || tensor.ndim < 0 || (tensor.ndim > 0 && tensor.shape == nullptr)) {
-    throw InputError(cat(place.role, " '", place.port.name()->str(), "': expected a plain tensor"));
+    throw InputError(cat(where.role, " '", where.port.name()->str(), "': expected a plain tensor"));
   }
   TensorView view{
       tensor.data == nullptr ? nullptr : static_cast<char*>(tensor.data) + tensor.byte_offset,
-      from_dlpack(tensor.dtype.code, tensor.dtype.bits, place),
+      from_dlpack(tensor.dtype.code, tensor.dtype.bits, where),
       {tensor.shape, tensor.shape + tensor.ndim}};
-  view.on_device = is_on_device(tensor.device.device_type, tensor.device.device_id, place);
+  view.on_device = is_on_device(tensor.device.device_type, tensor.device.device_id, where);
   if (tensor.strides != nullptr) view.strides.assign(tensor.strides, tensor.strides + tensor.ndim);
   return view;
 }

@@ -1,4 +1,4 @@
-#include "runtime/thread_pool.h"
+#include "runtime/devices/thread_pool.h"
 
 #include <pthread.h>
 

@@ -1,4 +1,4 @@
-// Which pages hold which sequences. A copy is a draft: changing it harms nothing.
+// Which pages hold which sequences. A copy is a trial: changing it harms nothing.
 #pragma once
 
 #include <map>
@@ -8,7 +8,7 @@
 
 namespace flambeau {
 
-class PageBooks {
+class BlockAllocator {
  public:
   struct Sequence {
     int64_t length = 0;
@@ -20,7 +20,7 @@ class PageBooks {
   };
 
   /// A token sees `window` tokens, itself included; zero means all.
-  PageBooks(int64_t pages, int64_t window);
+  BlockAllocator(int64_t pages, int64_t window);
 
   /// Each throws an InputError, and changes nothing, if its sequence is unknown.
   const Sequence& at(int64_t id) const;
@@ -33,7 +33,7 @@ class PageBooks {
   /// Frees the pages that no further token of the sequence can see.
   void drop_unseen(int64_t id);
   /// Gives the sequence pages of its own for so many more tokens, and says which shared one must be
-  /// copied. It may throw halfway, so call it on a draft.
+  /// copied. It may throw halfway, so call it on a trial.
   std::optional<PageCopy> make_room(int64_t id, int64_t tokens);
 
   int64_t free_pages() const { return std::ssize(free_); }

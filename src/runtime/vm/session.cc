@@ -1,12 +1,12 @@
-#include "runtime/session.h"
+#include "runtime/vm/session.h"
 
 #include <chrono>
 #include <utility>
 
 #include "base/error.h"
-#include "runtime/bytecode.h"
 #include "runtime/inputs.h"
 #include "runtime/transfer.h"
+#include "runtime/vm/bytecode.h"
 
 namespace flambeau {
 
@@ -42,7 +42,7 @@ void Session::reset() {
     slot.reserve(bytes, *device_);
     device_->copy(slot.data, 0, resident_.weight(weight), 0, bytes);
   }
-  state_is_torn_ = false;
+  state_is_dirty_ = false;
 }
 
 void Session::set_stream(void* stream) {
@@ -81,7 +81,7 @@ void Session::set_state(const std::vector<std::string>& state) {
 }
 
 void Session::require_whole_state() const {
-  if (!state_is_torn_) return;
+  if (!state_is_dirty_) return;
   throw InputError("an earlier call failed after it began to update the state; call reset() first");
 }
 
@@ -109,7 +109,7 @@ void Session::run_into(std::span<const TensorView> inputs, std::span<const Tenso
   for (size_t i = 0; i < ports.size(); ++i) {
     const Ints shape = shape_of(*ports[i]);
     if (shape == outputs[i].shape) continue;
-    state_is_torn_ |= called.outputs_sized_at() < 0 && model_->has_state();
+    state_is_dirty_ |= called.outputs_sized_at() < 0 && model_->has_state();
     throw InputError(with_advice(cat("output '", ports[i]->name()->str(), "': expected the shape [",
                                      join(shape), "], got [", join(outputs[i].shape), "]")));
   }
@@ -129,7 +129,7 @@ void Session::begin(const stored::Function& function, std::span<const TensorView
 }
 
 void Session::commit(const stored::Function& function, std::span<const TensorView> inputs) {
-  state_is_torn_ = false;
+  state_is_dirty_ = false;
   for (size_t i = 0; i < inputs.size(); ++i) {
     const stored::Port& port = *function.inputs()->Get(i);
     const void* data = slots_[port.slot()].data;
@@ -207,7 +207,7 @@ void Session::execute(const stored::Function& function, size_t next, size_t end)
         if (r[a] == 0) next = b;
         poll();
         break;
-      case Opcode::Touch: state_is_torn_ = true; break;
+      case Opcode::MarkDirty: state_is_dirty_ = true; break;
       default: r[a] = calculate(instruction.opcode(), r[b], r[c]);
     }
   }
@@ -305,7 +305,7 @@ void Session::take_result(const stored::Call& call, const stored::Port& port,
 }
 
 std::string Session::with_advice(const std::string& text) const {
-  return state_is_torn_
+  return state_is_dirty_
              ? text + "\nThe state was partly updated: call reset() before the next call."
              : text;
 }

@@ -95,7 +95,7 @@ class Session {
   std::vector<Slot> slots_;
   Ints registers_;
   std::vector<ObjectRef> objects_;  ///< Those that the running call has met.
-  bool state_is_torn_ = false;
+  bool state_is_dirty_ = false;
   Observer observer_;
   Interrupt interrupt_;
 

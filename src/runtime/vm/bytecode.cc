@@ -1,4 +1,4 @@
-#include "runtime/bytecode.h"
+#include "runtime/vm/bytecode.h"
 
 #include "base/arithmetic.h"
 #include "base/error.h"

@@ -1,4 +1,4 @@
-#include "runtime/page_books.h"
+#include "runtime/kv_cache/block_allocator.h"
 
 #include <utility>
 
@@ -12,23 +12,23 @@ int64_t pages_for(int64_t tokens) { return (tokens + kPageTokens - 1) / kPageTok
 
 }  // namespace
 
-PageBooks::PageBooks(int64_t pages, int64_t window)
+BlockAllocator::BlockAllocator(int64_t pages, int64_t window)
     : window_(window), users_(pages), free_(sequence(0, pages)) {
   std::ranges::reverse(free_);
 }
 
-const PageBooks::Sequence& PageBooks::at(int64_t id) const {
+const BlockAllocator::Sequence& BlockAllocator::at(int64_t id) const {
   const auto found = sequences_.find(id);
   if (found == sequences_.end()) throw InputError(cat("the cache has no sequence ", id));
   return found->second;
 }
 
-int64_t PageBooks::add() {
+int64_t BlockAllocator::add() {
   sequences_.emplace(next_id_, Sequence());
   return next_id_++;
 }
 
-int64_t PageBooks::fork(int64_t id) {
+int64_t BlockAllocator::fork(int64_t id) {
   Sequence child = at(id);
   child.pages.resize(pages_for(child.length) - child.dropped);
   for (const int64_t page : child.pages) ++users_[page];
@@ -36,12 +36,12 @@ int64_t PageBooks::fork(int64_t id) {
   return next_id_++;
 }
 
-void PageBooks::remove(int64_t id) {
+void BlockAllocator::remove(int64_t id) {
   release(at(id).pages);
   sequences_.erase(id);
 }
 
-void PageBooks::roll_back(int64_t id, int64_t tokens) {
+void BlockAllocator::roll_back(int64_t id, int64_t tokens) {
   Sequence& sequence = change(id);
   if (tokens < 0 || tokens > sequence.length) {
     throw InputError(
@@ -59,7 +59,7 @@ void PageBooks::roll_back(int64_t id, int64_t tokens) {
   sequence.length = length;
 }
 
-void PageBooks::drop_unseen(int64_t id) {
+void BlockAllocator::drop_unseen(int64_t id) {
   Sequence& sequence = change(id);
   const int64_t count = first_seen_page(sequence.length) - sequence.dropped;
   release(part(sequence.pages, 0, count));
@@ -67,7 +67,7 @@ void PageBooks::drop_unseen(int64_t id) {
   sequence.dropped += count;
 }
 
-std::optional<PageBooks::PageCopy> PageBooks::make_room(int64_t id, int64_t tokens) {
+std::optional<BlockAllocator::PageCopy> BlockAllocator::make_room(int64_t id, int64_t tokens) {
   Sequence& sequence = change(id);
   std::optional<PageCopy> copy;
   if (sequence.length % kPageTokens != 0) {
@@ -83,11 +83,11 @@ std::optional<PageBooks::PageCopy> PageBooks::make_room(int64_t id, int64_t toke
   return copy;
 }
 
-int64_t PageBooks::first_seen_page(int64_t position) const {
+int64_t BlockAllocator::first_seen_page(int64_t position) const {
   return window_ == 0 ? 0 : std::max<int64_t>(position - window_ + 1, 0) / kPageTokens;
 }
 
-int64_t PageBooks::take_page() {
+int64_t BlockAllocator::take_page() {
   if (free_.empty()) {
     throw InputError(cat("the cache is out of pages: it has ", users_.size(), ", of ", kPageTokens,
                          " tokens each; remove a sequence, or make a larger cache"));
@@ -98,7 +98,7 @@ int64_t PageBooks::take_page() {
   return page;
 }
 
-void PageBooks::release(const Ints& pages) {
+void BlockAllocator::release(const Ints& pages) {
   for (const int64_t page : pages) {
     if (--users_[page] == 0) free_.push_back(page);
   }
