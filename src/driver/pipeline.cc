@@ -51,23 +51,23 @@ Module optimise(Module module, const CompileOptions& options) {
   const Precision precision = Precision::parse(options.precision);
   options.progress("optimising");
   verify(module);
-  module = clean(std::move(module));
-  if (!options.reference) module = merge_projections(prepare_constants(std::move(module)));
+  module = cse_and_dce(std::move(module));
+  if (!options.reference) module = merge_projections(fold_constants(std::move(module)));
   if (!options.quantize.empty()) {
-    module = quantise_weights(prepare_constants(std::move(module)), bits_of(options.quantize));
+    module = quantise_weights(fold_constants(std::move(module)), bits_of(options.quantize));
   }
   if (options.reference) return fuse_nothing(own_results(std::move(module)));
-  module = prepare_constants(std::move(module));
-  module = prepare_constants(fold_batch_norms(std::move(module)));
+  module = fold_constants(std::move(module));
+  module = fold_constants(fold_batch_norms(std::move(module)));
   options.progress("optimising");
   module = find_attention(std::move(module));
   if (!target.is_gpu()) module = split_group_norms(std::move(module));
   module =
-      tile_contractions(std::move(module), {target.is_gpu(), compute_for(precision.matmul, target),
-                                            compute_for(precision.conv, target)});
-  module = share_packed_weights(prepare_constants(std::move(module)));
+      lower_contractions(std::move(module), {target.is_gpu(), compute_for(precision.matmul, target),
+                                             compute_for(precision.conv, target)});
+  module = share_packed_weights(fold_constants(std::move(module)));
   if (target.backend == Backend::Cuda) module = use_cublas(std::move(module));
-  if (target.is_gpu()) module = split_long_rows(std::move(module));
+  if (target.is_gpu()) module = split_reductions(std::move(module));
   options.progress("fusing");
   module = own_results(std::move(module));
   module = fuse(std::move(module));
@@ -77,7 +77,7 @@ Module optimise(Module module, const CompileOptions& options) {
 }
 
 Module fuse_recipe(Module recipe) {
-  return fuse(own_results(tile_contractions(std::move(recipe))));
+  return fuse(own_results(lower_contractions(std::move(recipe))));
 }
 
 void compile(Module module, const CompileOptions& options, OutputFile& file) {

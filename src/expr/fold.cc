@@ -82,7 +82,7 @@ std::optional<Expr> fold_reals(Kind kind, DType type, double a, double b) {
 
 }  // namespace
 
-std::optional<Expr> fold_constants(const ExprNode& node) {
+std::optional<Expr> evaluate_constant(const ExprNode& node) {
   if (!std::ranges::all_of(node.args, [](const Expr& e) { return e.kind() == Kind::Const; })) {
     return std::nullopt;
   }

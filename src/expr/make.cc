@@ -95,7 +95,7 @@ Expr make_dot(Exprs args) {
 }
 
 Expr folded(ExprNode node) {
-  const std::optional<Expr> constant = fold_constants(node);
+  const std::optional<Expr> constant = evaluate_constant(node);
   return constant ? *constant : Expr(std::move(node));
 }
 
@@ -109,7 +109,7 @@ Expr make(Kind kind, Exprs args) {
   const bool compares = kind == Kind::Eq || kind == Kind::Lt || kind == Kind::Le;
   ExprNode node{.kind = kind, .type = compares ? DType::Bool : type, .args = std::move(args)};
   std::optional<Expr> simpler;
-  if (kind != Kind::Fma) simpler = fold_constants(node);
+  if (kind != Kind::Fma) simpler = evaluate_constant(node);
   if (!simpler) simpler = (type == DType::Index ? simplify_index : simplify_data)(kind, node.args);
   return simpler ? *simpler : Expr(std::move(node));
 }

@@ -6,7 +6,7 @@
 namespace flambeau {
 
 /// Evaluates an operation whose operands are all constants.
-std::optional<Expr> fold_constants(const ExprNode& node);
+std::optional<Expr> evaluate_constant(const ExprNode& node);
 
 /// Algebra, for an operation on indices. Data never passes here: `x - x` may be NaN.
 std::optional<Expr> simplify_index(Kind kind, const Exprs& args);

@@ -3,14 +3,17 @@
 
 #include <variant>
 
-#include "graph/ops/contractions.h"
-#include "graph/ops/host.h"
+#include "graph/ops/attention.h"
+#include "graph/ops/control.h"
+#include "graph/ops/conv.h"
+#include "graph/ops/lowered/depthwise.h"
+#include "graph/ops/lowered/quantised.h"
+#include "graph/ops/lowered/winograd.h"
 #include "graph/ops/map.h"
+#include "graph/ops/matmul.h"
 #include "graph/ops/norms.h"
 #include "graph/ops/paged_attention.h"
-#include "graph/ops/quantised.h"
 #include "graph/ops/sequential.h"
-#include "graph/ops/winograd.h"
 
 namespace flambeau {
 

@@ -8,29 +8,6 @@
 namespace flambeau {
 namespace {
 
-/// Its results lie in memory that is not ours to give away.
-bool lends(const Node& node) { return node.is<Call>() && !node.as<Call>()->sizes.empty(); }
-
-Function with_own_results(Function function) {
-  ValueSet unclaimed, lent;
-  for (Node& node : function.nodes) {
-    const bool updates_lent = node.is<Scatter>() && lent.contains(node.inputs[0]);
-    (lends(node) || updates_lent ? lent : unclaimed)
-        .insert(node.outputs.begin(), node.outputs.end());
-    for (Function& region : node.regions) {
-      if (!node.is<Fused>()) region = with_own_results(std::move(region));
-    }
-  }
-  // From the back, so that new state keeps the memory that it was updated in.
-  for (Value& result : std::views::reverse(function.results)) {
-    if (unclaimed.erase(result) != 0) continue;
-    const Value copy(result.type());
-    function.nodes.push_back({Copy(), {result}, {copy}});
-    result = copy;
-  }
-  return function;
-}
-
 class Planner {
  public:
   explicit Planner(const Module& module)
@@ -118,10 +95,7 @@ class Planner {
 
 }  // namespace
 
-Module own_results(Module module) {
-  module.main = with_own_results(std::move(module.main));
-  return module;
-}
+bool lends(const Node& node) { return node.is<Call>() && !node.as<Call>()->sizes.empty(); }
 
 Values overwritten_inputs(const Node& node) {
   if (node.is<Loop>()) return node.inputs;

@@ -16,6 +16,9 @@ struct BufferPlan {
 /// For a module that has been through `own_results` and `fuse`.
 BufferPlan bufferize(const Module& module);
 
+/// Whether its results lie in memory that is not ours to give away.
+bool lends(const Node& node);
+
 /// The operands that a node starts its results from, one for each result, and may overwrite.
 Values overwritten_inputs(const Node& node);
 

@@ -7,13 +7,13 @@ namespace flambeau {
 
 /// Merges nodes that compute the same thing, and then removes nodes and constants that nothing
 /// needs. Assertions are always needed.
-Module clean(Module module);
-/// The second half of `clean`, for one function.
-Function remove_dead_nodes(Function function);
+Module cse_and_dce(Module module);
+/// The second half of `cse_and_dce`, for one function.
+Function eliminate_dead_code(Function function);
 
 /// Moves what depends on constants alone into `prepare`. What would be larger stored than its
 /// ingredients, such as a broadcast, stays in `main`.
-Module prepare_constants(Module module);
+Module fold_constants(Module module);
 
 /// Makes one operator of attention that is spelled out as two matmuls around a softmax.
 Module find_attention(Module module);
@@ -39,13 +39,13 @@ struct ContractionPlan {
 
 /// Turns matmuls and convolutions into the target's tiled products, the convolutions over
 /// channels-last data.
-Module tile_contractions(Module module, const ContractionPlan& plan = {});
+Module lower_contractions(Module module, const ContractionPlan& plan = {});
 
 /// Turns the large products of a GPU into calls of cuBLASLt.
 Module use_cublas(Module module);
 
 /// Cuts reductions and scans over a few long rows into pieces, for a GPU.
-Module split_long_rows(Module module);
+Module split_reductions(Module module);
 
 /// Makes the other readers of a weight that `prepare` packs read the packed copy, so that a tied
 /// embedding is stored once.

@@ -12,8 +12,8 @@ void expect_pass(const std::function<Module(Module)>& pass, std::string_view bef
   EXPECT_EQ(print(pass(parse_module(before))), print(parse_module(after)));
 }
 
-TEST(Clean, MergesTwinsAndDropsWhatIsUnused) {
-  expect_pass(clean, R"(
+TEST(CseAndDce, MergesTwinsAndDropsWhatIsUnused) {
+  expect_pass(cse_and_dce, R"(
     constant "unused" %c: f32[1] = [1.0]
     input "x" %x: f32[4]
     main {
@@ -30,7 +30,7 @@ TEST(Clean, MergesTwinsAndDropsWhatIsUnused) {
     })");
 }
 
-TEST(Clean, KeepsAssertionsAndWhatTheyRead) {
+TEST(CseAndDce, KeepsAssertionsAndWhatTheyRead) {
   constexpr std::string_view kText = R"(
     symbol u: index in 0..inf
     input "x" %x: i64[]
@@ -39,11 +39,11 @@ TEST(Clean, KeepsAssertionsAndWhatTheyRead) {
       assert() {condition = u < 3, message = "too large"}
       return (%x)
     })";
-  expect_pass(clean, kText, kText);
+  expect_pass(cse_and_dce, kText, kText);
 }
 
-TEST(PrepareConstants, MovesConstantWorkButNotABroadcast) {
-  expect_pass(prepare_constants, R"(
+TEST(FoldConstants, MovesConstantWorkButNotABroadcast) {
+  expect_pass(fold_constants, R"(
     constant "w" %w: f32[4]
     main {
       %soft = softmax(%w)
@@ -110,9 +110,9 @@ TEST(MergeProjections, MergesThoseThatHaveNoEpilogueButABias) {
                   gate);
 }
 
-TEST(TileContractions, PacksTheRightOperand) {
+TEST(LowerContractions, PacksTheRightOperand) {
   const std::string head = R"(input "x" %x: f32[5, 8] input "w" %w: f32[20, 8] main {)";
-  expect_pass([](Module m) { return tile_contractions(std::move(m)); },
+  expect_pass([](Module m) { return lower_contractions(std::move(m)); },
               head + "%y = matmul(%x, %w) {transposed = true} return (%y) }", head + R"(
       %panels: f32[2, 8, 16] = pack(%w) {transposed = true}
       %y = packed_matmul(%x, %panels) {columns = 20}
@@ -120,10 +120,10 @@ TEST(TileContractions, PacksTheRightOperand) {
     })");
 }
 
-TEST(SplitLongRows, ReducesPiecesFirst) {
+TEST(SplitReductions, ReducesPiecesFirst) {
   const std::string head = R"(input "x" %x: f32[2, 20000] main {)";
   expect_pass(
-      split_long_rows,
+      split_reductions,
       head + "%y = map(%x) {shape = [2], body = maximum(k < 20000: a0[i0, k])} return (%y) }",
       head + R"(
       %pieces = map(%x) {shape = [2, 5],
@@ -134,7 +134,7 @@ TEST(SplitLongRows, ReducesPiecesFirst) {
     })");
   const std::string many =
       R"(input "x" %x: f32[99, 20000] main { %y = softmax(%x) {axis = 1} return (%y) })";
-  expect_pass(split_long_rows, many, many);
+  expect_pass(split_reductions, many, many);
 }
 
 TEST(UseCublas, TakesALargeProductWithItsBias) {
@@ -169,13 +169,13 @@ TEST(Scatter, FindsTheAxesAlongWhichUpdatesNeverMeet) {
   EXPECT_EQ(Scatter::at({5}, overlapping).apart, Ints());
 }
 
-TEST(TileContractions, ChoosesAMethodForEachConvolution) {
+TEST(LowerContractions, ChoosesAMethodForEachConvolution) {
   const auto lowered = [](const std::string& weight, const std::string& side, int groups) {
     return print(
-        tile_contractions(parse_module(cat(weight, "input \"x\" %x: f32[1, 64, ", side, ", ", side,
-                                           "] main { %y = conv(%x, %w) {strides = [1, 1], padding "
-                                           "= [1, 1], dilations = [1, 1], groups = ",
-                                           groups, "} return (%y) }"))));
+        lower_contractions(parse_module(cat(weight, "input \"x\" %x: f32[1, 64, ", side, ", ", side,
+                                            "] main { %y = conv(%x, %w) {strides = [1, 1], padding "
+                                            "= [1, 1], dilations = [1, 1], groups = ",
+                                            groups, "} return (%y) }"))));
   };
   using testing::HasSubstr;
   EXPECT_THAT(lowered(R"(constant "w" %w: f32[64, 64, 3, 3])", "56", 1), HasSubstr("side = 4"));

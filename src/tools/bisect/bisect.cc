@@ -103,7 +103,7 @@ std::string describe(const Difference& difference) {
 }
 
 std::optional<Difference> first_difference(Module module, const Verification& how) {
-  module = clean(std::move(module));
+  module = cse_and_dce(std::move(module));
   Probes probes;
   for (const Node& node : module.main.nodes) {
     if (node.is<Call>()) continue;  // Its results may be objects.

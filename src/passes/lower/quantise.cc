@@ -83,7 +83,7 @@ class Quantiser {
     }
   }
 
-  // A weight that is used twice is quantised twice here; `clean` then merges the two.
+  // A weight that is used twice is quantised twice here; `cse_and_dce` then merges the two.
   std::optional<Values> operator()(Builder& b, const Node& node) const {
     if (const auto* matmul = node.as<Matmul>();
         matmul != nullptr && suits(node.inputs[1], matmul->transposed)) {
@@ -123,7 +123,7 @@ class Quantiser {
 
 Module quantise_weights(Module module, int64_t bits) {
   module.main = rewrite(module.main, Quantiser(module, bits));
-  return clean(std::move(module));
+  return cse_and_dce(std::move(module));
 }
 
 }  // namespace flambeau

@@ -25,7 +25,7 @@ bool worth_storing(const Node& node, int64_t ingredient_bytes) {
 
 }  // namespace
 
-Module prepare_constants(Module module) {
+Module fold_constants(Module module) {
   struct Known {
     Value in_prepare;
     int64_t stored_bytes;  ///< Its own if it is stored, and otherwise its ingredients'.
@@ -59,50 +59,7 @@ Module prepare_constants(Module module) {
     return Values{stored.emplace_back(made)};
   });
   module.prepare = prepare.finish(tensors_of(stored));
-  return clean(std::move(module));
-}
-
-Module fold_batch_norms(Module module) {
-  const Values constants = constants_of(module);
-  const ValueSet is_constant(constants.begin(), constants.end());
-  ByValue<int> uses = count_uses(module.main);
-  module.main = rewrite(module.main, [&](Builder& b, const Node& node) -> std::optional<Values> {
-    if (!node.is<ChannelAffine>() || uses[node.inputs[0]] != 1) return std::nullopt;
-    const Node* conv = b.producer(node.inputs[0]);
-    if (conv == nullptr || !conv->is<Conv>() || is_half(conv->inputs[1].dtype())) {
-      return std::nullopt;
-    }
-    for (const Value& value : joined(part(conv->inputs, 1), part(node.inputs, 1))) {
-      if (!is_constant.contains(value)) return std::nullopt;
-    }
-    const Value &weight = conv->inputs[1], &scale = node.inputs[1], &shift = node.inputs[2];
-    const Tensor scaled =
-        compute(weight.shape(), [&](const Index& i) { return weight(i) * scale({i[0]}); });
-    const Tensor bias = compute(shift.shape(), [&](const Index& i) {
-      return conv->inputs.size() > 2 ? conv->inputs[2](i) * scale(i) + shift(i) : shift(i);
-    });
-    b.set_origin(conv->origin);
-    return Values{b.emit(conv->op, {conv->inputs[0], scaled, bias})};
-  });
-  return clean(std::move(module));
-}
-
-Module share_packed_weights(Module module) {
-  ByValue<Tensor> unpacked;
-  for (const Node& node : module.prepare.nodes) {
-    const auto* pack = node.as<Pack>();
-    if (pack == nullptr || !contains(module.prepare.results, node.output())) continue;
-    const Value& weight = node.inputs[0];
-    unpacked.emplace(weight, pack->unpack(node.output(), weight.size(pack->transposed ? -2 : -1)));
-  }
-  module.main = rewrite(module.main, [&](Builder& b, const Node& node) -> std::optional<Values> {
-    const auto is_packed = [&](const Value& value) { return unpacked.contains(value); };
-    if (!node.is<Map>() || std::ranges::none_of(node.inputs, is_packed)) return std::nullopt;
-    return Values{b.emit(node.op, mapped(node.inputs, [&](const Value& value) -> Tensor {
-                           return is_packed(value) ? unpacked.at(value) : Tensor(value);
-                         }))};
-  });
-  return clean(std::move(module));
+  return cse_and_dce(std::move(module));
 }
 
 }  // namespace flambeau

@@ -1,4 +1,4 @@
-#include "passes/multiplier.h"
+#include "passes/lower/multiplier.h"
 
 #include "loops/views.h"
 

@@ -1,4 +1,4 @@
-#include "graph/ops/winograd.h"
+#include "graph/ops/lowered/winograd.h"
 
 #include <cmath>
 

@@ -2,7 +2,7 @@
 // Its elements j and j + 16 make the pair of step j, for `dot`.
 #pragma once
 
-#include "graph/ops/contractions.h"
+#include "graph/ops/matmul.h"
 #include "loops/writer.h"
 
 namespace flambeau {

@@ -106,7 +106,7 @@ Module merge_projections(Module module) {
     const auto found = parts.find(node.output());
     return found == parts.end() ? std::nullopt : std::optional(Values{b.emit(found->second)});
   });
-  return clean(std::move(module));
+  return cse_and_dce(std::move(module));
 }
 
 }  // namespace flambeau

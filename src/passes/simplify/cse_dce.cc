@@ -7,7 +7,7 @@
 namespace flambeau {
 namespace {
 
-Function merge_common_nodes(const Function& function) {
+Function eliminate_common_subexpressions(const Function& function) {
   std::unordered_multimap<size_t, Node> seen;
   return rewrite(function, [&](Builder& b, const Node& node) -> std::optional<Values> {
     if (!is_computation(node.op)) return std::nullopt;
@@ -33,7 +33,7 @@ bool has_effect(const Node& node) {
 
 }  // namespace
 
-Function remove_dead_nodes(Function function) {
+Function eliminate_dead_code(Function function) {
   std::unordered_set<Expr> live;  // Symbols, and the memory of values.
   const auto keep = [&](const Exprs& names) { live.insert(names.begin(), names.end()); };
   const auto any_live = [&](const Exprs& names) {
@@ -49,7 +49,7 @@ Function remove_dead_nodes(Function function) {
         !any_live(bound_symbols(node.op))) {
       continue;
     }
-    for (Function& region : node.regions) region = remove_dead_nodes(std::move(region));
+    for (Function& region : node.regions) region = eliminate_dead_code(std::move(region));
     keep(memories(used_values(node)));
     keep(mentioned_symbols(node));
     kept.push_back(std::move(node));
@@ -59,8 +59,8 @@ Function remove_dead_nodes(Function function) {
   return function;
 }
 
-Module clean(Module module) {
-  module.main = remove_dead_nodes(merge_common_nodes(module.main));
+Module cse_and_dce(Module module) {
+  module.main = eliminate_dead_code(eliminate_common_subexpressions(module.main));
   ValueSet needed;
   for (const Value& value : free_values(module.main)) needed.insert(value);
   for (const Parameter& parameter : module.parameters) {
@@ -68,7 +68,7 @@ Module clean(Module module) {
   }
   std::erase_if(module.prepare.results,
                 [&](const Value& value) { return !needed.contains(value); });
-  module.prepare = remove_dead_nodes(std::move(module.prepare));
+  module.prepare = eliminate_dead_code(std::move(module.prepare));
   for (const Value& value : free_values(module.prepare)) needed.insert(value);
   std::erase_if(module.constants, [&](const Constant& c) { return !needed.contains(c.value); });
   return module;

@@ -59,7 +59,7 @@ Value split_scan(Builder& b, const Scan& scan, const Tensor& x) {
 
 }  // namespace
 
-Module split_long_rows(Module module) {
+Module split_reductions(Module module) {
   module.main = rewrite(module.main, [](Builder& b, const Node& node) -> std::optional<Values> {
     if (const auto* scan = node.as<Scan>()) {
       const Value& x = node.inputs[0];

@@ -135,7 +135,7 @@ Module find_attention(Module module) {
                        !element_count(weights.shape()).is(0);
     return suits ? Matcher(b, uses, node).replacement() : std::nullopt;
   });
-  return clean(std::move(module));
+  return cse_and_dce(std::move(module));
 }
 
 }  // namespace flambeau

@@ -1,4 +1,4 @@
-#include "graph/ops/quantised.h"
+#include "graph/ops/lowered/quantised.h"
 
 #include "loops/reduction.h"
 #include "loops/views.h"

@@ -1,6 +1,6 @@
-#include "passes/convolutions.h"
+#include "passes/lower/convolutions.h"
+#include "passes/lower/winograd.h"
 #include "passes/passes.h"
-#include "passes/winograd.h"
 
 namespace flambeau {
 namespace {
@@ -13,7 +13,7 @@ Compute compute_for(DType dtype, Compute allowed) {
 
 }  // namespace
 
-Module tile_contractions(Module module, const ContractionPlan& plan) {
+Module lower_contractions(Module module, const ContractionPlan& plan) {
   const Values constants = constants_of(module);
   const ValueSet is_constant(constants.begin(), constants.end());
   const ValueSet discretised = discretised_values(module.main);
@@ -37,7 +37,7 @@ Module tile_contractions(Module module, const ContractionPlan& plan) {
         b, multiplier.narrow(left, last),
         multiplier.narrow(right, matmul->transposed ? last : last - 1), matmul->transposed)};
   });
-  return clean(std::move(module));
+  return cse_and_dce(std::move(module));
 }
 
 }  // namespace flambeau

@@ -4,10 +4,10 @@
 //
 // The transform mixes a square's whole window, so its rounding errors reach every pixel. A square
 // that this would harm is marked `direct`: its window is kept as it is, and its pixels are summed
-// tap by tap. passes/winograd.cc says which those are.
+// tap by tap. passes/lower/winograd.cc says which those are.
 #pragma once
 
-#include "graph/ops/contractions.h"
+#include "graph/ops/matmul.h"
 #include "loops/writer.h"
 
 namespace flambeau {

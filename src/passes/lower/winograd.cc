@@ -1,7 +1,7 @@
 // A direct sum's error is relative to what lies under one pixel's 3x3 field. Winograd's is relative
 // to the whole window of the square. The two are alike only while the fields of a square are alike
 // in magnitude, so each call measures that, and sends any other square the direct way.
-#include "passes/winograd.h"
+#include "passes/lower/winograd.h"
 
 #include <cmath>
 

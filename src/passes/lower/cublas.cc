@@ -95,7 +95,7 @@ Module use_cublas(Module module) {
     if (folded && shared.contains(node.output())) shared.insert(folded->at(0));
     return folded;
   });
-  return clean(std::move(module));
+  return cse_and_dce(std::move(module));
 }
 
 }  // namespace flambeau

@@ -1,8 +1,8 @@
-#include "passes/convolutions.h"
+#include "passes/lower/convolutions.h"
 
 #include "expr/traverse.h"
 #include "loops/views.h"
-#include "passes/winograd.h"
+#include "passes/lower/winograd.h"
 
 namespace flambeau {
 namespace {

@@ -1,7 +1,7 @@
 // Chooses how a convolution is computed.
 #pragma once
 
-#include "passes/multiplier.h"
+#include "passes/lower/multiplier.h"
 
 namespace flambeau {
 

@@ -1,0 +1,75 @@
+#include "graph/ops/attention.h"
+
+#include <cmath>
+
+#include "expr/traverse.h"
+
+namespace flambeau {
+
+TensorType Attention::infer(Operands& in) const {
+  in.require_count(3, has_formula() ? std::max<int64_t>(in.count(), 3) : 4);
+  for (const TensorType& x : in.types()) require(x.rank() == 4, "expected four axes, got ", x);
+  require_floating(in[0]);
+  require(is_float(scale.type()), "the scale must be a float");
+  const DType dtype = in[0].dtype;
+  const Shape &query = in[0].shape, &key = in[1].shape;
+  const Expr& width = in[2].shape[3];
+  in.assume_type(1, "key", {dtype, {query[0], key[1], key[2], query[3]}});
+  in.assume_type(2, "value", {dtype, {query[0], key[1], key[2], width}});
+  in.assume(eq(query[2] % key[2], 0), query[2], " heads cannot share ", key[2], " keys");
+  Exprs known{placeholder(0, widened(dtype))};
+  for (const int64_t i : sequence(3, in.count())) {
+    in.assume_type(
+        i, "mask",
+        {has_formula() ? in[i].dtype : widened(dtype), {query[0], query[2], query[1], key[1]}});
+    known.push_back(placeholder(i, in[i].dtype));
+  }
+  const auto is_known = [&](const Expr& read) { return contains(known, read); };
+  require(!has_formula() || (formula.type() == widened(dtype) &&
+                             std::ranges::all_of(nodes_of(formula, Kind::Load), is_known)),
+          formula, " is not a score over these operands");
+  return {widened(dtype), with(query, 3, width)};
+}
+
+Expr Attention::key_head(const Tensors& in, const Expr& head) {
+  return head / (in[0].size(2) / in[1].size(2));
+}
+
+Expr Attention::score(const Tensors& in, const Index& at, const Expr& product) const {
+  Expr scaled = product * cast(product.type(), scale);
+  if (has_formula()) {
+    ExprMap elements{{placeholder(0, product.type()), scaled}};
+    for (const int64_t i : sequence(3, std::ssize(in))) {
+      elements.emplace(placeholder(i, in[i].dtype()), in[i](at));
+    }
+    scaled = substitute(formula, elements);
+  } else if (in.size() > 3) {
+    scaled = scaled + in[3](at);
+  }
+  return causal ? select(at[3] <= at[2], scaled, -INFINITY) : scaled;
+}
+
+Tensor Attention::define(const Tensors& in) const {
+  const Tensor query = widen(in[0]), key = widen(in[1]), value = widen(in[2]);
+  const Expr& keys = key.size(1);
+  const Tensor scores =
+      compute({query.size(0), query.size(2), query.size(1), keys}, [&](const Index& i) {
+        return score(in, i, reduce_over(Combiner::Sum, {query.size(3)}, [&](const Index& d) {
+                       return query({i[0], i[2], i[1], d[0]}) *
+                              key({i[0], i[3], key_head(in, i[1]), d[0]});
+                     }));
+      });
+  const Tensor peak = reduce(Combiner::Max, scores, {3});
+  const Tensor weights = compute(scores.shape(), [&](const Index& i) {
+    return exp(scores(i) - select(eq(peak(i), -INFINITY), 0, peak(i)));
+  });
+  const Tensor total = reduce(Combiner::Sum, weights, {3});
+  return compute(with(query.shape(), 3, value.size(3)), [&](const Index& i) {
+    const Expr sum = reduce_over(Combiner::Sum, {keys}, [&](const Index& k) {
+      return weights({i[0], i[2], i[1], k[0]}) * value({i[0], k[0], key_head(in, i[2]), i[3]});
+    });
+    return sum / divisor(total({i[0], i[2], i[1], 0}));
+  });
+}
+
+}  // namespace flambeau

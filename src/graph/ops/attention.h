@@ -1,0 +1,41 @@
+// Scaled dot-product attention.
+#pragma once
+
+#include "graph/ops/rules.h"
+
+namespace flambeau {
+
+/// (query [B, Q, H, D], key [B, K, G, D], value [B, K, G, E], [mask [B, H, Q, K]]) to [B, Q, H, E].
+/// Neighbouring heads share each of the G keys. The mask has the result's type, and is added to
+/// the scaled scores. A query that may see no key gives zeros.
+struct Attention {
+  Expr scale;
+  bool causal = false;
+  /// Unless it is a constant, the score: a formula over the product a0[] and the elements a3[],
+  /// a4[],
+  /// ... of further operands of the mask's shape. A query that sees no key then gives NaN.
+  Expr formula = 0;
+
+  static constexpr std::string_view name = "attention";
+  static auto fields() {
+    return std::tuple{Field{"scale", &Attention::scale}, Field{"causal", &Attention::causal},
+                      Field{"formula", &Attention::formula}};
+  }
+  bool operator==(const Attention&) const = default;
+
+  TensorType infer(Operands& in) const;
+  Tensor define(const Tensors& in) const;
+  static Expr placeholder(int64_t position, DType dtype) {
+    return load(operand(position, dtype), {});
+  }
+  bool has_formula() const { return formula.kind() != Kind::Const; }
+  /// What the weighted values are divided by, if the weights add up to `total`.
+  Expr divisor(const Expr& total) const {
+    return has_formula() ? total : select(eq(total, 0), 1, total);
+  }
+  static Expr key_head(const Tensors& in, const Expr& head);
+  /// The score at [batch, head, query, key], from the product of that query and key.
+  Expr score(const Tensors& in, const Index& at, const Expr& product) const;
+};
+
+}  // namespace flambeau

@@ -1,0 +1,26 @@
+// Depthwise convolution over channels-last (NHWC) data.
+#pragma once
+
+#include "graph/ops/rules.h"
+
+namespace flambeau {
+
+/// (data [N, height, width, C], weight [down, across, C]): one filter for each channel, with the
+/// channels last. The window's width is a constant.
+struct DepthwiseConv {
+  Ints strides, padding, dilations;
+
+  static constexpr std::string_view name = "depthwise_conv";
+  static auto fields() {
+    return std::tuple{Field{"strides", &DepthwiseConv::strides},
+                      Field{"padding", &DepthwiseConv::padding},
+                      Field{"dilations", &DepthwiseConv::dilations}};
+  }
+  bool operator==(const DepthwiseConv&) const = default;
+
+  TensorType infer(Operands& in) const;
+  Tensor define(const Tensors& in) const;
+  Shape result_shape(const Shape& data, const Shape& weight) const;
+};
+
+}  // namespace flambeau

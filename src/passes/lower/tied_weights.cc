@@ -1,0 +1,25 @@
+// Tied weights: an embedding that is also a matmul's operand is stored once, packed.
+#include "graph/builder.h"
+#include "passes/passes.h"
+
+namespace flambeau {
+
+Module share_packed_weights(Module module) {
+  ByValue<Tensor> unpacked;
+  for (const Node& node : module.prepare.nodes) {
+    const auto* pack = node.as<Pack>();
+    if (pack == nullptr || !contains(module.prepare.results, node.output())) continue;
+    const Value& weight = node.inputs[0];
+    unpacked.emplace(weight, pack->unpack(node.output(), weight.size(pack->transposed ? -2 : -1)));
+  }
+  module.main = rewrite(module.main, [&](Builder& b, const Node& node) -> std::optional<Values> {
+    const auto is_packed = [&](const Value& value) { return unpacked.contains(value); };
+    if (!node.is<Map>() || std::ranges::none_of(node.inputs, is_packed)) return std::nullopt;
+    return Values{b.emit(node.op, mapped(node.inputs, [&](const Value& value) -> Tensor {
+                           return is_packed(value) ? unpacked.at(value) : Tensor(value);
+                         }))};
+  });
+  return cse_and_dce(std::move(module));
+}
+
+}  // namespace flambeau

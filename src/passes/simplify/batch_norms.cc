@@ -1,0 +1,32 @@
+// Batch norm folding: conv(x, w) * scale + shift = conv(x, w * scale) + shift.
+#include "graph/builder.h"
+#include "passes/passes.h"
+
+namespace flambeau {
+
+Module fold_batch_norms(Module module) {
+  const Values constants = constants_of(module);
+  const ValueSet is_constant(constants.begin(), constants.end());
+  ByValue<int> uses = count_uses(module.main);
+  module.main = rewrite(module.main, [&](Builder& b, const Node& node) -> std::optional<Values> {
+    if (!node.is<ChannelAffine>() || uses[node.inputs[0]] != 1) return std::nullopt;
+    const Node* conv = b.producer(node.inputs[0]);
+    if (conv == nullptr || !conv->is<Conv>() || is_half(conv->inputs[1].dtype())) {
+      return std::nullopt;
+    }
+    for (const Value& value : joined(part(conv->inputs, 1), part(node.inputs, 1))) {
+      if (!is_constant.contains(value)) return std::nullopt;
+    }
+    const Value &weight = conv->inputs[1], &scale = node.inputs[1], &shift = node.inputs[2];
+    const Tensor scaled =
+        compute(weight.shape(), [&](const Index& i) { return weight(i) * scale({i[0]}); });
+    const Tensor bias = compute(shift.shape(), [&](const Index& i) {
+      return conv->inputs.size() > 2 ? conv->inputs[2](i) * scale(i) + shift(i) : shift(i);
+    });
+    b.set_origin(conv->origin);
+    return Values{b.emit(conv->op, {conv->inputs[0], scaled, bias})};
+  });
+  return cse_and_dce(std::move(module));
+}
+
+}  // namespace flambeau
