@@ -63,7 +63,7 @@ Exprs Axes::at(const Index& index) const {
   return mapped(exprs, [&](const Expr& e) { return substitute(e, counters, index); });
 }
 
-Axes straighten(Axes axes) {
+Axes split_and_coalesce(Axes axes) {
   for (int64_t i = 0; i < std::ssize(axes.counters) && axes.counters.size() < kMostCounters;) {
     i = split(axes, i) ? 0 : i + 1;
   }

@@ -17,6 +17,6 @@ struct Axes {
 
 /// Splits each counter that the expressions divide, and merges neighbours that they only use
 /// together. The elements are still visited in the same order.
-Axes straighten(Axes axes);
+Axes split_and_coalesce(Axes axes);
 
 }  // namespace flambeau

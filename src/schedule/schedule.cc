@@ -10,9 +10,9 @@ namespace flambeau {
 namespace {
 
 /// A kernel being written. Its buffers are the body's parameters, and then its result.
-class Draft {
+class KernelWriter {
  public:
-  explicit Draft(const Function& body, Writer writer = Writer())
+  explicit KernelWriter(const Function& body, Writer writer = Writer())
       : w(std::move(writer)), body_(body), formulas_(body) {
     out = {buffer("out", last().output().dtype())};
   }
@@ -25,7 +25,7 @@ class Draft {
     const auto found = std::ranges::find_if(body_.nodes, is_tiled);
     return found == body_.nodes.end() ? nullptr : &*found;
   }
-  Sink sink_after(const Node& node) { return {w, body_, node, formulas_, out}; }
+  Epilogue epilogue_after(const Node& node) { return {w, body_, node, formulas_, out}; }
 
   /// Writes the kernel with `generator`, unless it is empty, or has no formula and brings its
   /// loops.
@@ -80,10 +80,10 @@ void write_plain_loops(Writer& w, const Tensor& value, const Array& out, Index i
 }  // namespace
 
 Kernel reference_schedule(const Function& body) {
-  Draft draft(body);
-  return draft.write([&] {
-    const Tensor value = draft.result();
-    write_plain_loops(draft.w, value, draft.out, {}, value.element());
+  KernelWriter kernel(body);
+  return kernel.write([&] {
+    const Tensor value = kernel.result();
+    write_plain_loops(kernel.w, value, kernel.out, {}, value.element());
   });
 }
 
@@ -105,35 +105,36 @@ Kernel reference_samples(const Function& body, int64_t count) {
 }
 
 Kernel cpu_schedule(const Function& body, const Target& target, Knobs& knobs) {
-  Draft draft(body);
-  return draft.write([&] {
-    if (const Node* tiled = draft.tiled_node()) {
-      const Tensors in = draft.operands_of(*tiled);
-      if (try_tiled(tiled->op, Tiling{draft.w, in, draft.sink_after(*tiled), target, knobs})) {
+  KernelWriter kernel(body);
+  return kernel.write([&] {
+    if (const Node* tiled = kernel.tiled_node()) {
+      const Tensors in = kernel.operands_of(*tiled);
+      if (try_tiled(tiled->op,
+                    Tiling{kernel.w, in, kernel.epilogue_after(*tiled), target, knobs})) {
         return;
       }
     }
-    write_nest(draft.w, draft.result(), draft.out);
+    write_nest(kernel.w, kernel.result(), kernel.out);
   });
 }
 
 // What has no generator, such as a sort, runs its own loops in blocks of one thread.
 Kernel gpu_schedule(const Function& body) {
   constexpr int64_t kLargestPrivateBytes = 1024;
-  Draft draft(body, Writer(kLargestPrivateBytes));
-  const Node& last = draft.last();
+  KernelWriter kernel(body, Writer(kLargestPrivateBytes));
+  const Node& last = kernel.last();
   const auto in_parallel = [&](const auto& op) {
-    gpu::write_parallel(op, draft.w, draft.operands_of(last), draft.out);
-    return draft.finish();
+    gpu::write_parallel(op, kernel.w, kernel.operands_of(last), kernel.out);
+    return kernel.finish();
   };
   if (const auto* scan = last.as<Scan>()) return in_parallel(*scan);
   if (const auto* scatter = last.as<Scatter>()) return in_parallel(*scatter);
-  return draft.write([&] {
-    const Node* tiled = draft.tiled_node();
-    if (tiled == nullptr) return gpu::write_rows(draft.w, draft.result(), draft.out);
-    const Tensors in = draft.operands_of(*tiled);
-    const Sink sink = draft.sink_after(*tiled);
-    const gpu::Tiling tiling{draft.w, in, sink};
+  return kernel.write([&] {
+    const Node* tiled = kernel.tiled_node();
+    if (tiled == nullptr) return gpu::write_rows(kernel.w, kernel.result(), kernel.out);
+    const Tensors in = kernel.operands_of(*tiled);
+    const Epilogue epilogue = kernel.epilogue_after(*tiled);
+    const gpu::Tiling tiling{kernel.w, in, epilogue};
     if (!try_tiled(tiled->op, tiling)) gpu::write_untiled(define(tiled->op, in), tiling);
   });
 }

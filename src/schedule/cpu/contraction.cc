@@ -1,7 +1,7 @@
 // A task multiplies its block into memory of its own, and then sends each result through the
 // epilogue.
 #include "expr/traverse.h"
-#include "schedule/cpu/packed_product.h"
+#include "schedule/cpu/gemm.h"
 
 namespace flambeau {
 
@@ -15,7 +15,7 @@ void write_tiled(const PackedMatmul& op, const Tiling& tiling) {
                .depth = left.size(-1),
                .columns = op.columns,
                .most_rows = 216});
-  multiply_packed(tiling, block, block.plain_epilogue(tiling.sink));
+  multiply_packed(tiling, block, block.plain_epilogue(tiling.epilogue));
 }
 
 // Each group is a product of its own, in integers, which is then scaled into the totals.
@@ -75,7 +75,7 @@ void write_tiled(const QuantisedMatmul& op, const Tiling& tiling) {
             .in_pairs = true,
         });
   });
-  block.plain_epilogue(tiling.sink).write(0, block.rows());
+  block.plain_epilogue(tiling.epilogue).write(0, block.rows());
 }
 
 }  // namespace flambeau

@@ -50,8 +50,8 @@ void write_tiled(const DepthwiseConv& op, const Tiling& tiling) {
         w.store(results[pixel * kPanelWidth + lane], sums[pixel]);
       }
       w.loop("pixel", min(shape[2] - r * run, run), [&](const Expr& pixel) {
-        tiling.sink({task[0], task[1], r * run + pixel, channel},
-                    results[pixel * kPanelWidth + lane]);
+        tiling.epilogue({task[0], task[1], r * run + pixel, channel},
+                        results[pixel * kPanelWidth + lane]);
       });
     });
   });

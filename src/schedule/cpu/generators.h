@@ -2,8 +2,8 @@
 #pragma once
 
 #include "base/target.h"
+#include "schedule/epilogue.h"
 #include "schedule/knobs.h"
-#include "schedule/sink.h"
 
 namespace flambeau {
 
@@ -14,7 +14,7 @@ void write_nest(Writer& w, const Tensor& value, const Array& out);
 struct Tiling {
   Writer& w;
   const Tensors& in;
-  const Sink& sink;
+  const Epilogue& epilogue;
   const Target& target;
   Knobs& knobs;
 };

@@ -6,7 +6,7 @@
 #include "loops/reduction.h"
 #include "loops/vector_math.h"
 #include "loops/views.h"
-#include "schedule/cpu/tile.h"
+#include "schedule/cpu/microkernel.h"
 
 namespace flambeau {
 namespace {
@@ -19,7 +19,7 @@ class PagedWriter {
       : w_(tiling.w),
         op_(op),
         x_(tiling.in),
-        sink_(tiling.sink),
+        epilogue_(tiling.epilogue),
         most_rows_(x_.group() * kBlockTokens),
         tile_(Tile::fitting(tiling, DType::F32, most_rows_, x_.width())),
         stride_((x_.most_pages() + tile_.panels) * kPageTokens) {}
@@ -140,8 +140,8 @@ class PagedWriter {
       w_.loop("row", rows, [&](const Expr& r) {
         w_.vector_loop(min(x_.width() - first_column, tile_.width()), kPanelWidth,
                        [&](const Expr& start, const Expr& lane) {
-                         sink_(query_at(first + r, first_column + start + lane),
-                               sums_[r * tile_.width() + start + lane] * factors_[first + r]);
+                         epilogue_(query_at(first + r, first_column + start + lane),
+                                   sums_[r * tile_.width() + start + lane] * factors_[first + r]);
                        });
       });
     };
@@ -165,7 +165,7 @@ class PagedWriter {
   Writer& w_;
   const PagedAttention& op_;
   PagedOperands x_;
-  const Sink& sink_;
+  const Epilogue& epilogue_;
   Expr most_rows_;
   Tile tile_;
   Expr stride_;  ///< Between rows of scores.

@@ -5,8 +5,8 @@
 //       its pixels                   by the output transform or, if it is direct, tap by tap
 //       epilogue
 #include "loops/reduction.h"
+#include "schedule/cpu/gemm.h"
 #include "schedule/cpu/generators.h"
-#include "schedule/cpu/packed_product.h"
 
 namespace flambeau {
 namespace {
@@ -58,8 +58,8 @@ class WinogradWriter {
       w_.loops({min(op_.shape[1] - top, op_.side), min(op_.shape[2] - left, op_.side)},
                [&](const Index& i) {
                  block_.for_columns(start, [&](const Expr& lane, const Expr& column) {
-                   tiling_.sink({image, top + i[0], left + i[1], column},
-                                pixel(i[0] * op_.side + i[1], lane));
+                   tiling_.epilogue({image, top + i[0], left + i[1], column},
+                                    pixel(i[0] * op_.side + i[1], lane));
                  });
                });
     });

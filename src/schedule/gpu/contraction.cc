@@ -1,5 +1,6 @@
 // A block multiplies one tile of the result, and sends each element through the epilogue. A few
-// rows cannot fill a tile, and only need to read the right operand fast: teams take their elements.
+// rows cannot fill a tile, and only need to read the right operand fast: thread groups take their
+// elements.
 #include "loops/views.h"
 #include "schedule/gpu/generators.h"
 #include "schedule/gpu/rows.h"
@@ -18,10 +19,10 @@ Shape tiles_of(const Shape& result) {
 }
 
 /// The operands are [batch..., lines, depth].
-void write_tile(const Tiling& tiling, const Place& place, const Shape& result, const Tensor& left,
+void write_tile(const Tiling& tiling, const ThreadId& id, const Shape& result, const Tensor& left,
                 const Tensor& right) {
   Writer& w = tiling.w;
-  const Index which = unflatten(place.block, tiles_of(result));
+  const Index which = unflatten(id.block, tiles_of(result));
   const Index batch = part(which, 0, left.rank() - 2);
   const Expr first_row = which.end()[-2] * kTileSide, first_column = which.back() * kTileSide;
   const auto lines_from = [&](const Tensor& x, const Expr& first) {
@@ -30,14 +31,14 @@ void write_tile(const Tiling& tiling, const Place& place, const Shape& result, c
                    cast(x.dtype(), 0));
     });
   };
-  const Tile tile(w, place.thread, left.dtype(), kFragmentSide, kFragmentSide);
+  const Tile tile(w, id.thread, left.dtype(), kFragmentSide, kFragmentSide);
   const Fragment sums = tile.zeros("sums", kFragmentSide);
   tile.accumulate(sums, left.size(-1), lines_from(left, first_row),
                   lines_from(right, first_column));
   tile.for_each(sums, [&](const Expr& r, const Expr& c) {
     const Expr row = first_row + tile.row(r), column = first_column + tile.column(c);
     w.branch(row < left.size(-2) && column < right.size(-2),
-             [&] { tiling.sink(joined(batch, {row, column}), sums(r, c)); });
+             [&] { tiling.epilogue(joined(batch, {row, column}), sums(r, c)); });
   });
 }
 
@@ -45,11 +46,11 @@ void write_product(const Tiling& tiling, const Tensor& left, const Tensor& right
   const Tensor result = Matmul{true}.define({left, right});
   const Rows gemv(result, std::identity());
   const Expr is_short = left.size(-2) <= kMostRowsOfGemv;
-  const Place place =
+  const ThreadId id =
       launch(tiling.w, select(is_short, gemv.blocks(), element_count(tiles_of(result.shape()))));
   tiling.w.branch(
-      is_short, [&] { gemv.write(tiling.w, place, tiling.sink); },
-      [&] { write_tile(tiling, place, result.shape(), widen(left), widen(right)); });
+      is_short, [&] { gemv.write(tiling.w, id, tiling.epilogue); },
+      [&] { write_tile(tiling, id, result.shape(), widen(left), widen(right)); });
 }
 
 }  // namespace

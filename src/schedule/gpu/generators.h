@@ -1,7 +1,7 @@
 // One generator for each kind of kernel, as for a CPU. A task is a block of kBlockThreads threads.
 #pragma once
 
-#include "schedule/sink.h"
+#include "schedule/epilogue.h"
 
 namespace flambeau::gpu {
 
@@ -12,7 +12,7 @@ void write_rows(Writer& w, const Tensor& value, const Array& out);
 struct Tiling {
   Writer& w;
   const Tensors& in;
-  const Sink& sink;
+  const Epilogue& epilogue;
 };
 
 /// Matmuls, and the convolutions that have become matmuls over a view of their windows.

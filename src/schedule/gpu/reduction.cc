@@ -18,7 +18,7 @@ class Terms {
     if (scattered(*cheapest) < scattered(counters.back())) {
       std::rotate(cheapest, cheapest + 1, counters.end());
     }
-    axes_ = straighten({counters, {term}});
+    axes_ = split_and_coalesce({counters, {term}});
   }
 
   Expr count() const {
@@ -34,26 +34,26 @@ class Terms {
 
 Exprs counters_of(const Expr& reduction) { return part(reduction.args(), 1); }
 
-bool can_share(const Writer& w, const Expr& reduction) {
+bool can_reduce_together(const Writer& w, const Expr& reduction) {
   return w.can_evaluate(reduction) &&
          std::ranges::all_of(counters_of(reduction),
                              [&](const Expr& k) { return w.can_evaluate(k.extent()); });
 }
 
-DType accumulator_for(const Team& team, const Expr& reduction, const Terms& terms) {
-  return accumulator_type(reduction, ceil_div(terms.count(), team.lanes()));
+DType accumulator_for(const ThreadGroup& group, const Expr& reduction, const Terms& terms) {
+  return accumulator_type(reduction, ceil_div(terms.count(), group.lanes()));
 }
 
-Expr share_reduction(Team& team, const Expr& reduction) {
-  Writer& w = team.writer();
+Expr block_reduce(ThreadGroup& group, const Expr& reduction) {
+  Writer& w = group.writer();
   const Combiner combiner = combiner_of(reduction);
   const Terms terms(reduction.arg(0), counters_of(reduction));
-  const Expr total = w.cell("total", identity(combiner, accumulator_for(team, reduction, terms)));
-  team.share(terms.count(), [&](const Expr& position) {
+  const Expr total = w.cell("total", identity(combiner, accumulator_for(group, reduction, terms)));
+  group.stride_loop(terms.count(), [&](const Expr& position) {
     const Expr term = lower_reductions(w, terms[position], Reductions::Serial);
     w.store(total, combine(combiner, total, cast(total.type(), term)));
   });
-  return cast(reduction.type(), team.combine_all(combiner, total));
+  return cast(reduction.type(), group.combine_all(combiner, total));
 }
 
 /// `squares` is the sum of (x - centre)^2, where the centre follows from `sum`, the sum of x.
@@ -81,43 +81,43 @@ std::optional<Moments> match_moments(const Expr& squares) {
 
 // One pass over memory. Each lane sums its terms' distances from its first, and their squares,
 // which do not cancel as E[x^2] - E[x]^2 does. Once the centre is known, it moves them there.
-ExprMap share_moments(Team& team, const Moments& moments) {
-  Writer& w = team.writer();
+ExprMap block_moments(ThreadGroup& group, const Moments& moments) {
+  Writer& w = group.writer();
   const Terms x(moments.x, counters_of(moments.squares));
-  const DType type = accumulator_for(team, moments.squares, x);
-  const Expr zero = cast(type, 0), has_terms = team.lane() < x.count();
-  const Expr pivot = w.let("pivot", guard(has_terms, cast(type, x[team.lane()]), zero));
-  const Expr sum = w.cell("sum", cast(accumulator_for(team, moments.sum, x), 0));
+  const DType type = accumulator_for(group, moments.squares, x);
+  const Expr zero = cast(type, 0), has_terms = group.lane() < x.count();
+  const Expr pivot = w.let("pivot", guard(has_terms, cast(type, x[group.lane()]), zero));
+  const Expr sum = w.cell("sum", cast(accumulator_for(group, moments.sum, x), 0));
   const Expr first = w.cell("first", zero), second = w.cell("second", zero);
-  team.share(x.count(), [&](const Expr& position) {
+  group.stride_loop(x.count(), [&](const Expr& position) {
     const Expr term = w.let("term", cast(type, x[position])), distance = term - pivot;
     w.store(sum, sum + cast(sum.type(), term));
     w.store(first, first + distance);
     w.store(second, fma(distance, distance, second));
   });
-  const Expr total = cast(moments.sum.type(), team.combine_all(Combiner::Sum, sum));
+  const Expr total = cast(moments.sum.type(), group.combine_all(Combiner::Sum, sum));
   const Expr shift = pivot - cast(type, substitute(moments.centre, {{moments.sum, total}}));
-  const Expr moved = second + shift * (first * 2 + cast(type, team.share_of(x.count())) * shift);
+  const Expr moved = second + shift * (first * 2 + cast(type, group.iterations(x.count())) * shift);
   const Expr squares =
-      team.combine_all(Combiner::Sum, select(has_terms && ne(second, INFINITY), moved, second));
+      group.combine_all(Combiner::Sum, select(has_terms && ne(second, INFINITY), moved, second));
   return {{moments.sum, total}, {moments.squares, cast(moments.squares.type(), squares)}};
 }
 
 }  // namespace
 
-Expr reduce_together(Team& team, const Expr& e) {
-  Writer& w = team.writer();
-  if (team.lanes() == 1) return lower_reductions(w, e, Reductions::Serial);
+Expr reduce_together(ThreadGroup& group, const Expr& e) {
+  Writer& w = group.writer();
+  if (group.lanes() == 1) return lower_reductions(w, e, Reductions::Serial);
   for (const Expr& reduction : nodes_of(e, Kind::Reduce)) {
-    if (!can_share(w, reduction)) continue;
+    if (!can_reduce_together(w, reduction)) continue;
     if (const std::optional<Moments> moments = match_moments(reduction)) {
-      return reduce_together(team, substitute(e, share_moments(team, *moments)));
+      return reduce_together(group, substitute(e, block_moments(group, *moments)));
     }
   }
   return rewrite(e, [&](const Expr& node) {
     if (node.kind() != Kind::Reduce) return node;
-    return can_share(w, node) ? share_reduction(team, node)
-                              : lower_reductions(w, node, Reductions::Serial);
+    return can_reduce_together(w, node) ? block_reduce(group, node)
+                                        : lower_reductions(w, node, Reductions::Serial);
   });
 }
 

@@ -19,7 +19,7 @@ Rows::Rows(const Tensor& value, const std::function<Exprs(const Index&)>& destin
     return n.is(1) ? 0 : axes.counters.emplace_back(counter("i", n));
   });
   axes.exprs = joined(destination(index), {value(index)});
-  axes = straighten(axes);
+  axes = split_and_coalesce(axes);
   exprs_ = axes.exprs;
 
   const Exprs reductions = nodes_of(exprs_.back(), Kind::Reduce);
@@ -34,15 +34,15 @@ Rows::Rows(const Tensor& value, const std::function<Exprs(const Index&)>& destin
     columns_.clear();
   }
   if (reductions.empty()) return;
-  layout_ = TeamLayout::choose(exprs_.back(), rows_, element_count(extents_of(columns_)));
+  layout_ = GroupShape::choose(exprs_.back(), rows_, element_count(extents_of(columns_)));
 }
 
-void Rows::write(Writer& w, const Place& place, const Store& store) const {
-  Team team(w, place, extents_of(rows_), layout_);
-  Axes row{columns_, Axes{rows_, exprs_}.at(team.row())};
-  row.exprs.back() = reduce_together(team, row.exprs.back());
-  w.branch(team.has_row(), [&] {
-    team.share(element_count(row.extents()), [&](const Expr& column) {
+void Rows::write(Writer& w, const ThreadId& id, const Store& store) const {
+  ThreadGroup group(w, id, extents_of(rows_), layout_);
+  Axes row{columns_, Axes{rows_, exprs_}.at(group.row())};
+  row.exprs.back() = reduce_together(group, row.exprs.back());
+  w.branch(group.has_row(), [&] {
+    group.stride_loop(element_count(row.extents()), [&](const Expr& column) {
       const Exprs exprs = row.at(unflatten(column, row.extents()));
       store(without(exprs, std::ssize(exprs) - 1), exprs.back());
     });
@@ -57,7 +57,7 @@ void write_rows(Writer& w, const Tensor& value, const Array& out) {
 
 void write_untiled(const Tensor& value, const Tiling& tiling) {
   const Rows rows(value, std::identity());
-  rows.write(tiling.w, launch(tiling.w, rows.blocks()), tiling.sink);
+  rows.write(tiling.w, launch(tiling.w, rows.blocks()), tiling.epilogue);
 }
 
 }  // namespace flambeau::gpu

@@ -1,9 +1,9 @@
 // The loops for any formula. The axes that its reductions depend on are its rows, and the rest are
-// its columns. A team reduces a row, and then shares out its columns.
+// its columns. A thread group reduces a row, and then shares out its columns.
 #pragma once
 
 #include "schedule/axes.h"
-#include "schedule/gpu/team.h"
+#include "schedule/gpu/thread_group.h"
 
 namespace flambeau::gpu {
 
@@ -15,12 +15,12 @@ class Rows {
   Expr blocks() const { return layout_.blocks(extents_of(rows_)); }
 
   using Store = std::function<void(const Exprs& destination, const Expr& element)>;
-  void write(Writer& w, const Place& place, const Store& store) const;
+  void write(Writer& w, const ThreadId& id, const Store& store) const;
 
  private:
   Exprs rows_, columns_;
   Exprs exprs_;  ///< The destination, and then the element.
-  TeamLayout layout_;
+  GroupShape layout_;
 };
 
 }  // namespace flambeau::gpu

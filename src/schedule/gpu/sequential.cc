@@ -1,6 +1,6 @@
 // Scan and scatter, which together also compact a tensor by a mask.
 #include "schedule/gpu/generators.h"
-#include "schedule/gpu/team.h"
+#include "schedule/gpu/thread_group.h"
 
 namespace flambeau::gpu {
 
@@ -10,31 +10,31 @@ void write_parallel(const Scan& op, Writer& w, const Tensors& in, const Array& o
   const Shape rows = without(x.shape(), op.axis);
   const Expr& length = x.size(op.axis);
   const Exprs any_row = mapped(rows, [](const Expr& n) { return counter("i", n); });
-  const TeamLayout layout = TeamLayout::choose(
+  const GroupShape layout = GroupShape::choose(
       reduce_over(op.combiner, {length},
                   [&](const Index& k) { return x(inserted(any_row, op.axis, k[0])); }),
       any_row);
-  Team team(w, launch(w, layout.blocks(rows)), rows, layout);
-  const Expr stretch = ceil_div(length, team.lanes()), first = team.lane() * stretch;
+  ThreadGroup group(w, launch(w, layout.blocks(rows)), rows, layout);
+  const Expr stretch = ceil_div(length, group.lanes()), first = group.lane() * stretch;
   const Expr total = w.cell("total", identity(op.combiner, x.dtype()));
   const auto walk = [&](bool writes) {
     w.loop("k", min(stretch, length - first), [&](const Expr& k) {
-      const Index i = inserted(team.row(), op.axis, first + k);
+      const Index i = inserted(group.row(), op.axis, first + k);
       w.store(total, combine(op.combiner, total, x(i)));
       if (writes) w.store(out[flatten(i, x.shape())], total);
     });
   };
-  if (team.lanes() > 1) {
+  if (group.lanes() > 1) {
     walk(false);
-    w.store(total, team.combine_earlier(op.combiner, total));
+    w.store(total, group.combine_earlier(op.combiner, total));
   }
-  w.branch(team.has_row(), [&] { walk(true); });
+  w.branch(group.has_row(), [&] { walk(true); });
 }
 
 void write_parallel(const Scatter& op, Writer& w, const Tensors& in, const Array& out) {
   const Shape rows = picked(in[2].shape(), op.apart);
-  const Team team(w, launch(w, TeamLayout().blocks(rows)), rows, {});
-  w.branch(team.has_row(), [&] { op.write_in_order(w, in, out, op.apart, team.row()); });
+  const ThreadGroup group(w, launch(w, GroupShape().blocks(rows)), rows, {});
+  w.branch(group.has_row(), [&] { op.write_in_order(w, in, out, op.apart, group.row()); });
 }
 
 }  // namespace flambeau::gpu

@@ -2,7 +2,7 @@
 // keeps in its registers every kSide-th row and column of the result.
 #pragma once
 
-#include "schedule/gpu/team.h"
+#include "schedule/gpu/thread_group.h"
 
 namespace flambeau::gpu {
 

@@ -1,4 +1,4 @@
-#include "schedule/cpu/block.h"
+#include "schedule/cpu/result_block.h"
 
 #include "expr/traverse.h"
 
@@ -80,16 +80,16 @@ void ResultBlock::for_columns(const Expr& panel_start,
       [&] { vector(rest); });
 }
 
-Epilogue ResultBlock::plain_epilogue(const Sink& sink) const {
-  const auto accesses = [this, &sink](const Expr& row, const Expr& column) {
-    return sink.accesses(joined(batch_, {row, column}));
+RowEpilogue ResultBlock::plain_epilogue(const Epilogue& epilogue) const {
+  const auto accesses = [this, &epilogue](const Expr& row, const Expr& column) {
+    return epilogue.accesses(joined(batch_, {row, column}));
   };
-  const auto write = [this, &sink](const Expr& first, const Expr& count) {
+  const auto write = [this, &epilogue](const Expr& first, const Expr& count) {
     for_panels([&](const Expr& start) {
       for_columns(start, [&](const Expr& lane, const Expr& column) {
         w_.loop("row", count, [&](const Expr& row) {
-          sink(joined(batch_, {first_row_ + first + row, column}),
-               total(0, first + row, start + lane));
+          epilogue(joined(batch_, {first_row_ + first + row, column}),
+                   total(0, first + row, start + lane));
         });
       });
     });

@@ -1,20 +1,20 @@
-#include "schedule/sink.h"
+#include "schedule/epilogue.h"
 
 #include "expr/traverse.h"
 
 namespace flambeau {
 
-void Sink::operator()(const Index& at, const Expr& element) const {
-  const Store store = epilogue(at, element);
+void Epilogue::operator()(const Index& at, const Expr& element) const {
+  const Store store = store_of(at, element);
   w_.store(store.element, store.value);
 }
 
-Exprs Sink::accesses(const Index& at) const {
-  const Store store = epilogue(at, variable("element", anchor_.output().dtype()));
+Exprs Epilogue::accesses(const Index& at) const {
+  const Store store = store_of(at, variable("element", anchor_.output().dtype()));
   return joined({store.element}, nodes_of(store.value, Kind::Load));
 }
 
-Store Sink::epilogue(const Index& at, const Expr& element) const {
+Store Epilogue::store_of(const Index& at, const Expr& element) const {
   KernelFormulas formulas = formulas_;
   ByValue<Index> positions{{anchor_.output(), at}};
   formulas.set(anchor_.output(), Tensor(anchor_.output().shape(), element));

@@ -10,31 +10,31 @@ namespace flambeau::gpu {
 inline constexpr int64_t kBlockThreads = 256;
 
 /// Where a thread stands in its launch.
-struct Place {
+struct ThreadId {
   Expr block, thread;
 };
 
 /// Declares the kernel's blocks and their threads.
-Place launch(Writer& w, const Expr& blocks);
+ThreadId launch(Writer& w, const Expr& blocks);
 
-struct TeamLayout {
-  int64_t lanes = 1;  ///< The threads of one team: a power of two.
+struct GroupShape {
+  int64_t lanes = 1;  ///< The threads of one thread group: a power of two.
   /// Whether neighbouring threads take neighbouring rows, and not neighbouring lanes of one row.
   bool across_rows = false;
 
   /// The layout in which neighbouring threads read neighbouring memory, for a `value` with these
   /// counters for its rows, each of which then has `columns` results.
-  static TeamLayout choose(const Expr& value, const Exprs& rows, const Expr& columns = 1);
+  static GroupShape choose(const Expr& value, const Exprs& rows, const Expr& columns = 1);
 
   int64_t rows_in_block() const { return kBlockThreads / lanes; }
   Expr blocks(const Shape& rows) const { return ceil_div(element_count(rows), rows_in_block()); }
 };
 
-/// The last block may have teams to spare. They repeat the last row, so that every thread reaches
-/// every barrier, and must store nothing.
-class Team {
+/// The last block may have thread groups to spare. They repeat the last row, so that every thread
+/// reaches every barrier, and must store nothing.
+class ThreadGroup {
  public:
-  Team(Writer& w, const Place& place, const Shape& rows, TeamLayout layout);
+  ThreadGroup(Writer& w, const ThreadId& id, const Shape& rows, GroupShape layout);
 
   Writer& writer() const { return w_; }
   const Index& row() const { return row_; }
@@ -43,9 +43,9 @@ class Team {
   int64_t lanes() const { return layout_.lanes; }
 
   /// Deals the positions below `count` out to the lanes in turn.
-  void share(const Expr& count, const Writer::LoopBody& body) const;
+  void stride_loop(const Expr& count, const Writer::LoopBody& body) const;
   /// How many of them this lane gets.
-  Expr share_of(const Expr& count) const { return ceil_div(count - lane_, lanes()); }
+  Expr iterations(const Expr& count) const { return ceil_div(count - lane_, lanes()); }
 
   /// Combines the `partial` of every lane, or of those before this one. All threads of the block
   /// must make the call.
@@ -54,19 +54,19 @@ class Team {
 
  private:
   struct Exchange {
-    Array lanes, groups;
+    Array lanes, runs;
   };
 
   /// Stores each lane's partial result, and then that of each group of neighbouring lanes.
-  const Exchange& publish(Combiner combiner, const Expr& partial);
+  const Exchange& store_partials(Combiner combiner, const Expr& partial);
   Expr combine_run(Combiner combiner, const Array& from, const Expr& first,
                    const Expr& count) const;
   /// The thread that has this lane of our row.
   Expr thread_of(const Expr& lane) const;
 
   Writer& w_;
-  TeamLayout layout_;
-  int64_t group_;  ///< Lanes in a group: about the square root of all.
+  GroupShape layout_;
+  int64_t run_;  ///< Lanes in a group: about the square root of all.
   Expr lane_, local_row_, has_row_;
   Index row_;
   std::map<DType, Exchange> exchanges_;

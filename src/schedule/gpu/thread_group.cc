@@ -1,4 +1,4 @@
-#include "schedule/gpu/team.h"
+#include "schedule/gpu/thread_group.h"
 
 #include <bit>
 
@@ -27,11 +27,11 @@ int64_t usual_count(const Exprs& counters) {
 
 }  // namespace
 
-Place launch(Writer& w, const Expr& blocks) {
+ThreadId launch(Writer& w, const Expr& blocks) {
   return {w.tasks({blocks}, 0)[0], w.threads(kBlockThreads)};
 }
 
-TeamLayout TeamLayout::choose(const Expr& value, const Exprs& rows, const Expr& columns) {
+GroupShape GroupShape::choose(const Expr& value, const Exprs& rows, const Expr& columns) {
   int64_t terms = 0;
   bool along = rows.empty();
   for (const Expr& reduction : nodes_of(value, Kind::Reduce)) {
@@ -49,30 +49,28 @@ TeamLayout TeamLayout::choose(const Expr& value, const Exprs& rows, const Expr& 
   return {kBlockThreads / std::min(power_of_two(usual_count(rows)), kRowsAcross), true};
 }
 
-Team::Team(Writer& w, const Place& place, const Shape& rows, TeamLayout layout)
+ThreadGroup::ThreadGroup(Writer& w, const ThreadId& id, const Shape& rows, GroupShape layout)
     : w_(w),
       layout_(layout),
-      group_(int64_t{1} << (std::countr_zero<uint64_t>(layout.lanes) / 2)),
-      lane_(layout.across_rows ? place.thread / layout.rows_in_block() : place.thread % lanes()),
-      local_row_(layout.across_rows ? place.thread % layout.rows_in_block()
-                                    : place.thread / lanes()) {
-  const Expr number = place.block * layout.rows_in_block() + local_row_,
-             count = element_count(rows);
+      run_(int64_t{1} << (std::countr_zero<uint64_t>(layout.lanes) / 2)),
+      lane_(layout.across_rows ? id.thread / layout.rows_in_block() : id.thread % lanes()),
+      local_row_(layout.across_rows ? id.thread % layout.rows_in_block() : id.thread / lanes()) {
+  const Expr number = id.block * layout.rows_in_block() + local_row_, count = element_count(rows);
   has_row_ = number < count;
   row_ = unflatten(w.let("row", max(min(number, count - 1), 0)), rows);
 }
 
-void Team::share(const Expr& count, const Writer::LoopBody& body) const {
-  w_.loop("j", share_of(count), [&](const Expr& j) { body(j * lanes() + lane_); });
+void ThreadGroup::stride_loop(const Expr& count, const Writer::LoopBody& body) const {
+  w_.loop("j", iterations(count), [&](const Expr& j) { body(j * lanes() + lane_); });
 }
 
-Expr Team::thread_of(const Expr& lane) const {
+Expr ThreadGroup::thread_of(const Expr& lane) const {
   return layout_.across_rows ? lane * layout_.rows_in_block() + local_row_
                              : local_row_ * lanes() + lane;
 }
 
-Expr Team::combine_run(Combiner combiner, const Array& from, const Expr& first,
-                       const Expr& count) const {
+Expr ThreadGroup::combine_run(Combiner combiner, const Array& from, const Expr& first,
+                              const Expr& count) const {
   const Expr run =
       reduce_over(combiner, {count}, [&](const Index& k) { return from[thread_of(first + k[0])]; });
   return lower_reductions(w_, run, Reductions::Serial);
@@ -80,33 +78,33 @@ Expr Team::combine_run(Combiner combiner, const Array& from, const Expr& first,
 
 // Each array is written only after the barrier that follows its last readers, so both can be used
 // again at once.
-const Team::Exchange& Team::publish(Combiner combiner, const Expr& partial) {
+const ThreadGroup::Exchange& ThreadGroup::store_partials(Combiner combiner, const Expr& partial) {
   const DType type = partial.type();
   if (!exchanges_.contains(type)) {
     exchanges_.emplace(type, Exchange{w_.shared("lanes", type, kBlockThreads),
-                                      w_.shared("groups", type, kBlockThreads)});
+                                      w_.shared("runs", type, kBlockThreads)});
   }
   const Exchange& exchange = exchanges_.at(type);
   w_.store(exchange.lanes[thread_of(lane_)], partial);
   w_.barrier();
-  w_.branch(lane_ < lanes() / group_, [&] {
-    w_.store(exchange.groups[thread_of(lane_)],
-             combine_run(combiner, exchange.lanes, lane_ * group_, group_));
+  w_.branch(lane_ < lanes() / run_, [&] {
+    w_.store(exchange.runs[thread_of(lane_)],
+             combine_run(combiner, exchange.lanes, lane_ * run_, run_));
   });
   w_.barrier();
   return exchange;
 }
 
-Expr Team::combine_all(Combiner combiner, const Expr& partial) {
+Expr ThreadGroup::combine_all(Combiner combiner, const Expr& partial) {
   return w_.let("all",
-                combine_run(combiner, publish(combiner, partial).groups, 0, lanes() / group_));
+                combine_run(combiner, store_partials(combiner, partial).runs, 0, lanes() / run_));
 }
 
-Expr Team::combine_earlier(Combiner combiner, const Expr& partial) {
-  const Exchange& exchange = publish(combiner, partial);
-  const Expr groups = combine_run(combiner, exchange.groups, 0, lane_ / group_);
-  const Expr own = combine_run(combiner, exchange.lanes, lane_ / group_ * group_, lane_ % group_);
-  Expr earlier = w_.let("earlier", combine(combiner, groups, own));
+Expr ThreadGroup::combine_earlier(Combiner combiner, const Expr& partial) {
+  const Exchange& exchange = store_partials(combiner, partial);
+  const Expr runs = combine_run(combiner, exchange.runs, 0, lane_ / run_);
+  const Expr own = combine_run(combiner, exchange.lanes, lane_ / run_ * run_, lane_ % run_);
+  Expr earlier = w_.let("earlier", combine(combiner, runs, own));
   w_.barrier();
   return earlier;
 }

@@ -1,12 +1,12 @@
 // The part of a matrix product that one task does: a block of rows by one tile's width of panels.
 #pragma once
 
-#include "schedule/cpu/tile.h"
+#include "schedule/cpu/microkernel.h"
 
 namespace flambeau {
 
 /// What is done with the rows of one tile as soon as they are complete.
-struct Epilogue {
+struct RowEpilogue {
   /// The memory that it touches for a row and a column of the whole result.
   std::function<Exprs(const Expr& row, const Expr& column)> accesses;
   /// Takes a range of the block's rows.
@@ -48,8 +48,8 @@ class ResultBlock {
   void for_columns(const Expr& panel_start,
                    const std::function<void(const Expr&, const Expr&)>& body) const;
 
-  /// Sends the sums of a lone matrix to the sink as they are.
-  Epilogue plain_epilogue(const Sink& sink) const;
+  /// Sends the sums of a lone matrix to the epilogue as they are.
+  RowEpilogue plain_epilogue(const Epilogue& epilogue) const;
 
  private:
   int64_t matrix_stride() const;

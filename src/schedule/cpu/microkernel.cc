@@ -1,4 +1,4 @@
-#include "schedule/cpu/tile.h"
+#include "schedule/cpu/microkernel.h"
 
 #include "expr/traverse.h"
 

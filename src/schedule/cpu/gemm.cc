@@ -1,6 +1,6 @@
 // The depth is taken a part at a time, so that those panels stay in the first-level cache while the
 // rows stream past.
-#include "schedule/cpu/packed_product.h"
+#include "schedule/cpu/gemm.h"
 
 #include <bit>
 
@@ -52,7 +52,7 @@ bool needs_fetching(const ResultBlock::Plan& plan) {
 
 class PackedProduct {
  public:
-  PackedProduct(const Tiling& tiling, const ResultBlock& block, const Epilogue& epilogue,
+  PackedProduct(const Tiling& tiling, const ResultBlock& block, const RowEpilogue& epilogue,
                 const Index& matrix)
       : w_(tiling.w),
         block_(block),
@@ -69,7 +69,7 @@ class PackedProduct {
             tiling.knobs.choose("fetch_rows", proved(row_.extent() <= 32) ? 0 : 1, {0, 1}) == 1) {
     // The depth of a convolution comes apart here, into its window and its channels.
     const Expr k = counter("k", block.plan().depth);
-    depth_ = straighten({{k}, {tiling.in[0](joined(batch_, {row_, k})), k}});
+    depth_ = split_and_coalesce({{k}, {tiling.in[0](joined(batch_, {row_, k})), k}});
   }
 
   void write() {
@@ -180,7 +180,7 @@ class PackedProduct {
   Writer& w_;
   const ResultBlock& block_;
   const Tile& tile_;
-  const Epilogue& epilogue_;
+  const RowEpilogue& epilogue_;
   Tensor right_;
   Index batch_;
   Expr matrix_, row_;
@@ -190,7 +190,7 @@ class PackedProduct {
 
 }  // namespace
 
-void multiply_packed(const Tiling& tiling, const ResultBlock& block, const Epilogue& epilogue) {
+void multiply_packed(const Tiling& tiling, const ResultBlock& block, const RowEpilogue& epilogue) {
   tiling.w.loops(block.plan().matrices, [&](const Index& matrix) {
     PackedProduct(tiling, block, epilogue, matrix).write();
   });

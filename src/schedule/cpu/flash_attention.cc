@@ -5,7 +5,7 @@
 
 #include "loops/vector_math.h"
 #include "schedule/cpu/generators.h"
-#include "schedule/cpu/tile.h"
+#include "schedule/cpu/microkernel.h"
 
 namespace flambeau {
 namespace {
@@ -23,7 +23,7 @@ class AttentionWriter {
         tile_(Tile::fitting(tiling, dtype_, kKeyBlock, in_[0].size(1))),
         width_(tile_.width()) {}
 
-  void write(const Sink& sink) {
+  void write(const Epilogue& epilogue) {
     const Tensor &query = in_[0], &key = in_[1];
     const Index task = w_.tasks({query.size(0), query.size(2), ceil_div(query.size(1), width_)},
                                 element_count(query.shape()) * key.size(1));
@@ -39,7 +39,7 @@ class AttentionWriter {
       exponentiate(first, count);
       accumulate(first, count);
     });
-    finish(sink);
+    finish(epilogue);
   }
 
  private:
@@ -152,12 +152,12 @@ class AttentionWriter {
         });
   }
 
-  void finish(const Sink& sink) {
+  void finish(const Epilogue& epilogue) {
     w_.loop("q", min(in_[0].size(1) - first_query_, width_), [&](const Expr& q) {
       const Expr factor = w_.let("factor", 1 / op_.divisor(totals_[q]));
       w_.vector_loop(value_width(), kPanelWidth, [&](const Expr& first, const Expr& lane) {
         const Expr e = first + lane;
-        sink({batch_, first_query_ + q, head_, e}, sums_[e * width_ + q] * factor);
+        epilogue({batch_, first_query_ + q, head_, e}, sums_[e * width_ + q] * factor);
       });
     });
   }
@@ -177,7 +177,7 @@ class AttentionWriter {
 }  // namespace
 
 void write_tiled(const Attention& op, const Tiling& tiling) {
-  AttentionWriter(op, tiling).write(tiling.sink);
+  AttentionWriter(op, tiling).write(tiling.epilogue);
 }
 
 }  // namespace flambeau

@@ -55,7 +55,7 @@ class AttentionWriter {
       turn_into_weights(scores);
       add_values(scores, first);
     });
-    publish(Combiner::Sum, totals_);
+    store_partials(Combiner::Sum, totals_);
     for_each_query([&](const Expr& r) {
       const Expr total = w_.let("total", gather(Combiner::Sum, r));
       w_.loop("c", sums_.columns, [&](const Expr& c) {
@@ -86,7 +86,7 @@ class AttentionWriter {
   }
 
   void turn_into_weights(const Fragment& scores) {
-    publish(Combiner::Max, scores);
+    store_partials(Combiner::Max, scores);
     for_each_query([&](const Expr& r) {
       const Expr peak = w_.let("peak", max(peaks_(r, 0), gather(Combiner::Max, r)));
       const Expr shift = w_.let("shift", select(eq(peak, -INFINITY), 0, peak));
@@ -114,7 +114,7 @@ class AttentionWriter {
   }
 
   /// With `gather`, combines a row's elements over the threads that hold them.
-  void publish(Combiner combiner, const Fragment& fragment) {
+  void store_partials(Combiner combiner, const Fragment& fragment) {
     for_each_query([&](const Expr& r) {
       w_.store(
           exchange_[r * kBlockThreads + thread_],
@@ -147,8 +147,8 @@ void write_tiled(const Attention& op, const Tiling& tiling) {
   const TileSize size(query.dtype(), queries, columns);
   const Shape tiles{query.size(0), query.size(2), ceil_div(queries, size.queries * kSide),
                     ceil_div(columns, size.values * kSide)};
-  const Place place = launch(w, element_count(tiles));
-  const Index which = unflatten(place.block, tiles);
+  const ThreadId id = launch(w, element_count(tiles));
+  const Index which = unflatten(id.block, tiles);
   const Expr &batch = which[0], &head = which[1], key_head = Attention::key_head(tiling.in, head);
   const Expr first = which[2] * size.queries * kSide, first_column = which[3] * size.values * kSide;
   const Expr zero = cast(query.dtype(), 0);
@@ -175,10 +175,10 @@ void write_tiled(const Attention& op, const Tiling& tiling) {
       .store =
           [&](const Expr& q, const Expr& c, const Expr& sum, const Expr& total) {
             w.branch(first + q < queries && first_column + c < columns, [&] {
-              tiling.sink({batch, first + q, head, first_column + c}, sum / op.divisor(total));
+              tiling.epilogue({batch, first + q, head, first_column + c}, sum / op.divisor(total));
             });
           }};
-  AttentionWriter(w, place.thread, size, problem).write();
+  AttentionWriter(w, id.thread, size, problem).write();
 }
 
 // The queries of a tile are tokens of one sequence, each with the heads that share one key.
@@ -189,8 +189,8 @@ void write_tiled(const PagedAttention& op, const Tiling& tiling) {
   const Shape tiles{x.blocks(), x.key_heads(),
                     ceil_div(x.group() * kBlockTokens, size.queries * kSide),
                     ceil_div(x.width(), size.values * kSide)};
-  const Place place = launch(w, element_count(tiles));
-  const Index which = unflatten(place.block, tiles);
+  const ThreadId id = launch(w, element_count(tiles));
+  const Index which = unflatten(id.block, tiles);
   const Expr &key_head = which[1], first = which[2] * size.queries * kSide,
              first_column = which[3] * size.values * kSide;
   const Expr first_token = w.let("token", x.first_token(which[0])),
@@ -228,10 +228,10 @@ void write_tiled(const PagedAttention& op, const Tiling& tiling) {
       .store =
           [&](const Expr& q, const Expr& c, const Expr& sum, const Expr& total) {
             w.branch(step(q) < tokens && first_column + c < x.width(), [&] {
-              tiling.sink({first_token + step(q), head(q), first_column + c}, sum / total);
+              tiling.epilogue({first_token + step(q), head(q), first_column + c}, sum / total);
             });
           }};
-  AttentionWriter(w, place.thread, size, problem).write();
+  AttentionWriter(w, id.thread, size, problem).write();
 }
 
 }  // namespace flambeau::gpu

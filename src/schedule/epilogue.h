@@ -7,10 +7,10 @@
 namespace flambeau {
 
 /// The nodes that follow a kernel's tiled one, and the store of the kernel's result.
-class Sink {
+class Epilogue {
  public:
-  Sink(Writer& w, const Function& body, const Node& anchor, const KernelFormulas& formulas,
-       const Array& out)
+  Epilogue(Writer& w, const Function& body, const Node& anchor, const KernelFormulas& formulas,
+           const Array& out)
       : w_(w), body_(body), anchor_(anchor), formulas_(formulas), out_(out) {}
 
   /// Writes them for one element of the tiled node's result.
@@ -20,7 +20,7 @@ class Sink {
   Exprs accesses(const Index& at) const;
 
  private:
-  Store epilogue(const Index& at, const Expr& element) const;
+  Store store_of(const Index& at, const Expr& element) const;
 
   Writer& w_;
   const Function& body_;

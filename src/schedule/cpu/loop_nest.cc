@@ -24,7 +24,7 @@ class NestWriter {
       return n.is(1) ? 0 : axes_.counters.emplace_back(counter("i", n));
     });
     axes_.exprs = {flatten(index, value.shape()), value(index)};
-    axes_ = straighten(axes_);
+    axes_ = split_and_coalesce(axes_);
     reductions_ = nodes_of(axes_.exprs[1], Kind::Reduce);
     put_cheapest_axis_last();
     for (const Expr& k : axes_.counters) {
