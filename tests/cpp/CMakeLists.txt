@@ -10,5 +10,5 @@ add_test(NAME cpp COMMAND flambeau_tests)
 
 # Built here so that they are checked with the rest.
 add_library(users_code OBJECT ../../examples/embed/embed.c ../../examples/embed/embed.cc
-            ../python/without_torch/run.c ../python/without_torch/tally.c)
+            ../python/nn/without_torch/run.c ../python/nn/without_torch/tally.c)
 target_link_libraries(users_code PRIVATE flambeau_runtime)

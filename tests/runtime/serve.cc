@@ -1,4 +1,4 @@
-// Runs a model for tests/python/emulated.py, which states the protocol.
+// Runs a model for tests/python/support/emulated.py, which states the protocol.
 #include <cstdio>
 #include <flambeau/flambeau.hpp>
 

@@ -6,7 +6,7 @@ import flambeau
 import pytest
 import torch
 from support import TARGET, assert_same, check, export
-from test_gpu import PROGRAMS, program
+from support.generators import PROGRAMS, program
 from torch import nn
 
 emulated = pytest.mark.skipif(TARGET != "aarch64", reason="scripts/check-aarch64 runs it")

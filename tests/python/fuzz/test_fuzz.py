@@ -1,6 +1,7 @@
 """A short run of the random programs."""
 
 import pytest
+
 from fuzz.check import Campaign, shrink
 from fuzz.generate import Generator
 

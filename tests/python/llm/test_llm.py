@@ -17,7 +17,7 @@ from flambeau.llm import _load
 from flambeau.llm._sampling import Sampler
 from support import TARGET
 
-EXAMPLE = Path(__file__).parents[2] / "examples" / "llama.py"
+EXAMPLE = Path(__file__).parents[3] / "examples" / "llama.py"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 TINY = {
