@@ -12,3 +12,4 @@ add_test(NAME cpp COMMAND flambeau_tests)
 add_library(users_code OBJECT ../../examples/embed/embed.c ../../examples/embed/embed.cc
             ../python/nn/without_torch/run.c ../python/nn/without_torch/tally.c)
 target_link_libraries(users_code PRIVATE flambeau_runtime)
+set_target_properties(users_code PROPERTIES UNITY_BUILD OFF)
