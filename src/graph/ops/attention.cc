@@ -9,16 +9,16 @@ namespace flambeau {
 TensorType Attention::infer(Operands& in) const {
   in.require_count(3, has_formula() ? std::max<int64_t>(in.count(), 3) : 4);
   for (const TensorType& x : in.types()) require(x.rank() == 4, "expected four axes, got ", x);
-  require_floating(in[0]);
+  require_floating(in[kQuery]);
   require(is_float(scale.type()), "the scale must be a float");
-  const DType dtype = in[0].dtype;
-  const Shape &query = in[0].shape, &key = in[1].shape;
-  const Expr& width = in[2].shape[3];
-  in.assume_type(1, "key", {dtype, {query[0], key[1], key[2], query[3]}});
-  in.assume_type(2, "value", {dtype, {query[0], key[1], key[2], width}});
+  const DType dtype = in[kQuery].dtype;
+  const Shape &query = in[kQuery].shape, &key = in[kKey].shape;
+  const Expr& width = in[kValue].shape[3];
+  in.assume_type(kKey, "key", {dtype, {query[0], key[1], key[2], query[3]}});
+  in.assume_type(kValue, "value", {dtype, {query[0], key[1], key[2], width}});
   in.assume(eq(query[2] % key[2], 0), query[2], " heads cannot share ", key[2], " keys");
   Exprs known{placeholder(0, widened(dtype))};
-  for (const int64_t i : sequence(3, in.count())) {
+  for (const int64_t i : sequence(kMask, in.count())) {
     in.assume_type(
         i, "mask",
         {has_formula() ? in[i].dtype : widened(dtype), {query[0], query[2], query[1], key[1]}});
@@ -32,25 +32,25 @@ TensorType Attention::infer(Operands& in) const {
 }
 
 Expr Attention::key_head(const Tensors& in, const Expr& head) {
-  return head / (in[0].size(2) / in[1].size(2));
+  return head / (in[kQuery].size(2) / in[kKey].size(2));
 }
 
 Expr Attention::score(const Tensors& in, const Index& at, const Expr& product) const {
   Expr scaled = product * cast(product.type(), scale);
   if (has_formula()) {
     ExprMap elements{{placeholder(0, product.type()), scaled}};
-    for (const int64_t i : sequence(3, std::ssize(in))) {
+    for (const int64_t i : sequence(kMask, std::ssize(in))) {
       elements.emplace(placeholder(i, in[i].dtype()), in[i](at));
     }
     scaled = substitute(formula, elements);
-  } else if (in.size() > 3) {
-    scaled = scaled + in[3](at);
+  } else if (in.size() > kMask) {
+    scaled = scaled + in[kMask](at);
   }
   return causal ? select(at[3] <= at[2], scaled, -INFINITY) : scaled;
 }
 
 Tensor Attention::define(const Tensors& in) const {
-  const Tensor query = widen(in[0]), key = widen(in[1]), value = widen(in[2]);
+  const Tensor query = widen(in[kQuery]), key = widen(in[kKey]), value = widen(in[kValue]);
   const Expr& keys = key.size(1);
   const Tensor scores =
       compute({query.size(0), query.size(2), query.size(1), keys}, [&](const Index& i) {

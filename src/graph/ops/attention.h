@@ -9,6 +9,8 @@ namespace flambeau {
 /// Neighbouring heads share each of the G keys. The mask has the result's type, and is added to
 /// the scaled scores. A query that may see no key gives zeros.
 struct Attention {
+  enum Operand : uint8_t { kQuery, kKey, kValue, kMask };
+
   Expr scale;
   bool causal = false;
   /// Unless it is a constant, the score: a formula over the product a0[] and the elements a3[],

@@ -20,7 +20,7 @@ Index Conv::padded_position(const Index& position, const Index& tap) const {
 
 TensorType Conv::infer(Operands& in) const {
   in.require_count(2, 3);
-  const TensorType &data = in[0], &weight = in[1];
+  const TensorType &data = in[kData], &weight = in[kWeight];
   require(data.rank() >= 2 && data.dtype != DType::Bool, "expected channels of numbers, got ",
           data);
   require(data.rank() == weight.rank(), "the weight ", weight, " does not fit the data ", data);
@@ -33,8 +33,8 @@ TensorType Conv::infer(Operands& in) const {
           "groups, strides and dilations must be positive");
   in.assume(eq(data.shape[1] % groups, 0) && eq(weight.shape[0] % groups, 0),
             "the channels are not divisible into ", groups, " groups");
-  in.assume_type(1, "weight", {data.dtype, with(weight.shape, 1, data.shape[1] / groups)});
-  if (in.count() > 2) in.assume_type(2, "bias", {data.dtype, {weight.shape[0]}});
+  in.assume_type(kWeight, "weight", {data.dtype, with(weight.shape, 1, data.shape[1] / groups)});
+  if (in.count() > kBias) in.assume_type(kBias, "bias", {data.dtype, {weight.shape[0]}});
   const Shape shape = result_shape(data.shape, weight.shape);
   for (const Expr& size : part(shape, 2)) {
     in.assume(size > 0, "the window is larger than the data ", data);
@@ -43,7 +43,7 @@ TensorType Conv::infer(Operands& in) const {
 }
 
 Tensor Conv::define(const Tensors& in) const {
-  const Tensor data = widen(in[0]), weight = widen(in[1]);
+  const Tensor data = widen(in[kData]), weight = widen(in[kWeight]);
   return compute(result_shape(data.shape(), weight.shape()), [&](const Index& i) {
     const Expr first_channel = i[1] / (weight.size(0) / groups) * weight.size(1);
     const Expr sum = reduce_over(Combiner::Sum, part(weight.shape(), 1), [&](const Index& k) {
@@ -51,7 +51,7 @@ Tensor Conv::define(const Tensors& in) const {
       for (size_t d = 0; d < at.size(); ++d) at[d] = at[d] - padding[d];
       return read_or(data, joined({i[0], first_channel + k[0]}, at), 0) * weight(joined({i[1]}, k));
     });
-    return in.size() > 2 ? sum + widen(in[2]({i[1]})) : sum;
+    return in.size() > kBias ? sum + widen(in[kBias]({i[1]})) : sum;
   });
 }
 

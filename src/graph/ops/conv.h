@@ -7,6 +7,8 @@ namespace flambeau {
 
 /// (data [N, C, space...], weight [O, C / groups, window...], [bias [O]]), padded with zeros.
 struct Conv {
+  enum Operand : uint8_t { kData, kWeight, kBias };
+
   Ints strides, padding, dilations;
   int64_t groups = 1;
 

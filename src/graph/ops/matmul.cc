@@ -37,18 +37,19 @@ Shape packed_shape(const Shape& batch, const Expr& depth, const Expr& columns) {
 
 TensorType Matmul::infer(Operands& in) const {
   in.require_count(2, 2);
-  require_matrices(in[0]);
-  require_matrices(in[1]);
-  const Shape& left = in[0].shape;
-  const Expr columns = oriented(in[1].shape, transposed).back();
-  const Shape right = joined(part(left, 0, in[0].rank() - 2), {left.back(), columns});
-  in.assume_type(1, "right operand", {in[0].dtype, oriented(right, transposed)});
-  return {widened(in[0].dtype), with(left, in[0].rank() - 1, columns)};
+  require_matrices(in[kLeft]);
+  require_matrices(in[kRight]);
+  const Shape& left = in[kLeft].shape;
+  const Expr columns = oriented(in[kRight].shape, transposed).back();
+  const Shape right = joined(part(left, 0, in[kLeft].rank() - 2), {left.back(), columns});
+  in.assume_type(kRight, "right operand", {in[kLeft].dtype, oriented(right, transposed)});
+  return {widened(in[kLeft].dtype), with(left, in[kLeft].rank() - 1, columns)};
 }
 
 Tensor Matmul::define(const Tensors& in) const {
-  const int64_t last = in[1].rank() - 1;
-  return contract(widen(in[0]), widen(transposed ? transpose(in[1], last - 1, last) : in[1]),
+  const int64_t last = in[kRight].rank() - 1;
+  return contract(widen(in[kLeft]),
+                  widen(transposed ? transpose(in[kRight], last - 1, last) : in[kRight]),
                   std::multiplies());
 }
 

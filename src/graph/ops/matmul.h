@@ -9,6 +9,8 @@ namespace flambeau {
 
 /// [batch..., M, K] by [batch..., K, N], or by [batch..., N, K] if transposed.
 struct Matmul {
+  enum Operand : uint8_t { kLeft, kRight };
+
   bool transposed = false;
 
   static constexpr std::string_view name = "matmul";

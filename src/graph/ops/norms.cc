@@ -19,9 +19,9 @@ Tensor standardise(const Tensor& x, const Ints& axes, double epsilon, bool centr
 }
 
 void check_affine(Operands& in, const Ints& axes) {
-  const TensorType expected{in[0].dtype, picked(in[0].shape, axes)};
-  if (in.count() > 1) in.assume_type(1, "scale", expected);
-  if (in.count() > 2) in.assume_type(2, "shift", expected);
+  const TensorType expected{in[Norm::kData].dtype, picked(in[Norm::kData].shape, axes)};
+  if (in.count() > Norm::kScale) in.assume_type(Norm::kScale, "scale", expected);
+  if (in.count() > Norm::kShift) in.assume_type(Norm::kShift, "shift", expected);
 }
 
 }  // namespace
@@ -29,9 +29,9 @@ void check_affine(Operands& in, const Ints& axes) {
 Tensor apply_affine(const Tensor& normal, const Tensors& in, const Ints& axes) {
   return compute(normal.shape(), [&](const Index& i) {
     Expr y = normal(i);
-    if (in.size() > 1) y = y * widen(in[1](picked(i, axes)));
-    if (in.size() > 2) y = y + widen(in[2](picked(i, axes)));
-    return cast(in[0].dtype(), y);
+    if (in.size() > Norm::kScale) y = y * widen(in[Norm::kScale](picked(i, axes)));
+    if (in.size() > Norm::kShift) y = y + widen(in[Norm::kShift](picked(i, axes)));
+    return cast(in[Norm::kData].dtype(), y);
   });
 }
 
@@ -57,47 +57,49 @@ Tensor Softmax::define(const Tensors& in) const {
 
 TensorType LayerNorm::infer(Operands& in) const {
   in.require_count(1, 3);
-  require_floating(in[0]);
-  require_axes(in[0], axes);
+  require_floating(in[Norm::kData]);
+  require_axes(in[Norm::kData], axes);
   check_affine(in, axes);
-  return in[0];
+  return in[Norm::kData];
 }
 
 Tensor LayerNorm::define(const Tensors& in) const {
-  return apply_affine(standardise(widen(in[0]), axes, epsilon, centred), in, axes);
+  return apply_affine(standardise(widen(in[Norm::kData]), axes, epsilon, centred), in, axes);
 }
 
 TensorType GroupNorm::infer(Operands& in) const {
   in.require_count(1, 3);
-  require_floating(in[0]);
-  require_axes(in[0], joined({channel_axis}, axes));
+  require_floating(in[Norm::kData]);
+  require_axes(in[Norm::kData], joined({channel_axis}, axes));
   require(groups > 0, "expected at least one group, got ", groups);
-  const Expr& channels = in[0].shape[channel_axis];
+  const Expr& channels = in[Norm::kData].shape[channel_axis];
   in.assume(eq(channels % groups, 0), channels, " channels are not divisible into ", groups,
             " groups");
   check_affine(in, {channel_axis});
-  return in[0];
+  return in[Norm::kData];
 }
 
 Tensor GroupNorm::define(const Tensors& in) const {
-  const Shape& shape = in[0].shape();
+  const Shape& shape = in[Norm::kData].shape();
   const Shape grouped =
       inserted(with(shape, channel_axis, shape[channel_axis] / groups), channel_axis, groups);
   Ints over = mapped(joined({channel_axis}, axes),
                      [&](int64_t axis) { return axis >= channel_axis ? axis + 1 : axis; });
   std::ranges::sort(over);
-  const Tensor normal = standardise(reshape(widen(in[0]), grouped), over, epsilon, true);
+  const Tensor normal = standardise(reshape(widen(in[Norm::kData]), grouped), over, epsilon, true);
   return apply_affine(reshape(normal, shape), in, {channel_axis});
 }
 
 TensorType ChannelAffine::infer(Operands& in) {
   in.require_count(3, 3);
-  require_floating(in[0]);
-  require_axes(in[0], {1});
+  require_floating(in[Norm::kData]);
+  require_axes(in[Norm::kData], {1});
   check_affine(in, {1});
-  return in[0];
+  return in[Norm::kData];
 }
 
-Tensor ChannelAffine::define(const Tensors& in) { return apply_affine(widen(in[0]), in, {1}); }
+Tensor ChannelAffine::define(const Tensors& in) {
+  return apply_affine(widen(in[Norm::kData]), in, {1});
+}
 
 }  // namespace flambeau

@@ -5,6 +5,11 @@
 
 namespace flambeau {
 
+/// The operands of each normalisation.
+struct Norm {
+  enum Operand : uint8_t { kData, kScale, kShift };
+};
+
 struct Softmax {
   int64_t axis = 0;
   bool logarithm = false;

@@ -13,19 +13,21 @@ Expr below(const Expr& entry, const Expr& limit) {
 
 TensorType PagedAttention::infer(Operands& in) const {
   in.require_count(5, 5);
-  require(in[0].rank() == 3 && in[1].rank() == 4 && in[2].rank() == 2 && in[4].rank() == 2,
+  require(in[kQuery].rank() == 3 && in[kPool].rank() == 4 && in[kBlockTable].rank() == 2 &&
+              in[kRuns].rank() == 2,
           "expected queries, a pool and its tables, got ", join(in.types()));
-  require(widened(in[0].dtype) == DType::F32 && widened(in[1].dtype) == DType::F32,
-          "expected float32 or a half type, got ", in[0], " and ", in[1]);
-  const Shape &query = in[0].shape, &pool = in[1].shape;
+  require(widened(in[kQuery].dtype) == DType::F32 && widened(in[kPool].dtype) == DType::F32,
+          "expected float32 or a half type, got ", in[kQuery], " and ", in[kPool]);
+  const Shape &query = in[kQuery].shape, &pool = in[kPool].shape;
   require(window >= 0 && query[1].as_int() && query[2].as_int() && pool[2].as_int(),
           "the heads and their width must be fixed, and the window not negative");
   in.assume(eq(query[1] % pool[2], 0), query[1], " heads cannot share ", pool[2], " keys");
-  in.assume_type(1, "pool", {in[1].dtype, {pool[0], 2, pool[2], query[2] * kPageTokens}});
-  in.assume_type(2, "table of pages", {DType::I64, in[2].shape});
-  in.assume_type(3, "table of tokens", {DType::I64, {query[0], 2}});
-  in.assume_type(4, "table of blocks", {DType::I64, {in[4].shape[0], 2}});
-  in.assume(pool[0] > 0 && in[2].shape[1] > 0, "the pool and the table of pages cannot be empty");
+  in.assume_type(kPool, "pool", {in[kPool].dtype, {pool[0], 2, pool[2], query[2] * kPageTokens}});
+  in.assume_type(kBlockTable, "table of pages", {DType::I64, in[kBlockTable].shape});
+  in.assume_type(kTokens, "table of tokens", {DType::I64, {query[0], 2}});
+  in.assume_type(kRuns, "table of blocks", {DType::I64, {in[kRuns].shape[0], 2}});
+  in.assume(pool[0] > 0 && in[kBlockTable].shape[1] > 0,
+            "the pool and the table of pages cannot be empty");
   return {DType::F32, query};
 }
 
@@ -62,33 +64,33 @@ Tensor PagedAttention::define(const Tensors& in) const {
 }
 
 Expr PagedOperands::first_token(const Expr& block) const {
-  return below(in_[4]({block, 0}), query().size(0));
+  return below(in_[kRuns]({block, 0}), query().size(0));
 }
 
 Expr PagedOperands::token_count(const Expr& block) const {
-  return below(in_[4]({block, 1}), min(query().size(0) - first_token(block), kBlockTokens) + 1);
+  return below(in_[kRuns]({block, 1}), min(query().size(0) - first_token(block), kBlockTokens) + 1);
 }
 
 Expr PagedOperands::position(const Expr& token) const {
-  return below(in_[3]({token, 1}), most_pages() * kPageTokens);
+  return below(in_[kTokens]({token, 1}), most_pages() * kPageTokens);
 }
 
 Expr PagedOperands::sequence(const Expr& token) const {
-  return below(in_[3]({token, 0}), in_[2].size(0));
+  return below(in_[kTokens]({token, 0}), in_[kBlockTable].size(0));
 }
 
 Expr PagedOperands::slab(const Expr& sequence, const Expr& page) const {
-  return below(in_[2]({sequence, min(page, most_pages() - 1)}), in_[1].size(0));
+  return below(in_[kBlockTable]({sequence, min(page, most_pages() - 1)}), in_[kPool].size(0));
 }
 
 Expr PagedOperands::key(const Expr& slab, const Expr& head, const Expr& place,
                         const Expr& d) const {
-  return in_[1]({slab, 0, head, d * kPageTokens + place});
+  return in_[kPool]({slab, 0, head, d * kPageTokens + place});
 }
 
 Expr PagedOperands::value(const Expr& slab, const Expr& head, const Expr& place,
                           const Expr& d) const {
-  return in_[1]({slab, 1, head, place * width() + d});
+  return in_[kPool]({slab, 1, head, place * width() + d});
 }
 
 }  // namespace flambeau

@@ -9,6 +9,8 @@ namespace flambeau {
 /// come from the cache, as abi/kv_cache_layout.h describes. A token sees those before it in its
 /// sequence, and itself; with a window, only so many of them.
 struct PagedAttention {
+  enum Operand : uint8_t { kQuery, kPool, kBlockTable, kTokens, kRuns };
+
   double scale = 1;
   int64_t window = 0;
   double softcap = 0;  ///< If not zero, tanh keeps the scores within this of zero.
@@ -31,16 +33,18 @@ struct PagedAttention {
 /// The operands of a PagedAttention by what they mean. Whatever the tables hold, every position
 /// that it gives is within bounds.
 class PagedOperands {
+  using enum PagedAttention::Operand;
+
  public:
   explicit PagedOperands(const Tensors& in) : in_(in) {}
 
-  const Tensor& query() const { return in_[0]; }
+  const Tensor& query() const { return in_[kQuery]; }
   const Expr& width() const { return query().size(2); }
-  const Expr& key_heads() const { return in_[1].size(2); }
+  const Expr& key_heads() const { return in_[kPool].size(2); }
   /// The query heads that share each key.
   Expr group() const { return query().size(1) / key_heads(); }
-  const Expr& most_pages() const { return in_[2].size(1); }
-  const Expr& blocks() const { return in_[4].size(0); }
+  const Expr& most_pages() const { return in_[kBlockTable].size(1); }
+  const Expr& blocks() const { return in_[kRuns].size(0); }
 
   Expr first_token(const Expr& block) const;
   Expr token_count(const Expr& block) const;

@@ -102,28 +102,28 @@ Scatter Scatter::at(const Shape& base, const Tensor& offsets, std::optional<Comb
 
 TensorType Scatter::infer(Operands& in) const {
   in.require_count(3, 3);
-  require_axes(in[2], apart);
-  require(!is_half(in[0].dtype) || (combiner != Combiner::Sum && combiner != Combiner::Product),
-          "widen ", in[0], " before accumulating in it");
-  in.assume_type(1, "tensor of offsets", {DType::I64, in[2].shape});
-  in.assume_type(2, "tensor of updates", {in[0].dtype, in[2].shape});
-  return in[0];
+  require_axes(in[kUpdates], apart);
+  require(!is_half(in[kBase].dtype) || (combiner != Combiner::Sum && combiner != Combiner::Product),
+          "widen ", in[kBase], " before accumulating in it");
+  in.assume_type(kOffsets, "tensor of offsets", {DType::I64, in[kUpdates].shape});
+  in.assume_type(kUpdates, "tensor of updates", {in[kBase].dtype, in[kUpdates].shape});
+  return in[kBase];
 }
 
 void Scatter::write(Writer& w, const Tensors& in, const Array& out) const {
-  const Shape& shape = in[2].shape();
+  const Shape& shape = in[kUpdates].shape();
   Ints rows = apart;
-  std::erase(rows, in[2].rank() - 1);
+  std::erase(rows, in[kUpdates].rank() - 1);
   write_in_order(w, in, out, rows, w.tasks(picked(shape, rows), element_count(shape) * 4));
 }
 
 void Scatter::write_in_order(Writer& w, const Tensors& in, const Array& out, const Ints& axes,
                              const Index& position) const {
-  w.loops(with(in[2].shape(), axes, Shape(axes.size(), 1)), [&](const Index& rest) {
+  w.loops(with(in[kUpdates].shape(), axes, Shape(axes.size(), 1)), [&](const Index& rest) {
     const Index i = with(rest, axes, position);
-    const Expr offset = cast(DType::Index, in[1](i));
-    w.branch(in_range(offset, element_count(in[0].shape())), [&] {
-      Expr value = in[2](i);
+    const Expr offset = cast(DType::Index, in[kOffsets](i));
+    w.branch(in_range(offset, element_count(in[kBase].shape())), [&] {
+      Expr value = in[kUpdates](i);
       if (combiner) {
         value = cast(value.type(), combine(*combiner, widen(out[offset]), widen(value)));
       }

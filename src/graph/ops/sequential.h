@@ -39,6 +39,8 @@ struct Argsort {
 /// (base, int64 offsets, updates): the base with each update put at its row-major offset, or
 /// combined with what is there. Updates go in row-major order; an offset outside is skipped.
 struct Scatter {
+  enum Operand : uint8_t { kBase, kOffsets, kUpdates };
+
   std::optional<Combiner> combiner = std::nullopt;
   /// Updates that differ along one of these axes never meet, and so may be made at once.
   Ints apart = {};

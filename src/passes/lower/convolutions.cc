@@ -115,11 +115,12 @@ class ChannelsLastConv {
 
 Value lower_convolution(Builder& b, const Conv& conv, const Values& in, Multiplier multiplier,
                         bool allows_winograd) {
-  const Value sums =
-      b.emit(ChannelsLastConv(b, conv, in[0], in[1]).result(multiplier, allows_winograd));
+  const Value sums = b.emit(ChannelsLastConv(b, conv, in[Conv::kData], in[Conv::kWeight])
+                                .result(multiplier, allows_winograd));
   const Tensor y = move_axis(sums, sums.rank() - 1, 1);
-  if (in.size() == 2) return b.emit(y);
-  return b.emit(compute(y.shape(), [&](const Index& i) { return y(i) + widen(in[2]({i[1]})); }));
+  if (in.size() == Conv::kBias) return b.emit(y);
+  return b.emit(
+      compute(y.shape(), [&](const Index& i) { return y(i) + widen(in[Conv::kBias]({i[1]})); }));
 }
 
 }  // namespace flambeau

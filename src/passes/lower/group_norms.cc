@@ -23,7 +23,7 @@ Value group_means(Builder& b, const GroupNorm& op, const Tensor& x) {
 }
 
 Value split(Builder& b, const GroupNorm& op, const Values& in) {
-  const Tensor x = widen(in[0]), means = group_means(b, op, x);
+  const Tensor x = widen(in[Norm::kData]), means = group_means(b, op, x);
   const Tensor offsets = compute(x.shape(), [&](const Index& i) { return x(i) - means(i); });
   const Tensor variances =
       group_means(b, op, transform(offsets, [](const Expr& d) { return d * d; }));

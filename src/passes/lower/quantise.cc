@@ -79,21 +79,22 @@ class Quantiser {
           tables_.insert(input);
         }
       }
-      if (node.is<Matmul>() && node.as<Matmul>()->transposed) multiplied_.insert(node.inputs[1]);
+      if (node.is<Matmul>() && node.as<Matmul>()->transposed)
+        multiplied_.insert(node.inputs[Matmul::kRight]);
     }
   }
 
   // A weight that is used twice is quantised twice here; `cse_and_dce` then merges the two.
   std::optional<Values> operator()(Builder& b, const Node& node) const {
     if (const auto* matmul = node.as<Matmul>();
-        matmul != nullptr && suits(node.inputs[1], matmul->transposed)) {
-      const Value& weight = node.inputs[1];
+        matmul != nullptr && suits(node.inputs[Matmul::kRight], matmul->transposed)) {
+      const Value& weight = node.inputs[Matmul::kRight];
       const WeightFormat format{tables_.contains(weight) ? 8 : bits_};
       const Tensor matrix = matmul->transposed ? Tensor(weight) : transpose(weight, 0, 1);
       const Value scales = b.emit(format.scales(matrix));
-      return Values{
-          b.emit(QuantisedMatmul{matrix.size(0), format.bits},
-                 {b.emit(QuantiseRows(), {node.inputs[0]}), format.words(matrix, scales), scales})};
+      return Values{b.emit(QuantisedMatmul{matrix.size(0), format.bits},
+                           {b.emit(QuantiseRows(), {node.inputs[Matmul::kLeft]}),
+                            format.words(matrix, scales), scales})};
     }
     const auto is_table = [&](const Value& value) {
       return tables_.contains(value) && (multiplied_.contains(value) ||

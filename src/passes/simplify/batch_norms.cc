@@ -9,22 +9,25 @@ Module fold_batch_norms(Module module) {
   const ValueSet is_constant(constants.begin(), constants.end());
   ByValue<int> uses = count_uses(module.main);
   module.main = rewrite(module.main, [&](Builder& b, const Node& node) -> std::optional<Values> {
-    if (!node.is<ChannelAffine>() || uses[node.inputs[0]] != 1) return std::nullopt;
-    const Node* conv = b.producer(node.inputs[0]);
-    if (conv == nullptr || !conv->is<Conv>() || is_half(conv->inputs[1].dtype())) {
+    if (!node.is<ChannelAffine>() || uses[node.inputs[Norm::kData]] != 1) return std::nullopt;
+    const Node* conv = b.producer(node.inputs[Norm::kData]);
+    if (conv == nullptr || !conv->is<Conv>() || is_half(conv->inputs[Conv::kWeight].dtype())) {
       return std::nullopt;
     }
-    for (const Value& value : joined(part(conv->inputs, 1), part(node.inputs, 1))) {
+    for (const Value& value :
+         joined(part(conv->inputs, Conv::kWeight), part(node.inputs, Norm::kScale))) {
       if (!is_constant.contains(value)) return std::nullopt;
     }
-    const Value &weight = conv->inputs[1], &scale = node.inputs[1], &shift = node.inputs[2];
+    const Value &weight = conv->inputs[Conv::kWeight], &scale = node.inputs[Norm::kScale],
+                &shift = node.inputs[Norm::kShift];
     const Tensor scaled =
         compute(weight.shape(), [&](const Index& i) { return weight(i) * scale({i[0]}); });
     const Tensor bias = compute(shift.shape(), [&](const Index& i) {
-      return conv->inputs.size() > 2 ? conv->inputs[2](i) * scale(i) + shift(i) : shift(i);
+      return conv->inputs.size() > Conv::kBias ? conv->inputs[Conv::kBias](i) * scale(i) + shift(i)
+                                               : shift(i);
     });
     b.set_origin(conv->origin);
-    return Values{b.emit(conv->op, {conv->inputs[0], scaled, bias})};
+    return Values{b.emit(conv->op, {conv->inputs[Conv::kData], scaled, bias})};
   });
   return cse_and_dce(std::move(module));
 }

@@ -15,10 +15,10 @@ constexpr int64_t kFewestQueries = 8;
 class Matcher {
  public:
   Matcher(Builder& b, const ByValue<int>& uses, const Node& last)
-      : b_(b), uses_(uses), last_(last), shape_(four_axes(last.inputs[0].shape())) {}
+      : b_(b), uses_(uses), last_(last), shape_(four_axes(last.inputs[Matmul::kLeft].shape())) {}
 
   std::optional<Values> replacement() {
-    const Node* softmax = sole_producer(last_.inputs[0]);
+    const Node* softmax = sole_producer(last_.inputs[Matmul::kLeft]);
     while (softmax != nullptr && is_reshape(*softmax)) softmax = sole_producer(softmax->inputs[0]);
     if (softmax == nullptr || !softmax->is<Softmax>()) return std::nullopt;
     const Value& scores = softmax->inputs[0];
@@ -28,9 +28,9 @@ class Matcher {
     const std::optional<Expr> score = score_in(scores);
     if (!score) return std::nullopt;
 
-    operands_ = {by_position(first_->inputs[0], false),
-                 by_position(first_->inputs[1], !first_->as<Matmul>()->transposed),
-                 by_position(last_.inputs[1], last_.as<Matmul>()->transposed)};
+    operands_ = {by_position(first_->inputs[Matmul::kLeft], false),
+                 by_position(first_->inputs[Matmul::kRight], !first_->as<Matmul>()->transposed),
+                 by_position(last_.inputs[Matmul::kRight], last_.as<Matmul>()->transposed)};
     const Attention op{.scale = 1.0, .formula = over_operands(*score)};
     const auto or_empty_sum = [&](const Expr& e) { return select(eq(shape_[3], 0), 0, e); };
     const Tensor y = transform(transpose(b_.emit(op, operands_), 1, 2), or_empty_sum);
@@ -70,7 +70,7 @@ class Matcher {
     const Node* node = sole_producer(x);
     if (node == nullptr || !has_all_scores(x) || x.dtype() != dtype()) return std::nullopt;
     if (node->is<Matmul>() && x.size(-2) == shape_[2] && x.size(-1) == shape_[3] &&
-        node->inputs[0].dtype() == dtype()) {
+        node->inputs[Matmul::kLeft].dtype() == dtype()) {
       first_ = node;
       return product();
     }
@@ -110,7 +110,7 @@ class Matcher {
     return rewritten_.at(e);
   }
 
-  DType dtype() const { return last_.inputs[0].dtype(); }
+  DType dtype() const { return last_.inputs[Matmul::kLeft].dtype(); }
   Expr product() const { return Attention::placeholder(0, dtype()); }
 
   Builder& b_;
@@ -128,7 +128,7 @@ Module find_attention(Module module) {
   const ByValue<int> uses = count_uses(module.main);
   module.main = rewrite(module.main, [&](Builder& b, const Node& node) -> std::optional<Values> {
     if (!node.is<Matmul>()) return std::nullopt;
-    const Value& weights = node.inputs[0];
+    const Value& weights = node.inputs[Matmul::kLeft];
     // Half types are rounded between the steps.
     const bool suits = contains(std::array{DType::F32, DType::F64}, weights.dtype()) &&
                        estimate(weights.size(-2)) >= kFewestQueries &&

@@ -31,10 +31,11 @@ class Finder {
   /// Only one whose readers are all views, since any other might have been its epilogue.
   std::optional<Projection> projection_at(const Node& node) {
     const auto* matmul = node.as<Matmul>();
-    if (matmul == nullptr || node.output().rank() != 2 || !constants_.contains(node.inputs[1])) {
+    if (matmul == nullptr || node.output().rank() != 2 ||
+        !constants_.contains(node.inputs[Matmul::kRight])) {
       return std::nullopt;
     }
-    const Value &weight = node.inputs[1], &product = node.output();
+    const Value &weight = node.inputs[Matmul::kRight], &product = node.output();
     Projection found{matmul->transposed ? Tensor(weight) : transpose(weight, 0, 1), std::nullopt,
                      product};
     if (uses_[product] == 1 && readers_[product].size() == 1) {
@@ -93,7 +94,8 @@ Module merge_projections(Module module) {
   ByValue<Value> first_of;                  // By the input that a group shares.
   for (const Node& node : module.main.nodes) {
     if (const std::optional<Projection> found = finder.projection_at(node)) {
-      groups[first_of.try_emplace(node.inputs[0], node.output()).first->second].push_back(*found);
+      groups[first_of.try_emplace(node.inputs[Matmul::kLeft], node.output()).first->second]
+          .push_back(*found);
     }
   }
   ByValue<Tensor> parts;
@@ -101,7 +103,7 @@ Module merge_projections(Module module) {
     if (!is_computation(node.op)) return std::nullopt;
     const auto group = groups.find(node.output());
     if (group != groups.end() && group->second.size() > 1) {
-      merge(b, node.inputs[0], group->second, parts);
+      merge(b, node.inputs[Matmul::kLeft], group->second, parts);
     }
     const auto found = parts.find(node.output());
     return found == parts.end() ? std::nullopt : std::optional(Values{b.emit(found->second)});

@@ -18,7 +18,8 @@ int64_t run_length(const Expr& width, const Tiling& tiling) {
 
 void write_tiled(const DepthwiseConv& op, const Tiling& tiling) {
   Writer& w = tiling.w;
-  const Tensor data = widen(tiling.in[0]), weight = widen(tiling.in[1]);
+  const Tensor data = widen(tiling.in[DepthwiseConv::kData]),
+               weight = widen(tiling.in[DepthwiseConv::kWeight]);
   const Shape shape = op.result_shape(data.shape(), weight.shape());
   const int64_t run = run_length(shape[2], tiling), taps = estimate(weight.size(1));
   const Index task = w.tasks({shape[0], shape[1]}, element_count(shape) * weight.size(0) * taps);

@@ -14,17 +14,19 @@ namespace {
 constexpr int64_t kKeyBlock = 120;
 
 class AttentionWriter {
+  using enum Attention::Operand;
+
  public:
   AttentionWriter(const Attention& op, const Tiling& tiling)
       : w_(tiling.w),
         op_(op),
         in_(tiling.in),
-        dtype_(widened(in_[0].dtype())),
-        tile_(Tile::fitting(tiling, dtype_, kKeyBlock, in_[0].size(1))),
+        dtype_(widened(in_[kQuery].dtype())),
+        tile_(Tile::fitting(tiling, dtype_, kKeyBlock, in_[kQuery].size(1))),
         width_(tile_.width()) {}
 
   void write(const Epilogue& epilogue) {
-    const Tensor &query = in_[0], &key = in_[1];
+    const Tensor &query = in_[kQuery], &key = in_[kKey];
     const Index task = w_.tasks({query.size(0), query.size(2), ceil_div(query.size(1), width_)},
                                 element_count(query.shape()) * key.size(1));
     batch_ = task[0];
@@ -44,9 +46,11 @@ class AttentionWriter {
 
  private:
   /// Lanes past the last query repeat it.
-  Expr query_at(const Expr& column) const { return min(first_query_ + column, in_[0].size(1) - 1); }
+  Expr query_at(const Expr& column) const {
+    return min(first_query_ + column, in_[kQuery].size(1) - 1);
+  }
   Expr number(double value) const { return cast(dtype_, value); }
-  const Expr& value_width() const { return in_[2].size(3); }
+  const Expr& value_width() const { return in_[kValue].size(3); }
 
   void for_queries(const Writer::LoopBody& body) {
     w_.vector_loop(width_, kPanelWidth,
@@ -54,7 +58,7 @@ class AttentionWriter {
   }
 
   void start() {
-    const Expr& depth = in_[0].size(3);
+    const Expr& depth = in_[kQuery].size(3);
     queries_ = w_.allocate("queries", dtype_, depth * width_);
     scores_ = w_.allocate("scores", dtype_, kKeyBlock * width_);
     sums_ = w_.allocate("weighted", dtype_, value_width() * width_);
@@ -64,7 +68,7 @@ class AttentionWriter {
     w_.loop("q", width_, [&](const Expr& q) {
       w_.vector_loop(depth, kPanelWidth, [&](const Expr& first, const Expr& lane) {
         const Expr d = first + lane;
-        w_.store(queries_[d * width_ + q], widen(in_[0]({batch_, query_at(q), head_, d})));
+        w_.store(queries_[d * width_ + q], widen(in_[kQuery]({batch_, query_at(q), head_, d})));
       });
     });
     for_queries([&](const Expr& q) {
@@ -87,9 +91,9 @@ class AttentionWriter {
             .dtype = dtype_,
             .rows = count,
             .rows_like = kKeyBlock % tile_.rows == 0 ? keys : count,
-            .depth = {in_[0].size(3)},
+            .depth = {in_[kQuery].size(3)},
             .left = [&](const Expr& k,
-                        const Index& d) { return in_[1]({batch_, first + k, key_head, d[0]}); },
+                        const Index& d) { return in_[kKey]({batch_, first + k, key_head, d[0]}); },
             .right = [&](const Index& d, int64_t p,
                          const Expr& lane) { return panel_of(queries_, d[0], p, lane); },
             .finish = [&](const Expr& k, const Expr& q,
@@ -134,26 +138,28 @@ class AttentionWriter {
 
   void accumulate(const Expr& first, const Expr& count) {
     const Expr key_head = Attention::key_head(in_, head_);
-    write_tiles(
-        w_, tile_,
-        {
-            .dtype = dtype_,
-            .rows = value_width(),
-            .rows_like = value_width(),
-            .depth = {count},
-            .left = [&](const Expr& e,
-                        const Index& k) { return in_[2]({batch_, first + k[0], key_head, e}); },
-            .right = [&](const Index& k, int64_t p,
-                         const Expr& lane) { return panel_of(scores_, k[0], p, lane); },
-            .finish =
-                [&](const Expr& e, const Expr& q, const Expr& sum) {
-                  w_.store(sums_[e * width_ + q], fma(sums_[e * width_ + q], decays_[q], sum));
-                },
-        });
+    write_tiles(w_, tile_,
+                {
+                    .dtype = dtype_,
+                    .rows = value_width(),
+                    .rows_like = value_width(),
+                    .depth = {count},
+                    .left =
+                        [&](const Expr& e, const Index& k) {
+                          return in_[kValue]({batch_, first + k[0], key_head, e});
+                        },
+                    .right = [&](const Index& k, int64_t p,
+                                 const Expr& lane) { return panel_of(scores_, k[0], p, lane); },
+                    .finish =
+                        [&](const Expr& e, const Expr& q, const Expr& sum) {
+                          w_.store(sums_[e * width_ + q],
+                                   fma(sums_[e * width_ + q], decays_[q], sum));
+                        },
+                });
   }
 
   void finish(const Epilogue& epilogue) {
-    w_.loop("q", min(in_[0].size(1) - first_query_, width_), [&](const Expr& q) {
+    w_.loop("q", min(in_[kQuery].size(1) - first_query_, width_), [&](const Expr& q) {
       const Expr factor = w_.let("factor", 1 / op_.divisor(totals_[q]));
       w_.vector_loop(value_width(), kPanelWidth, [&](const Expr& first, const Expr& lane) {
         const Expr e = first + lane;

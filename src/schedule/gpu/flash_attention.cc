@@ -142,7 +142,8 @@ class AttentionWriter {
 
 void write_tiled(const Attention& op, const Tiling& tiling) {
   Writer& w = tiling.w;
-  const Tensor query = widen(tiling.in[0]), key = widen(tiling.in[1]), value = widen(tiling.in[2]);
+  const Tensor query = widen(tiling.in[Attention::kQuery]), key = widen(tiling.in[Attention::kKey]),
+               value = widen(tiling.in[Attention::kValue]);
   const Expr &queries = query.size(1), &columns = value.size(3);
   const TileSize size(query.dtype(), queries, columns);
   const Shape tiles{query.size(0), query.size(2), ceil_div(queries, size.queries * kSide),

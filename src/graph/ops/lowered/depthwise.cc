@@ -13,17 +13,18 @@ Shape DepthwiseConv::result_shape(const Shape& data, const Shape& weight) const 
 
 TensorType DepthwiseConv::infer(Operands& in) const {
   in.require_count(2, 2);
-  require(in[0].rank() == 4 && in[1].rank() == 3 && in[1].shape[1].as_int(),
+  require(in[kData].rank() == 4 && in[kWeight].rank() == 3 && in[kWeight].shape[1].as_int(),
           "expected images and a window of fixed width, got ", join(in.types()));
-  in.assume_type(1, "weight", {in[0].dtype, with(in[1].shape, 2, in[0].shape[3])});
-  const Shape &data = in[0].shape, &weight = in[1].shape;
-  Operands one_channel(
-      {{in[0].dtype, {1, 1, data[1], data[2]}}, {in[0].dtype, {1, 1, weight[0], weight[1]}}});
+  in.assume_type(kWeight, "weight",
+                 {in[kData].dtype, with(in[kWeight].shape, 2, in[kData].shape[3])});
+  const Shape &data = in[kData].shape, &weight = in[kWeight].shape;
+  Operands one_channel({{in[kData].dtype, {1, 1, data[1], data[2]}},
+                        {in[kData].dtype, {1, 1, weight[0], weight[1]}}});
   return {Conv{strides, padding, dilations}.infer(one_channel).dtype, result_shape(data, weight)};
 }
 
 Tensor DepthwiseConv::define(const Tensors& in) const {
-  const Tensor data = widen(in[0]), weight = widen(in[1]);
+  const Tensor data = widen(in[kData]), weight = widen(in[kWeight]);
   return compute(result_shape(data.shape(), weight.shape()), [&](const Index& i) {
     return reduce_over(Combiner::Sum, part(weight.shape(), 0, 2), [&](const Index& tap) {
       const Index at = Conv{strides, padding, dilations}.padded_position(part(i, 1), tap);

@@ -8,6 +8,8 @@ namespace flambeau {
 /// (data [N, height, width, C], weight [down, across, C]): one filter for each channel, with the
 /// channels last. The window's width is a constant.
 struct DepthwiseConv {
+  enum Operand : uint8_t { kData, kWeight };
+
   Ints strides, padding, dilations;
 
   static constexpr std::string_view name = "depthwise_conv";

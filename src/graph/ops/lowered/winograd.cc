@@ -102,16 +102,16 @@ Shape WinogradWindows::pixels(const Shape& data) const {
 
 TensorType WinogradWindows::infer(Operands& in) const {
   in.require_count(2, 2);
-  require(in[0].rank() == 4 && in[0].dtype == DType::F32 && padding.size() == 2,
-          "expected float32 images and two paddings, got ", in[0]);
+  require(in[kData].rank() == 4 && in[kData].dtype == DType::F32 && padding.size() == 2,
+          "expected float32 images and two paddings, got ", in[kData]);
   const Winograd method(side);
-  const Expr squares = element_count(method.squares(pixels(in[0].shape)));
-  in.assume_type(1, "mark of direct squares", {DType::Bool, {squares}});
-  return {DType::F32, {squares, method.span() * method.span(), in[0].shape[3]}};
+  const Expr squares = element_count(method.squares(pixels(in[kData].shape)));
+  in.assume_type(kDirect, "mark of direct squares", {DType::Bool, {squares}});
+  return {DType::F32, {squares, method.span() * method.span(), in[kData].shape[3]}};
 }
 
 void WinogradWindows::write(Writer& w, const Tensors& in, const Array& out) const {
-  const Tensor& x = in[0];
+  const Tensor& x = in[kData];
   const Winograd method(side);
   const Shape grid = method.squares(pixels(x.shape())),
               shape{element_count(grid), method.span() * method.span(), x.size(3)};
@@ -148,27 +148,28 @@ void WinogradWindows::write(Writer& w, const Tensors& in, const Array& out) cons
       for (const Expr& value : method.from_window(window)) store(point++, first + lane, value);
     });
   };
-  w.branch(in[1]({flatten(square, grid)}), copy, transform);
+  w.branch(in[kDirect]({flatten(square, grid)}), copy, transform);
 }
 
 TensorType WinogradProduct::infer(Operands& in) const {
   require(shape.size() == 4, "expected a shape of four axes");
   const Winograd method(side);
   in.require_count(4, 4);
-  require(in[0].rank() == 3, "expected windows of three axes, got ", in[0]);
+  require(in[kWindows].rank() == 3, "expected windows of three axes, got ", in[kWindows]);
   const Expr points = method.span() * method.span(), squares = element_count(method.squares(shape));
-  const Expr& channels = in[0].shape[2];
+  const Expr& channels = in[kWindows].shape[2];
   const Shape panels{ceil_div(shape[3], kPanelWidth), channels, kPanelWidth};
-  in.assume_type(0, "tensor of windows", {DType::F32, {points, squares, channels}});
-  in.assume_type(1, "tensor of filters", {DType::F32, joined({points}, panels)});
-  in.assume_type(2, "mark of direct squares", {DType::Bool, {squares}});
-  in.assume_type(3, "tensor of taps", {DType::F32, joined({9}, panels)});
+  in.assume_type(kWindows, "tensor of windows", {DType::F32, {points, squares, channels}});
+  in.assume_type(kFilters, "tensor of filters", {DType::F32, joined({points}, panels)});
+  in.assume_type(kDirect, "mark of direct squares", {DType::Bool, {squares}});
+  in.assume_type(kTaps, "tensor of taps", {DType::F32, joined({9}, panels)});
   return {DType::F32, shape};
 }
 
 Tensor WinogradProduct::define(const Tensors& in) const {
   const Winograd method(side);
-  const Tensor &windows = in[0], &direct = in[2], taps = Pack().unpack(in[3], shape[3]);
+  const Tensor &windows = in[kWindows], &direct = in[kDirect],
+               taps = Pack().unpack(in[kTaps], shape[3]);
   const Tensor products = PackedMatmul{shape[3]}.define(in);
   return compute(shape, [&](const Index& i) {
     const Expr square = flatten({i[0], i[1] / side, i[2] / side}, method.squares(shape));

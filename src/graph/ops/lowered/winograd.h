@@ -43,6 +43,8 @@ class Winograd {
 /// (data [batch, height, width, channels], direct [squares]) to [squares, points, channels]. The
 /// data is padded with zeros.
 struct WinogradWindows {
+  enum Operand : uint8_t { kData, kDirect };
+
   int64_t side = 2;
   Ints padding;
 
@@ -63,6 +65,8 @@ struct WinogradWindows {
 /// filters for each of the nine taps) to the convolution's result, of `shape`: [batch, height,
 /// width, filters].
 struct WinogradProduct {
+  enum Operand : uint8_t { kWindows, kFilters, kDirect, kTaps };
+
   int64_t side = 2;
   Shape shape;
 
