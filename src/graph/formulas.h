@@ -5,13 +5,6 @@
 
 namespace flambeau {
 
-/// Whether the operator is computed in register tiles. A kernel has at most one such node.
-inline bool is_tiled(const Node& node) {
-  return node.is<Gemm>() || node.is<PackedMatmul>() || node.is<WinogradProduct>() ||
-         node.is<DepthwiseConv>() || node.is<QuantisedMatmul>() || node.is<Attention>() ||
-         node.is<PagedAttention>();
-}
-
 /// The node's result over its own inputs.
 Tensor formula_of(const Node& node);
 

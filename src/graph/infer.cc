@@ -13,7 +13,7 @@ class Rules {
   template <class Computation>
   Types operator()(const Computation& op) const {
     require_regions(0);
-    return {op.infer(in_)};
+    return Types{op.infer(in_)};
   }
 
   Types operator()(const Item& item) const {

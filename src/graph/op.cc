@@ -24,6 +24,38 @@ bool is_computation(const Op& op) {
   return std::visit([]<class T>(const T&) { return DefinedByFormula<T> || DefinedByLoops<T>; }, op);
 }
 
+bool is_tiled(const Op& op) {
+  return std::visit([]<class T>(const T&) { return Tiled<T>; }, op);
+}
+
+std::optional<Access> declared_access(const Op& op, int64_t operand) {
+  return std::visit(
+      [&]<class T>(const T& each) -> std::optional<Access> {
+        if constexpr (requires { each.access(operand); }) return each.access(operand);
+        if (Tiled<T>) return Access::Hot;
+        return DefinedByFormula<T> ? std::nullopt : std::optional(Access::Once);
+      },
+      op);
+}
+
+bool keeps_layout(const Op& op) {
+  const auto declares = []<class T>(const T&) { return requires { requires T::keeps_layout; }; };
+  return !has_formula(op) || std::visit(declares, op);
+}
+
+bool updates_base(const Op& op) {
+  return std::visit([]<class T>(const T&) { return requires { requires T::updates_base; }; }, op);
+}
+
+Cost cost_of(const Op& op, const Tensors& in) {
+  return std::visit(
+      [&](const auto& each) {
+        if constexpr (requires { each.cost(in); }) return each.cost(in);
+        return cost_of(has_formula(op) ? operations_in(define(op, in)) : 0, in);
+      },
+      op);
+}
+
 Tensor define(const Op& op, const Tensors& in) {
   return std::visit(
       Overloaded{
@@ -33,9 +65,10 @@ Tensor define(const Op& op, const Tensors& in) {
       op);
 }
 
-void write_loops(const Op& op, Writer& w, const Tensors& in, const Array& out) {
+void write_loops(const Op& op, Writer& w, const Tensors& in, const Arrays& out) {
   std::visit(Overloaded{
-                 [&](const DefinedByLoops auto& each) { each.write(w, in, out); },
+                 [&](const WritesTo<Array> auto& each) { each.write(w, in, out[0]); },
+                 [&](const WritesTo<Arrays> auto& each) { each.write(w, in, out); },
                  [](const auto& each) { throw Error(cat(each.name, " is not defined by loops")); },
              },
              op);

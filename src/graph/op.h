@@ -24,9 +24,13 @@ using Op = std::variant<Map, Copy, Softmax, LayerNorm, GroupNorm, ChannelAffine,
 
 template <class T>
 concept DefinedByFormula = requires(const T& op, const Tensors& in) { op.define(in); };
+template <class T, class Out>
+concept WritesTo =
+    requires(const T& op, Writer& w, const Tensors& in, const Out& out) { op.write(w, in, out); };
 template <class T>
-concept DefinedByLoops =
-    requires(const T& op, Writer& w, const Tensors& in, const Array& out) { op.write(w, in, out); };
+concept DefinedByLoops = WritesTo<T, Array> || WritesTo<T, Arrays>;
+template <class T>
+concept Tiled = requires(const T& op, const Tiling& tiling) { write_tiled(op, tiling); };
 
 /// Calls `visit(name, member)` for each field. The members are const if `op` is.
 template <class AnyOp, class Visit>
@@ -47,10 +51,22 @@ bool has_formula(const Op& op);
 /// Whether kernels compute it, rather than the VM.
 bool is_computation(const Op& op);
 
+/// Whether it is computed by microkernels. A kernel has at most one such operator.
+bool is_tiled(const Op& op);
+
+// What operators declare, with the defaults. See graph/ops/rules.h.
+
+/// Nothing if the operator's formula shows it.
+std::optional<Access> declared_access(const Op& op, int64_t operand);
+bool keeps_layout(const Op& op);
+bool updates_base(const Op& op);
+/// For a computation.
+Cost cost_of(const Op& op, const Tensors& in);
+
 /// For an operator that has a formula.
 Tensor define(const Op& op, const Tensors& in);
 /// For a computation that has none.
-void write_loops(const Op& op, Writer& w, const Tensors& in, const Array& out);
+void write_loops(const Op& op, Writer& w, const Tensors& in, const Arrays& out);
 
 /// The symbols that the operator gives a value to.
 Exprs bound_symbols(const Op& op);

@@ -14,6 +14,8 @@ struct Array {
   Expr operator[](const Expr& i) const { return load(memory, {i}); }
 };
 
+using Arrays = std::vector<Array>;
+
 class Writer {
  public:
   using Body = std::function<void()>;

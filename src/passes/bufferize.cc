@@ -99,8 +99,8 @@ bool lends(const Node& node) { return node.is<Call>() && !node.as<Call>()->sizes
 
 Values overwritten_inputs(const Node& node) {
   if (node.is<Loop>()) return node.inputs;
-  const bool scatters = node.is<Fused>() && node.regions[0].nodes.back().is<Scatter>();
-  return scatters ? Values{node.inputs[0]} : Values();
+  const bool updates = node.is<Fused>() && updates_base(node.regions[0].nodes.back().op);
+  return updates ? Values{node.inputs[0]} : Values();
 }
 
 BufferPlan bufferize(const Module& module) { return Planner(module).finish(); }

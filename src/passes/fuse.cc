@@ -13,15 +13,6 @@ namespace {
 constexpr int kLongestChain = 64;      ///< Of nodes inlined one into the next.
 constexpr int64_t kLightestCost = 24;  ///< Of integer operations that may be done again and again.
 
-/// How a kernel reads a value, from the most welcoming of inlining to the least.
-enum class Access : uint8_t {
-  Aligned,   ///< Once, at the kernel's own index.
-  Once,      ///< Each element about once.
-  Repeated,  ///< Each element many times.
-  Hot,       ///< In the inner loop of a register tile.
-  Stored,    ///< As memory.
-};
-
 bool is_plain_read(const Expr& e) {
   return e.kind() == Kind::Load && nodes_of(e, Kind::Load).size() == 1;
 }
@@ -77,11 +68,11 @@ class Fuser {
       producer.escapes |= !is_computation(n.op);
     }
     for (const Value& output : n.outputs) producers_.emplace(output, i);
-    facts.anchors = is_tiled(n);
-    if (is_tiled(n) || !has_formula(n.op)) return;
+    facts.anchors = is_tiled(n.op);
+    if (is_tiled(n.op) || !has_formula(n.op)) return;
     const Expr element = facts.formula.emplace(formula_of(n)).element();
     facts.anchors = !nodes_of(element, Kind::Reduce).empty();
-    facts.inlinable = !facts.anchors && !n.is<Copy>() && !n.is<Pack>();
+    facts.inlinable = !facts.anchors && !keeps_layout(n.op);
     facts.is_view = facts.inlinable && (is_plain_read(element) || element.kind() == Kind::Const);
     if (facts.inlinable) facts.cost = cost_of(element);
   }
@@ -115,7 +106,7 @@ class Fuser {
     size_t length = 1;
     while (!waiting.empty() && !facts_[run.back()].escapes && std::ssize(run) < kLongestChain) {
       const size_t next = waiting.extract(waiting.begin()).value();
-      const std::optional<Index> position = position_in(next, positions, is_tiled(node(anchor)));
+      const std::optional<Index> position = position_in(next, positions, is_tiled(node(anchor).op));
       if (!position) break;
       positions.emplace(node(next).output(), *position);
       run.push_back(next);
@@ -172,15 +163,12 @@ class Fuser {
 
   Access access(size_t consumer, const Value& value) const {
     const Node& n = node(consumer);
-    if ((n.is<Scatter>() && n.inputs[0] == value) ||
-        (n.is<PackedMatmul>() && n.inputs[1] == value) || n.is<QuantisedMatmul>()) {
-      return Access::Stored;
+    std::optional<Access> declared;
+    for (int64_t i = 0; i < std::ssize(n.inputs); ++i) {
+      if (n.inputs[i] == value) declared = std::max(declared, declared_access(n.op, i));
     }
-    if (n.is<WinogradWindows>()) return Access::Hot;
-    if (n.is<PagedAttention>()) return n.inputs[0] == value ? Access::Once : Access::Stored;
-    if (is_tiled(n)) return position_of(n.inputs, value) < 3 ? Access::Hot : Access::Repeated;
     const std::optional<Tensor>& formula = facts_[consumer].formula;
-    if (!formula) return Access::Once;
+    if (declared || !formula) return declared.value_or(Access::Stored);
     const Exprs reads = reads_of(*formula, value);
     if (reads.size() > 1) return Access::Repeated;
     if (formula->shape() == value.shape() && reads == Exprs{value.element()}) {
@@ -211,16 +199,17 @@ Node make_kernel(std::vector<Node> nodes) {
     return body.params.emplace_back(outer.type());
   };
   // The base of a scatter is the first operand, and is named again if anything reads it.
-  if (nodes.back().is<Scatter>()) nodes.back().inputs[0] = add_parameter(nodes.back().inputs[0]);
+  if (updates_base(nodes.back().op)) nodes.back().inputs[0] = add_parameter(nodes.back().inputs[0]);
   ByValue<Value> inner;
   for (const Value& param : body.params) inner.emplace(param, param);
   for (Node& node : nodes) {
-    if (is_tiled(node)) kernel.origin = node.origin;
+    if (is_tiled(node.op)) kernel.origin = node.origin;
     for (Value& input : node.inputs) {
       if (!inner.contains(input)) inner.emplace(input, add_parameter(input));
       input = inner.at(input);
     }
-    node.outputs = {inner.emplace(node.output(), Value(node.output().type())).first->second};
+    for (Value& output : node.outputs)
+      output = inner.emplace(output, Value(output.type())).first->second;
   }
   body.results = nodes.back().outputs;
   body.nodes = std::move(nodes);

@@ -18,7 +18,7 @@ std::optional<Tensor> main_offsets(const Function& body) {
     weights.emplace(formulas.buffers()[i], estimate(element_count(body.params[i].shape())));
   }
   for (const Node& node : body.nodes) {
-    if (!is_tiled(node)) continue;
+    if (!is_tiled(node.op)) continue;
     const Expr tiles = buffer("tiles", node.output().dtype());
     formulas.set(node.output(), flat(tiles, node.output().shape()));
     weights.emplace(tiles, INT64_MAX);
@@ -56,8 +56,8 @@ ValueSet fixed_values(const Function& function) {
       continue;
     }
     const Node& last = node.regions[0].nodes.back();
-    if (last.is<Scatter>()) fixed.insert(node.inputs[0]);
-    if (!has_formula(last.op) || last.is<Copy>() || last.is<Pack>()) fixed.insert(node.output());
+    if (updates_base(last.op)) fixed.insert(node.inputs[0]);
+    if (keeps_layout(last.op)) fixed.insert(node.outputs.begin(), node.outputs.end());
   }
   return fixed;
 }

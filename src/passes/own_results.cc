@@ -12,7 +12,7 @@ namespace {
 Function with_own_results(Function function) {
   ValueSet unclaimed, lent;
   for (Node& node : function.nodes) {
-    const bool updates_lent = node.is<Scatter>() && lent.contains(node.inputs[Scatter::kBase]);
+    const bool updates_lent = updates_base(node.op) && lent.contains(node.inputs[0]);
     (lends(node) || updates_lent ? lent : unclaimed)
         .insert(node.outputs.begin(), node.outputs.end());
     for (Function& region : node.regions) {

@@ -9,29 +9,31 @@
 namespace flambeau {
 namespace {
 
-/// A kernel being written. Its buffers are the body's parameters, and then its result.
+/// A kernel being written. Its buffers are the body's parameters, and then its results.
 class KernelWriter {
  public:
   explicit KernelWriter(const Function& body, Writer writer = Writer())
       : w(std::move(writer)), body_(body), formulas_(body) {
-    out = {buffer("out", last().output().dtype())};
+    outs = mapped(body.results, [](const Value& y) { return Array{buffer("out", y.dtype())}; });
   }
 
   const Node& last() const { return body_.nodes.back(); }
+  /// Only an operator that is defined by loops has several results.
+  const Array& out() const { return outs[0]; }
   Tensor result() { return formulas_.of(last().output()); }
   Tensors operands_of(const Node& node) { return formulas_.of(node.inputs); }
   /// Null if there is none.
   const Node* tiled_node() const {
-    const auto found = std::ranges::find_if(body_.nodes, is_tiled);
+    const auto found = std::ranges::find_if(body_.nodes, is_tiled, &Node::op);
     return found == body_.nodes.end() ? nullptr : &*found;
   }
-  Epilogue epilogue_after(const Node& node) { return {w, body_, node, formulas_, out}; }
+  Epilogue epilogue_after(const Node& node) { return {w, body_, node, formulas_, out()}; }
 
   /// Writes the kernel with `generator`, unless it is empty, or has no formula and brings its
   /// loops.
   Kernel write(const Writer::Body& generator) {
     if (!has_formula(last().op)) {
-      write_loops(last().op, w, operands_of(last()), out);
+      write_loops(last().op, w, operands_of(last()), outs);
     } else if (!element_count(last().output().shape()).is(0)) {
       generator();
     }
@@ -42,12 +44,13 @@ class KernelWriter {
   Kernel finish() {
     const auto telling =
         std::ranges::find_if(body_.nodes, [](const Node& node) { return !node.is<Map>(); });
-    return w.finish(std::string(telling == body_.nodes.end() ? Map::name : name_of(telling->op)),
-                    joined(formulas_.buffers(), {out.memory}));
+    return w.finish(
+        std::string(telling == body_.nodes.end() ? Map::name : name_of(telling->op)),
+        joined(formulas_.buffers(), mapped(outs, [](const Array& y) { return y.memory; })));
   }
 
   Writer w;
-  Array out;
+  Arrays outs;
 
  private:
   const Function& body_;
@@ -83,7 +86,7 @@ Kernel reference_schedule(const Function& body) {
   KernelWriter kernel(body);
   return kernel.write([&] {
     const Tensor value = kernel.result();
-    write_plain_loops(kernel.w, value, kernel.out, {}, value.element());
+    write_plain_loops(kernel.w, value, kernel.out(), {}, value.element());
   });
 }
 
@@ -114,7 +117,7 @@ Kernel cpu_schedule(const Function& body, const Target& target, Knobs& knobs) {
         return;
       }
     }
-    write_nest(kernel.w, kernel.result(), kernel.out);
+    write_nest(kernel.w, kernel.result(), kernel.out());
   });
 }
 
@@ -124,14 +127,14 @@ Kernel gpu_schedule(const Function& body) {
   KernelWriter kernel(body, Writer(kLargestPrivateBytes));
   const Node& last = kernel.last();
   const auto in_parallel = [&](const auto& op) {
-    gpu::write_parallel(op, kernel.w, kernel.operands_of(last), kernel.out);
+    gpu::write_parallel(op, kernel.w, kernel.operands_of(last), kernel.out());
     return kernel.finish();
   };
   if (const auto* scan = last.as<Scan>()) return in_parallel(*scan);
   if (const auto* scatter = last.as<Scatter>()) return in_parallel(*scatter);
   return kernel.write([&] {
     const Node* tiled = kernel.tiled_node();
-    if (tiled == nullptr) return gpu::write_rows(kernel.w, kernel.result(), kernel.out);
+    if (tiled == nullptr) return gpu::write_rows(kernel.w, kernel.result(), kernel.out());
     const Tensors in = kernel.operands_of(*tiled);
     const Epilogue epilogue = kernel.epilogue_after(*tiled);
     const gpu::Tiling tiling{kernel.w, in, epilogue};

@@ -1,5 +1,5 @@
 // From the body of a Fused node to loop IR. The kernel's buffers are the body's parameters, and
-// then its result.
+// then its results.
 #pragma once
 
 #include "base/target.h"

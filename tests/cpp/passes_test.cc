@@ -163,10 +163,10 @@ TEST(Scatter, FindsTheAxesAlongWhichUpdatesNeverMeet) {
     const Expr row = max(min(cast(DType::Index, chosen(i)), base[1] - 1), 0);
     return cast(DType::I64, flatten({i[0], row, i[2]}, base));
   });
-  EXPECT_EQ(Scatter::at(base, offsets).apart, (Ints{0, 2}));
+  EXPECT_EQ(Scatter::at(base, offsets).parallel_axes, (Ints{0, 2}));
   const Tensor overlapping =
       compute({3, 3}, [](const Index& i) { return cast(DType::I64, i[0] + i[1]); });
-  EXPECT_EQ(Scatter::at({5}, overlapping).apart, Ints());
+  EXPECT_EQ(Scatter::at({5}, overlapping).parallel_axes, Ints());
 }
 
 TEST(LowerContractions, ChoosesAMethodForEachConvolution) {

@@ -164,7 +164,7 @@ TEST(Schedules, PagedAttentionAgreesWithTheReference) {
         results = [f32[p, 2, 2, 320]], objects = ["flambeau.CacheStep", ""]}
       %places = map() {shape = [5120], body = i64(i0)}
       %values = map(%q) {shape = [5120], body = a0[i0 % 37, i0 % 3, i0 % 19]}
-      %pool = scatter(%empty, %places, %values) {apart = [0]}
+      %pool = scatter(%empty, %places, %values) {parallel_axes = [0]}
       %y = paged_attention(%q, %pool, %pages, %tokens, %blocks) {window = 18, softcap = 3.0}
       return (%y)
     })";

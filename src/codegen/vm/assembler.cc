@@ -9,7 +9,7 @@ namespace flambeau {
 using stored::Opcode;
 
 int KernelSet::find_or_add(const std::string& key, const Exprs& symbols,
-                           const std::function<std::pair<Kernel, Cost>()>& make) {
+                           const std::function<std::pair<Kernel, KernelCost>()>& make) {
   const auto [entry, is_new] = positions_.try_emplace(key, kernels_.size());
   if (is_new) {
     auto [kernel, cost] = make();
@@ -92,11 +92,11 @@ int Assembler::compute_by_kernel(const Expr& e) {
     Writer w;
     const Array out{buffer("out", value.type())};
     w.store(out[0], value);
-    return std::pair(w.finish("scalar", {out.memory}), Cost());
+    return std::pair(w.finish("scalar", {out.memory}), KernelCost());
   });
   const int slot = new_slot(), r = new_register();
   emit(Opcode::Reserve, slot, evaluate(sizeof(int64_t)));
-  launch(kernel, {slot}, {}, "");
+  launch(kernel, {}, {slot}, {}, "");
   emit(Opcode::Read, r, slot);
   return r;
 }
@@ -116,12 +116,13 @@ void Assembler::check(const Expr& condition, const std::string& message, const E
   function_.messages.push_back(std::move(entry));
 }
 
-void Assembler::launch(int kernel, std::vector<int> slots, const Exprs& symbols,
+void Assembler::launch(int kernel, const std::vector<int>& operands,
+                       const std::vector<int>& results, const Exprs& symbols,
                        const std::string& origin) {
   const Kernel& code = kernels_.all()[kernel];
   // Copied out first, since evaluating may add kernels.
   const auto threads = static_cast<int>(code.threads());
-  const Cost& cost = kernels_.cost_of(kernel);
+  const KernelCost& cost = kernels_.cost_of(kernel);
   const Exprs needed = joined(
       {code.task.extent(), code.work, scratch_offsets(code).back(), cost.operations, cost.bytes},
       code.scalars);
@@ -129,7 +130,8 @@ void Assembler::launch(int kernel, std::vector<int> slots, const Exprs& symbols,
       needed, [&](const Expr& e) { return substitute(e, kernels_.symbols_of(kernel), symbols); }));
   auto entry = std::make_unique<stored::LaunchT>();
   entry->kernel = kernel;
-  entry->slots = std::move(slots);
+  entry->slots = joined(operands, results);
+  entry->results = static_cast<int>(results.size());
   entry->tasks = registers[0];
   entry->work = registers[1];
   entry->scratch_bytes = registers[2];

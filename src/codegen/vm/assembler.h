@@ -5,7 +5,7 @@
 
 #include "abi/container.h"
 #include "expr/expr.h"
-#include "graph/cost.h"
+#include "graph/kernel_cost.h"
 #include "loops/ir.h"
 
 namespace flambeau {
@@ -16,17 +16,17 @@ class KernelSet {
   /// The position of the kernel that has this key, made by `make` if it is new.
   /// `symbols` are those that it may mention, in an order that every user of the key shares.
   int find_or_add(const std::string& key, const Exprs& symbols,
-                  const std::function<std::pair<Kernel, Cost>()>& make);
+                  const std::function<std::pair<Kernel, KernelCost>()>& make);
   const std::vector<Kernel>& all() const { return kernels_; }
   const std::string& key_of(int kernel) const { return keys_[kernel]; }
   const Exprs& symbols_of(int kernel) const { return symbols_[kernel]; }
-  const Cost& cost_of(int kernel) const { return costs_[kernel]; }
+  const KernelCost& cost_of(int kernel) const { return costs_[kernel]; }
 
  private:
   std::vector<Kernel> kernels_;
   std::vector<std::string> keys_;
   std::vector<Exprs> symbols_;
-  std::vector<Cost> costs_;
+  std::vector<KernelCost> costs_;
   std::unordered_map<std::string, int> positions_;
 };
 
@@ -55,7 +55,8 @@ class Assembler {
   void check(const Expr& condition, const std::string& message, const Exprs& shown,
              bool is_on_data = false);
   /// `symbols` take the place of those that the kernel was first made with.
-  void launch(int kernel, std::vector<int> slots, const Exprs& symbols, const std::string& origin);
+  void launch(int kernel, const std::vector<int>& operands, const std::vector<int>& results,
+              const Exprs& symbols, const std::string& origin);
 
   void emit_branch(const Expr& condition, const std::function<void()>& then,
                    const std::function<void()>& otherwise);

@@ -153,7 +153,7 @@ class HostWriter {
     const int kernel = kernels_.find_or_add(
         print(body), symbols, [&] { return std::pair(scheduler_(body), cost_of(body)); });
     const Origin origin = node.origin ? *node.origin : Origin();
-    code_.launch(kernel, slots(joined(node.inputs, node.outputs)), symbols,
+    code_.launch(kernel, slots(node.inputs), slots(node.outputs), symbols,
                  cat(origin.module, origin.module.empty() ? "" : "  ", origin.location));
   }
 

@@ -90,7 +90,7 @@ Convert unique(bool consecutive) {
     const Tensor starts = true_offsets(b, begins), none = iota({0});
     const Tensor groups = transform(b.emit(Scan{Combiner::Sum, 0}, {cast(DType::I64, begins)}),
                                     [](const Expr& n) { return n - 1; });
-    const Tensor inverse = b.emit(Scatter{.apart = {0}}, {order, order, groups});
+    const Tensor inverse = b.emit(Scatter{.parallel_axes = {0}}, {order, order, groups});
     const Tensor sizes = compute(starts.shape(), [&](const Index& i) {
       return read_or(starts, {i[0] + 1}, count) - starts(i);
     });

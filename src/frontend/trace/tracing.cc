@@ -142,7 +142,7 @@ Value CacheStepCalls::attend(Builder& b, int64_t layer, const Tensors& query_key
               unsqueeze(cast(page_dtype, aten::with_shape(b, value, key.shape())), 1)},
              1);
   const Value pool =
-      b.emit(Scatter{.apart = {0, 1, 2, 3}},
+      b.emit(Scatter{.parallel_axes = {0, 1, 2, 3}},
              {empty, places_in_pool(joined({key, iota(empty.shape())}, tables), updates.shape()),
               updates});
   b.emit_all(

@@ -14,8 +14,7 @@ struct Attention {
   Expr scale;
   bool causal = false;
   /// Unless it is a constant, the score: a formula over the product a0[] and the elements a3[],
-  /// a4[],
-  /// ... of further operands of the mask's shape. A query that sees no key then gives NaN.
+  /// a4[], ... of further operands of the mask's shape. A query that sees no key then gives NaN.
   Expr formula = 0;
 
   static constexpr std::string_view name = "attention";
@@ -27,6 +26,8 @@ struct Attention {
 
   TensorType infer(Operands& in) const;
   Tensor define(const Tensors& in) const;
+  static Access access(int64_t operand) { return operand < kMask ? Access::Hot : Access::Repeated; }
+
   static Expr placeholder(int64_t position, DType dtype) {
     return load(operand(position, dtype), {});
   }
@@ -39,5 +40,7 @@ struct Attention {
   /// The score at [batch, head, query, key], from the product of that query and key.
   Expr score(const Tensors& in, const Index& at, const Expr& product) const;
 };
+
+void write_tiled(const Attention& op, const Tiling& tiling);
 
 }  // namespace flambeau

@@ -52,6 +52,18 @@ Tensor Map::define(const Tensors& in) const {
           })};
 }
 
+// A gather or a slice reads only a part of its operand.
+Cost Map::cost(const Tensors& in) const {
+  Cost result = cost_of(operations_in({shape, body}), in);
+  Exprs reads(in.size());
+  for (const Expr& read : nodes_of(body, Kind::Load)) {
+    Expr& count = reads.at(placeholder_position(read.arg(0)).value_or(0));
+    count = count + evaluations(read);
+  }
+  for (size_t i = 0; i < in.size(); ++i) result.reads[i] = min(result.reads[i], reads[i]);
+  return result;
+}
+
 TensorType Copy::infer(Operands& in) {
   in.require_count(1, 1);
   return in[0];

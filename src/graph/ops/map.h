@@ -19,6 +19,7 @@ struct Map {
 
   TensorType infer(Operands& in) const;
   Tensor define(const Tensors& in) const;
+  Cost cost(const Tensors& in) const;
 };
 
 /// Its operand, as row-major memory of its own. No pass inlines it or changes its layout.
@@ -26,6 +27,7 @@ struct Copy {
   static constexpr std::string_view name = "copy";
   static auto fields() { return std::tuple{}; }
   bool operator==(const Copy&) const = default;
+  static constexpr bool keeps_layout = true;
 
   static TensorType infer(Operands& in);
   static Tensor define(const Tensors& in) { return in[0]; }

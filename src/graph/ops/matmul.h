@@ -48,6 +48,7 @@ struct Pack {
   static constexpr std::string_view name = "pack";
   static auto fields() { return std::tuple{Field{"transposed", &Pack::transposed}}; }
   bool operator==(const Pack&) const = default;
+  static constexpr bool keeps_layout = true;
 
   TensorType infer(Operands& in) const;
   Tensor define(const Tensors& in) const;
@@ -70,6 +71,10 @@ struct PackedMatmul {
 
   TensorType infer(Operands& in) const;
   Tensor define(const Tensors& in) const;
+  static Access access(int64_t operand) { return operand == 1 ? Access::Stored : Access::Hot; }
 };
+
+void write_tiled(const PackedMatmul& op, const Tiling& tiling);
+void write_tiled(const Gemm& op, const Tiling& tiling);
 
 }  // namespace flambeau

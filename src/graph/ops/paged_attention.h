@@ -25,10 +25,17 @@ struct PagedAttention {
 
   TensorType infer(Operands& in) const;
   Tensor define(const Tensors& in) const;
+  static Access access(int64_t operand) {
+    return operand == kQuery ? Access::Once : Access::Stored;
+  }
+  /// Its work depends on what the cache holds, and is left out.
+  static Cost cost(const Tensors& in) { return {0, with(cost_of(0, in).reads, kPool, 0)}; }
 
   Expr score(const Expr& product) const;
   Expr first_key(const Expr& position) const;
 };
+
+void write_tiled(const PagedAttention& op, const Tiling& tiling);
 
 /// The operands of a PagedAttention by what they mean. Whatever the tables hold, every position
 /// that it gives is within bounds.

@@ -1,17 +1,38 @@
 // What every operator is made of. docs/adding-an-operator.md walks through one.
 //
 // An operator is a struct with a `name`, its `fields()`, a type rule `infer`, and a meaning:
-//   define  gives the result as a formula over the operands, or
-//   write   gives it as loops, where no formula would do.
+//   define        gives the result as a formula over the operands, or
+//   write         gives it as loops, where no formula would do. It may then have several results.
+//
+// It may also declare what passes need to know of it:
+//   access(operand)   how its kernel reads an operand, if its formula does not show that
+//   cost(in)          the work that it does, if its formula does not show that
+//   keeps_layout      that its result must be stored, and in row-major order
+//   updates_base      that its result is its first operand, changed in place
+//
+// An operator is *tiled* if `write_tiled(op, Tiling)` is declared beside it. That function is its
+// generator, in schedule/cpu/.
 #pragma once
 
 #include <string_view>
 #include <tuple>
 
 #include "base/error.h"
+#include "graph/ops/cost.h"
 #include "graph/value.h"
 
 namespace flambeau {
+
+struct Tiling;
+
+/// How a kernel reads a value, from the cheapest to compute in place to the dearest.
+enum class Access : uint8_t {
+  Aligned,   ///< Once, at the kernel's own index.
+  Once,      ///< Each element about once.
+  Repeated,  ///< Each element many times.
+  Hot,       ///< In the inner loop of a microkernel.
+  Stored,    ///< As memory.
+};
 
 /// A named attribute. The list of them drives printing, parsing and the search for symbols.
 template <class Op, class T>

@@ -83,12 +83,12 @@ void Argsort::write(Writer& w, const Tensors& in, const Array& out) const {
   });
 }
 
-// An axis is apart if one coordinate of the destination moves with it, and with nothing else.
+// An axis is parallel if one coordinate of the destination moves with it, and with nothing else.
 Scatter Scatter::at(const Shape& base, const Tensor& offsets, std::optional<Combiner> combiner) {
   const Index from = coordinates(offsets.shape()),
               to = unflatten(cast(DType::Index, offsets.element()), base);
   Scatter op{combiner, sequence(0, offsets.rank())};
-  std::erase_if(op.apart, [&](int64_t axis) {
+  std::erase_if(op.parallel_axes, [&](int64_t axis) {
     return from[axis].is(0) || std::ranges::none_of(to, [&](const Expr& place) {
              const auto also_moves = [&](const Expr& i) {
                return i.is_counter() && i != from[axis] && depends_on(place, i);
@@ -102,7 +102,7 @@ Scatter Scatter::at(const Shape& base, const Tensor& offsets, std::optional<Comb
 
 TensorType Scatter::infer(Operands& in) const {
   in.require_count(3, 3);
-  require_axes(in[kUpdates], apart);
+  require_axes(in[kUpdates], parallel_axes);
   require(!is_half(in[kBase].dtype) || (combiner != Combiner::Sum && combiner != Combiner::Product),
           "widen ", in[kBase], " before accumulating in it");
   in.assume_type(kOffsets, "tensor of offsets", {DType::I64, in[kUpdates].shape});
@@ -110,9 +110,13 @@ TensorType Scatter::infer(Operands& in) const {
   return in[kBase];
 }
 
+Cost Scatter::cost(const Tensors& in) {
+  return {0, with(cost_of(0, in).reads, kBase, 0), element_count(in[kUpdates].shape())};
+}
+
 void Scatter::write(Writer& w, const Tensors& in, const Array& out) const {
   const Shape& shape = in[kUpdates].shape();
-  Ints rows = apart;
+  Ints rows = parallel_axes;
   std::erase(rows, in[kUpdates].rank() - 1);
   write_in_order(w, in, out, rows, w.tasks(picked(shape, rows), element_count(shape) * 4));
 }

@@ -43,19 +43,23 @@ struct Scatter {
 
   std::optional<Combiner> combiner = std::nullopt;
   /// Updates that differ along one of these axes never meet, and so may be made at once.
-  Ints apart = {};
+  Ints parallel_axes = {};
 
-  /// With the axes that the formula of the offsets shows to be apart.
+  /// With the axes that the formula of the offsets shows to be parallel.
   static Scatter at(const Shape& base, const Tensor& offsets,
                     std::optional<Combiner> combiner = std::nullopt);
 
   static constexpr std::string_view name = "scatter";
   static auto fields() {
-    return std::tuple{Field{"combiner", &Scatter::combiner}, Field{"apart", &Scatter::apart}};
+    return std::tuple{Field{"combiner", &Scatter::combiner},
+                      Field{"parallel_axes", &Scatter::parallel_axes}};
   }
   bool operator==(const Scatter&) const = default;
+  static constexpr bool updates_base = true;
 
   TensorType infer(Operands& in) const;
+  static Access access(int64_t operand) { return operand == kBase ? Access::Stored : Access::Once; }
+  static Cost cost(const Tensors& in);
   /// `out` holds the base on entry.
   void write(Writer& w, const Tensors& in, const Array& out) const;
   /// The updates that have `position` along `axes`.

@@ -68,7 +68,7 @@ Module split_reductions(Module module) {
       }
       return Values{split_scan(b, *scan, x)};
     }
-    if (is_tiled(node) || !has_formula(node.op)) return std::nullopt;
+    if (is_tiled(node.op) || !has_formula(node.op)) return std::nullopt;
     const Tensor formula = formula_of(node);
     const Expr element = rewrite(formula.element(), [&](const Expr& e) {
       return e.kind() == Kind::Reduce ? split_reduction(b, formula.shape(), e).value_or(e) : e;

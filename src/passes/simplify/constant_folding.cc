@@ -50,13 +50,14 @@ Module fold_constants(Module module) {
       ingredient_bytes += known.at(input).stored_bytes;
     }
     prepare.set_origin(node.origin);
-    const Value made = prepare.emit(node.op, inputs);
+    const Values made = prepare.emit_all(node.op, inputs);
     if (!worth_storing(node, ingredient_bytes)) {
-      known.emplace(node.output(), Known{made, ingredient_bytes});
+      known.emplace(node.output(), Known{made[0], ingredient_bytes});
       return std::nullopt;
     }
-    known.emplace(made, Known{made, bytes_of(made)});
-    return Values{stored.emplace_back(made)};
+    for (const Value& value : made)
+      known.emplace(stored.emplace_back(value), Known{value, bytes_of(value)});
+    return made;
   });
   module.prepare = prepare.finish(tensors_of(stored));
   return cse_and_dce(std::move(module));

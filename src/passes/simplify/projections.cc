@@ -100,7 +100,7 @@ Module merge_projections(Module module) {
   }
   ByValue<Tensor> parts;
   module.main = rewrite(module.main, [&](Builder& b, const Node& node) -> std::optional<Values> {
-    if (!is_computation(node.op)) return std::nullopt;
+    if (!has_formula(node.op)) return std::nullopt;
     const auto group = groups.find(node.output());
     if (group != groups.end() && group->second.size() > 1) {
       merge(b, node.inputs[Matmul::kLeft], group->second, parts);

@@ -1,11 +1,19 @@
 #include "runtime/vm/bytecode.h"
 
 #include "base/arithmetic.h"
+#include "base/containers.h"
 #include "base/error.h"
 
 namespace flambeau {
 
 using stored::Opcode;
+
+bool sets_register(Opcode opcode) {
+  using enum Opcode;
+  return contains(
+      std::array{Add, Multiply, Divide, Remainder, Minimum, Maximum, Less, Equal, Move, Read},
+      opcode);
+}
 
 int64_t calculate(Opcode opcode, int64_t x, int64_t y) {
   int64_t result = 0;

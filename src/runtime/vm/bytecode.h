@@ -13,6 +13,9 @@ auto& item(Items& items, int64_t position) {
   return items[position];
 }
 
+/// Whether the instruction writes its register `a`.
+bool sets_register(stored::Opcode opcode);
+
 /// For the opcodes from Add to Equal. Throws an InputError if the result does not fit.
 int64_t calculate(stored::Opcode opcode, int64_t x, int64_t y);
 

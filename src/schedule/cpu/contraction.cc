@@ -18,6 +18,10 @@ void write_tiled(const PackedMatmul& op, const Tiling& tiling) {
   multiply_packed(tiling, block, block.plain_epilogue(tiling.epilogue));
 }
 
+void write_tiled(const Gemm& /*op*/, const Tiling& /*tiling*/) {
+  throw UnsupportedError("gemm is for a GPU; a CPU takes packed_matmul");
+}
+
 // Each group is a product of its own, in integers, which is then scaled into the totals.
 void write_tiled(const QuantisedMatmul& op, const Tiling& tiling) {
   Writer& w = tiling.w;

@@ -1,4 +1,5 @@
-// One generator for each kind of kernel. Each writes its final loops directly.
+// Generators write the final tiled, parallel, vector loops of a kernel. That of a tiled operator is
+// declared beside the operator.
 #pragma once
 
 #include "base/target.h"
@@ -18,14 +19,5 @@ struct Tiling {
   const Target& target;
   Knobs& knobs;
 };
-
-/// Matmuls, and the convolutions that have become matmuls over a view of their windows.
-void write_tiled(const PackedMatmul& op, const Tiling& tiling);
-void write_tiled(const QuantisedMatmul& op, const Tiling& tiling);
-void write_tiled(const WinogradProduct& op, const Tiling& tiling);
-void write_tiled(const DepthwiseConv& op, const Tiling& tiling);
-/// Holds the scores of one block of keys at a time.
-void write_tiled(const Attention& op, const Tiling& tiling);
-void write_tiled(const PagedAttention& op, const Tiling& tiling);
 
 }  // namespace flambeau

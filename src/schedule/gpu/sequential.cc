@@ -32,9 +32,9 @@ void write_parallel(const Scan& op, Writer& w, const Tensors& in, const Array& o
 }
 
 void write_parallel(const Scatter& op, Writer& w, const Tensors& in, const Array& out) {
-  const Shape rows = picked(in[Scatter::kUpdates].shape(), op.apart);
+  const Shape rows = picked(in[Scatter::kUpdates].shape(), op.parallel_axes);
   const ThreadGroup group(w, launch(w, GroupShape().blocks(rows)), rows, {});
-  w.branch(group.has_row(), [&] { op.write_in_order(w, in, out, op.apart, group.row()); });
+  w.branch(group.has_row(), [&] { op.write_in_order(w, in, out, op.parallel_axes, group.row()); });
 }
 
 }  // namespace flambeau::gpu

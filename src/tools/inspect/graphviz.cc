@@ -48,7 +48,7 @@ class GraphvizWriter {
       merge(at_landing[i], writers_);
       if (i == std::ssize(function.code)) break;
       const stored::Instruction& instruction = function.code[i];
-      if (instruction.opcode() <= Opcode::Read) varying.insert(instruction.a());
+      if (sets_register(instruction.opcode())) varying.insert(instruction.a());
       if (instruction.opcode() == Opcode::JumpUnless && instruction.b() > i) {
         merge(writers_, at_landing[instruction.b()]);
         const bool is_taken =
@@ -78,8 +78,10 @@ class GraphvizWriter {
     }
     if (instruction.opcode() == Opcode::Launch) {
       const stored::LaunchT& launch = *item(function.launches, a);
+      const int64_t count = std::ssize(launch.slots);
       add(cat(item(variant_.kernels, launch.kernel), "\n", launch.origin), "", launch.slots,
-          {item(launch.slots, std::ssize(launch.slots) - 1)});
+          mapped(sequence(count - launch.results, count),
+                 [&](int64_t i) { return item(launch.slots, i); }));
     }
   }
 

@@ -61,7 +61,7 @@ Tensor true_offsets(Builder& b, const Tensor& mask) {
   const Expr count =
       b.item(Tensor({}, read_or(ranks, {ranks.size(0) - 1}, 0)), {0, flags.size(0)->range.hi});
   const Tensor places(flags.shape(), select(flags.element(), ranks.element() - 1, -1));
-  return b.emit(Scatter{.apart = {0}},
+  return b.emit(Scatter{.parallel_axes = {0}},
                 {full({count}, cast(DType::I64, 0)), places, iota(flags.shape())});
 }
 

@@ -25,4 +25,6 @@ struct DepthwiseConv {
   Shape result_shape(const Shape& data, const Shape& weight) const;
 };
 
+void write_tiled(const DepthwiseConv& op, const Tiling& tiling);
+
 }  // namespace flambeau

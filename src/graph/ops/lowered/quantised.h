@@ -59,6 +59,9 @@ struct QuantisedMatmul {
 
   /// What one group adds to an element, from the sum of its steps. `at` is as for `pair`.
   Expr share(const Tensors& in, const Expr& row, const Index& at, const Expr& sum) const;
+  static Access access(int64_t /*operand*/) { return Access::Stored; }
 };
+
+void write_tiled(const QuantisedMatmul& op, const Tiling& tiling);
 
 }  // namespace flambeau

@@ -166,6 +166,13 @@ TensorType WinogradProduct::infer(Operands& in) const {
   return {DType::F32, shape};
 }
 
+// The definition repeats each product for every pixel that it goes into, and the taps are seldom
+// read.
+Cost WinogradProduct::cost(const Tensors& in) const {
+  const Expr operations = 2 * element_count(in[kWindows].shape()) * shape[3];
+  return {operations, with(cost_of(0, in).reads, kTaps, 0)};
+}
+
 Tensor WinogradProduct::define(const Tensors& in) const {
   const Winograd method(side);
   const Tensor &windows = in[kWindows], &direct = in[kDirect],

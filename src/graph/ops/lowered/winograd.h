@@ -57,6 +57,7 @@ struct WinogradWindows {
 
   TensorType infer(Operands& in) const;
   void write(Writer& w, const Tensors& in, const Array& out) const;
+  static Access access(int64_t /*operand*/) { return Access::Hot; }
   /// Of the convolution's result, less the filters.
   Shape pixels(const Shape& data) const;
 };
@@ -79,6 +80,9 @@ struct WinogradProduct {
 
   TensorType infer(Operands& in) const;
   Tensor define(const Tensors& in) const;
+  Cost cost(const Tensors& in) const;
 };
+
+void write_tiled(const WinogradProduct& op, const Tiling& tiling);
 
 }  // namespace flambeau

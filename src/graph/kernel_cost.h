@@ -5,12 +5,12 @@
 
 namespace flambeau {
 
-struct Cost {
-  Expr operations;  ///< On floats. A multiply-add is two, and a call is one.
+struct KernelCost {
+  Expr operations;  ///< A multiply-add is two, and a call is one.
   Expr bytes;       ///< Read and written, each once.
 };
 
-/// Of the body of a Fused node, by its operators' definitions.
-Cost cost_of(const Function& body);
+/// Of the body of a Fused node, from what its operators declare.
+KernelCost cost_of(const Function& body);
 
 }  // namespace flambeau
