@@ -13,13 +13,29 @@
 namespace flambeau {
 namespace {
 
+constexpr DotInstruction kPmaddwd256{DType::I16, DType::I16, 8, "llvm.x86.avx2.pmadd.wd", false};
+constexpr DotInstruction kPmaddwd512{DType::I16, DType::I16, 16, "llvm.x86.avx512.pmaddw.d.512",
+                                     false};
+constexpr DotInstruction kVpdpwssd{DType::I16, DType::I16, 16, "llvm.x86.avx512.vpdpwssd.512",
+                                   true};
+constexpr DotInstruction kVdpbf16ps{DType::BF16, DType::BF16, 16,
+                                    "llvm.x86.avx512bf16.dpbf16ps.512", true};
+
 const std::vector<Target>& known_targets() {
+  constexpr int64_t kKiB = 1024;
   static const std::vector<Target> targets{
-      {"x86-64-v4-bf16", "x86-64-v4", "+avx512vnni,+avx512bf16", 64, 32},
-      {"x86-64-v4-vnni", "x86-64-v4", "+avx512vnni", 64, 32},
-      {"x86-64-v4", "x86-64-v4", "", 64, 32},
-      {"x86-64-v3", "x86-64-v3", "", 32, 16},
-      {"aarch64", "generic", "+neon", 16, 32},
+      {"x86-64-v4-bf16",
+       "x86-64-v4",
+       "+avx512vnni,+avx512bf16",
+       64,
+       32,
+       32 * kKiB,
+       1024 * kKiB,
+       {kVpdpwssd, kVdpbf16ps}},
+      {"x86-64-v4-vnni", "x86-64-v4", "+avx512vnni", 64, 32, 32 * kKiB, 1024 * kKiB, {kVpdpwssd}},
+      {"x86-64-v4", "x86-64-v4", "", 64, 32, 32 * kKiB, 1024 * kKiB, {kPmaddwd512}},
+      {"x86-64-v3", "x86-64-v3", "", 32, 16, 32 * kKiB, 512 * kKiB, {kPmaddwd256}},
+      {"aarch64", "generic", "+neon", 16, 32, 64 * kKiB, 1024 * kKiB},
       {.name = "cuda", .backend = Backend::Cuda},
       {.name = "opencl", .backend = Backend::OpenCl},
   };
@@ -79,6 +95,13 @@ std::string resolve(const std::string& name) {
 }
 
 }  // namespace
+
+const DotInstruction* Target::find_dot(DType left, DType right) const {
+  for (const DotInstruction& instruction : dots) {
+    if (instruction.left == left && instruction.right == right) return &instruction;
+  }
+  return nullptr;
+}
 
 std::vector<Target> parse_targets(std::string_view list) {
   std::vector<std::string> names;

@@ -13,7 +13,8 @@ namespace {
 
 /// A level is an allowance: a target that gains nothing from it computes in full.
 Compute compute_for(Precision::Level level, const Target& target) {
-  if (level == Precision::Level::Medium && (target.is_gpu() || target.has_bfloat16_dot())) {
+  if (level == Precision::Level::Medium &&
+      (target.is_gpu() || target.find_dot(DType::BF16, DType::BF16) != nullptr)) {
     return Compute::Bf16;
   }
   return level == Precision::Level::High && target.backend == Backend::Cuda ? Compute::Tf32

@@ -52,9 +52,7 @@ enum class Kind : uint8_t {
   Round,  ///< Ties go to even.
   Sqrt,
   Fma,
-  /// a, b, sum. Each int32 is a pair: of bfloat16s if the sum is a float32, and else of int16s.
-  /// Adds the products of their halves to the sum.
-  Dot,
+  Dot,  ///< See expr/dot.h.
 };
 
 /// How a reduction, scan or scatter joins two values.
@@ -109,7 +107,8 @@ struct ExprNode {
   Kind kind = Kind::Const;
   DType type = DType::Index;
   Exprs args = {};
-  /// A constant's value (a double's bits), a variable's or buffer's identity, or a Combiner.
+  /// A constant's value (a double's bits), a variable's or buffer's identity, a Combiner, or the
+  /// element types of a Dot.
   int64_t value = 0;
   std::string name = {};  ///< Of a variable, buffer or called function.
   Interval range = {};    ///< Of an index. Given for a symbol, and derived for all else.
@@ -202,9 +201,6 @@ inline Expr log(const Expr& a) { return call("log", {a}); }
 inline Expr is_nan(const Expr& a) { return ne(a, a); }
 inline Expr widen(const Expr& a) { return cast(widened(a.type()), a); }
 inline Expr fma(const Expr& a, const Expr& b, const Expr& c) { return make(Kind::Fma, {a, b, c}); }
-inline Expr dot(const Expr& a, const Expr& b, const Expr& sum) {
-  return make(Kind::Dot, {a, b, sum});
-}
 inline Expr select(const Expr& condition, const Expr& yes, const Expr& no) {
   return make(Kind::Select, {condition, yes, no});
 }

@@ -4,6 +4,7 @@
 #include "abi/math_library.h"
 #include "base/containers.h"
 #include "base/error.h"
+#include "expr/dot.h"
 #include "expr/simplify.h"
 #include "expr/syntax.h"
 
@@ -86,14 +87,6 @@ Expr make_choice(Kind kind, Exprs args) {
   return Expr(ExprNode{.kind = kind, .type = type, .args = std::move(args)});
 }
 
-Expr make_dot(Exprs args) {
-  const DType type = args[2].type();
-  require(args[0].type() == DType::I32 && args[1].type() == DType::I32 &&
-              (type == DType::I32 || type == DType::F32),
-          "dot takes two int32s, and a sum of int32 or float32");
-  return Expr(ExprNode{.kind = Kind::Dot, .type = type, .args = std::move(args)});
-}
-
 Expr folded(ExprNode node) {
   const std::optional<Expr> constant = evaluate_constant(node);
   return constant ? *constant : Expr(std::move(node));
@@ -103,7 +96,6 @@ Expr folded(ExprNode node) {
 
 Expr make(Kind kind, Exprs args) {
   if (kind == Kind::Select || kind == Kind::Guard) return make_choice(kind, std::move(args));
-  if (kind == Kind::Dot) return make_dot(std::move(args));
   const DType type = unify(args.begin(), args.end(), spelling(kind));
   require(accepts(kind, type), spelling(kind), " does not take ", type);
   const bool compares = kind == Kind::Eq || kind == Kind::Lt || kind == Kind::Le;
@@ -128,6 +120,7 @@ Expr rebuild(const Expr& e, Exprs args) {
     case Kind::Call: return call(e->name, std::move(args));
     case Kind::Cast: return cast(e.type(), args[0]);
     case Kind::Bitcast: return bitcast(e.type(), args[0]);
+    case Kind::Dot: return dot(types_of_dot(e), args[0], args[1], args[2]);
     case Kind::Add:
     case Kind::Mul:
       return std::accumulate(args.begin() + 1, args.end(), args[0],

@@ -4,6 +4,7 @@
 
 #include "base/containers.h"
 #include "base/error.h"
+#include "expr/dot.h"
 #include "expr/syntax.h"
 
 namespace flambeau {
@@ -115,20 +116,29 @@ Expr ExprParser::application(const std::string& function) {
     lexer_.expect(")");
     return reduce(static_cast<Combiner>(position_of(kCombiners, function)), counters, body);
   }
-  if (function == "bitcast") {
+  const auto leading_type = [&] {
     const DType type = dtype();
     lexer_.expect(",");
-    const Expr bits = expr();
-    lexer_.expect(")");
-    return bitcast(type, bits);
+    return type;
+  };
+  const auto operands = [&](int64_t count) {
+    Exprs args = lexer_.list(")", [&] { return expr(); });
+    if (std::ssize(args) != count) lexer_.fail(cat(function, " takes ", count, " operands"));
+    return args;
+  };
+  if (function == "bitcast") {
+    const DType type = leading_type();
+    return bitcast(type, operands(1)[0]);
   }
-  const Exprs args = lexer_.list(")", [&] { return expr(); });
-  const std::optional<DType> type = parse_dtype(function);
-  const Syntax* syntax = find_syntax(function);
-  if (!type && syntax == nullptr) return call(function, args);
-  const int arity = type ? 1 : syntax->arity;
-  if (std::ssize(args) != arity) lexer_.fail(cat(function, " takes ", arity, " operands"));
-  return type ? cast(*type, args[0]) : make(syntax->kind, args);
+  if (function == "dot") {
+    const DotTypes types{leading_type(), leading_type()};
+    const Exprs args = operands(3);
+    return dot(types, args[0], args[1], args[2]);
+  }
+  if (const std::optional<DType> type = parse_dtype(function)) return cast(*type, operands(1)[0]);
+  if (const Syntax* syntax = find_syntax(function))
+    return make(syntax->kind, operands(syntax->arity));
+  return call(function, lexer_.list(")", [&] { return expr(); }));
 }
 
 }  // namespace flambeau

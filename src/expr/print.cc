@@ -7,6 +7,7 @@
 
 #include "base/containers.h"
 #include "base/text.h"
+#include "expr/dot.h"
 #include "expr/polynomial.h"
 #include "expr/syntax.h"
 #include "expr/traverse.h"
@@ -98,6 +99,10 @@ std::string ExprPrinter::print_node(const Expr& e, int precedence) {
     case Kind::Call: return print_call(e->name, e.args());
     case Kind::Cast: return print_call(short_name(e.type()), e.args());
     case Kind::Bitcast: return cat("bitcast(", e.type(), ", ", each(e.arg(0)), ")");
+    case Kind::Dot: {
+      const DotTypes types = types_of_dot(e);
+      return cat("dot(", types.left, ", ", types.right, ", ", join(e.args(), ", ", each), ")");
+    }
     default: break;
   }
   const Syntax& syntax = syntax_of(e.kind());

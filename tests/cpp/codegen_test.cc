@@ -1,4 +1,6 @@
+#include <random>
 #include "codegen/native.h"
+#include "runtime/devices/library.h"
 #include "support.h"
 
 namespace flambeau {
@@ -8,7 +10,7 @@ namespace {
 TEST(CodegenDeathTest, AFatalErrorInLlvmIsAnErrorAndCompilingGoesOn) {
   const Kernel kernel = parse_kernel(R"(
     kernel pairs(in: i32[], out: i32[]) work 16 parallel task < 1 {
-      for lane < 16 lanes 16 { out[lane] = dot(in[lane], in[lane + 16], out[lane]) }
+      for lane < 16 lanes 16 { out[lane] = dot(i16, i16, in[lane], in[lane + 16], out[lane]) }
     })");
   const auto compile_both = [&] {
     const Target whole = parse_targets("x86-64-v4")[0];
@@ -19,6 +21,35 @@ TEST(CodegenDeathTest, AFatalErrorInLlvmIsAnErrorAndCompilingGoesOn) {
   };
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   EXPECT_EXIT(compile_both(), testing::ExitedWithCode(0), "LLVM cannot compile the kernels");
+}
+
+// Each row of each table that this processor can run, and the imitation for bytes, which has none.
+TEST(Codegen, DotInstructionsAgreeWithArithmetic) {
+  constexpr int64_t kLanes = 16;
+  std::array<int32_t, 2 * kLanes> in{};
+  std::ranges::generate(in, std::mt19937(1));
+  const auto check = [&]<class Left, class Right>(const Target& target, const char* types, Left,
+                                                  Right) {
+    const Kernel kernel =
+        parse_kernel(cat("kernel k(in: i32[], out: i32[]) work 16 parallel task < 1 { for lane < "
+                         "16 lanes 16 { out[lane] = dot(",
+                         types, ", in[lane], in[lane + 16], i32(7)) } }"));
+    std::array<int32_t, kLanes> out{};
+    const std::array<void*, 2> buffers{in.data(), out.data()};
+    const KernelArguments arguments{buffers.data()};
+    Library(compile_kernels({&kernel, 1}, target)).kernel("k")(&arguments, 0, 1);
+    for (int64_t lane = 0; lane < kLanes; ++lane) {
+      const auto left = std::bit_cast<std::array<Left, 4 / sizeof(Left)>>(in[lane]);
+      const auto right = std::bit_cast<std::array<Right, 4 / sizeof(Right)>>(in[lane + kLanes]);
+      const int64_t sum = std::inner_product(left.begin(), left.end(), right.begin(), int64_t{7});
+      EXPECT_EQ(out[lane], static_cast<int32_t>(sum)) << target.name << ": " << types;
+    }
+  };
+  for (const Target& target : parse_targets("x86-64-v3,x86-64-v4,x86-64-v4-vnni")) {
+    if (!host_supports(target.name)) continue;
+    check(target, "i16, i16", int16_t{}, int16_t{});
+    check(target, "u8, i8", uint8_t{}, int8_t{});
+  }
 }
 
 }  // namespace

@@ -86,6 +86,7 @@ std::vector<Target> targets() {
   if (!host_supports(all[1].name)) {
     all[1].name = all[0].name;
     all[1].processor = all[0].processor;
+    all[1].dots = all[0].dots;
   }
   return all;
 }

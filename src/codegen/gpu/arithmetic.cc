@@ -48,7 +48,6 @@ class Arithmetic {
         return cat("as_", memory_type(e_.type()), "((", memory_type(type_), ")", a_, ")");
       case Kind::Select:
       case Kind::Guard: return cat(a_, " ? ", args_[1], " : ", b_);
-      case Kind::Dot: return apply(is_float(type_) ? "dot_of_reals" : "dot_of_integers");
       case Kind::Call: return call();
       case Kind::Eq: return join(args_, " == ");
       case Kind::Lt: return join(args_, " < ");

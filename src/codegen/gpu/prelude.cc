@@ -68,12 +68,6 @@ FUNCTION ushort to_bf16(float x) {
   const uint bits = as_int(x);
   return x != x ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
 }
-FUNCTION float dot_of_reals(int a, int b, float sum) {
-  return fma(from_bf16(a), from_bf16(b), fma(from_bf16(a >> 16), from_bf16(b >> 16), sum));
-}
-FUNCTION int dot_of_integers(int a, int b, int sum) {
-  return (uint)sum + (uint)((short)a * (short)b) + (uint)((a >> 16) * (b >> 16));
-}
 #define FLOOR_DIVISION(T)                                                       \
   FUNCTION T floor_div_##T(T a, T b) {                                          \
     if (b == 0 || b == -1) return b == 0 ? 0 : (T)(0 - (u##T)a);                \

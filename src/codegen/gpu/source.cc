@@ -4,6 +4,7 @@
 #include "codegen/gpu.h"
 #include "codegen/gpu/arithmetic.h"
 #include "codegen/gpu/prelude.h"
+#include "expr/dot.h"
 #include "expr/traverse.h"
 #include "loops/vector_math.h"
 
@@ -134,6 +135,7 @@ class SourcePrinter {
     if (e.kind() == Kind::Var) return names_.at(e);
     if (e.kind() == Kind::Const) return c_constant(e);
     if (const auto known = values_.find(e); known != values_.end()) return known->second.name;
+    if (e.kind() == Kind::Dot) return value(imitate_dot(e));
     // Drivers lack these two, and the special functions would work in float64.
     if (e.kind() == Kind::Call && !is_built_in(e->name)) {
       if (const std::optional<Expr> formula = inline_call(e)) return value(*formula);

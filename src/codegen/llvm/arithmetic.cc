@@ -1,7 +1,4 @@
 // Each operation as LLVM instructions. It must agree with expr/fold.cc, and never be undefined.
-#include <llvm/Analysis/VectorUtils.h>
-#include <llvm/IR/IntrinsicsX86.h>
-
 #include <bit>
 #include <cmath>
 
@@ -17,10 +14,8 @@ namespace intrinsic = llvm::Intrinsic;
 
 class Arithmetic {
  public:
-  Arithmetic(llvm::IRBuilder<>& ir, const Expr& e, const std::vector<Value*>& args,
-             const Target& target)
+  Arithmetic(llvm::IRBuilder<>& ir, const Expr& e, const std::vector<Value*>& args)
       : ir_(ir),
-        target_(target),
         e_(e),
         args_(args),
         a_(args.front()),
@@ -33,7 +28,6 @@ class Arithmetic {
       case Kind::Bitcast: return ir_.CreateBitCast(a_, shaped(register_type(ir_, e_.type())));
       case Kind::Select:
       case Kind::Guard: return ir_.CreateSelect(a_, args_[1], b_);
-      case Kind::Dot: return is_float(type_) ? dot_of_reals() : dot_of_integers();
       default: return is_float(type_) ? on_reals() : on_integers();
     }
   }
@@ -96,55 +90,6 @@ class Arithmetic {
         return positive ? a_ : ir_.CreateBinaryIntrinsic(intrinsic::abs, a_, ir_.getFalse());
       default: throw Error(cat("no code for ", spelling(e_.kind()), " of integers"));
     }
-  }
-
-  unsigned lanes() const {
-    const auto* vector = llvm::dyn_cast<llvm::FixedVectorType>(a_->getType());
-    return vector == nullptr ? 1 : vector->getNumElements();
-  }
-
-  Value* halves(Value* pairs, llvm::Type* half) {
-    return ir_.CreateBitCast(pairs, llvm::FixedVectorType::get(half, 2 * lanes()));
-  }
-
-  /// The high halves come first, as they do in the instruction.
-  Value* dot_of_reals() {
-    if (target_.has_bfloat16_dot() && lanes() == 16) {
-      return ir_.CreateIntrinsic(
-          intrinsic::x86_avx512bf16_dpbf16ps_512, {},
-          {b_, halves(a_, ir_.getBFloatTy()), halves(args_[1], ir_.getBFloatTy())});
-    }
-    Value* sum = b_;
-    for (const bool high : {true, false}) {
-      const auto half = [&](Value* pair) {
-        return ir_.CreateBitCast(high ? ir_.CreateAnd(pair, 0xFFFF0000) : ir_.CreateShl(pair, 16),
-                                 b_->getType());
-      };
-      sum = ir_.CreateIntrinsic(intrinsic::fma, {b_->getType()}, {half(a_), half(args_[1]), sum});
-    }
-    return sum;
-  }
-
-  /// With VNNI, the back end joins the multiplication and the addition.
-  Value* dot_of_integers() {
-    const unsigned step = target_.has_avx512() ? 16 : 8;
-    if (target_.is_arm() || lanes() % step != 0) {
-      const auto low = [&](Value* pair) { return ir_.CreateAShr(ir_.CreateShl(pair, 16), 16); };
-      Value* high = ir_.CreateMul(ir_.CreateAShr(a_, 16), ir_.CreateAShr(args_[1], 16));
-      return ir_.CreateAdd(b_, ir_.CreateAdd(high, ir_.CreateMul(low(a_), low(args_[1]))));
-    }
-    std::vector<Value*> products;
-    for (unsigned first = 0; first < lanes(); first += step) {
-      const auto piece = [&](Value* pairs) {
-        return ir_.CreateShuffleVector(halves(pairs, ir_.getInt16Ty()),
-                                       llvm::createSequentialMask(2 * first, 2 * step, 0));
-      };
-      products.push_back(ir_.CreateIntrinsic(
-          step == 16 ? intrinsic::x86_avx512_pmaddw_d_512 : intrinsic::x86_avx2_pmadd_wd, {},
-          {piece(a_), piece(args_[1])}));
-    }
-    return ir_.CreateAdd(
-        b_, products.size() == 1 ? products[0] : llvm::concatenateVectors(ir_, products));
   }
 
   Value* fold(llvm::Instruction::BinaryOps op) {
@@ -227,7 +172,6 @@ class Arithmetic {
   }
 
   llvm::IRBuilder<>& ir_;
-  const Target& target_;
   const Expr& e_;
   const std::vector<Value*>& args_;
   Value *a_, *b_;
@@ -258,15 +202,14 @@ Value* spread_like(llvm::IRBuilder<>& ir, Value* value, Value* like) {
   return ir.CreateVectorSplat(vector->getNumElements(), value);
 }
 
-Value* emit_arithmetic(llvm::IRBuilder<>& ir, const Expr& e, std::vector<Value*> args,
-                       const Target& target) {
+Value* emit_arithmetic(llvm::IRBuilder<>& ir, const Expr& e, std::vector<Value*> args) {
   if (e.kind() == Kind::Const) return emit_constant(ir, e);
   const auto vector =
       std::ranges::find_if(args, [](Value* arg) { return arg->getType()->isVectorTy(); });
   if (vector != args.end()) {
     for (Value*& arg : args) arg = spread_like(ir, arg, *vector);
   }
-  return Arithmetic(ir, e, args, target).emit();
+  return Arithmetic(ir, e, args).emit();
 }
 
 }  // namespace flambeau

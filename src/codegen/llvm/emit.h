@@ -23,8 +23,7 @@ llvm::Type* register_type(llvm::IRBuilder<>& ir, DType type);
 llvm::Value* spread_like(llvm::IRBuilder<>& ir, llvm::Value* value, llvm::Value* like);
 
 /// Any operation that is a function of its operands' values, and is not a call.
-llvm::Value* emit_arithmetic(llvm::IRBuilder<>& ir, const Expr& e, std::vector<llvm::Value*> args,
-                             const Target& target);
+llvm::Value* emit_arithmetic(llvm::IRBuilder<>& ir, const Expr& e, std::vector<llvm::Value*> args);
 
 /// Emits expressions and the memory accesses in them.
 class ExprEmitter {
@@ -76,6 +75,7 @@ class ExprEmitter {
   llvm::Value* emit(const Expr& e);
   llvm::Value* emit_load(const Expr& element);
   llvm::Value* emit_call(const Expr& e);
+  llvm::Value* emit_dot(const Expr& e);
   llvm::Value* emit_guard(const Expr& e);
   llvm::Value* emit_masked(const Expr& e, llvm::Value* condition);
   llvm::Value* emit_choice(llvm::Value* condition, const std::function<llvm::Value*()>& then,

@@ -37,11 +37,12 @@ Value* ExprEmitter::emit(const Expr& e) {
     value = emit_load(e);
   } else if (e.kind() == Kind::Call) {
     value = emit_call(e);
+  } else if (e.kind() == Kind::Dot) {
+    value = emit_dot(e);
   } else if (e.kind() == Kind::Guard && (reads_memory(e.arg(1)) || reads_memory(e.arg(2)))) {
     value = emit_guard(e);
   } else {
-    value = emit_arithmetic(ir_, e, mapped(e.args(), [&](const Expr& arg) { return emit(arg); }),
-                            target_);
+    value = emit_arithmetic(ir_, e, mapped(e.args(), [&](const Expr& arg) { return emit(arg); }));
   }
   return emitted_[e] = value;
 }

@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "expr/dot.h"
 #include "expr/traverse.h"
 #include "loops/views.h"
 
@@ -97,8 +98,9 @@ TensorType PackedMatmul::infer(Operands& in) const {
 Tensor PackedMatmul::define(const Tensors& in) const {
   const Tensor right = Pack().unpack(in[1], columns);
   if (compute != Compute::Bf16) return Matmul().define({in[0], right});
-  return contract(in[0], right,
-                  [](const Expr& a, const Expr& b) { return dot(a, b, cast(DType::F32, 0)); });
+  return contract(in[0], right, [](const Expr& a, const Expr& b) {
+    return dot({DType::BF16, DType::BF16}, a, b, cast(DType::F32, 0));
+  });
 }
 
 }  // namespace flambeau

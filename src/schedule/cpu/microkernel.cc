@@ -1,5 +1,6 @@
 #include "schedule/cpu/microkernel.h"
 
+#include "expr/dot.h"
 #include "expr/traverse.h"
 
 namespace flambeau {
@@ -10,6 +11,7 @@ constexpr int64_t kMostRows = 8;
 
 void write_step(Writer& w, const Tile& tile, const TileProduct& product, const Expr& first_row,
                 const Array& sums, const Index& k, const Expr& lane) {
+  const DType half = is_float(product.dtype) ? DType::BF16 : DType::I16;
   const Exprs right = mapped(sequence(0, tile.panels), [&](int64_t p) {
     return w.let("right", widen(product.right(k, p, lane)));
   });
@@ -17,7 +19,7 @@ void write_step(Writer& w, const Tile& tile, const TileProduct& product, const E
     const Expr left = w.let("left", widen(product.left(first_row + r, k)));
     for (const int64_t p : sequence(0, tile.panels)) {
       const Expr sum = sums[r * tile.panels + p];
-      w.store(sum, product.in_pairs ? dot(left, right[p], sum)
+      w.store(sum, product.in_pairs ? dot({half, half}, left, right[p], sum)
                                     : combine(Combiner::Sum, sum, left * right[p]));
     }
   }

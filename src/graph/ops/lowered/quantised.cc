@@ -1,5 +1,6 @@
 #include "graph/ops/lowered/quantised.h"
 
+#include "expr/dot.h"
 #include "loops/reduction.h"
 #include "loops/views.h"
 
@@ -136,7 +137,7 @@ Tensor QuantisedMatmul::define(const Tensors& in) const {
     return reduce_over(Combiner::Sum, {in[0].size(1)}, [&](const Index& group) {
       const Index at{i[1] / kPanelWidth, group[0], i[1] % kPanelWidth};
       return share(in, i[0], at, reduce_over(Combiner::Sum, {kGroupSteps}, [&](const Index& step) {
-                     return dot(in[0]({i[0], group[0], step[0]}),
+                     return dot({DType::I16, DType::I16}, in[0]({i[0], group[0], step[0]}),
                                 WeightFormat{bits}.pair(in[1], at, step[0]), cast(DType::I32, 0));
                    }));
     });
