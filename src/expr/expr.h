@@ -110,8 +110,9 @@ struct ExprNode {
   /// A constant's value (a double's bits), a variable's or buffer's identity, a Combiner, or the
   /// element types of a Dot.
   int64_t value = 0;
-  std::string name = {};  ///< Of a variable, buffer or called function.
-  Interval range = {};    ///< Of an index. Given for a symbol, and derived for all else.
+  std::string name = {};             ///< Of a variable, buffer or called function.
+  Interval range = {};               ///< Of an index. Given for a symbol, and derived for all else.
+  std::optional<int64_t> hint = {};  ///< Of a size symbol: its value in the export's example.
 
   // Derived when the node is shared.
   size_t hash = 0;
@@ -131,7 +132,8 @@ struct ExprOrder {
 
 // Leaves. Each call gives a new identity, whatever the name.
 
-Expr symbol(std::string name, Interval range = {0, Interval::kMax});
+Expr symbol(std::string name, Interval range = {0, Interval::kMax},
+            std::optional<int64_t> hint = {});
 Expr variable(std::string name, DType type);
 /// An index in [0, extent).
 Expr counter(std::string name, const Expr& extent);

@@ -157,8 +157,8 @@ bool ExprOrder::operator()(const Expr& a, const Expr& b) const {
   return std::ranges::lexicographical_compare(a.args(), b.args(), *this);
 }
 
-Expr symbol(std::string name, Interval range) {
-  return fresh({.kind = Kind::Var, .name = std::move(name), .range = range});
+Expr symbol(std::string name, Interval range, std::optional<int64_t> hint) {
+  return fresh({.kind = Kind::Var, .name = std::move(name), .range = range, .hint = hint});
 }
 
 Expr variable(std::string name, DType type) {

@@ -47,7 +47,8 @@ Expr ExprParser::declaration() {
   lexer_.expect("..");
   const int64_t hi = lexer_.accept("inf") ? Interval::kMax : lexer_.integer();
   if (hi < lo) lexer_.fail(cat("the range of ", name, " is empty"));
-  return bind(symbol(name, {lo, hi}));
+  if (!lexer_.accept("hint")) return bind(symbol(name, {lo, hi}));
+  return bind(symbol(name, {lo, hi}, lexer_.integer()));
 }
 
 Expr ExprParser::counter_declaration() {

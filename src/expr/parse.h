@@ -18,7 +18,7 @@ class ExprParser {
   DType dtype();
   Combiner combiner();
 
-  /// Reads "n: index in 0..512" or "x: f32[]", and binds the name.
+  /// Reads "n: index in 0..512 hint 128" or "x: f32[]", and binds the name.
   Expr declaration();
   /// Reads "k < extent", and binds the name.
   Expr counter_declaration();

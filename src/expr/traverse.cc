@@ -3,6 +3,7 @@
 #include <unordered_set>
 
 #include "base/containers.h"
+#include "base/error.h"
 
 namespace flambeau {
 namespace {
@@ -80,12 +81,18 @@ Expr rewrite(const Expr& e, const std::function<Expr(const Expr&)>& change) {
   return done.at(e);
 }
 
-int64_t estimate(const Expr& index, int64_t value) {
-  const Expr guess = rewrite(index, [&](const Expr& e) {
-    if (e.kind() == Kind::Var) return cast(e.type(), std::clamp(value, e->range.lo, e->range.hi));
-    return e.kind() == Kind::Load ? cast(e.type(), 0) : e;
+int64_t guess(const Expr& index, int64_t otherwise) {
+  const Expr value = rewrite(index, [&](const Expr& e) {
+    if (e.kind() == Kind::Load) return cast(e.type(), 0);
+    if (e.kind() != Kind::Var) return e;
+    return cast(e.type(), std::clamp(e->hint.value_or(otherwise), e->range.lo, e->range.hi));
   });
-  return guess.as_int().value_or(value);
+  return value.as_int().value_or(otherwise);
+}
+
+int64_t constant(const Expr& index) {
+  invariant(index.as_int().has_value());
+  return index->value;
 }
 
 }  // namespace flambeau

@@ -27,8 +27,11 @@ Expr substitute(const Expr& e, const Exprs& from, const Exprs& to);
 /// Rebuilds from the leaves up; `change` sees each node with its arguments already changed.
 Expr rewrite(const Expr& e, const std::function<Expr(const Expr&)>& change);
 
-/// The value of an index with every free variable set to `value`, and every load to zero.
-/// Heuristics use it to compare symbolic sizes.
-int64_t estimate(const Expr& index, int64_t value = 64);
+/// A likely value of an index, for heuristics alone. Each symbol is taken at its hint, any other
+/// variable at `otherwise`, and every load as zero.
+int64_t guess(const Expr& index, int64_t otherwise = 64);
+
+/// The value of an index that the caller knows to be a constant.
+int64_t constant(const Expr& index);
 
 }  // namespace flambeau

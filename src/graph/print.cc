@@ -17,7 +17,7 @@ constexpr size_t kLargestPrintedBytes = 1024;
 class GraphPrinter {
  public:
   std::string print(const Module& module) {
-    declare_symbols(module.main);
+    declare_symbols(module.main, /*with_hints=*/true);
     for (const Constant& constant : module.constants) print(constant);
     if (!module.prepare.nodes.empty()) {
       out_ << "prepare";
@@ -36,16 +36,19 @@ class GraphPrinter {
   }
 
   std::string print(const Function& function) {
-    declare_symbols(function);
+    // This text names a kernel, which is the same kernel whatever the example was.
+    declare_symbols(function, /*with_hints=*/false);
     print_region(function);
     return out_.str();
   }
 
  private:
-  void declare_symbols(const Function& function) {
+  void declare_symbols(const Function& function, bool with_hints) {
     const Node whole{Fused(), function.params, {}, {function}};
     for (const Expr& symbol : mentioned_symbols(whole)) {
-      out_ << "symbol " << exprs_.declare(symbol) << "\n";
+      out_ << "symbol " << exprs_.declare(symbol);
+      if (with_hints && symbol->hint) out_ << " hint " << *symbol->hint;
+      out_ << "\n";
     }
   }
 

@@ -70,7 +70,7 @@ class Planner {
   /// cache. An output takes its memory away, so it gets a slot of its own.
   int acquire(const Value& value) {
     if (free_.empty() || leaving_.contains(value)) free_.push_back(new_slot());
-    const int64_t bytes = estimate(value.type().bytes());
+    const int64_t bytes = guess(value.type().bytes());
     const auto misfit = [&](int slot) {
       return std::pair(sizes_[slot] < bytes, std::abs(sizes_[slot] - bytes));
     };

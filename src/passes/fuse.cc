@@ -181,8 +181,8 @@ class Fuser {
     // Padding and concatenation read less than their size.
     const int64_t slack =
         nodes_of(formula->element(), Kind::Guard).empty() || facts_[consumer].anchors ? 1 : 4;
-    return estimate(count) / slack <= estimate(element_count(value.shape())) ? Access::Once
-                                                                             : Access::Repeated;
+    return guess(count) / slack <= guess(element_count(value.shape())) ? Access::Once
+                                                                       : Access::Repeated;
   }
 
   const Function& function_;

@@ -15,7 +15,7 @@ std::optional<Tensor> main_offsets(const Function& body) {
   KernelFormulas formulas(body);
   std::unordered_map<Expr, int64_t> weights;
   for (size_t i = 0; i < body.params.size(); ++i) {
-    weights.emplace(formulas.buffers()[i], estimate(element_count(body.params[i].shape())));
+    weights.emplace(formulas.buffers()[i], guess(element_count(body.params[i].shape())));
   }
   for (const Node& node : body.nodes) {
     if (!is_tiled(node.op)) continue;
@@ -37,9 +37,9 @@ Ints order_by_stride(const Tensor& offsets) {
   const std::vector<double> strides = mapped(order, [&](int64_t axis) {
     const Expr last = offsets.size(axis) - 1;
     const auto span =
-        static_cast<double>(estimate(offsets(with(origin, axis, last)) - offsets(origin)));
+        static_cast<double>(guess(offsets(with(origin, axis, last)) - offsets(origin)));
     if (span != 0) moving.push_back(axis);
-    return std::abs(span) / static_cast<double>(std::max<int64_t>(estimate(last), 1));
+    return std::abs(span) / static_cast<double>(std::max<int64_t>(guess(last), 1));
   });
   Ints sorted = moving;
   std::ranges::sort(sorted, {}, [&](int64_t axis) { return std::pair(-strides[axis], axis); });

@@ -184,6 +184,20 @@ TEST(LowerContractions, ChoosesAMethodForEachConvolution) {
   EXPECT_THAT(lowered(R"(input "w" %w: f32[64, 1, 3, 3])", "56", 64), HasSubstr("depthwise_conv"));
 }
 
+TEST(LowerContractions, ChoosesByTheHintOfADynamicSize) {
+  const auto lowered = [](int hint) {
+    return print(lower_contractions(parse_module(cat("symbol n: index in 1..inf hint ", hint, R"(
+      constant "w" %w: f32[64, 64, 3, 3] input "x" %x: f32[1, 64, n, n]
+      main {
+        %y = conv(%x, %w) {strides = [1, 1], padding = [1, 1], dilations = [1, 1]}
+        return (%y)
+      })"))));
+  };
+  EXPECT_THAT(lowered(6), testing::HasSubstr("side = 2"));
+  EXPECT_THAT(lowered(56),
+              testing::AllOf(testing::HasSubstr("side = 4"), testing::HasSubstr("hint 56")));
+}
+
 TEST(Fuse, JoinsAnEpilogueButStoresAHotOperand) {
   const std::string head = R"(input "x" %x: f32[5, 8] input "w" %w: f32[2, 8, 16] main {)";
   expect_pass(fuse, head + R"(

@@ -96,11 +96,10 @@ std::vector<float> run(const std::shared_ptr<const Model>& model, const Program&
   std::mt19937 random(n);
   std::vector<std::vector<float>> data;
   const auto inputs = mapped(parse_module(program.text()).main.params, [&](const Value& param) {
-    std::vector<float>& values = data.emplace_back(estimate(element_count(param.shape()), n));
+    std::vector<float>& values = data.emplace_back(guess(element_count(param.shape()), n));
     std::ranges::generate(values,
                           [&] { return std::uniform_real_distribution<float>(-1, 1)(random); });
-    return view_of(values,
-                   mapped(param.shape(), [&](const Expr& size) { return estimate(size, n); }));
+    return view_of(values, mapped(param.shape(), [&](const Expr& size) { return guess(size, n); }));
   });
   return floats_of(Session(model).run(inputs)[0]);
 }

@@ -117,7 +117,7 @@ std::vector<std::unique_ptr<stored::PortT>> bind_inputs(Assembler& code,
     port.object = parameter.object;
     port.example = parameter.example;
     if (port.example.empty()) {
-      port.example = mapped(value.shape(), [](const Expr& size) { return estimate(size); });
+      port.example = mapped(value.shape(), [](const Expr& size) { return guess(size); });
     }
     for (int64_t axis = 0; axis < value.rank(); ++axis) {
       unsolved.push_back({parameter.name, axis, value.size(axis),

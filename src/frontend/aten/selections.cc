@@ -168,7 +168,7 @@ Tensors histogram_of(Builder& b, Args& args, const Tensor& points,
   Tensors edges;
   Shape shape;
   Expr offset = cast(DType::I64, 0), inside = true;
-  for (int64_t axis = 0; axis < estimate(points.size(1)); ++axis) {
+  for (int64_t axis = 0; axis < constant(points.size(1)); ++axis) {
     const Tensor x = b.emit(pick(points, 1, axis));
     const Arg bins = bins_of(axis);
     if (const auto* count = bins.as<Expr>()) {

@@ -204,7 +204,7 @@ class ProgramImporter {
       if (storage->written) results.push_back(storage->current);
       for (int64_t axis = 0; axis < original.rank(); ++axis) {
         parameter.example.push_back(
-            storage->meta->sizes[axis].hint.value_or(estimate(original.size(axis))));
+            storage->meta->sizes[axis].hint.value_or(guess(original.size(axis))));
       }
       if (!context_.strides.is_pinned(family)) continue;
       for (const pt2::Size& stride : storage->meta->strides) {

@@ -146,12 +146,17 @@ NamedArgs GraphImporter::storage_of(const pt2::Node& node) {
   Ints order = sequence(0, base.rank());
   if (!strides.empty()) {
     std::ranges::sort(order, {},
-                      [&](int64_t axis) { return std::pair(-estimate(strides[axis]), axis); });
+                      [&](int64_t axis) { return std::pair(-guess(strides[axis]), axis); });
   }
   const Shape shape = picked(base.shape(), order);
+  // PyTorch writes the stride over an axis of n elements as max(n, 1), which only an empty tensor
+  // shows.
+  const auto may_be_dense = [](const Expr& stride, const Shape& inner) {
+    const Shape padded = mapped(inner, [](const Expr& n) { return max(n, 1); });
+    return stride == element_count(inner) || stride == element_count(padded);
+  };
   for (int64_t i = 0; i < std::ssize(strides); ++i) {
-    if (shape[i].is(1) ||
-        estimate(strides[order[i]]) == estimate(element_count(part(shape, i + 1)))) {
+    if (shape[i].is(1) || may_be_dense(strides[order[i]], part(shape, i + 1))) {
       continue;
     }
     refuse({"a tensor whose elements fill its storage", "one with gaps or repeats",

@@ -3,14 +3,25 @@
 #include "frontend/pt2/python.h"
 
 namespace flambeau {
+namespace {
+
+bool is_one_name(const pt2::Size& size) { return size.text.starts_with("Symbol("); }
+
+/// A size of 0 or 1 would hide its axis from the heuristics.
+std::optional<int64_t> hint_for(const pt2::Size& size) {
+  if (!is_one_name(size) || !size.hint) return std::nullopt;
+  return std::max<int64_t>(*size.hint, 2);
+}
+
+}  // namespace
 
 Interval enforced(Interval recorded) { return {recorded.lo > 2 ? recorded.lo : 0, recorded.hi}; }
 
 Expr SymbolTable::declare(const pt2::Size& size, const std::map<std::string, Interval>& ranges) {
   return pt2::parse_sympy(size.text, [&](const std::string& name) {
     if (!meanings_.contains(name)) {
-      meanings_[name] =
-          symbol(name, enforced(ranges.contains(name) ? ranges.at(name) : Interval()));
+      const Interval range = enforced(ranges.contains(name) ? ranges.at(name) : Interval());
+      meanings_[name] = symbol(name, range, hint_for(size));
     }
     return meanings_.at(name);
   });
@@ -30,7 +41,7 @@ std::optional<Expr> SymbolTable::find(const pt2::Size& size) const {
 }
 
 void SymbolTable::adopt(const pt2::Size& size, const Expr& value) {
-  if (!size.text.starts_with("Symbol(")) return;
+  if (!is_one_name(size)) return;
   pt2::parse_sympy(size.text, [&](const std::string& name) {
     return meanings_.emplace(name, value).first->second;
   });

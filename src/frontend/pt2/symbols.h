@@ -7,7 +7,8 @@ namespace flambeau {
 
 class SymbolTable {
  public:
-  /// For the size of an input: any name that is new becomes a symbol, with its recorded range.
+  /// For the size of an input: any name that is new becomes a symbol, with its recorded range,
+  /// and its size in the example as a hint.
   Expr declare(const pt2::Size& size, const std::map<std::string, Interval>& ranges);
   /// Nothing if the size mentions a name that has no meaning yet.
   std::optional<Expr> find(const pt2::Size& size) const;

@@ -26,7 +26,7 @@ Expr evaluations(const Expr& e) {
     const bool varies = std::ranges::any_of(nodes_of(k.extent()), [](const Expr& part) {
       return part.is_counter() || part.kind() == Kind::Load;
     });
-    count = count * (varies ? std::max<int64_t>(estimate(k.extent(), 1), 1) : k.extent());
+    count = count * (varies ? std::max<int64_t>(guess(k.extent(), 1), 1) : k.extent());
   }
   return count;
 }

@@ -16,8 +16,8 @@ bool suits_library(const Node& node) {
   const Value& left = node.inputs[0];
   if (!is_float(left.dtype()) || !proved(left.size(-1) > 0)) return false;
   return node.as<Gemm>()->compute == Compute::Tf32 ||
-         (estimate(left.size(-2)) >= kFewestRows &&
-          estimate(element_count(node.output().shape()) * left.size(-1)) >= kFewestProducts);
+         (guess(left.size(-2)) >= kFewestRows &&
+          guess(element_count(node.output().shape()) * left.size(-1)) >= kFewestProducts);
 }
 
 bool is_product(const Node* node) {

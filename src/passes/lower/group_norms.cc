@@ -39,7 +39,7 @@ Module split_group_norms(Module module) {
   module.main = rewrite(module.main, [](Builder& b, const Node& node) -> std::optional<Values> {
     const auto* op = node.as<GroupNorm>();
     if (op == nullptr ||
-        estimate(element_count(picked(node.output().shape(), op->axes))) < kFewestPixels) {
+        guess(element_count(picked(node.output().shape(), op->axes))) < kFewestPixels) {
       return std::nullopt;
     }
     return Values{split(b, *op, node.inputs)};

@@ -12,7 +12,7 @@ namespace {
 constexpr int64_t kPiece = 4096, kLongRow = 4 * kPiece, kFewRows = 64;
 
 bool are_few_and_long(const Shape& rows, const Expr& length) {
-  return estimate(element_count(rows)) <= kFewRows && !proved(length < kLongRow);
+  return guess(element_count(rows)) <= kFewRows && !proved(length < kLongRow);
 }
 
 /// `reduction` is a part of a formula of this shape.

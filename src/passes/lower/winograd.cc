@@ -121,11 +121,11 @@ int64_t winograd_side(const Conv& conv, const Tensor& weight, const Shape& pixel
     return 0;
   }
   if (std::ranges::max(conv.padding) > 2) return 0;  // Some fields would hold nothing but padding.
-  const int64_t channels = estimate(weight.size(1)),
-                filters = estimate(ceil_div(weight.size(0), kPanelWidth)) * kPanelWidth;
+  const int64_t channels = guess(weight.size(1)),
+                filters = guess(ceil_div(weight.size(0), kPanelWidth)) * kPanelWidth;
   const auto cost = [&](int64_t side) {
-    if (side == 0) return 9 * (estimate(pixels[1] * pixels[2]) + kFetchCost) * channels * filters;
-    const int64_t squares = estimate(element_count(part(Winograd(side).squares(pixels), 1)));
+    if (side == 0) return 9 * (guess(pixels[1] * pixels[2]) + kFetchCost) * channels * filters;
+    const int64_t squares = guess(element_count(part(Winograd(side).squares(pixels), 1)));
     const int64_t transforms =
         squares * (std::max(channels, kPanelWidth) + filters) * kTransformCost;
     return (side + 2) * (side + 2) * ((squares + kFetchCost) * channels * filters + transforms);

@@ -10,7 +10,7 @@ namespace {
 /// ingredients.
 constexpr int64_t kLargestTableBytes = int64_t{1} << 20;
 
-int64_t bytes_of(const Value& value) { return estimate(value.type().bytes()); }
+int64_t bytes_of(const Value& value) { return guess(value.type().bytes()); }
 
 bool worth_storing(const Node& node, int64_t ingredient_bytes) {
   const auto* map = node.as<Map>();

@@ -131,7 +131,7 @@ Module find_attention(Module module) {
     const Value& weights = node.inputs[Matmul::kLeft];
     // Half types are rounded between the steps.
     const bool suits = contains(std::array{DType::F32, DType::F64}, weights.dtype()) &&
-                       estimate(weights.size(-2)) >= kFewestQueries &&
+                       !proved(weights.size(-2) < kFewestQueries) &&
                        !element_count(weights.shape()).is(0);
     return suits ? Matcher(b, uses, node).replacement() : std::nullopt;
   });

@@ -69,7 +69,7 @@ void write_tiled(const QuantisedMatmul& op, const Tiling& tiling) {
                 },
             .finish =
                 [&](const Expr& r, const Expr& column, const Expr& sum) {
-                  const Index at{block.panel(estimate(column / kPanelWidth)), group,
+                  const Index at{block.panel(constant(column / kPanelWidth)), group,
                                  column % kPanelWidth};
                   const Expr total = block.total(0, r, column);
                   w.store(total, combine(Combiner::Sum, total,

@@ -11,7 +11,7 @@ namespace {
 int64_t run_length(const Expr& width, const Tiling& tiling) {
   const int64_t most =
       tiling.knobs.choose("run", tiling.target.vector_registers >= 32 ? 8 : 4, {4, 8, 14});
-  return width.as_int() ? estimate(ceil_div(width, ceil_div(width, most))) : most;
+  return width.as_int() ? constant(ceil_div(width, ceil_div(width, most))) : most;
 }
 
 }  // namespace
@@ -21,7 +21,7 @@ void write_tiled(const DepthwiseConv& op, const Tiling& tiling) {
   const Tensor data = widen(tiling.in[DepthwiseConv::kData]),
                weight = widen(tiling.in[DepthwiseConv::kWeight]);
   const Shape shape = op.result_shape(data.shape(), weight.shape());
-  const int64_t run = run_length(shape[2], tiling), taps = estimate(weight.size(1));
+  const int64_t run = run_length(shape[2], tiling), taps = constant(weight.size(1));
   const Index task = w.tasks({shape[0], shape[1]}, element_count(shape) * weight.size(0) * taps);
   const Array results = w.allocate("results", data.dtype(), run * kPanelWidth);
   const auto accumulate = [&](const Exprs& sums, const Expr& first, const Expr& channel,

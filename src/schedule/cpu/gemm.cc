@@ -20,10 +20,10 @@ class DepthBlocks {
   explicit DepthBlocks(Shape extents)
       : extents_(std::move(extents)), split_(std::ssize(extents_) - 1) {
     while (split_ > 0 && proved(element_count(part(extents_, split_)) <= kDepthBlock)) --split_;
-    step_ = kDepthBlock / estimate(element_count(part(extents_, split_ + 1)));
+    step_ = kDepthBlock / std::max<int64_t>(element_count(part(extents_, split_ + 1))->range.hi, 1);
     if (const auto length = extents_[split_].as_int()) {
       const int64_t unit = split_ + 1 == std::ssize(extents_) ? kUnrolledSteps : 1;
-      step_ = estimate(ceil_div(*length, ceil_div(*length, step_) * unit)) * unit;
+      step_ = constant(ceil_div(*length, ceil_div(*length, step_) * unit)) * unit;
     }
   }
 
@@ -101,7 +101,7 @@ class PackedProduct {
       if (fetches_weights_) prefetch_weights(span, first / tile_.rows, step, steps);
       if (!fetches_rows_ || steps == 1) return;
       const auto period = static_cast<int64_t>(
-          std::bit_floor<uint64_t>(std::max(estimate(span.length, 0) / tile_.rows, steps)));
+          std::bit_floor<uint64_t>(std::max(guess(span.length, 0) / tile_.rows, steps)));
       w_.branch(is_last && step % period < steps, [&] { prefetch_row(first + step / period); });
     };
     write_tiles(w_, tile_,

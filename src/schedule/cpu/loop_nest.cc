@@ -68,6 +68,7 @@ class NestWriter {
     }
   }
 
+  /// This sets the order of the sums, so it goes by the ranges of sizes and never by their hints.
   bool prefers_across() const {
     if (rows_.empty() || rows_.back() != axes_.counters.back()) return false;
     const Expr& last = rows_.back();
@@ -76,9 +77,9 @@ class NestWriter {
       for (const Expr& k : part(reduction.args(), 1)) {
         const auto waste = [&](const Expr& along) {
           return std::pair(scattered_loads(reduction, along),
-                           -std::min(estimate(along.extent()), kPointwiseLanes));
+                           -std::min(along.extent()->range.hi, kPointwiseLanes));
         };
-        if (estimate(k.extent()) >= 8 && waste(k) < waste(last)) return false;
+        if (!proved(k.extent() < kPointwiseLanes / 2) && waste(k) < waste(last)) return false;
       }
     }
     return true;

@@ -53,7 +53,7 @@ int64_t least_wasteful_panels(const Expr& columns) {
   const std::map<int64_t, int64_t> cost_of_panel{{1, 160}, {2, 112}, {3, 100}, {4, 103}, {5, 106}};
   if (!columns.as_int()) return 3;
   return std::ranges::min(sequence(1, 6), {}, [&](int64_t panels) {
-    return estimate(ceil_div(columns, panels * kPanelWidth)) * panels * cost_of_panel.at(panels);
+    return constant(ceil_div(columns, panels * kPanelWidth)) * panels * cost_of_panel.at(panels);
   });
 }
 
@@ -75,7 +75,7 @@ Tile Tile::fitting(const Tiling& tiling, DType dtype, const Expr& rows, const Ex
   const int64_t most = std::min(spare / per_row, kMostRows);
   // Seven tiles of seven rows beat six of eight and one of one.
   const bool is_fixed = rows.as_int() && proved(rows > 0);
-  return {is_fixed ? estimate(ceil_div(rows, ceil_div(rows, most))) : most, panels, unpacks};
+  return {is_fixed ? constant(ceil_div(rows, ceil_div(rows, most))) : most, panels, unpacks};
 }
 
 // Short tiles are unrolled only if they must be: there may be many kinds, and little time goes to

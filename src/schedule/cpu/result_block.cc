@@ -24,7 +24,7 @@ ResultBlock::ResultBlock(const Tiling& tiling, const Plan& plan)
       tile_(Tile::fitting(tiling, plan.dtype, plan.rows, plan.columns, plan.unpacks)) {
   const Expr across = ceil_div(panel_count(), tile_.panels), batches = element_count(plan.batches);
   const int64_t most = plan.most_rows;
-  const int64_t most_tiles = estimate(ceil_div(
+  const int64_t most_tiles = constant(ceil_div(
       tiling.knobs.choose("rows", most, {most / 4, most / 2, most, most * 2}), tile_.rows));
   const Expr block_rows =
       rows_per_block(plan.rows, across * batches, most_tiles, tile_, tiling.knobs);

@@ -20,9 +20,9 @@ struct TileSize {
   int64_t queries, values;
 
   TileSize(DType dtype, const Expr& all_queries, const Expr& width)
-      : queries(std::clamp<int64_t>(estimate(ceil_div(all_queries, kSide)), 1, 4)),
-        values(std::clamp<int64_t>(estimate(ceil_div(width, kSide)), 1,
-                                   dtype == DType::F64 ? 4 : 8)) {}
+      : queries(std::clamp<int64_t>(guess(ceil_div(all_queries, kSide)), 1, 4)),
+        values(std::clamp<int64_t>(guess(ceil_div(width, kSide)), 1, dtype == DType::F64 ? 4 : 8)) {
+  }
 };
 
 /// What one block does. A query is known by its row in the tile, and so is a column of values.
@@ -48,7 +48,7 @@ class AttentionWriter {
         exchange_(w.shared("exchange", problem.dtype, size.queries * kBlockThreads)) {}
 
   void write() {
-    for_each_query([&](const Expr& r) { w_.store(peaks_(r, 0), constant(-INFINITY)); });
+    for_each_query([&](const Expr& r) { w_.store(peaks_(r, 0), number(-INFINITY)); });
     w_.loop("keys", ceil_div(problem_.end_key - problem_.first_key, kTileKeys), [&](const Expr& n) {
       const Expr first = problem_.first_key + n * kTileKeys;
       const Fragment scores = score(first);
@@ -65,10 +65,10 @@ class AttentionWriter {
   }
 
  private:
-  Expr constant(double value) const { return cast(problem_.dtype, value); }
+  Expr number(double value) const { return cast(problem_.dtype, value); }
   void for_each_query(const Writer::LoopBody& body) { w_.loop("r", sums_.rows, body); }
   Expr if_seen(const Expr& key, const Expr& value, double otherwise) const {
-    return guard(key < problem_.end_key, value, constant(otherwise));
+    return guard(key < problem_.end_key, value, number(otherwise));
   }
 
   Fragment score(const Expr& first) {

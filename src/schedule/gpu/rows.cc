@@ -24,12 +24,12 @@ Rows::Rows(const Tensor& value, const std::function<Exprs(const Index&)>& destin
 
   const Exprs reductions = nodes_of(exprs_.back(), Kind::Reduce);
   int64_t terms = 0;
-  for (const Expr& r : reductions) terms += estimate(element_count(extents_of(part(r.args(), 1))));
+  for (const Expr& r : reductions) terms += guess(element_count(extents_of(part(r.args(), 1))));
   for (const Expr& k : axes.counters) {
     const auto needs = [&](const Expr& reduction) { return depends_on(reduction, k); };
     (std::ranges::any_of(reductions, needs) ? rows_ : columns_).push_back(k);
   }
-  if (estimate(element_count(extents_of(columns_))) >= kMostColumnsForATerm * terms) {
+  if (guess(element_count(extents_of(columns_))) >= kMostColumnsForATerm * terms) {
     rows_ = axes.counters;
     columns_.clear();
   }

@@ -22,7 +22,7 @@ int64_t power_of_two(int64_t least) {
 }
 
 int64_t usual_count(const Exprs& counters) {
-  return estimate(element_count(extents_of(counters)), kUsualSize);
+  return guess(element_count(extents_of(counters)), kUsualSize);
 }
 
 }  // namespace
@@ -43,7 +43,7 @@ GroupShape GroupShape::choose(const Expr& value, const Exprs& rows, const Expr& 
               return scattered_loads(reduction, k) <= scattered_loads(reduction, rows.back());
             });
   }
-  const int64_t length = std::max(terms, estimate(columns, kUsualSize));
+  const int64_t length = std::max(terms, guess(columns, kUsualSize));
   if (along) return {length <= kRowsAcross ? 1 : power_of_two(length / kTermsForEachLane)};
   if (length <= kShortRow || usual_count(rows) >= kEnoughRows) return {};
   return {kBlockThreads / std::min(power_of_two(usual_count(rows)), kRowsAcross), true};
