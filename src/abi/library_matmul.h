@@ -11,12 +11,6 @@ namespace flambeau {
 
 inline constexpr const char* kLibraryMatmul = "flambeau.cublas.matmul";
 
-/// What a contraction rounds its operands to. Sums are never narrower than float32.
-enum class Compute : uint8_t { Full, Tf32, Bf16 };
-
-constexpr std::string_view spelling(Compute compute) {
-  if (compute == Compute::Full) return "full";
-  return compute == Compute::Tf32 ? "tf32" : "bf16";
-}
+inline constexpr std::string_view kTf32 = "tf32";
 
 }  // namespace flambeau

@@ -12,18 +12,21 @@ namespace flambeau {
 namespace {
 
 /// A level is an allowance: a target that gains nothing from it computes in full.
-Compute compute_for(Precision::Level level, const Target& target) {
-  if (level == Precision::Level::Medium &&
-      (target.is_gpu() || target.find_dot(DType::BF16, DType::BF16) != nullptr)) {
-    return Compute::Bf16;
-  }
-  return level == Precision::Level::High && target.backend == Backend::Cuda ? Compute::Tf32
-                                                                            : Compute::Full;
+const NumberFormat* format_for(Precision::Level level, const Target& target) {
+  using enum Precision::Level;
+  if (level == Medium && target.is_gpu()) return &number_format("bf16");
+  if (level == Medium && target.find_dot(DType::BF16, DType::BF16) != nullptr)
+    return &number_format("bf16x2");
+  return &number_format(level == High && target.backend == Backend::Cuda ? "tf32" : "plain");
 }
 
-int64_t bits_of(const std::string& quantize) {
-  if (quantize == "int8" || quantize == "int4") return quantize == "int8" ? 8 : 4;
-  throw UnsupportedError(cat("unknown quantisation '", quantize, "': use int8 or int4"));
+const NumberFormat& format_of_weights(const std::string& quantize) {
+  std::vector<std::string_view> names;
+  for (const NumberFormat& format : number_formats()) {
+    if (!format.activations.empty()) names.push_back(format.name);
+  }
+  if (contains(names, quantize)) return number_format(quantize);
+  throw UnsupportedError(cat("unknown quantisation '", quantize, "': use ", join(names, " or ")));
 }
 
 Scheduler scheduler_for(const Target& target, const CompileOptions& options) {
@@ -55,7 +58,8 @@ Module optimise(Module module, const CompileOptions& options) {
   module = cse_and_dce(std::move(module));
   if (!options.reference) module = merge_projections(fold_constants(std::move(module)));
   if (!options.quantize.empty()) {
-    module = quantise_weights(fold_constants(std::move(module)), bits_of(options.quantize));
+    module =
+        quantise_weights(fold_constants(std::move(module)), format_of_weights(options.quantize));
   }
   if (options.reference) return fuse_nothing(own_results(std::move(module)));
   module = fold_constants(std::move(module));
@@ -63,9 +67,9 @@ Module optimise(Module module, const CompileOptions& options) {
   options.progress("optimising");
   module = find_attention(std::move(module));
   if (!target.is_gpu()) module = split_group_norms(std::move(module));
-  module =
-      lower_contractions(std::move(module), {target.is_gpu(), compute_for(precision.matmul, target),
-                                             compute_for(precision.conv, target)});
+  module = lower_contractions(
+      std::move(module),
+      {target.is_gpu(), format_for(precision.matmul, target), format_for(precision.conv, target)});
   module = share_packed_weights(fold_constants(std::move(module)));
   if (target.backend == Backend::Cuda) module = use_cublas(std::move(module));
   if (target.is_gpu()) module = split_reductions(std::move(module));

@@ -6,8 +6,10 @@
 #include "graph/ops/attention.h"
 #include "graph/ops/control.h"
 #include "graph/ops/conv.h"
+#include "graph/ops/lowered/contraction.h"
 #include "graph/ops/lowered/depthwise.h"
-#include "graph/ops/lowered/quantised.h"
+#include "graph/ops/lowered/pack.h"
+#include "graph/ops/lowered/quantise.h"
 #include "graph/ops/lowered/winograd.h"
 #include "graph/ops/map.h"
 #include "graph/ops/matmul.h"
@@ -17,10 +19,14 @@
 
 namespace flambeau {
 
-using Op = std::variant<Map, Copy, Softmax, LayerNorm, GroupNorm, ChannelAffine, Matmul, Gemm, Pack,
-                        PackedMatmul, Conv, DepthwiseConv, WinogradWindows, WinogradProduct,
-                        Attention, PagedAttention, QuantiseRows, QuantisedMatmul, Scan, Argsort,
-                        Scatter, Item, Assert, Branch, Loop, Call, Fused>;
+using Op = std::variant<
+    // Those with a meaning, which the front ends emit.
+    Map, Copy, Softmax, LayerNorm, GroupNorm, ChannelAffine, Matmul, Conv, Attention,
+    PagedAttention, Scan, Argsort, Scatter,
+    // Lowered ones, which only the passes of passes/lower/ emit.
+    Contraction, Pack, QuantiseRows, DepthwiseConv, WinogradWindows, WinogradProduct,
+    // Those that the VM carries out.
+    Item, Assert, Branch, Loop, Call, Fused>;
 
 template <class T>
 concept DefinedByFormula = requires(const T& op, const Tensors& in) { op.define(in); };

@@ -173,13 +173,11 @@ class GraphParser {
     lexer_.expect("[");
     types = lexer_.list("]", [&] { return tensor_type(); });
   }
-  void read(Compute& compute) {
-    for (const Compute each : {Compute::Bf16, Compute::Tf32}) {
-      compute = each;
-      if (lexer_.accept(spelling(each))) return;
-    }
-    compute = Compute::Full;
-    lexer_.expect(spelling(compute));
+  void read(const NumberFormat*& format) { format = &number_format(lexer_.name()); }
+  void read(Encoding& encoding) {
+    read(encoding.format);
+    if (!contains(kPackingNames, lexer_.peek())) lexer_.fail_expecting(join(kPackingNames, " or "));
+    encoding.packing = static_cast<Packing>(position_of(kPackingNames, lexer_.name()));
   }
   void read(Combiner& combiner) { combiner = exprs_.combiner(); }
   void read(std::optional<Combiner>& combiner) {

@@ -117,7 +117,10 @@ class GraphPrinter {
   static std::string show(const std::vector<std::string>& texts) {
     return cat("[", join(texts, ", ", quote), "]");
   }
-  static std::string show(Compute compute) { return cat(spelling(compute)); }
+  static std::string show(const NumberFormat* format) { return cat(format->name); }
+  static std::string show(const Encoding& encoding) {
+    return cat(encoding.format->name, " ", kPackingNames.at(static_cast<size_t>(encoding.packing)));
+  }
   static std::string show(Combiner combiner) { return cat(spelling(combiner)); }
   static std::string show(std::optional<Combiner> combiner) {
     return combiner ? show(*combiner) : "none";

@@ -109,7 +109,10 @@ void Writer::store(const Expr& element, const Expr& value) {
   kernel_.body.push_back({Store{element, value}});
 }
 
-void Writer::prefetch(const Expr& element) { kernel_.body.push_back({Prefetch{element}}); }
+void Writer::prefetch(const Expr& element, const Expr& ahead) {
+  if (element.kind() != Kind::Load) return;
+  kernel_.body.push_back({Prefetch{Array{element.arg(0)}[element.arg(1) + ahead]}});
+}
 
 bool Writer::can_evaluate(const Expr& e) const {
   return std::ranges::all_of(free_variables(e), [&](const Expr& v) {

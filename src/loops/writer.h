@@ -53,7 +53,8 @@ class Writer {
   /// An element that can be stored to.
   Expr cell(const std::string& name, const Expr& initial);
   void store(const Expr& element, const Expr& value);
-  void prefetch(const Expr& element);
+  /// Asks for the memory that lies `ahead` elements past one. It does nothing for a constant.
+  void prefetch(const Expr& element, const Expr& ahead = 0);
 
   /// Whether every counter that `e` needs belongs to an open loop.
   bool can_evaluate(const Expr& e) const;

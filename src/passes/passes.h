@@ -24,9 +24,9 @@ Module fold_batch_norms(Module module);
 /// Makes one matmul of those that multiply the same input by constants.
 Module merge_projections(Module module);
 
-/// Stores the constant matrices of matmuls as integers of `bits` bits. A table that is looked up,
-/// as an embedding is, gets 8: its errors are not averaged over a sum.
-Module quantise_weights(Module module, int64_t bits);
+/// Stores the constant matrices of matmuls in a quantised format. A table that is looked up,
+/// as an embedding is, gets int8: its errors are not averaged over a sum.
+Module quantise_weights(Module module, const NumberFormat& format);
 
 /// Turns the group norm of a large image into sums that suit any layout, and a pointwise map.
 Module split_group_norms(Module module);
@@ -34,11 +34,12 @@ Module split_group_norms(Module module);
 struct ContractionPlan {
   bool for_gpu = false;
   /// What each kind may round float32 operands to.
-  Compute matmuls = Compute::Full, convolutions = Compute::Full;
+  const NumberFormat* matmuls = &number_format("plain");
+  const NumberFormat* convolutions = &number_format("plain");
 };
 
-/// Turns matmuls and convolutions into the target's tiled products, the convolutions over
-/// channels-last data.
+/// Turns matmuls and convolutions into contractions. A convolution works on channels-last data, by
+/// im2col, by Winograd's method or depthwise.
 Module lower_contractions(Module module, const ContractionPlan& plan = {});
 
 /// Turns the large products of a GPU into calls of cuBLASLt.

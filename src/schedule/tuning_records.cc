@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include <regex>
 #include "abi/container.h"
 #include "base/error.h"
 #include "base/limits.h"
@@ -11,8 +12,18 @@ namespace {
 
 constexpr int kRecordsVersion = 1;
 
+/// Version 1 hashes a kernel's text as it was first spelled, when contractions had other names.
+std::string first_spelling(std::string_view kernel) {
+  static const std::regex plain(R"(= contraction(.*), left = plain rows, right = plain panels\})");
+  static const std::regex pairs(
+      R"(= contraction(.*), left = bf16x2 rows, right = bf16x2 panels\})");
+  const std::string text =
+      std::regex_replace(std::string(kernel), plain, "= packed_matmul$1, compute = full}");
+  return std::regex_replace(text, pairs, "= packed_matmul$1, compute = bf16}");
+}
+
 std::pair<std::string, std::string> key_of(const Target& target, std::string_view kernel) {
-  return {target.name, cat(std::hex, checksum(kernel))};
+  return {target.name, cat(std::hex, checksum(first_spelling(kernel)))};
 }
 
 }  // namespace
@@ -62,6 +73,7 @@ TuningRecord& TuningRecords::at(const Target& target, std::string_view kernel) {
 }
 
 Knobs TuningRecords::knobs_for(const Target& target, std::string_view kernel) const {
+  if (records_.empty()) return Knobs();
   const auto found = records_.find(key_of(target, kernel));
   return found == records_.end() ? Knobs() : Knobs(found->second.settings);
 }

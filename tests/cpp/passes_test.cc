@@ -115,8 +115,36 @@ TEST(LowerContractions, PacksTheRightOperand) {
   expect_pass([](Module m) { return lower_contractions(std::move(m)); },
               head + "%y = matmul(%x, %w) {transposed = true} return (%y) }", head + R"(
       %panels: f32[2, 8, 16] = pack(%w) {transposed = true}
-      %y = packed_matmul(%x, %panels) {columns = 20}
+      %y = contraction(%x, %panels) {columns = 20}
       return (%y)
+    })");
+}
+
+TEST(QuantiseWeights, MultipliesTheEncodedPartsOfBothSides) {
+  const Module module = quantise_weights(parse_module(R"(
+    constant "w" %w: f32[20, 64] input "x" %x: f32[5, 64]
+    main { %y = matmul(%x, %w) {transposed = true} return (%y) })"),
+                                         number_format("int4"));
+  const Node& product = module.main.nodes.back();
+  EXPECT_EQ(join(types_of(product.inputs)),
+            "i32[5, 32], f32[5, 2], i32[5, 2], i32[2, 8, 16], bf16[2, 2, 16]");
+  EXPECT_THAT(print(module),
+              testing::HasSubstr("{columns = 20, left = int16 rows, right = int4 panels}"));
+  EXPECT_EQ(print(parse_module(print(module))), print(module));
+}
+
+TEST(SharePackedWeights, LooksATiedTableUpInItsPanels) {
+  const std::string head = R"(
+    constant "w" %w: f32[20, 8]
+    prepare { %panels = pack(%w) {transposed = true} return (%panels) }
+    input "x" %x: f32[5, 8]
+    main { %y = contraction(%x, %panels) {columns = 20})";
+  expect_pass(share_packed_weights,
+              head + "%row = map(%w) {shape = [8], body = a0[17, i0]} return (%y, %row) }",
+              head + R"(
+      %w_again = map(%panels) {shape = [20, 8], body = a0[i0 / 16, i1, i0 % 16]}
+      %row = map(%w_again) {shape = [8], body = a0[17, i0]}
+      return (%y, %row)
     })");
 }
 
@@ -141,7 +169,7 @@ TEST(UseCublas, TakesALargeProductWithItsBias) {
   const std::string head =
       R"(input "x" %x: f32[64, 512] input "w" %w: f32[512, 512] input "b" %b: f32[512] main {)";
   expect_pass(use_cublas, head + R"(
-      %p = gemm(%x, %w)
+      %p = contraction(%x, %w) {columns = 512, right = plain columns}
       %view = map(%p) {shape = [2, 32, 512], body = a0[32 * i0 + i1, i2]}
       %y = map(%view, %b) {shape = [2, 32, 512], body = a0[i0, i1, i2] + a1[i2]}
       return (%y)
@@ -152,7 +180,8 @@ TEST(UseCublas, TakesALargeProductWithItsBias) {
       %y = map(%p) {shape = [2, 32, 512], body = a0[32 * i0 + i1, i2]}
       return (%y)
     })");
-  const std::string small = R"(input "x" %x: f32[8, 8] main { %y = gemm(%x, %x) return (%y) })";
+  const std::string small = R"(input "x" %x: f32[8, 8] main { 
+ %y = contraction(%x, %x) {columns = 8, right = plain columns} return (%y) })";
   expect_pass(use_cublas, small, small);
 }
 
@@ -180,7 +209,7 @@ TEST(LowerContractions, ChoosesAMethodForEachConvolution) {
   using testing::HasSubstr;
   EXPECT_THAT(lowered(R"(constant "w" %w: f32[64, 64, 3, 3])", "56", 1), HasSubstr("side = 4"));
   EXPECT_THAT(lowered(R"(constant "w" %w: f32[64, 64, 3, 3])", "6", 1), HasSubstr("side = 2"));
-  EXPECT_THAT(lowered(R"(input "w" %w: f32[64, 64, 3, 3])", "56", 1), HasSubstr("packed_matmul"));
+  EXPECT_THAT(lowered(R"(input "w" %w: f32[64, 64, 3, 3])", "56", 1), HasSubstr("contraction"));
   EXPECT_THAT(lowered(R"(input "w" %w: f32[64, 1, 3, 3])", "56", 64), HasSubstr("depthwise_conv"));
 }
 
@@ -202,7 +231,7 @@ TEST(Fuse, JoinsAnEpilogueButStoresAHotOperand) {
   const std::string head = R"(input "x" %x: f32[5, 8] input "w" %w: f32[2, 8, 16] main {)";
   expect_pass(fuse, head + R"(
       %e = map(%x) {shape = [5, 8], body = exp(a0[i0, i1])}
-      %y = packed_matmul(%e, %w) {columns = 20}
+      %y = contraction(%e, %w) {columns = 20}
       %z = map(%y) {shape = [5, 20], body = abs(a0[i0, i1])}
       return (%z)
     })",
@@ -212,7 +241,7 @@ TEST(Fuse, JoinsAnEpilogueButStoresAHotOperand) {
         return (%b)
       }
       %z = fused(%e, %w) do (%c: f32[5, 8], %d: f32[2, 8, 16]) {
-        %f = packed_matmul(%c, %d) {columns = 20}
+        %f = contraction(%c, %d) {columns = 20}
         %g = map(%f) {shape = [5, 20], body = abs(a0[i0, i1])}
         return (%g)
       }

@@ -3,6 +3,7 @@
 #include <random>
 
 #include "expr/traverse.h"
+#include "passes/passes.h"
 #include "runtime/kv_cache/paged_cache.h"
 #include "support.h"
 
@@ -48,6 +49,9 @@ const std::vector<Program> kPrograms{
     {"LayerNorm", {"[n, 70]", "[70]", "[70]"}, "%y = layer_norm(%0, %1, %2) {axes = [1]}"},
     {"GroupNorm", {"[2, 6, n, 3]", "[6]"}, "%y = group_norm(%0, %1) {groups = 3, axes = [2, 3]}"},
     {"Matmul", {"[n, 300]", "[300, 70]"}, "%y = matmul(%0, %1)"},
+    {"ContractionOfUnpackedColumns",
+     {"[n, 30]", "[30, 21]"},
+     "%y = contraction(%0, %1) {columns = 21, right = plain columns}"},
     {"MatmulOfAnySize", {"[2, 9, n]", "[2, n, n]"}, "%y = matmul(%0, %1) {transposed = true}"},
     {"Convolution", {"[1, 5, n, 9]", "[20, 5, 3, 3]", "[20]"}, conv("2, 1", "1, 2")},
     {"DeepConvolution", {"[1, 64, 17, 14]", "[48, 64, 3, 3]", "[48]"}, conv("1, 1", "1, 1")},
@@ -145,6 +149,32 @@ TEST(Schedules, QuantisedMatmulAgreesWithTheReference) {
                   testing::Pointwise(testing::FloatNear(1e-5), expected));
     }
   }
+}
+
+// The row that docs/adding-an-operator.md adds.
+TEST(Schedules, ANewNumberFormatIsOneRow) {
+  static constexpr NumberFormat kInt2{.name = "int2",
+                                      .element = DType::I16,
+                                      .interleave = 2,
+                                      .block = 32,
+                                      .scale = DType::BF16,
+                                      .stored_bits = 2,
+                                      .activations = "int16"};
+  // Two bits hold these weights exactly, and every block has the lowest.
+  const Ints weights =
+      mapped(sequence(0, int64_t{20} * 64), [](int64_t i) { return (i + i / 7) % 4 - 2; });
+  const Module module = parse_module(cat("constant \"w\" %w: f32[20, 64] = [", join(weights), R"(]
+    input "x" %x: f32[9, 64] main { %y = matmul(%x, %w) {transposed = true} return (%y) })"));
+  std::vector<float> x = mapped(sequence(0, int64_t{9} * 64),
+                                [](int64_t i) { return static_cast<float>(std::sin(i)); });
+  const auto result = [&](const Module& program) {
+    OutputFile file;
+    compile(program, {}, file);
+    return floats_of(
+        Session(std::make_shared<const Model>(file.map(), 1)).run({{view_of(x, {9, 64})}})[0]);
+  };
+  EXPECT_THAT(result(quantise_weights(module, kInt2)),
+              testing::Pointwise(testing::FloatNear(1e-3), result(module)));
 }
 
 // One step adds 37 and 3 tokens to two sequences, and is then dropped.

@@ -1,3 +1,6 @@
+// Lowers matmuls and convolutions to contractions, in the number format that the plan allows.
+#include "passes/lower/contractions.h"
+
 #include "passes/lower/convolutions.h"
 #include "passes/lower/winograd.h"
 #include "passes/passes.h"
@@ -5,13 +8,31 @@
 namespace flambeau {
 namespace {
 
-/// Only float32 is ever rounded. A CPU multiplies the program's own bfloat16 in pairs too.
-Compute compute_for(DType dtype, Compute allowed) {
-  return dtype == DType::F32 || (dtype == DType::BF16 && allowed == Compute::Bf16) ? allowed
-                                                                                   : Compute::Full;
+/// Only float32 is ever rounded. A format that loses nothing of an operand serves it too.
+const NumberFormat& format_for(DType dtype, const NumberFormat& allowed) {
+  return dtype == DType::F32 || dtype == allowed.element ? allowed : number_format("plain");
+}
+
+Value lower_matmul(Builder& b, const Matmul& matmul, const Values& in, const NumberFormat& format,
+                   bool for_gpu) {
+  const Value &left = in[Matmul::kLeft], &right = in[Matmul::kRight];
+  const int64_t last = left.rank() - 1;
+  const Contraction op{.columns = oriented(right.shape(), matmul.transposed).back(),
+                       .left = {&format},
+                       .right = {&format, matmul.transposed ? Packing::Rows : Packing::Columns}};
+  return emit_contraction(b, op, {format.encode(left, last)},
+                          {format.encode(right, matmul.transposed ? last : last - 1)}, !for_gpu);
 }
 
 }  // namespace
+
+Value emit_contraction(Builder& b, Contraction op, const Tensors& left, Tensors right, bool packs) {
+  if (packs) {
+    for (Tensor& part : right) part = b.emit(Pack{op.right.packing == Packing::Rows}, {part});
+    op.right.packing = Packing::Panels;
+  }
+  return b.emit(op, joined(left, right));
+}
 
 Module lower_contractions(Module module, const ContractionPlan& plan) {
   const Values constants = constants_of(module);
@@ -21,21 +42,18 @@ Module lower_contractions(Module module, const ContractionPlan& plan) {
     const auto is_empty = [](const Value& value) { return element_count(value.shape()).is(0); };
     if (std::ranges::any_of(node.inputs, is_empty)) return std::nullopt;
     if (const auto* conv = node.as<Conv>()) {
-      const Multiplier multiplier{plan.for_gpu,
-                                  compute_for(node.inputs[0].dtype(), plan.convolutions)};
-      // Winograd's filters would cost too much to make on each call.
-      const bool allows_winograd = !plan.for_gpu && is_constant.contains(node.inputs[1]) &&
-                                   !discretised.contains(node.output());
-      return Values{lower_convolution(b, *conv, node.inputs, multiplier, allows_winograd)};
+      const ConvolutionPlan chosen{
+          .format = &format_for(node.inputs[Conv::kData].dtype(), *plan.convolutions),
+          .for_gpu = plan.for_gpu,
+          // Winograd's filters would cost too much to make on each call.
+          .allows_winograd = !plan.for_gpu && is_constant.contains(node.inputs[Conv::kWeight]) &&
+                             !discretised.contains(node.output())};
+      return Values{lower_convolution(b, *conv, node.inputs, chosen)};
     }
     const auto* matmul = node.as<Matmul>();
     if (matmul == nullptr || proved(node.output().size(-1) < kFewestColumns)) return std::nullopt;
-    const Value &left = node.inputs[0], &right = node.inputs[1];
-    const Multiplier multiplier{plan.for_gpu, compute_for(left.dtype(), plan.matmuls)};
-    const int64_t last = left.rank() - 1;
-    return Values{multiplier.multiply(
-        b, multiplier.narrow(left, last),
-        multiplier.narrow(right, matmul->transposed ? last : last - 1), matmul->transposed)};
+    const NumberFormat& format = format_for(node.inputs[Matmul::kLeft].dtype(), *plan.matmuls);
+    return Values{lower_matmul(b, *matmul, node.inputs, format, plan.for_gpu)};
   });
   return cse_and_dce(std::move(module));
 }

@@ -2,6 +2,7 @@
 
 #include "expr/traverse.h"
 #include "loops/views.h"
+#include "passes/lower/contractions.h"
 #include "passes/lower/winograd.h"
 
 namespace flambeau {
@@ -21,19 +22,19 @@ class ChannelsLastConv {
         data_(move_axis(data, 1, last_)) {}
 
   /// [batch, space..., filters]
-  Tensor result(Multiplier multiplier, bool allows_winograd) {
+  Tensor result(ConvolutionPlan plan) {
     constexpr int64_t kWidestUnrolledWindow = 16;
     if (filters_.is(1) && weight_.size(1).is(1) && window_.size() <= 2 &&
         window_.back().as_int().value_or(INT64_MAX) <= kWidestUnrolledWindow) {
       return depthwise();
     }
-    // A CPU's pairs would mix groups.
-    if (proved(filters_ < kFewestColumns) || (conv_.groups != 1 && !multiplier.for_gpu)) {
-      multiplier.compute = Compute::Full;
+    // Interleaving would pair channels of different groups.
+    if (proved(filters_ < kFewestColumns) || (conv_.groups != 1 && plan.format->interleave != 1)) {
+      plan.format = &number_format("plain");
     }
-    data_ = multiplier.narrow(data_, last_);
-    weight_ = multiplier.narrow(weight_, 1);
-    if (const int64_t side = allows_winograd ? winograd_side(conv_, weight_, pixels_) : 0) {
+    data_ = plan.format->encode(data_, last_);
+    weight_ = plan.format->encode(weight_, 1);
+    if (const int64_t side = plan.allows_winograd ? winograd_side(conv_, weight_, pixels_) : 0) {
       return emit_winograd(b_, {side, conv_.padding}, data_, weight_);
     }
     // Padding is written out, so that the hot loop tests no bounds.
@@ -42,7 +43,7 @@ class ChannelsLastConv {
           joined(joined({0}, Exprs(conv_.padding.begin(), conv_.padding.end())), {0});
       data_ = b_.emit(Copy(), {pad(data_, margin, margin, 0)});
     }
-    return proved(filters_ < kFewestColumns) ? by_reduction() : by_matmul(multiplier);
+    return proved(filters_ < kFewestColumns) ? by_reduction() : by_im2col(plan);
   }
 
  private:
@@ -59,8 +60,8 @@ class ChannelsLastConv {
   Shape taps() const { return joined(window_, {weight_.size(1)}); }
   Shape shape() const { return joined(pixels_, {weight_.size(0)}); }
 
-  /// Each pixel is a row, and its window is a view that is never stored.
-  Tensor by_matmul(const Multiplier& multiplier) {
+  /// Each pixel's window is a row of the left matrix. That is a view, and is never stored.
+  Tensor by_im2col(const ConvolutionPlan& plan) {
     const Expr rows = element_count(pixels_), depth = element_count(taps());
     const Tensor windows = compute({conv_.groups, rows, depth}, [&](const Index& i) {
       return data_at(unflatten(i[1], pixels_), i[0], unflatten(i[2], taps()));
@@ -68,8 +69,9 @@ class ChannelsLastConv {
     const Tensor weights = compute({conv_.groups, filters_, depth}, [&](const Index& i) {
       return weight_at(i[0] * filters_ + i[1], unflatten(i[2], taps()));
     });
-    return reshape(b_.emit(transpose(multiplier.multiply(b_, windows, weights, true), 0, 1)),
-                   shape());
+    const Contraction op{filters_, {plan.format}, {plan.format}};
+    const Value products = emit_contraction(b_, op, {windows}, {weights}, !plan.for_gpu);
+    return reshape(b_.emit(transpose(products, 0, 1)), shape());
   }
 
   /// [window..., channels of a group, filters]
@@ -113,10 +115,10 @@ class ChannelsLastConv {
 
 }  // namespace
 
-Value lower_convolution(Builder& b, const Conv& conv, const Values& in, Multiplier multiplier,
-                        bool allows_winograd) {
-  const Value sums = b.emit(ChannelsLastConv(b, conv, in[Conv::kData], in[Conv::kWeight])
-                                .result(multiplier, allows_winograd));
+Value lower_convolution(Builder& b, const Conv& conv, const Values& in,
+                        const ConvolutionPlan& plan) {
+  const Value sums =
+      b.emit(ChannelsLastConv(b, conv, in[Conv::kData], in[Conv::kWeight]).result(plan));
   const Tensor y = move_axis(sums, sums.rank() - 1, 1);
   if (in.size() == Conv::kBias) return b.emit(y);
   return b.emit(

@@ -1,12 +1,19 @@
-// Chooses how a convolution is computed.
+// Chooses how a convolution is computed: depthwise, by Winograd's method, or as a contraction over
+// an implicit im2col.
 #pragma once
 
-#include "passes/lower/multiplier.h"
+#include "graph/builder.h"
 
 namespace flambeau {
 
+struct ConvolutionPlan {
+  const NumberFormat* format;  ///< What it may round to.
+  bool for_gpu;
+  bool allows_winograd;
+};
+
 /// The convolution, over channels-last data.
-Value lower_convolution(Builder& b, const Conv& conv, const Values& in, Multiplier multiplier,
-                        bool allows_winograd);
+Value lower_convolution(Builder& b, const Conv& conv, const Values& in,
+                        const ConvolutionPlan& plan);
 
 }  // namespace flambeau

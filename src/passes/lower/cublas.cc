@@ -1,5 +1,6 @@
 // Of cuBLASLt's epilogues only the bias is used. Its GELU is an approximation, and its ReLU does
 // not promise to keep NaN.
+#include "abi/library_matmul.h"
 #include "expr/traverse.h"
 #include "graph/builder.h"
 #include "graph/formulas.h"
@@ -11,11 +12,14 @@ namespace {
 /// Below these, a kernel that fuses its operands' views and its whole epilogue is the better.
 constexpr int64_t kFewestProducts = int64_t{1} << 24, kFewestRows = 16;
 
+bool asks_for_tf32(const Contraction& op) { return op.left.format == &number_format("tf32"); }
+
 /// Only the library reaches the tensor cores, so it takes whatever asks for them.
-bool suits_library(const Node& node) {
+bool suits_library(const Contraction& op, const Node& node) {
   const Value& left = node.inputs[0];
-  if (!is_float(left.dtype()) || !proved(left.size(-1) > 0)) return false;
-  return node.as<Gemm>()->compute == Compute::Tf32 ||
+  if (!is_float(left.dtype()) || op.right.packing == Packing::Panels || !proved(left.size(-1) > 0))
+    return false;
+  return asks_for_tf32(op) ||
          (guess(left.size(-2)) >= kFewestRows &&
           guess(element_count(node.output().shape()) * left.size(-1)) >= kFewestProducts);
 }
@@ -24,14 +28,13 @@ bool is_product(const Node* node) {
   return node != nullptr && node->is<Call>() && node->as<Call>()->function == kLibraryMatmul;
 }
 
-Value multiply(Builder& b, const Node& gemm) {
-  const Gemm& op = *gemm.as<Gemm>();
+Value multiply(Builder& b, const Contraction& op, const Node& node) {
   return b.emit(Call{.function = kLibraryMatmul,
-                     .results = {gemm.output().type()},
+                     .results = {node.output().type()},
                      .objects = {"", "", ""},
-                     .numbers = {op.transposed ? 1 : 0},
-                     .text = std::string(spelling(op.compute))},
-                tensors_of(gemm.inputs));
+                     .numbers = {op.right.packing == Packing::Rows ? 1 : 0},
+                     .text = std::string(asks_for_tf32(op) ? kTf32 : "full")},
+                tensors_of(node.inputs));
 }
 
 class BiasFolder {
@@ -80,11 +83,9 @@ class BiasFolder {
 
 Module use_cublas(Module module) {
   module.main = rewrite(module.main, [](Builder& b, const Node& node) -> std::optional<Values> {
-    const auto* gemm = node.as<Gemm>();
-    if (gemm == nullptr) return std::nullopt;
-    if (suits_library(node)) return Values{multiply(b, node)};
-    if (gemm->compute != Compute::Tf32) return std::nullopt;
-    return Values{b.emit(Gemm{gemm->transposed}, tensors_of(node.inputs))};
+    const auto* op = node.as<Contraction>();
+    if (op == nullptr || !suits_library(*op, node)) return std::nullopt;
+    return Values{multiply(b, *op, node)};
   });
   ValueSet shared;
   for (const auto& [value, uses] : count_uses(module.main)) {

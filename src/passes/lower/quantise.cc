@@ -1,8 +1,11 @@
+// Weight-only quantisation: constant matrices are stored as integers, and the activations that they
+// multiply are quantised on each call, so nothing needs calibrating.
 #include <cstring>
 #include "expr/traverse.h"
 #include "graph/builder.h"
 #include "graph/formulas.h"
 #include "loops/views.h"
+#include "passes/lower/contractions.h"
 #include "passes/passes.h"
 
 namespace flambeau {
@@ -64,7 +67,7 @@ ValueSet constants_where(const Module& module, const std::function<bool(const Co
 
 class Quantiser {
  public:
-  Quantiser(const Module& module, int64_t bits) : bits_(bits) {
+  Quantiser(const Module& module, const NumberFormat& format) : format_(format) {
     const ValueSet finite = constants_where(module, is_finite);
     const ValueSet learned = constants_where(module, &Constant::is_learned);
     for (const Value& value : constants_of(module)) {
@@ -75,55 +78,68 @@ class Quantiser {
     }
     for (const Node& node : module.main.nodes) {
       for (const Value& input : node.inputs) {
-        if (suits(input, true) && learned.contains(input) && is_looked_up(node, input)) {
+        if (suits(input, true, table_format_) && learned.contains(input) &&
+            is_looked_up(node, input)) {
           tables_.insert(input);
         }
       }
-      if (node.is<Matmul>() && node.as<Matmul>()->transposed)
+      if (node.is<Matmul>() && node.as<Matmul>()->transposed) {
         multiplied_.insert(node.inputs[Matmul::kRight]);
+      }
     }
   }
 
-  // A weight that is used twice is quantised twice here; `cse_and_dce` then merges the two.
-  std::optional<Values> operator()(Builder& b, const Node& node) const {
-    if (const auto* matmul = node.as<Matmul>();
-        matmul != nullptr && suits(node.inputs[Matmul::kRight], matmul->transposed)) {
+  std::optional<Values> operator()(Builder& b, const Node& node) {
+    if (const auto* matmul = node.as<Matmul>()) {
       const Value& weight = node.inputs[Matmul::kRight];
-      const WeightFormat format{tables_.contains(weight) ? 8 : bits_};
-      const Tensor matrix = matmul->transposed ? Tensor(weight) : transpose(weight, 0, 1);
-      const Value scales = b.emit(format.scales(matrix));
-      return Values{b.emit(QuantisedMatmul{matrix.size(0), format.bits},
-                           {b.emit(QuantiseRows(), {node.inputs[Matmul::kLeft]}),
-                            format.words(matrix, scales), scales})};
+      const NumberFormat& format = tables_.contains(weight) ? table_format_ : format_;
+      if (!suits(weight, matmul->transposed, format)) return std::nullopt;
+      const Tensor lines = matmul->transposed ? Tensor(weight) : transpose(weight, 0, 1);
+      const QuantiseRows rows{&number_format(format.activations)};
+      const Tensors left = tensors_of(b.emit_all(rows, {node.inputs[Matmul::kLeft]}));
+      const Contraction op{lines.size(0), {rows.format}, {&format}};
+      // A GPU reads quantised weights from panels too.
+      return Values{emit_contraction(b, op, left, parts_of(b, format, lines), /*packs=*/true)};
     }
     const auto is_table = [&](const Value& value) {
       return tables_.contains(value) && (multiplied_.contains(value) ||
                                          proved(element_count(value.shape()) >= kSmallestTable));
     };
     if (!node.is<Map>() || std::ranges::none_of(node.inputs, is_table)) return std::nullopt;
-    return Values{b.emit(define(node.op, mapped(node.inputs, [&](const Value& value) -> Tensor {
-                                  if (!is_table(value)) return value;
-                                  const WeightFormat format{8};
-                                  const Value scales = b.emit(format.scales(value));
-                                  return cast(value.dtype(),
-                                              format.restore(b.emit(format.words(value, scales)),
-                                                             scales, value.size(0)));
-                                })))};
+    const Tensors operands = mapped(node.inputs, [&](const Value& value) -> Tensor {
+      if (!is_table(value)) return value;
+      const Encoded table({&table_format_}, parts_of(b, table_format_, value), value.size(0));
+      return cast(value.dtype(), table.decoded());
+    });
+    return Values{b.emit(define(node.op, operands))};
   }
 
  private:
-  bool suits(const Value& weight, bool transposed) const {
-    return matrices_.contains(weight) && (weight.size(transposed ? 1 : 0) % kGroupSize).is(0);
+  /// A weight is quantised once for all its uses, so that a tied table can share its packed copy.
+  Tensors parts_of(Builder& b, const NumberFormat& format, const Tensor& lines) {
+    Values& parts = parts_[lines.element()];
+    const bool is_in_scope = !parts.empty() && b.producer(parts[0]) != nullptr;
+    if (!is_in_scope) {
+      const Value scales = b.emit(weight_scales(format, lines));
+      parts = {b.emit(weight_words(format, lines, scales)), scales};
+    }
+    return tensors_of(parts);
   }
 
-  int64_t bits_;
+  bool suits(const Value& weight, bool transposed, const NumberFormat& format) const {
+    return matrices_.contains(weight) && (weight.size(transposed ? 1 : 0) % format.block).is(0);
+  }
+
+  const NumberFormat& format_;
+  const NumberFormat& table_format_ = number_format("int8");
   ValueSet matrices_, tables_, multiplied_;
+  std::unordered_map<Expr, Values> parts_;  ///< By the formula of the lines.
 };
 
 }  // namespace
 
-Module quantise_weights(Module module, int64_t bits) {
-  module.main = rewrite(module.main, Quantiser(module, bits));
+Module quantise_weights(Module module, const NumberFormat& format) {
+  module.main = rewrite(module.main, Quantiser(module, format));
   return cse_and_dce(std::move(module));
 }
 

@@ -1,5 +1,6 @@
 #include <ranges>
 
+#include "abi/library_matmul.h"
 #include "expr/traverse.h"
 #include "graph/builder.h"
 #include "passes/passes.h"

@@ -99,7 +99,7 @@ Descriptor layout_of(const Api& api, const TensorView& x) {
 
 Descriptor product_of(const Api& api, const CallFrame& frame) {
   const TensorView& result = frame.outputs[0];
-  const int single = frame.text == spelling(Compute::Tf32) ? kComputeTf32 : kCompute32;
+  const int single = frame.text == kTf32 ? kComputeTf32 : kCompute32;
   Descriptor product(api.create_product, api.set_product, api.destroy_product,
                      result.dtype == DType::F64 ? kCompute64 : single, type_of(result));
   product.set(kTransposeFirst, static_cast<int32_t>(frame.numbers.at(0)));

@@ -1,85 +1,97 @@
-// A task multiplies its block into memory of its own, and then sends each result through the
-// epilogue.
+// The generator for contractions.
+//   parallel for each block of MC rows and NR columns
+//     of floats:    the GEMM of schedule/cpu/gemm.cc
+//     of integers:  for each quantisation block of K
+//                     for each MR rows       the microkernel, which sums in int32
+//                       scale the sums, and add them to the block's float32 totals
+//                   epilogue
 #include "expr/traverse.h"
 #include "schedule/cpu/gemm.h"
 
 namespace flambeau {
+namespace {
 
-void write_tiled(const PackedMatmul& op, const Tiling& tiling) {
-  const Tensor& left = tiling.in[0];
-  const ResultBlock block(
-      tiling, {.dtype = op.compute == Compute::Bf16 ? DType::F32 : widened(left.dtype()),
-               .batches = part(left.shape(), 0, left.rank() - 2),
-               .matrices = {},
-               .rows = left.size(-2),
-               .depth = left.size(-1),
-               .columns = op.columns,
-               .most_rows = 216});
-  multiply_packed(tiling, block, block.plain_epilogue(tiling.epilogue));
+/// MC for floats. It is whole tiles of 4, 6 or 8 rows, and enough of them that fetching B's panels
+/// takes a small part of the time.
+constexpr int64_t kMc = 216;
+
+/// MC for integers. Every block of K updates all the totals, so they get a third of L1.
+int64_t quantised_mc(const Target& target) {
+  constexpr int64_t kRowBytes = 3 * kPanelWidth * sizeof(float);  // At the usual NR.
+  return target.l1_bytes / 3 / kRowBytes;
 }
 
-void write_tiled(const Gemm& /*op*/, const Tiling& /*tiling*/) {
-  throw UnsupportedError("gemm is for a GPU; a CPU takes packed_matmul");
-}
-
-// Each group is a product of its own, in integers, which is then scaled into the totals.
-void write_tiled(const QuantisedMatmul& op, const Tiling& tiling) {
-  Writer& w = tiling.w;
-  const Tensor &rows = tiling.in[0], &words = tiling.in[1], &scales = tiling.in[2];
-  const ResultBlock block(tiling,
-                          {.dtype = DType::F32,
-                           .batches = {},
-                           .matrices = {},
-                           .rows = rows.size(0),
-                           .depth = rows.size(1) * kGroupSize,
-                           .columns = op.columns,
-                           .most_rows = 56,  // Their totals should stay in the first-level cache.
-                           .unpacks = true});
+void write_quantised_block(Writer& w, const Factors& factors, const ResultBlock& block,
+                           const Expr& k_block) {
+  const Encoded &left = factors.left, &right = factors.right;
+  const NumberFormat& format = right.format();
   const Tile& tile = block.tile();
-  block.clear(0);
-  w.loop("group", rows.size(1), [&](const Expr& group) {
-    // The weights of the next task, which follow in memory.
-    const auto prefetch = [&](const Expr& first_row, const Index& step, int64_t steps) {
-      const int64_t steps_in_word = WeightFormat{op.bits}.steps_in_word();
-      w.branch(eq(first_row, 0), [&] {
-        for (const int64_t p : sequence(tile.panels, 2 * tile.panels)) {
-          for (const int64_t k : sequence(0, steps / steps_in_word)) {
-            w.prefetch(words({block.panel(0) + p, group, step[0] / steps_in_word + k, 0}));
-          }
+  const auto in_left = [&](const Expr& row, const Expr& k) {
+    return joined(block.batch(), {block.first_row() + row, k});
+  };
+  const auto in_right = [&](const Expr& panel, const Expr& lane, const Expr& k) {
+    return joined(block.batch(), {right.line_in_panel(panel, lane), k});
+  };
+  const Expr first_step = k_block * format.steps_in_block();
+  const auto a = [&](const Expr& row, const Index& k) {
+    return left.step(in_left(row, first_step + k[0]));
+  };
+  const auto b = [&](const Index& k, int64_t panel, const Expr& lane) {
+    return right.step(in_right(block.panel(panel), lane, first_step + k[0]));
+  };
+  const auto store = [&](const Expr& row, const Expr& column, const Expr& sum) {
+    const Expr panel = block.panel(constant(column / kPanelWidth));
+    const Expr term = factors.dequantise(in_left(row, k_block),
+                                         in_right(panel, column % kPanelWidth, k_block), sum);
+    const Expr total = block.total(0, row, column);
+    w.store(total, combine(Combiner::Sum, total, term));
+  };
+  // The first tile asks for the same block of the next task's panels.
+  const Exprs next_panels =
+      mapped(sequence(tile.panels, 2 * tile.panels), [&](int64_t p) { return block.panel(0) + p; });
+  const auto prefetch = [&](const Expr& first_row, const Index& k, int64_t steps) {
+    const Expr first_word = (first_step + k[0]) / format.steps_in_word();
+    w.branch(eq(first_row, 0), [&] {
+      for (const Expr& panel : next_panels) {
+        for (const int64_t word : sequence(0, steps / format.steps_in_word())) {
+          w.prefetch(right.word(in_right(panel, 0, first_word + word)));
         }
-      });
-    };
-    for (const int64_t p : sequence(tile.panels, 2 * tile.panels)) {
-      w.prefetch(scales({block.panel(0) + p, group, 0}));
-    }
-    write_tiles(
-        w, tile,
-        {
-            .dtype = DType::I32,
-            .rows = block.rows(),
-            .rows_like = rows.size(0),
-            .depth = {kGroupSteps},
-            .left =
-                [&](const Expr& r, const Index& step) {
-                  return rows({block.first_row() + r, group, step[0]});
-                },
-            .right =
-                [&](const Index& step, int64_t p, const Expr& lane) {
-                  return WeightFormat{op.bits}.pair(words, {block.panel(p), group, lane}, step[0]);
-                },
-            .finish =
-                [&](const Expr& r, const Expr& column, const Expr& sum) {
-                  const Index at{block.panel(constant(column / kPanelWidth)), group,
-                                 column % kPanelWidth};
-                  const Expr total = block.total(0, r, column);
-                  w.store(total, combine(Combiner::Sum, total,
-                                         op.share(tiling.in, block.first_row() + r, at, sum)));
-                },
-            .beside = prefetch,
-            .in_pairs = true,
-        });
+      }
+    });
+  };
+  for (const Expr& panel : next_panels) w.prefetch(right.scale(in_right(panel, 0, k_block)));
+  write_tiles(w, tile,
+              {.dtype = factors.accumulator(),
+               .m = block.rows(),
+               .remainder_hint = left.lines(),
+               .k = {format.steps_in_block()},
+               .a = a,
+               .b = b,
+               .store = store,
+               .prefetch = prefetch,
+               .multiply_add = std::bind_front(&Factors::multiply_add, &factors)});
+}
+
+}  // namespace
+
+void write_tiled(const Contraction& op, const Tiling& tiling) {
+  const Factors factors(op, tiling.in);
+  const NumberFormat& format = *op.right.format;
+  const ResultBlock block(tiling, {.dtype = factors.result,
+                                   .batches = factors.batch,
+                                   .matrices = {},
+                                   .m = factors.left.lines(),
+                                   .k = factors.left.steps(),
+                                   .n = op.columns,
+                                   .mc = format.is_quantised() ? quantised_mc(tiling.target) : kMc,
+                                   .unpacks = format.steps_in_word() > 1});
+  const RowEpilogue epilogue = block.plain_epilogue(tiling.epilogue);
+  if (!format.is_quantised()) return write_gemm(tiling, factors, block, epilogue);
+  block.clear(0);
+  tiling.w.loop("block", factors.left.steps() / format.steps_in_block(), [&](const Expr& k_block) {
+    write_quantised_block(tiling.w, factors, block, k_block);
   });
-  block.plain_epilogue(tiling.epilogue).write(0, block.rows());
+  epilogue.write(0, block.rows());
 }
 
 }  // namespace flambeau

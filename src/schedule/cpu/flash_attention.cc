@@ -23,7 +23,7 @@ class AttentionWriter {
         in_(tiling.in),
         dtype_(widened(in_[kQuery].dtype())),
         tile_(Tile::fitting(tiling, dtype_, kKeyBlock, in_[kQuery].size(1))),
-        width_(tile_.width()) {}
+        width_(tile_.nr()) {}
 
   void write(const Epilogue& epilogue) {
     const Tensor &query = in_[kQuery], &key = in_[kKey];
@@ -89,15 +89,15 @@ class AttentionWriter {
         w_, tile_,
         {
             .dtype = dtype_,
-            .rows = count,
-            .rows_like = kKeyBlock % tile_.rows == 0 ? keys : count,
-            .depth = {in_[kQuery].size(3)},
-            .left = [&](const Expr& k,
-                        const Index& d) { return in_[kKey]({batch_, first + k, key_head, d[0]}); },
-            .right = [&](const Index& d, int64_t p,
-                         const Expr& lane) { return panel_of(queries_, d[0], p, lane); },
-            .finish = [&](const Expr& k, const Expr& q,
-                          const Expr& sum) { w_.store(scores_[k * width_ + q], sum); },
+            .m = count,
+            .remainder_hint = kKeyBlock % tile_.mr == 0 ? keys : count,
+            .k = {in_[kQuery].size(3)},
+            .a = [&](const Expr& k,
+                     const Index& d) { return in_[kKey]({batch_, first + k, key_head, d[0]}); },
+            .b = [&](const Index& d, int64_t p,
+                     const Expr& lane) { return panel_of(queries_, d[0], p, lane); },
+            .store = [&](const Expr& k, const Expr& q,
+                         const Expr& sum) { w_.store(scores_[k * width_ + q], sum); },
         });
   }
 
@@ -138,24 +138,22 @@ class AttentionWriter {
 
   void accumulate(const Expr& first, const Expr& count) {
     const Expr key_head = Attention::key_head(in_, head_);
-    write_tiles(w_, tile_,
-                {
-                    .dtype = dtype_,
-                    .rows = value_width(),
-                    .rows_like = value_width(),
-                    .depth = {count},
-                    .left =
-                        [&](const Expr& e, const Index& k) {
-                          return in_[kValue]({batch_, first + k[0], key_head, e});
-                        },
-                    .right = [&](const Index& k, int64_t p,
-                                 const Expr& lane) { return panel_of(scores_, k[0], p, lane); },
-                    .finish =
-                        [&](const Expr& e, const Expr& q, const Expr& sum) {
-                          w_.store(sums_[e * width_ + q],
-                                   fma(sums_[e * width_ + q], decays_[q], sum));
-                        },
-                });
+    write_tiles(
+        w_, tile_,
+        {
+            .dtype = dtype_,
+            .m = value_width(),
+            .remainder_hint = value_width(),
+            .k = {count},
+            .a = [&](const Expr& e,
+                     const Index& k) { return in_[kValue]({batch_, first + k[0], key_head, e}); },
+            .b = [&](const Index& k, int64_t p,
+                     const Expr& lane) { return panel_of(scores_, k[0], p, lane); },
+            .store =
+                [&](const Expr& e, const Expr& q, const Expr& sum) {
+                  w_.store(sums_[e * width_ + q], fma(sums_[e * width_ + q], decays_[q], sum));
+                },
+        });
   }
 
   void finish(const Epilogue& epilogue) {

@@ -1,12 +1,12 @@
-// Multiplies one block of a packed matmul.
+// Multiplies one block of a contraction.
 #pragma once
 
 #include "schedule/cpu/result_block.h"
 
 namespace flambeau {
 
-/// Fills the block's totals, for each of its matrices.
-void multiply_packed(const Tiling& tiling, const ResultBlock& block,
-                     const RowEpilogue& epilogue = {});
+/// Fills the block's totals, for each of its matrices. The factors are not quantised.
+void write_gemm(const Tiling& tiling, const Factors& factors, const ResultBlock& block,
+                const RowEpilogue& epilogue = {});
 
 }  // namespace flambeau

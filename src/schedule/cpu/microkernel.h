@@ -1,46 +1,54 @@
-// The register tile: the one hot loop, shared by matmul, convolution and attention.
+// The microkernel: the one hot loop, which matmuls, convolutions and attention share. It holds an
+// MR x NR tile of sums in registers.
+//   for each MR rows
+//     for each k                       unrolled, with the caller's prefetches
+//       load NR elements of B          whole panels, a column in each lane
+//       for each of the MR rows        broadcast an element of A, and multiply-add
+//     store the tile
 #pragma once
 
 #include "schedule/cpu/generators.h"
 
 namespace flambeau {
 
-/// `rows` by `panels` accumulators, each one panel wide.
+/// The shape of the register tile.
 struct Tile {
-  int64_t rows, panels;
-  bool unpacks = false;  ///< Whether several steps come out of one word of the right operand.
+  int64_t mr;
+  int64_t panels;        ///< Each is kPanelWidth columns.
+  bool unpacks = false;  ///< Whether several steps of K come out of one word of B.
 
-  /// The tile that fits the target's registers and wastes least of a result of this size.
-  static Tile fitting(const Tiling& tiling, DType dtype, const Expr& rows, const Expr& columns,
+  /// The tile that fits the target's registers and wastes least of an M x N result.
+  static Tile fitting(const Tiling& tiling, DType dtype, const Expr& m, const Expr& n,
                       bool unpacks = false);
-  int64_t width() const { return panels * kPanelWidth; }
+  int64_t nr() const { return panels * kPanelWidth; }
 };
 
-/// The steps of depth in one round of a tile's loop.
+/// The steps of K in one round of the microkernel's loop.
 inline constexpr int64_t kUnrolledSteps = 4;
 
-/// The product of a matrix that is read an element at a time and one that is read a panel at a
-/// time.
-struct TileProduct {
-  DType dtype;
-  Expr rows;
-  /// If `rows` ends in a short tile, it is as short as the one that this many rows end in. Where
-  /// that is a constant, only one short tile is generated.
-  Expr rows_like;
-  Shape depth;
-  std::function<Expr(const Expr& row, const Index& k)> left;
-  std::function<Expr(const Index& k, int64_t panel, const Expr& lane)> right;
+/// A product of A, which is read an element at a time, and one tile's width of B.
+struct Microkernel {
+  DType dtype;  ///< Of the sums.
+  Expr m;
+  /// A count that leaves the same remainder by MR as `m` does, unless that leaves none. If it is a
+  /// constant, only one tile of fewer than MR rows is generated, and otherwise every height is.
+  Expr remainder_hint;
+  Shape k;  ///< The loops along K.
+  std::function<Expr(const Expr& row, const Index& k)> a;
+  std::function<Expr(const Index& k, int64_t panel, const Expr& lane)> b;
   /// Takes each sum, with its column in the tile.
-  std::function<void(const Expr& row, const Expr& column, const Expr& sum)> finish;
-  /// Optional: writes what goes with `steps` steps, from `k` on, of the tile at `first_row`.
-  std::function<void(const Expr& first_row, const Index& k, int64_t steps)> beside = {};
+  std::function<void(const Expr& row, const Expr& column, const Expr& sum)> store;
+  /// Optional: writes the prefetches for `steps` steps from `k` on, of the tile at `first_row`.
+  std::function<void(const Expr& first_row, const Index& k, int64_t steps)> prefetch = {};
   /// Optional: writes what follows each tile.
-  std::function<void(const Expr& first_row, const Expr& rows)> after = {};
-  /// Whether the elements are pairs for `dot`.
-  bool in_pairs = false;
+  std::function<void(const Expr& first_row, const Expr& rows)> epilogue = {};
+  std::function<Expr(const Expr& a, const Expr& b, const Expr& sum)> multiply_add =
+      [](const Expr& x, const Expr& y, const Expr& sum) {
+        return combine(Combiner::Sum, sum, x * y);
+      };
 };
 
 /// Covers the rows with whole tiles, and then a short one.
-void write_tiles(Writer& w, const Tile& tile, const TileProduct& product);
+void write_tiles(Writer& w, const Tile& tile, const Microkernel& kernel);
 
 }  // namespace flambeau

@@ -26,11 +26,10 @@ class PagedWriter {
 
   void write() {
     start();
-    w_.loop("pages", ceil_div(keys_, tile_.width()),
-            [&](const Expr& i) { score(i * tile_.panels); });
+    w_.loop("pages", ceil_div(keys_, tile_.nr()), [&](const Expr& i) { score(i * tile_.panels); });
     w_.loop("row", rows_, [&](const Expr& row) { exponentiate(row); });
-    w_.loop("columns", ceil_div(x_.width(), tile_.width()),
-            [&](const Expr& i) { accumulate(i * tile_.width()); });
+    w_.loop("columns", ceil_div(x_.width(), tile_.nr()),
+            [&](const Expr& i) { accumulate(i * tile_.nr()); });
   }
 
  private:
@@ -60,7 +59,7 @@ class PagedWriter {
     queries_ = w_.allocate("queries", DType::F32, most_rows_ * x_.width());
     scores_ = w_.allocate("scores", DType::F32, most_rows_ * stride_);
     factors_ = w_.allocate("factors", DType::F32, most_rows_);
-    sums_ = w_.allocate("weighted", DType::F32, tile_.rows * tile_.width());
+    sums_ = w_.allocate("weighted", DType::F32, tile_.mr * tile_.nr());
     w_.loop("row", rows_, [&](const Expr& row) {
       w_.vector_loop(x_.width(), kPanelWidth, [&](const Expr& first, const Expr& lane) {
         w_.store(queries_[row * x_.width() + first + lane],
@@ -85,22 +84,22 @@ class PagedWriter {
         }
       });
     };
-    write_tiles(w_, tile_,
-                {
-                    .dtype = DType::F32,
-                    .rows = rows_,
-                    .rows_like = rows_,
-                    .depth = {x_.width()},
-                    .left = [&](const Expr& row,
-                                const Index& d) { return queries_[row * x_.width() + d[0]]; },
-                    .right = [&](const Index& d, int64_t p,
-                                 const Expr& lane) { return x_.key(slabs[p], head_, lane, d[0]); },
-                    .finish =
-                        [&](const Expr& row, const Expr& column, const Expr& sum) {
-                          w_.store(scores_[row * stride_ + first_page * kPageTokens + column], sum);
-                        },
-                    .beside = prefetch,
-                });
+    write_tiles(
+        w_, tile_,
+        {
+            .dtype = DType::F32,
+            .m = rows_,
+            .remainder_hint = rows_,
+            .k = {x_.width()},
+            .a = [&](const Expr& row, const Index& d) { return queries_[row * x_.width() + d[0]]; },
+            .b = [&](const Index& d, int64_t p,
+                     const Expr& lane) { return x_.key(slabs[p], head_, lane, d[0]); },
+            .store =
+                [&](const Expr& row, const Expr& column, const Expr& sum) {
+                  w_.store(scores_[row * stride_ + first_page * kPageTokens + column], sum);
+                },
+            .prefetch = prefetch,
+        });
   }
 
   /// Turns the row's products into weights, which are zero for the keys that it does not see.
@@ -138,10 +137,10 @@ class PagedWriter {
     };
     const auto emit = [&](const Expr& first, const Expr& rows) {
       w_.loop("row", rows, [&](const Expr& r) {
-        w_.vector_loop(min(x_.width() - first_column, tile_.width()), kPanelWidth,
+        w_.vector_loop(min(x_.width() - first_column, tile_.nr()), kPanelWidth,
                        [&](const Expr& start, const Expr& lane) {
                          epilogue_(query_at(first + r, first_column + start + lane),
-                                   sums_[r * tile_.width() + start + lane] * factors_[first + r]);
+                                   sums_[r * tile_.nr() + start + lane] * factors_[first + r]);
                        });
       });
     };
@@ -149,16 +148,16 @@ class PagedWriter {
         w_, tile_,
         {
             .dtype = DType::F32,
-            .rows = rows_,
-            .rows_like = rows_,
-            .depth = {keys_},
-            .left = [&](const Expr& row, const Index& k) { return scores_[row * stride_ + k[0]]; },
-            .right = value,
-            .finish =
+            .m = rows_,
+            .remainder_hint = rows_,
+            .k = {keys_},
+            .a = [&](const Expr& row, const Index& k) { return scores_[row * stride_ + k[0]]; },
+            .b = value,
+            .store =
                 [&](const Expr& row, const Expr& column, const Expr& sum) {
-                  w_.store(sums_[row % tile_.rows * tile_.width() + column], sum);
+                  w_.store(sums_[row % tile_.mr * tile_.nr() + column], sum);
                 },
-            .after = emit,
+            .epilogue = emit,
         });
   }
 

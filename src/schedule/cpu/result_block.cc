@@ -11,9 +11,9 @@ Expr rows_per_block(const Expr& rows, const Expr& others, int64_t most_tiles, co
                     Knobs& knobs) {
   constexpr int64_t kFewestTiles = 3;
   const int64_t tasks = knobs.choose("tasks", 8, {2, 4, 8, 16, 32});
-  const Expr tiles = max(ceil_div(rows, tile.rows), 1);
+  const Expr tiles = max(ceil_div(rows, tile.mr), 1);
   const Expr wanted = min(ceil_div(tasks, max(others, 2) / 2 * 2), tiles / kFewestTiles);
-  return ceil_div(tiles, max(ceil_div(tiles, most_tiles), wanted)) * tile.rows;
+  return ceil_div(tiles, max(ceil_div(tiles, most_tiles), wanted)) * tile.mr;
 }
 
 }  // namespace
@@ -21,28 +21,29 @@ Expr rows_per_block(const Expr& rows, const Expr& others, int64_t most_tiles, co
 ResultBlock::ResultBlock(const Tiling& tiling, const Plan& plan)
     : w_(tiling.w),
       plan_(plan),
-      tile_(Tile::fitting(tiling, plan.dtype, plan.rows, plan.columns, plan.unpacks)) {
+      tile_(Tile::fitting(tiling, plan.dtype, plan.m, plan.n, plan.unpacks)) {
   const Expr across = ceil_div(panel_count(), tile_.panels), batches = element_count(plan.batches);
-  const int64_t most = plan.most_rows;
   const int64_t most_tiles = constant(ceil_div(
-      tiling.knobs.choose("rows", most, {most / 4, most / 2, most, most * 2}), tile_.rows));
-  const Expr block_rows =
-      rows_per_block(plan.rows, across * batches, most_tiles, tile_, tiling.knobs);
-  most_rows_ = block_rows.as_int().value_or(most_tiles * tile_.rows);
+      tiling.knobs.choose("rows", plan.mc, {plan.mc / 4, plan.mc / 2, plan.mc, plan.mc * 2}),
+      tile_.mr));
+  const Expr block_rows = rows_per_block(plan.m, across * batches, most_tiles, tile_, tiling.knobs);
+  mc_ = block_rows.as_int().value_or(most_tiles * tile_.mr);
 
-  // Neighbouring tasks share their part of the larger operand, which is then read from memory once.
-  const Expr down = ceil_div(plan.rows, block_rows);
+  // Neighbouring tasks read the same part of the larger operand, which is then read from memory
+  // once.
+  const Expr down = ceil_div(plan.m, block_rows);
   const int64_t outside = tiling.knobs.choose("rows_outside", -1, {0, 1});
-  const Expr rows_outside = outside < 0 ? plan.rows >= plan.columns : Expr(outside == 1);
-  const Expr work =
-      batches * element_count(plan.matrices) * plan.rows * plan.depth * panel_count() * 4;
-  const Index task = w_.tasks(joined(plan.batches, {down * across}), work);
+  const Expr rows_outside = outside < 0 ? plan.m >= plan.n : Expr(outside == 1);
+  constexpr int64_t kWorkOfPanelStep =
+      4;  // Its 16 multiply-adds take as long as 4 plain operations.
+  const Expr steps = batches * element_count(plan.matrices) * plan.m * plan.k * panel_count();
+  const Index task = w_.tasks(joined(plan.batches, {down * across}), steps * kWorkOfPanelStep);
   const Expr& block = task.back();
   batch_ = without(task, std::ssize(plan.batches));
   first_row_ = w_.let("first_row", select(rows_outside, block / across, block % down) * block_rows);
   first_panel_ =
       w_.let("first_panel", select(rows_outside, block % across, block / down) * tile_.panels);
-  rows_ = w_.let("rows", clamp(min(plan.rows - first_row_, block_rows), 0, most_rows_));
+  rows_ = w_.let("rows", clamp(min(plan.m - first_row_, block_rows), 0, mc_));
   totals_ = w_.allocate("totals", plan.dtype, element_count(plan.matrices) * matrix_stride());
 }
 
@@ -52,14 +53,14 @@ Expr ResultBlock::panel(int64_t in_tile) const {
 }
 
 // The gap between matrices keeps them out of each other's cache sets.
-int64_t ResultBlock::matrix_stride() const { return most_rows_ * tile_.width() + kPanelWidth; }
+int64_t ResultBlock::matrix_stride() const { return mc_ * tile_.nr() + kPanelWidth; }
 
 Expr ResultBlock::total(const Expr& matrix, const Expr& row, const Expr& column) const {
-  return totals_[matrix * matrix_stride() + row * tile_.width() + column];
+  return totals_[matrix * matrix_stride() + row * tile_.nr() + column];
 }
 
 void ResultBlock::clear(const Expr& matrix) const {
-  w_.vector_loop(rows_ * tile_.width(), kPanelWidth, [&](const Expr& first, const Expr& lane) {
+  w_.vector_loop(rows_ * tile_.nr(), kPanelWidth, [&](const Expr& first, const Expr& lane) {
     w_.store(total(matrix, 0, first + lane), cast(plan_.dtype, 0));
   });
 }
@@ -71,12 +72,12 @@ void ResultBlock::for_panels(const Writer::LoopBody& body) const {
 
 void ResultBlock::for_columns(const Expr& panel_start,
                               const std::function<void(const Expr&, const Expr&)>& body) const {
-  const Expr first = first_panel_ * kPanelWidth + panel_start, rest = plan_.columns % kPanelWidth;
+  const Expr first = first_panel_ * kPanelWidth + panel_start, rest = plan_.n % kPanelWidth;
   const auto vector = [&](const Expr& count) {
     w_.vector(count, kPanelWidth, [&](const Expr& lane) { body(lane, first + lane); });
   };
   w_.branch(
-      rest.is(0) || first + kPanelWidth <= plan_.columns, [&] { vector(kPanelWidth); },
+      rest.is(0) || first + kPanelWidth <= plan_.n, [&] { vector(kPanelWidth); },
       [&] { vector(rest); });
 }
 

@@ -1,4 +1,5 @@
-// The part of a matrix product that one task does: a block of rows by one tile's width of panels.
+// Cuts a matrix product into tasks. Each does a block of MC rows by NR columns, in memory of its
+// own.
 #pragma once
 
 #include "schedule/cpu/microkernel.h"
@@ -19,8 +20,8 @@ class ResultBlock {
     DType dtype;     ///< Of the sums.
     Shape batches;   ///< Each has tasks of its own.
     Shape matrices;  ///< Each task does all of these.
-    Expr rows, depth, columns;
-    int64_t most_rows;
+    Expr m, k, n;
+    int64_t mc;            ///< The most rows in a block, unless tuning says otherwise.
     bool unpacks = false;  ///< Whether the tile needs registers to unpack its right operand.
   };
 
@@ -29,7 +30,7 @@ class ResultBlock {
 
   const Plan& plan() const { return plan_; }
   const Tile& tile() const { return tile_; }
-  Expr panel_count() const { return ceil_div(plan_.columns, kPanelWidth); }
+  Expr panel_count() const { return ceil_div(plan_.n, kPanelWidth); }
 
   /// Of the running task.
   const Index& batch() const { return batch_; }
@@ -57,7 +58,7 @@ class ResultBlock {
   Writer& w_;
   Plan plan_;
   Tile tile_;
-  int64_t most_rows_;
+  int64_t mc_;
   Index batch_;
   Expr first_row_, rows_, first_panel_;
   Array totals_;

@@ -24,17 +24,17 @@ class WinogradWriter {
         block_(tiling, {.dtype = DType::F32,
                         .batches = {},
                         .matrices = {windows_.size(0)},
-                        .rows = windows_.size(1),
-                        .depth = windows_.size(2),
-                        .columns = op.shape[3],
-                        .most_rows = kMostSquares}),
+                        .m = windows_.size(1),
+                        .k = windows_.size(2),
+                        .n = op.shape[3],
+                        .mc = kMostSquares}),
         pixels_(w_.allocate("pixels", DType::F32, op.side * op.side * kPanelWidth)) {}
 
   void write() {
     const Expr all_direct = reduce_over(Combiner::Min, {block_.rows()},
                                         [&](const Index& row) { return is_direct(row[0]); });
     w_.branch(!lower_reductions(w_, all_direct, Reductions::Serial),
-              [&] { multiply_packed(tiling_, block_); });
+              [&] { write_gemm(tiling_, Factors(op_.contraction(), tiling_.in), block_); });
     w_.loop("row", block_.rows(), [&](const Expr& row) { finish_square(row); });
   }
 
@@ -84,21 +84,21 @@ class WinogradWriter {
     });
     w_.loop("tap", 9, [&](const Expr& tap) {
       write_tiles(
-          w_, {.rows = 4, .panels = 1},
+          w_, {.mr = 4, .panels = 1},
           {
               .dtype = DType::F32,
-              .rows = count,
-              .rows_like = count,
-              .depth = {windows_.size(2)},
-              .left =
+              .m = count,
+              .remainder_hint = count,
+              .k = {windows_.size(2)},
+              .a =
                   [&](const Expr& p, const Index& channel) {
                     return windows_(
                         {method_.point_under(p / side, p % side, tap), square, channel[0]});
                   },
-              .right = [&](const Index& channel, int64_t,
-                           const Expr& lane) { return taps_({tap, panel, channel[0], lane}); },
-              .finish = [&](const Expr& p, const Expr& lane,
-                            const Expr& sum) { w_.store(pixel(p, lane), pixel(p, lane) + sum); },
+              .b = [&](const Index& channel, int64_t,
+                       const Expr& lane) { return taps_({tap, panel, channel[0], lane}); },
+              .store = [&](const Expr& p, const Expr& lane,
+                           const Expr& sum) { w_.store(pixel(p, lane), pixel(p, lane) + sum); },
           });
     });
   }

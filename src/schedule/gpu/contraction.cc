@@ -1,6 +1,10 @@
-// A block multiplies one tile of the result, and sends each element through the epilogue. A few
-// rows cannot fill a tile, and only need to read the right operand fast: thread groups take their
-// elements.
+// GEMM through shared memory. Narrow operands are decoded as they are loaded.
+//   a block for each 64 x 64 tile of the result
+//     for each slice of K           both operands go through shared memory
+//       each thread                 4 x 4 sums in registers
+//     epilogue
+// A GEMV, of a few rows, cannot fill a tile and need only read the right operand fast, so it goes
+// to the generator for rows.
 #include "loops/views.h"
 #include "schedule/gpu/generators.h"
 #include "schedule/gpu/rows.h"
@@ -55,15 +59,9 @@ void write_product(const Tiling& tiling, const Tensor& left, const Tensor& right
 
 }  // namespace
 
-void write_tiled(const Gemm& op, const Tiling& tiling) {
-  const Tensor& right = tiling.in[1];
-  write_product(tiling, tiling.in[0],
-                op.transposed ? right : transpose(right, right.rank() - 2, right.rank() - 1));
-}
-
-void write_tiled(const QuantisedMatmul& op, const Tiling& tiling) {
-  write_product(tiling, QuantiseRows::restore(tiling.in[0]),
-                WeightFormat{op.bits}.restore(tiling.in[1], tiling.in[2], op.columns));
+void write_tiled(const Contraction& op, const Tiling& tiling) {
+  const Factors factors(op, tiling.in);
+  write_product(tiling, factors.left.decoded(), factors.right.decoded());
 }
 
 }  // namespace flambeau::gpu

@@ -15,10 +15,7 @@ struct Tiling {
   const Epilogue& epilogue;
 };
 
-/// Matmuls, and the convolutions that have become matmuls over a view of their windows.
-void write_tiled(const Gemm& op, const Tiling& tiling);
-void write_tiled(const QuantisedMatmul& op, const Tiling& tiling);
-/// Holds the scores of one block of keys at a time.
+void write_tiled(const Contraction& op, const Tiling& tiling);
 void write_tiled(const Attention& op, const Tiling& tiling);
 void write_tiled(const PagedAttention& op, const Tiling& tiling);
 /// For a depthwise convolution, which has too little to share for a tile to pay.

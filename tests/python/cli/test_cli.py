@@ -70,14 +70,14 @@ def test_bench_makes_up_inputs(cli, layer):
 
 def test_profile_names_each_launch_and_counts_its_work(cli, layer):
     report = cli("profile m.flam --seconds 0 --shape x=10,4 --trace trace.json")
-    assert re.search(r"packed_matmul_\d+ +linear +test_cli\.py:\d+", report)
+    assert re.search(r"contraction_\d+ +linear +test_cli\.py:\d+", report)
     events = json.loads(Path("trace.json").read_text())["traceEvents"]
     product = next(event["args"] for event in events if "matmul" in event["name"])
     assert 2 * 10 * 4 * 20 <= product["operations"] <= 2 * 10 * 5 * 20
 
 
 def test_each_stage_can_be_shown(cli, layer):
-    stages = {"graph": "packed_matmul(", "loops": "lanes 16", "llvm": "@llvm.fma", "asm": "vfmadd"}
+    stages = {"graph": "contraction(", "loops": "lanes 16", "llvm": "@llvm.fma", "asm": "vfmadd"}
     for stage, sign in stages.items():
         assert sign in cli(f"compile m.pt2 --emit {stage}")
 

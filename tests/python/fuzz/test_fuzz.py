@@ -14,7 +14,7 @@ def test_random_programs_agree_and_reach_every_generator(first):
     assert campaign.exports_enough(), campaign
     assert {
         "map",
-        "packed_matmul",
+        "contraction",
         "attention",
         "softmax",
         "scatter",

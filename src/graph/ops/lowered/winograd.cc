@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "graph/ops/lowered/pack.h"
 #include "loops/views.h"
 
 namespace flambeau {
@@ -177,7 +178,7 @@ Tensor WinogradProduct::define(const Tensors& in) const {
   const Winograd method(side);
   const Tensor &windows = in[kWindows], &direct = in[kDirect],
                taps = Pack().unpack(in[kTaps], shape[3]);
-  const Tensor products = PackedMatmul{shape[3]}.define(in);
+  const Tensor products = contraction().define(in);
   return compute(shape, [&](const Index& i) {
     const Expr square = flatten({i[0], i[1] / side, i[2] / side}, method.squares(shape));
     const Expr row = i[1] % side, column = i[2] % side;

@@ -7,7 +7,7 @@
 // tap by tap. passes/lower/winograd.cc says which those are.
 #pragma once
 
-#include "graph/ops/matmul.h"
+#include "graph/ops/lowered/contraction.h"
 #include "loops/writer.h"
 
 namespace flambeau {
@@ -81,6 +81,8 @@ struct WinogradProduct {
   TensorType infer(Operands& in) const;
   Tensor define(const Tensors& in) const;
   Cost cost(const Tensors& in) const;
+  /// The product for each point, of the first two operands.
+  Contraction contraction() const { return {shape[3]}; }
 };
 
 void write_tiled(const WinogradProduct& op, const Tiling& tiling);

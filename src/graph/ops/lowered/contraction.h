@@ -1,0 +1,50 @@
+// The one lowered matrix product, which matmuls and convolutions become on every target.
+#pragma once
+
+#include "graph/ops/lowered/encoding.h"
+#include "graph/ops/rules.h"
+
+namespace flambeau {
+
+/// [batch..., M, K] by [batch..., K, N], where N is `columns`. Its operands are the parts of the
+/// left matrix, and then those of the right. Narrow numbers give a float32 result.
+struct Contraction {
+  Expr columns;
+  Encoding left = {};
+  Encoding right = {.packing = Packing::Panels};
+
+  static constexpr std::string_view name = "contraction";
+  static auto fields() {
+    return std::tuple{Field{"columns", &Contraction::columns}, Field{"left", &Contraction::left},
+                      Field{"right", &Contraction::right}};
+  }
+  bool operator==(const Contraction&) const = default;
+
+  TensorType infer(Operands& in) const;
+  Tensor define(const Tensors& in) const;
+  Access access(int64_t operand) const;
+  Cost cost(const Tensors& in) const;
+};
+
+void write_tiled(const Contraction& op, const Tiling& tiling);
+
+/// The two sides of a contraction, and the arithmetic between them, which its definition and its
+/// generators share.
+struct Factors {
+  Factors(const Contraction& op, const Tensors& in);
+
+  Shape batch;
+  Encoded left, right;
+  DType result;  ///< The type of the result.
+
+  bool is_quantised() const { return left.format().is_quantised(); }
+  /// What steps are summed in: within a block, if there are blocks.
+  DType accumulator() const { return is_quantised() ? DType::I32 : result; }
+  /// `sum`, with one more step.
+  Expr multiply_add(const Expr& a, const Expr& b, const Expr& sum) const;
+  /// What one block adds to the result, from the sum of its steps. The indices are those of its
+  /// scales.
+  Expr dequantise(const Index& in_left, const Index& in_right, const Expr& sum) const;
+};
+
+}  // namespace flambeau
