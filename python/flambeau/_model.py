@@ -53,7 +53,7 @@ class Session(_Methods):
         self._native = _runtime.Session(model._native)
         self._signatures = model._signatures
         self._lock = threading.RLock()
-        self._is_busy = self._is_torn = False
+        self._is_busy = self._is_poisoned = False
         self._is_cuda = model._native.target == "cuda"
         _sessions.add(self)
 
@@ -82,7 +82,7 @@ class Session(_Methods):
         with self._lock:
             if self._is_busy:
                 raise InputError("a signal handler cannot use the session whose call it interrupts")
-            if self._is_torn and not replaces_state:
+            if self._is_poisoned and not replaces_state:
                 raise InputError(
                     "the process was forked during a call, which may have partly updated the "
                     "state: call reset() before the next call"
@@ -90,7 +90,7 @@ class Session(_Methods):
             try:
                 self._is_busy = True
                 result = action()
-                self._is_torn = False
+                self._is_poisoned = False
                 return result
             finally:
                 self._is_busy = False
@@ -104,7 +104,7 @@ class Session(_Methods):
         if self._is_busy:
             # It may be half changed. Its cut-off call still refers to it, so it is never freed.
             self._native = _runtime.Session(self._source[0])
-            self._is_busy, self._is_torn = False, self._source[0].has_state
+            self._is_busy, self._is_poisoned = False, self._source[0].has_state
 
 
 _sessions: weakref.WeakSet[Session] = weakref.WeakSet()

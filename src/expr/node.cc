@@ -1,4 +1,4 @@
-// Sharing of nodes, and the facts that each one caches.
+// Hash-consing of nodes, and the facts that each one caches.
 #include <atomic>
 #include <bit>
 #include <mutex>
@@ -79,7 +79,7 @@ class NodeTable {
     return *table;
   }
 
-  std::shared_ptr<const ExprNode> share(ExprNode&& wanted) {
+  std::shared_ptr<const ExprNode> intern(ExprNode&& wanted) {
     const std::scoped_lock lock(mutex_);
     for (auto [entry, end] = nodes_.equal_range(wanted.hash); entry != end; ++entry) {
       const ExprNode& node = *entry->second.node;
@@ -127,7 +127,7 @@ Expr fresh(ExprNode node) {
 
 Expr::Expr(ExprNode contents) {
   derive_facts(contents);
-  node_ = NodeTable::instance().share(std::move(contents));
+  node_ = NodeTable::instance().intern(std::move(contents));
 }
 
 Expr Expr::literal(bool value) {

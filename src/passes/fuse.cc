@@ -27,23 +27,21 @@ class Fuser {
   }
 
   /// For each root, the nodes of its kernel in order.
-  std::map<size_t, std::vector<size_t>> kernels() {
+  std::map<size_t, std::vector<size_t>> groups() {
     for (size_t i = 0; i < facts_.size(); ++i) {
       if (facts_[i].anchors) claim_epilogue(i);
     }
     for (size_t i = facts_.size(); i-- > 0;) {
-      if (is_computation(node(i).op) && facts_[i].homes.empty()) place(i);
+      if (is_computation(node(i).op) && facts_[i].kernels.empty()) place(i);
     }
     std::map<size_t, std::vector<size_t>> members;
     for (size_t i = 0; i < facts_.size(); ++i) {
-      for (const auto& [root, access] : facts_[i].homes) members[root].push_back(i);
+      for (const auto& [root, access] : facts_[i].kernels) members[root].push_back(i);
     }
     return members;
   }
 
  private:
-  using Homes = std::map<size_t, Access>;
-
   struct Facts {
     std::optional<Tensor> formula;
     bool anchors = false;  ///< It reduces, so it leads a kernel.
@@ -52,7 +50,8 @@ class Fuser {
     int64_t cost = INT32_MAX;  ///< With its light producers inlined.
     bool escapes = false;      ///< Something other than a kernel uses it.
     std::set<size_t> consumers;
-    Homes homes;  ///< The kernels that it is computed in.
+    /// The root of each kernel that it is computed in, and how that kernel reads it.
+    std::map<size_t, Access> kernels;
     int depth = 0;
   };
 
@@ -114,14 +113,15 @@ class Fuser {
       if (waiting.empty() && (!facts_[next].is_view || facts_[next].escapes)) length = run.size();
       waiting.insert(facts_[next].consumers.begin(), facts_[next].consumers.end());
     }
-    for (size_t k = 0; k < length; ++k) facts_[run[k]].homes = {{run[length - 1], Access::Aligned}};
+    for (size_t k = 0; k < length; ++k)
+      facts_[run[k]].kernels = {{run[length - 1], Access::Aligned}};
   }
 
   /// Where node `i` puts the element that its inputs have at `positions`, if they all agree.
   std::optional<Index> position_in(size_t i, const ByValue<Index>& positions,
                                    bool may_reshape) const {
     const Facts& facts = facts_[i];
-    if (!facts.formula || !facts.inlinable || !facts.homes.empty()) return std::nullopt;
+    if (!facts.formula || !facts.inlinable || !facts.kernels.empty()) return std::nullopt;
     std::optional<Index> agreed;
     for (const Value& input : node(i).inputs) {
       if (!positions.contains(input)) continue;
@@ -141,22 +141,22 @@ class Fuser {
     for (const size_t consumer : facts.consumers) {
       if (worst == Access::Stored) break;
       const Access direct = access(consumer, node(i).output());
-      for (const auto& [root, onward] : facts_[consumer].homes) {
-        const auto [home, is_first] = facts.homes.emplace(root, std::max(direct, onward));
+      for (const auto& [root, onward] : facts_[consumer].kernels) {
+        const auto [entry, is_first] = facts.kernels.emplace(root, std::max(direct, onward));
         if (!is_first) {
-          const Access both = std::max({home->second, direct, onward});
-          home->second = both == Access::Once ? Access::Repeated : both;
+          const Access both = std::max({entry->second, direct, onward});
+          entry->second = both == Access::Once ? Access::Repeated : both;
         }
-        worst = std::max(worst, home->second);
+        worst = std::max(worst, entry->second);
       }
       facts.depth = std::max(facts.depth, facts_[consumer].depth + 1);
     }
     Access tolerated = Access::Once;
     if (facts.cost <= kLightestCost) tolerated = Access::Repeated;
     if (facts.is_view) tolerated = Access::Hot;
-    const bool duplicates_work = facts.homes.size() != 1 && tolerated < Access::Repeated;
+    const bool duplicates_work = facts.kernels.size() != 1 && tolerated < Access::Repeated;
     if (worst > tolerated || duplicates_work || facts.depth > kLongestChain) {
-      facts.homes = {{i, Access::Aligned}};
+      facts.kernels = {{i, Access::Aligned}};
       facts.depth = 0;
     }
   }
@@ -219,7 +219,7 @@ Node make_kernel(std::vector<Node> nodes) {
 
 Function fuse_function(const Function& function, bool alone) {
   std::map<size_t, std::vector<size_t>> kernels;
-  if (!alone) kernels = Fuser(function).kernels();
+  if (!alone) kernels = Fuser(function).groups();
   Function fused{function.params, {}, function.results};
   for (size_t i = 0; i < function.nodes.size(); ++i) {
     Node node = function.nodes[i];

@@ -21,7 +21,7 @@ from flambeau import _export, nn
 from flambeau._build import Settings, build
 from flambeau._errors import FormatError, UnsupportedError
 from flambeau._model import Model
-from flambeau.llm._decoder import Layout
+from flambeau.llm._decoder import DecoderSpec
 
 _NAME = "flambeau_paged"
 _HARMLESS = {"position_ids", "use_cache", "cache_position", "output_attentions"}
@@ -179,7 +179,7 @@ def _check_mask(mask: _Mask) -> None:
         raise UnsupportedError("its mask is neither causal nor a sliding window")
 
 
-def _switch_attention(model: Any, config: Any, page_dtype: str) -> Layout:
+def _switch_attention(model: Any, config: Any, page_dtype: str) -> DecoderSpec:
     """Checks that chunks and then single tokens still give the model's own logits."""
     longest = (
         None
@@ -214,7 +214,7 @@ def _switch_attention(model: Any, config: Any, page_dtype: str) -> Layout:
     heads, width = shapes.pop()
     windows = [mask.window for mask in running.masks]
     window = max(windows) if all(windows) else None
-    return Layout(len(windows), heads, width, window, page_dtype, longest, config.vocab_size)
+    return DecoderSpec(len(windows), heads, width, window, page_dtype, longest, config.vocab_size)
 
 
 def _compile(model: torch.nn.Module, page_dtype: str, settings: Settings) -> Model:
@@ -252,7 +252,9 @@ def _compile(model: torch.nn.Module, page_dtype: str, settings: Settings) -> Mod
 
 
 @torch.no_grad()
-def convert(source: Path, page_dtype: str, settings: Settings) -> tuple[Model, Layout, list[int]]:
+def convert(
+    source: Path, page_dtype: str, settings: Settings
+) -> tuple[Model, DecoderSpec, list[int]]:
     """Gives the decoder's stop tokens too."""
     library: Any = transformers  # Its annotations do not cover these calls.
     library.logging.disable_progress_bar()
@@ -272,14 +274,14 @@ def convert(source: Path, page_dtype: str, settings: Settings) -> tuple[Model, L
     config = model.config.get_text_config()
     try:
         _refuse_by_config(config)
-        layout = _switch_attention(model, config, page_dtype)
+        spec = _switch_attention(model, config, page_dtype)
     except (UnsupportedError, TypeError, AttributeError) as error:
         raise UnsupportedError(
             f"cannot put {type(model).__name__} on the paged cache: {error}"
         ) from error
     stops = model.generation_config.eos_token_id
     stops = [stops] if isinstance(stops, int) else list(stops or ())
-    return _compile(model, page_dtype, settings), layout, stops
+    return _compile(model, page_dtype, settings), spec, stops
 
 
 def read_tokenizer(source: Path) -> tuple[str, dict[str, Any]] | None:

@@ -18,7 +18,7 @@ _LARGEST_CACHE_BYTES = 8 << 30
 
 
 @dataclass(frozen=True)
-class Layout:
+class DecoderSpec:
     """What a compiled decoder needs of its cache and its tokens."""
 
     layers: int
@@ -65,18 +65,18 @@ def step(
 
 class Batcher:
     def __init__(
-        self, model: Model, layout: Layout, requests: list[Request], most: int, chunk: int
+        self, model: Model, spec: DecoderSpec, requests: list[Request], most: int, chunk: int
     ) -> None:
         """At most `most` requests run together, and a step takes at most `chunk` prompt tokens."""
         self._model, self._most, self._chunk = model, most, chunk
         for request in requests:
             tokens = len(request.unread) + request.wanted
-            if layout.window:
-                tokens = min(tokens, layout.window + chunk + PagedCache.PAGE_TOKENS)
+            if spec.window:
+                tokens = min(tokens, spec.window + chunk + PagedCache.PAGE_TOKENS)
             request.pages = -(-tokens // PagedCache.PAGE_TOKENS)
         needed = sum(sorted(request.pages for request in requests)[-most:])
-        self._pages = max(min(needed, _LARGEST_CACHE_BYTES // layout.page_bytes()), 1)
-        self._cache = layout.new_cache(self._pages)
+        self._pages = max(min(needed, _LARGEST_CACHE_BYTES // spec.page_bytes()), 1)
+        self._cache = spec.new_cache(self._pages)
         self._waiting = deque(request for request in requests if request.wanted > 0)
         self._running: list[Request] = []
 

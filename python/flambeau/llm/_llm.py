@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from flambeau._errors import InputError
 from flambeau._model import Model
 from flambeau._objects import PagedCache
-from flambeau.llm._decoder import Batcher, Layout, Logits, Request, step
+from flambeau.llm._decoder import Batcher, DecoderSpec, Logits, Request, step
 from flambeau.llm._sampling import Sampler
 
 if TYPE_CHECKING:
@@ -39,8 +39,10 @@ class LLM:
     - `max_batch`, the prompts that run together, and `prefill_chunk`, the prompt tokens in a step.
     """
 
-    def __init__(self, model: Model, layout: Layout, stops: list[int], text: Text | None) -> None:
-        self._model, self._layout, self._stops, self._text = model, layout, stops, text
+    def __init__(
+        self, model: Model, spec: DecoderSpec, stops: list[int], text: Text | None
+    ) -> None:
+        self._model, self._spec, self._stops, self._text = model, spec, stops, text
 
     @property
     def has_chat_template(self) -> bool:
@@ -76,7 +78,7 @@ class LLM:
 
     def new_cache(self, pages: int) -> PagedCache:
         """For `forward`, to fork and roll back sequences yourself."""
-        return self._layout.new_cache(pages)
+        return self._spec.new_cache(pages)
 
     def forward(
         self, cache: PagedCache, tokens: Mapping[int, Sequence[int]], *, every: bool = False
@@ -103,12 +105,12 @@ class LLM:
                 Request(number, self._checked(self.encode(prompt), wanted), wanted, sampler)
             )
         batcher = Batcher(
-            self._model, self._layout, requests, options.max_batch, options.prefill_chunk
+            self._model, self._spec, requests, options.max_batch, options.prefill_chunk
         )
         return batcher.tokens(self._stops if options.stop_tokens is None else options.stop_tokens)
 
     def _checked(self, ids: list[int], wanted: int) -> list[int]:
-        vocabulary, longest = self._layout.vocabulary, self._layout.longest
+        vocabulary, longest = self._spec.vocabulary, self._spec.longest
         if not ids:
             raise InputError("a prompt needs at least one token")
         if strays := [token for token in ids if not 0 <= token < vocabulary]:

@@ -13,7 +13,7 @@ from flambeau._build import Settings
 from flambeau._disk_cache import cached_folder, stamp
 from flambeau._errors import FormatError, InputError
 from flambeau._progress import progress
-from flambeau.llm._decoder import Layout
+from flambeau.llm._decoder import DecoderSpec
 from flambeau.llm._llm import LLM
 
 _WANTED_FILES = ["*.json", "*.safetensors", "*.jinja", "*.model", "merges.txt"]
@@ -50,13 +50,13 @@ def compile(
 def _load(folder: Path, threads: int | None) -> LLM:
     """Needs neither torch nor transformers."""
     stored = json.loads(Path(folder, "llm.json").read_text("utf-8"))
-    layout, stops, chat = Layout(**stored["layout"]), stored["stops"], stored["chat"]
+    spec, stops, chat = DecoderSpec(**stored["spec"]), stored["stops"], stored["chat"]
     text = None
     if chat:
         from flambeau.llm._text import Text
 
         text = Text(Path(folder, "tokenizer.json").read_text("utf-8"), **chat)
-    return LLM(_api.load(Path(folder, "model.flam"), threads), layout, stops, text)
+    return LLM(_api.load(Path(folder, "model.flam"), threads), spec, stops, text)
 
 
 def _fetch(name_or_folder: str | os.PathLike[str]) -> Path:
@@ -91,12 +91,12 @@ def _writer(source: Path, page_dtype: str, settings: Settings) -> Callable[[Path
         with progress("compiling"):
             from flambeau.llm import _bridge
 
-            model, layout, stops = _bridge.convert(source, page_dtype, settings)
+            model, spec, stops = _bridge.convert(source, page_dtype, settings)
             model.save(folder / "model.flam")
             tokenizer, chat = _bridge.read_tokenizer(source) or ("", None)
         if tokenizer:
             (folder / "tokenizer.json").write_text(tokenizer, "utf-8")
-        stored = {"layout": dataclasses.asdict(layout), "stops": stops, "chat": chat}
+        stored = {"spec": dataclasses.asdict(spec), "stops": stops, "chat": chat}
         (folder / "llm.json").write_text(json.dumps(stored), "utf-8")
 
     return write

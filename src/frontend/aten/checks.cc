@@ -71,16 +71,16 @@ Tensor checked_positions(Builder& b, const Tensor& positions, const Expr& size,
   const Tensor given = cast(DType::I64, positions);
   const Expr least = negatives == Negatives::FromEnd ? -size : 0;
   const Expr low = cast(DType::I64, least), end = cast(DType::I64, size);
-  // One reduction finds both whether there is a stray position and what it is: the highest
+  // One reduction finds both whether there is a position out of range and what it is: the highest
   // int64, which no size reaches, stands for none.
   const Expr none = identity(Combiner::Min, DType::I64);
-  const Tensor strays = transform(
+  const Tensor outside = transform(
       given, [&](const Expr& i) { return select(low <= i && i < end, none, min(i, none - 1)); });
   if (!element_count(given.shape()).is(0)) {
-    const Expr stray = b.item(reduce_all(Combiner::Min, strays));
-    b.assume(eq(stray, Interval::kMax),
+    const Expr lowest_outside = b.item(reduce_all(Combiner::Min, outside));
+    b.assume(eq(lowest_outside, Interval::kMax),
              blame(b, given) + "index out of bounds: expected an index between {} and {}, got {}",
-             {least, size - 1, stray});
+             {least, size - 1, lowest_outside});
   }
   return negatives == Negatives::Refused
              ? given

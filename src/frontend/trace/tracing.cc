@@ -15,8 +15,8 @@ Tensor places_in_pool(const Tensors& operands, const Shape& shape) {
   const PagedOperands x(operands);
   return compute(shape, [&](const Index& i) {
     const Expr position = x.position(i[0]), place = position % kPageTokens,
-               slab = x.slab(x.sequence(i[0]), position / kPageTokens);
-    return select(eq(i[1], 0), x.key(slab, i[2], place, i[3]), x.value(slab, i[2], place, i[3]));
+               page = x.page(x.sequence(i[0]), position / kPageTokens);
+    return select(eq(i[1], 0), x.key(page, i[2], place, i[3]), x.value(page, i[2], place, i[3]));
   });
 }
 
@@ -126,13 +126,13 @@ Value CacheStepCalls::attend(Builder& b, int64_t layer, const Tensors& query_key
                &value = query_key_value.at(2);
   require(query.rank() == 3 && key.rank() == 3,
           "expected queries and keys of [tokens, heads, width]");
-  const Expr slabs = symbol("slabs", {1, Interval::kMax});
+  const Expr pages = symbol("pages", {1, Interval::kMax});
   const Value &step = results_[0],
               empty = b.emit(Call{.function = "flambeau.cache.open",
                                   .results = {{page_dtype,
-                                               {slabs, 2, key.size(1), key.size(2) * kPageTokens}}},
+                                               {pages, 2, key.size(1), key.size(2) * kPageTokens}}},
                                   .objects = {kStepType, ""},
-                                  .sizes = {slabs},
+                                  .sizes = {pages},
                                   .numbers = joined({layer, op.window}, key.shape()),
                                   .writable = true},
                              {step});

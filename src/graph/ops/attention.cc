@@ -59,9 +59,9 @@ Tensor Attention::define(const Tensors& in) const {
                               key({i[0], i[3], key_head(in, i[1]), d[0]});
                      }));
       });
-  const Tensor peak = reduce(Combiner::Max, scores, {3});
+  const Tensor maximum = reduce(Combiner::Max, scores, {3});
   const Tensor weights = compute(scores.shape(), [&](const Index& i) {
-    return exp(scores(i) - select(eq(peak(i), -INFINITY), 0, peak(i)));
+    return exp(scores(i) - select(eq(maximum(i), -INFINITY), 0, maximum(i)));
   });
   const Tensor total = reduce(Combiner::Sum, weights, {3});
   return compute(with(query.shape(), 3, value.size(3)), [&](const Index& i) {

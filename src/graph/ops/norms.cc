@@ -44,9 +44,9 @@ TensorType Softmax::infer(Operands& in) const {
 
 Tensor Softmax::define(const Tensors& in) const {
   const Tensor x = widen(in[0]);
-  // The peak cancels in the quotient; subtracting it keeps exp from overflowing.
-  const Tensor peak = reduce(Combiner::Max, x, {axis});
-  const Tensor shifted = compute(x.shape(), [&](const Index& i) { return x(i) - peak(i); });
+  // The maximum cancels in the quotient; subtracting it keeps exp from overflowing.
+  const Tensor maximum = reduce(Combiner::Max, x, {axis});
+  const Tensor shifted = compute(x.shape(), [&](const Index& i) { return x(i) - maximum(i); });
   const Tensor total =
       reduce(Combiner::Sum, transform(shifted, [](const Expr& s) { return exp(s); }), {axis});
   return compute(x.shape(), [&](const Index& i) {

@@ -23,11 +23,11 @@ TensorType PagedAttention::infer(Operands& in) const {
           "the heads and their width must be fixed, and the window not negative");
   in.assume(eq(query[1] % pool[2], 0), query[1], " heads cannot share ", pool[2], " keys");
   in.assume_type(kPool, "pool", {in[kPool].dtype, {pool[0], 2, pool[2], query[2] * kPageTokens}});
-  in.assume_type(kBlockTable, "table of pages", {DType::I64, in[kBlockTable].shape});
+  in.assume_type(kBlockTable, "block table", {DType::I64, in[kBlockTable].shape});
   in.assume_type(kTokens, "table of tokens", {DType::I64, {query[0], 2}});
-  in.assume_type(kRuns, "table of blocks", {DType::I64, {in[kRuns].shape[0], 2}});
+  in.assume_type(kRuns, "table of runs", {DType::I64, {in[kRuns].shape[0], 2}});
   in.assume(pool[0] > 0 && in[kBlockTable].shape[1] > 0,
-            "the pool and the table of pages cannot be empty");
+            "the pool and the block table cannot be empty");
   return {DType::F32, query};
 }
 
@@ -43,32 +43,32 @@ Tensor PagedAttention::define(const Tensors& in) const {
   const PagedOperands x(in);
   return compute(x.query().shape(), [&](const Index& i) {
     const Expr position = x.position(i[0]), first = first_key(position), head = i[1] / x.group();
-    const auto slab = [&](const Expr& key) { return x.slab(x.sequence(i[0]), key / kPageTokens); };
+    const auto page = [&](const Expr& key) { return x.page(x.sequence(i[0]), key / kPageTokens); };
     const auto score_of = [&](const Expr& key) {
       return score(reduce_over(Combiner::Sum, {x.width()}, [&](const Index& d) {
         return widen(x.query()({i[0], i[1], d[0]})) *
-               widen(x.key(slab(key), head, key % kPageTokens, d[0]));
+               widen(x.key(page(key), head, key % kPageTokens, d[0]));
       }));
     };
     const auto over_keys = [&](Combiner combiner, const std::function<Expr(const Expr&)>& term) {
       return reduce_over(combiner, {position + 1 - first},
                          [&](const Index& k) { return term(first + k[0]); });
     };
-    const Expr peak = over_keys(Combiner::Max, score_of);
-    const auto weight = [&](const Expr& key) { return exp(score_of(key) - peak); };
+    const Expr maximum = over_keys(Combiner::Max, score_of);
+    const auto weight = [&](const Expr& key) { return exp(score_of(key) - maximum); };
     const auto weighted = [&](const Expr& key) {
-      return weight(key) * widen(x.value(slab(key), head, key % kPageTokens, i[2]));
+      return weight(key) * widen(x.value(page(key), head, key % kPageTokens, i[2]));
     };
     return over_keys(Combiner::Sum, weighted) / over_keys(Combiner::Sum, weight);
   });
 }
 
-Expr PagedOperands::first_token(const Expr& block) const {
-  return below(in_[kRuns]({block, 0}), query().size(0));
+Expr PagedOperands::first_token(const Expr& run) const {
+  return below(in_[kRuns]({run, 0}), query().size(0));
 }
 
-Expr PagedOperands::token_count(const Expr& block) const {
-  return below(in_[kRuns]({block, 1}), min(query().size(0) - first_token(block), kBlockTokens) + 1);
+Expr PagedOperands::token_count(const Expr& run) const {
+  return below(in_[kRuns]({run, 1}), min(query().size(0) - first_token(run), kRunTokens) + 1);
 }
 
 Expr PagedOperands::position(const Expr& token) const {
@@ -79,18 +79,18 @@ Expr PagedOperands::sequence(const Expr& token) const {
   return below(in_[kTokens]({token, 0}), in_[kBlockTable].size(0));
 }
 
-Expr PagedOperands::slab(const Expr& sequence, const Expr& page) const {
-  return below(in_[kBlockTable]({sequence, min(page, most_pages() - 1)}), in_[kPool].size(0));
+Expr PagedOperands::page(const Expr& sequence, const Expr& number) const {
+  return below(in_[kBlockTable]({sequence, min(number, most_pages() - 1)}), in_[kPool].size(0));
 }
 
-Expr PagedOperands::key(const Expr& slab, const Expr& head, const Expr& place,
+Expr PagedOperands::key(const Expr& page, const Expr& head, const Expr& place,
                         const Expr& d) const {
-  return in_[kPool]({slab, 0, head, d * kPageTokens + place});
+  return in_[kPool]({page, 0, head, d * kPageTokens + place});
 }
 
-Expr PagedOperands::value(const Expr& slab, const Expr& head, const Expr& place,
+Expr PagedOperands::value(const Expr& page, const Expr& head, const Expr& place,
                           const Expr& d) const {
-  return in_[kPool]({slab, 1, head, place * width() + d});
+  return in_[kPool]({page, 1, head, place * width() + d});
 }
 
 }  // namespace flambeau

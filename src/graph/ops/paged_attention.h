@@ -5,7 +5,7 @@
 
 namespace flambeau {
 
-/// (query [tokens, H, D], pool, pages, tokens, blocks) to float32 [tokens, H, D]. The last four
+/// (query [tokens, H, D], pool, block table, tokens, runs) to float32 [tokens, H, D]. The last four
 /// come from the cache, as abi/kv_cache_layout.h describes. A token sees those before it in its
 /// sequence, and itself; with a window, only so many of them.
 struct PagedAttention {
@@ -51,16 +51,17 @@ class PagedOperands {
   /// The query heads that share each key.
   Expr group() const { return query().size(1) / key_heads(); }
   const Expr& most_pages() const { return in_[kBlockTable].size(1); }
-  const Expr& blocks() const { return in_[kRuns].size(0); }
+  const Expr& runs() const { return in_[kRuns].size(0); }
 
-  Expr first_token(const Expr& block) const;
-  Expr token_count(const Expr& block) const;
+  Expr first_token(const Expr& run) const;
+  Expr token_count(const Expr& run) const;
   Expr position(const Expr& token) const;
   Expr sequence(const Expr& token) const;
-  Expr slab(const Expr& sequence, const Expr& page) const;
+  /// Where in the pool a sequence's page of that number lies.
+  Expr page(const Expr& sequence, const Expr& number) const;
   /// `place` is the token's within its page.
-  Expr key(const Expr& slab, const Expr& head, const Expr& place, const Expr& d) const;
-  Expr value(const Expr& slab, const Expr& head, const Expr& place, const Expr& d) const;
+  Expr key(const Expr& page, const Expr& head, const Expr& place, const Expr& d) const;
+  Expr value(const Expr& page, const Expr& head, const Expr& place, const Expr& d) const;
 
  private:
   const Tensors& in_;

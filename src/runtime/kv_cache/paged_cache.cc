@@ -91,12 +91,11 @@ void CacheStep::write_tables() {
   }
   for (int64_t row = 0; row < std::ssize(sequences_); ++row) {
     const BlockAllocator::Sequence& sequence = cache_.allocator().at(sequences_[row]);
-    pages_ = joined(std::move(pages_), sequence.pages);
-    pages_.resize((row + 1) * most_pages_);
+    block_table_ = joined(std::move(block_table_), sequence.pages);
+    block_table_.resize((row + 1) * most_pages_);
     for (int64_t i = 0; i < counts_[row]; ++i) {
-      if (i % kBlockTokens == 0) {
-        blocks_.insert(blocks_.end(),
-                       {std::ssize(positions_), std::min(counts_[row] - i, kBlockTokens)});
+      if (i % kRunTokens == 0) {
+        runs_.insert(runs_.end(), {std::ssize(positions_), std::min(counts_[row] - i, kRunTokens)});
       }
       positions_.push_back(sequence.length + i);
       tokens_.insert(tokens_.end(), {row, positions_.back() - sequence.dropped * kPageTokens});
@@ -106,9 +105,9 @@ void CacheStep::write_tables() {
 
 std::array<TensorView, 4> CacheStep::tables() {
   return {TensorView{positions_.data(), DType::I64, {std::ssize(positions_)}},
-          TensorView{pages_.data(), DType::I64, {std::ssize(sequences_), most_pages_}},
+          TensorView{block_table_.data(), DType::I64, {std::ssize(sequences_), most_pages_}},
           TensorView{tokens_.data(), DType::I64, {std::ssize(positions_), 2}},
-          TensorView{blocks_.data(), DType::I64, {std::ssize(blocks_) / 2, 2}}};
+          TensorView{runs_.data(), DType::I64, {std::ssize(runs_) / 2, 2}}};
 }
 
 TensorView CacheStep::open(int64_t layer, int64_t window, DType dtype, const Ints& shape) {

@@ -75,7 +75,7 @@ class CacheStep : public FlambeauObject {
 
   PagedCache::Lock cache_;
   Ints sequences_, counts_;
-  Ints positions_, pages_, tokens_, blocks_;
+  Ints positions_, block_table_, tokens_, runs_;
   int64_t most_pages_ = 1;
   std::vector<bool> written_;  ///< For each layer.
 };

@@ -1,6 +1,6 @@
 // A task takes one tile's width of queries through all the keys, rescaling its sums whenever the
-// peak score rises. Each lane holds one query, so the softmax needs no reduction across lanes, and
-// keys and values are read where they lie, with any strides.
+// maximum score rises. Each lane holds one query, so the softmax needs no reduction across lanes,
+// and keys and values are read where they lie, with any strides.
 #include <cmath>
 
 #include "loops/vector_math.h"
@@ -62,7 +62,7 @@ class AttentionWriter {
     queries_ = w_.allocate("queries", dtype_, depth * width_);
     scores_ = w_.allocate("scores", dtype_, kKeyBlock * width_);
     sums_ = w_.allocate("weighted", dtype_, value_width() * width_);
-    peaks_ = w_.allocate("peaks", dtype_, width_);
+    maxima_ = w_.allocate("maxima", dtype_, width_);
     totals_ = w_.allocate("totals", dtype_, width_);
     decays_ = w_.allocate("decays", dtype_, width_);
     w_.loop("q", width_, [&](const Expr& q) {
@@ -72,7 +72,7 @@ class AttentionWriter {
       });
     });
     for_queries([&](const Expr& q) {
-      w_.store(peaks_[q], number(-INFINITY));
+      w_.store(maxima_[q], number(-INFINITY));
       w_.store(totals_[q], number(0));
       w_.loop("e", value_width(),
               [&](const Expr& e) { w_.store(sums_[e * width_ + q], number(0)); });
@@ -107,18 +107,18 @@ class AttentionWriter {
       const auto for_panels = [&](const std::function<void(int64_t, const Expr&)>& body) {
         for (const int64_t p : sequence(0, tile_.panels)) body(p, p * kPanelWidth + lane);
       };
-      Exprs peaks, shifts, totals;
-      for_panels([&](int64_t, const Expr& q) { peaks.push_back(w_.cell("peak", peaks_[q])); });
+      Exprs maxima, shifts, totals;
+      for_panels([&](int64_t, const Expr& q) { maxima.push_back(w_.cell("maximum", maxima_[q])); });
       w_.loop("k", count, [&](const Expr& k) {
         for_panels([&](int64_t p, const Expr& q) {
           const Expr element = scores_[k * width_ + q];
           w_.store(element, op_.score(in_, {batch_, head_, query_at(q), first + k}, element));
           // A NaN is passed over here, and spoils the total below.
-          w_.store(peaks[p], select(element > peaks[p], element, peaks[p]));
+          w_.store(maxima[p], select(element > maxima[p], element, maxima[p]));
         });
       });
-      for (const Expr& peak : peaks) {
-        shifts.push_back(w_.let("shift", select(eq(peak, -INFINITY), 0, peak)));
+      for (const Expr& maximum : maxima) {
+        shifts.push_back(w_.let("shift", select(eq(maximum, -INFINITY), 0, maximum)));
         totals.push_back(w_.cell("total", number(0)));
       }
       w_.loop("k", count, [&](const Expr& k) {
@@ -129,9 +129,9 @@ class AttentionWriter {
         });
       });
       for_panels([&](int64_t p, const Expr& q) {
-        w_.store(decays_[q], softmax_weight(peaks_[q] - shifts[p]));
+        w_.store(decays_[q], softmax_weight(maxima_[q] - shifts[p]));
         w_.store(totals_[q], fma(totals_[q], decays_[q], totals[p]));
-        w_.store(peaks_[q], peaks[p]);
+        w_.store(maxima_[q], maxima[p]);
       });
     });
   }
@@ -175,7 +175,7 @@ class AttentionWriter {
 
   // Of the running task. Each array has one column for each query.
   Expr batch_, head_, first_query_;
-  Array queries_, scores_, sums_, peaks_, totals_, decays_;
+  Array queries_, scores_, sums_, maxima_, totals_, decays_;
 };
 
 }  // namespace

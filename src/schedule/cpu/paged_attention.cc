@@ -20,7 +20,7 @@ class PagedWriter {
         op_(op),
         x_(tiling.in),
         epilogue_(tiling.epilogue),
-        most_rows_(x_.group() * kBlockTokens),
+        most_rows_(x_.group() * kRunTokens),
         tile_(Tile::fitting(tiling, DType::F32, most_rows_, x_.width())),
         stride_((x_.most_pages() + tile_.panels) * kPageTokens) {}
 
@@ -38,7 +38,7 @@ class PagedWriter {
   }
 
   void start() {
-    const Index task = w_.tasks({x_.key_heads(), x_.blocks()},
+    const Index task = w_.tasks({x_.key_heads(), x_.runs()},
                                 element_count(x_.query().shape()) * x_.most_pages() * kPageTokens);
     head_ = task[0];
     first_token_ = w_.let("first_token", x_.first_token(task[1]));
@@ -51,10 +51,10 @@ class PagedWriter {
     keys_ = w_.let("keys", clamp(position_ + count, 0, x_.most_pages() * kPageTokens));
     rows_ = count * x_.group();
 
-    slabs_ = w_.allocate("slabs", DType::I64, x_.most_pages() + 2 * tile_.panels);
+    pages_ = w_.allocate("pages", DType::I64, x_.most_pages() + 2 * tile_.panels);
     w_.loop("page", ceil_div(keys_, kPageTokens) + 2 * tile_.panels, [&](const Expr& page) {
-      w_.store(slabs_[page],
-               cast(DType::I64, x_.slab(sequence, first_page + min(page, keys_ / kPageTokens))));
+      w_.store(pages_[page],
+               cast(DType::I64, x_.page(sequence, first_page + min(page, keys_ / kPageTokens))));
     });
     queries_ = w_.allocate("queries", DType::F32, most_rows_ * x_.width());
     scores_ = w_.allocate("scores", DType::F32, most_rows_ * stride_);
@@ -68,18 +68,18 @@ class PagedWriter {
     });
   }
 
-  Expr slab(const Expr& page) const { return cast(DType::Index, slabs_[page]); }
+  Expr page(const Expr& number) const { return cast(DType::Index, pages_[number]); }
 
   void score(const Expr& first_page) {
-    const Exprs slabs = mapped(sequence(0, 2 * tile_.panels),
-                               [&](int64_t p) { return w_.let("slab", slab(first_page + p)); });
+    const Exprs pages = mapped(sequence(0, 2 * tile_.panels),
+                               [&](int64_t p) { return w_.let("page", page(first_page + p)); });
     // Pages lie anywhere, so the first tile asks for the next keys, and for these pages' values.
     const auto prefetch = [&](const Expr& first_row, const Index& d, int64_t steps) {
       w_.branch(eq(first_row, 0), [&] {
         for (const int64_t p : sequence(0, tile_.panels)) {
           for (const int64_t step : sequence(0, steps)) {
-            w_.prefetch(x_.key(slabs[tile_.panels + p], head_, 0, d[0] + step));
-            w_.prefetch(x_.value(slabs[p], head_, 0, (d[0] + step) * kPageTokens));
+            w_.prefetch(x_.key(pages[tile_.panels + p], head_, 0, d[0] + step));
+            w_.prefetch(x_.value(pages[p], head_, 0, (d[0] + step) * kPageTokens));
           }
         }
       });
@@ -93,7 +93,7 @@ class PagedWriter {
             .k = {x_.width()},
             .a = [&](const Expr& row, const Index& d) { return queries_[row * x_.width() + d[0]]; },
             .b = [&](const Index& d, int64_t p,
-                     const Expr& lane) { return x_.key(slabs[p], head_, lane, d[0]); },
+                     const Expr& lane) { return x_.key(pages[p], head_, lane, d[0]); },
             .store =
                 [&](const Expr& row, const Expr& column, const Expr& sum) {
                   w_.store(scores_[row * stride_ + first_page * kPageTokens + column], sum);
@@ -120,8 +120,8 @@ class PagedWriter {
           Reductions::Vectorised);
     };
     update(begin, end - begin, [&](const Expr& product) { return op_.score(product); });
-    const Expr peak = over_seen(Combiner::Max);
-    update(begin, end - begin, [&](const Expr& score) { return softmax_weight(score - peak); });
+    const Expr maximum = over_seen(Combiner::Max);
+    update(begin, end - begin, [&](const Expr& score) { return softmax_weight(score - maximum); });
     w_.store(factors_[row], 1 / over_seen(Combiner::Sum));
     const auto zero = [](const Expr&) { return cast(DType::F32, 0); };
     update(0, begin, zero);
@@ -131,7 +131,7 @@ class PagedWriter {
   void accumulate(const Expr& first_column) {
     const auto value = [&](const Index& k, int64_t p, const Expr& lane) {
       const Tensor row = compute({x_.width()}, [&](const Index& d) {
-        return x_.value(slab(k[0] / kPageTokens), head_, k[0] % kPageTokens, d[0]);
+        return x_.value(page(k[0] / kPageTokens), head_, k[0] % kPageTokens, d[0]);
       });
       return read_or(row, {first_column + p * kPanelWidth + lane}, 0);
     };
@@ -170,7 +170,7 @@ class PagedWriter {
   Expr stride_;  ///< Between rows of scores.
   // Of the running task.
   Expr head_, first_token_, position_, keys_, rows_;
-  Array slabs_, queries_, scores_, factors_, sums_;
+  Array pages_, queries_, scores_, factors_, sums_;
 };
 
 }  // namespace

@@ -44,11 +44,11 @@ class AttentionWriter {
         tile_(w, thread, problem.dtype, size.queries, std::max(size.values, kFragmentKeys)),
         sums_(tile_.zeros("sums", size.values)),
         totals_(tile_.zeros("totals", 1)),
-        peaks_(tile_.zeros("peaks", 1)),
+        maxima_(tile_.zeros("maxima", 1)),
         exchange_(w.shared("exchange", problem.dtype, size.queries * kBlockThreads)) {}
 
   void write() {
-    for_each_query([&](const Expr& r) { w_.store(peaks_(r, 0), number(-INFINITY)); });
+    for_each_query([&](const Expr& r) { w_.store(maxima_(r, 0), number(-INFINITY)); });
     w_.loop("keys", ceil_div(problem_.end_key - problem_.first_key, kTileKeys), [&](const Expr& n) {
       const Expr first = problem_.first_key + n * kTileKeys;
       const Fragment scores = score(first);
@@ -88,10 +88,10 @@ class AttentionWriter {
   void turn_into_weights(const Fragment& scores) {
     store_partials(Combiner::Max, scores);
     for_each_query([&](const Expr& r) {
-      const Expr peak = w_.let("peak", max(peaks_(r, 0), gather(Combiner::Max, r)));
-      const Expr shift = w_.let("shift", select(eq(peak, -INFINITY), 0, peak));
-      const Expr factor = w_.let("factor", exp(peaks_(r, 0) - shift));
-      w_.store(peaks_(r, 0), peak);
+      const Expr maximum = w_.let("maximum", max(maxima_(r, 0), gather(Combiner::Max, r)));
+      const Expr shift = w_.let("shift", select(eq(maximum, -INFINITY), 0, maximum));
+      const Expr factor = w_.let("factor", exp(maxima_(r, 0) - shift));
+      w_.store(maxima_(r, 0), maximum);
       w_.store(totals_(r, 0), totals_(r, 0) * factor);
       w_.loop("c", sums_.columns,
               [&](const Expr& c) { w_.store(sums_(r, c), sums_(r, c) * factor); });
@@ -134,7 +134,7 @@ class AttentionWriter {
   Expr thread_;
   const Problem& problem_;
   Tile tile_;
-  Fragment sums_, totals_, peaks_;
+  Fragment sums_, totals_, maxima_;
   Array exchange_;
 };
 
@@ -186,9 +186,8 @@ void write_tiled(const Attention& op, const Tiling& tiling) {
 void write_tiled(const PagedAttention& op, const Tiling& tiling) {
   Writer& w = tiling.w;
   const PagedOperands x(tiling.in);
-  const TileSize size(DType::F32, min(x.group(), 2) * kBlockTokens, x.width());
-  const Shape tiles{x.blocks(), x.key_heads(),
-                    ceil_div(x.group() * kBlockTokens, size.queries * kSide),
+  const TileSize size(DType::F32, min(x.group(), 2) * kRunTokens, x.width());
+  const Shape tiles{x.runs(), x.key_heads(), ceil_div(x.group() * kRunTokens, size.queries * kSide),
                     ceil_div(x.width(), size.values * kSide)};
   const ThreadId id = launch(w, element_count(tiles));
   const Index which = unflatten(id.block, tiles);
@@ -200,7 +199,7 @@ void write_tiled(const PagedAttention& op, const Tiling& tiling) {
              first_position = w.let("position", x.position(first_token));
   const auto step = [&](const Expr& q) { return (first + q) / x.group(); };
   const auto head = [&](const Expr& q) { return key_head * x.group() + (first + q) % x.group(); };
-  const auto slab = [&](const Expr& k) { return x.slab(sequence, k / kPageTokens); };
+  const auto page = [&](const Expr& k) { return x.page(sequence, k / kPageTokens); };
   const Expr zero = cast(DType::F32, 0);
   const Problem problem{
       .dtype = DType::F32,
@@ -213,11 +212,11 @@ void write_tiled(const PagedAttention& op, const Tiling& tiling) {
                          zero);
           },
       .key = [&](const Expr& k,
-                 const Expr& d) { return widen(x.key(slab(k), key_head, k % kPageTokens, d)); },
+                 const Expr& d) { return widen(x.key(page(k), key_head, k % kPageTokens, d)); },
       .value =
           [&](const Expr& c, const Expr& k) {
             return guard(first_column + c < x.width(),
-                         widen(x.value(slab(k), key_head, k % kPageTokens, first_column + c)),
+                         widen(x.value(page(k), key_head, k % kPageTokens, first_column + c)),
                          zero);
           },
       .score =

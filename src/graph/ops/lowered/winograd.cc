@@ -93,7 +93,7 @@ Tensor Winograd::from_filters(const Tensor& weight) const {
   });
 }
 
-Expr Winograd::share(const Expr& point, const Expr& row, const Expr& column) const {
+Expr Winograd::output_coefficient(const Expr& point, const Expr& row, const Expr& column) const {
   return entry(pixels_, row, point / span()) * entry(pixels_, column, point % span());
 }
 
@@ -187,7 +187,7 @@ Tensor WinogradProduct::define(const Tensors& in) const {
              taps({k[0], k[1], i[3]});
     });
     const Expr by_points = reduce_over(Combiner::Sum, {products.size(0)}, [&](const Index& point) {
-      return cast(DType::F32, method.share(point[0], row, column)) *
+      return cast(DType::F32, method.output_coefficient(point[0], row, column)) *
              products({point[0], square, i[3]});
     });
     return select(direct({square}), by_taps, by_points);

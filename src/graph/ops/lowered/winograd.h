@@ -26,7 +26,7 @@ class Winograd {
   /// From [filters, channels, 3, 3] to [points, filters, channels].
   Tensor from_filters(const Tensor& weight) const;
   /// What one point counts for in one pixel of a square.
-  Expr share(const Expr& point, const Expr& row, const Expr& column) const;
+  Expr output_coefficient(const Expr& point, const Expr& row, const Expr& column) const;
   /// Where a direct square keeps the element that one tap of one of its pixels reads.
   Expr point_under(const Expr& row, const Expr& column, const Expr& tap) const {
     return (row + tap / 3) * span() + column + tap % 3;
