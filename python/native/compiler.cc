@@ -9,6 +9,7 @@
 #include "arrays.h"
 #include "driver/late_weights.h"
 #include "frontend/pt2/import.h"
+#include "frontend/trace/kv_cache.h"
 #include "frontend/trace/tracing.h"
 #include "tools/bisect/bisect.h"
 #include "tracer.h"

@@ -8,6 +8,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "expr/syntax.h"
+#include "frontend/trace/kv_cache.h"
 #include "frontend/trace/tracing.h"
 #include "io/tensor_files.h"
 

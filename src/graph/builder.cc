@@ -72,6 +72,7 @@ Values Builder::emit_all(const Op& op, const Tensors& operands, std::vector<Func
 }
 
 void Builder::append(Node node) {
+  if (!node.origin) node.origin = origin_;
   if (const auto* assertion = node.as<Assert>()) asserted_.insert(assertion->condition);
   const Node& added = nodes_.emplace_back(std::move(node));
   const std::vector<std::string> names = names_behind(used_values(added));

@@ -23,7 +23,7 @@ class Builder {
   /// Assert.
   Value emit(const Op& op, const Tensors& operands) { return emit_all(op, operands).at(0); }
   Values emit_all(const Op& op, const Tensors& operands, std::vector<Function> regions = {});
-  /// Adds a node as it is.
+  /// Adds a node as it is. One that has no origin gets the current one.
   void append(Node node);
 
   /// Throws now if the condition is false, and checks it on each call if it cannot be proved.

@@ -95,7 +95,7 @@ class Planner {
 
 }  // namespace
 
-bool lends(const Node& node) { return node.is<Call>() && !node.as<Call>()->sizes.empty(); }
+bool lends(const Node& node) { return node.is<Call>() && node.as<Call>()->lends; }
 
 Values overwritten_inputs(const Node& node) {
   if (node.is<Loop>()) return node.inputs;

@@ -55,7 +55,7 @@ Resident::Resident(const Bytes& file, const stored::Artifact& header,
   for (const stored::Function* function : *variant.functions()) {
     if (function->calls() == nullptr) continue;
     for (const stored::Call* call : *function->calls()) {
-      callees_.emplace(call, find_callee(call->function()->str(), library_.get()));
+      callees_.emplace(call, find_callee(*call, library_.get()));
     }
   }
   for (const stored::Extent* weight : *header.weights()) place(locate(file, *weight));

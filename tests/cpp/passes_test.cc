@@ -176,7 +176,7 @@ TEST(UseCublas, TakesALargeProductWithItsBias) {
     })",
               head + R"(
       %p = call(%x, %w, %b) {function = "flambeau.cublas.matmul", results = [f32[64, 512]],
-                             objects = ["", "", "", ""], numbers = [0], text = "full"}
+                             objects = ["", "", "", ""], numbers = [0], text = "plain", is_pure = true}
       %y = map(%p) {shape = [2, 32, 512], body = a0[32 * i0 + i1, i2]}
       return (%y)
     })");

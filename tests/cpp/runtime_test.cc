@@ -55,6 +55,14 @@ TEST(Session, WritesNoInputIfAnOutputHasTheWrongSize) {
   EXPECT_THAT(joined(x, y), testing::ElementsAre(2, 3, 2, 2, 2));
 }
 
+TEST(Artifact, RefusesACallThatDoesNotFitItsSignature) {
+  const auto model = compile_text(R"(
+    input "x" %x: i64[]
+    main { call(%x) {function = "flambeau.cache.commit", objects = [""]} return (%x) })");
+  EXPECT_THAT(message_of<FormatError>([&] { model->resident(); }),
+              HasSubstr("flambeau.cache.commit does not fit its signature"));
+}
+
 TEST(Artifact, RefusesEveryTruncationAndDamageToCodeOrHeader) {
   const std::string whole(compile_text(kAccumulator)->file().view);
   for (size_t length = 0; length < whole.size(); length += 7) {

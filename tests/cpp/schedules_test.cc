@@ -186,11 +186,12 @@ TEST(Schedules, PagedAttentionAgreesWithTheReference) {
     input "q" %q: f32[40, 4, 20]
     main {
       %step, %positions, %pages, %tokens, %blocks = call(%cache, %sequences, %counts) {
-        function = "flambeau.cache.begin", sizes = [m, b], numbers = [40],
+        function = "flambeau.cache.begin", lends = true, sizes = [m, b], numbers = [40],
         results = [i64[], i64[40], i64[2, m], i64[40, 2], i64[b, 2]],
         objects = ["flambeau.PagedCache", "", "", "flambeau.CacheStep", "", "", "", ""]}
       %empty = call(%step) {
-        function = "flambeau.cache.open", sizes = [p], numbers = [0, 18, 40, 2, 20], writable = true,
+        function = "flambeau.cache.open", lends = true, writable = true, sizes = [p],
+        numbers = [0, 18, 40, 2, 20],
         results = [f32[p, 2, 2, 320]], objects = ["flambeau.CacheStep", ""]}
       %places = map() {shape = [5120], body = i64(i0)}
       %values = map(%q) {shape = [5120], body = a0[i0 % 37, i0 % 3, i0 % 19]}

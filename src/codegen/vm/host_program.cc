@@ -178,7 +178,7 @@ class HostWriter {
   void write(const Node& node, const Call& call) {
     auto entry = std::make_unique<stored::CallT>();
     entry->function = call.function;
-    entry->lends = !call.sizes.empty();
+    entry->lends = call.lends;
     entry->numbers = code_.evaluate(call.numbers);
     entry->text = call.text;
     if (!entry->lends) prepare_outputs(node);

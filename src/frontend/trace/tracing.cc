@@ -1,26 +1,10 @@
 #include "frontend/trace/tracing.h"
 
-#include "abi/kv_cache_layout.h"
 #include "expr/traverse.h"
-#include "frontend/aten/support/shapes.h"
+#include "frontend/trace/kv_cache.h"
 #include "loops/views.h"
 
 namespace flambeau {
-namespace {
-
-constexpr const char* kBeginStep = "flambeau.cache.begin";
-
-/// Where each of [tokens, keys and values, heads, width] goes, given a pool of its own offsets.
-Tensor places_in_pool(const Tensors& operands, const Shape& shape) {
-  const PagedOperands x(operands);
-  return compute(shape, [&](const Index& i) {
-    const Expr position = x.position(i[0]), place = position % kPageTokens,
-               page = x.page(x.sequence(i[0]), position / kPageTokens);
-    return select(eq(i[1], 0), x.key(page, i[2], place, i[3]), x.value(page, i[2], place, i[3]));
-  });
-}
-
-}  // namespace
 
 Value Method::input(const std::string& name, const TensorType& type, const std::string& object) {
   module_.parameters.push_back({.name = name, .object = object});
@@ -95,70 +79,10 @@ Expr read_element(const Tensor& x, const Index& index, const std::optional<Expr>
 }
 
 void print_when_run(Builder& b, const std::string& text, const Tensors& shown) {
-  b.emit_all(Call{.function = "flambeau.print",
-                  .objects = std::vector<std::string>(shown.size()),
-                  .text = text},
-             mapped(shown, [](const Tensor& x) {
-               return cast(is_float(x.dtype()) ? DType::F64 : DType::I64, x);
-             }));
-}
-
-CacheStepCalls::CacheStepCalls(Builder& b, const Tensor& cache, const Tensor& sequences,
-                               const Tensor& counts, const Expr& tokens) {
-  for (const Tensor& x : {sequences, counts}) {
-    require(x.rank() == 1 && x.dtype() == DType::I64, "sequences and counts must be int64 vectors");
-  }
-  const Expr most_pages = symbol("pages", {1, Interval::kMax}), blocks = symbol("blocks");
-  const auto table = [](Shape shape) { return TensorType{DType::I64, std::move(shape)}; };
-  results_ = b.emit_all(
-      Call{.function = kBeginStep,
-           .results = {object_type(), table({tokens}), table({sequences.size(0), most_pages}),
-                       table({tokens, 2}), table({blocks, 2})},
-           .objects = {kCacheType, "", "", kStepType, "", "", "", ""},
-           .sizes = {most_pages, blocks},
-           .numbers = {tokens}},
-      {cache, sequences, counts});
-}
-
-Value CacheStepCalls::attend(Builder& b, int64_t layer, const Tensors& query_key_value,
-                             const PagedAttention& op, DType page_dtype) const {
-  const Tensor &query = query_key_value.at(0), &key = query_key_value.at(1),
-               &value = query_key_value.at(2);
-  require(query.rank() == 3 && key.rank() == 3,
-          "expected queries and keys of [tokens, heads, width]");
-  const Expr pages = symbol("pages", {1, Interval::kMax});
-  const Value &step = results_[0],
-              empty = b.emit(Call{.function = "flambeau.cache.open",
-                                  .results = {{page_dtype,
-                                               {pages, 2, key.size(1), key.size(2) * kPageTokens}}},
-                                  .objects = {kStepType, ""},
-                                  .sizes = {pages},
-                                  .numbers = joined({layer, op.window}, key.shape()),
-                                  .writable = true},
-                             {step});
-  const Tensors tables = tensors_of(part(results_, 2));
-  const Tensor updates =
-      concat({unsqueeze(cast(page_dtype, key), 1),
-              unsqueeze(cast(page_dtype, aten::with_shape(b, value, key.shape())), 1)},
-             1);
-  const Value pool =
-      b.emit(Scatter{.parallel_axes = {0, 1, 2, 3}},
-             {empty, places_in_pool(joined({key, iota(empty.shape())}, tables), updates.shape()),
-              updates});
-  b.emit_all(
-      Call{.function = "flambeau.cache.close", .objects = {kStepType, ""}, .numbers = {layer}},
-      {step, pool});
-  return b.emit(cast(query.dtype(), b.emit(op, joined({query, pool}, tables))));
-}
-
-void commit_cache_steps(Function& function) {
-  std::vector<Node> commits;
-  for (const Node& node : function.nodes) {
-    if (!node.is<Call>() || node.as<Call>()->function != kBeginStep) continue;
-    commits.push_back(
-        {Call{.function = "flambeau.cache.commit", .objects = {kStepType}}, {node.output()}});
-  }
-  function.nodes = joined(std::move(function.nodes), commits);
+  const Values wide = mapped(shown, [&](const Tensor& x) {
+    return b.emit(cast(is_float(x.dtype()) ? DType::F64 : DType::I64, x));
+  });
+  b.append(call_node<builtin::Print>({.text = text, .shown = wide}));
 }
 
 }  // namespace flambeau

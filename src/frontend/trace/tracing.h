@@ -42,22 +42,4 @@ Expr read_element(const Tensor& x, const Index& index, const std::optional<Expr>
 /// Each "{}" in the text stands for the next tensor.
 void print_when_run(Builder& b, const std::string& text, const Tensors& shown);
 
-/// The calls that take new tokens through the paged cache.
-class CacheStepCalls {
- public:
-  CacheStepCalls(Builder& b, const Tensor& cache, const Tensor& sequences, const Tensor& counts,
-                 const Expr& tokens);
-
-  const Value& positions() const { return results_[1]; }
-  /// Each tensor is [tokens, heads, width]. Keys and values are stored as `page_dtype`.
-  Value attend(Builder& b, int64_t layer, const Tensors& query_key_value, const PagedAttention& op,
-               DType page_dtype) const;
-
- private:
-  Values results_;
-};
-
-/// Commits each step that the function begins. That comes last, so that nothing can fail after it.
-void commit_cache_steps(Function& function);
-
 }  // namespace flambeau

@@ -58,27 +58,29 @@ struct Loop {
   bool operator==(const Loop&) const = default;
 };
 
-/// Calls a function of the runtime, or a user's C function. Calls are kept, and in their order.
-/// An object is a value of type i64[], which only calls and the function's ports can make sense of.
+/// Calls a function of the runtime, or a user's C function. Calls keep their order, and only a pure
+/// one is ever dropped. An object is a value of type i64[], which only calls and the function's
+/// ports can make sense of.
 struct Call {
   std::string function;
   Types results = {};
   /// For each operand and then each result, the type of the object that it is, or "" for a tensor.
   std::vector<std::string> objects = {};
-  /// If there are any, the function lends its results' memory, and binds these among their sizes.
-  Exprs sizes = {};
-  /// These two are for built-in functions.
+
+  // The rest is for built-in functions, whose calls graph/calls.h makes from their signatures.
   Exprs numbers = {};
   std::string text = {};
-  /// Whether a scatter is to update the lent memory in place.
-  bool writable = false;
+  bool lends = false, writable = false, is_pure = false;
+  /// The symbols in its results' shapes that a function which lends gives values to.
+  Exprs sizes = {};
 
   static constexpr std::string_view name = "call";
   static auto fields() {
     return std::tuple{Field{"function", &Call::function}, Field{"results", &Call::results},
-                      Field{"objects", &Call::objects},   Field{"sizes", &Call::sizes},
-                      Field{"numbers", &Call::numbers},   Field{"text", &Call::text},
-                      Field{"writable", &Call::writable}};
+                      Field{"objects", &Call::objects},   Field{"numbers", &Call::numbers},
+                      Field{"text", &Call::text},         Field{"lends", &Call::lends},
+                      Field{"writable", &Call::writable}, Field{"is_pure", &Call::is_pure},
+                      Field{"sizes", &Call::sizes}};
   }
   bool operator==(const Call&) const = default;
 };

@@ -1,8 +1,8 @@
-// Of cuBLASLt's epilogues only the bias is used. Its GELU is an approximation, and its ReLU does
-// not promise to keep NaN.
-#include "abi/library_matmul.h"
+// Turns large contractions into calls of cuBLASLt. Of its epilogues only the bias is used: its GELU
+// is an approximation, and its ReLU does not promise to keep NaN.
 #include "expr/traverse.h"
 #include "graph/builder.h"
+#include "graph/calls.h"
 #include "graph/formulas.h"
 #include "passes/passes.h"
 
@@ -15,7 +15,9 @@ constexpr int64_t kFewestProducts = int64_t{1} << 24, kFewestRows = 16;
 bool asks_for_tf32(const Contraction& op) { return op.left.format == &number_format("tf32"); }
 
 /// Only the library reaches the tensor cores, so it takes whatever asks for them.
-bool suits_library(const Contraction& op, const Node& node) {
+bool suits_library(const Node& node) {
+  if (!node.is<Contraction>()) return false;
+  const Contraction& op = *node.as<Contraction>();
   const Value& left = node.inputs[0];
   if (!is_float(left.dtype()) || op.right.packing == Packing::Panels || !proved(left.size(-1) > 0))
     return false;
@@ -24,17 +26,18 @@ bool suits_library(const Contraction& op, const Node& node) {
           guess(element_count(node.output().shape()) * left.size(-1)) >= kFewestProducts);
 }
 
-bool is_product(const Node* node) {
-  return node != nullptr && node->is<Call>() && node->as<Call>()->function == kLibraryMatmul;
-}
-
-Value multiply(Builder& b, const Contraction& op, const Node& node) {
-  return b.emit(Call{.function = kLibraryMatmul,
-                     .results = {node.output().type()},
-                     .objects = {"", "", ""},
-                     .numbers = {op.right.packing == Packing::Rows ? 1 : 0},
-                     .text = std::string(asks_for_tf32(op) ? kTf32 : "full")},
-                tensors_of(node.inputs));
+Value multiply(Builder& b, const Node& product, const Values& bias) {
+  const Contraction& op = *product.as<Contraction>();
+  const Value result(product.output().type());
+  b.set_origin(product.origin);
+  b.append(
+      call_node<builtin::LibraryMatmul>({.left = product.inputs[Matmul::kLeft],
+                                         .right = product.inputs[Matmul::kRight],
+                                         .bias = bias,
+                                         .is_transposed = op.right.packing == Packing::Rows ? 1 : 0,
+                                         .format = std::string(op.left.format->name),
+                                         .result = result}));
+  return result;
 }
 
 class BiasFolder {
@@ -49,16 +52,13 @@ class BiasFolder {
     const Expr read = through_views(sum.arg(0));
     const Node* product = sole_source(read);
     const Value bias(sum.arg(1).arg(0));
-    if (!is_product(product) || product->inputs.size() != 2 ||
+    if (product == nullptr || !suits_library(*product) ||
         product->inputs[0].dtype() != DType::F32 ||
         bias.shape() != Shape{product->output().size(-1)} ||
         sum.arg(1).arg(1) != read.args().back()) {
       return std::nullopt;
     }
-    Call call = *product->as<Call>();
-    call.objects.emplace_back();
-    b_.set_origin(product->origin);
-    const Value biased = b_.emit(call, tensors_of(joined(product->inputs, {bias})));
+    const Value biased = multiply(b_, *product, {bias});
     return Values{b_.emit(Tensor(node.output().shape(), biased(part(read.args(), 1))))};
   }
 
@@ -82,11 +82,6 @@ class BiasFolder {
 }  // namespace
 
 Module use_cublas(Module module) {
-  module.main = rewrite(module.main, [](Builder& b, const Node& node) -> std::optional<Values> {
-    const auto* op = node.as<Contraction>();
-    if (op == nullptr || !suits_library(*op, node)) return std::nullopt;
-    return Values{multiply(b, *op, node)};
-  });
   ValueSet shared;
   for (const auto& [value, uses] : count_uses(module.main)) {
     if (uses > 1) shared.insert(value);
@@ -95,6 +90,10 @@ Module use_cublas(Module module) {
     std::optional<Values> folded = BiasFolder(b, shared).fold(node);
     if (folded && shared.contains(node.output())) shared.insert(folded->at(0));
     return folded;
+  });
+  module.main = rewrite(module.main, [](Builder& b, const Node& node) -> std::optional<Values> {
+    if (!suits_library(node)) return std::nullopt;
+    return Values{multiply(b, node, {})};
   });
   return cse_and_dce(std::move(module));
 }

@@ -1,6 +1,5 @@
 #include <ranges>
 
-#include "abi/library_matmul.h"
 #include "expr/traverse.h"
 #include "graph/builder.h"
 #include "passes/passes.h"
@@ -26,7 +25,7 @@ Function eliminate_common_subexpressions(const Function& function) {
 
 bool has_effect(const Node& node) {
   const auto* call = node.as<Call>();
-  return node.is<Assert>() || (call != nullptr && call->function != kLibraryMatmul) ||
+  return node.is<Assert>() || (call != nullptr && !call->is_pure) ||
          std::ranges::any_of(node.regions, [](const Function& region) {
            return std::ranges::any_of(region.nodes, has_effect);
          });

@@ -4,7 +4,6 @@
 #include <array>
 #include <bit>
 
-#include "abi/library_matmul.h"
 #include "runtime/devices/cuda_driver.h"
 
 namespace flambeau {
@@ -97,15 +96,15 @@ Descriptor layout_of(const Api& api, const TensorView& x) {
   return layout;
 }
 
-Descriptor product_of(const Api& api, const CallFrame& frame) {
-  const TensorView& result = frame.outputs[0];
-  const int single = frame.text == kTf32 ? kComputeTf32 : kCompute32;
+Descriptor product_of(const Api& api, const builtin::LibraryMatmul<InCall>& call) {
+  const TensorView& result = *call.result;
+  const int single = call.format == "tf32" ? kComputeTf32 : kCompute32;
   Descriptor product(api.create_product, api.set_product, api.destroy_product,
                      result.dtype == DType::F64 ? kCompute64 : single, type_of(result));
-  product.set(kTransposeFirst, static_cast<int32_t>(frame.numbers.at(0)));
-  if (frame.inputs.size() > 2) {
+  product.set(kTransposeFirst, static_cast<int32_t>(call.is_transposed));
+  if (!call.bias.empty()) {
     product.set(kEpilogue, kEpilogueWithBias);
-    product.set(kBias, frame.inputs[2].data);
+    product.set(kBias, call.bias[0]->data);
   }
   return product;
 }
@@ -124,13 +123,22 @@ Descriptor preference_for(const Api& api, const std::array<const TensorView*, 4>
   return preference;
 }
 
-void multiply(const Api& api, CallFrame& frame) {
-  const TensorView &left = frame.inputs.at(0), &right = frame.inputs.at(1),
-                   &result = frame.outputs.at(0);
+const Api& loaded_api() {
+  static const Api& api = *new Api;
+  return api;
+}
+
+}  // namespace
+
+void load_cublas() { loaded_api(); }
+
+void cublas_matmul(const builtin::LibraryMatmul<InCall>& call, CallFrame& frame) {
+  const Api& api = loaded_api();
+  const TensorView &left = *call.left, &right = *call.right, &result = *call.result;
   if (result.count() == 0) return;
   frame.scratch.reserve(kWorkspaceBytes, frame.device);
   const InCudaContext context;
-  const Descriptor product = product_of(api, frame), a = layout_of(api, right),
+  const Descriptor product = product_of(api, call), a = layout_of(api, right),
                    b = layout_of(api, left), d = layout_of(api, result);
   Heuristic best{};
   int found = 0;
@@ -145,13 +153,6 @@ void multiply(const Api& api, CallFrame& frame) {
   check(api.multiply(api.handle, product.get(), one, right.data, a.get(), left.data, b.get(), &zero,
                      result.data, d.get(), result.data, d.get(), &best.algorithm,
                      frame.scratch.data(), kWorkspaceBytes, frame.device.stream()));
-}
-
-}  // namespace
-
-Callee cublas_matmul() {
-  static const Api& api = *new Api;
-  return {[](CallFrame& frame) { multiply(api, frame); }, true};
 }
 
 }  // namespace flambeau

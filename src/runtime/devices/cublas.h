@@ -5,7 +5,8 @@
 
 namespace flambeau {
 
-/// The function of abi/library_matmul.h. Throws an UnsupportedError if there is no cuBLASLt.
-Callee cublas_matmul();
+/// Throws an UnsupportedError if there is no cuBLASLt.
+void load_cublas();
+void cublas_matmul(const builtin::LibraryMatmul<InCall>& call, CallFrame& frame);
 
 }  // namespace flambeau

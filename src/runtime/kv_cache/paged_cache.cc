@@ -103,7 +103,7 @@ void CacheStep::write_tables() {
   }
 }
 
-std::array<TensorView, 4> CacheStep::tables() {
+CacheStep::Tables CacheStep::tables() {
   return {TensorView{positions_.data(), DType::I64, {std::ssize(positions_)}},
           TensorView{block_table_.data(), DType::I64, {std::ssize(sequences_), most_pages_}},
           TensorView{tokens_.data(), DType::I64, {std::ssize(positions_), 2}},
@@ -138,8 +138,9 @@ void CacheStep::commit() {
     throw InputError(cat("the cache has ", written_.size(),
                          " layers, but the model does not write layer ", layer));
   }
-  for (size_t i = 0; i < sequences_.size(); ++i)
+  for (size_t i = 0; i < sequences_.size(); ++i) {
     cache_.allocator().lengthen(sequences_[i], counts_[i]);
+  }
   written_.assign(written_.size(), false);
 }
 

@@ -1,7 +1,6 @@
 // The keys and values of many sequences, in pages that forks share.
 #pragma once
 
-#include <array>
 #include <atomic>
 
 #include "abi/kv_cache_layout.h"
@@ -60,9 +59,11 @@ class CacheStep : public FlambeauObject {
   /// `counts` must add up to `tokens`.
   CacheStep(ObjectRef cache, Ints sequences, Ints counts, int64_t tokens, Device& device);
 
-  /// Each token's position in its sequence, and then `pages`, `tokens` and `blocks` of
-  /// abi/kv_cache_layout.h.
-  std::array<TensorView, 4> tables();
+  /// Each new token's position in its sequence, and the tables of abi/kv_cache_layout.h.
+  struct Tables {
+    TensorView positions, block_table, tokens, runs;
+  };
+  Tables tables();
   /// The pool of a layer that sees `window` tokens, and whose new keys are [tokens, heads, width].
   TensorView open(int64_t layer, int64_t window, DType dtype, const Ints& shape);
   /// Says that the new keys and values are in the pool.

@@ -2,22 +2,94 @@
 
 #include <cstdio>
 
-#include "abi/library_matmul.h"
+#include <optional>
 #include "runtime/devices/cublas.h"
 #include "runtime/kv_cache/paged_cache.h"
 
 namespace flambeau {
 namespace {
 
+/// Holds a stored call against the signature that it is shown, when a model is loaded.
+class SignatureCheck {
+ public:
+  explicit SignatureCheck(const stored::Call& call) : call_(call) {}
+
+  void input(InCall::Input /*unset*/, std::string_view object = {}) {
+    port(*call_.inputs(), inputs_++, object);
+  }
+  void inputs(const std::vector<InCall::Input>& /*unset*/) {
+    while (inputs_ < call_.inputs()->size()) input(nullptr);
+  }
+  void output(InCall::Output /*unset*/, std::string_view object = {}) {
+    port(*call_.outputs(), outputs_++, object);
+  }
+  void number(int64_t /*unset*/) { ++numbers_; }
+  void text(std::string_view /*unset*/) {}
+
+  bool fits(const builtin::Traits& traits) const {
+    return fits_ && inputs_ == call_.inputs()->size() && outputs_ == call_.outputs()->size() &&
+           numbers_ == call_.numbers()->size() && call_.lends() == traits.lends;
+  }
+
+ private:
+  void port(const auto& ports, uint32_t position, std::string_view object) {
+    fits_ = fits_ && position < ports.size() &&
+            flatbuffers::GetStringView(ports[position]->object()) == object;
+  }
+
+  const stored::Call& call_;
+  uint32_t inputs_ = 0, outputs_ = 0, numbers_ = 0;
+  bool fits_ = true;
+};
+
+/// Sets each operand that it is shown from a call's frame.
+class OperandBinder {
+ public:
+  explicit OperandBinder(CallFrame& frame) : frame_(frame) {}
+
+  void input(InCall::Input& x, std::string_view /*object*/ = {}) { x = &frame_.inputs[inputs_++]; }
+  void inputs(std::vector<InCall::Input>& rest) {
+    while (inputs_ < frame_.inputs.size()) input(rest.emplace_back());
+  }
+  void output(InCall::Output& y, std::string_view /*object*/ = {}) {
+    y = &frame_.outputs[outputs_++];
+  }
+  void number(int64_t& number) { number = frame_.numbers[numbers_++]; }
+  void text(std::string_view& text) const { text = frame_.text; }
+
+ private:
+  CallFrame& frame_;
+  size_t inputs_ = 0, outputs_ = 0, numbers_ = 0;
+};
+
+/// Nothing if the call is of another function.
+template <class Builtin>
+std::optional<Callee> bind_builtin(const stored::Call& call,
+                                   void (*function)(const Builtin&, CallFrame&)) {
+  constexpr builtin::Traits kTraits = Builtin::kTraits;
+  if (call.function()->string_view() != kTraits.name) return std::nullopt;
+  SignatureCheck check(call);
+  Builtin().declare(check);
+  if (!check.fits(kTraits))
+    throw FormatError(cat("the model's call of ", kTraits.name, " does not fit its signature"));
+  const auto bound = [function](CallFrame& frame) {
+    Builtin operands{};
+    OperandBinder binder(frame);
+    operands.declare(binder);
+    function(operands, frame);
+  };
+  return Callee{bound, kTraits.takes_device_memory};
+}
+
 Ints integers_of(const TensorView& x) {
   const auto* first = static_cast<const int64_t*>(x.data);
   return {first, first + x.count()};
 }
 
-/// Each "{}" in the text stands for the next input, which is of int64 or float64.
-void print(CallFrame& frame) {
+void print(const builtin::Print<InCall>& call, CallFrame& /*frame*/) {
   constexpr int64_t kMostShown = 32;
-  const auto show = [&](const TensorView& x) {
+  const auto show = [&](const TensorView* tensor) {
+    const TensorView& x = *tensor;
     const std::string elements =
         join(sequence(0, std::min(x.count(), kMostShown)), ", ", [&](int64_t i) {
           return x.dtype == DType::I64 ? cat(static_cast<const int64_t*>(x.data)[i])
@@ -25,35 +97,33 @@ void print(CallFrame& frame) {
         });
     return x.shape.empty() ? elements : cat("[", elements, x.count() > kMostShown ? ", ...]" : "]");
   };
-  std::puts(fill_in(std::string(frame.text), mapped(frame.inputs, show)).c_str());
+  std::puts(fill_in(std::string(call.text), mapped(call.shown, show)).c_str());
   std::fflush(stdout);
 }
 
-/// (cache, sequences, counts; tokens) to the step and its tables.
-void begin_step(CallFrame& frame) {
-  const ObjectRef step = ObjectRef::make<CacheStep>(
-      frame.inputs.at(0).object, integers_of(frame.inputs.at(1)), integers_of(frame.inputs.at(2)),
-      frame.numbers.at(0), frame.device);
-  frame.outputs.at(0).object = step;
-  size_t next = 1;
-  for (TensorView& table : step.as<CacheStep>().tables()) {
-    frame.outputs.at(next++) = std::move(table);
-  }
+void begin_step(const builtin::BeginStep<InCall>& call, CallFrame& frame) {
+  call.step->object =
+      ObjectRef::make<CacheStep>(call.cache->object, integers_of(*call.sequences),
+                                 integers_of(*call.counts), call.tokens, frame.device);
+  CacheStep::Tables tables = call.step->object.as<CacheStep>().tables();
+  *call.positions = std::move(tables.positions);
+  *call.block_table = std::move(tables.block_table);
+  *call.token_table = std::move(tables.tokens);
+  *call.runs = std::move(tables.runs);
 }
 
-/// (step; layer, window, tokens, heads, width) to the layer's pool, for the model to write to.
-void open_layer(CallFrame& frame) {
-  TensorView& pool = frame.outputs.at(0);
-  pool = frame.inputs.at(0).object.as<CacheStep>().open(frame.numbers.at(0), frame.numbers.at(1),
-                                                        pool.dtype, part(frame.numbers, 2));
+void open_layer(const builtin::OpenLayer<InCall>& call, CallFrame& /*frame*/) {
+  *call.pool = call.step->object.as<CacheStep>().open(call.layer, call.window, call.pool->dtype,
+                                                      {call.tokens, call.heads, call.width});
 }
 
-/// (step, pool; layer)
-void close_layer(CallFrame& frame) {
-  frame.inputs.at(0).object.as<CacheStep>().close(frame.numbers.at(0), frame.inputs.at(1));
+void close_layer(const builtin::CloseLayer<InCall>& call, CallFrame& /*frame*/) {
+  call.step->object.as<CacheStep>().close(call.layer, *call.pool);
 }
 
-void commit_step(CallFrame& frame) { frame.inputs.at(0).object.as<CacheStep>().commit(); }
+void commit_step(const builtin::CommitStep<InCall>& call, CallFrame& /*frame*/) {
+  call.step->object.as<CacheStep>().commit();
+}
 
 void call_c(FlambeauFunction* function, const std::string& name, CallFrame& frame) {
   const auto value_of = [](const TensorView& x) {
@@ -69,13 +139,17 @@ void call_c(FlambeauFunction* function, const std::string& name, CallFrame& fram
 
 }  // namespace
 
-Callee find_callee(const std::string& name, Program* library) {
-  if (name == "flambeau.print") return {print};
-  if (name == "flambeau.cache.begin") return {begin_step};
-  if (name == "flambeau.cache.open") return {open_layer, true};
-  if (name == "flambeau.cache.close") return {close_layer, true};
-  if (name == "flambeau.cache.commit") return {commit_step};
-  if (name == kLibraryMatmul) return cublas_matmul();
+Callee find_callee(const stored::Call& call, Program* library) {
+  if (const auto callee = bind_builtin(call, cublas_matmul)) {
+    load_cublas();
+    return *callee;
+  }
+  for (const std::optional<Callee>& callee :
+       {bind_builtin(call, print), bind_builtin(call, begin_step), bind_builtin(call, open_layer),
+        bind_builtin(call, close_layer), bind_builtin(call, commit_step)}) {
+    if (callee) return *callee;
+  }
+  const std::string name = call.function()->str();
   if (name.starts_with("flambeau.")) {
     throw FormatError(
         cat("the model calls ", name, ", which this release lacks; upgrade Flambeau"));

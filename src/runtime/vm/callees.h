@@ -3,6 +3,8 @@
 
 #include <functional>
 
+#include "abi/builtins.h"
+#include "abi/container.h"
 #include "runtime/memory.h"
 
 namespace flambeau {
@@ -24,7 +26,16 @@ struct Callee {
   bool takes_device_memory = false;
 };
 
-/// A name that starts with "flambeau." is built in, and any other is in the library.
-Callee find_callee(const std::string& name, Program* library);
+/// A name that starts with "flambeau." is built in, and any other is in the library. Throws a
+/// FormatError if the call does not fit a built-in function's signature.
+Callee find_callee(const stored::Call& call, Program* library);
+
+/// What the operands of the functions in abi/builtins.h are while they run.
+struct InCall {
+  using Input = const TensorView*;
+  using Output = TensorView*;
+  using Number = int64_t;
+  using Text = std::string_view;
+};
 
 }  // namespace flambeau

@@ -1,0 +1,117 @@
+// The runtime's built-in functions, each with the one signature that the compiler and the runtime
+// both use. Stored artifacts depend on the names, and on the order in which operands are declared.
+//
+// A `Side` says what an Input, an Output, a Number and a Text are to its user: values of the graph
+// in graph/calls.h, and tensors in runtime/vm/callees.h. `declare` shows each operand to a visitor,
+// with the type of the object that it is, if it is no tensor.
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "abi/kv_cache_layout.h"
+
+namespace flambeau::builtin {
+
+struct Traits {
+  std::string_view name;
+  bool lends = false;     ///< Its results lie in memory that it owns, and it gives their sizes.
+  bool writable = false;  ///< The model may update that memory in place.
+  bool is_pure = false;   ///< It does nothing but compute its results.
+  /// Otherwise its tensors are in the host's memory, and are copied if the model's are not.
+  bool takes_device_memory = false;
+};
+
+/// Prints the text, where each "{}" stands for the next tensor, of int64 or float64.
+template <class Side>
+struct Print {
+  static constexpr Traits kTraits{.name = "flambeau.print"};
+  Side::Text text;
+  std::vector<typename Side::Input> shown;
+
+  void declare(auto& v) {
+    v.text(text);
+    v.inputs(shown);
+  }
+};
+
+/// Makes room in a paged cache for `counts` more tokens of `sequences`, which are `tokens` in all.
+/// Gives each one's position in its sequence, and the tables of abi/kv_cache_layout.h.
+template <class Side>
+struct BeginStep {
+  static constexpr Traits kTraits{.name = "flambeau.cache.begin", .lends = true};
+  Side::Input cache, sequences, counts;
+  Side::Number tokens;
+  Side::Output step, positions, block_table, token_table, runs;
+
+  void declare(auto& v) {
+    v.input(cache, kCacheType);
+    v.input(sequences);
+    v.input(counts);
+    v.number(tokens);
+    v.output(step, kStepType);
+    for (auto* table : {&positions, &block_table, &token_table, &runs}) v.output(*table);
+  }
+};
+
+/// Lends a layer's pool, for the model to write new keys of [tokens, heads, width] to.
+template <class Side>
+struct OpenLayer {
+  static constexpr Traits kTraits{
+      .name = "flambeau.cache.open", .lends = true, .writable = true, .takes_device_memory = true};
+  Side::Input step;
+  Side::Number layer, window, tokens, heads, width;
+  Side::Output pool;
+
+  void declare(auto& v) {
+    v.input(step, kStepType);
+    for (auto* each : {&layer, &window, &tokens, &heads, &width}) v.number(*each);
+    v.output(pool);
+  }
+};
+
+/// Says that the new keys and values are in the pool.
+template <class Side>
+struct CloseLayer {
+  static constexpr Traits kTraits{.name = "flambeau.cache.close", .takes_device_memory = true};
+  Side::Input step, pool;
+  Side::Number layer;
+
+  void declare(auto& v) {
+    v.input(step, kStepType);
+    v.input(pool);
+    v.number(layer);
+  }
+};
+
+/// Lengthens the step's sequences.
+template <class Side>
+struct CommitStep {
+  static constexpr Traits kTraits{.name = "flambeau.cache.commit"};
+  Side::Input step;
+
+  void declare(auto& v) { v.input(step, kStepType); }
+};
+
+/// cuBLASLt's product of [batch..., M, K] by [batch..., K, N], or by the transpose of that.
+template <class Side>
+struct LibraryMatmul {
+  static constexpr Traits kTraits{
+      .name = "flambeau.cublas.matmul", .is_pure = true, .takes_device_memory = true};
+  Side::Input left, right;
+  std::vector<typename Side::Input> bias;  ///< None, or one of [N].
+  Side::Number is_transposed;
+  Side::Text format;  ///< "tf32" lets it round float32 operands.
+  Side::Output result;
+
+  void declare(auto& v) {
+    v.input(left);
+    v.input(right);
+    v.inputs(bias);
+    v.number(is_transposed);
+    v.text(format);
+    v.output(result);
+  }
+};
+
+}  // namespace flambeau::builtin

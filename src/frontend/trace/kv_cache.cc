@@ -1,0 +1,81 @@
+#include "frontend/trace/kv_cache.h"
+
+#include "frontend/aten/support/shapes.h"
+#include "loops/views.h"
+
+namespace flambeau {
+namespace {
+
+/// Where each of [tokens, keys and values, heads, width] goes, given a pool of its own offsets.
+Tensor places_in_pool(const Tensors& operands, const Shape& shape) {
+  const PagedOperands x(operands);
+  return compute(shape, [&](const Index& i) {
+    const Expr position = x.position(i[0]), place = position % kPageTokens,
+               page = x.page(x.sequence(i[0]), position / kPageTokens);
+    return select(eq(i[1], 0), x.key(page, i[2], place, i[3]), x.value(page, i[2], place, i[3]));
+  });
+}
+
+builtin::BeginStep<InGraph> begin_step(Builder& b, const Tensor& cache, const Tensor& sequences,
+                                       const Tensor& counts, const Expr& tokens) {
+  for (const Tensor& x : {sequences, counts}) {
+    require(x.rank() == 1 && x.dtype() == DType::I64, "sequences and counts must be int64 vectors");
+  }
+  const Expr most_pages = symbol("pages", {1, Interval::kMax}), runs = symbol("runs");
+  const auto table = [](Shape shape) { return Value(TensorType{DType::I64, std::move(shape)}); };
+  builtin::BeginStep<InGraph> begin{.cache = b.emit(cache),
+                                    .sequences = b.emit(sequences),
+                                    .counts = b.emit(counts),
+                                    .tokens = tokens,
+                                    .step = Value(object_type()),
+                                    .positions = table({tokens}),
+                                    .block_table = table({sequences.size(0), most_pages}),
+                                    .token_table = table({tokens, 2}),
+                                    .runs = table({runs, 2})};
+  b.append(call_node(begin, {most_pages, runs}));
+  return begin;
+}
+
+}  // namespace
+
+CacheStepCalls::CacheStepCalls(Builder& b, const Tensor& cache, const Tensor& sequences,
+                               const Tensor& counts, const Expr& tokens)
+    : begin_(begin_step(b, cache, sequences, counts, tokens)) {}
+
+Value CacheStepCalls::attend(Builder& b, int64_t layer, const Tensors& query_key_value,
+                             const PagedAttention& op, DType page_dtype) const {
+  const Tensor& query = query_key_value.at(Attention::kQuery);
+  const Tensor& key = query_key_value.at(Attention::kKey);
+  require(query.rank() == 3 && key.rank() == 3,
+          "expected queries and keys of [tokens, heads, width]");
+  const Tensor value = aten::with_shape(b, query_key_value.at(Attention::kValue), key.shape());
+  const Expr pages = symbol("pool_pages", {1, Interval::kMax});
+  const Value lent(TensorType{page_dtype, {pages, 2, key.size(1), key.size(2) * kPageTokens}});
+  b.append(call_node<builtin::OpenLayer>({.step = begin_.step,
+                                          .layer = layer,
+                                          .window = op.window,
+                                          .tokens = key.size(0),
+                                          .heads = key.size(1),
+                                          .width = key.size(2),
+                                          .pool = lent},
+                                         {pages}));
+
+  const Tensors tables{begin_.block_table, begin_.token_table, begin_.runs};
+  const Tensor updates =
+      concat({unsqueeze(cast(page_dtype, key), 1), unsqueeze(cast(page_dtype, value), 1)}, 1);
+  const Tensor places = places_in_pool(joined({key, iota(lent.shape())}, tables), updates.shape());
+  const Value pool = b.emit(Scatter{.parallel_axes = {0, 1, 2, 3}}, {lent, places, updates});
+  b.append(call_node<builtin::CloseLayer>({.step = begin_.step, .pool = pool, .layer = layer}));
+  return b.emit(cast(query.dtype(), b.emit(op, joined({query, pool}, tables))));
+}
+
+void commit_cache_steps(Function& function) {
+  std::vector<Node> commits;
+  for (const Node& node : function.nodes) {
+    if (is_call_of<builtin::BeginStep>(node))
+      commits.push_back(call_node<builtin::CommitStep>({node.output()}));
+  }
+  function.nodes = joined(std::move(function.nodes), commits);
+}
+
+}  // namespace flambeau
