@@ -82,10 +82,11 @@ void Builder::append(Node node) {
   }
 }
 
-void Builder::assume(const Expr& condition, const std::string& message, const Exprs& shown) {
+void Builder::assume(const Expr& condition, const std::string& message, const Exprs& shown,
+                     const std::string& got) {
   if (proved(condition) || is_asserted(condition)) return;
-  if (refuted(condition)) throw Error(fill_in(message, shown));
-  Assert assertion{condition, message, shown};
+  Assert assertion{condition, message, shown, got};
+  if (refuted(condition)) throw Error(fill_in(assertion.text(), shown));
   if (shown.empty()) {
     assertion.shown = free_variables(condition);
     std::erase_if(assertion.shown, [](const Expr& v) { return v.type() != DType::Index; });

@@ -27,8 +27,9 @@ class Builder {
   void append(Node node);
 
   /// Throws now if the condition is false, and checks it on each call if it cannot be proved.
-  /// Each "{}" in the message stands for the next of `shown`.
-  void assume(const Expr& condition, const std::string& message, const Exprs& shown = {});
+  /// The arguments are the fields of an Assert.
+  void assume(const Expr& condition, const std::string& message, const Exprs& shown = {},
+              const std::string& got = {});
   /// A new symbol for the one element of `scalar`, which the caller knows to lie in `range`.
   Expr item(const Tensor& scalar, Interval range = {});
 

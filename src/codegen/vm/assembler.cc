@@ -105,14 +105,14 @@ void Assembler::emit(Opcode opcode, int a, int b, int c) {
   function_.code.emplace_back(opcode, a, b, c);
 }
 
-void Assembler::check(const Expr& condition, const std::string& message, const Exprs& shown,
-                      bool is_on_data) {
-  if (proved(condition)) return;
+void Assembler::check(const Assert& assertion, stored::Subject subject, const std::string& detail) {
+  if (proved(assertion.condition)) return;
   auto entry = std::make_unique<stored::MessageT>();
-  entry->text = message;
-  entry->is_on_data = is_on_data;
-  entry->registers = evaluate(shown);
-  emit(Opcode::Check, evaluate(condition), static_cast<int>(function_.messages.size()));
+  entry->text = assertion.text() + detail;
+  entry->demand = assertion.message;
+  entry->subject = subject;
+  entry->registers = evaluate(assertion.shown);
+  emit(Opcode::Check, evaluate(assertion.condition), static_cast<int>(function_.messages.size()));
   function_.messages.push_back(std::move(entry));
 }
 

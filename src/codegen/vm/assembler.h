@@ -51,9 +51,8 @@ class Assembler {
   /// The position of the next instruction.
   int position() const { return static_cast<int>(function_.code.size()); }
   void emit(stored::Opcode opcode, int a = 0, int b = 0, int c = 0);
-  /// Each "{}" in the message stands for the next of `shown`.
-  void check(const Expr& condition, const std::string& message, const Exprs& shown,
-             bool is_on_data = false);
+  /// `detail` follows the message of a failure.
+  void check(const Assert& assertion, stored::Subject subject, const std::string& detail = {});
   /// `symbols` take the place of those that the kernel was first made with.
   void launch(int kernel, const std::vector<int>& operands, const std::vector<int>& results,
               const Exprs& symbols, const std::string& origin);

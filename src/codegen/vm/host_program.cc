@@ -165,14 +165,12 @@ class HostWriter {
   }
 
   void write(const Node& node, const Assert& assertion) {
-    std::string message = assertion.message;
-    if (node.origin && !node.origin->location.empty()) {
-      message += cat("\n  ", describe(*node.origin, node.origin->op));
-    }
+    const bool has_location = node.origin && !node.origin->location.empty();
     const bool is_on_data =
         std::ranges::any_of(free_variables(assertion.condition),
                             [&](const Expr& s) { return computed_symbols_.contains(s); });
-    code_.check(assertion.condition, message, assertion.shown, is_on_data);
+    code_.check(assertion, is_on_data ? stored::Subject::Data : stored::Subject::Sizes,
+                has_location ? cat("\n  ", describe(*node.origin, node.origin->op)) : "");
   }
 
   void write(const Node& node, const Call& call) {

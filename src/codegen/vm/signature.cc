@@ -12,10 +12,6 @@ struct Axis {
   int64_t number;
   Expr expected;
   Expr actual;  ///< A symbol for the register that the runtime fills.
-
-  std::string complaint(const std::string& wanted) const {
-    return cat("input '", input, "': expected axis ", number, " to have ", wanted, ", got {}");
-  }
 };
 
 class Solver {
@@ -35,17 +31,17 @@ class Solver {
     if (unknown.size() > 1 || !factor) return false;
     const Expr rest = substitute(axis.expected, {{s, 0}});
     const Expr value = (axis.actual - rest) / *factor;
-    code_.check(eq(value * *factor + rest, axis.actual),
-                axis.complaint(cat("a size of the form ", axis.expected)), {axis.actual});
+    check(axis, eq(value * *factor + rest, axis.actual), cat("a size of the form ", axis.expected),
+          {});
     const auto [lo, hi] = s->range;
     const auto size_at = [&](int64_t bound) { return *factor * bound + rest; };
     if (hi != Interval::kMax && lo != Interval::kMin) {
-      code_.check(lo <= value && value <= hi, axis.complaint("a size between {} and {}"),
-                  {size_at(lo), size_at(hi), axis.actual});
+      check(axis, lo <= value && value <= hi, "a size between {} and {}",
+            {size_at(lo), size_at(hi)});
     } else if (lo != Interval::kMin) {
-      code_.check(lo <= value, axis.complaint("a size of at least {}"), {size_at(lo), axis.actual});
+      check(axis, lo <= value, "a size of at least {}", {size_at(lo)});
     } else if (hi != Interval::kMax) {
-      code_.check(value <= hi, axis.complaint("a size of at most {}"), {size_at(hi), axis.actual});
+      check(axis, value <= hi, "a size of at most {}", {size_at(hi)});
     }
     code_.bind(s, code_.evaluate(value));
     sources_.emplace(s, cat("axis ", axis.number, " of '", axis.input, "'"));
@@ -57,9 +53,14 @@ class Solver {
     const Exprs symbols = free_variables(axis.expected);
     const std::string reason =
         join(symbols, " and ", [&](const Expr& s) { return sources_.at(s); });
-    code_.check(eq(axis.actual, axis.expected),
-                axis.complaint(symbols.empty() ? "size {}" : cat("size {}, to match ", reason)),
-                {axis.expected, axis.actual});
+    check(axis, eq(axis.actual, axis.expected),
+          symbols.empty() ? "size {}" : cat("size {}, to match ", reason), {axis.expected});
+  }
+
+  void check(const Axis& axis, const Expr& holds, const std::string& wanted, const Exprs& shown) {
+    const std::string demand =
+        cat("input '", axis.input, "': expected axis ", axis.number, " to have ", wanted);
+    code_.check({holds, demand, joined(shown, {axis.actual}), "{}"}, stored::Subject::Signature);
   }
 
   Assembler& code_;
@@ -76,11 +77,14 @@ void check_strides(Assembler& code, const BoundInput& input, stored::PortT& port
   for (size_t axis = 0; axis < input.parameter.strides.size(); ++axis) {
     const Expr& expected = input.parameter.strides[axis];
     const Expr actual = filled_by_runtime(code, port.strides, {});
-    code.check(eq(actual, expected) || input.value.shape()[axis] <= 1,
-               cat("input '", port.name, "': expected axis ", axis,
-                   " to have stride {}, got {}; the result depends on "
-                   "its memory layout, which must be that of the export's example"),
-               {expected, actual});
+    const Assert assertion{
+        eq(actual, expected) || input.value.shape()[axis] <= 1,
+        cat("input '", port.name, "': expected axis ", axis, " to have stride {}"),
+        {expected, actual},
+        "{}"};
+    code.check(
+        assertion, stored::Subject::Sizes,
+        "; the result depends on its memory layout, which must be that of the export's example");
   }
 }
 

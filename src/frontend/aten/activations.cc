@@ -93,7 +93,7 @@ Results gated_linear_unit(Builder& b, Args& args) {
   const Tensor x = args.tensor("self");
   const int64_t axis = args.axis("dim", x.rank(), -1);
   const Expr half = x.size(axis) / 2;
-  b.assume(eq(half * 2, x.size(axis)), "expected an even size, got {}", {x.size(axis)});
+  b.assume(eq(half * 2, x.size(axis)), "expected an even size", {x.size(axis)}, "{}");
   return elementwise(b, {slice(x, axis, 0, half), slice(x, axis, half, half)}, Common,
                      [](const Exprs& e) { return e[0] * sigmoid(e[1]); });
 }

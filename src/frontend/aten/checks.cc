@@ -40,8 +40,7 @@ Convert constrain(int64_t least) {
   return [=](Builder& b, Args& args) {
     const Expr size = args.number("size"), lo = args.number("min", least),
                hi = args.number("max", Interval::kMax);
-    b.assume(lo <= size && size <= hi, "expected a value between {} and {}, got {}",
-             {lo, hi, size});
+    b.assume(lo <= size && size <= hi, "expected a value between {} and {}", {lo, hi, size}, "{}");
     return Results();
   };
 }
@@ -79,8 +78,8 @@ Tensor checked_positions(Builder& b, const Tensor& positions, const Expr& size,
   if (!element_count(given.shape()).is(0)) {
     const Expr lowest_outside = b.item(reduce_all(Combiner::Min, outside));
     b.assume(eq(lowest_outside, Interval::kMax),
-             blame(b, given) + "index out of bounds: expected an index between {} and {}, got {}",
-             {least, size - 1, lowest_outside});
+             blame(b, given) + "index out of bounds: expected an index between {} and {}",
+             {least, size - 1, lowest_outside}, "{}");
   }
   return negatives == Negatives::Refused
              ? given

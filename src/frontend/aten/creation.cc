@@ -13,7 +13,7 @@ Convert filled(std::optional<int> fixed) {
     const Operand value = fixed ? Operand(Expr(*fixed * 1.0))
                                 : args.operand(args.either({"value", "s", "fill_value"}));
     const Shape shape = like && !args.has("size") ? like->shape() : args.numbers("size");
-    for (const Expr& size : shape) b.assume(size >= 0, "expected a size, got {}", {size});
+    for (const Expr& size : shape) b.assume(size >= 0, "expected a size", {size}, "{}");
     for (const char* name : {"stride", "physical_layout"}) args.ignore(name);
     const DType dtype = args.dtype().value_or(like            ? like->dtype()
                                               : args.has("s") ? DType::F32

@@ -155,7 +155,7 @@ Tensor slice_between(const Tensor& x, int64_t axis, const Expr& from, const Expr
 Results slice_view(Builder& b, Args& args) {
   const Tensor x = args.tensor("self");
   const Expr step = args.number("step", 1);
-  b.assume(step > 0, "expected a positive step, got {}", {step});
+  b.assume(step > 0, "expected a positive step", {step}, "{}");
   return slice_between(x, args.axis("dim", x.rank(), 0), args.number("start", 0),
                        args.number("end", Interval::kMax), step);
 }

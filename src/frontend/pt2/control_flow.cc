@@ -152,19 +152,54 @@ HigherOrder find_higher_order(std::string_view op) {
 
 bool autocasts(std::string_view op) {
   // Autocast's own lists: those that it lowers, those that it raises, and those that it widens.
-  constexpr std::string_view kOperators =
-      " conv1d conv2d conv3d convolution conv_transpose1d conv_transpose2d conv_transpose3d bmm mm "
-      "matmul"
-      " addmm addbmm baddbmm linear einsum linalg_vecdot prelu scaled_dot_product_attention "
-      "avg_pool3d"
-      " binary_cross_entropy binary_cross_entropy_with_logits grid_sampler prod quantile "
-      "nanquantile cdist"
-      " trace max_pool3d max_unpool2d max_unpool3d adaptive_avg_pool3d adaptive_max_pool3d "
-      "reflection_pad1d"
-      " reflection_pad2d replication_pad1d replication_pad2d replication_pad3d mse_loss l1_loss "
-      "huber_loss"
-      " smooth_l1_loss nll_loss nll_loss_nd cross_entropy_loss kl_div soft_margin_loss index_copy ";
-  return kOperators.find(cat(" ", base_name(op), " ")) != std::string_view::npos;
+  constexpr auto kOperators = std::to_array<std::string_view>({"conv1d",
+                                                               "conv2d",
+                                                               "conv3d",
+                                                               "convolution",
+                                                               "conv_transpose1d",
+                                                               "conv_transpose2d",
+                                                               "conv_transpose3d",
+                                                               "bmm",
+                                                               "mm",
+                                                               "matmul",
+                                                               "addmm",
+                                                               "addbmm",
+                                                               "baddbmm",
+                                                               "linear",
+                                                               "einsum",
+                                                               "linalg_vecdot",
+                                                               "prelu",
+                                                               "scaled_dot_product_attention",
+                                                               "avg_pool3d",
+                                                               "binary_cross_entropy",
+                                                               "binary_cross_entropy_with_logits",
+                                                               "grid_sampler",
+                                                               "prod",
+                                                               "quantile",
+                                                               "nanquantile",
+                                                               "cdist",
+                                                               "trace",
+                                                               "max_pool3d",
+                                                               "max_unpool2d",
+                                                               "max_unpool3d",
+                                                               "adaptive_avg_pool3d",
+                                                               "adaptive_max_pool3d",
+                                                               "reflection_pad1d",
+                                                               "reflection_pad2d",
+                                                               "replication_pad1d",
+                                                               "replication_pad2d",
+                                                               "replication_pad3d",
+                                                               "mse_loss",
+                                                               "l1_loss",
+                                                               "huber_loss",
+                                                               "smooth_l1_loss",
+                                                               "nll_loss",
+                                                               "nll_loss_nd",
+                                                               "cross_entropy_loss",
+                                                               "kl_div",
+                                                               "soft_margin_loss",
+                                                               "index_copy"});
+  return contains(kOperators, base_name(op));
 }
 
 }  // namespace flambeau

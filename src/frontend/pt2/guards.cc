@@ -39,9 +39,8 @@ class GuardReader {
       const UserInput& input = read_input(lexer);
       return input.meta == nullptr ? read_number(input, lexer) : read_property(input, lexer);
     });
-    b.assume(cast(DType::Bool, holds),
-             cat("expected `", guard, "`, a condition of the export; got ", join(labels_, " and ")),
-             shown_);
+    b.assume(cast(DType::Bool, holds), cat("expected `", guard, "`, a condition of the export"),
+             shown_, join(labels_, " and "));
   }
 
  private:
@@ -142,11 +141,11 @@ void assert_range(Builder& b, const std::string& size, Interval range, const Sym
   // The graph itself asserts the ranges of data-dependent sizes.
   if (!of_inputs || value.type() != DType::Index) return;
   if (range.lo > 2) {
-    b.assume(value >= range.lo,
-             cat("expected the size ", size, " to be at least ", range.lo, ", got {}"), {value});
+    b.assume(value >= range.lo, cat("expected the size ", size, " to be at least ", range.lo, ""),
+             {value}, "{}");
   }
-  b.assume(value <= range.hi,
-           cat("expected the size ", size, " to be at most ", range.hi, ", got {}"), {value});
+  b.assume(value <= range.hi, cat("expected the size ", size, " to be at most ", range.hi, ""),
+           {value}, "{}");
 }
 
 }  // namespace

@@ -127,8 +127,8 @@ class ProgramImporter {
     Expr number = b_.item(add_input(name, {is_real ? DType::F64 : DType::I64, {}}, nullptr));
     symbols_.adopt(size, number);
     if (const std::optional<Expr> expected = symbols_.find(size); expected && !is_real) {
-      b_.assume(eq(number, *expected), cat("input '", name, "': expected {}, got {}"),
-                {*expected, number});
+      b_.assume(eq(number, *expected), cat("input '", name, "': expected {}"), {*expected, number},
+                "{}");
     }
     return number;
   }

@@ -58,7 +58,7 @@ Tensor tensor_over(Builder& b, const Exprs& counters, const Expr& element) {
   for (const Expr& part : joined(shape, {element})) {
     if (std::ranges::any_of(free_variables(part), is_outer)) return formula;
   }
-  for (const Expr& size : shape) b.assume(size >= 0, "expected a size, got {}", {size});
+  for (const Expr& size : shape) b.assume(size >= 0, "expected a size", {size}, "{}");
   return b.emit(formula);
 }
 

@@ -16,19 +16,23 @@ struct Item {
   bool operator==(const Item&) const = default;
 };
 
-/// Ends the call with an InputError unless `condition` holds. Each "{}" in the message stands for
-/// the next of the `shown` indices.
+/// Ends the call with an InputError unless `condition` holds. The message says what is expected,
+/// and `got` what was there instead. Each "{}" in the two stands for the next of the `shown`
+/// indices.
 struct Assert {
   Expr condition;
   std::string message;
   Exprs shown = {};
+  std::string got = {};
 
   static constexpr std::string_view name = "assert";
   static auto fields() {
     return std::tuple{Field{"condition", &Assert::condition}, Field{"message", &Assert::message},
-                      Field{"shown", &Assert::shown}};
+                      Field{"shown", &Assert::shown}, Field{"got", &Assert::got}};
   }
   bool operator==(const Assert&) const = default;
+
+  std::string text() const { return got.empty() ? message : cat(message, ", got ", got); }
 };
 
 /// The results of the first region if `condition` holds, and else of the second. Each size that

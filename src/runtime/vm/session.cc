@@ -313,7 +313,7 @@ std::string Session::with_advice(const std::string& text) const {
 void Session::fail(const stored::Message& message) const {
   const std::string text = with_advice(fill_in(
       message.text()->str(), mapped(*message.registers(), [&](int r) { return registers_[r]; })));
-  if (message.is_on_data()) throw DataError(text);
+  if (message.subject() == stored::Subject::Data) throw DataError(text);
   throw InputError(text);
 }
 

@@ -14,14 +14,6 @@ constexpr double kMaskMagnitude = 1e8;
 /// What cancels leaves noise, however small the tensor's own values are.
 constexpr double kLeastScale = 1e-3;
 
-double from_half(uint16_t bits) {
-  const int exponent = bits >> 10 & 31, fraction = bits & 1023;
-  const double magnitude = exponent == 31  ? (fraction == 0 ? INFINITY : NAN)
-                           : exponent == 0 ? std::ldexp(fraction, -24)
-                                           : std::ldexp(1024 + fraction, exponent - 25);
-  return bits >> 15 == 0 ? magnitude : -magnitude;
-}
-
 int64_t bits_at(const TensorView& x, int64_t i) {
   int64_t bits = 0;
   std::memcpy(&bits, static_cast<const char*>(x.data) + i * size_of(x.dtype), size_of(x.dtype));
@@ -31,7 +23,7 @@ int64_t bits_at(const TensorView& x, int64_t i) {
 double real_at(const TensorView& x, int64_t i) {
   const int64_t bits = bits_at(x, i);
   if (x.dtype == DType::F64) return std::bit_cast<double>(bits);
-  if (x.dtype == DType::F16) return from_half(static_cast<uint16_t>(bits));
+  if (x.dtype == DType::F16) return std::bit_cast<_Float16>(static_cast<uint16_t>(bits));
   return std::bit_cast<float>(static_cast<uint32_t>(x.dtype == DType::BF16 ? bits << 16 : bits));
 }
 

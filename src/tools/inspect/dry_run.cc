@@ -78,15 +78,16 @@ class DryRun {
   }
 
   void check(Number holds, const stored::MessageT& message) {
-    const std::string text = fill_in(message.text, mapped(message.registers, [&](int position) {
-                                       const Number shown = r(position);
-                                       return shown ? cat(*shown) : "?";
-                                     }));
-    if (holds == 0) throw InputError(text);
-    const std::string demand = text.substr(0, std::min(text.find(", got "), text.find("; got ")));
-    const bool restates_signature = demand.find("': expected axis ") != std::string::npos &&
-                                    demand.find(" stride ") == std::string::npos;
-    if (!restates_signature && !contains(result_.checks, demand)) result_.checks.push_back(demand);
+    const auto shown = mapped(message.registers, [&](int position) {
+      const Number number = r(position);
+      return number ? cat(*number) : "?";
+    });
+    if (holds == 0) throw InputError(fill_in(message.text, shown));
+    const std::string demand =
+        fill_in(message.demand.empty() ? message.text : message.demand, shown);
+    if (message.subject != stored::Subject::Signature && !contains(result_.checks, demand)) {
+      result_.checks.push_back(demand);
+    }
   }
 
   void launch(const stored::LaunchT& launch) {

@@ -4,7 +4,7 @@ namespace flambeau::aten {
 namespace {
 
 void assume_equal(Builder& b, const Expr& ours, const Expr& theirs) {
-  b.assume(eq(ours, theirs), "expected two sizes to match, got {} and {}", {ours, theirs});
+  b.assume(eq(ours, theirs), "expected two sizes to match", {ours, theirs}, "{} and {}");
 }
 
 }  // namespace
@@ -20,7 +20,7 @@ Tensor view_as(Builder& b, const Tensor& x, Shape shape) {
   const Expr count = element_count(x.shape());
   for (int64_t axis = 0; axis < std::ssize(shape); ++axis) {
     if (shape[axis].is(-1)) shape[axis] = count / element_count(without(shape, axis));
-    b.assume(shape[axis] >= 0, "expected a size, got {}", {shape[axis]});
+    b.assume(shape[axis] >= 0, "expected a size", {shape[axis]}, "{}");
   }
   b.assume(eq(count, element_count(shape)), "cannot view {} elements as {}",
            {count, element_count(shape)});
