@@ -4,7 +4,7 @@
 #include "base/error.h"
 #include "base/processors.h"
 #include "base/target.h"
-#include "runtime/devices/thread_pool.h"
+#include "runtime/devices/executor.h"
 
 namespace flambeau {
 namespace {

@@ -30,7 +30,8 @@ int main(int argc, char** argv) try {
   std::array<std::vector<float>, kRows.size()> expected;
   std::ranges::transform(kRows, expected.begin(), [&](int64_t rows) { return call(alone, rows); });
 
-  const flambeau::Model model(argv[1], 3);
+  // With three threads for each caller, their launches run side by side.
+  const flambeau::Model model(argv[1], 3 * kThreads);
   std::atomic<int64_t> right = 0;
   std::vector<std::jthread> threads;
   threads.reserve(kThreads);

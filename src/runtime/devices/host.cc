@@ -6,8 +6,8 @@
 #include "base/arithmetic.h"
 #include "base/containers.h"
 #include "runtime/devices/device.h"
+#include "runtime/devices/executor.h"
 #include "runtime/devices/library.h"
-#include "runtime/devices/thread_pool.h"
 
 namespace flambeau {
 namespace {

@@ -19,7 +19,8 @@ bool sets_register(stored::Opcode opcode);
 /// For the opcodes from Add to Equal. Throws an InputError if the result does not fit.
 int64_t calculate(stored::Opcode opcode, int64_t x, int64_t y);
 
-/// How many tasks run at once: on the CPU its threads, and on a GPU the blocks of one grid.
+/// How many tasks run at once: on the CPU threads in proportion to the work, and on a GPU the
+/// blocks of one grid.
 int64_t workers_for(bool is_gpu, int threads, int64_t work, int64_t scratch_bytes);
 
 }  // namespace flambeau

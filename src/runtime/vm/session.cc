@@ -12,15 +12,6 @@ namespace flambeau {
 
 using stored::Opcode;
 
-namespace {
-
-struct Clear {
-  void operator()(std::vector<ObjectRef>* objects) const { objects->clear(); }
-};
-using Cleared = std::unique_ptr<std::vector<ObjectRef>, Clear>;
-
-}  // namespace
-
 Session::Session(std::shared_ptr<const Model> model)
     : model_(std::move(model)), resident_(model_->resident()), device_(&resident_.device()) {
   const stored::Artifact& header = model_->header();
@@ -87,7 +78,7 @@ void Session::require_whole_state() const {
 
 std::vector<OutputTensor> Session::run(std::span<const TensorView> inputs, int function) {
   const stored::Function& called = model_->function(function);
-  const Cleared at_end(&objects_);
+  const std::unique_ptr<Session, EndCall> at_end(this);
   begin(called, inputs);
   execute(called, 0, called.code()->size());
   commit(called, inputs);
@@ -99,7 +90,7 @@ std::vector<OutputTensor> Session::run(std::span<const TensorView> inputs, int f
 void Session::run_into(std::span<const TensorView> inputs, std::span<const TensorView> outputs,
                        int function) {
   const stored::Function& called = model_->function(function);
-  const Cleared at_end(&objects_);
+  const std::unique_ptr<Session, EndCall> at_end(this);
   check_outputs(called, inputs, outputs, device_->backend());
   begin(called, inputs);
   const size_t end = called.code()->size();
@@ -223,6 +214,7 @@ void Session::launch(const stored::Launch& launch) {
   for (const int r : *launch.scalars()) scalars_.push_back(registers_[r]);
   const int64_t workers = std::min(tasks, workers_for(!device_->is_host(), model_->threads(),
                                                       registers_[launch.work()], scratch_bytes));
+  if (workers > 1 && device_->is_host() && !caller_) caller_.emplace();
   scratch_.reserve(calculate(Opcode::Multiply, scratch_bytes, workers), *device_);
   KernelCall call{resident_.kernel(launch.kernel()),
                   buffers_,

@@ -5,6 +5,8 @@
 #include <functional>
 #include <span>
 
+#include <optional>
+#include "runtime/devices/executor.h"
 #include "runtime/memory.h"
 #include "runtime/model.h"
 
@@ -62,6 +64,14 @@ class Session {
     }
   };
 
+  /// Lets go of what a call holds, however it ends.
+  struct EndCall {
+    void operator()(Session* session) const {
+      session->objects_.clear();
+      session->caller_.reset();
+    }
+  };
+
   void require_whole_state() const;
   /// Checks the inputs, and binds them to their slots and registers.
   void begin(const stored::Function& function, std::span<const TensorView> inputs);
@@ -96,6 +106,8 @@ class Session {
   Ints registers_;
   std::vector<ObjectRef> objects_;  ///< Those that the running call has met.
   bool state_is_dirty_ = false;
+  std::optional<ActiveCaller>
+      caller_;  ///< From a call's first launch on several threads to its end.
   Observer observer_;
   Interrupt interrupt_;
 

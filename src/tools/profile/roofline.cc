@@ -6,8 +6,8 @@
 #include "base/target.h"
 #include "codegen/native.h"
 #include "loops/writer.h"
+#include "runtime/devices/executor.h"
 #include "runtime/devices/library.h"
-#include "runtime/devices/thread_pool.h"
 #include "runtime/memory.h"
 
 namespace flambeau {

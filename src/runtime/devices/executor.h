@@ -1,0 +1,44 @@
+// The thread pool that every model and every caller in the process shares.
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+
+namespace flambeau {
+
+inline constexpr int kMostThreads = 256;
+
+struct ParallelJob {
+  /// Runs tasks [begin, end). No two running calls have the same `worker`, which is below
+  /// `workers`.
+  void (*run)(const void* context, int worker, int64_t begin, int64_t end);
+  const void* context;
+  int64_t tasks;
+  int workers;  ///< The most that are worth using, the caller included.
+};
+
+/// Returns when every task is done. The caller works too, with as many idle threads as its fair
+/// share of the cores allows.
+void run_in_parallel(const ParallelJob& job);
+
+/// The tasks that a worker takes at a time: few enough to even out the load, and enough that taking
+/// them costs little.
+inline int64_t tasks_in_chunk(int64_t tasks, int64_t workers) {
+  constexpr int64_t kChunksForWorker = 32;
+  return std::max<int64_t>(tasks / (workers * kChunksForWorker), 1);
+}
+
+/// While it lives, its thread counts as one of the callers that divide the cores among them.
+class ActiveCaller {
+ public:
+  ActiveCaller();
+  ActiveCaller(const ActiveCaller&) = delete;
+  ActiveCaller& operator=(const ActiveCaller&) = delete;
+  ~ActiveCaller() { --count_; }
+
+ private:
+  std::atomic<int>& count_;
+};
+
+}  // namespace flambeau
