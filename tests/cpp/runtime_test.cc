@@ -55,6 +55,33 @@ TEST(Session, WritesNoInputIfAnOutputHasTheWrongSize) {
   EXPECT_THAT(joined(x, y), testing::ElementsAre(2, 3, 2, 2, 2));
 }
 
+// The calls outgrow what a session keeps, and the longest loop outgrows one list.
+TEST(Session, ReplaysTheRightCommandsForEachShapeAndValue) {
+  Session session(compile_text(R"(
+    symbol n: index in 0..inf symbol count: index in 0..inf symbol step: index in 0..inf
+    input "x" %x: f32[n] input "count" %count: i64[]
+    main {
+      item(%count) {symbol = count}
+      assert() {condition = not(count == 13), message = "unlucky"}
+      %y = loop(%x) {step = step, count = count} do (%a: f32[n]) {
+        %b = map(%a) {shape = [n], body = a0[i0] + f32(n)}
+        return (%b)
+      }
+      return (%y)
+    })"));
+  const auto call = [&](int64_t n, int64_t count) {
+    std::vector<float> x(n, 1);
+    Ints scalar{count};
+    return floats_of(session.run({{view_of(x, {n}), view_of(scalar, {})}})[0]);
+  };
+  for (const int64_t count : {0, 3, 9000, 3, 9001, 9000, 0}) {
+    for (const int64_t n : {2, 5, 0, 2}) {
+      EXPECT_EQ(call(n, count), std::vector<float>(n, static_cast<float>(1 + n * count)));
+    }
+    EXPECT_EQ(message_of<InputError>([&] { call(2, 13); }), "unlucky");
+  }
+}
+
 TEST(Artifact, RefusesACallThatDoesNotFitItsSignature) {
   const auto model = compile_text(R"(
     input "x" %x: i64[]

@@ -6,14 +6,22 @@
 #include "base/error.h"
 #include "runtime/inputs.h"
 #include "runtime/transfer.h"
-#include "runtime/vm/bytecode.h"
 
 namespace flambeau {
 
-using stored::Opcode;
+namespace {
+
+Ints values_at_end(const CommandList& list, const flatbuffers::Vector<int>& registers) {
+  return mapped(registers, [&](int position) { return list.registers[position]; });
+}
+
+}  // namespace
 
 Session::Session(std::shared_ptr<const Model> model)
-    : model_(std::move(model)), resident_(model_->resident()), device_(&resident_.device()) {
+    : model_(std::move(model)),
+      resident_(model_->resident()),
+      device_(&resident_.device()),
+      planner_(*model_) {
   const stored::Artifact& header = model_->header();
   size_t count = header.weights()->size() + header.states()->size();
   for (const stored::Function* function : *model_->variant().functions()) {
@@ -80,11 +88,13 @@ std::vector<OutputTensor> Session::run(std::span<const TensorView> inputs, int f
   const stored::Function& called = model_->function(function);
   const std::unique_ptr<Session, EndCall> at_end(this);
   begin(called, inputs);
-  execute(called, 0, called.code()->size());
+  const uint32_t end = called.code()->size();
+  const Planner::List last = replay(function, planner_.first(function, inputs, end), end);
   commit(called, inputs);
   const bool to_host = !device_->is_host() && std::ranges::none_of(inputs, &TensorView::on_device);
-  return mapped(*called.outputs(),
-                [&](const stored::Port* port) { return take_output(*port, to_host); });
+  return mapped(*called.outputs(), [&](const stored::Port* port) {
+    return take_output(*port, values_at_end(*last, *port->sizes()), to_host);
+  });
 }
 
 void Session::run_into(std::span<const TensorView> inputs, std::span<const TensorView> outputs,
@@ -93,18 +103,18 @@ void Session::run_into(std::span<const TensorView> inputs, std::span<const Tenso
   const std::unique_ptr<Session, EndCall> at_end(this);
   check_outputs(called, inputs, outputs, device_->backend());
   begin(called, inputs);
-  const size_t end = called.code()->size();
-  const size_t sized = called.outputs_sized_at() < 0 ? end : called.outputs_sized_at();
-  execute(called, 0, sized);
+  const uint32_t end = called.code()->size();
+  const uint32_t sized = called.outputs_sized_at() < 0 ? end : called.outputs_sized_at();
+  const Planner::List start = replay(function, planner_.first(function, inputs, sized), sized);
   const auto& ports = *called.outputs();
   for (size_t i = 0; i < ports.size(); ++i) {
-    const Ints shape = shape_of(*ports[i]);
+    const Ints shape = values_at_end(*start, *ports[i]->sizes());
     if (shape == outputs[i].shape) continue;
     state_is_dirty_ |= called.outputs_sized_at() < 0 && model_->has_state();
     throw InputError(with_advice(cat("output '", ports[i]->name()->str(), "': expected the shape [",
                                      join(shape), "], got [", join(outputs[i].shape), "]")));
   }
-  execute(called, sized, end);
+  replay(function, planner_.after(function, *start, {}, end), end);
   commit(called, inputs);
   for (size_t i = 0; i < ports.size(); ++i) {
     copy_out(outputs[i], *device_, slots_[ports[i]->slot()].data);
@@ -114,8 +124,6 @@ void Session::run_into(std::span<const TensorView> inputs, std::span<const Tenso
 void Session::begin(const stored::Function& function, std::span<const TensorView> inputs) {
   require_whole_state();
   check_inputs(function, inputs, device_->backend());
-  registers_.assign(function.registers()->data(),
-                    function.registers()->data() + function.registers()->size());
   for (size_t i = 0; i < inputs.size(); ++i) bind(*function.inputs()->Get(i), inputs[i]);
 }
 
@@ -128,8 +136,8 @@ void Session::commit(const stored::Function& function, std::span<const TensorVie
   }
 }
 
-OutputTensor Session::take_output(const stored::Port& port, bool to_host) {
-  TensorView view = view_of(port);
+OutputTensor Session::take_output(const stored::Port& port, Ints shape, bool to_host) {
+  TensorView view = view_of(port, std::move(shape));
   return {to_host ? download(*device_, view.data, view.bytes())
                   : std::exchange(slots_[port.slot()], {}).own,
           view.dtype, std::move(view.shape), std::move(view.object)};
@@ -141,13 +149,9 @@ int64_t Session::read(int slot) const {
   return number;
 }
 
-Ints Session::shape_of(const stored::Port& port) const {
-  return mapped(*port.sizes(), [&](int r) { return registers_[r]; });
-}
-
-TensorView Session::view_of(const stored::Port& port) const {
+TensorView Session::view_of(const stored::Port& port, Ints shape) const {
   const Slot& slot = slots_[port.slot()];
-  TensorView view{slot.data, static_cast<DType>(port.dtype()), shape_of(port)};
+  TensorView view{slot.data, static_cast<DType>(port.dtype()), std::move(shape)};
   if (port.object() != nullptr) {
     view.object = objects_.at(slot.object >= 0 ? slot.object : read(port.slot()));
   }
@@ -164,10 +168,6 @@ void Session::set_object(const stored::Port& port, ObjectRef object) {
 
 void Session::bind(const stored::Port& port, const TensorView& input) {
   if (port.object() != nullptr) return set_object(port, input.object);
-  for (size_t axis = 0; axis < input.shape.size(); ++axis) {
-    registers_[port.sizes()->Get(axis)] = input.shape[axis];
-    if (port.strides()->size() != 0) registers_[port.strides()->Get(axis)] = input.stride(axis);
-  }
   Slot& slot = slots_[port.slot()];
   if (can_borrow(input, *device_)) {
     slot.data = input.data;
@@ -177,61 +177,42 @@ void Session::bind(const stored::Port& port, const TensorView& input) {
   }
 }
 
-void Session::execute(const stored::Function& function, size_t next, size_t end) {
-  Ints& r = registers_;
-  const auto& code = *function.code();
-  while (next < end) {
-    const stored::Instruction& instruction = *code.Get(next++);
-    const int a = instruction.a(), b = instruction.b(), c = instruction.c();
-    switch (instruction.opcode()) {
-      case Opcode::Move: r[a] = r[b]; break;
-      case Opcode::Read: r[a] = read(b); break;
-      case Opcode::Check:
-        if (r[a] == 0) fail(*function.messages()->Get(b));
-        break;
-      case Opcode::Reserve: slots_[a].reserve(r[b], *device_); break;
-      case Opcode::Copy: device_->copy(slots_[a].data, 0, slots_[b].data, 0, r[c]); break;
-      case Opcode::Swap: std::swap(slots_[a], slots_[b]); break;
-      case Opcode::Launch: launch(*function.launches()->Get(a)); break;
-      case Opcode::Call: call(*function.calls()->Get(a)); break;
-      case Opcode::JumpUnless:
-        if (r[a] == 0) next = b;
-        poll();
-        break;
-      case Opcode::MarkDirty: state_is_dirty_ = true; break;
-      default: r[a] = calculate(instruction.opcode(), r[b], r[c]);
+Planner::List Session::replay(int function, Planner::List list, uint32_t stop) {
+  using enum CommandList::Exit;
+  while (true) {
+    awaited_.clear();
+    for (const Command& command : list->commands) {
+      std::visit([this](const auto& each) { execute(each); }, command);
     }
+    if (list->exit == Stop) return list;
+    if (list->exit == Failed) fail(*list);
+    if (list->exit == Read) awaited_.push_back(read(list->slot));
+    poll();
+    list = planner_.after(function, *list, awaited_, stop);
   }
 }
 
-void Session::launch(const stored::Launch& launch) {
-  const int64_t tasks = registers_[launch.tasks()],
-                scratch_bytes = registers_[launch.scratch_bytes()];
-  if (tasks <= 0) return;
+void Session::execute(const command::Copy& copy) {
+  device_->copy(slots_[copy.to].data, 0, slots_[copy.from].data, 0, copy.bytes);
+}
+
+void Session::execute(const command::Launch& launch) {
   buffers_.clear();
-  for (const int slot : *launch.slots()) buffers_.push_back(slots_[slot].data);
-  scalars_.clear();
-  for (const int r : *launch.scalars()) scalars_.push_back(registers_[r]);
-  const int64_t workers = std::min(tasks, workers_for(!device_->is_host(), model_->threads(),
-                                                      registers_[launch.work()], scratch_bytes));
-  if (workers > 1 && device_->is_host() && !caller_) caller_.emplace();
-  scratch_.reserve(calculate(Opcode::Multiply, scratch_bytes, workers), *device_);
-  KernelCall call{resident_.kernel(launch.kernel()),
-                  buffers_,
-                  scalars_,
-                  tasks,
-                  workers,
-                  scratch_.data(),
-                  scratch_bytes,
-                  launch.threads()};
-  if (!observer_) return launch_in_slices(call, registers_[launch.work()]);
+  for (const int slot : launch.slots) buffers_.push_back(slots_[slot].data);
+  scratch_.reserve(launch.all_scratch_bytes, *device_);
+  KernelCall call = launch.call;
+  call.buffers = buffers_;
+  call.scalars = launch.scalars;
+  call.scratch = scratch_.data();
+  if (call.workers > 1 && device_->is_host() && !caller_) caller_.emplace();
+  if (!observer_) return launch_in_slices(call, launch.work);
   using Clock = std::chrono::steady_clock;
   device_->synchronise();
   const Clock::time_point start = Clock::now();
   device_->launch(call);
   device_->synchronise();
-  observer_({&launch, &call, start, std::chrono::duration<double>(Clock::now() - start).count(),
-             registers_[launch.operations()], registers_[launch.bytes()]});
+  observer_({launch.site, &call, start, std::chrono::duration<double>(Clock::now() - start).count(),
+             launch.operations, launch.bytes});
 }
 
 void Session::launch_in_slices(KernelCall& call, int64_t work) {
@@ -247,30 +228,30 @@ void Session::launch_in_slices(KernelCall& call, int64_t work) {
   }
 }
 
-void Session::call(const stored::Call& call) {
-  const Callee& callee = resident_.callee(call);
+void Session::execute(const command::Call& call) {
+  const stored::Call& site = *call.site;
+  const Callee& callee = resident_.callee(site);
   const bool is_staged = !device_->is_host() && !callee.takes_device_memory;
   std::vector<Allocation> copies;
-  const auto operand = [&](const stored::Port* port) {
-    TensorView view = view_of(*port);
-    if (is_staged && port->object() == nullptr) {
+  const auto operand = [&](const stored::Port& port, const Ints& shape) {
+    TensorView view = view_of(port, shape);
+    if (is_staged && port.object() == nullptr) {
       view.data = copies.emplace_back(download(*device_, view.data, view.bytes())).data();
     }
     return view;
   };
-  const auto result = [&](const stored::Port* port) {
-    const bool has_memory = !call.lends() && port->object() == nullptr;
-    return has_memory ? operand(port) : TensorView{.dtype = static_cast<DType>(port->dtype())};
-  };
-  CallFrame frame{mapped(*call.inputs(), operand),
-                  mapped(*call.outputs(), result),
-                  mapped(*call.numbers(), [&](int r) { return registers_[r]; }),
-                  call.text()->string_view(),
-                  *device_,
-                  scratch_};
+  CallFrame frame{{}, {}, call.numbers, site.text()->string_view(), *device_, scratch_};
+  for (const stored::Port* port : *site.inputs()) {
+    frame.inputs.push_back(operand(*port, call.input_shapes[frame.inputs.size()]));
+  }
+  for (const stored::Port* port : *site.outputs()) {
+    const bool has_memory = !site.lends() && port->object() == nullptr;
+    frame.outputs.push_back(has_memory ? operand(*port, call.output_shapes[frame.outputs.size()])
+                                       : TensorView{.dtype = static_cast<DType>(port->dtype())});
+  }
   callee.function(frame);
   for (size_t i = 0; i < frame.outputs.size(); ++i) {
-    take_result(call, *call.outputs()->Get(i), frame.outputs[i], is_staged);
+    take_result(site, *site.outputs()->Get(i), frame.outputs[i], is_staged);
   }
 }
 
@@ -285,7 +266,7 @@ void Session::take_result(const stored::Call& call, const stored::Port& port,
     return set_object(port, result.object);
   }
   for (size_t axis = 0; call.lends() && axis < port.sizes()->size(); ++axis) {
-    registers_[port.sizes()->Get(axis)] = result.shape.at(axis);
+    awaited_.push_back(result.shape.at(axis));
   }
   Slot& slot = slots_[port.slot()];
   if (is_staged) {
@@ -302,9 +283,10 @@ std::string Session::with_advice(const std::string& text) const {
              : text;
 }
 
-void Session::fail(const stored::Message& message) const {
-  const std::string text = with_advice(fill_in(
-      message.text()->str(), mapped(*message.registers(), [&](int r) { return registers_[r]; })));
+void Session::fail(const CommandList& list) const {
+  const stored::Message& message = *list.message;
+  const std::string text =
+      with_advice(fill_in(message.text()->str(), values_at_end(list, *message.registers())));
   if (message.subject() == stored::Subject::Data) throw DataError(text);
   throw InputError(text);
 }

@@ -1,4 +1,5 @@
-// The VM, and the memory and state that it keeps between calls.
+// A caller's working memory and state, and the second half of the VM, which replays the planner's
+// lists of commands.
 #pragma once
 
 #include <chrono>
@@ -8,7 +9,7 @@
 #include <optional>
 #include "runtime/devices/executor.h"
 #include "runtime/memory.h"
-#include "runtime/model.h"
+#include "runtime/vm/planner.h"
 
 namespace flambeau {
 
@@ -73,37 +74,43 @@ class Session {
   };
 
   void require_whole_state() const;
-  /// Checks the inputs, and binds them to their slots and registers.
+  /// Checks the inputs, and binds them to their slots.
   void begin(const stored::Function& function, std::span<const TensorView> inputs);
   /// Ends a call that has succeeded, and updates the written inputs that had to be copied.
   void commit(const stored::Function& function, std::span<const TensorView> inputs);
   void bind(const stored::Port& port, const TensorView& input);
-  /// Runs the instructions [next, end).
-  void execute(const stored::Function& function, size_t next, size_t end);
-  void launch(const stored::Launch& launch);
+  /// Replays `list` and those that follow it, up to the instruction `stop`. Gives the last.
+  Planner::List replay(int function, Planner::List list, uint32_t stop);
+  void execute(const command::Reserve& reserve) {
+    slots_[reserve.slot].reserve(reserve.bytes, *device_);
+  }
+  void execute(const command::Copy& copy);
+  void execute(const command::Swap& swap) { std::swap(slots_[swap.first], slots_[swap.second]); }
+  void execute(const command::MarkDirty& /*mark*/) { state_is_dirty_ = true; }
+  void execute(const command::Launch& launch);
+  void execute(const command::Call& call);
   /// Polls between the slices of a long launch.
   void launch_in_slices(KernelCall& call, int64_t work);
   void poll() const {
     if (interrupt_) interrupt_();
   }
-  void call(const stored::Call& call);
   void take_result(const stored::Call& call, const stored::Port& port, const TensorView& result,
                    bool is_staged);
-  OutputTensor take_output(const stored::Port& port, bool to_host);
+  OutputTensor take_output(const stored::Port& port, Ints shape, bool to_host);
   int64_t read(int slot) const;
-  Ints shape_of(const stored::Port& port) const;
   /// What a port holds now.
-  TensorView view_of(const stored::Port& port) const;
+  TensorView view_of(const stored::Port& port, Ints shape) const;
   void set_object(const stored::Port& port, ObjectRef object);
   /// Adds that the state needs a reset, if it does.
   std::string with_advice(const std::string& text) const;
-  [[noreturn]] void fail(const stored::Message& message) const;
+  [[noreturn]] void fail(const CommandList& list) const;
 
   std::shared_ptr<const Model> model_;
   const Resident& resident_;
   Device* device_;
   std::vector<Slot> slots_;
-  Ints registers_;
+  Planner planner_;
+  Ints awaited_;                    ///< What the list that has just been replayed waits for.
   std::vector<ObjectRef> objects_;  ///< Those that the running call has met.
   bool state_is_dirty_ = false;
   std::optional<ActiveCaller>
@@ -113,7 +120,6 @@ class Session {
 
   // Reused by each launch.
   std::vector<void*> buffers_;
-  Ints scalars_;
   Allocation scratch_;
 };
 

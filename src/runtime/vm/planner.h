@@ -1,0 +1,91 @@
+// The first half of the VM. It runs the bytecode's arithmetic, checks and jumps, and writes down
+// what is left to do as a list of commands with every size known. A session keeps the lists, so a
+// call with shapes that it has seen only replays them.
+#pragma once
+
+#include <map>
+#include <variant>
+
+#include "runtime/model.h"
+
+namespace flambeau {
+
+namespace command {
+
+/// The numbers are those of slots.
+struct Reserve {
+  int slot;
+  int64_t bytes;
+};
+struct Copy {
+  int to, from;
+  int64_t bytes;
+};
+struct Swap {
+  int first, second;
+};
+struct MarkDirty {};
+struct Launch {
+  const stored::Launch* site;
+  std::vector<int> slots;
+  Ints scalars;
+  KernelCall call;  ///< All but its memory and its scalars.
+  int64_t all_scratch_bytes, work, operations, bytes;
+};
+struct Call {
+  const stored::Call* site;
+  std::vector<Ints> input_shapes, output_shapes;
+  Ints numbers;
+};
+
+}  // namespace command
+
+using Command = std::variant<command::Reserve, command::Copy, command::Swap, command::MarkDirty,
+                             command::Launch, command::Call>;
+
+/// A list ends where the planner needs something that only running can tell.
+struct CommandList {
+  enum class Exit : uint8_t {
+    Stop,    ///< It has come to the instruction that it was to stop at.
+    Full,    ///< It is as long as a list may be.
+    Read,    ///< The next list depends on the number in `slot`.
+    Lend,    ///< The next list depends on the sizes that the last command, a call, gives.
+    Failed,  ///< A check failed, with `message`.
+  };
+
+  std::vector<Command> commands;
+  Exit exit = Exit::Stop;
+  int slot = 0;
+  const stored::Message* message = nullptr;
+
+  // The state of the bytecode at the end.
+  Ints registers;
+  uint32_t next = 0;
+  std::vector<int> awaited;  ///< The registers that take the number or the sizes.
+  int64_t id = 0;
+};
+
+class Planner {
+ public:
+  using List = std::shared_ptr<const CommandList>;
+
+  explicit Planner(const Model& model) : model_(model) {}
+
+  /// The first list of a call, which goes no further than the instruction `stop`.
+  List first(int function, std::span<const TensorView> inputs, uint32_t stop);
+  /// The list that follows another, given the values that it awaits.
+  List after(int function, const CommandList& list, const Ints& values, uint32_t stop);
+
+ private:
+  /// Plans on from the state in `list`, and keeps the result under `key_`.
+  List add(const stored::Function& function, CommandList list, uint32_t stop);
+
+  const Model& model_;
+  /// By what came before, where to stop, and then the sizes or values.
+  std::map<Ints, List> lists_;
+  Ints key_;
+  int64_t last_id_ = 0;
+  int64_t kept_bytes_ = 0;
+};
+
+}  // namespace flambeau
