@@ -145,6 +145,11 @@ class Checker {
 
 }  // namespace
 
+const Expr& thread_count() {
+  static const Expr count = symbol("thread_count", {1, INT16_MAX});
+  return count;
+}
+
 Exprs scratch_offsets(const Kernel& kernel) {
   Exprs offsets{0};
   for (const auto& [memory, count] : kernel.scratch) {

@@ -78,6 +78,10 @@ struct Kernel {
   int64_t threads() const { return thread.extent()->value; }
 };
 
+/// A symbol for the threads that the model runs on. It may decide how a result is cut into tasks,
+/// but never the order of a sum.
+const Expr& thread_count();
+
 /// Where each scratch buffer starts, in bytes, and then their total size.
 Exprs scratch_offsets(const Kernel& kernel);
 

@@ -17,6 +17,11 @@ struct Program {
 
   int64_t constant_elements = 0;  ///< If set, %1 is a constant.
 
+  /// A convolution's image cannot be empty, and a softmax over no keys is NaN.
+  bool takes_no_rows() const {
+    return body.find("conv(") == std::string::npos && body.find("formula") == std::string::npos;
+  }
+
   std::string text() const {
     const auto input = [&](int64_t i) {
       const auto element = [](int64_t k) { return std::sin(k * k) / 8; };
@@ -114,13 +119,16 @@ TEST_P(Schedule, AgreesWithTheReferenceAtAnyThreadCount) {
   const auto reference = compile_text(GetParam().text(), {.reference = true});
   for (const Target& target : targets()) {
     const auto model = compile_text(GetParam().text(), {.targets = {target}}, 3);
-    const auto serial = std::make_shared<const Model>(model->file(), 1);
-    for (const int64_t n : {1, 7, 50, GetParam().constant_elements == 0 ? 229 : 2}) {
+    for (const int64_t n : {0, 1, 7, 50, GetParam().constant_elements == 0 ? 229 : 2}) {
+      if (n == 0 && !GetParam().takes_no_rows()) continue;
       const std::vector<float> actual = run(model, GetParam(), n);
       EXPECT_THAT(actual,
                   testing::Pointwise(testing::FloatNear(1e-4), run(reference, GetParam(), n)))
           << target.vector_bytes << " bytes, n = " << n;
-      EXPECT_EQ(actual, run(serial, GetParam(), n));
+      for (const int threads : {1, 16}) {
+        EXPECT_EQ(actual,
+                  run(std::make_shared<const Model>(model->file(), threads), GetParam(), n));
+      }
     }
   }
 }

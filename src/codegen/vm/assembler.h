@@ -33,7 +33,9 @@ class KernelSet {
 class Assembler {
  public:
   Assembler(stored::FunctionT& function, KernelSet& kernels)
-      : function_(function), kernels_(kernels) {}
+      : function_(function), kernels_(kernels) {
+    bind(thread_count(), function.threads_register = new_register(1));
+  }
 
   int new_register(int64_t initial = 0);
   int new_slot() { return function_.slot_count++; }

@@ -127,6 +127,7 @@ Planner::List Planner::first(int function, std::span<const TensorView> inputs, u
   CommandList list{.registers = {code.registers()->begin(), code.registers()->end()}};
   for_each_given(code, inputs,
                  [&](int position, int64_t value) { list.registers[position] = value; });
+  if (code.threads_register() >= 0) list.registers[code.threads_register()] = model_.threads();
   return add(code, std::move(list), stop);
 }
 

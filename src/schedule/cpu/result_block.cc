@@ -5,15 +5,21 @@
 namespace flambeau {
 namespace {
 
-/// Blocks of whole tiles, as even as they can be. Where `others`, the blocks across the other axes,
-/// are too few to share among threads, the rows are cut finer.
+/// The rows of a block: whole tiles, and as even as they can be. Where `others`, the blocks along
+/// the other axes, are too few for the threads, the rows are cut finer.
 Expr rows_per_block(const Expr& rows, const Expr& others, int64_t most_tiles, const Tile& tile,
                     Knobs& knobs) {
+  // Each block fetches its panels of B anew, which pays only over a few tiles.
   constexpr int64_t kFewestTiles = 3;
-  const int64_t tasks = knobs.choose("tasks", 8, {2, 4, 8, 16, 32});
+  // The knob counts the tasks for two threads. With several each, stealing evens out their loads.
+  const Expr threads = max(thread_count(), 2);
+  const Expr tasks = knobs.choose("tasks", 8, {2, 4, 8, 16, 32}) / 2 * threads;
   const Expr tiles = max(ceil_div(rows, tile.mr), 1);
-  const Expr wanted = min(ceil_div(tasks, max(others, 2) / 2 * 2), tiles / kFewestTiles);
-  return ceil_div(tiles, max(ceil_div(tiles, most_tiles), wanted)) * tile.mr;
+  // An odd count of other blocks would leave a thread without its pair, so it is rounded down.
+  const Expr to_balance = min(ceil_div(tasks, max(others, 2) / 2 * 2), tiles / kFewestTiles);
+  const Expr to_fill_threads = min(ceil_div(thread_count(), max(others, 1)), tiles);
+  const Expr blocks = max(ceil_div(tiles, most_tiles), max(to_balance, to_fill_threads));
+  return (tiles.is(1) ? 1 : ceil_div(tiles, blocks)) * tile.mr;
 }
 
 }  // namespace
@@ -27,7 +33,7 @@ ResultBlock::ResultBlock(const Tiling& tiling, const Plan& plan)
       tiling.knobs.choose("rows", plan.mc, {plan.mc / 4, plan.mc / 2, plan.mc, plan.mc * 2}),
       tile_.mr));
   const Expr block_rows = rows_per_block(plan.m, across * batches, most_tiles, tile_, tiling.knobs);
-  mc_ = block_rows.as_int().value_or(most_tiles * tile_.mr);
+  mc_ = std::clamp<int64_t>(ceil_div(plan.m, tile_.mr)->range.hi, 1, most_tiles) * tile_.mr;
 
   // Neighbouring tasks read the same part of the larger operand, which is then read from memory
   // once.

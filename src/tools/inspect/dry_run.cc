@@ -21,6 +21,7 @@ class DryRun {
         registers_(function.registers.begin(), function.registers.end()) {}
 
   DryRunReport run(const std::vector<Ints>& shapes) && {
+    if (function_.threads_register >= 0) r(function_.threads_register) = threads_;
     try {
       for (size_t i = 0; i < shapes.size(); ++i) bind(*function_.inputs.at(i), shapes[i]);
       for (int64_t next = 0; next < std::ssize(function_.code);) next = step(next);
