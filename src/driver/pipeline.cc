@@ -72,6 +72,7 @@ Module optimise(Module module, const CompileOptions& options) {
       {target.is_gpu(), format_for(precision.matmul, target), format_for(precision.conv, target)});
   module = share_packed_weights(fold_constants(std::move(module)));
   if (target.backend == Backend::Cuda) module = use_cublas(std::move(module));
+  if (!target.is_gpu()) module = split_keys(std::move(module));
   if (target.is_gpu()) module = split_reductions(std::move(module));
   options.progress("fusing");
   module = own_results(std::move(module));

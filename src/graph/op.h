@@ -10,6 +10,7 @@
 #include "graph/ops/lowered/depthwise.h"
 #include "graph/ops/lowered/pack.h"
 #include "graph/ops/lowered/quantise.h"
+#include "graph/ops/lowered/split_attention.h"
 #include "graph/ops/lowered/winograd.h"
 #include "graph/ops/map.h"
 #include "graph/ops/matmul.h"
@@ -25,6 +26,7 @@ using Op = std::variant<
     PagedAttention, Scan, Argsort, Scatter,
     // Lowered ones, which only the passes of passes/lower/ emit.
     Contraction, Pack, QuantiseRows, DepthwiseConv, WinogradWindows, WinogradProduct,
+    SplitAttention, SplitPagedAttention,
     // Those that the VM carries out.
     Item, Assert, Branch, Loop, Call, Fused>;
 

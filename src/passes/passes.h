@@ -45,6 +45,9 @@ Module lower_contractions(Module module, const ContractionPlan& plan = {});
 /// Turns the large products of a GPU into calls of cuBLASLt.
 Module use_cublas(Module module);
 
+/// Splits the keys of attention with few queries among tasks, for a CPU.
+Module split_keys(Module module);
+
 /// Cuts reductions and scans over a few long rows into pieces, for a GPU.
 Module split_reductions(Module module);
 

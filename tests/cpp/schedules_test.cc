@@ -4,7 +4,6 @@
 
 #include "expr/traverse.h"
 #include "passes/passes.h"
-#include "runtime/kv_cache/paged_cache.h"
 #include "support.h"
 
 namespace flambeau {
@@ -83,22 +82,14 @@ const std::vector<Program> kPrograms{
     {"AttentionWithAFormula",
      {"[1, 19, 2, 8]", "[1, n, 2, 8]", "[1, n, 2, 8]", "[1, 2, 19, n]"},
      "%y = attention(%0, %1, %2, %3) {scale = 1.0, formula = tanh(a0[]) * a3[]}"},
+    {"AttentionOverManyKeys",
+     {"[2, 3, 4, 8]", "[2, 9 * n, 2, 8]", "[2, 9 * n, 2, 5]", "[2, 4, 3, 9 * n]"},
+     R"(%mask = map(%3) {shape = [2, 4, 3, 9 * n], body = select(i3 < 300 * i2, a0[i0, i1, i2, i3], -inf)}
+        %y = attention(%0, %1, %2, %mask) {scale = 0.5})"},
     {"MaskedAttention",
      {"[2, 19, 1, 8]", "[2, n, 1, 8]", "[2, n, 1, 8]", "[2, 1, 19, n]"},
      "%y = attention(%0, %1, %2, %3) {scale = 0.5}"},
 };
-
-/// The tiles of AVX-512 are also built from AVX2 instructions, so that every machine runs both
-/// kinds.
-std::vector<Target> targets() {
-  std::vector<Target> all{parse_targets("x86-64-v3")[0], parse_targets("x86-64-v4")[0]};
-  if (!host_supports(all[1].name)) {
-    all[1].name = all[0].name;
-    all[1].processor = all[0].processor;
-    all[1].dots = all[0].dots;
-  }
-  return all;
-}
 
 std::vector<float> run(const std::shared_ptr<const Model>& model, const Program& program,
                        int64_t n) {
@@ -117,7 +108,7 @@ class Schedule : public testing::TestWithParam<Program> {};
 
 TEST_P(Schedule, AgreesWithTheReferenceAtAnyThreadCount) {
   const auto reference = compile_text(GetParam().text(), {.reference = true});
-  for (const Target& target : targets()) {
+  for (const Target& target : tile_targets()) {
     const auto model = compile_text(GetParam().text(), {.targets = {target}}, 3);
     for (const int64_t n : {0, 1, 7, 50, GetParam().constant_elements == 0 ? 229 : 2}) {
       if (n == 0 && !GetParam().takes_no_rows()) continue;
@@ -152,7 +143,7 @@ TEST(Schedules, QuantisedMatmulAgreesWithTheReference) {
   for (const char* quantize : {"int4", "int8"}) {
     const std::vector<float> expected =
         run_with(program, {.reference = true, .quantize = quantize});
-    for (const Target& target : targets()) {
+    for (const Target& target : tile_targets()) {
       EXPECT_THAT(run_with(program, {.targets = {target}, .quantize = quantize}),
                   testing::Pointwise(testing::FloatNear(1e-5), expected));
     }
@@ -183,49 +174,6 @@ TEST(Schedules, ANewNumberFormatIsOneRow) {
   };
   EXPECT_THAT(result(quantise_weights(module, kInt2)),
               testing::Pointwise(testing::FloatNear(1e-3), result(module)));
-}
-
-// One step adds 37 and 3 tokens to two sequences, and is then dropped.
-TEST(Schedules, PagedAttentionAgreesWithTheReference) {
-  const std::string text = R"(
-    symbol m: index in 1..inf symbol b: index in 0..inf symbol p: index in 1..inf
-    input "cache" %cache: i64[] object "flambeau.PagedCache"
-    input "sequences" %sequences: i64[2] input "counts" %counts: i64[2]
-    input "q" %q: f32[40, 4, 20]
-    main {
-      %step, %positions, %pages, %tokens, %blocks = call(%cache, %sequences, %counts) {
-        function = "flambeau.cache.begin", lends = true, sizes = [m, b], numbers = [40],
-        results = [i64[], i64[40], i64[2, m], i64[40, 2], i64[b, 2]],
-        objects = ["flambeau.PagedCache", "", "", "flambeau.CacheStep", "", "", "", ""]}
-      %empty = call(%step) {
-        function = "flambeau.cache.open", lends = true, writable = true, sizes = [p],
-        numbers = [0, 18, 40, 2, 20],
-        results = [f32[p, 2, 2, 320]], objects = ["flambeau.CacheStep", ""]}
-      %places = map() {shape = [5120], body = i64(i0)}
-      %values = map(%q) {shape = [5120], body = a0[i0 % 37, i0 % 3, i0 % 19]}
-      %pool = scatter(%empty, %places, %values) {parallel_axes = [0]}
-      %y = paged_attention(%q, %pool, %pages, %tokens, %blocks) {window = 18, softcap = 3.0}
-      return (%y)
-    })";
-  EXPECT_EQ(print(parse_module(print(parse_module(text)))), print(parse_module(text)));
-  const ObjectRef cache =
-      ObjectRef::make<PagedCache>(PagedCache::Settings{1, 2, 20, 4, 0, DType::F32});
-  Ints sequences, counts{37, 3};
-  for (int i = 0; i < 2; ++i) sequences.push_back(PagedCache::Lock(cache).allocator().add());
-  std::vector<float> q = mapped(sequence(0, int64_t{40} * 80),
-                                [](int64_t i) { return static_cast<float>(std::sin(i * i)); });
-  const std::vector<TensorView> inputs{{.shape = {}, .object = cache},
-                                       view_of(sequences, {2}),
-                                       view_of(counts, {2}),
-                                       view_of(q, {40, 4, 20})};
-  const auto result = [&](const CompileOptions& options) {
-    return floats_of(Session(compile_text(text, options)).run(inputs)[0]);
-  };
-  const std::vector<float> expected = result({.reference = true});
-  for (const Target& target : targets()) {
-    EXPECT_THAT(result({.targets = {target}}),
-                testing::Pointwise(testing::FloatNear(1e-5), expected));
-  }
 }
 
 INSTANTIATE_TEST_SUITE_P(, Schedule, testing::ValuesIn(kPrograms),

@@ -9,6 +9,16 @@ std::shared_ptr<const Model> compile_text(std::string_view text, const CompileOp
   return std::make_shared<const Model>(file.map(), threads);
 }
 
+std::vector<Target> tile_targets() {
+  std::vector<Target> all{parse_targets("x86-64-v3")[0], parse_targets("x86-64-v4")[0]};
+  if (!host_supports(all[1].name)) {
+    all[1].name = all[0].name;
+    all[1].processor = all[0].processor;
+    all[1].dots = all[0].dots;
+  }
+  return all;
+}
+
 std::vector<float> floats_of(const OutputTensor& tensor) {
   const auto* first = static_cast<const float*>(tensor.memory.data());
   return {first, first + tensor.view().count()};

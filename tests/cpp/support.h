@@ -11,6 +11,10 @@ namespace flambeau {
 std::shared_ptr<const Model> compile_text(std::string_view text, const CompileOptions& options = {},
                                           int threads = 2);
 
+/// The tiles of AVX-512 are also built from AVX2 instructions, so that every machine runs both
+/// kinds.
+std::vector<Target> tile_targets();
+
 /// Row-major float32 or int64 data.
 template <class T>
 TensorView view_of(std::vector<T>& data, Ints shape) {

@@ -49,22 +49,25 @@ Expr Attention::score(const Tensors& in, const Index& at, const Expr& product) c
   return causal ? select(at[3] <= at[2], scaled, -INFINITY) : scaled;
 }
 
+Tensor Attention::all_scores(const Tensors& in) const {
+  const Tensor query = widen(in[kQuery]), key = widen(in[kKey]);
+  return compute({query.size(0), query.size(2), query.size(1), key.size(1)}, [&](const Index& i) {
+    const Expr product = reduce_over(Combiner::Sum, {query.size(3)}, [&](const Index& d) {
+      return query({i[0], i[2], i[1], d[0]}) * key({i[0], i[3], key_head(in, i[1]), d[0]});
+    });
+    return score(in, i, product);
+  });
+}
+
 Tensor Attention::define(const Tensors& in) const {
-  const Tensor query = widen(in[kQuery]), key = widen(in[kKey]), value = widen(in[kValue]);
-  const Expr& keys = key.size(1);
-  const Tensor scores =
-      compute({query.size(0), query.size(2), query.size(1), keys}, [&](const Index& i) {
-        return score(in, i, reduce_over(Combiner::Sum, {query.size(3)}, [&](const Index& d) {
-                       return query({i[0], i[2], i[1], d[0]}) *
-                              key({i[0], i[3], key_head(in, i[1]), d[0]});
-                     }));
-      });
+  const Tensor scores = all_scores(in), value = widen(in[kValue]);
+  const Expr& keys = value.size(1);
   const Tensor maximum = reduce(Combiner::Max, scores, {3});
   const Tensor weights = compute(scores.shape(), [&](const Index& i) {
     return exp(scores(i) - select(eq(maximum(i), -INFINITY), 0, maximum(i)));
   });
   const Tensor total = reduce(Combiner::Sum, weights, {3});
-  return compute(with(query.shape(), 3, value.size(3)), [&](const Index& i) {
+  return compute(with(in[kQuery].shape(), 3, value.size(3)), [&](const Index& i) {
     const Expr sum = reduce_over(Combiner::Sum, {keys}, [&](const Index& k) {
       return weights({i[0], i[2], i[1], k[0]}) * value({i[0], k[0], key_head(in, i[2]), i[3]});
     });

@@ -39,6 +39,8 @@ struct Attention {
   static Expr key_head(const Tensors& in, const Expr& head);
   /// The score at [batch, head, query, key], from the product of that query and key.
   Expr score(const Tensors& in, const Index& at, const Expr& product) const;
+  /// [batch, head, query, key]
+  Tensor all_scores(const Tensors& in) const;
 };
 
 void write_tiled(const Attention& op, const Tiling& tiling);

@@ -42,14 +42,8 @@ Expr PagedAttention::first_key(const Expr& position) const {
 Tensor PagedAttention::define(const Tensors& in) const {
   const PagedOperands x(in);
   return compute(x.query().shape(), [&](const Index& i) {
-    const Expr position = x.position(i[0]), first = first_key(position), head = i[1] / x.group();
-    const auto page = [&](const Expr& key) { return x.page(x.sequence(i[0]), key / kPageTokens); };
-    const auto score_of = [&](const Expr& key) {
-      return score(reduce_over(Combiner::Sum, {x.width()}, [&](const Index& d) {
-        return widen(x.query()({i[0], i[1], d[0]})) *
-               widen(x.key(page(key), head, key % kPageTokens, d[0]));
-      }));
-    };
+    const Expr position = x.position(i[0]), first = first_key(position);
+    const auto score_of = [&](const Expr& key) { return score(x.product(i[0], i[1], key)); };
     const auto over_keys = [&](Combiner combiner, const std::function<Expr(const Expr&)>& term) {
       return reduce_over(combiner, {position + 1 - first},
                          [&](const Index& k) { return term(first + k[0]); });
@@ -57,7 +51,7 @@ Tensor PagedAttention::define(const Tensors& in) const {
     const Expr maximum = over_keys(Combiner::Max, score_of);
     const auto weight = [&](const Expr& key) { return exp(score_of(key) - maximum); };
     const auto weighted = [&](const Expr& key) {
-      return weight(key) * widen(x.value(page(key), head, key % kPageTokens, i[2]));
+      return weight(key) * x.value_for(i[0], i[1], key, i[2]);
     };
     return over_keys(Combiner::Sum, weighted) / over_keys(Combiner::Sum, weight);
   });
@@ -91,6 +85,20 @@ Expr PagedOperands::key(const Expr& page, const Expr& head, const Expr& place,
 Expr PagedOperands::value(const Expr& page, const Expr& head, const Expr& place,
                           const Expr& d) const {
   return in_[kPool]({page, 1, head, place * width() + d});
+}
+
+Expr PagedOperands::product(const Expr& token, const Expr& head, const Expr& position) const {
+  const Expr where = page(sequence(token), position / kPageTokens);
+  return reduce_over(Combiner::Sum, {width()}, [&](const Index& d) {
+    return widen(query()({token, head, d[0]})) *
+           widen(key(where, head / group(), position % kPageTokens, d[0]));
+  });
+}
+
+Expr PagedOperands::value_for(const Expr& token, const Expr& head, const Expr& position,
+                              const Expr& d) const {
+  const Expr where = page(sequence(token), position / kPageTokens);
+  return widen(value(where, head / group(), position % kPageTokens, d));
 }
 
 }  // namespace flambeau

@@ -62,6 +62,9 @@ class PagedOperands {
   /// `place` is the token's within its page.
   Expr key(const Expr& page, const Expr& head, const Expr& place, const Expr& d) const;
   Expr value(const Expr& page, const Expr& head, const Expr& place, const Expr& d) const;
+  /// For a new token, one head of its query, and the position of a key in its sequence.
+  Expr product(const Expr& token, const Expr& head, const Expr& position) const;
+  Expr value_for(const Expr& token, const Expr& head, const Expr& position, const Expr& d) const;
 
  private:
   const Tensors& in_;

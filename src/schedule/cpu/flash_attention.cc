@@ -1,6 +1,12 @@
-// A task takes one tile's width of queries through all the keys, rescaling its sums whenever the
-// maximum score rises. Each lane holds one query, so the softmax needs no reduction across lanes,
-// and keys and values are read where they lie, with any strides.
+// Flash attention: an online softmax, which never stores more than one block of scores.
+//   parallel for each batch, head and NR queries, and each part of the keys if they are split
+//     for each block of keys
+//       scores = keys x queries        the microkernel
+//       weights = exp(score - max)     the running maximum rises, and earlier sums decay
+//       sums += values x weights       the microkernel
+//     epilogue of sums / total
+// Each lane holds one query, so the softmax needs no reduction across lanes. Keys and values are
+// the microkernel's A, so they are read where they lie, with any strides.
 #include <cmath>
 
 #include "loops/vector_math.h"
@@ -10,16 +16,19 @@
 namespace flambeau {
 namespace {
 
-/// Whole tiles of any height but 7.
+/// The keys whose scores are held at once. It is a multiple of every MR but 7, so tiles come out
+/// whole.
 constexpr int64_t kKeyBlock = 120;
+static_assert(KeyParts::kBlockKeys % kKeyBlock == 0);
 
 class AttentionWriter {
   using enum Attention::Operand;
 
  public:
-  AttentionWriter(const Attention& op, const Tiling& tiling)
+  AttentionWriter(const Attention& op, const Tiling& tiling, bool is_split)
       : w_(tiling.w),
         op_(op),
+        is_split_(is_split),
         in_(tiling.in),
         dtype_(widened(in_[kQuery].dtype())),
         tile_(Tile::fitting(tiling, dtype_, kKeyBlock, in_[kQuery].size(1))),
@@ -27,15 +36,20 @@ class AttentionWriter {
 
   void write(const Epilogue& epilogue) {
     const Tensor &query = in_[kQuery], &key = in_[kKey];
-    const Index task = w_.tasks({query.size(0), query.size(2), ceil_div(query.size(1), width_)},
-                                element_count(query.shape()) * key.size(1));
+    const Expr parts = is_split_ ? KeyParts::count(key.size(1)) : 1;
+    const Index task =
+        w_.tasks({query.size(0), query.size(2), ceil_div(query.size(1), width_), parts},
+                 element_count(query.shape()) * key.size(1));
     batch_ = task[0];
     head_ = task[1];
     first_query_ = task[2] * width_;
+    part_ = task[3];
     start();
     const Expr keys = op_.causal ? min(key.size(1), first_query_ + width_) : key.size(1);
-    w_.loop("block", ceil_div(keys, kKeyBlock), [&](const Expr& block) {
-      const Expr first = block * kKeyBlock;
+    const Expr own_keys = is_split_ ? KeyParts::keys_in(part_, keys) : keys;
+    w_.loop("block", ceil_div(own_keys, kKeyBlock), [&](const Expr& block) {
+      const Expr first = is_split_ ? w_.let("first", KeyParts::position(part_, block * kKeyBlock))
+                                   : block * kKeyBlock;
       const Expr count = w_.let("keys", clamp(keys - first, 0, kKeyBlock));
       score(first, count, keys);
       exponentiate(first, count);
@@ -101,7 +115,7 @@ class AttentionWriter {
         });
   }
 
-  /// The panels go side by side, so that none waits for its own last result.
+  /// The panels are interleaved, which hides the latency of each one's chain of operations.
   void exponentiate(const Expr& first, const Expr& count) {
     w_.vector(kPanelWidth, kPanelWidth, [&](const Expr& lane) {
       const auto for_panels = [&](const std::function<void(int64_t, const Expr&)>& body) {
@@ -158,30 +172,40 @@ class AttentionWriter {
 
   void finish(const Epilogue& epilogue) {
     w_.loop("q", min(in_[kQuery].size(1) - first_query_, width_), [&](const Expr& q) {
-      const Expr factor = w_.let("factor", 1 / op_.divisor(totals_[q]));
+      const Index whole{batch_, first_query_ + q, head_};
+      const Index at = is_split_ ? joined(whole, {part_}) : whole;
+      const Expr factor = is_split_ ? number(1) : w_.let("factor", 1 / op_.divisor(totals_[q]));
       w_.vector_loop(value_width(), kPanelWidth, [&](const Expr& first, const Expr& lane) {
         const Expr e = first + lane;
-        epilogue({batch_, first_query_ + q, head_, e}, sums_[e * width_ + q] * factor);
+        epilogue(joined(at, {e}), sums_[e * width_ + q] * factor);
       });
+      if (!is_split_) return;
+      epilogue(joined(at, {value_width() + int64_t{KeyParts::kMaximum}}), maxima_[q]);
+      epilogue(joined(at, {value_width() + int64_t{KeyParts::kTotal}}), totals_[q]);
     });
   }
 
   Writer& w_;
   const Attention& op_;
+  bool is_split_;
   const Tensors& in_;
   DType dtype_;
   Tile tile_;
   int64_t width_;
 
   // Of the running task. Each array has one column for each query.
-  Expr batch_, head_, first_query_;
+  Expr batch_, head_, first_query_, part_;
   Array queries_, scores_, sums_, maxima_, totals_, decays_;
 };
 
 }  // namespace
 
 void write_tiled(const Attention& op, const Tiling& tiling) {
-  AttentionWriter(op, tiling).write(tiling.epilogue);
+  AttentionWriter(op, tiling, /*is_split=*/false).write(tiling.epilogue);
+}
+
+void write_tiled(const SplitAttention& op, const Tiling& tiling) {
+  AttentionWriter(op, tiling, /*is_split=*/true).write(tiling.epilogue);
 }
 
 }  // namespace flambeau

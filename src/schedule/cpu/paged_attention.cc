@@ -1,7 +1,14 @@
-// A task takes a block of one sequence's tokens, with the heads that share one key: these are its
-// rows. Each lane holds a key, and a page of keys is a panel, so a lone token fills the vectors as
-// well as a prompt does. Each row's sums run over its own keys in order, so a token gives the same
-// bits however its sequence is cut into steps.
+// Attention over the paged KV cache.
+//   parallel for each head of the keys and run of tokens, and each part of the keys if they are
+//   split
+//     for each NR keys        scores = queries x keys, by the microkernel
+//     for each row            a softmax over the keys that it sees
+//     for each NR columns     weights x values, by the microkernel; then the epilogue
+// A row is one token's query for one of the heads that share the key. Each lane holds a key, and a
+// page of keys is a panel, so a lone token fills the vectors as well as a prompt does. A row's sums
+// run over its own keys in order, so a token gives the same bits however its sequence is cut into
+// steps.
+#include <cmath>
 #include "abi/kv_cache_layout.h"
 #include "loops/reduction.h"
 #include "loops/vector_math.h"
@@ -11,13 +18,14 @@
 namespace flambeau {
 namespace {
 
-static_assert(kPageTokens == kPanelWidth);
+static_assert(kPageTokens == kPanelWidth && KeyParts::kBlockKeys % kPageTokens == 0);
 
 class PagedWriter {
  public:
-  PagedWriter(const PagedAttention& op, const Tiling& tiling)
+  PagedWriter(const PagedAttention& op, const Tiling& tiling, bool is_split)
       : w_(tiling.w),
         op_(op),
+        is_split_(is_split),
         x_(tiling.in),
         epilogue_(tiling.epilogue),
         most_rows_(x_.group() * kRunTokens),
@@ -30,35 +38,54 @@ class PagedWriter {
     w_.loop("row", rows_, [&](const Expr& row) { exponentiate(row); });
     w_.loop("columns", ceil_div(x_.width(), tile_.nr()),
             [&](const Expr& i) { accumulate(i * tile_.nr()); });
+    if (!is_split_) return;
+    w_.loop("row", rows_, [&](const Expr& row) {
+      epilogue_(result_at(row, x_.width() + int64_t{KeyParts::kMaximum}), maxima_[row]);
+      epilogue_(result_at(row, x_.width() + int64_t{KeyParts::kTotal}), totals_[row]);
+    });
   }
 
  private:
   Index query_at(const Expr& row, const Expr& d) const {
     return {first_token_ + row / x_.group(), head_ * x_.group() + row % x_.group(), d};
   }
+  Index result_at(const Expr& row, const Expr& d) const {
+    return is_split_ ? inserted(query_at(row, d), 2, part_) : query_at(row, d);
+  }
+
+  /// How many of the first `keys` keys are the running task's.
+  Expr own_keys(const Expr& keys) const {
+    return is_split_ ? KeyParts::keys_in(part_, keys) : keys;
+  }
 
   void start() {
-    const Index task = w_.tasks({x_.key_heads(), x_.runs()},
-                                element_count(x_.query().shape()) * x_.most_pages() * kPageTokens);
+    const Expr most_keys = x_.most_pages() * kPageTokens;
+    const Index task =
+        w_.tasks({x_.key_heads(), x_.runs(), is_split_ ? KeyParts::count(most_keys) : 1},
+                 element_count(x_.query().shape()) * most_keys);
     head_ = task[0];
+    part_ = task[2];
     first_token_ = w_.let("first_token", x_.first_token(task[1]));
     const Expr count = w_.let("count", x_.token_count(task[1]));
     const Expr sequence = w_.let("sequence", x_.sequence(first_token_));
     const Expr position = w_.let("position", x_.position(first_token_));
     const Expr first_page = w_.let("first_page", op_.first_key(position) / kPageTokens);
-    // From here on, keys count from the first page that the block sees.
+    // From here on, keys count from the first page that the run sees, and within the part.
     position_ = position - first_page * kPageTokens;
-    keys_ = w_.let("keys", clamp(position_ + count, 0, x_.most_pages() * kPageTokens));
+    keys_ = w_.let("keys", clamp(own_keys(position_ + count), 0, most_keys));
     rows_ = count * x_.group();
 
     pages_ = w_.allocate("pages", DType::I64, x_.most_pages() + 2 * tile_.panels);
     w_.loop("page", ceil_div(keys_, kPageTokens) + 2 * tile_.panels, [&](const Expr& page) {
-      w_.store(pages_[page],
-               cast(DType::I64, x_.page(sequence, first_page + min(page, keys_ / kPageTokens))));
+      // Past the last page that it needs, a tile reads that one again.
+      const Expr key = min(page, max(keys_ - 1, 0) / kPageTokens) * kPageTokens;
+      const Expr number = (is_split_ ? KeyParts::position(part_, key) : key) / kPageTokens;
+      w_.store(pages_[page], cast(DType::I64, x_.page(sequence, first_page + number)));
     });
     queries_ = w_.allocate("queries", DType::F32, most_rows_ * x_.width());
     scores_ = w_.allocate("scores", DType::F32, most_rows_ * stride_);
-    factors_ = w_.allocate("factors", DType::F32, most_rows_);
+    maxima_ = w_.allocate("maxima", DType::F32, most_rows_);
+    totals_ = w_.allocate("totals", DType::F32, most_rows_);
     sums_ = w_.allocate("weighted", DType::F32, tile_.mr * tile_.nr());
     w_.loop("row", rows_, [&](const Expr& row) {
       w_.vector_loop(x_.width(), kPanelWidth, [&](const Expr& first, const Expr& lane) {
@@ -104,7 +131,7 @@ class PagedWriter {
 
   /// Turns the row's products into weights, which are zero for the keys that it does not see.
   void exponentiate(const Expr& row) {
-    const Expr end = w_.let("end", clamp(position_ + row / x_.group() + 1, 0, keys_));
+    const Expr end = w_.let("end", clamp(own_keys(position_ + row / x_.group() + 1), 0, keys_));
     const Expr begin = w_.let("begin", min(op_.first_key(end - 1), end));
     const auto seen = [&](const Expr& k) { return scores_[row * stride_ + begin + k]; };
     const auto update = [&](const Expr& first, const Expr& count,
@@ -121,8 +148,10 @@ class PagedWriter {
     };
     update(begin, end - begin, [&](const Expr& product) { return op_.score(product); });
     const Expr maximum = over_seen(Combiner::Max);
-    update(begin, end - begin, [&](const Expr& score) { return softmax_weight(score - maximum); });
-    w_.store(factors_[row], 1 / over_seen(Combiner::Sum));
+    const Expr shift = w_.let("shift", select(eq(maximum, -INFINITY), 0, maximum));
+    update(begin, end - begin, [&](const Expr& score) { return softmax_weight(score - shift); });
+    w_.store(maxima_[row], maximum);
+    w_.store(totals_[row], over_seen(Combiner::Sum));
     const auto zero = [](const Expr&) { return cast(DType::F32, 0); };
     update(0, begin, zero);
     update(end, keys_ - end, zero);
@@ -137,10 +166,12 @@ class PagedWriter {
     };
     const auto emit = [&](const Expr& first, const Expr& rows) {
       w_.loop("row", rows, [&](const Expr& r) {
+        const Expr factor =
+            is_split_ ? cast(DType::F32, 1) : w_.let("factor", 1 / totals_[first + r]);
         w_.vector_loop(min(x_.width() - first_column, tile_.nr()), kPanelWidth,
                        [&](const Expr& start, const Expr& lane) {
-                         epilogue_(query_at(first + r, first_column + start + lane),
-                                   sums_[r * tile_.nr() + start + lane] * factors_[first + r]);
+                         epilogue_(result_at(first + r, first_column + start + lane),
+                                   sums_[r * tile_.nr() + start + lane] * factor);
                        });
       });
     };
@@ -163,20 +194,25 @@ class PagedWriter {
 
   Writer& w_;
   const PagedAttention& op_;
+  bool is_split_;
   PagedOperands x_;
   const Epilogue& epilogue_;
   Expr most_rows_;
   Tile tile_;
   Expr stride_;  ///< Between rows of scores.
   // Of the running task.
-  Expr head_, first_token_, position_, keys_, rows_;
-  Array pages_, queries_, scores_, factors_, sums_;
+  Expr head_, part_, first_token_, position_, keys_, rows_;
+  Array pages_, queries_, scores_, maxima_, totals_, sums_;
 };
 
 }  // namespace
 
 void write_tiled(const PagedAttention& op, const Tiling& tiling) {
-  PagedWriter(op, tiling).write();
+  PagedWriter(op, tiling, /*is_split=*/false).write();
+}
+
+void write_tiled(const SplitPagedAttention& op, const Tiling& tiling) {
+  PagedWriter(op, tiling, /*is_split=*/true).write();
 }
 
 }  // namespace flambeau

@@ -18,7 +18,11 @@ struct Tiling {
 void write_tiled(const Contraction& op, const Tiling& tiling);
 void write_tiled(const Attention& op, const Tiling& tiling);
 void write_tiled(const PagedAttention& op, const Tiling& tiling);
-/// For a depthwise convolution, which has too little to share for a tile to pay.
+/// Only a CPU's keys are split. These keep the two above from being taken for them.
+void write_tiled(const SplitAttention& op, const Tiling& tiling) = delete;
+void write_tiled(const SplitPagedAttention& op, const Tiling& tiling) = delete;
+/// For a tiled operator that has no generator here, such as a depthwise convolution, which reuses
+/// too little for a tile to pay.
 void write_untiled(const Tensor& value, const Tiling& tiling);
 
 /// Parallel forms of the operators that are defined by loops.

@@ -1,0 +1,56 @@
+// Attention has a task for each head and each tile of queries, which is too few for many cores when
+// a model decodes one token. So its keys are split too, and the partial softmaxes are merged:
+//   weight(part) = exp(maximum(part) - the highest maximum)
+//   result = sum of weight * values, over the sum of weight * total
+#include <cmath>
+
+#include "graph/builder.h"
+#include "loops/views.h"
+#include "passes/passes.h"
+
+namespace flambeau {
+namespace {
+
+/// Dense attention with more queries than one vector holds is left whole.
+constexpr int64_t kMostQueriesToSplit = kPanelWidth;
+
+Value merge_parts(Builder& b, const Tensor& parts,
+                  const std::function<Expr(const Expr&)>& divisor) {
+  const int64_t last = parts.rank() - 1, axis = last - 1;
+  const Expr width = parts.size(last) - int64_t{KeyParts::kStatistics};
+  const Tensor maxima = pick(parts, last, width + int64_t{KeyParts::kMaximum});
+  const Tensor totals = pick(parts, last, width + int64_t{KeyParts::kTotal});
+  const Expr highest = reduce(Combiner::Max, maxima, {axis}).element();
+  const Expr weight = exp(maxima.element() - select(eq(highest, -INFINITY), 0, highest));
+  const Tensor total =
+      reduce(Combiner::Sum, Tensor(maxima.shape(), weight * totals.element()), {axis});
+  const Value factors = b.emit(Tensor(maxima.shape(), weight / divisor(total.element())));
+  return b.emit(compute(with(maxima.shape(), axis, width), [&](const Index& i) {
+    return reduce_over(Combiner::Sum, {parts.size(axis)}, [&](const Index& part) {
+      return factors(with(i, axis, part[0])) * parts(inserted(i, axis, part[0]));
+    });
+  }));
+}
+
+}  // namespace
+
+Module split_keys(Module module) {
+  module.main = rewrite(module.main, [](Builder& b, const Node& node) -> std::optional<Values> {
+    const Tensors in = tensors_of(node.inputs);
+    // A prompt is split as a lone token is, so that a token's bits do not depend on its step.
+    if (const auto* paged = node.as<PagedAttention>(); paged != nullptr && paged->window == 0) {
+      return Values{merge_parts(b, b.emit(SplitPagedAttention{*paged}, in), std::identity())};
+    }
+    const auto* dense = node.as<Attention>();
+    if (dense == nullptr || dense->causal ||
+        !proved(in[Attention::kQuery].size(1) <= kMostQueriesToSplit) ||
+        KeyParts::count(in[Attention::kKey].size(1)).is(1)) {
+      return std::nullopt;
+    }
+    return Values{merge_parts(b, b.emit(SplitAttention{*dense}, in),
+                              std::bind_front(&Attention::divisor, dense))};
+  });
+  return module;
+}
+
+}  // namespace flambeau
