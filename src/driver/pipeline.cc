@@ -73,7 +73,7 @@ Module optimise(Module module, const CompileOptions& options) {
   module = share_packed_weights(fold_constants(std::move(module)));
   if (target.backend == Backend::Cuda) module = use_cublas(std::move(module));
   if (!target.is_gpu()) module = split_keys(std::move(module));
-  if (target.is_gpu()) module = split_reductions(std::move(module));
+  module = split_reductions(std::move(module), target.is_gpu());
   options.progress("fusing");
   module = own_results(std::move(module));
   module = fuse(std::move(module));

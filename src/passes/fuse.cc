@@ -178,11 +178,13 @@ class Fuser {
     for (const Expr& reduction : nodes_of(formula->element(), Kind::Reduce)) {
       for (const Expr& k : part(reduction.args(), 1)) count = count * k.extent();
     }
-    // Padding and concatenation read less than their size.
-    const int64_t slack =
-        nodes_of(formula->element(), Kind::Guard).empty() || facts_[consumer].anchors ? 1 : 4;
-    return guess(count) / slack <= guess(element_count(value.shape())) ? Access::Once
-                                                                       : Access::Repeated;
+    // The count overstates what is read: by a little where the last piece of a reduction is short,
+    // and by much where a guard pads or concatenates.
+    constexpr double kReductionSlack = 1.25, kGuardSlack = 4;
+    const bool is_guarded = !nodes_of(formula->element(), Kind::Guard).empty();
+    const double slack = facts_[consumer].anchors ? kReductionSlack : is_guarded ? kGuardSlack : 1;
+    const auto elements = static_cast<double>(guess(element_count(value.shape())));
+    return static_cast<double>(guess(count)) <= slack * elements ? Access::Once : Access::Repeated;
   }
 
   const Function& function_;

@@ -48,8 +48,8 @@ Module use_cublas(Module module);
 /// Splits the keys of attention with few queries among tasks, for a CPU.
 Module split_keys(Module module);
 
-/// Cuts reductions and scans over a few long rows into pieces, for a GPU.
-Module split_reductions(Module module);
+/// Cuts long reductions into pieces that run in parallel, and for a GPU long scans too.
+Module split_reductions(Module module, bool for_gpu);
 
 /// Makes the other readers of a weight that `prepare` packs read the packed copy, so that a tied
 /// embedding is stored once.

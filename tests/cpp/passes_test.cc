@@ -149,20 +149,32 @@ TEST(SharePackedWeights, LooksATiedTableUpInItsPanels) {
 }
 
 TEST(SplitReductions, ReducesPiecesFirst) {
+  const auto for_gpu = [](Module m) { return split_reductions(std::move(m), true); };
   const std::string head = R"(input "x" %x: f32[2, 20000] main {)";
   expect_pass(
-      split_reductions,
+      for_gpu,
       head + "%y = map(%x) {shape = [2], body = maximum(k < 20000: a0[i0, k])} return (%y) }",
       head + R"(
-      %pieces = map(%x) {shape = [2, 5],
-                         body = maximum(k < min(20000 - 4096 * i1, 4096): a0[i0, 4096 * i1 + k])}
-      %all = map(%pieces) {shape = [2, 1], body = maximum(k < 5: a0[i0, k])}
-      %y = map(%all) {shape = [2], body = a0[i0, 0]}
+      %pieces = map(%x) {shape = [5, 2],
+                         body = maximum(k < min(20000 - 4096 * i0, 4096): a0[i1, 4096 * i0 + k])}
+      %y = map(%pieces) {shape = [2], body = maximum(k < 5: a0[k, i0])}
       return (%y)
     })");
   const std::string many =
       R"(input "x" %x: f32[99, 20000] main { %y = softmax(%x) {axis = 1} return (%y) })";
-  expect_pass(split_reductions, many, many);
+  expect_pass(for_gpu, many, many);
+}
+
+TEST(SplitReductions, CutsAnOuterAxisAndAddsInFloat64OnACpu) {
+  const std::string head = R"(input "x" %x: f32[320, 1000] main {)";
+  expect_pass(
+      [](Module m) { return split_reductions(std::move(m), false); },
+      head + "%y = map(%x) {shape = [], body = sum(j < 320, k < 1000: a0[j, k])} return (%y) }",
+      head + R"(
+      %pieces = map(%x) {shape = [20], body = sum(k < 16, k_1 < 1000: f64(a0[16 * i0 + k, k_1]))}
+      %y = map(%pieces) {shape = [], body = f32(sum(k < 20: a0[k]))}
+      return (%y)
+    })");
 }
 
 TEST(UseCublas, TakesALargeProductWithItsBias) {

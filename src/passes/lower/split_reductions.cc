@@ -1,77 +1,133 @@
-// On a GPU one block takes a row, so a few long rows would leave most of it idle. They are cut into
-// pieces, and a second kernel joins the results of those.
+// One task reduces one row, so a few long rows would leave most of a processor idle. They are cut
+// into pieces of a fixed size, and a second kernel combines the results of those. The pieces do not
+// depend on the thread count, so neither do the bits.
 #include "expr/traverse.h"
 #include "graph/builder.h"
 #include "graph/formulas.h"
+#include "loops/reduction.h"
 #include "loops/views.h"
 #include "passes/passes.h"
 
 namespace flambeau {
 namespace {
 
-constexpr int64_t kPiece = 4096, kLongRow = 4 * kPiece, kFewRows = 64;
+/// In elements: what one task takes on a CPU, and one block of threads on a GPU.
+constexpr int64_t kCpuPiece = 16384, kGpuPiece = 4096;
+/// A row is long if it makes at least this many pieces.
+constexpr int64_t kFewestPieces = 4;
+constexpr int64_t kFewRows = 64;
 
-bool are_few_and_long(const Shape& rows, const Expr& length) {
-  return guess(element_count(rows)) <= kFewRows && !proved(length < kLongRow);
-}
+class ReductionSplitter {
+ public:
+  ReductionSplitter(Builder& b, const Shape& shape, bool for_gpu)
+      : b_(b), shape_(shape), for_gpu_(for_gpu), piece_(for_gpu ? kGpuPiece : kCpuPiece) {}
 
-/// `reduction` is a part of a formula of this shape.
-std::optional<Expr> split_reduction(Builder& b, const Shape& shape, const Expr& reduction) {
-  const Index own = coordinates(shape);
-  const Exprs counters = part(reduction.args(), 1);
-  const Shape extents = extents_of(counters);
-  const auto is_inner = [&](const Expr& v) { return v.is_counter() && !contains(own, v); };
-  const auto varies = [](const Expr& e) { return e.is_counter() || e.kind() == Kind::Load; };
-  const Shape rows = mapped(own, [&](const Expr& i) {
-    return i.is_counter() && depends_on(reduction, i) ? i.extent() : 1;
-  });
-  const Expr length = element_count(mapped(extents, [](const Expr& n) { return max(n, 0); }));
-  if (std::ranges::any_of(free_variables(reduction), is_inner) ||
-      std::ranges::any_of(nodes_of(length), varies) || !are_few_and_long(rows, length)) {
-    return std::nullopt;
+  /// `reduction` is a part of a formula of the shape.
+  std::optional<Expr> split(const Expr& reduction) {
+    const Index own = coordinates(shape_);
+    const Expr length = element_count(extents_of(part(reduction.args(), 1)));
+    const auto is_inner = [&](const Expr& v) { return v.is_counter() && !contains(own, v); };
+    const auto varies = [](const Expr& e) { return e.is_counter() || e.kind() == Kind::Load; };
+    const Shape rows = mapped(own, [&](const Expr& i) {
+      return i.is_counter() && depends_on(reduction, i) ? i.extent() : 1;
+    });
+    if (std::ranges::any_of(free_variables(reduction), is_inner) ||
+        std::ranges::any_of(nodes_of(length), varies) || !pays(rows, length)) {
+      return std::nullopt;
+    }
+    const Value pieces = b_.emit(reduce_pieces(reduction, rows));
+    const Shape counts = part(pieces.shape(), 0, pieces.rank() - std::ssize(rows));
+    const Value all = b_.emit(compute(rows, [&](const Index& i) {
+      return cast(reduction.type(),
+                  reduce_over(combiner_of(reduction), counts,
+                              [&](const Index& k) { return pieces(joined(k, i)); }));
+    }));
+    return all.element();
   }
-  const Combiner combiner = combiner_of(reduction);
-  const Value pieces =
-      b.emit(compute(joined(rows, {ceil_div(length, kPiece)}), [&](const Index& i) {
-        const Expr first = i.back() * kPiece;
-        return reduce_over(combiner, {min(length - first, kPiece)}, [&](const Index& k) {
-          return substitute(reduction.arg(0), counters, unflatten(first + k[0], extents));
-        });
-      }));
-  return b.emit(reduce(combiner, pieces, {std::ssize(rows)})).element();
-}
+
+ private:
+  bool pays(const Shape& rows, const Expr& length) const {
+    const bool may_be_long = !proved(length < kFewestPieces * piece_);
+    if (for_gpu_) return may_be_long && guess(element_count(rows)) <= kFewRows;
+    // On a CPU a dynamic batch has no say, so a row gives the same bits alone as among others.
+    const bool is_long = guess(length) >= kFewestPieces * piece_;
+    const bool are_few = proved(element_count(rows) <= kFewRows);
+    // A softmax or a norm loses more, since each of its passes becomes kernels of its own.
+    if (rows != shape_) return is_long && are_few;
+    return is_long || (are_few && may_be_long);
+  }
+
+  /// [pieces..., rows...]. One counter is cut, so that no index needs a division: those outside it
+  /// number the pieces, and those inside it stay whole.
+  Tensor reduce_pieces(const Expr& reduction, const Shape& rows) const {
+    const Combiner combiner = combiner_of(reduction);
+    const Exprs counters = part(reduction.args(), 1);
+    const Shape extents = mapped(extents_of(counters), [](const Expr& n) { return max(n, 0); });
+    int64_t cut = std::ssize(extents) - 1;
+    while (cut > 0 && !element_count(part(extents, 0, cut)).is(1) &&
+           guess(element_count(part(extents, cut))) < piece_)
+      --cut;
+    const Shape inside = part(extents, cut + 1);
+    const Expr step = max(piece_ / max(element_count(inside), 1), 1);
+    const Shape counts = joined(part(extents, 0, cut), {ceil_div(extents[cut], step)});
+    // A CPU adds a long row in float64, and goes on doing so between the pieces.
+    const DType dtype = for_gpu_ ? reduction.type() : accumulator_type(reduction, piece_);
+    const Exprs replaced = joined(coordinates(shape_), counters);
+    return compute(joined(counts, rows), [&](const Index& i) {
+      const Expr first = i[cut] * step;
+      return reduce_over(combiner, joined({min(extents[cut] - first, step)}, inside),
+                         [&](const Index& k) {
+                           const Index position = joined(part(i, 0, cut), with(k, 0, first + k[0]));
+                           const Index values = joined(part(i, cut + 1), position);
+                           ExprMap replacements;
+                           for (size_t n = 0; n < replaced.size(); ++n) {
+                             if (replaced[n].is_counter())
+                               replacements.emplace(replaced[n], values[n]);
+                           }
+                           return cast(dtype, substitute(reduction.arg(0), replacements));
+                         });
+    });
+  }
+
+  Builder& b_;
+  Shape shape_;
+  bool for_gpu_;
+  int64_t piece_;
+};
 
 Value split_scan(Builder& b, const Scan& scan, const Tensor& x) {
   const int64_t axis = scan.axis;
   const Expr neutral = identity(scan.combiner, x.dtype());
-  const Shape cut = inserted(with(x.shape(), axis, kPiece), axis, ceil_div(x.size(axis), kPiece));
+  const Shape cut =
+      inserted(with(x.shape(), axis, kGpuPiece), axis, ceil_div(x.size(axis), kGpuPiece));
   const Tensor pieces = compute(cut, [&](const Index& i) {
-    return read_or(x, with(without(i, axis), axis, i[axis] * kPiece + i[axis + 1]), neutral);
+    return read_or(x, with(without(i, axis), axis, i[axis] * kGpuPiece + i[axis + 1]), neutral);
   });
   const Value within = b.emit(Scan{scan.combiner, axis + 1}, {pieces});
-  const Value through = b.emit(scan, {pick(within, axis + 1, kPiece - 1)});
+  const Value through = b.emit(scan, {pick(within, axis + 1, kGpuPiece - 1)});
   return b.emit(compute(x.shape(), [&](const Index& i) {
-    const Expr piece = i[axis] / kPiece;
+    const Expr piece = i[axis] / kGpuPiece;
     return combine(scan.combiner, read_or(through, with(i, axis, piece - 1), neutral),
-                   within(inserted(with(i, axis, i[axis] % kPiece), axis, piece)));
+                   within(inserted(with(i, axis, i[axis] % kGpuPiece), axis, piece)));
   }));
 }
 
 }  // namespace
 
-Module split_reductions(Module module) {
-  module.main = rewrite(module.main, [](Builder& b, const Node& node) -> std::optional<Values> {
+Module split_reductions(Module module, bool for_gpu) {
+  module.main = rewrite(module.main, [&](Builder& b, const Node& node) -> std::optional<Values> {
     if (const auto* scan = node.as<Scan>()) {
       const Value& x = node.inputs[0];
-      if (!are_few_and_long(without(x.shape(), scan->axis), x.size(scan->axis))) {
+      const bool are_few = guess(element_count(without(x.shape(), scan->axis))) <= kFewRows;
+      if (!for_gpu || !are_few || proved(x.size(scan->axis) < kFewestPieces * kGpuPiece))
         return std::nullopt;
-      }
       return Values{split_scan(b, *scan, x)};
     }
     if (is_tiled(node.op) || !has_formula(node.op)) return std::nullopt;
     const Tensor formula = formula_of(node);
+    ReductionSplitter splitter(b, formula.shape(), for_gpu);
     const Expr element = rewrite(formula.element(), [&](const Expr& e) {
-      return e.kind() == Kind::Reduce ? split_reduction(b, formula.shape(), e).value_or(e) : e;
+      return e.kind() == Kind::Reduce ? splitter.split(e).value_or(e) : e;
     });
     if (element == formula.element()) return std::nullopt;
     return Values{b.emit(Tensor(formula.shape(), element))};
