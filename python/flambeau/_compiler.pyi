@@ -2,7 +2,7 @@ from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from typing import Any, TypeAlias
 
-from flambeau._runtime import Model
+from flambeau._runtime import Model, Session
 
 Operators: TypeAlias = Mapping[str, Callable[[Builder, dict[str, Any]], list[Tensor]]]
 
@@ -117,3 +117,8 @@ class Method:
     def finish(
         self, outputs: list[Tensor], objects: list[str], states: list[Tensor], structure: str, /
     ) -> Module: ...
+
+class IdealCores:
+    seconds_in_launches: float
+    def __init__(self, session: Session, /) -> None: ...
+    def serial_and_parallel_seconds(self) -> list[float]: ...

@@ -12,6 +12,7 @@
 #include "frontend/trace/kv_cache.h"
 #include "frontend/trace/tracing.h"
 #include "tools/bisect/bisect.h"
+#include "tools/profile/ideal_cores.h"
 #include "tracer.h"
 
 namespace flambeau {
@@ -137,6 +138,17 @@ NB_MODULE(_compiler, module) {
              return import_with(program, operators, nullptr);
            })
       .def("verify", verify_program, nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg().none());
+  nb::class_<IdealCores>(module, "IdealCores")
+      .def(nb::init<Session&>(), nb::keep_alive<1, 2>())
+      .def_prop_ro("seconds_in_launches", &IdealCores::seconds_in_launches)
+      .def("serial_and_parallel_seconds", [](const IdealCores& cores) {
+        std::vector<double> sums(2);
+        for (const auto& [launch, times] : cores.times()) {
+          sums[0] += times.serial;
+          sums[1] += times.parallel;
+        }
+        return sums;
+      });
   bind_difference(module);
   module.def("read_module", read_module, nb::call_guard<nb::gil_scoped_release>());
   module.def("compile", compile_methods);

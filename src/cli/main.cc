@@ -219,8 +219,12 @@ int run(int argc, char** argv) {
   CLI::App& profiler =
       add_command(app, "profile", "Show the time of each kernel, against this machine's limits",
                   "model.flam --trace trace.json");
-  profiler.add_option("--trace", add_measurement(profiler, profile)->trace,
-                      "A JSON file to write, which Perfetto opens");
+  const auto profiling = add_measurement(profiler, profile);
+  profiler.add_option("--trace", profiling->trace, "A JSON file to write, which Perfetto opens");
+  profiler.add_option("--cores", profiling->cores, "Model the speed-up on so many ideal cores")
+      ->check(CLI::Range(1, kMostThreads))
+      ->excludes("--trace")
+      ->excludes("--threads");
   add_inspect(app);
   add_verify(app);
   add_tune(app);

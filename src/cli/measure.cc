@@ -8,6 +8,7 @@
 #include <nlohmann/json.hpp>
 
 #include "cli/terminal.h"
+#include "tools/profile/ideal_cores.h"
 #include "tools/profile/roofline.h"
 
 namespace flambeau {
@@ -77,6 +78,54 @@ void write_trace(const std::string& path, const Model& model,
                        -1, ' ', false, nlohmann::json::error_handler_t::replace));
 }
 
+/// Calls on one thread take turns with modelled ones, since a machine's speed drifts.
+void profile_on_ideal_cores(const CallOptions& call_options, const MeasureOptions& options) {
+  const auto model = Model::load(call_options.model, options.cores);
+  CommandLineCall call(model, call_options);
+  CommandLineCall alone(std::make_shared<const Model>(model->file(), 1), call_options);
+  call.run();
+  IdealCores cores(
+      call.session());  // NOLINT(misc-const-correctness): the session's launches change it.
+  std::vector<double> on_one_thread, between_launches;
+  const Clock::time_point start = Clock::now();
+  do {
+    on_one_thread.push_back(repeat(alone, 0)[0]);
+    const double before = cores.seconds_in_launches();
+    const double whole = repeat(call, 0)[0];
+    between_launches.push_back(whole - (cores.seconds_in_launches() - before));
+  } while (seconds_since(start) < options.seconds);
+
+  // From here on, times are in milliseconds for each call.
+  const double scale = 1e3 / static_cast<double>(on_one_thread.size());
+  const double uncut = percentile(on_one_thread, 50) * 1e3;
+  double serial = percentile(between_launches, 50) * 1e3;
+  double parallel = serial;
+  // A launch limits the speed-up by what it takes beyond an even share of its own time.
+  std::multimap<double, std::pair<const stored::Launch*, IdealCores::Times>, std::greater<>>
+      by_loss;
+  for (const auto& [launch, times] : cores.times()) {
+    serial += times.serial * scale;
+    parallel += times.parallel * scale;
+    by_loss.emplace((times.parallel - times.serial / options.cores) * scale,
+                    std::pair(launch, times));
+  }
+  std::printf("%s\n%.3f ms of tasks take, by the model, %.3f ms on %d cores: a speed-up of %.1fx\n",
+              call.describe_inputs().c_str(), serial, parallel, options.cores, serial / parallel);
+  std::printf("one thread, with fewer and larger tasks, takes %.3f ms: %.1fx as long\n", uncut,
+              uncut / parallel);
+  std::printf(
+      "a barrier counts %.1f us, and %.1f us for each worker; memory bandwidth is left out\n\n",
+      kBarrierSeconds * 1e6, kBarrierSecondsForWorker * 1e6);
+  std::printf("%9s %9s %8s %7s  %-20s %s\n", "ms lost", "ms", "speed-up", "tasks", "kernel",
+              "origin");
+  for (const auto& [lost, site] : by_loss) {
+    const auto& [launch, times] = site;
+    std::printf("%9.3f %9.3f %7.1fx %7ld  %-20s %s\n", lost, times.parallel * scale,
+                times.serial / times.parallel, times.tasks, kernel_of(*model, *launch).c_str(),
+                printable(origin_of(*launch)).c_str());
+  }
+}
+
 }  // namespace
 
 void bench(const CallOptions& call_options, const MeasureOptions& options) {
@@ -101,6 +150,7 @@ void bench(const CallOptions& call_options, const MeasureOptions& options) {
 }
 
 void profile(const CallOptions& call_options, const MeasureOptions& options) {
+  if (options.cores != 0) return profile_on_ideal_cores(call_options, options);
   const auto model = Model::load(call_options.model, call_options.threads);
   CommandLineCall call(model, call_options);
   call.run();

@@ -4,6 +4,8 @@
 
 #include <thread>
 
+#include "tools/profile/ideal_cores.h"
+
 namespace flambeau {
 namespace {
 
@@ -35,6 +37,13 @@ TEST(Executor, RunsEachTaskOnceForManyCallersAtOnce) {
   };
   call(0);
   const std::array callers{std::jthread(call, 1), std::jthread(call, 2), std::jthread(call, 3)};
+}
+
+TEST(IdealCores, GivesEachChunkToTheFirstFreeWorker) {
+  const std::vector<double> chunks{3, 1, 1, 2};
+  EXPECT_EQ(modelled_seconds(chunks, 1), 7);
+  EXPECT_DOUBLE_EQ(modelled_seconds(chunks, 2), 4 + kBarrierSeconds + 2 * kBarrierSecondsForWorker);
+  EXPECT_DOUBLE_EQ(modelled_seconds(chunks, 9), 3 + kBarrierSeconds + 9 * kBarrierSecondsForWorker);
 }
 
 }  // namespace

@@ -204,6 +204,7 @@ void Session::execute(const command::Launch& launch) {
   call.buffers = buffers_;
   call.scalars = launch.scalars;
   call.scratch = scratch_.data();
+  if (launcher_) return launcher_(*launch.site, call);
   if (call.workers > 1 && device_->is_host() && !caller_) caller_.emplace();
   if (!observer_) return launch_in_slices(call, launch.work);
   using Clock = std::chrono::steady_clock;

@@ -47,6 +47,10 @@ class Session {
   using Observer = std::function<void(const LaunchRecord&)>;
   void observe(Observer observer) { observer_ = std::move(observer); }
 
+  /// Runs each launch in the device's place.
+  using Launcher = std::function<void(const stored::Launch&, const KernelCall&)>;
+  void set_launcher(Launcher launcher) { launcher_ = std::move(launcher); }
+
   /// Is called often while a call runs, on the calling thread. It may throw to stop the call.
   using Interrupt = std::function<void()>;
   void set_interrupt(Interrupt interrupt) { interrupt_ = std::move(interrupt); }
@@ -116,6 +120,7 @@ class Session {
   std::optional<ActiveCaller>
       caller_;  ///< From a call's first launch on several threads to its end.
   Observer observer_;
+  Launcher launcher_;
   Interrupt interrupt_;
 
   // Reused by each launch.

@@ -68,6 +68,17 @@ def test_bench_makes_up_inputs(cli, layer):
     assert "size 4, got 5" in cli("bench m.flam --shape x=9,5", status=1)
 
 
+def test_profile_models_more_cores_than_there_are(cli, layer):
+    def tasks(cores):
+        report = cli(f"profile m.flam --seconds 0 --shape x=800,4 --cores {cores}")
+        assert re.search(rf"by the model, [\d.]+ ms on {cores} cores: a speed-up of", report)
+        assert "memory bandwidth is left out" in report
+        return int(re.search(r"x +(\d+) +contraction_\d+ +linear", report)[1])
+
+    assert tasks(2) < 32 < tasks(64)
+    assert "--cores" in cli("profile m.flam --cores 0", status=2)
+
+
 def test_profile_names_each_launch_and_counts_its_work(cli, layer):
     report = cli("profile m.flam --seconds 0 --shape x=10,4 --trace trace.json")
     assert re.search(r"contraction_\d+ +linear +test_cli\.py:\d+", report)
