@@ -34,8 +34,8 @@ Module split_group_norms(Module module);
 struct ContractionPlan {
   bool for_gpu = false;
   /// What each kind may round float32 operands to.
-  const NumberFormat* matmuls = &number_format("plain");
-  const NumberFormat* convolutions = &number_format("plain");
+  const NumberFormat* matmuls = &number_format("full");
+  const NumberFormat* convolutions = &number_format("full");
 };
 
 /// Turns matmuls and convolutions into contractions. A convolution works on channels-last data, by

@@ -14,7 +14,7 @@ constexpr int kRecordsVersion = 1;
 
 /// Version 1 hashes a kernel's text as it was first spelled, when contractions had other names.
 std::string first_spelling(std::string_view kernel) {
-  static const std::regex plain(R"(= contraction(.*), left = plain rows, right = plain panels\})");
+  static const std::regex plain(R"(= contraction(.*), left = full rows, right = full panels\})");
   static const std::regex pairs(
       R"(= contraction(.*), left = bf16x2 rows, right = bf16x2 panels\})");
   const std::string text =

@@ -181,19 +181,19 @@ TEST(UseCublas, TakesALargeProductWithItsBias) {
   const std::string head =
       R"(input "x" %x: f32[64, 512] input "w" %w: f32[512, 512] input "b" %b: f32[512] main {)";
   expect_pass(use_cublas, head + R"(
-      %p = contraction(%x, %w) {columns = 512, right = plain columns}
+      %p = contraction(%x, %w) {columns = 512, right = full columns}
       %view = map(%p) {shape = [2, 32, 512], body = a0[32 * i0 + i1, i2]}
       %y = map(%view, %b) {shape = [2, 32, 512], body = a0[i0, i1, i2] + a1[i2]}
       return (%y)
     })",
               head + R"(
       %p = call(%x, %w, %b) {function = "flambeau.cublas.matmul", results = [f32[64, 512]],
-                             objects = ["", "", "", ""], numbers = [0], text = "plain", is_pure = true}
+                             objects = ["", "", "", ""], numbers = [0], text = "full", is_pure = true}
       %y = map(%p) {shape = [2, 32, 512], body = a0[32 * i0 + i1, i2]}
       return (%y)
     })");
   const std::string small = R"(input "x" %x: f32[8, 8] main { 
- %y = contraction(%x, %x) {columns = 8, right = plain columns} return (%y) })";
+ %y = contraction(%x, %x) {columns = 8, right = full columns} return (%y) })";
   expect_pass(use_cublas, small, small);
 }
 

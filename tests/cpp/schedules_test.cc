@@ -62,7 +62,7 @@ const std::vector<Program> kPrograms{
     {"Matmul", {"[n, 300]", "[300, 70]"}, "%y = matmul(%0, %1)"},
     {"ContractionOfUnpackedColumns",
      {"[n, 30]", "[30, 21]"},
-     "%y = contraction(%0, %1) {columns = 21, right = plain columns}"},
+     "%y = contraction(%0, %1) {columns = 21, right = full columns}"},
     {"MatmulOfAnySize", {"[2, 9, n]", "[2, n, n]"}, "%y = matmul(%0, %1) {transposed = true}"},
     {"Convolution", {"[1, 5, n, 9]", "[20, 5, 3, 3]", "[20]"}, conv("2, 1", "1, 2")},
     {"DeepConvolution", {"[1, 64, 17, 14]", "[48, 64, 3, 3]", "[48]"}, conv("1, 1", "1, 1")},

@@ -10,7 +10,7 @@ namespace {
 
 /// Only float32 is ever rounded. A format that loses nothing of an operand serves it too.
 const NumberFormat& format_for(DType dtype, const NumberFormat& allowed) {
-  return dtype == DType::F32 || dtype == allowed.element ? allowed : number_format("plain");
+  return dtype == DType::F32 || dtype == allowed.element ? allowed : number_format("full");
 }
 
 Value lower_matmul(Builder& b, const Matmul& matmul, const Values& in, const NumberFormat& format,

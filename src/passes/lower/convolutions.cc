@@ -30,7 +30,7 @@ class ChannelsLastConv {
     }
     // Interleaving would pair channels of different groups.
     if (proved(filters_ < kFewestColumns) || (conv_.groups != 1 && plan.format->interleave != 1)) {
-      plan.format = &number_format("plain");
+      plan.format = &number_format("full");
     }
     data_ = plan.format->encode(data_, last_);
     weight_ = plan.format->encode(weight_, 1);

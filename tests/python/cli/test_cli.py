@@ -83,7 +83,7 @@ def test_profile_names_each_launch_and_counts_its_work(cli, layer):
     report = cli("profile m.flam --seconds 0 --shape x=10,4 --trace trace.json")
     assert re.search(r"contraction_\d+ +linear +test_cli\.py:\d+", report)
     events = json.loads(Path("trace.json").read_text())["traceEvents"]
-    product = next(event["args"] for event in events if "matmul" in event["name"])
+    product = next(event["args"] for event in events if "contraction" in event["name"])
     assert 2 * 10 * 4 * 20 <= product["operations"] <= 2 * 10 * 5 * 20
 
 

@@ -102,7 +102,7 @@ def test_only_the_policy_decides_the_compute_type(cli, target):
             options = f"--target {target} --precision {policy} --emit {stage}"
             first, second = (listing(cli, each, options) for each in spellings)
             assert first == second
-        assert re.findall(r"\b(full|tf32|bf16)\"?[,}]", first) == [expected]
+        assert re.findall(r'(?:left = |text = ")(full|tf32|bf16)', first) == [expected]
 
 
 def test_matmuls_and_convolutions_have_policies_of_their_own(cli):

@@ -9,7 +9,7 @@ namespace {
 
 // Weights have bfloat16 scales, which are small and have the range of float32.
 constexpr auto kNumberFormats = std::to_array<NumberFormat>({
-    {.name = "plain"},
+    {.name = "full"},
     {.name = "tf32"},  // Float32 in memory, which a library may round as it reads.
     {.name = "bf16", .element = DType::BF16},
     {.name = "bf16x2", .element = DType::BF16, .interleave = 2},

@@ -61,7 +61,7 @@ enum class Packing : uint8_t {
 inline constexpr std::array<std::string_view, 3> kPackingNames{"rows", "columns", "panels"};
 
 struct Encoding {
-  const NumberFormat* format = &number_format("plain");
+  const NumberFormat* format = &number_format("full");
   Packing packing = Packing::Rows;
 
   bool operator==(const Encoding&) const = default;
