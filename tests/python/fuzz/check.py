@@ -116,10 +116,15 @@ def may_refuse(program, exported, error):
     """Whether an InputError in the second call is what the docs promise."""
     if "memory layout" in str(error):
         return any("# A view or a copy." in step.source for step in program.steps)
+    recorded = {node.name: node.meta.get("val") for node in exported.graph.nodes}
+    for name, given in zip(exported.graph_signature.user_inputs, program.arguments(1), strict=True):
+        sizes = zip(recorded[name].shape, given.shape, strict=True)
+        if any(isinstance(fixed, int) and fixed != size for fixed, size in sizes):
+            return True  # The export fixed a size, which its own module may forget to check.
     try:
         exported.module()(*program.arguments(1))
     except Exception:
-        return True  # The export fixed a size.
+        return True  # A guard of the export fails.
     return False
 
 
