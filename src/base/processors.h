@@ -1,3 +1,4 @@
+// How many cores this process may use.
 #pragma once
 
 #include <filesystem>

@@ -1,3 +1,4 @@
+// Reports of how far long work has come.
 #pragma once
 
 #include <cstddef>

@@ -28,9 +28,9 @@ class WeightSource {
   explicit WeightSource(std::span<const Module> modules) {
     for (const Module& module : modules) {
       add_constants(module);
-      add_recipes(module.prepare);
+      add_initialisers(module.prepare);
     }
-    if (!recipes_.empty()) compile_recipes();
+    if (!initialisers_.empty()) compile_initialisers();
   }
 
   stored::Extent write(const Value& weight, ContainerWriter& container) {
@@ -39,14 +39,14 @@ class WeightSource {
       stored_.at(weight).evict();
       return extent;
     }
-    const int function = recipe_of_.at(weight);
-    const Values& ingredients = recipes_[function].main.params;
-    const auto inputs = mapped(ingredients, [&](const Value& constant) {
+    const int function = initialiser_of_.at(weight);
+    const Values& operands = initialisers_[function].main.params;
+    const auto inputs = mapped(operands, [&](const Value& constant) {
       return TensorView{const_cast<char*>(stored_.at(constant).view.data()), constant.dtype(),
                         mapped(constant.shape(), [](const Expr& size) { return size->value; })};
     });
     const std::vector<OutputTensor> made = session_->run(inputs, function);
-    for (const Value& constant : ingredients) stored_.at(constant).evict();
+    for (const Value& constant : operands) stored_.at(constant).evict();
     return container.add(made[0].bytes());
   }
 
@@ -61,23 +61,23 @@ class WeightSource {
     }
   }
 
-  void add_recipes(const Function& prepare) {
+  void add_initialisers(const Function& prepare) {
     ByValue<size_t> producers;
     for (size_t i = 0; i < prepare.nodes.size(); ++i) {
       for (const Value& output : prepare.nodes[i].outputs) producers.emplace(output, i);
     }
     for (const Value& result : prepare.results) {
-      Module recipe{.main = backward_slice(prepare, producers, result), .outputs = {"weight"}};
-      recipe.main.params = free_values(recipe.main);
-      recipe.parameters.resize(recipe.main.params.size());
-      recipe_of_.emplace(result, recipes_.size());
-      recipes_.push_back(fuse_recipe(std::move(recipe)));
+      Module initialiser{.main = backward_slice(prepare, producers, result), .outputs = {"weight"}};
+      initialiser.main.params = free_values(initialiser.main);
+      initialiser.parameters.resize(initialiser.main.params.size());
+      initialiser_of_.emplace(result, initialisers_.size());
+      initialisers_.push_back(fuse_initialiser(std::move(initialiser)));
     }
   }
 
-  void compile_recipes() {
+  void compile_initialisers() {
     OutputFile file;
-    ArtifactWriter writer(recipes_, file, "");
+    ArtifactWriter writer(initialisers_, file, "");
     const Target host = parse_targets("host")[0];
     writer.add_variant(host, [&](const Function& body) {
       Knobs usual;
@@ -88,8 +88,8 @@ class WeightSource {
   }
 
   ByValue<Bytes> stored_;
-  ByValue<int> recipe_of_;
-  std::vector<Module> recipes_;
+  ByValue<int> initialiser_of_;
+  std::vector<Module> initialisers_;
   std::optional<Session> session_;
 };
 

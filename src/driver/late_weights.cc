@@ -11,11 +11,11 @@ void compile_with_late_weights(Module module, const std::vector<std::string>& we
   const Values params = module.main.params;
   const std::vector<Parameter> parameters = std::exchange(module.parameters, {});
   module.main.params.clear();
-  Module recipe{.name = "prepare"};
+  Module initialiser{.name = "prepare"};
   for (size_t i = 0; i < params.size(); ++i) {
     const bool is_late = contains(weights, parameters[i].name) && !parameters[i].written &&
                          params[i].type().bytes().as_int() && !options.targets.at(0).is_gpu();
-    Module& taker = is_late ? recipe : module;
+    Module& taker = is_late ? initialiser : module;
     taker.main.params.push_back(params[i]);
     taker.parameters.push_back(parameters[i]);
     if (is_late) module.constants.push_back({params[i], parameters[i].name, {}});
@@ -25,18 +25,19 @@ void compile_with_late_weights(Module module, const std::vector<std::string>& we
   module.main.params = params;
   module.parameters = parameters;
   std::erase_if(module.constants, [&](const Constant& c) { return contains(params, c.value); });
-  recipe.constants = module.constants;
-  if (!recipe.parameters.empty()) {
+  initialiser.constants = module.constants;
+  if (!initialiser.parameters.empty()) {
     Function prepare = std::exchange(module.prepare, {});
     for (const Value& result : prepare.results) {
       module.main.params.push_back(result);
       module.parameters.push_back(
-          {recipe.outputs.emplace_back(cat("prepared_", recipe.outputs.size()))});
+          {initialiser.outputs.emplace_back(cat("prepared_", initialiser.outputs.size()))});
     }
-    prepare.params = recipe.main.params;
-    recipe.main = std::move(prepare);
+    prepare.params = initialiser.main.params;
+    initialiser.main = std::move(prepare);
   }
-  write_artifact(std::array{std::move(module), fuse_recipe(std::move(recipe))}, options, file);
+  write_artifact(std::array{std::move(module), fuse_initialiser(std::move(initialiser))}, options,
+                 file);
 }
 
 std::string fingerprint(const Module& module) {

@@ -82,8 +82,8 @@ Module optimise(Module module, const CompileOptions& options) {
   return module;
 }
 
-Module fuse_recipe(Module recipe) {
-  return fuse(own_results(lower_contractions(std::move(recipe))));
+Module fuse_initialiser(Module initialiser) {
+  return fuse(own_results(lower_contractions(std::move(initialiser))));
 }
 
 void compile(Module module, const CompileOptions& options, OutputFile& file) {

@@ -34,8 +34,8 @@ Module read_module(const std::filesystem::path& path);
 /// From any module to one of kernel launches.
 Module optimise(Module module, const CompileOptions& options);
 
-/// The same for a part of `prepare`, which runs once on a CPU.
-Module fuse_recipe(Module recipe);
+/// The same for an initialiser: a part of `prepare`, which runs once on a CPU.
+Module fuse_initialiser(Module initialiser);
 /// From modules of kernel launches.
 void write_artifact(std::span<const Module> modules, const CompileOptions& options,
                     OutputFile& file);

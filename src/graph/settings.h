@@ -1,3 +1,4 @@
+// The bound on an operator's integer attributes.
 #pragma once
 
 #include "base/limits.h"

@@ -1,3 +1,4 @@
+// The verifier of graph IR: scopes, types and the signature.
 #include "expr/traverse.h"
 #include "graph/ir.h"
 

@@ -8,7 +8,8 @@
 namespace flambeau {
 namespace {
 
-/// The same on every processor, so that the order of a sum depends on its length alone.
+/// The partial sums of a vectorised reduction. They are as many on every processor, so that the
+/// order of a sum depends on its length alone.
 constexpr int64_t kLanes = 32;
 /// The error of a float32 sum grows with its length; a longer chain is added in float64.
 constexpr int64_t kLongestSingleChain = 256;

@@ -100,7 +100,7 @@ Expr inline_ndtr(const Expr& x) {
 
 }  // namespace
 
-// A weight below 1e-30 counts for nothing beside one of 1, and subnormal products are slow.
+// A weight below 1e-30 becomes zero: the largest weight is 1, and subnormal products are slow.
 Expr softmax_weight(const Expr& x) {
   if (x.type() != DType::F32) return exp(x);
   const Expr vanishes = x < -69;

@@ -12,7 +12,7 @@ namespace flambeau {
 /// much as PyTorch's (1 + erf) / 2 is.
 std::optional<Expr> inline_call(const Expr& call);
 
-/// exp(x), where x is a score less the highest one.
+/// exp(x) for a softmax, where x is a score minus the highest score, and so is not positive.
 Expr softmax_weight(const Expr& x);
 
 }  // namespace flambeau

@@ -57,7 +57,8 @@ void Writer::unrolled_loop(const Expr& extent, int64_t steps,
 }
 
 void Writer::vector(const Expr& extent, int64_t lanes, const LoopBody& body) {
-  // LLVM would take a vector apart if it is wider than a register, and no power of two.
+  // A vector that may be wider than a register is rounded up to a power of two, since LLVM would
+  // otherwise scalarise it.
   constexpr int64_t kNarrowestRegister = 8;
   const int64_t count = extent.as_int().value_or(lanes);
   const auto rounded = static_cast<int64_t>(std::bit_ceil<uint64_t>(std::max<int64_t>(count, 1)));

@@ -1,4 +1,5 @@
-// Decides which values share memory.
+// Bufferization: memory planning that decides which values share memory, and which updates are in
+// place.
 #pragma once
 
 #include "graph/ir.h"
@@ -16,7 +17,7 @@ struct BufferPlan {
 /// For a module that has been through `own_results` and `fuse`.
 BufferPlan bufferize(const Module& module);
 
-/// Whether its results lie in memory that is not ours to give away.
+/// Whether it returns borrowed memory, as a call that opens the KV cache does.
 bool lends(const Node& node);
 
 /// The operands that a node starts its results from, one for each result, and may overwrite.

@@ -1,5 +1,14 @@
-// Fusion decides which values are stored. Each stored value is the root of one kernel, which holds
-// every node that is inlined into it; a view may be inlined into several.
+// Operator fusion. It decides which values are stored: each is the root of one kernel, which holds
+// every node that is inlined into it.
+//
+// 1. Epilogues. An *anchor* is a tiled operator or a reduction. It takes in the longest run of the
+//    nodes after it that map its elements one to one, such as a bias, an activation or a transpose.
+// 2. Producers. From the last node to the first, each other node is inlined into the kernels that
+//    read it, if their worst Access to it is no more than it tolerates:
+//      a view                       Hot: it may be read in a microkernel's inner loop
+//      a few integer operations     Repeated: it may be computed many times, in many kernels
+//      any other formula            Once, and in one kernel
+//    Otherwise it is stored, and is a root itself.
 #include <map>
 #include <set>
 
@@ -10,8 +19,10 @@
 namespace flambeau {
 namespace {
 
-constexpr int kLongestChain = 64;      ///< Of nodes inlined one into the next.
-constexpr int64_t kLightestCost = 24;  ///< Of integer operations that may be done again and again.
+/// The most nodes that are inlined one into the next, which bounds the depth of a formula.
+constexpr int kLongestChain = 64;
+/// In integer operations. A formula that costs no more is cheaper to compute again than to store.
+constexpr int64_t kMostCheapOperations = 24;
 
 bool is_plain_read(const Expr& e) {
   return e.kind() == Kind::Load && nodes_of(e, Kind::Load).size() == 1;
@@ -44,10 +55,10 @@ class Fuser {
  private:
   struct Facts {
     std::optional<Tensor> formula;
-    bool anchors = false;  ///< It reduces, so it leads a kernel.
+    bool anchors = false;  ///< Whether it is an anchor.
     bool inlinable = false;
     bool is_view = false;
-    int64_t cost = INT32_MAX;  ///< With its light producers inlined.
+    int64_t cost = INT32_MAX;  ///< In operations, with its cheap producers inlined.
     bool escapes = false;      ///< Something other than a kernel uses it.
     std::set<size_t> consumers;
     /// The root of each kernel that it is computed in, and how that kernel reads it.
@@ -76,20 +87,20 @@ class Fuser {
     if (facts.inlinable) facts.cost = cost_of(element);
   }
 
-  /// A light producer counts once for each read of it, since each is another copy of its formula.
+  /// A cheap producer counts once for each read of it, since each is another copy of its formula.
   int64_t cost_of(const Expr& element) const {
     int64_t cost = 0;
     for (const Expr& e : nodes_of(element)) {
       if (e.kind() == Kind::Load) {
         const auto producer = producers_.find(Value(e.arg(0)));
         const int64_t inlined = producer == producers_.end() ? 0 : facts_[producer->second].cost;
-        cost += (inlined <= kLightestCost ? inlined : 0) + (is_plain_read(e) ? 0 : 1);
+        cost += (inlined <= kMostCheapOperations ? inlined : 0) + (is_plain_read(e) ? 0 : 1);
         continue;
       }
       if (e.type() == DType::Index || e.kind() == Kind::Buffer || e.args().empty()) continue;
       const bool heavy = e.kind() == Kind::Guard ||
                          (is_float(e.type()) && e.kind() != Kind::Select && e.kind() != Kind::Cast);
-      cost += heavy ? kLightestCost + 1 : 1;
+      cost += heavy ? kMostCheapOperations + 1 : 1;
     }
     return cost;
   }
@@ -152,7 +163,7 @@ class Fuser {
       facts.depth = std::max(facts.depth, facts_[consumer].depth + 1);
     }
     Access tolerated = Access::Once;
-    if (facts.cost <= kLightestCost) tolerated = Access::Repeated;
+    if (facts.cost <= kMostCheapOperations) tolerated = Access::Repeated;
     if (facts.is_view) tolerated = Access::Hot;
     const bool duplicates_work = facts.kernels.size() != 1 && tolerated < Access::Repeated;
     if (worst > tolerated || duplicates_work || facts.depth > kLongestChain) {

@@ -1,5 +1,5 @@
-// All memory is row-major. A layout is a permutation at the end of the kernel that stores a value,
-// and the inverse view at the start of each kernel that reads it.
+// Layout selection. All memory is row-major, so a layout is a permutation at the end of the kernel
+// that stores a value, and the inverse view at the start of each kernel that reads it.
 #include "expr/traverse.h"
 #include "graph/builder.h"
 #include "graph/formulas.h"

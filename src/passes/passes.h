@@ -1,9 +1,11 @@
-// The passes over graph IR, in the order that driver/pipeline.cc runs them.
+// The passes over graph IR. `optimise`, in driver/pipeline.cc, says which run and in what order.
 #pragma once
 
 #include "graph/ir.h"
 
 namespace flambeau {
+
+// Simplifying passes, in passes/simplify/. They suit any target.
 
 /// Merges nodes that compute the same thing, and then removes nodes and constants that nothing
 /// needs. Assertions are always needed.
@@ -12,17 +14,19 @@ Module cse_and_dce(Module module);
 Function eliminate_dead_code(Function function);
 
 /// Moves what depends on constants alone into `prepare`. What would be larger stored than its
-/// ingredients, such as a broadcast, stays in `main`.
+/// operands, such as a broadcast, stays in `main`.
 Module fold_constants(Module module);
 
-/// Makes one operator of attention that is spelled out as two matmuls around a softmax.
-Module find_attention(Module module);
+/// Makes one matmul of those that multiply the same input by constants.
+Module merge_projections(Module module);
 
 /// Folds a constant scale and shift into the convolution before it.
 Module fold_batch_norms(Module module);
 
-/// Makes one matmul of those that multiply the same input by constants.
-Module merge_projections(Module module);
+/// Makes one operator of attention that is spelled out as two matmuls around a softmax.
+Module find_attention(Module module);
+
+// Lowering passes, in passes/lower/. They choose how a target computes an operator.
 
 /// Stores the constant matrices of matmuls in a quantised format. A table that is looked up,
 /// as an embedding is, gets int8: its errors are not averaged over a sum.
@@ -42,6 +46,10 @@ struct ContractionPlan {
 /// im2col, by Winograd's method or depthwise.
 Module lower_contractions(Module module, const ContractionPlan& plan = {});
 
+/// Makes the other readers of a weight that `prepare` packs read the packed copy, so that a tied
+/// embedding is stored once.
+Module share_packed_weights(Module module);
+
 /// Turns the large products of a GPU into calls of cuBLASLt.
 Module use_cublas(Module module);
 
@@ -51,9 +59,7 @@ Module split_keys(Module module);
 /// Cuts long reductions into pieces that run in parallel, and for a GPU long scans too.
 Module split_reductions(Module module, bool for_gpu);
 
-/// Makes the other readers of a weight that `prepare` packs read the packed copy, so that a tied
-/// embedding is stored once.
-Module share_packed_weights(Module module);
+// Passes that make kernels. passes/bufferize.h then gives their results memory.
 
 /// Gives each result of each function memory of its own, copying where it has none.
 Module own_results(Module module);

@@ -1,3 +1,4 @@
+// The call that a tool measures or checks.
 #pragma once
 
 #include "runtime/vm/session.h"

@@ -1,5 +1,5 @@
-// Removes mutation. PyTorch's tensors are views of storages that change; here each storage has a
-// current value, and a write makes a new one.
+// Functionalisation, which removes mutation. PyTorch's tensors are views of storages that change;
+// here each storage has a current value, and a write makes a new one.
 #pragma once
 
 #include "frontend/pt2/program.h"

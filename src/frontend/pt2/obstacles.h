@@ -1,3 +1,4 @@
+// The importer's diagnostics: the reasons why a program cannot be compiled.
 #pragma once
 
 #include <string>

@@ -80,7 +80,8 @@ Value direct_squares(Builder& b, const WinogradWindows& op, const Tensor& data,
     };
     const Expr most = bitcast(DType::F32, reduce_over(Combiner::Max, {op.side, op.side}, field));
     const Expr least = bitcast(DType::F32, reduce_over(Combiner::Min, {op.side, op.side}, field));
-    // Masks and counts have few digits, so their direct sums are exact. One pixel tells.
+    // Masks and counts have few significant bits, so their direct sums are exact and should stay
+    // so. The low bits of one pixel's channels are enough to tell.
     const Expr has_digits = reduce_over(Combiner::Max, {channels}, [&](const Index& c) {
       return bitcast(DType::I32, read_clamped(data, joined(place({1, 1}, 4), c))) & 0xF;
     });

@@ -1,4 +1,5 @@
-// Passes over constants. None computes on weights: they add to `prepare`, which the driver runs.
+// Constant folding. It computes nothing itself: it moves nodes into the function `prepare`, which
+// the driver compiles and runs once, one weight at a time.
 #include "expr/traverse.h"
 #include "graph/builder.h"
 #include "passes/passes.h"
@@ -7,12 +8,12 @@ namespace flambeau {
 namespace {
 
 /// A table of sines, or of what an index picks, is worth storing up to this size, however small its
-/// ingredients.
+/// operands.
 constexpr int64_t kLargestTableBytes = int64_t{1} << 20;
 
 int64_t bytes_of(const Value& value) { return guess(value.type().bytes()); }
 
-bool worth_storing(const Node& node, int64_t ingredient_bytes) {
+bool worth_storing(const Node& node, int64_t operand_bytes) {
   const auto* map = node.as<Map>();
   if (map == nullptr) return true;
   const int64_t bytes = bytes_of(node.output());
@@ -20,7 +21,7 @@ bool worth_storing(const Node& node, int64_t ingredient_bytes) {
     return e.kind() == Kind::Call || (e.kind() == Kind::Load && nodes_of(e, Kind::Load).size() > 1);
   };
   if (bytes <= kLargestTableBytes && std::ranges::any_of(nodes_of(map->body), is_slow)) return true;
-  return !node.inputs.empty() && bytes <= ingredient_bytes;
+  return !node.inputs.empty() && bytes <= operand_bytes;
 }
 
 }  // namespace
@@ -28,7 +29,7 @@ bool worth_storing(const Node& node, int64_t ingredient_bytes) {
 Module fold_constants(Module module) {
   struct Known {
     Value in_prepare;
-    int64_t stored_bytes;  ///< Its own if it is stored, and otherwise its ingredients'.
+    int64_t stored_bytes;  ///< Its own if it is stored, and otherwise its operands'.
   };
   ByValue<Known> known;
   for (const Value& value : constants_of(module)) {
@@ -44,15 +45,15 @@ Module fold_constants(Module module) {
         std::ranges::all_of(node.inputs, [&](const Value& v) { return known.contains(v); });
     if (!constant) return std::nullopt;
     Tensors inputs;
-    int64_t ingredient_bytes = 0;
+    int64_t operand_bytes = 0;
     for (const Value& input : node.inputs) {
       inputs.push_back(known.at(input).in_prepare);
-      ingredient_bytes += known.at(input).stored_bytes;
+      operand_bytes += known.at(input).stored_bytes;
     }
     prepare.set_origin(node.origin);
     const Values made = prepare.emit_all(node.op, inputs);
-    if (!worth_storing(node, ingredient_bytes)) {
-      known.emplace(node.output(), Known{made[0], ingredient_bytes});
+    if (!worth_storing(node, operand_bytes)) {
+      known.emplace(node.output(), Known{made[0], operand_bytes});
       return std::nullopt;
     }
     for (const Value& value : made)

@@ -1,3 +1,4 @@
+// Common subexpression elimination (CSE) and dead code elimination (DCE).
 #include <ranges>
 
 #include "expr/traverse.h"

@@ -9,7 +9,7 @@
 namespace flambeau {
 namespace {
 
-/// The kernel has a query in each lane.
+/// Flash attention has a query in each lane, so with fewer the two matmuls are faster.
 constexpr int64_t kFewestQueries = 8;
 
 class Matcher {

@@ -28,7 +28,8 @@ class Finder {
     }
   }
 
-  /// Only one whose readers are all views, since any other might have been its epilogue.
+  /// A matmul is merged only if all its readers are views. Any other reader might be fused into it
+  /// as an epilogue, which merging would prevent.
   std::optional<Projection> projection_at(const Node& node) {
     const auto* matmul = node.as<Matmul>();
     if (matmul == nullptr || node.output().rank() != 2 ||

@@ -1,5 +1,10 @@
-// A task makes one row of the result. Vectors run along the channels, and a run of neighbouring
-// pixels stays in registers, so each element that is loaded serves every tap that it falls under.
+// Depthwise convolution over channels-last data.
+//   parallel for each row of the result
+//     for each run of neighbouring pixels
+//       for each vector of channels          one accumulator for each pixel of the run
+//         for each row of the window
+//           each tap of that row             an element is loaded once for all the taps over it
+//         epilogue
 #include "expr/traverse.h"
 #include "loops/views.h"
 #include "schedule/cpu/generators.h"

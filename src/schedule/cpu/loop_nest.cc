@@ -1,6 +1,16 @@
-// The generator for any formula. The axes that its reductions depend on are its rows. They go
-// outermost, so that each reduction runs once for a row, and vectors run either along the
-// reductions or across the rows, whichever reads memory in order.
+// The generator for any formula: pointwise maps, gathers, reductions, norms and pools. The axes
+// that its reductions depend on are its rows, and the rest its columns. It writes one of two nests,
+// whichever reads memory in order.
+//
+// Vectors along the reductions, as for a softmax over the last axis:
+//   parallel for each row
+//     each reduction, once               vectorised
+//     for each column                    vectorised
+//
+// Vectors across the last axis, as for a pointwise map or a sum over the first axis:
+//   parallel for each outer index, and each block of the last axis
+//     for each vector of the block
+//       each lane's own reductions, and its element
 #include "expr/traverse.h"
 #include "loops/reduction.h"
 #include "schedule/axes.h"

@@ -39,7 +39,7 @@ class WinogradWriter {
   }
 
  private:
-  /// All their points should stay in the second-level cache.
+  /// MC, in squares. The totals of all their 36 points take at most 280 KB, and so stay in L2.
   static constexpr int64_t kMostSquares = 24;
 
   Expr is_direct(const Expr& row) const { return direct_({block_.first_row() + row}); }

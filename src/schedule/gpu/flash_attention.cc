@@ -1,5 +1,11 @@
-// A block takes a tile of queries through the keys, a tile at a time. It keeps each query's highest
+// Flash attention, over dense or paged keys: an online softmax that keeps each query's highest
 // score so far, and scales its sums down whenever that rises.
+//   a block for each head, tile of queries and tile of the values' columns
+//     for each tile of keys
+//       scores = queries x keys        through shared memory
+//       weights = exp(score - max)
+//       sums += weights x values       through shared memory
+//     epilogue of sums / total
 #include <cmath>
 
 #include "abi/kv_cache_layout.h"

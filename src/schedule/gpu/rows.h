@@ -1,5 +1,8 @@
-// The loops for any formula. The axes that its reductions depend on are its rows, and the rest are
-// its columns. A thread group reduces a row, and then shares out its columns.
+// The generator for any formula. The axes that its reductions depend on are its rows, and the rest
+// are its columns.
+//   a thread group for each row
+//     each reduction             a grid-stride loop, and then a block reduction
+//     for each column            a grid-stride loop
 #pragma once
 
 #include "schedule/axes.h"

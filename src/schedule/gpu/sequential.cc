@@ -1,4 +1,8 @@
 // Scan and scatter, which together also compact a tensor by a mask.
+//   scan: a thread group for each row
+//     each thread sums one stretch; the threads' totals are scanned; each writes its stretch
+//   scatter: a thread for each position along the parallel axes
+//     its updates, in order
 #include "schedule/gpu/generators.h"
 #include "schedule/gpu/thread_group.h"
 

@@ -8,7 +8,7 @@
 namespace flambeau::gpu {
 namespace {
 
-/// What a size that is only known at run time is taken for.
+/// What a dynamic size with no hint is taken for.
 constexpr int64_t kUsualSize = 256;
 constexpr int64_t kTermsForEachLane = 4;
 /// Across rows, one thread takes a row up to this length, or when there are this many rows.

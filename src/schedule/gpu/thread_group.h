@@ -1,4 +1,4 @@
-// The threads of a block that work on one row together.
+// The threads of a block that work on one row together: grid-stride loops, and block reductions.
 #pragma once
 
 #include <map>

@@ -1,3 +1,4 @@
+// Draws a compiled model as a DOT graph.
 #pragma once
 
 #include "abi/container.h"

@@ -31,11 +31,9 @@ Expr entry(const std::vector<std::vector<double>>& matrix, const Expr& row, cons
 }
 
 Expr weighted_sum(const std::vector<double>& weights, const Formula& term) {
-  const int64_t first =
-      std::ranges::max_element(weights, {}, [](double w) { return w == 1   ? 2
-                                                                  : w != 0 ? 1
-                                                                           : 0; }) -
-      weights.begin();
+  // Starting from a weight of one saves a multiplication.
+  const auto merit = [](double weight) { return std::pair(weight == 1, weight != 0); };
+  const int64_t first = std::ranges::max_element(weights, {}, merit) - weights.begin();
   Expr sum = term({first}) * weights[first];
   for (int64_t k = 0; k < std::ssize(weights); ++k) {
     if (k != first && weights[k] != 0) sum = fma(term({k}), weights[k], sum);

@@ -1,5 +1,6 @@
-// A 3x3 convolution by Winograd's method. The result is cut into squares of `side` pixels. The
-// window of each square and each filter are both taken to (side + 2)^2 points, where the
+// A 3x3 convolution by Winograd's method, F(m x m, 3 x 3), where m is `side`. The result is cut
+// into Winograd tiles of m x m pixels, called squares here to tell them from register tiles. The
+// window of each square and each filter are both transformed to (m + 2)^2 points, where the
 // convolution is one product for each point, rather than nine for each pixel.
 //
 // The transform mixes a square's whole window, so its rounding errors reach every pixel. A square
