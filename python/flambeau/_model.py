@@ -180,6 +180,22 @@ class Model(_Methods):
             self._idle.append(session)
 
 
+def functions_of(model: Model) -> list[_runtime.Function]:
+    return model._native.functions
+
+
+def call_with_capsules(
+    target: Model | Session, method: str, args: tuple[Any, ...], capsules: list[Any]
+) -> tuple[Signature, list[Any]]:
+    """Calls a method whose last inputs, which its signature leaves out, are DLPack capsules.
+
+    The results are capsules too, for the signature to nest.
+    """
+    signature = target._signatures[method]
+    arrays, _ = signature.flatten(args, {})
+    return signature, target._run(signature, arrays + capsules, as_numpy=False)
+
+
 def _from_bytes(artifact: bytes, threads: int | None) -> Model:
     """Pickles name this function."""
     return Model(_runtime.Model.from_bytes(artifact, threads or 0), threads)

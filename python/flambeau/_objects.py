@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 from flambeau import _runtime
 from flambeau._errors import InputError
 
 if TYPE_CHECKING:
     from flambeau import _compiler
+
+Kind = TypeVar("Kind", bound="Object")
 
 _classes: dict[str, type[Object]] = {}
 
@@ -44,6 +46,13 @@ class Object:
         if self._native is None:
             raise InputError(f"this {type(self).__name__} did not come from a compiled model")
         return self._native
+
+
+def traced(kind: type[Kind], value: _compiler.Tensor) -> Kind:
+    """What stands for an object of that kind while a method is traced."""
+    made = object.__new__(kind)
+    made._traced = value
+    return made
 
 
 def wrap(native: _runtime.Object) -> Object:

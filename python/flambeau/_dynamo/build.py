@@ -14,7 +14,7 @@ from flambeau import _api, _compiler, _export, _runtime
 from flambeau._build import Settings, options, thread_count
 from flambeau._disk_cache import cached_folder
 from flambeau._dynamo import aliases, wrapper
-from flambeau._model import Model
+from flambeau._model import Model, call_with_capsules, functions_of
 from flambeau._progress import progress
 
 _SAMPLES = 32  # Bytes of each weight that every call looks at.
@@ -47,7 +47,7 @@ class Build:
         module = _export.import_program(program, {}, [])
         # A float that keeps changing would leave an entry on the disk for each value.
         self.model = _compile(module, weights, settings, is_kept=not constants)
-        main, prepare = self.model._native.functions
+        main, prepare = functions_of(self.model)
         self._weights = [positions[name] for name in prepare.inputs]
         self._has_work = bool(prepare.outputs)
         pairs = zip(main.inputs, main.written, strict=True)
@@ -55,10 +55,8 @@ class Build:
         self._prepared: dict[tuple[int, ...], tuple[list[Any], list[Any], list[Any]]] = {}
 
     def __call__(self, inputs: list[Any]) -> list[Any]:
-        signature = self.model._signatures["forward"]
-        arrays, _ = signature.flatten(tuple(inputs), {})
         prepared = self._prepare([inputs[i] for i in self._weights]) if self._has_work else []
-        results = self.model._run(signature, arrays + prepared, as_numpy=False)
+        signature, results = call_with_capsules(self.model, "forward", tuple(inputs), prepared)
         torch.autograd.graph.increment_version([inputs[i] for i in self._written])
         return aliases.rebuild(signature.nest(results, as_numpy=False), inputs)
 
@@ -68,10 +66,8 @@ class Build:
         if entry is None or entry[0] != stamps:
             entry = None
             table.pop(key, None)  # So that the old and the new are not in memory together.
-            signature = self.model._signatures["prepare"]
-            arrays, _ = signature.flatten(tuple(weights), {})
             # In a session of its own, whose working memory is then let go.
-            capsules = self.model.session()._run(signature, arrays, as_numpy=False)
+            _, capsules = call_with_capsules(self.model.session(), "prepare", tuple(weights), [])
             watchers = [weakref.ref(x, lambda _: table.pop(key, None)) for x in weights]
             entry = table[key] = stamps, list(map(torch._C._from_dlpack, capsules)), watchers
         return list(map(torch._C._to_dlpack, entry[1]))

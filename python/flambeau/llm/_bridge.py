@@ -21,6 +21,7 @@ from flambeau import _export, nn
 from flambeau._build import Settings, build
 from flambeau._errors import FormatError, UnsupportedError
 from flambeau._model import Model
+from flambeau._objects import traced
 from flambeau.llm._decoder import DecoderSpec
 
 _NAME = "flambeau_paged"
@@ -227,8 +228,7 @@ def _compile(model: torch.nn.Module, page_dtype: str, settings: Settings) -> Mod
     def positions(
         ids: nn.Tensor, sequences: nn.Tensor, counts: nn.Tensor, handle: nn.Tensor
     ) -> nn.Tensor:
-        cache = object.__new__(nn.PagedCache)
-        cache._traced = handle._native
+        cache = traced(nn.PagedCache, handle._native)
         steps.append(nn.CacheStep(cache, sequences, counts, ids.shape[0], page_dtype))
         return steps[0].positions
 

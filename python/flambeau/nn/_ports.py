@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from flambeau import _compiler
 from flambeau._errors import InputError
-from flambeau._objects import Object
+from flambeau._objects import Object, traced
 from flambeau._signature import Tree
 from flambeau.nn import spec
 from flambeau.nn._expr import Expr, is_number, native_expr
@@ -53,9 +53,7 @@ def nest(wanted: spec.Spec, values: Iterator[_compiler.Tensor]) -> Any:
     if isinstance(wanted, spec.Tuple):
         return tuple(nest(item, values) for item in wanted.items)
     if isinstance(wanted, spec.Object):
-        traced = object.__new__(wanted.type)
-        traced._traced = next(values)
-        return traced
+        return traced(wanted.type, next(values))
     x = Tensor(next(values))
     return x.item() if isinstance(wanted, spec.Int) else x
 
