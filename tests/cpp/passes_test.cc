@@ -110,6 +110,41 @@ TEST(MergeProjections, MergesThoseThatHaveNoEpilogueButABias) {
                   gate);
 }
 
+TEST(FindAttention, TakesTheScoresFormulaFromBetweenTheMatmuls) {
+  const std::string head = R"(
+    input "q" %q: f32[2, 3, 9, 4] input "k" %k: f32[2, 3, 7, 4] input "v" %v: f32[2, 3, 7, 5]
+    main {)";
+  expect_pass(find_attention, head + R"(
+      %products = matmul(%q, %k) {transposed = true}
+      %scores = map(%products) {shape = [2, 3, 9, 7], body = tanh(a0[i0, i1, i2, i3])}
+      %weights = softmax(%scores) {axis = 3}
+      %y = matmul(%weights, %v)
+      return (%y)
+    })",
+              head + R"(
+      %queries = map(%q) {shape = [2, 9, 3, 4], body = a0[i0, i2, i1, i3]}
+      %keys = map(%k) {shape = [2, 7, 3, 4], body = a0[i0, i2, i1, i3]}
+      %values = map(%v) {shape = [2, 7, 3, 5], body = a0[i0, i2, i1, i3]}
+      %a = attention(%queries, %keys, %values) {scale = 1.0, formula = tanh(a0[])}
+      %y = map(%a) {shape = [2, 3, 9, 5], body = a0[i0, i2, i1, i3]}
+      return (%y)
+    })");
+}
+
+TEST(SplitGroupNorms, SumsEachLineAndChannelOfALargeImageApart) {
+  const auto types_after = [](int side) {
+    const Module module = split_group_norms(parse_module(
+        cat("input \"x\" %x: f32[2, 6, ", side, ", ", side,
+            "] main { %y = group_norm(%x) {groups = 3, axes = [2, 3]} return (%y) }")));
+    return mapped(module.main.nodes,
+                  [](const Node& n) { return cat(name_of(n.op), " ", n.output().type()); });
+  };
+  EXPECT_THAT(types_after(4), testing::ElementsAre("group_norm f32[2, 6, 4, 4]"));
+  EXPECT_THAT(
+      part(types_after(9), 0, 3),
+      testing::ElementsAre("map f32[2, 6, 9, 1]", "map f32[2, 6, 1, 1]", "map f32[2, 3, 1, 1, 1]"));
+}
+
 TEST(LowerContractions, PacksTheRightOperand) {
   const std::string head = R"(input "x" %x: f32[5, 8] input "w" %w: f32[20, 8] main {)";
   expect_pass([](Module m) { return lower_contractions(std::move(m)); },
