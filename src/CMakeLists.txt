@@ -2,7 +2,7 @@ function(sources_in result)
   list(TRANSFORM ARGN APPEND "/*.cc")
   file(GLOB_RECURSE files CONFIGURE_DEPENDS ${ARGN})
   set(${result} ${files} PARENT_SCOPE)
-  # The builds that only check set CMAKE_UNITY_BUILD, since a folder compiles much faster as one unit.
+  # With CMAKE_UNITY_BUILD, which the presets set, each folder is one unit. That is much faster.
   foreach(file ${files})
     file(RELATIVE_PATH name ${CMAKE_CURRENT_SOURCE_DIR} ${file})
     cmake_path(GET name PARENT_PATH folder)
