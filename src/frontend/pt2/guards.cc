@@ -1,5 +1,7 @@
 #include "frontend/pt2/guards.h"
 
+#include "expr/polynomial.h"
+#include "expr/traverse.h"
 #include "frontend/pt2/python.h"
 
 namespace flambeau {
@@ -39,8 +41,9 @@ class GuardReader {
       const UserInput& input = read_input(lexer);
       return input.meta == nullptr ? read_number(input, lexer) : read_property(input, lexer);
     });
-    b.assume(cast(DType::Bool, holds), cat("expected `", guard, "`, a condition of the export"),
-             shown_, join(labels_, " and "));
+    b.assume(without_bases(cast(DType::Bool, holds)),
+             cat("expected `", guard, "`, a condition of the export"), shown_,
+             join(labels_, " and "));
   }
 
  private:
@@ -100,9 +103,7 @@ class GuardReader {
   Expr read_property(const UserInput& input, Lexer& lexer) {
     lexer.expect(".");
     const std::string property = lexer.name();
-    if (property == "_base") {
-      throw Error(cat("the example of '", input.name, "' is a view; export with a clone of it"));
-    }
+    if (property == "_base") return read_base_size(input, lexer);
     lexer.expect("(");
     lexer.expect(")");
     if (property == "storage_offset") {
@@ -115,6 +116,32 @@ class GuardReader {
     if (property != "size") lexer.fail(cat("unknown property ", property));
     return show(cat("size {} on axis ", axis, " of input '", input.name, "'"),
                 std::get<Alias>(input.binding).shape()[axis]);
+  }
+
+  static Error view_error(const std::string& input) {
+    return Error{cat("the example of '", input, "' is a view; export with a clone of it")};
+  }
+
+  /// A call knows nothing of the tensor that the example was a view of, so its size is a new
+  /// symbol.
+  Expr read_base_size(const UserInput& input, Lexer& lexer) {
+    for (const char* token : {".", "size", "(", ")"}) {
+      if (!lexer.accept(token)) throw view_error(input.name);
+    }
+    return base_sizes_.try_emplace({input.name, read_key(lexer)}, symbol("base")).first->second;
+  }
+
+  /// Cancels such a size where it is a factor of both sides of an equation.
+  Expr without_bases(Expr holds) const {
+    for (const auto& [place, size] : base_sizes_) {
+      if (holds.kind() == Kind::Eq && holds.arg(0).type() == DType::Index) {
+        const auto [quotient, rest] =
+            Polynomial(holds.arg(0) - holds.arg(1)).split(Polynomial(size));
+        if (rest.is_zero()) holds = eq(quotient.expr(), 0);
+      }
+      if (depends_on(holds, size)) throw view_error(place.first);
+    }
+    return holds;
   }
 
   Expr show(const std::string& label, const Expr& value) {
@@ -130,6 +157,7 @@ class GuardReader {
   const SymbolTable& symbols_;
   std::vector<std::string> labels_;
   Exprs shown_;
+  std::map<std::pair<std::string, std::string>, Expr> base_sizes_;  ///< By input and axis.
 };
 
 void assert_range(Builder& b, const std::string& size, Interval range, const SymbolTable& symbols) {

@@ -113,3 +113,21 @@ def test_an_integer_input_may_be_a_size():
 
     model = flambeau.compile(Repeat(), (randn(2), 3), dynamic_shapes=(None, Dim.DYNAMIC))
     assert model(tensor([1.0, 2.0]), 4).tolist() == [1, 2] * 4
+
+
+def test_a_size_of_the_examples_base_cancels_out_of_a_guard():
+    class Sum(torch.nn.Module):
+        def forward(self, x, y):
+            return x.sum() + y.sum()
+
+    auto = {0: torch.export.Dim.AUTO}
+    program = torch.export.export(Sum(), (torch.ones(6), torch.ones(3)), dynamic_shapes=[auto] * 2)
+    base, x, y = "L['x']._base.size()[1]", "L['x'].size()[0]", "L['y'].size()[0]"
+    program._guards_code.append(f"({x}*{base}) == ({base}*2*{y})")
+    model = flambeau.compile(program)
+    assert model(torch.ones(8), torch.ones(4)) == 12
+    with pytest.raises(flambeau.InputError, match="a condition of the export"):
+        model(torch.ones(8), torch.ones(5))
+    program._guards_code.append(f"{base} == {y}")
+    with pytest.raises(flambeau.UnsupportedError, match="the example of 'x' is a view"):
+        flambeau.compile(program)
