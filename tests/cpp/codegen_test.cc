@@ -23,6 +23,17 @@ TEST(CodegenDeathTest, AFatalErrorInLlvmIsAnErrorAndCompilingGoesOn) {
   EXPECT_EXIT(compile_both(), testing::ExitedWithCode(0), "LLVM cannot compile the kernels");
 }
 
+TEST(Codegen, NoDivisionIsMovedIntoTheMicrokernel) {
+  const std::string assembly = listing(parse_module(R"(
+    input "x" %x: f32[32, 768] input "w" %w: f32[192, 768, 16]
+    main { %y = contraction(%x, %w) {columns = 3072} return (%y) })"),
+                                       {.targets = parse_targets("x86-64-v4")}, Stage::Assembly);
+  int divisions = 0;
+  for (size_t at = 0; (at = assembly.find("\tdivl", at + 1)) != std::string::npos;) ++divisions;
+  // The kernel has seven: those that cut it into tasks, and the pace of its prefetches.
+  EXPECT_LE(divisions, 7);
+}
+
 // Each row of each table that this processor can run, and the imitation for bytes, which has none.
 TEST(Codegen, DotInstructionsAgreeWithArithmetic) {
   constexpr int64_t kLanes = 16;

@@ -17,6 +17,7 @@
 #include <list>
 #include <mutex>
 
+#include <llvm/IR/InstIterator.h>
 #include "base/containers.h"
 #include "base/error.h"
 #include "base/file.h"
@@ -34,6 +35,17 @@ constexpr const char* kPasses =
     "function(sroa,early-cse<memssa>,instcombine<no-verify-fixpoint>,simplifycfg,reassociate,"
     "loop-mssa(licm,indvars,loop-deletion),early-cse<memssa>,instcombine<no-verify-fixpoint>,"
     "simplifycfg,loop-mssa(licm),adce)";
+
+/// The back end's strength reduction writes each address anew from its parts. It hoists no division
+/// by a variable, so one that was outside every loop would be done in the innermost. It does not
+/// look through a `freeze`.
+void freeze_divisions(llvm::Function& function) {
+  for (llvm::Instruction& division : llvm::make_early_inc_range(llvm::instructions(function))) {
+    if (!division.isIntDivRem() || llvm::isa<llvm::Constant>(division.getOperand(1))) continue;
+    auto* frozen = new llvm::FreezeInst(&division, "", std::next(division.getIterator()));
+    division.replaceUsesWithIf(frozen, [&](llvm::Use& use) { return use.getUser() != frozen; });
+  }
+}
 
 /// LLVM ends the process on an error, unless its handler does not return.
 [[noreturn]] void throw_llvm_error(const std::string& reason) {
@@ -97,6 +109,7 @@ class Unit {
                       reinterpret_cast<LLVMTargetMachineRef>(machine_.get()), options);
     LLVMDisposePassBuilderOptions(options);
     invariant(error == nullptr);
+    for (llvm::Function& function : module_) freeze_divisions(function);
   }
 
   static std::unique_ptr<llvm::TargetMachine> make_machine(const Target& target) {
