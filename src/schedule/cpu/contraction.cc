@@ -77,21 +77,23 @@ void write_quantised_block(Writer& w, const Factors& factors, const ResultBlock&
 void write_tiled(const Contraction& op, const Tiling& tiling) {
   const Factors factors(op, tiling.in);
   const NumberFormat& format = *op.right.format;
-  const ResultBlock block(tiling, {.dtype = factors.result,
-                                   .batches = factors.batch,
-                                   .matrices = {},
-                                   .m = factors.left.lines(),
-                                   .k = factors.left.steps(),
-                                   .n = op.columns,
-                                   .mc = format.is_quantised() ? quantised_mc(tiling.target) : kMc,
-                                   .unpacks = format.steps_in_word() > 1});
-  const RowEpilogue epilogue = block.plain_epilogue(tiling.epilogue);
-  if (!format.is_quantised()) return write_gemm(tiling, factors, block, epilogue);
-  block.clear(0);
-  tiling.w.loop("block", factors.left.steps() / format.steps_in_block(), [&](const Expr& k_block) {
-    write_quantised_block(tiling.w, factors, block, k_block);
+  const ResultBlock::Plan plan{.dtype = factors.result,
+                               .batches = factors.batch,
+                               .matrices = {},
+                               .m = factors.left.lines(),
+                               .k = factors.left.steps(),
+                               .n = op.columns,
+                               .mc = format.is_quantised() ? quantised_mc(tiling.target) : kMc,
+                               .unpacks = format.steps_in_word() > 1};
+  ResultBlock::for_each(tiling, plan, [&](const ResultBlock& block) {
+    const RowEpilogue epilogue = block.plain_epilogue(tiling.epilogue);
+    if (!format.is_quantised()) return write_gemm(tiling, factors, block, epilogue);
+    block.clear(0);
+    tiling.w.loop(
+        "block", factors.left.steps() / format.steps_in_block(),
+        [&](const Expr& k_block) { write_quantised_block(tiling.w, factors, block, k_block); });
+    epilogue.write(0, block.rows());
   });
-  epilogue.write(0, block.rows());
 }
 
 }  // namespace flambeau

@@ -59,13 +59,15 @@ int64_t least_wasteful_panels(const Expr& n) {
 }  // namespace
 
 // A panel of float32 takes two AVX2 registers, for a tile of 6 x 16, or one AVX-512 register.
-Tile Tile::fitting(const Tiling& tiling, DType dtype, const Expr& m, const Expr& n, bool unpacks) {
+Tile Tile::fitting(const Tiling& tiling, DType dtype, const Expr& m, const Expr& n, bool unpacks,
+                   int64_t most_panels) {
   const Target& target = tiling.target;
   const int64_t panel_vectors =
       std::max<int64_t>(kPanelWidth * size_of(dtype) / target.vector_bytes, 1);
   const bool has_room = target.vector_registers >= 32 && panel_vectors == 1;
-  const int64_t panels =
+  const int64_t wanted =
       has_room ? tiling.knobs.choose("panels", least_wasteful_panels(n), {2, 3, 4, 5}) : 1;
+  const int64_t panels = std::min(wanted, most_panels);
   const int64_t nr_vectors = panels * panel_vectors;
   const int64_t operand_registers = nr_vectors + 1;  // A row of B, and an element of A.
   const int64_t unpack_registers = unpacks ? nr_vectors + 2 : 0;  // B's words, a mask, a product.

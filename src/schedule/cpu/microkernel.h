@@ -19,7 +19,7 @@ struct Tile {
 
   /// The tile that fits the target's registers and wastes least of an M x N result.
   static Tile fitting(const Tiling& tiling, DType dtype, const Expr& m, const Expr& n,
-                      bool unpacks = false);
+                      bool unpacks = false, int64_t most_panels = INT64_MAX);
   int64_t nr() const { return panels * kPanelWidth; }
 };
 

@@ -5,51 +5,98 @@
 namespace flambeau {
 namespace {
 
+/// From this many threads on, uneven loads cost more than small tasks do.
+constexpr int64_t kManyThreads = 8;
+
 /// The rows of a block: whole tiles, and as even as they can be. Where `others`, the blocks along
 /// the other axes, are too few for the threads, the rows are cut finer.
 Expr rows_per_block(const Expr& rows, const Expr& others, int64_t most_tiles, const Tile& tile,
                     Knobs& knobs) {
-  // Each block fetches its panels of B anew, which pays only over a few tiles.
-  constexpr int64_t kFewestTiles = 3;
+  // Each block fetches its panels of B anew, which pays only over a few tiles. With many threads,
+  // waiting for the last task costs more, so blocks may be smaller: one tile, if a thread would
+  // otherwise have none.
+  constexpr int64_t kFewestTiles = 3, kFewestTilesForMany = 2;
   // The knob counts the tasks for two threads. With several each, stealing evens out their loads.
-  const Expr threads = max(thread_count(), 2);
-  const Expr tasks = knobs.choose("tasks", 8, {2, 4, 8, 16, 32}) / 2 * threads;
+  const Expr tasks = knobs.choose("tasks", 8, {2, 4, 8, 16, 32}) / 2 * max(thread_count(), 2);
   const Expr tiles = max(ceil_div(rows, tile.mr), 1);
-  // An odd count of other blocks would leave a thread without its pair, so it is rounded down.
-  const Expr to_balance = min(ceil_div(tasks, max(others, 2) / 2 * 2), tiles / kFewestTiles);
-  const Expr to_fill_threads = min(ceil_div(thread_count(), max(others, 1)), tiles);
-  const Expr blocks = max(ceil_div(tiles, most_tiles), max(to_balance, to_fill_threads));
-  return (tiles.is(1) ? 1 : ceil_div(tiles, blocks)) * tile.mr;
+  if (tiles.is(1)) return tile.mr;
+  // An odd count of other blocks leaves one of two threads idle at the end, so it is rounded down.
+  const Expr wanted = max(ceil_div(tasks, max(others, 2) / 2 * 2), 1);
+  const Expr for_few =
+      ceil_div(tiles, max(ceil_div(tiles, most_tiles), min(wanted, tiles / kFewestTiles)));
+  const Expr fewest = clamp(tiles * others / thread_count(), 1, kFewestTilesForMany);
+  const Expr for_many = min(max(tiles / wanted, fewest), most_tiles);
+  return select(thread_count() < kManyThreads, for_few, for_many) * tile.mr;
 }
 
 }  // namespace
 
-ResultBlock::ResultBlock(const Tiling& tiling, const Plan& plan)
-    : w_(tiling.w),
-      plan_(plan),
-      tile_(Tile::fitting(tiling, plan.dtype, plan.m, plan.n, plan.unpacks)) {
-  const Expr across = ceil_div(panel_count(), tile_.panels), batches = element_count(plan.batches);
-  const int64_t most_tiles = constant(ceil_div(
-      tiling.knobs.choose("rows", plan.mc, {plan.mc / 4, plan.mc / 2, plan.mc, plan.mc * 2}),
-      tile_.mr));
-  const Expr block_rows = rows_per_block(plan.m, across * batches, most_tiles, tile_, tiling.knobs);
-  mc_ = std::clamp<int64_t>(ceil_div(plan.m, tile_.mr)->range.hi, 1, most_tiles) * tile_.mr;
+/// The blocks of one batch, for one shape of tile.
+struct ResultBlock::Grid {
+  Grid(const Plan& plan, const Tile& shape, Knobs& knobs)
+      : tile(shape), across(ceil_div(ceil_div(plan.n, kPanelWidth), tile.panels)) {
+    const int64_t mc =
+        knobs.choose("rows", plan.mc, {plan.mc / 4, plan.mc / 2, plan.mc, plan.mc * 2});
+    const int64_t most_tiles = constant(ceil_div(mc, tile.mr));
+    most_rows = std::clamp<int64_t>(ceil_div(plan.m, tile.mr)->range.hi, 1, most_tiles) * tile.mr;
+    rows = rows_per_block(plan.m, across * element_count(plan.batches), most_tiles, tile, knobs);
+    down = ceil_div(plan.m, rows);
+    // Neighbouring tasks read the same part of the larger operand, which then comes from memory
+    // once.
+    const int64_t outside = knobs.choose("rows_outside", -1, {0, 1});
+    rows_outside = outside < 0 ? plan.m >= plan.n : Expr(outside == 1);
+  }
 
-  // Neighbouring tasks read the same part of the larger operand, which is then read from memory
-  // once.
-  const Expr down = ceil_div(plan.m, block_rows);
-  const int64_t outside = tiling.knobs.choose("rows_outside", -1, {0, 1});
-  const Expr rows_outside = outside < 0 ? plan.m >= plan.n : Expr(outside == 1);
+  Tile tile;
+  Expr across, down;  ///< The counts of blocks.
+  Expr rows;          ///< In each.
+  int64_t most_rows;
+  Expr rows_outside;
+};
+
+void ResultBlock::for_each(const Tiling& tiling, const Plan& plan,
+                           const std::function<void(const ResultBlock&)>& body) {
   constexpr int64_t kWorkOfPanelStep =
       4;  // Its 16 multiply-adds take as long as 4 plain operations.
-  const Expr steps = batches * element_count(plan.matrices) * plan.m * plan.k * panel_count();
-  const Index task = w_.tasks(joined(plan.batches, {down * across}), steps * kWorkOfPanelStep);
+  // With very few rows the time goes to fetching B, so the threads should divide its columns.
+  constexpr int64_t kFewRows = 16, kFewColumns = 2 * kManyThreads * kPanelWidth;
+  const int64_t narrow_panels = proved(plan.m <= kFewRows && plan.n <= kFewColumns) ? 1 : 2;
+  constexpr int64_t kFewestTilesForThread =
+      3;  // With fewer, some threads get one more than others, and that shows.
+  const auto tile_for = [&](int64_t most_panels) {
+    return Tile::fitting(tiling, plan.dtype, plan.m, plan.n, plan.unpacks, most_panels);
+  };
+  const Grid usual(plan, tile_for(INT64_MAX), tiling.knobs);
+  const Grid narrow(plan, tile_for(narrow_panels), tiling.knobs);
+  const Expr batches = element_count(plan.batches);
+  const Expr tiles = batches * usual.across * ceil_div(plan.m, usual.tile.mr);
+  const bool has_choice = plan.may_narrow && usual.tile.panels > narrow_panels;
+  const Expr narrows =
+      has_choice ? thread_count() >= kManyThreads && tiles < kFewestTilesForThread * thread_count()
+                 : Expr(false);
+
+  const Expr blocks = select(narrows, narrow.down * narrow.across, usual.down * usual.across);
+  const Expr steps =
+      batches * element_count(plan.matrices) * plan.m * plan.k * ceil_div(plan.n, kPanelWidth);
+  const Index task = tiling.w.tasks(joined(plan.batches, {blocks}), steps * kWorkOfPanelStep);
+  tiling.w.branch(
+      narrows, [&] { body(ResultBlock(tiling.w, plan, narrow, task)); },
+      [&] { body(ResultBlock(tiling.w, plan, usual, task)); });
+}
+
+ResultBlock::ResultBlock(Writer& w, const Plan& plan, const Grid& grid, const Index& task)
+    : w_(w),
+      plan_(plan),
+      tile_(grid.tile),
+      mc_(grid.most_rows),
+      batch_(without(task, std::ssize(plan.batches))) {
   const Expr& block = task.back();
-  batch_ = without(task, std::ssize(plan.batches));
-  first_row_ = w_.let("first_row", select(rows_outside, block / across, block % down) * block_rows);
+  first_row_ = w_.let(
+      "first_row", select(grid.rows_outside, block / grid.across, block % grid.down) * grid.rows);
   first_panel_ =
-      w_.let("first_panel", select(rows_outside, block % across, block / down) * tile_.panels);
-  rows_ = w_.let("rows", clamp(min(plan.m - first_row_, block_rows), 0, mc_));
+      w_.let("first_panel",
+             select(grid.rows_outside, block % grid.across, block / grid.down) * tile_.panels);
+  rows_ = w_.let("rows", clamp(min(plan.m - first_row_, grid.rows), 0, mc_));
   totals_ = w_.allocate("totals", plan.dtype, element_count(plan.matrices) * matrix_stride());
 }
 

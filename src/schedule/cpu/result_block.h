@@ -23,10 +23,14 @@ class ResultBlock {
     Expr m, k, n;
     int64_t mc;            ///< The most rows in a block, unless tuning says otherwise.
     bool unpacks = false;  ///< Whether the tile needs registers to unpack its right operand.
+    /// Whether to write the kernel a second time with a narrow tile, for when the usual one gives
+    /// too few tasks for the threads.
+    bool may_narrow = false;
   };
 
-  /// Declares the kernel's tasks.
-  ResultBlock(const Tiling& tiling, const Plan& plan);
+  /// Declares the kernel's tasks, and has `body` write what one does with its block.
+  static void for_each(const Tiling& tiling, const Plan& plan,
+                       const std::function<void(const ResultBlock&)>& body);
 
   const Plan& plan() const { return plan_; }
   const Tile& tile() const { return tile_; }
@@ -53,6 +57,9 @@ class ResultBlock {
   RowEpilogue plain_epilogue(const Epilogue& epilogue) const;
 
  private:
+  struct Grid;
+  ResultBlock(Writer& w, const Plan& plan, const Grid& grid, const Index& task);
+
   int64_t matrix_stride() const;
 
   Writer& w_;

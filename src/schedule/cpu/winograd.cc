@@ -13,7 +13,7 @@ namespace {
 
 class WinogradWriter {
  public:
-  WinogradWriter(const WinogradProduct& op, const Tiling& tiling)
+  WinogradWriter(const WinogradProduct& op, const Tiling& tiling, const ResultBlock& block)
       : w_(tiling.w),
         op_(op),
         tiling_(tiling),
@@ -21,13 +21,7 @@ class WinogradWriter {
         windows_(tiling.in[WinogradProduct::kWindows]),
         direct_(tiling.in[WinogradProduct::kDirect]),
         taps_(tiling.in[WinogradProduct::kTaps]),
-        block_(tiling, {.dtype = DType::F32,
-                        .batches = {},
-                        .matrices = {windows_.size(0)},
-                        .m = windows_.size(1),
-                        .k = windows_.size(2),
-                        .n = op.shape[3],
-                        .mc = kMostSquares}),
+        block_(block),
         pixels_(w_.allocate("pixels", DType::F32, op.side * op.side * kPanelWidth)) {}
 
   void write() {
@@ -39,9 +33,6 @@ class WinogradWriter {
   }
 
  private:
-  /// MC, in squares. The totals of all their 36 points take at most 280 KB, and so stay in L2.
-  static constexpr int64_t kMostSquares = 24;
-
   Expr is_direct(const Expr& row) const { return direct_({block_.first_row() + row}); }
   Expr pixel(const Expr& position, const Expr& lane) const {
     return pixels_[position * kPanelWidth + lane];
@@ -108,14 +99,27 @@ class WinogradWriter {
   const Tiling& tiling_;
   Winograd method_;
   const Tensor &windows_, &direct_, &taps_;
-  ResultBlock block_;
+  const ResultBlock& block_;
   Array pixels_;  ///< Those of one square, for one panel of filters.
 };
 
 }  // namespace
 
 void write_tiled(const WinogradProduct& op, const Tiling& tiling) {
-  WinogradWriter(op, tiling).write();
+  // MC, in squares. The totals of all their 36 points take at most 280 KB, and so stay in L2.
+  constexpr int64_t kMostSquares = 24;
+  const Tensor& windows = tiling.in[WinogradProduct::kWindows];
+  // A small image has few squares, so its tasks must come from its filters.
+  const ResultBlock::Plan plan{.dtype = DType::F32,
+                               .batches = {},
+                               .matrices = {windows.size(0)},
+                               .m = windows.size(1),
+                               .k = windows.size(2),
+                               .n = op.shape[3],
+                               .mc = kMostSquares,
+                               .may_narrow = true};
+  ResultBlock::for_each(
+      tiling, plan, [&](const ResultBlock& block) { WinogradWriter(op, tiling, block).write(); });
 }
 
 }  // namespace flambeau
