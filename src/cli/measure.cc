@@ -84,8 +84,8 @@ void profile_on_ideal_cores(const CallOptions& call_options, const MeasureOption
   CommandLineCall call(model, call_options);
   CommandLineCall alone(std::make_shared<const Model>(model->file(), 1), call_options);
   call.run();
-  IdealCores cores(
-      call.session());  // NOLINT(misc-const-correctness): the session's launches change it.
+  // NOLINTNEXTLINE(misc-const-correctness): the session's launches change it.
+  IdealCores cores(call.session());
   std::vector<double> on_one_thread, between_launches;
   const Clock::time_point start = Clock::now();
   do {

@@ -137,8 +137,9 @@ Expr ExprParser::application(const std::string& function) {
     return dot(types, args[0], args[1], args[2]);
   }
   if (const std::optional<DType> type = parse_dtype(function)) return cast(*type, operands(1)[0]);
-  if (const Syntax* syntax = find_syntax(function))
+  if (const Syntax* syntax = find_syntax(function)) {
     return make(syntax->kind, operands(syntax->arity));
+  }
   return call(function, lexer_.list(")", [&] { return expr(); }));
 }
 

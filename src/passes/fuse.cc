@@ -124,8 +124,9 @@ class Fuser {
       if (waiting.empty() && (!facts_[next].is_view || facts_[next].escapes)) length = run.size();
       waiting.insert(facts_[next].consumers.begin(), facts_[next].consumers.end());
     }
-    for (size_t k = 0; k < length; ++k)
+    for (size_t k = 0; k < length; ++k) {
       facts_[run[k]].kernels = {{run[length - 1], Access::Aligned}};
+    }
   }
 
   /// Where node `i` puts the element that its inputs have at `positions`, if they all agree.
@@ -221,8 +222,9 @@ Node make_kernel(std::vector<Node> nodes) {
       if (!inner.contains(input)) inner.emplace(input, add_parameter(input));
       input = inner.at(input);
     }
-    for (Value& output : node.outputs)
+    for (Value& output : node.outputs) {
       output = inner.emplace(output, Value(output.type())).first->second;
+    }
   }
   body.results = nodes.back().outputs;
   body.nodes = std::move(nodes);

@@ -72,8 +72,9 @@ Value CacheStepCalls::attend(Builder& b, int64_t layer, const Tensors& query_key
 void commit_cache_steps(Function& function) {
   std::vector<Node> commits;
   for (const Node& node : function.nodes) {
-    if (is_call_of<builtin::BeginStep>(node))
+    if (is_call_of<builtin::BeginStep>(node)) {
       commits.push_back(call_node<builtin::CommitStep>({node.output()}));
+    }
   }
   function.nodes = joined(std::move(function.nodes), commits);
 }

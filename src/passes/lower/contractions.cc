@@ -9,8 +9,8 @@ namespace flambeau {
 namespace {
 
 /// Only float32 is ever rounded. A format that loses nothing of an operand serves it too.
-const NumberFormat& format_for(DType dtype, const NumberFormat& allowed) {
-  return dtype == DType::F32 || dtype == allowed.element ? allowed : number_format("full");
+const NumberFormat& format_for(DType dtype, const NumberFormat* allowed) {
+  return dtype == DType::F32 || dtype == allowed->element ? *allowed : number_format("full");
 }
 
 Value lower_matmul(Builder& b, const Matmul& matmul, const Values& in, const NumberFormat& format,
@@ -43,7 +43,7 @@ Module lower_contractions(Module module, const ContractionPlan& plan) {
     if (std::ranges::any_of(node.inputs, is_empty)) return std::nullopt;
     if (const auto* conv = node.as<Conv>()) {
       const ConvolutionPlan chosen{
-          .format = &format_for(node.inputs[Conv::kData].dtype(), *plan.convolutions),
+          .format = &format_for(node.inputs[Conv::kData].dtype(), plan.convolutions),
           .for_gpu = plan.for_gpu,
           // Winograd's filters would cost too much to make on each call.
           .allows_winograd = !plan.for_gpu && is_constant.contains(node.inputs[Conv::kWeight]) &&
@@ -52,7 +52,7 @@ Module lower_contractions(Module module, const ContractionPlan& plan) {
     }
     const auto* matmul = node.as<Matmul>();
     if (matmul == nullptr || proved(node.output().size(-1) < kFewestColumns)) return std::nullopt;
-    const NumberFormat& format = format_for(node.inputs[Matmul::kLeft].dtype(), *plan.matmuls);
+    const NumberFormat& format = format_for(node.inputs[Matmul::kLeft].dtype(), plan.matmuls);
     return Values{lower_matmul(b, *matmul, node.inputs, format, plan.for_gpu)};
   });
   return cse_and_dce(std::move(module));

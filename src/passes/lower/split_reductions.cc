@@ -19,8 +19,11 @@ constexpr int64_t kFewRows = 64;
 
 class ReductionSplitter {
  public:
-  ReductionSplitter(Builder& b, const Shape& shape, bool for_gpu)
-      : b_(b), shape_(shape), for_gpu_(for_gpu), piece_(for_gpu ? kGpuPiece : kCpuPiece) {}
+  ReductionSplitter(Builder& b, Shape shape, bool for_gpu)
+      : b_(b),
+        shape_(std::move(shape)),
+        for_gpu_(for_gpu),
+        piece_(for_gpu ? kGpuPiece : kCpuPiece) {}
 
   /// `reduction` is a part of a formula of the shape.
   std::optional<Expr> split(const Expr& reduction) {
@@ -65,8 +68,9 @@ class ReductionSplitter {
     const Shape extents = mapped(extents_of(counters), [](const Expr& n) { return max(n, 0); });
     int64_t cut = std::ssize(extents) - 1;
     while (cut > 0 && !element_count(part(extents, 0, cut)).is(1) &&
-           guess(element_count(part(extents, cut))) < piece_)
+           guess(element_count(part(extents, cut))) < piece_) {
       --cut;
+    }
     const Shape inside = part(extents, cut + 1);
     const Expr step = max(piece_ / max(element_count(inside), 1), 1);
     const Shape counts = joined(part(extents, 0, cut), {ceil_div(extents[cut], step)});
@@ -81,8 +85,9 @@ class ReductionSplitter {
                            const Index values = joined(part(i, cut + 1), position);
                            ExprMap replacements;
                            for (size_t n = 0; n < replaced.size(); ++n) {
-                             if (replaced[n].is_counter())
+                             if (replaced[n].is_counter()) {
                                replacements.emplace(replaced[n], values[n]);
+                             }
                            }
                            return cast(dtype, substitute(reduction.arg(0), replacements));
                          });
@@ -119,8 +124,9 @@ Module split_reductions(Module module, bool for_gpu) {
     if (const auto* scan = node.as<Scan>()) {
       const Value& x = node.inputs[0];
       const bool are_few = guess(element_count(without(x.shape(), scan->axis))) <= kFewRows;
-      if (!for_gpu || !are_few || proved(x.size(scan->axis) < kFewestPieces * kGpuPiece))
+      if (!for_gpu || !are_few || proved(x.size(scan->axis) < kFewestPieces * kGpuPiece)) {
         return std::nullopt;
+      }
       return Values{split_scan(b, *scan, x)};
     }
     if (is_tiled(node.op) || !has_formula(node.op)) return std::nullopt;

@@ -56,8 +56,9 @@ Module fold_constants(Module module) {
       known.emplace(node.output(), Known{made[0], operand_bytes});
       return std::nullopt;
     }
-    for (const Value& value : made)
+    for (const Value& value : made) {
       known.emplace(stored.emplace_back(value), Known{value, bytes_of(value)});
+    }
     return made;
   });
   module.prepare = prepare.finish(tensors_of(stored));

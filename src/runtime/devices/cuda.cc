@@ -15,7 +15,7 @@ class CudaProgram : public Program {
  public:
   explicit CudaProgram(void* module) : module_(module) {}
   ~CudaProgram() override {
-    const InCudaContext context;
+    const InCudaContext context(cu_);
     cu_.unload_module(module_);
   }
 
@@ -41,7 +41,7 @@ class Cuda : public Device {
     return cu_.allocate(&memory, bytes, stream_) == 0 ? memory : nullptr;
   }
   void release(void* memory) noexcept override {
-    const InCudaContext context;
+    const InCudaContext context(cu_);
     cu_.release(memory, stream_);
   }
 

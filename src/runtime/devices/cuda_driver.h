@@ -47,7 +47,9 @@ struct CudaDriver {
 /// Makes that context the thread's own, and then puts the caller's back.
 class InCudaContext {
  public:
-  InCudaContext() { driver_.push_context(driver_.context); }
+  explicit InCudaContext(const CudaDriver& driver = CudaDriver::get()) : driver_(driver) {
+    driver_.push_context(driver_.context);
+  }
   InCudaContext(const InCudaContext&) = delete;
   InCudaContext& operator=(const InCudaContext&) = delete;
   ~InCudaContext() {
@@ -56,7 +58,7 @@ class InCudaContext {
   }
 
  private:
-  const CudaDriver& driver_ = CudaDriver::get();
+  const CudaDriver& driver_;
 };
 
 }  // namespace flambeau

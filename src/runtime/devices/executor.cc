@@ -86,8 +86,9 @@ class SharedJob {
     // Reading first leaves a finished range's cache line where it is.
     while (next.load(std::memory_order_relaxed) < range.end) {
       const int64_t begin = next.fetch_add(chunk_, std::memory_order_relaxed);
-      if (begin < range.end)
+      if (begin < range.end) {
         job_.run(job_.context, worker, begin, std::min(begin + chunk_, range.end));
+      }
     }
   }
 

@@ -70,8 +70,9 @@ std::optional<Callee> bind_builtin(const stored::Call& call,
   if (call.function()->string_view() != kTraits.name) return std::nullopt;
   SignatureCheck check(call);
   Builtin().declare(check);
-  if (!check.fits(kTraits))
+  if (!check.fits(kTraits)) {
     throw FormatError(cat("the model's call of ", kTraits.name, " does not fit its signature"));
+  }
   const auto bound = [function](CallFrame& frame) {
     Builtin operands{};
     OperandBinder binder(frame);

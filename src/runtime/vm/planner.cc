@@ -112,8 +112,9 @@ void for_each_given(const stored::Function& function, std::span<const TensorView
     const auto& sizes = *function.inputs()->Get(i)->sizes();
     const auto& strides = *function.inputs()->Get(i)->strides();
     for (uint32_t axis = 0; axis < sizes.size(); ++axis) visit(sizes[axis], inputs[i].shape[axis]);
-    for (uint32_t axis = 0; axis < strides.size(); ++axis)
+    for (uint32_t axis = 0; axis < strides.size(); ++axis) {
       visit(strides[axis], inputs[i].stride(axis));
+    }
   }
 }
 
@@ -137,8 +138,9 @@ Planner::List Planner::after(int function, const CommandList& list, const Ints& 
   key_.insert(key_.end(), values.begin(), values.end());
   if (const auto found = lists_.find(key_); found != lists_.end()) return found->second;
   CommandList following{.registers = list.registers, .next = list.next};
-  for (size_t i = 0; i < list.awaited.size(); ++i)
+  for (size_t i = 0; i < list.awaited.size(); ++i) {
     following.registers[list.awaited[i]] = values.at(i);
+  }
   return add(model_.function(function), std::move(following), stop);
 }
 

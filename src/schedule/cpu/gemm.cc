@@ -34,9 +34,9 @@ class KBlocks {
     const int64_t inner_steps = element_count(part(extents_, split_ + 1))->range.hi;
     step_ = std::max<int64_t>(kKc / std::max<int64_t>(inner_steps, 1), 1);
     // A known length is cut evenly, and into whole rounds of the microkernel's loop.
-    if (const auto length = extents_[split_].as_int(); length > 0) {
+    if (const int64_t length = extents_[split_].as_int().value_or(0); length > 0) {
       const int64_t unit = split_ + 1 == std::ssize(extents_) ? kUnrolledSteps : 1;
-      step_ = constant(ceil_div(*length, ceil_div(*length, step_) * unit)) * unit;
+      step_ = constant(ceil_div(length, ceil_div(length, step_) * unit)) * unit;
     }
   }
 

@@ -23,8 +23,9 @@ TensorType Contraction::infer(Operands& in) const {
   const Shape& shape = in[0].shape;
   const int64_t last = in[0].rank() - 1;
   const Expr steps = shape[last] * a.steps_in_word();
-  if (a.is_quantised())
+  if (a.is_quantised()) {
     in.assume(eq(steps % a.steps_in_block(), 0), "expected whole blocks, got ", in[0]);
+  }
   const Shape right_shape = joined(part(shape, 0, last - 1), {columns, steps / b.steps_in_word()});
   const Types expected =
       joined(left.part_types(shape, in[0].dtype), right.part_types(right_shape, in[0].dtype));

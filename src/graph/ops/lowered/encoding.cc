@@ -55,8 +55,9 @@ Tensor NumberFormat::encode(const Tensor& x, int64_t axis) const {
 Types Encoding::part_types(const Shape& shape, DType plain) const {
   const int64_t last = std::ssize(shape) - 1;
   const auto packed = [&](const Expr& depth) {
-    if (packing != Packing::Panels)
+    if (packing != Packing::Panels) {
       return oriented(with(shape, last, depth), packing == Packing::Columns);
+    }
     return joined(part(shape, 0, last - 1),
                   {ceil_div(shape[last - 1], kPanelWidth), depth, kPanelWidth});
   };
@@ -81,8 +82,9 @@ Expr Encoded::line_in_panel(const Expr& panel, const Expr& lane) const {
 
 Expr Encoded::read(Part which, const Index& at) const {
   const Tensor& x = parts_.at(which);
-  if (encoding_.packing != Packing::Panels)
+  if (encoding_.packing != Packing::Panels) {
     return x(oriented(at, encoding_.packing == Packing::Columns));
+  }
   const int64_t batch = std::ssize(at) - 2;
   const Expr& line = at[batch];
   return x(joined(part(at, 0, batch), {line / kPanelWidth, at.back(), line % kPanelWidth}));

@@ -29,6 +29,8 @@ struct KeyParts {
   static Expr position(const Expr& part, const Expr& k);
 };
 
+// NOLINTBEGIN(bugprone-derived-method-shadowing-base-method): operators are never polymorphic.
+
 /// It is never causal.
 struct SplitAttention : Attention {
   static constexpr std::string_view name = "split_attention";
@@ -45,6 +47,8 @@ struct SplitPagedAttention : PagedAttention {
   TensorType infer(Operands& in) const;
   Tensor define(const Tensors& in) const;
 };
+
+// NOLINTEND(bugprone-derived-method-shadowing-base-method)
 
 void write_tiled(const SplitAttention& op, const Tiling& tiling);
 void write_tiled(const SplitPagedAttention& op, const Tiling& tiling);
