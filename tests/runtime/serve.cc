@@ -20,17 +20,24 @@ void write_bytes(const void* data, int64_t count) {
 struct Input {
   DLDataType dtype{static_cast<uint8_t>(read_number()), static_cast<uint8_t>(read_number()), 1};
   std::vector<int64_t> shape = std::vector<int64_t>(read_number());
+  std::vector<int64_t> strides = shape;
   std::vector<char> data;
 
   Input() {
     for (int64_t& size : shape) size = read_number();
+    for (int64_t& stride : strides) stride = read_number();
     data.resize(read_number());
     if (std::fread(data.data(), 1, data.size(), stdin) != data.size()) std::exit(1);
   }
 
   DLTensor tensor() {
-    return {
-        data.data(), {kDLCPU, 0}, static_cast<int>(shape.size()), dtype, shape.data(), nullptr, 0};
+    return {data.data(),
+            {kDLCPU, 0},
+            static_cast<int>(shape.size()),
+            dtype,
+            shape.data(),
+            strides.data(),
+            0};
   }
 };
 
@@ -55,7 +62,7 @@ void answer(flambeau::Session& session) {
     const std::vector<flambeau::Tensor> outputs = session.run(tensors);
     write_number(FLAMBEAU_OK);
     for (const flambeau::Tensor& output : outputs) write_tensor(output->dl_tensor);
-    for (const DLTensor& input : tensors) write_tensor(input);
+    for (const Input& input : inputs) write_bytes(input.data.data(), std::ssize(input.data));
   } catch (const flambeau::Error& error) {
     const std::string message = error.what();
     write_number(error.status());

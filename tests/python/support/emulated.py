@@ -1,8 +1,8 @@
 """Stands in for a native session, by running the cross-built runtime under qemu.
 
 The protocol is of int64s. A call is a count and so many tensors; a tensor is its DLPack code and
-bits, its rank and sizes, and its counted bytes. The answer is a status, and then a counted message,
-or else the outputs and the inputs.
+bits, its rank and sizes, its strides if it is an input, and its counted bytes. The answer is a
+status, and then a counted message, or else the outputs and each input's counted bytes.
 """
 
 import struct
@@ -30,6 +30,12 @@ def install():
     )
 
 
+def memory_of(x):
+    """The bytes from its first element to its last."""
+    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return x.as_strided([last + 1 if x.numel() else 0], [1]).view(torch.uint8)
+
+
 class Session:
     def __init__(self, model):
         self.function, self.file = model.functions[0], tempfile.NamedTemporaryFile()  # noqa: SIM115
@@ -47,17 +53,17 @@ class Session:
         inputs = [torch.from_dlpack(x) for x in arrays]
         self.write(len(inputs))
         for x in inputs:
-            self.write(CODES[x.dtype], 8 * x.itemsize, x.ndim, *x.shape, x.nbytes)
-            flat = torch.empty(x.numel(), dtype=x.dtype).copy_(x.reshape(-1))
-            self.server.stdin.write(flat.view(torch.uint8).numpy().tobytes())
+            data = memory_of(x).numpy().tobytes()
+            self.write(CODES[x.dtype], 8 * x.itemsize, x.ndim, *x.shape, *x.stride(), len(data))
+            self.server.stdin.write(data)
         self.server.stdin.flush()
         if self.read():
             raise flambeau.InputError(self.server.stdout.read(self.read()).decode())
         outputs = [self.read_tensor() for _ in self.function.outputs]
         for x, is_written in zip(inputs, self.function.written, strict=True):
-            new = self.read_tensor()
+            data = self.server.stdout.read(self.read())
             if is_written:
-                x.copy_(new)
+                memoryview(memory_of(x).numpy())[:] = data
         return [y.numpy() if as_numpy else torch._C._to_dlpack(y) for y in outputs]
 
     def write(self, *numbers):
