@@ -119,7 +119,7 @@ def may_refuse(program, exported, error):
     recorded = {node.name: node.meta.get("val") for node in exported.graph.nodes}
     for name, given in zip(exported.graph_signature.user_inputs, program.arguments(1), strict=True):
         sizes = zip(recorded[name].shape, given.shape, strict=True)
-        if any(isinstance(fixed, int) and fixed != size for fixed, size in sizes):
+        if any(str(fixed).isdigit() and fixed != size for fixed, size in sizes):
             return True  # The export fixed a size, which its own module may forget to check.
     try:
         exported.module()(*program.arguments(1))

@@ -30,3 +30,7 @@ def test_a_failure_shrinks_to_its_cause():
     programs = (Generator(seed).generate() for seed in range(100))
     program = next(p for p in programs if fails(p) and len(p.steps) > 3)
     assert len(shrink(program, fails).steps) == 1
+
+
+def test_a_size_that_the_export_fixed_may_be_refused():
+    assert Campaign().report(2639) is None  # x[::2] of two rows, and then of one.
