@@ -17,9 +17,23 @@ class NotExportedError(Exception):
     pass
 
 
+def nudge(x):
+    """Moves each float32 to a neighbour. Attention computes half types in float32."""
+    if x.dtype != torch.float32:
+        return x
+    return x.nextafter(torch.randn(x.shape).sign() * torch.inf).where(x.isfinite() & (x != 0), x)
+
+
 def with_noise(step, scope):
     """Adds noise the size of the rounding errors of one operator."""
-    exec(step.source, scope)
+    if "attention" in step.source:
+        # Its scores are rounded too, and a softmax magnifies that by their size. One unit in the
+        # last place of each operand does the same to them.
+        nudged = scope | {name: nudge(scope[name]) for name in step.uses()}
+        exec(step.source, nudged)
+        scope[step.name] = nudged[step.name]
+    else:
+        exec(step.source, scope)
     value, operands = scope[step.name], [scope[name] for name in step.uses()]
     if value.is_floating_point():
         limits = torch.finfo(value.dtype)

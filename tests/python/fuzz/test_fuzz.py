@@ -32,5 +32,9 @@ def test_a_failure_shrinks_to_its_cause():
     assert len(shrink(program, fails).steps) == 1
 
 
+def test_rounding_of_large_scores_is_allowed_for():
+    assert Campaign().report(17675) is None  # Two keys all but tie, at scores of tens of thousands.
+
+
 def test_a_size_that_the_export_fixed_may_be_refused():
     assert Campaign().report(2639) is None  # x[::2] of two rows, and then of one.
