@@ -1,9 +1,5 @@
 #include "base/target.h"
 
-#ifdef __x86_64__
-#include <cpuid.h>
-#endif
-
 #include <algorithm>
 #include <cstdlib>
 
@@ -13,76 +9,78 @@
 namespace flambeau {
 namespace {
 
-constexpr DotInstruction kPmaddwd256{DType::I16, DType::I16, 8, "llvm.x86.avx2.pmadd.wd", false};
-constexpr DotInstruction kPmaddwd512{DType::I16, DType::I16, 16, "llvm.x86.avx512.pmaddw.d.512",
-                                     false};
-constexpr DotInstruction kVpdpwssd{DType::I16, DType::I16, 16, "llvm.x86.avx512.vpdpwssd.512",
-                                   true};
-constexpr DotInstruction kVdpbf16ps{DType::BF16, DType::BF16, 16,
-                                    "llvm.x86.avx512bf16.dpbf16ps.512", true};
+constexpr DotTypes kShorts{DType::I16, DType::I16}, kBfloats{DType::BF16, DType::BF16};
+constexpr DotTypes kMixedBytes{DType::U8, DType::I8}, kSignedBytes{DType::I8, DType::I8};
+constexpr DotTypes kSmallPairs{DType::U8, DType::I8, DotForm::SmallPairs};
+constexpr DotTypes kTwoRows{DType::I8, DType::I8, DotForm::TwoRows};
 
-const std::vector<Target>& known_targets() {
-  constexpr int64_t kKiB = 1024;
-  static const std::vector<Target> targets{
-      {"x86-64-v4-bf16",
-       "x86-64-v4",
-       "+avx512vnni,+avx512bf16",
-       64,
-       32,
-       32 * kKiB,
-       1024 * kKiB,
-       {kVpdpwssd, kVdpbf16ps}},
-      {"x86-64-v4-vnni", "x86-64-v4", "+avx512vnni", 64, 32, 32 * kKiB, 1024 * kKiB, {kVpdpwssd}},
-      {"x86-64-v4", "x86-64-v4", "", 64, 32, 32 * kKiB, 1024 * kKiB, {kPmaddwd512}},
-      {"x86-64-v3", "x86-64-v3", "", 32, 16, 32 * kKiB, 512 * kKiB, {kPmaddwd256}},
-      {"aarch64", "generic", "+neon", 16, 32, 64 * kKiB, 1024 * kKiB},
+Target x86(const char* name, const std::string& features, IsaExtensions needs,
+           std::vector<DotInstruction> dots) {
+  const bool is_wide = (needs & kAvx512) != 0;
+  return {.name = name,
+          .processor = is_wide ? "x86-64-v4" : "x86-64-v3",
+          .features = features,
+          .needs = needs | kAvx2,
+          .vector_bytes = is_wide ? 64 : 32,
+          .vector_registers = is_wide ? 32 : 16,
+          .l1_bytes = 32 << 10,
+          .l2_bytes = (is_wide ? 1024 : 512) << 10,
+          .dots = std::move(dots)};
+}
+
+Target arm(const char* name, const char* features, IsaExtensions needs,
+           std::vector<DotInstruction> dots) {
+  return {.name = name,
+          .processor = "generic",
+          .features = features,
+          .needs = needs | kNeon,
+          .vector_bytes = 16,
+          .vector_registers = 32,
+          .l1_bytes = 64 << 10,
+          .l2_bytes = 1024 << 10,
+          .dots = std::move(dots)};
+}
+
+/// The most capable first.
+std::vector<Target> make_targets() {
+  using enum DotInstruction::Gives;
+  const DotInstruction vpdpwssd{kShorts, 16, "llvm.x86.avx512.vpdpwssd.512"};
+  const DotInstruction vpdpbusd{kMixedBytes, 16, "llvm.x86.avx512.vpdpbusd.512"};
+  const DotInstruction sdot{kSignedBytes, 4, "llvm.aarch64.neon.sdot"};
+  // Without `fast-dpwssd`, LLVM splits that instruction into a multiply and an add.
+  return {
+      x86("x86-64-v4-bf16", "+avx512vnni,+fast-dpwssd,+avx512bf16",
+          kAvx512 | kAvx512Vnni | kAvx512Bf16,
+          {vpdpwssd, vpdpbusd, {kBfloats, 16, "llvm.x86.avx512bf16.dpbf16ps.512"}}),
+      x86("x86-64-v4-vnni", "+avx512vnni,+fast-dpwssd", kAvx512 | kAvx512Vnni,
+          {vpdpwssd, vpdpbusd}),
+      x86("x86-64-v4", "", kAvx512,
+          {{kShorts, 16, "llvm.x86.avx512.pmaddw.d.512", kProducts},
+           {kSmallPairs, 16, "llvm.x86.avx512.pmaddubs.w.512", kPairs}}),
+      x86("x86-64-v3-vnni", "+avxvnni,+fast-dpwssd", kAvxVnni,
+          {{kShorts, 8, "llvm.x86.avx512.vpdpwssd.256"},
+           {kMixedBytes, 8, "llvm.x86.avx512.vpdpbusd.256"}}),
+      x86("x86-64-v3", "", kAvx2,
+          {{kShorts, 8, "llvm.x86.avx2.pmadd.wd", kProducts},
+           {kSmallPairs, 8, "llvm.x86.avx2.pmadd.ub.sw", kPairs}}),
+      arm("aarch64-i8mm", "+neon,+dotprod,+i8mm", kDotProd | kI8mm,
+          {{kTwoRows, 2, "llvm.aarch64.neon.smmla"}, sdot}),
+      arm("aarch64-dotprod", "+neon,+dotprod", kDotProd, {sdot}),
+      arm("aarch64", "+neon", kNeon, {}),
       {.name = "cuda", .backend = Backend::Cuda},
       {.name = "opencl", .backend = Backend::OpenCl},
   };
+}
+
+const std::vector<Target>& known_targets() {
+  static const std::vector<Target> targets = make_targets();
   return targets;
 }
 
-/// The most capable target that this processor runs, or "" if it runs none. It asks CPUID itself:
-/// __builtin_cpu_supports finds no features on processors that are neither Intel's nor AMD's.
-std::string_view detect_target() {
-#ifdef __x86_64__
-  struct Registers {
-    unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
-  };
-  const auto cpuid = [](unsigned leaf, unsigned subleaf = 0) {
-    Registers r;
-    __get_cpuid_count(leaf, subleaf, &r.eax, &r.ebx, &r.ecx, &r.edx);
-    return r;
-  };
-  const auto has = [](unsigned word, unsigned bits) { return (word & bits) == bits; };
-  const Registers basic = cpuid(1), extended = cpuid(7);
-  if (!has(basic.ecx, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C | bit_MOVBE) ||
-      !has(extended.ebx, bit_AVX2 | bit_BMI | bit_BMI2) || !has(cpuid(0x80000001).ecx, bit_LZCNT)) {
-    return "";
-  }
-  // XCR0 says which registers the operating system saves.
-  constexpr unsigned kYmmState = 0x06, kZmmState = 0xE6;
-  unsigned saved = 0;  // NOLINT(misc-const-correctness): the instruction writes it.
-  asm("xgetbv" : "=a"(saved) : "c"(0) : "edx");
-  if (!has(saved, kYmmState)) return "";
-  if (!has(saved, kZmmState) ||
-      !has(extended.ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512CD | bit_AVX512DQ | bit_AVX512VL)) {
-    return "x86-64-v3";
-  }
-  if (!has(extended.ecx, bit_AVX512VNNI)) return "x86-64-v4";
-  return has(cpuid(7, 1).eax, bit_AVX512BF16) ? "x86-64-v4-bf16" : "x86-64-v4-vnni";
-#else
-  return "aarch64";
-#endif
-}
-
-/// Whether a processor that runs the first of two CPU targets also runs the second.
-bool includes(std::string_view better, std::string_view other) {
-  const auto position = [](std::string_view name) {
-    return std::ranges::find(known_targets(), name, &Target::name);
-  };
-  return better == other ||
-         (position(better) < position(other) && position(other) <= position("x86-64-v3"));
+/// Null for a name that is not known.
+const Target* find_target(std::string_view name) {
+  const auto found = std::ranges::find(known_targets(), name, &Target::name);
+  return found == known_targets().end() ? nullptr : &*found;
 }
 
 std::string resolve(const std::string& name) {
@@ -96,11 +94,12 @@ std::string resolve(const std::string& name) {
 
 }  // namespace
 
-const DotInstruction* Target::find_dot(DType left, DType right) const {
+const DotInstruction* Target::find_dot(DotTypes types) const {
   for (const DotInstruction& instruction : dots) {
-    if (instruction.left == left && instruction.right == right) return &instruction;
+    if (instruction.types == types) return &instruction;
   }
-  return nullptr;
+  // An instruction for any bytes also serves small ones.
+  return types.form == DotForm::SmallPairs ? find_dot({types.left, types.right}) : nullptr;
 }
 
 std::vector<Target> parse_targets(std::string_view list) {
@@ -117,14 +116,18 @@ std::vector<Target> parse_targets(std::string_view list) {
 }
 
 Backend backend_of(std::string_view name) {
-  const auto found = std::ranges::find(known_targets(), name, &Target::name);
-  return found == known_targets().end() ? Backend::Cpu : found->backend;
+  const Target* target = find_target(name);
+  return target == nullptr ? Backend::Cpu : target->backend;
 }
 
 bool host_supports(std::string_view name) {
-  static const std::string_view detected = detect_target();
-  static const char* const cap = std::getenv("FLAMBEAU_TEST_CPU");  // See docs/testing.md.
-  return includes(detected, name) && (cap == nullptr || includes(cap, name));
+  static const IsaExtensions usable = [] {
+    const char* const cap = std::getenv("FLAMBEAU_TEST_CPU");  // See docs/testing.md.
+    const Target* best = cap == nullptr ? nullptr : find_target(cap);
+    return best == nullptr ? host_extensions() : host_extensions() & best->needs;
+  }();
+  const Target* target = find_target(name);
+  return target != nullptr && !target->is_gpu() && (target->needs & ~usable) == 0;
 }
 
 }  // namespace flambeau

@@ -6,36 +6,29 @@
 #include <string_view>
 #include <vector>
 
-#include "base/dtype.h"
+#include "base/dot_instruction.h"
+#include "base/isa.h"
 
 namespace flambeau {
 
 enum class Backend : uint8_t { Cpu, Cuda, OpenCl };
 
-/// An instruction that multiplies the narrow elements packed into each 32-bit lane, and adds up
-/// their products. Where a target has none for two types, they are multiplied one by one.
-struct DotInstruction {
-  DType left, right;  ///< Of the elements.
-  int lanes;
-  std::string_view intrinsic;  ///< LLVM's name for it.
-  bool accumulates;            ///< Whether it also takes the sum to add to, as its first operand.
-};
-
 struct Target {
   std::string name;
   std::string processor, features;  ///< As LLVM spells them.
+  IsaExtensions needs = 0;
   int vector_bytes = 0;
   int vector_registers = 0;
   /// The data caches of one core, on the smallest processors in common use that have this target.
   int64_t l1_bytes = 0, l2_bytes = 0;
+  /// Where it has none for two types, plain arithmetic imitates one.
   std::vector<DotInstruction> dots = {};
   Backend backend = Backend::Cpu;
 
   bool is_gpu() const { return backend != Backend::Cpu; }
-  bool is_arm() const { return name == "aarch64"; }
-  bool has_avx512() const { return processor == "x86-64-v4"; }
+  bool is_arm() const { return (needs & kNeon) != 0; }
   /// Null if there is none.
-  const DotInstruction* find_dot(DType left, DType right) const;
+  const DotInstruction* find_dot(DotTypes types) const;
 };
 
 /// Parses "host", "cuda", "opencl", or a list such as "x86-64-v3,x86-64-v4". The most capable

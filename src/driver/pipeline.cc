@@ -15,7 +15,7 @@ namespace {
 const NumberFormat* format_for(Precision::Level level, const Target& target) {
   using enum Precision::Level;
   if (level == Medium && target.is_gpu()) return &number_format("bf16");
-  if (level == Medium && target.find_dot(DType::BF16, DType::BF16) != nullptr) {
+  if (level == Medium && target.find_dot({DType::BF16, DType::BF16}) != nullptr) {
     return &number_format("bf16x2");
   }
   return &number_format(level == High && target.backend == Backend::Cuda ? "tf32" : "full");

@@ -1,27 +1,30 @@
-// The dot product of the narrow elements that are packed into two int32 words, as VNNI and its
-// like compute it. Each target lists the instructions that it has for this, in base/target.cc.
+// Arithmetic on narrow elements that are packed into words, as VNNI and its like do it. Each target
+// lists the instructions that it has for this, in base/target.cc.
 #pragma once
 
+#include "base/dot_instruction.h"
 #include "expr/expr.h"
 
 namespace flambeau {
 
-/// What the words hold: two bfloat16s, two int16s or four bytes.
-struct DotTypes {
-  DType left, right;
-
-  int64_t elements() const { return size_of(DType::I32) / size_of(left); }
-  DType sum() const { return is_float(left) ? DType::F32 : DType::I32; }
-};
-
-/// `sum`, plus the product of each element of `left` with that of `right`.
-Expr dot(DotTypes types, const Expr& left, const Expr& right, const Expr& sum);
+/// `sum`, plus the product of each element of `right` with that of a word of `left`, which has one
+/// for each of the form's rows. Integers wrap.
+Expr dot(DotTypes types, const Exprs& left, const Expr& right, const Expr& sum);
 DotTypes types_of_dot(const Expr& e);
 
-/// One element of a word, counted from its low end, as the type of a sum.
+/// For each of the two int16s in an int32, the high half of its product with the other operand's.
+inline Expr mul_high(const Expr& a, const Expr& b) { return make(Kind::MulHigh, {a, b}); }
+
+/// The word of flat memory that begins at `element`, which is a load. Only a CPU can read one.
+Expr word_at(DType type, const Expr& element);
+/// The word that has the low bits of each of these integers, the first at its low end.
+Expr word_of(DType type, const Exprs& elements);
+/// One element of a word, counted from its low end, as an int32 or a float32.
 Expr element_of_word(DType type, const Expr& word, const Expr& position);
 
-/// The same value by plain arithmetic, for a processor that lacks the instruction.
-Expr imitate_dot(const Expr& e);
+/// A Dot or a MulHigh by plain arithmetic, for a processor that lacks the instruction.
+Expr imitate(const Expr& e);
+/// A Dot of four bytes as two of int16s, which is faster where those have an instruction.
+Expr dot_by_shorts(const Expr& e);
 
 }  // namespace flambeau

@@ -52,7 +52,9 @@ enum class Kind : uint8_t {
   Round,  ///< Ties go to even.
   Sqrt,
   Fma,
-  Dot,  ///< See expr/dot.h.
+  Dot,  ///< These three work on words of narrow elements: see expr/dot.h.
+  MulHigh,
+  Word,
 };
 
 /// How a reduction, scan or scatter joins two values.

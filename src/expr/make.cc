@@ -46,6 +46,7 @@ bool accepts(Kind kind, DType type) {
     case Kind::Mod:
     case Kind::Shl:
     case Kind::Shr: return is_integer(type);
+    case Kind::MulHigh: return type == DType::I32;
     case Kind::Floor:
     case Kind::Ceil:
     case Kind::Trunc:
@@ -120,7 +121,9 @@ Expr rebuild(const Expr& e, Exprs args) {
     case Kind::Call: return call(e->name, std::move(args));
     case Kind::Cast: return cast(e.type(), args[0]);
     case Kind::Bitcast: return bitcast(e.type(), args[0]);
-    case Kind::Dot: return dot(types_of_dot(e), args[0], args[1], args[2]);
+    case Kind::Dot:
+      return dot(types_of_dot(e), {args.begin(), args.end() - 2}, args.end()[-2], args.back());
+    case Kind::Word: return word_at(e.type(), args[0]);
     case Kind::Add:
     case Kind::Mul:
       return std::accumulate(args.begin() + 1, args.end(), args[0],

@@ -127,14 +127,15 @@ Expr ExprParser::application(const std::string& function) {
     if (std::ssize(args) != count) lexer_.fail(cat(function, " takes ", count, " operands"));
     return args;
   };
-  if (function == "bitcast") {
+  if (function == "bitcast" || function == "word") {
     const DType type = leading_type();
-    return bitcast(type, operands(1)[0]);
+    return (function == "word" ? word_at : bitcast)(type, operands(1)[0]);
   }
-  if (function == "dot") {
-    const DotTypes types{leading_type(), leading_type()};
-    const Exprs args = operands(3);
-    return dot(types, args[0], args[1], args[2]);
+  if (contains(kDotNames, function)) {
+    const DotTypes types{leading_type(), leading_type(),
+                         static_cast<DotForm>(position_of(kDotNames, function))};
+    const Exprs args = operands(types.rows() + 2);
+    return dot(types, part(args, 0, types.rows()), args[types.rows()], args.back());
   }
   if (const std::optional<DType> type = parse_dtype(function)) return cast(*type, operands(1)[0]);
   if (const Syntax* syntax = find_syntax(function)) {

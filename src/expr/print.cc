@@ -99,9 +99,11 @@ std::string ExprPrinter::print_node(const Expr& e, int precedence) {
     case Kind::Call: return print_call(e->name, e.args());
     case Kind::Cast: return print_call(short_name(e.type()), e.args());
     case Kind::Bitcast: return cat("bitcast(", e.type(), ", ", each(e.arg(0)), ")");
+    case Kind::Word: return cat("word(", e.type(), ", ", each(e.arg(0)), ")");
     case Kind::Dot: {
       const DotTypes types = types_of_dot(e);
-      return cat("dot(", types.left, ", ", types.right, ", ", join(e.args(), ", ", each), ")");
+      return cat(kDotNames.at(static_cast<size_t>(types.form)), "(", types.left, ", ", types.right,
+                 ", ", join(e.args(), ", ", each), ")");
     }
     default: break;
   }

@@ -24,7 +24,7 @@ inline constexpr auto kSyntax = std::to_array<Syntax>({
     {Kind::Abs, "abs", 1},       {Kind::Floor, "floor", 1}, {Kind::Ceil, "ceil", 1},
     {Kind::Trunc, "trunc", 1},   {Kind::Round, "round", 1}, {Kind::Sqrt, "sqrt", 1},
     {Kind::Min, "min", 2},       {Kind::Max, "max", 2},     {Kind::Fma, "fma", 3},
-    {Kind::Select, "select", 3}, {Kind::Guard, "guard", 3},
+    {Kind::Select, "select", 3}, {Kind::Guard, "guard", 3}, {Kind::MulHigh, "mul_high", 2},
 });
 
 /// In the order of Combiner.

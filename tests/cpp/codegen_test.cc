@@ -34,32 +34,98 @@ TEST(Codegen, NoDivisionIsMovedIntoTheMicrokernel) {
   EXPECT_LE(divisions, 7);
 }
 
-// Each row of each table that this processor can run, and the imitation for bytes, which has none.
+/// `formula` in each of 16 lanes, over `a`, `b` and `c`.
+template <class Word>
+std::array<Word, 16> in_lanes(const Target& target, const std::string& formula,
+                              std::array<std::array<Word, 16>, 3> operands) {
+  const char* type = sizeof(Word) == 4 ? "i32" : "i64";
+  const Kernel kernel = parse_kernel(cat(
+      "kernel k(a: ", type, "[], b: ", type, "[], c: ", type, "[], out: ", type,
+      "[]) work 16 parallel task < 1 { for lane < 16 lanes 16 { out[lane] = ", formula, " } }"));
+  std::array<Word, 16> out{};
+  const std::array<void*, 4> buffers{&operands[0], &operands[1], &operands[2], &out};
+  const KernelArguments arguments{buffers.data()};
+  Library(compile_kernels({&kernel, 1}, target)).kernel("k")(&arguments, 0, 1);
+  return out;
+}
+
+template <class Word>
+std::array<Word, 16> random_words(int seed) {
+  std::array<Word, 16> words{};
+  std::ranges::generate(words, std::mt19937_64(seed));
+  return words;
+}
+
+template <class Element, class Word>
+auto elements_of(Word word) {
+  return std::bit_cast<std::array<Element, sizeof(Word) / sizeof(Element)>>(word);
+}
+
+template <class Left, class Right, class Word>
+int32_t dot_of(Word left, Word right, int32_t sum) {
+  const auto a = elements_of<Left>(left);
+  const auto b = elements_of<Right>(right);
+  return static_cast<int32_t>(std::inner_product(a.begin(), a.end(), b.begin(), int64_t{sum}));
+}
+
+/// Each that this processor runs, and one that imitates every instruction. AVX-512 has the
+/// instructions of AVX-VNNI in another encoding, so it can run that target's rows too.
+std::vector<Target> dot_targets() {
+  std::vector<Target> targets = parse_targets("x86-64-v3,x86-64-v3-vnni,x86-64-v4,x86-64-v4-vnni");
+  std::erase_if(targets, [](const Target& target) { return !host_supports(target.name); });
+  targets.emplace_back(targets.back()).dots.clear();
+  if (host_supports("x86-64-v4-vnni")) {
+    targets.emplace_back(targets[0]).dots = parse_targets("x86-64-v3-vnni")[0].dots;
+  }
+  return targets;
+}
+
 TEST(Codegen, DotInstructionsAgreeWithArithmetic) {
-  constexpr int64_t kLanes = 16;
-  std::array<int32_t, 2 * kLanes> in{};
-  std::ranges::generate(in, std::mt19937(1));
-  const auto check = [&]<class Left, class Right>(const Target& target, const char* types, Left,
-                                                  Right) {
-    const Kernel kernel =
-        parse_kernel(cat("kernel k(in: i32[], out: i32[]) work 16 parallel task < 1 { for lane < "
-                         "16 lanes 16 { out[lane] = dot(",
-                         types, ", in[lane], in[lane + 16], i32(7)) } }"));
-    std::array<int32_t, kLanes> out{};
-    const std::array<void*, 2> buffers{in.data(), out.data()};
-    const KernelArguments arguments{buffers.data()};
-    Library(compile_kernels({&kernel, 1}, target)).kernel("k")(&arguments, 0, 1);
-    for (int64_t lane = 0; lane < kLanes; ++lane) {
-      const auto left = std::bit_cast<std::array<Left, 4 / sizeof(Left)>>(in[lane]);
-      const auto right = std::bit_cast<std::array<Right, 4 / sizeof(Right)>>(in[lane + kLanes]);
-      const int64_t sum = std::inner_product(left.begin(), left.end(), right.begin(), int64_t{7});
-      EXPECT_EQ(out[lane], static_cast<int32_t>(sum)) << target.name << ": " << types;
+  auto a = random_words<int32_t>(1), any = random_words<int32_t>(2), small = any;
+  const auto c = random_words<int32_t>(3);
+  const auto check = [&]<class Left, class Right>(const Target& target, const char* call, Left,
+                                                  Right, const std::array<int32_t, 16>& b) {
+    const auto out =
+        in_lanes<int32_t>(target, cat(call, ", a[lane], b[lane], c[lane])"), {a, b, c});
+    for (size_t i = 0; i < out.size(); ++i) {
+      EXPECT_EQ(out[i], (dot_of<Left, Right>(a[i], b[i], c[i]))) << target.name << ": " << call;
     }
   };
-  for (const Target& target : parse_targets("x86-64-v3,x86-64-v4,x86-64-v4-vnni")) {
-    if (!host_supports(target.name)) continue;
-    check(target, "i16, i16", int16_t{}, int16_t{});
-    check(target, "u8, i8", uint8_t{}, int8_t{});
+  for (int32_t& word : small) word = (word & 0x7F7F7F7F) | static_cast<int32_t>(0x80008000);
+  // The first lane has the largest products that each form allows.
+  a[0] = -1;
+  any[0] = 0x7F7F8080;
+  small[0] = 0x017FC0C0;
+  for (const Target& target : dot_targets()) {
+    check(target, "dot(i16, i16", int16_t{}, int16_t{}, any);
+    check(target, "dot(u8, i8", uint8_t{}, int8_t{}, any);
+    check(target, "dot(i8, i8", int8_t{}, int8_t{}, any);
+    check(target, "dot_small_pairs(u8, i8", uint8_t{}, int8_t{}, small);
+  }
+}
+
+TEST(Codegen, ADotOfTwoRowsKeepsTheirSumsApart) {
+  const auto a = random_words<int64_t>(1), b = random_words<int64_t>(2),
+             c = random_words<int64_t>(3);
+  const auto out = in_lanes<int64_t>(
+      parse_targets("host")[0], "dot_two_rows(i8, i8, a[0], a[1], b[lane], c[lane])", {a, b, c});
+  for (size_t i = 0; i < out.size(); ++i) {
+    for (const size_t row : {0, 1}) {
+      EXPECT_EQ(elements_of<int32_t>(out[i])[row],
+                (dot_of<int8_t, int8_t>(a[row], b[i], elements_of<int32_t>(c[i])[row])));
+    }
+  }
+}
+
+TEST(Codegen, MulHighMultipliesEachHalf) {
+  const auto a = random_words<int32_t>(1), b = random_words<int32_t>(2);
+  const auto out =
+      in_lanes<int32_t>(parse_targets("host")[0], "mul_high(a[lane], b[lane])", {a, b, b});
+  for (size_t i = 0; i < out.size(); ++i) {
+    for (const size_t k : {0, 1}) {
+      EXPECT_EQ(elements_of<int16_t>(out[i])[k],
+                elements_of<int16_t>(a[i])[k] * elements_of<int16_t>(b[i])[k] >> 16);
+    }
   }
 }
 

@@ -135,7 +135,8 @@ class SourcePrinter {
     if (e.kind() == Kind::Var) return names_.at(e);
     if (e.kind() == Kind::Const) return c_constant(e);
     if (const auto known = values_.find(e); known != values_.end()) return known->second.name;
-    if (e.kind() == Kind::Dot) return value(imitate_dot(e));
+    if (e.kind() == Kind::Dot || e.kind() == Kind::MulHigh) return value(imitate(e));
+    require(e.kind() != Kind::Word, "a GPU cannot read a word of elements");
     // Drivers lack these two, and the special functions would work in float64.
     if (e.kind() == Kind::Call && !is_built_in(e->name)) {
       if (const std::optional<Expr> formula = inline_call(e)) return value(*formula);

@@ -39,6 +39,10 @@ Value* ExprEmitter::emit(const Expr& e) {
     value = emit_call(e);
   } else if (e.kind() == Kind::Dot) {
     value = emit_dot(e);
+  } else if (e.kind() == Kind::MulHigh) {
+    value = emit_mul_high(e);
+  } else if (e.kind() == Kind::Word) {
+    value = emit_word(e);
   } else if (e.kind() == Kind::Guard && (reads_memory(e.arg(1)) || reads_memory(e.arg(2)))) {
     value = emit_guard(e);
   } else {

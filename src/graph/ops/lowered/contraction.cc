@@ -75,7 +75,7 @@ Factors::Factors(const Contraction& op, const Tensors& in)
 
 Expr Factors::multiply_add(const Expr& a, const Expr& b, const Expr& sum) const {
   const std::optional<DType> ours = left.format().element, theirs = right.format().element;
-  if (ours && theirs && left.format().interleave > 1) return dot({*ours, *theirs}, a, b, sum);
+  if (ours && theirs && left.format().interleave > 1) return dot({*ours, *theirs}, {a}, b, sum);
   return combine(Combiner::Sum, sum, a * b);
 }
 

@@ -1,0 +1,58 @@
+#include "base/isa.h"
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#else
+#include <sys/auxv.h>
+#endif
+
+namespace flambeau {
+
+#ifdef __x86_64__
+
+// It asks CPUID itself: __builtin_cpu_supports finds no features on processors that are neither
+// Intel's nor AMD's.
+IsaExtensions host_extensions() {
+  struct Registers {
+    unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  };
+  const auto cpuid = [](unsigned leaf, unsigned subleaf = 0) {
+    Registers r;
+    __get_cpuid_count(leaf, subleaf, &r.eax, &r.ebx, &r.ecx, &r.edx);
+    return r;
+  };
+  const auto has = [](unsigned word, unsigned bits) { return (word & bits) == bits; };
+  const Registers basic = cpuid(1), extended = cpuid(7);
+  if (!has(basic.ecx, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C | bit_MOVBE) ||
+      !has(extended.ebx, bit_AVX2 | bit_BMI | bit_BMI2) || !has(cpuid(0x80000001).ecx, bit_LZCNT)) {
+    return 0;
+  }
+  // XCR0 says which registers the operating system saves.
+  constexpr unsigned kYmmState = 0x06, kZmmState = 0xE6;
+  unsigned saved = 0;  // NOLINT(misc-const-correctness): the instruction writes it.
+  asm("xgetbv" : "=a"(saved) : "c"(0) : "edx");
+  if (!has(saved, kYmmState)) return 0;
+  const unsigned newer = extended.eax >= 1 ? cpuid(7, 1).eax : 0;
+  IsaExtensions found = kAvx2;
+  if (has(newer, bit_AVXVNNI)) found |= kAvxVnni;
+  if (!has(saved, kZmmState) ||
+      !has(extended.ebx, bit_AVX512F | bit_AVX512BW | bit_AVX512CD | bit_AVX512DQ | bit_AVX512VL)) {
+    return found;
+  }
+  if (has(extended.ecx, bit_AVX512VNNI)) found |= kAvx512Vnni;
+  if (has(newer, bit_AVX512BF16)) found |= kAvx512Bf16;
+  return found | kAvx512;
+}
+
+#else
+
+IsaExtensions host_extensions() {
+  IsaExtensions found = kNeon;
+  if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0) found |= kDotProd;
+  if ((getauxval(AT_HWCAP2) & HWCAP2_I8MM) != 0) found |= kI8mm;
+  return found;
+}
+
+#endif
+
+}  // namespace flambeau
