@@ -99,6 +99,17 @@ ArtifactWriter::ArtifactWriter(std::span<const Module> modules, OutputFile& file
                                const std::string& precision, Progress progress)
     : modules_(modules), shared_(modules), container_(file), progress_(std::move(progress)) {
   header_.precision = precision;
+  std::set<WeightNote> seen;
+  for (const Module& module : modules) {
+    for (const WeightNote& note : module.weight_notes) {
+      if (!seen.insert(note).second) continue;
+      stored::WeightNoteT& entry =
+          *header_.weight_notes.emplace_back(std::make_unique<stored::WeightNoteT>());
+      entry.name = note.name;
+      entry.format = note.format;
+      entry.reason = note.reason;
+    }
+  }
 }
 
 KernelSet ArtifactWriter::add_variant(const Target& target, const Scheduler& scheduler,

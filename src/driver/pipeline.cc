@@ -21,15 +21,6 @@ const NumberFormat* format_for(Precision::Level level, const Target& target) {
   return &number_format(level == High && target.backend == Backend::Cuda ? "tf32" : "full");
 }
 
-const NumberFormat& format_of_weights(const std::string& quantize) {
-  std::vector<std::string_view> names;
-  for (const NumberFormat& format : number_formats()) {
-    if (!format.activations.empty()) names.push_back(format.name);
-  }
-  if (contains(names, quantize)) return number_format(quantize);
-  throw UnsupportedError(cat("unknown quantisation '", quantize, "': use ", join(names, " or ")));
-}
-
 Scheduler scheduler_for(const Target& target, const CompileOptions& options) {
   if (options.reference) return reference_schedule;
   if (target.is_gpu()) return gpu_schedule;
@@ -57,14 +48,18 @@ Module optimise(Module module, const CompileOptions& options) {
   options.progress("optimising");
   verify(module);
   module = cse_and_dce(std::move(module));
-  if (!options.reference) module = merge_projections(fold_constants(std::move(module)));
-  if (!options.quantize.empty()) {
-    module =
-        quantise_weights(fold_constants(std::move(module)), format_of_weights(options.quantize));
-  }
-  if (options.reference) return fuse_nothing(own_results(std::move(module)));
-  module = fold_constants(std::move(module));
+  const ModulePatterns keep{options.keep};
+  const bool quantises = !options.quantize.empty();
+  if (options.reference && !quantises) return fuse_nothing(own_results(std::move(module)));
+  module = lower_integer_layers(std::move(module), {formats_for_bytes(target), quantises, keep});
+  module = fold_constants(merge_projections(fold_constants(std::move(module)), keep));
   module = fold_constants(fold_batch_norms(std::move(module)));
+  if (quantises) {
+    const QuantisePlan plan{formats_for(options.quantize, options.targets), keep};
+    module = fold_constants(quantise_weights(std::move(module), plan));
+  }
+  // The reference must round the same weights in the same way.
+  if (options.reference) return fuse_nothing(own_results(std::move(module)));
   options.progress("optimising");
   module = find_attention(std::move(module));
   if (!target.is_gpu()) module = split_group_norms(std::move(module));
@@ -79,6 +74,7 @@ Module optimise(Module module, const CompileOptions& options) {
   module = own_results(std::move(module));
   module = fuse(std::move(module));
   module = choose_layouts(std::move(module));
+  if (!target.is_gpu()) module = fuse_quantisers(std::move(module));
   verify(module);
   return module;
 }
@@ -94,6 +90,7 @@ void compile(Module module, const CompileOptions& options, OutputFile& file) {
 }
 
 void compile(std::vector<Module> modules, const CompileOptions& options, OutputFile& file) {
+  ModulePatterns{options.keep}.require_used(modules);
   for (Module& module : modules) module = optimise(std::move(module), options);
   write_artifact(modules, options, file);
 }

@@ -18,9 +18,11 @@ struct CompileOptions {
   /// No optimisation, and the reference schedule: slow, and the oracle for everything else.
   bool reference = false;
   TuningRecords tuning = {};
-  /// "int8" or "int4" stores the weights of matmuls as integers, which changes the results a
+  /// A name from passes/quantise/schemes.cc stores weights as integers, which changes the results a
   /// little.
   std::string quantize = {};
+  /// Patterns for the names of modules whose weights stay floats.
+  std::vector<std::string> keep = {};
   /// The contents of object files, with the C functions that the program calls.
   std::vector<std::string> objects = {};
   Progress progress = {};

@@ -60,4 +60,23 @@ Tensors KernelFormulas::of(const Values& values) {
   return mapped(values, [&](const Value& value) { return of(value); });
 }
 
+std::optional<Tensor> main_offsets(const Function& body) {
+  KernelFormulas formulas(body);
+  std::unordered_map<Expr, int64_t> weights;
+  for (size_t i = 0; i < body.params.size(); ++i) {
+    weights.emplace(formulas.buffers()[i], guess(element_count(body.params[i].shape())));
+  }
+  for (const Node& node : body.nodes) {
+    if (!is_tiled(node.op)) continue;
+    const Expr tiles = buffer("tiles", node.output().dtype());
+    formulas.set(node.output(), flat(tiles, node.output().shape()));
+    weights.emplace(tiles, INT64_MAX);
+  }
+  const Tensor result = formulas.of(body.results[0]);
+  const Exprs reads = nodes_of(result.element(), Kind::Load);
+  if (reads.empty()) return std::nullopt;
+  const auto weight = [&](const Expr& read) { return weights.at(read.arg(0)); };
+  return Tensor(result.shape(), std::ranges::max(reads, {}, weight).arg(1));
+}
+
 }  // namespace flambeau

@@ -37,4 +37,8 @@ class KernelFormulas {
   ByValue<Tensor> known_;
 };
 
+/// The offset that the kernel's main operand is read at, for each element of its result. That
+/// operand is the tiled node's result, as if it were stored, or else the largest input.
+std::optional<Tensor> main_offsets(const Function& body);
+
 }  // namespace flambeau

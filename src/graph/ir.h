@@ -60,6 +60,14 @@ struct Parameter {
   std::string object = {};
 };
 
+/// How a weight is stored, for `inspect`. Only quantised models have these.
+struct WeightNote {
+  std::string name, format;
+  std::string reason = {};  ///< Why it was left alone, if it was.
+
+  auto operator<=>(const WeightNote&) const = default;
+};
+
 struct Module {
   std::vector<Constant> constants;
   /// Computes further constants, at compile time. `main` sees its results.
@@ -74,6 +82,7 @@ struct Module {
   std::vector<std::string> output_objects = {};
   /// Of the method that it becomes in an artifact.
   std::string name = "main";
+  std::vector<WeightNote> weight_notes = {};
 };
 
 /// The types of a node's results. Throws an Error if the node is malformed.

@@ -10,6 +10,7 @@ KernelCost cost_of(const Function& body) {
   for (const Node& node : body.nodes) {
     const Cost cost = cost_of(node.op, tensors_of(node.inputs));
     total.operations = total.operations + cost.operations;
+    if (is_tiled(node.op)) total.multiplies = cost.multiplies;
     for (size_t i = 0; i < node.inputs.size(); ++i) {
       Expr& most = elements_read[node.inputs[i]];
       most = max(most, cost.reads[i]);

@@ -47,6 +47,17 @@ bool updates_base(const Op& op) {
   return std::visit([]<class T>(const T&) { return requires { requires T::updates_base; }; }, op);
 }
 
+bool writes_blocks(const Op& op, const Shape& result, const Quantise& quantiser) {
+  return std::visit(
+      [&]<class T>(const T&) {
+        if constexpr (requires { T::writes_blocks(result, 0, 0); }) {
+          return T::writes_blocks(result, quantiser.depth, quantiser.block);
+        }
+        return false;
+      },
+      op);
+}
+
 Cost cost_of(const Op& op, const Tensors& in) {
   return std::visit(
       [&](const auto& each) {

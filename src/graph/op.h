@@ -25,8 +25,8 @@ using Op = std::variant<
     Map, Copy, Softmax, LayerNorm, GroupNorm, ChannelAffine, Matmul, Conv, Attention,
     PagedAttention, Scan, Argsort, Scatter,
     // Lowered ones, which only the passes of passes/lower/ emit.
-    Contraction, Pack, QuantiseRows, DepthwiseConv, WinogradWindows, WinogradProduct,
-    SplitAttention, SplitPagedAttention,
+    Contraction, Pack, Quantise, DepthwiseConv, WinogradWindows, WinogradProduct, SplitAttention,
+    SplitPagedAttention,
     // Those that the VM carries out.
     Item, Assert, Branch, Loop, Call, Fused>;
 
@@ -68,6 +68,8 @@ bool is_tiled(const Op& op);
 std::optional<Access> declared_access(const Op& op, int64_t operand);
 bool keeps_layout(const Op& op);
 bool updates_base(const Op& op);
+/// For a tiled operator with a result of that shape.
+bool writes_blocks(const Op& op, const Shape& result, const Quantise& quantiser);
 /// For a computation.
 Cost cost_of(const Op& op, const Tensors& in);
 

@@ -178,6 +178,8 @@ class GraphParser {
     read(encoding.format);
     if (!contains(kPackingNames, lexer_.peek())) lexer_.fail_expecting(join(kPackingNames, " or "));
     encoding.packing = static_cast<Packing>(position_of(kPackingNames, lexer_.name()));
+    if (lexer_.accept("by")) read(encoding.block);
+    encoding.has_sums = lexer_.accept("with_sums");
   }
   void read(Combiner& combiner) { combiner = exprs_.combiner(); }
   void read(std::optional<Combiner>& combiner) {

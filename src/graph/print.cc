@@ -119,7 +119,9 @@ class GraphPrinter {
   }
   static std::string show(const NumberFormat* format) { return cat(format->name); }
   static std::string show(const Encoding& encoding) {
-    return cat(encoding.format->name, " ", kPackingNames.at(static_cast<size_t>(encoding.packing)));
+    return cat(encoding.format->name, " ", kPackingNames.at(static_cast<size_t>(encoding.packing)),
+               encoding.block == 0 ? "" : cat(" by ", encoding.block),
+               encoding.has_sums ? " with_sums" : "");
   }
   static std::string show(Combiner combiner) { return cat(spelling(combiner)); }
   static std::string show(std::optional<Combiner> combiner) {

@@ -9,27 +9,6 @@
 namespace flambeau {
 namespace {
 
-/// The offset that the kernel's main operand is read at, for each element of its result. That
-/// operand is the tiled node's result, as if it were stored, or else the largest input.
-std::optional<Tensor> main_offsets(const Function& body) {
-  KernelFormulas formulas(body);
-  std::unordered_map<Expr, int64_t> weights;
-  for (size_t i = 0; i < body.params.size(); ++i) {
-    weights.emplace(formulas.buffers()[i], guess(element_count(body.params[i].shape())));
-  }
-  for (const Node& node : body.nodes) {
-    if (!is_tiled(node.op)) continue;
-    const Expr tiles = buffer("tiles", node.output().dtype());
-    formulas.set(node.output(), flat(tiles, node.output().shape()));
-    weights.emplace(tiles, INT64_MAX);
-  }
-  const Tensor result = formulas.of(body.results[0]);
-  const Exprs reads = nodes_of(result.element(), Kind::Load);
-  if (reads.empty()) return std::nullopt;
-  const auto weight = [&](const Expr& read) { return weights.at(read.arg(0)); };
-  return Tensor(result.shape(), std::ranges::max(reads, {}, weight).arg(1));
-}
-
 /// The axes from the longest stride to the shortest. Those that do not move keep their place.
 Ints order_by_stride(const Tensor& offsets) {
   const Index origin(offsets.rank());

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "graph/ir.h"
+#include "passes/quantise/schemes.h"
 
 namespace flambeau {
 
@@ -17,8 +18,9 @@ Function eliminate_dead_code(Function function);
 /// operands, such as a broadcast, stays in `main`.
 Module fold_constants(Module module);
 
-/// Makes one matmul of those that multiply the same input by constants.
-Module merge_projections(Module module);
+/// Makes one matmul of those that multiply the same input by constants. Those of the modules
+/// `apart` stay as they are.
+Module merge_projections(Module module, const ModulePatterns& apart = {});
 
 /// Folds a constant scale and shift into the convolution before it.
 Module fold_batch_norms(Module module);
@@ -26,11 +28,33 @@ Module fold_batch_norms(Module module);
 /// Makes one operator of attention that is spelled out as two matmuls around a softmax.
 Module find_attention(Module module);
 
-// Lowering passes, in passes/lower/. They choose how a target computes an operator.
+// Quantising passes, in passes/quantise/. They make contractions of integers.
 
-/// Stores the constant matrices of matmuls in a quantised format. A table that is looked up,
-/// as an embedding is, gets int8: its errors are not averaged over a sum.
-Module quantise_weights(Module module, const NumberFormat& format);
+struct IntegerPlan {
+  FormatPair bytes;
+  /// Whether float activations may be rounded to 16 bits.
+  bool rounds_activations = false;
+  ModulePatterns keep = {};
+};
+
+/// Lowers the matmuls and convolutions whose weights the program makes from bytes. It must see
+/// those before constant folding does.
+Module lower_integer_layers(Module module, const IntegerPlan& plan);
+
+struct QuantisePlan {
+  FormatPair formats;
+  ModulePatterns keep = {};
+};
+
+/// Stores the constant weights of matmuls, convolutions and embeddings as integers.
+Module quantise_weights(Module module, const QuantisePlan& plan);
+/// The operand that it would round, if that were constant.
+std::optional<Value> rounded_operand(const Node& node);
+
+/// Joins each kernel that only quantises to the one that makes its operand. It runs last.
+Module fuse_quantisers(Module module);
+
+// Lowering passes, in passes/lower/. They choose how a target computes an operator.
 
 /// Turns the group norm of a large image into sums that suit any layout, and a pointwise map.
 Module split_group_norms(Module module);

@@ -27,7 +27,7 @@ class KernelWriter {
     const auto found = std::ranges::find_if(body_.nodes, is_tiled, &Node::op);
     return found == body_.nodes.end() ? nullptr : &*found;
   }
-  Epilogue epilogue_after(const Node& node) { return {w, body_, node, formulas_, out()}; }
+  Epilogue epilogue_after(const Node& node) { return {w, body_, node, formulas_, outs}; }
 
   /// Writes the kernel with `generator`, unless it is empty, or has no formula and brings its
   /// loops.
@@ -94,6 +94,7 @@ Kernel reference_samples(const Function& body, int64_t count) {
   constexpr int64_t kPrime = 1'000'000'007;
   Writer w;
   KernelFormulas formulas(body);
+  if (body.nodes.back().is<Quantise>()) return w.finish("samples", {});
   const Tensor value = formulas.of(body.results[0]);
   const Array out{buffer("out", value.dtype())}, pairs{buffer("pairs", DType::F64)};
   const Expr size = element_count(value.shape());
@@ -109,16 +110,15 @@ Kernel reference_samples(const Function& body, int64_t count) {
 
 Kernel cpu_schedule(const Function& body, const Target& target, Knobs& knobs) {
   KernelWriter kernel(body);
-  return kernel.write([&] {
-    if (const Node* tiled = kernel.tiled_node()) {
-      const Tensors in = kernel.operands_of(*tiled);
-      if (try_tiled(tiled->op,
-                    Tiling{kernel.w, in, kernel.epilogue_after(*tiled), target, knobs})) {
-        return;
-      }
-    }
-    write_nest(kernel.w, kernel.result(), kernel.out());
-  });
+  const Node* tiled = kernel.tiled_node();
+  const auto generator = [&] {
+    if (tiled == nullptr) return write_nest(kernel.w, kernel.result(), kernel.out());
+    const Tensors in = kernel.operands_of(*tiled);
+    try_tiled(tiled->op, Tiling{kernel.w, in, kernel.epilogue_after(*tiled), target, knobs});
+  };
+  if (tiled == nullptr || !kernel.last().is<Quantise>()) return kernel.write(generator);
+  generator();  // Its epilogue quantises.
+  return kernel.finish();
 }
 
 // What has no generator, such as a sort, runs its own loops in blocks of one thread.

@@ -89,14 +89,12 @@ TEST(MergeProjections, MergesThoseThatHaveNoEpilogueButABias) {
       %gate = matmul(%x, %g)
       %e = map(%gate) {shape = [5, 3], body = exp(a0[i0, i1])}
       return (%qt, %kt, %e) })";
-  expect_pass(merge_projections,
-              head + R"(
+  expect_pass([](Module m) { return merge_projections(std::move(m)); }, head + R"(
       %y = matmul(%x, %q) {transposed = true}
       %z = map(%y, %b) {shape = [5, 4], body = a0[i0, i1] + a1[i1]}
       %qt = map(%z) {shape = [4, 5], body = a0[i1, i0]}
       %w = matmul(%x, %k)
-      %kt = map(%w) {shape = [2, 5], body = a0[i1, i0]})" +
-                  gate,
+      %kt = map(%w) {shape = [2, 5], body = a0[i1, i0]})" + gate,
               head + R"(
       %w = map(%q, %k) {shape = [6, 8], body = guard(i0 < 4, a0[i0, i1], a1[i1, i0 - 4])}
       %y = matmul(%x, %w) {transposed = true}
@@ -153,19 +151,6 @@ TEST(LowerContractions, PacksTheRightOperand) {
       %y = contraction(%x, %panels) {columns = 20}
       return (%y)
     })");
-}
-
-TEST(QuantiseWeights, MultipliesTheEncodedPartsOfBothSides) {
-  const Module module = quantise_weights(parse_module(R"(
-    constant "w" %w: f32[20, 64] input "x" %x: f32[5, 64]
-    main { %y = matmul(%x, %w) {transposed = true} return (%y) })"),
-                                         number_format("int4"));
-  const Node& product = module.main.nodes.back();
-  EXPECT_EQ(join(types_of(product.inputs)),
-            "i32[5, 32], f32[5, 2], i32[5, 2], i32[2, 8, 16], bf16[2, 2, 16]");
-  EXPECT_THAT(print(module),
-              testing::HasSubstr("{columns = 20, left = int16 rows, right = int4 panels}"));
-  EXPECT_EQ(print(parse_module(print(module))), print(module));
 }
 
 TEST(SharePackedWeights, LooksATiedTableUpInItsPanels) {

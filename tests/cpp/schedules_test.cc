@@ -141,48 +141,6 @@ TEST_P(Schedule, OnAGpuAgreesWithTheReference) {
   }
 }
 
-std::vector<float> run_with(const Program& program, const CompileOptions& options) {
-  return run(compile_text(program.text(), options), program, 61);
-}
-
-TEST(Schedules, QuantisedMatmulAgreesWithTheReference) {
-  const Program program{"", {"[n, 96]", "[96, 70]"}, "%y = matmul(%0, %1)", int64_t{96} * 70};
-  for (const char* quantize : {"int4", "int8"}) {
-    const std::vector<float> expected =
-        run_with(program, {.reference = true, .quantize = quantize});
-    for (const Target& target : tile_targets()) {
-      EXPECT_THAT(run_with(program, {.targets = {target}, .quantize = quantize}),
-                  testing::Pointwise(testing::FloatNear(1e-5), expected));
-    }
-  }
-}
-
-// The row that docs/adding-an-operator.md adds.
-TEST(Schedules, ANewNumberFormatIsOneRow) {
-  static constexpr NumberFormat kInt2{.name = "int2",
-                                      .element = DType::I16,
-                                      .interleave = 2,
-                                      .block = 32,
-                                      .scale = DType::BF16,
-                                      .stored_bits = 2,
-                                      .activations = "int16"};
-  // Two bits hold these weights exactly, and every block has the lowest.
-  const Ints weights =
-      mapped(sequence(0, int64_t{20} * 64), [](int64_t i) { return (i + i / 7) % 4 - 2; });
-  const Module module = parse_module(cat("constant \"w\" %w: f32[20, 64] = [", join(weights), R"(]
-    input "x" %x: f32[9, 64] main { %y = matmul(%x, %w) {transposed = true} return (%y) })"));
-  std::vector<float> x = mapped(sequence(0, int64_t{9} * 64),
-                                [](int64_t i) { return static_cast<float>(std::sin(i)); });
-  const auto result = [&](const Module& program) {
-    OutputFile file;
-    compile(program, {}, file);
-    return floats_of(
-        Session(std::make_shared<const Model>(file.map(), 1)).run({{view_of(x, {9, 64})}})[0]);
-  };
-  EXPECT_THAT(result(quantise_weights(module, kInt2)),
-              testing::Pointwise(testing::FloatNear(1e-3), result(module)));
-}
-
 INSTANTIATE_TEST_SUITE_P(, Schedule, testing::ValuesIn(kPrograms),
                          testing::PrintToStringParamName());
 

@@ -123,6 +123,7 @@ void Assembler::launch(int kernel, const std::vector<int>& operands,
   // Copied out first, since evaluating may add kernels.
   const auto threads = static_cast<int>(code.threads());
   const KernelCost& cost = kernels_.cost_of(kernel);
+  const DType multiplies = cost.multiplies;
   const Exprs needed = joined(
       {code.task.extent(), code.work, scratch_offsets(code).back(), cost.operations, cost.bytes},
       code.scalars);
@@ -140,6 +141,7 @@ void Assembler::launch(int kernel, const std::vector<int>& operands,
   entry->scalars = part(registers, 5);
   entry->origin = origin;
   entry->threads = threads;
+  entry->multiplies = static_cast<uint8_t>(multiplies);
   emit(Opcode::Launch, static_cast<int>(function_.launches.size()));
   function_.launches.push_back(std::move(entry));
 }

@@ -59,6 +59,14 @@ Tensor Attention::all_scores(const Tensors& in) const {
   });
 }
 
+// A task must then take as many heads as make whole blocks, so those should be few.
+bool Attention::writes_blocks(const Shape& result, int64_t depth, int64_t block) {
+  constexpr int64_t kMostHeads = 4;
+  const int64_t width = result[3].as_int().value_or(0);
+  return (result[2] * width).is(depth) && depth % block == 0 && width % 16 == 0 &&
+         std::lcm(width, block) <= kMostHeads * width;
+}
+
 Tensor Attention::define(const Tensors& in) const {
   const Tensor scores = all_scores(in), value = widen(in[kValue]);
   const Expr& keys = value.size(1);

@@ -26,6 +26,7 @@ struct Attention {
 
   TensorType infer(Operands& in) const;
   Tensor define(const Tensors& in) const;
+  static bool writes_blocks(const Shape& result, int64_t depth, int64_t block);
   static Access access(int64_t operand) { return operand < kMask ? Access::Hot : Access::Repeated; }
 
   static Expr placeholder(int64_t position, DType dtype) {

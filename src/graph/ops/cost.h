@@ -10,6 +10,8 @@ struct Cost {
   Exprs reads;      ///< The elements that it reads of each operand.
   /// The elements that it writes, if that is not all of its result.
   std::optional<Expr> writes = std::nullopt;
+  /// The type of its factors, which sets how many operations a processor can do in a second.
+  DType multiplies = DType::F32;
 };
 
 /// For an operator that reads all of its operands.

@@ -1,6 +1,7 @@
 // Lowers matmuls and convolutions to contractions, in the number format that the plan allows.
 #include "passes/lower/contractions.h"
 
+#include "loops/views.h"
 #include "passes/lower/convolutions.h"
 #include "passes/lower/winograd.h"
 #include "passes/passes.h"
@@ -28,8 +29,13 @@ Value lower_matmul(Builder& b, const Matmul& matmul, const Values& in, const Num
 
 Value emit_contraction(Builder& b, Contraction op, const Tensors& left, Tensors right, bool packs) {
   if (packs) {
-    for (Tensor& part : right) part = b.emit(Pack{op.right.packing == Packing::Rows}, {part});
+    const Pack pack{op.right.packing == Packing::Rows};
     op.right.packing = Packing::Panels;
+    for (Tensor& part : right) {
+      // Scales that are all the same need no memory.
+      const bool is_uniform = &part != right.data() && part.element().kind() == Kind::Const;
+      part = is_uniform ? full(pack.define({part}).shape(), part.element()) : b.emit(pack, {part});
+    }
   }
   return b.emit(op, joined(left, right));
 }

@@ -3,6 +3,7 @@
 #include "expr/traverse.h"
 #include "loops/views.h"
 #include "passes/lower/contractions.h"
+#include "passes/lower/im2col.h"
 #include "passes/lower/winograd.h"
 
 namespace flambeau {
@@ -14,11 +15,9 @@ class ChannelsLastConv {
   ChannelsLastConv(Builder& b, const Conv& conv, const Value& data, const Value& weight)
       : b_(b),
         conv_(conv),
+        im2col_(conv, data.shape(), weight.shape()),
         weight_(weight),
         last_(data.rank() - 1),
-        window_(part(weight.shape(), 2)),
-        pixels_(without(conv.result_shape(data.shape(), weight.shape()), 1)),
-        filters_(weight.size(0) / conv.groups),
         data_(move_axis(data, 1, last_)) {}
 
   /// [batch, space..., filters]
@@ -37,56 +36,33 @@ class ChannelsLastConv {
     if (const int64_t side = plan.allows_winograd ? winograd_side(conv_, weight_, pixels_) : 0) {
       return emit_winograd(b_, {side, conv_.padding}, data_, weight_);
     }
-    // Padding is written out, so that the hot loop tests no bounds.
-    if (conv_.padding != Ints(conv_.padding.size())) {
-      const Exprs margin =
-          joined(joined({0}, Exprs(conv_.padding.begin(), conv_.padding.end())), {0});
-      data_ = b_.emit(Copy(), {pad(data_, margin, margin, 0)});
-    }
     return proved(filters_ < kFewestColumns) ? by_reduction() : by_im2col(plan);
   }
 
  private:
-  /// `tap` is a position in the window, and then a channel of the group.
-  Expr data_at(const Index& pixel, const Expr& group, const Index& tap) const {
-    const Index space = conv_.padded_position(part(pixel, 1), tap);
-    return data_(joined(joined({pixel[0]}, space), {group * weight_.size(1) + tap.back()}));
-  }
-
-  Expr weight_at(const Expr& filter, const Index& tap) const {
-    return weight_(joined({filter, tap.back()}, part(tap, 0, last_ - 1)));
-  }
-
   Shape taps() const { return joined(window_, {weight_.size(1)}); }
   Shape shape() const { return joined(pixels_, {weight_.size(0)}); }
 
-  /// Each pixel's window is a row of the left matrix. That is a view, and is never stored.
   Tensor by_im2col(const ConvolutionPlan& plan) {
-    const Expr rows = element_count(pixels_), depth = element_count(taps());
-    const Tensor windows = compute({conv_.groups, rows, depth}, [&](const Index& i) {
-      return data_at(unflatten(i[1], pixels_), i[0], unflatten(i[2], taps()));
-    });
-    const Tensor weights = compute({conv_.groups, filters_, depth}, [&](const Index& i) {
-      return weight_at(i[0] * filters_ + i[1], unflatten(i[2], taps()));
-    });
     const Contraction op{filters_, {plan.format}, {plan.format}};
-    const Value products = emit_contraction(b_, op, {windows}, {weights}, !plan.for_gpu);
-    return reshape(b_.emit(transpose(products, 0, 1)), shape());
+    const Tensor rows = im2col_.rows(b_, data_);
+    const Tensor columns = im2col_.columns(move_axis(weight_, 1, last_));
+    return im2col_.image(b_, emit_contraction(b_, op, {rows}, {columns}, !plan.for_gpu));
   }
 
   /// [window..., channels of a group, filters]
   Value weights_by_tap() {
-    return b_.emit(Copy(), {compute(joined(taps(), {weight_.size(0)}), [&](const Index& i) {
-                     return weight_at(i.back(), part(i, 0, last_));
-                   })});
+    return b_.emit(Copy(), {move_axis(move_axis(weight_, 1, last_), 0, last_)});
   }
 
   /// For groups of too few filters to fill a panel. Its vectors run along the filters.
   Tensor by_reduction() {
+    const Tensor padded =
+        im2col_.has_padding() ? b_.emit(Copy(), {im2col_.padded(data_, 0)}) : data_;
     const Value weights = weights_by_tap();
     return compute(shape(), [&](const Index& i) {
       return reduce_over(Combiner::Sum, taps(), [&](const Index& tap) {
-        return widen(data_at(part(i, 0, last_), i.back() / filters_, tap)) *
+        return widen(im2col_.under_tap(padded, part(i, 0, last_), i.back() / filters_, tap)) *
                widen(weights(joined(tap, {i.back()})));
       });
     });
@@ -106,10 +82,11 @@ class ChannelsLastConv {
 
   Builder& b_;
   const Conv& conv_;
+  Im2col im2col_;
+  const Shape &window_ = im2col_.window(), &pixels_ = im2col_.pixels();
+  const Expr& filters_ = im2col_.filters();
   Tensor weight_;
   int64_t last_;
-  Shape window_, pixels_;
-  Expr filters_;  ///< Of one group.
   Tensor data_;
 };
 
@@ -117,12 +94,8 @@ class ChannelsLastConv {
 
 Value lower_convolution(Builder& b, const Conv& conv, const Values& in,
                         const ConvolutionPlan& plan) {
-  const Value sums =
-      b.emit(ChannelsLastConv(b, conv, in[Conv::kData], in[Conv::kWeight]).result(plan));
-  const Tensor y = move_axis(sums, sums.rank() - 1, 1);
-  if (in.size() == Conv::kBias) return b.emit(y);
-  return b.emit(
-      compute(y.shape(), [&](const Index& i) { return y(i) + widen(in[Conv::kBias]({i[1]})); }));
+  const Tensor image = ChannelsLastConv(b, conv, in[Conv::kData], in[Conv::kWeight]).result(plan);
+  return with_channels_second(b, image, part(in, Conv::kBias));
 }
 
 }  // namespace flambeau

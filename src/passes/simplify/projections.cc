@@ -89,11 +89,12 @@ void merge(Builder& b, const Value& left, const std::vector<Projection>& group,
 
 }  // namespace
 
-Module merge_projections(Module module) {
+Module merge_projections(Module module, const ModulePatterns& apart) {
   Finder finder(module);
   ByValue<std::vector<Projection>> groups;  // By the result of the first matmul of each.
   ByValue<Value> first_of;                  // By the input that a group shares.
   for (const Node& node : module.main.nodes) {
+    if (apart.has(node)) continue;
     if (const std::optional<Projection> found = finder.projection_at(node)) {
       groups[first_of.try_emplace(node.inputs[Matmul::kLeft], node.output()).first->second]
           .push_back(*found);

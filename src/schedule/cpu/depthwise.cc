@@ -4,7 +4,7 @@
 //       for each vector of channels          one accumulator for each pixel of the run
 //         for each row of the window
 //           each tap of that row             an element is loaded once for all the taps over it
-//         epilogue
+//         epilogue                           one that quantises waits for a block of channels
 #include "expr/traverse.h"
 #include "loops/views.h"
 #include "schedule/cpu/generators.h"
@@ -28,7 +28,8 @@ void write_tiled(const DepthwiseConv& op, const Tiling& tiling) {
   const Shape shape = op.result_shape(data.shape(), weight.shape());
   const int64_t run = run_length(shape[2], tiling), taps = constant(weight.size(1));
   const Index task = w.tasks({shape[0], shape[1]}, element_count(shape) * weight.size(0) * taps);
-  const Array results = w.allocate("results", data.dtype(), run * kPanelWidth);
+  const int64_t block = tiling.epilogue.block(), stride = std::max(block, kPanelWidth);
+  const Array results = w.allocate("results", data.dtype(), run * stride);
   const auto accumulate = [&](const Exprs& sums, const Expr& first, const Expr& channel,
                               const Expr& k) {
     const Expr row = task[1] * op.strides[0] + k * op.dilations[0] - op.padding[0];
@@ -47,17 +48,36 @@ void write_tiled(const DepthwiseConv& op, const Tiling& tiling) {
     });
   };
   w.loop("run", ceil_div(shape[2], run), [&](const Expr& r) {
-    w.vector_loop(shape[3], kPanelWidth, [&](const Expr& first_channel, const Expr& lane) {
-      const Expr channel = first_channel + lane;
+    const auto convolve = [&](const Expr& channel, const Expr& place) {
       const Exprs sums =
           mapped(sequence(0, run), [&](int64_t) { return w.cell("sum", cast(data.dtype(), 0)); });
       w.loop("k", weight.size(0), [&](const Expr& k) { accumulate(sums, r * run, channel, k); });
       for (const int64_t pixel : sequence(0, run)) {
-        w.store(results[pixel * kPanelWidth + lane], sums[pixel]);
+        w.store(results[pixel * stride + place], sums[pixel]);
       }
-      w.loop("pixel", min(shape[2] - r * run, run), [&](const Expr& pixel) {
-        tiling.epilogue({task[0], task[1], r * run + pixel, channel},
-                        results[pixel * kPanelWidth + lane]);
+    };
+    const auto result = [&](const Expr& pixel, const Expr& channel, const Expr& place) {
+      return Epilogue::Element{{task[0], task[1], r * run + pixel, channel},
+                               results[pixel * stride + place]};
+    };
+    const Expr pixels = min(shape[2] - r * run, run);
+    if (block == 0) {
+      return w.vector_loop(shape[3], kPanelWidth, [&](const Expr& first, const Expr& lane) {
+        convolve(first + lane, lane);
+        w.loop("pixel", pixels, [&](const Expr& pixel) {
+          const auto [at, value] = result(pixel, first + lane, lane);
+          tiling.epilogue(at, value);
+        });
+      });
+    }
+    w.loop("block", ceil_div(shape[3], block), [&](const Expr& b) {
+      w.vector_loop(min(shape[3] - b * block, block), kPanelWidth,
+                    [&](const Expr& first, const Expr& lane) {
+                      convolve(b * block + first + lane, first + lane);
+                    });
+      w.loop("pixel", pixels, [&](const Expr& pixel) {
+        tiling.epilogue.write_block(
+            [&](const Expr& place) { return result(pixel, b * block + place, place); });
       });
     });
   });

@@ -31,19 +31,47 @@ class AttentionWriter {
         is_split_(is_split),
         in_(tiling.in),
         dtype_(widened(in_[kQuery].dtype())),
-        tile_(Tile::fitting(tiling, dtype_, kKeyBlock, in_[kQuery].size(1))),
+        tile_(Tile::fitting(tiling, dtype_, kKeyBlock, in_[kQuery].size(1), {})),
         width_(tile_.nr()) {}
 
   void write(const Epilogue& epilogue) {
     const Tensor &query = in_[kQuery], &key = in_[kKey];
     const Expr parts = is_split_ ? KeyParts::count(key.size(1)) : 1;
+    // An epilogue that quantises needs whole blocks, which may span several heads.
+    const int64_t columns =
+        epilogue.block() == 0 ? 0 : std::lcm(constant(value_width()), epilogue.block());
+    const Expr heads = columns == 0 ? 1 : columns / value_width();
     const Index task =
-        w_.tasks({query.size(0), query.size(2), ceil_div(query.size(1), width_), parts},
+        w_.tasks({query.size(0), query.size(2) / heads, ceil_div(query.size(1), width_), parts},
                  element_count(query.shape()) * key.size(1));
     batch_ = task[0];
     head_ = task[1];
     first_query_ = task[2] * width_;
     part_ = task[3];
+    if (columns == 0) return attend(std::cref(epilogue));
+
+    const Array results = w_.allocate("results", dtype_, width_ * columns);
+    w_.loop("head", heads, [&](const Expr& head) {
+      head_ = task[1] * heads + head;
+      attend([&](const Index& at, const Expr& value) {
+        w_.store(results[(at[1] - first_query_) * columns + head * value_width() + at[3]], value);
+      });
+    });
+    w_.loops({query_count(), columns / epilogue.block()}, [&](const Index& i) {
+      epilogue.write_block([&](const Expr& place) -> Epilogue::Element {
+        const Expr column = i[1] * epilogue.block() + place;
+        return {{batch_, first_query_ + i[0], task[1] * heads + column / value_width(),
+                 column % value_width()},
+                results[i[0] * columns + column]};
+      });
+    });
+  }
+
+ private:
+  using Output = std::function<void(const Index& at, const Expr& value)>;
+
+  void attend(const Output& output) {
+    const Tensor& key = in_[kKey];
     start();
     const Expr keys = op_.causal ? min(key.size(1), first_query_ + width_) : key.size(1);
     const Expr own_keys = is_split_ ? KeyParts::keys_in(part_, keys) : keys;
@@ -55,10 +83,10 @@ class AttentionWriter {
       exponentiate(first, count);
       accumulate(first, count);
     });
-    finish(epilogue);
+    finish(output);
   }
 
- private:
+  Expr query_count() const { return min(in_[kQuery].size(1) - first_query_, width_); }
   /// Lanes past the last query repeat it.
   Expr query_at(const Expr& column) const {
     return min(first_query_ + column, in_[kQuery].size(1) - 1);
@@ -110,8 +138,8 @@ class AttentionWriter {
                      const Index& d) { return in_[kKey]({batch_, first + k, key_head, d[0]}); },
             .b = [&](const Index& d, int64_t p,
                      const Expr& lane) { return panel_of(queries_, d[0], p, lane); },
-            .store = [&](const Expr& k, const Expr& q,
-                         const Expr& sum) { w_.store(scores_[k * width_ + q], sum); },
+            .store = [&](const Expr& k, const Expr& q, const Expr& sum,
+                         const Index&) { w_.store(scores_[k * width_ + q], sum); },
         });
   }
 
@@ -164,24 +192,24 @@ class AttentionWriter {
             .b = [&](const Index& k, int64_t p,
                      const Expr& lane) { return panel_of(scores_, k[0], p, lane); },
             .store =
-                [&](const Expr& e, const Expr& q, const Expr& sum) {
+                [&](const Expr& e, const Expr& q, const Expr& sum, const Index&) {
                   w_.store(sums_[e * width_ + q], fma(sums_[e * width_ + q], decays_[q], sum));
                 },
         });
   }
 
-  void finish(const Epilogue& epilogue) {
-    w_.loop("q", min(in_[kQuery].size(1) - first_query_, width_), [&](const Expr& q) {
+  void finish(const Output& output) {
+    w_.loop("q", query_count(), [&](const Expr& q) {
       const Index whole{batch_, first_query_ + q, head_};
       const Index at = is_split_ ? joined(whole, {part_}) : whole;
       const Expr factor = is_split_ ? number(1) : w_.let("factor", 1 / op_.divisor(totals_[q]));
       w_.vector_loop(value_width(), kPanelWidth, [&](const Expr& first, const Expr& lane) {
         const Expr e = first + lane;
-        epilogue(joined(at, {e}), sums_[e * width_ + q] * factor);
+        output(joined(at, {e}), sums_[e * width_ + q] * factor);
       });
       if (!is_split_) return;
-      epilogue(joined(at, {value_width() + int64_t{KeyParts::kMaximum}}), maxima_[q]);
-      epilogue(joined(at, {value_width() + int64_t{KeyParts::kTotal}}), totals_[q]);
+      output(joined(at, {value_width() + int64_t{KeyParts::kMaximum}}), maxima_[q]);
+      output(joined(at, {value_width() + int64_t{KeyParts::kTotal}}), totals_[q]);
     });
   }
 

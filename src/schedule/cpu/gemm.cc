@@ -1,14 +1,19 @@
-// GEMM over packed weights, for one block of MC rows and NR columns.
-//   for each KC of K              B's KC x NR panels stay in L1 while the rows of A stream past
-//     for each MR rows            the microkernel, which adds to the block's totals
-//       prefetch                  a share of the next KC of B, and what the epilogue will touch
-//       epilogue                  after the last KC: bias, activation and residual, as fused
+// The generator for contractions: GEMM over packed weights, in the GotoBLAS loop order.
+//   parallel for each block of MC rows and NR columns
+//     for each KC of K            B's KC x NR panels stay in L1 while the rows of A stream past
+//       unpack B                  if it is stored in fewer bits, and there are many rows
+//       for each MR rows          the microkernel, which adds to the block's totals. Quantised
+//                                 operands are summed in int32, and scaled after each of their
+//                                 blocks
+//         prefetch                a share of the next KC of B, and what the epilogue will touch
+//         epilogue                after the last KC: bias, activation and residual, as fused
 // A is never packed. For a convolution it is an implicit im2col: K comes apart into the loops over
 // the window and the channels, so the microkernel divides nothing.
 #include "schedule/cpu/gemm.h"
 
 #include <bit>
 
+#include "expr/dot.h"
 #include "expr/polynomial.h"
 #include "expr/traverse.h"
 #include "schedule/axes.h"
@@ -16,6 +21,9 @@
 namespace flambeau {
 namespace {
 
+/// MC. It is whole tiles of 4, 6 or 8 rows, and enough of them that fetching B's panels takes a
+/// small part of the time.
+constexpr int64_t kMc = 216;
 /// KC, in steps. 128 x 48 floats take 24 KB, which leaves room in the smallest L1. It is the same
 /// on every processor, since it sets the order of the sums.
 constexpr int64_t kKc = 128;
@@ -26,17 +34,21 @@ constexpr int64_t kFewestReusingRows = 768;
 /// With this few rows, the epilogue touches too little memory to be worth a prefetch.
 constexpr int64_t kMostUnfetchedRows = 32;
 
-/// Splits one of the loops along K, so that the loops inside the split make at most KC steps.
+/// Splits one of the loops along K, so that the loops inside the split make at most KC steps. Each
+/// position of the loops is a *unit* of so many steps.
 class KBlocks {
  public:
-  explicit KBlocks(Shape extents) : extents_(std::move(extents)), split_(std::ssize(extents_) - 1) {
-    while (split_ > 0 && proved(element_count(part(extents_, split_)) <= kKc)) --split_;
-    const int64_t inner_steps = element_count(part(extents_, split_ + 1))->range.hi;
-    step_ = std::max<int64_t>(kKc / std::max<int64_t>(inner_steps, 1), 1);
+  KBlocks(Shape extents, int64_t unit)
+      : extents_(std::move(extents)), split_(std::ssize(extents_) - 1) {
+    const int64_t most = kKc / unit;
+    while (split_ > 0 && proved(element_count(part(extents_, split_)) <= most)) --split_;
+    const int64_t inner_units = element_count(part(extents_, split_ + 1))->range.hi;
+    step_ = std::max<int64_t>(most / std::max<int64_t>(inner_units, 1), 1);
     // A known length is cut evenly, and into whole rounds of the microkernel's loop.
     if (const int64_t length = extents_[split_].as_int().value_or(0); length > 0) {
-      const int64_t unit = split_ + 1 == std::ssize(extents_) ? kUnrolledSteps : 1;
-      step_ = constant(ceil_div(length, ceil_div(length, step_) * unit)) * unit;
+      const bool is_innermost = split_ + 1 == std::ssize(extents_);
+      const int64_t round = is_innermost ? std::max<int64_t>(kUnrolledSteps / unit, 1) : 1;
+      step_ = constant(ceil_div(length, ceil_div(length, step_) * round)) * round;
     }
   }
 
@@ -69,110 +81,246 @@ bool choose_flag(Knobs& knobs, const std::string& name, bool usual) {
   return knobs.choose(name, usual ? 1 : 0, {0, 1}) == 1;
 }
 
+/// One step of A, whose position is `step`. Integers that follow each other are read as one word.
+Expr step_of(const Encoded& a, const Index& line, const Expr& step) {
+  if (!a.is_loose()) return a.step(joined(line, {step}));
+  const NumberFormat& format = a.format();
+  const auto element = [&](const Expr& k) {
+    return a.word(joined(line, {step * format.interleave + k}));
+  };
+  const Expr k = counter("k", format.interleave), any = element(k);
+  if (any.kind() == Kind::Load && stride_along(any.arg(1), k) == Expr(1)) {
+    return word_at(format.word(), element(0));
+  }
+  return word_of(format.word(), mapped(sequence(0, format.interleave), element));
+}
+
 class GemmWriter {
  public:
   GemmWriter(const Tiling& tiling, const Factors& factors, const ResultBlock& block,
              const RowEpilogue& epilogue, const Index& matrix)
       : w_(tiling.w),
+        target_(tiling.target),
         factors_(factors),
+        b_(factors.right),
         block_(block),
         plan_(block.plan()),
-        tile_(block.tile()),
         epilogue_(epilogue),
         batch_(joined(block.batch(), matrix)),
         matrix_(flatten(matrix, plan_.matrices)),
+        unit_(is_scaled() ? factors.block() / b_.format().interleave : b_.format().steps_in_word()),
         row_(counter("row", plan_.m)),
+        step_in_unit_(unit_ == 1 ? 0 : counter("step", unit_)),
         prefetches_weights_(choose_flag(tiling.knobs, "fetch_weights",
                                         weights_need_prefetch(plan_, tiling.target))),
         prefetches_rows_(epilogue.write && choose_flag(tiling.knobs, "fetch_rows",
                                                        !proved(plan_.m <= kMostUnfetchedRows))) {
-    const Expr k = counter("k", plan_.k);
-    k_loops_ = split_and_coalesce({{k}, {factors.left.step(joined(batch_, {row_, k})), k}});
+    const Expr unit = counter("k", plan_.k / unit_);
+    const Index line = joined(batch_, {row_});
+    Exprs exprs{step_of(factors.left, line, unit * unit_ + step_in_unit_), unit};
+    if (is_scaled()) exprs.push_back(factors.left.scale(joined(line, {unit})));
+    k_loops_ = split_and_coalesce({{unit}, exprs});
   }
 
   void write() {
-    const KBlocks blocks(k_loops_.extents());
+    const KBlocks blocks(k_loops_.extents(), unit_);
     const Expr count = element_count(blocks.outer());
-    if (!count.is(1)) block_.clear(matrix_);
-    w_.loops(blocks.outer(), [&](const Index& which) { multiply(blocks, which); });
-    if (epilogue_.write) w_.branch(eq(count, 0), [&] { epilogue_.write(0, block_.rows()); });
+    const Tile few = block_.tile().unpacking(target_);
+    w_.loops(blocks.outer(), [&](const Index& which) {
+      const Span span = span_of(blocks, which);
+      if (prefetches_weights_) prefetch_scales(span);
+      const auto from_panels = [&](const Expr& step, int64_t panel, const Expr& lane) {
+        return b_.step(in_b(panel, lane, step));
+      };
+      if (b_.format().stored_bits == 0) {
+        return multiply(span, block_.tile(), from_panels, /*unpacks=*/false);
+      }
+      w_.branch(
+          plan_.m <= few.mr, [&] { multiply(span, few, from_panels, /*unpacks=*/true); },
+          [&] { multiply(span, block_.tile(), unpack(span), /*unpacks=*/false); });
+    });
+    w_.branch(eq(count, 0), [&] {
+      block_.clear(matrix_, 0, block_.rows());
+      if (epilogue_.write) epilogue_.write(0, block_.rows());
+    });
   }
 
  private:
   /// The expressions of `k_loops_`.
-  enum KExpr : uint8_t { kElementOfA, kStep };
+  enum KExpr : uint8_t { kStepOfA, kUnit, kScaleOfA };
 
-  /// The steps [start, start + length) of K.
+  using ReadB = std::function<Expr(const Expr& step, int64_t panel, const Expr& lane)>;
+
+  /// One KC: the steps [start, start + length) of K.
   struct Span {
+    Shape loops;  ///< Over its units.
+    /// The expressions of `k_loops_`, at an index that begins with one for those loops.
+    std::function<Exprs(const Index&)> at;
     Expr start, length;
+    Expr is_first, is_last;
+    bool is_one_sum;  ///< Whether the microkernel's sums are the totals.
   };
 
-  Expr b_at(const Expr& k, int64_t panel, const Expr& lane) const {
-    const Encoded& b = factors_.right;
-    return b.step(joined(batch_, {b.line_in_panel(block_.panel(panel), lane), k}));
+  bool is_scaled() const { return factors_.block() != 0; }
+
+  Span span_of(const KBlocks& blocks, const Index& which) const {
+    const Shape loops = blocks.inner(which);
+    const auto at = [=, this](const Index& i) {
+      return k_loops_.at(blocks.position(which, part(i, 0, std::ssize(loops))));
+    };
+    const Expr count = element_count(blocks.outer()), number = flatten(which, blocks.outer());
+    return {.loops = loops,
+            .at = at,
+            .start = at(Index(loops.size()))[kUnit] * unit_,
+            .length = element_count(loops) * unit_,
+            .is_first = eq(number, 0),
+            .is_last = eq(number, count - 1),
+            .is_one_sum = count.is(1) && (!is_scaled() || element_count(loops).is(1))};
   }
 
-  void multiply(const KBlocks& blocks, const Index& which) {
-    const Shape inner = blocks.inner(which);
-    const auto at = [&](const Index& i) { return k_loops_.at(blocks.position(which, i)); };
-    const Span span{at(Index(inner.size()))[kStep], element_count(inner)};
-    const Expr count = element_count(blocks.outer());
-    const Expr is_last = eq(flatten(which, blocks.outer()), count - 1);
+  /// The loops over the steps of a unit, of which the last is unrolled. Where B is unpacked, they
+  /// follow its multipliers and its words.
+  Shape loops_in_unit(bool unpacks) const {
+    if (!is_scaled()) return {unit_};
+    if (!unpacks) return {unit_, 1};
+    const NumberFormat& format = b_.format();
+    const int64_t group = b_.encoding().group();
+    return {factors_.block() / group, group / format.elements_in_word(), format.steps_in_word()};
+  }
+
+  Index in_b(int64_t panel, const Expr& lane, const Expr& position) const {
+    return joined(batch_, {b_.line_in_panel(block_.panel(panel), lane), position});
+  }
+
+  ReadB unpack(const Span& span) {
+    const Tile& tile = block_.tile();
+    const Array steps =
+        w_.allocate("unpacked", b_.step(in_b(0, 0, 0)).type(), std::max(kKc, unit_) * tile.nr());
+    ReadB place = [=](const Expr& step, int64_t panel, const Expr& lane) {
+      return steps[(step - span.start) * tile.nr() + panel * kPanelWidth + lane];
+    };
+    const Shape inside = loops_in_unit(/*unpacks=*/true);
+    w_.vector(kPanelWidth, kPanelWidth, [&](const Expr& lane) {
+      w_.loops(joined(span.loops, without(inside, std::ssize(inside) - 1)), [&](const Index& i) {
+        for (const int64_t last : sequence(0, constant(inside.back()))) {
+          const Expr step = span.at(i)[kUnit] * unit_ +
+                            flatten(joined(part(i, std::ssize(span.loops)), {last}), inside);
+          for (const int64_t panel : sequence(0, tile.panels)) {
+            w_.store(place(step, panel, lane), b_.step(in_b(panel, lane, step)));
+          }
+        }
+      });
+    });
+    return place;
+  }
+
+  void multiply(const Span& span, const Tile& tile, const ReadB& read_b, bool unpacks) {
+    const Shape inside = loops_in_unit(unpacks);
+    const auto in_unit = [&](const Index& i) {
+      return flatten(part(i, std::ssize(span.loops)), inside);
+    };
+    const auto step = [&](const Index& i) { return span.at(i)[kUnit] * unit_ + in_unit(i); };
     const auto a = [&](const Expr& row, const Index& i) {
-      return substitute(at(i)[kElementOfA], {{row_, block_.first_row() + row}});
+      ExprMap here{{row_, block_.first_row() + row}};
+      if (unit_ > 1) here.emplace(step_in_unit_, in_unit(i));
+      return substitute(span.at(i)[kStepOfA], here);
     };
-    const auto b = [&](const Index& i, int64_t panel, const Expr& lane) {
-      return b_at(at(i)[kStep], panel, lane);
-    };
-    const auto store = [&](const Expr& row, const Expr& column, const Expr& sum) {
-      const Expr total = block_.total(matrix_, row, column);
-      w_.store(total, count.is(1) ? sum : total + sum);
-    };
-    const auto prefetch = [&](const Expr& first_row, const Index& i, int64_t steps) {
-      const Expr step = at(i)[kStep] - span.start;
-      if (prefetches_weights_) prefetch_weights(span, first_row / tile_.mr, step, steps);
-      if (!prefetches_rows_ || steps == 1) return;
-      // The tile's rows are spread over its steps, one in each period.
-      const int64_t steps_for_row = std::max(guess(span.length, 0) / tile_.mr, steps);
-      const auto period = static_cast<int64_t>(std::bit_floor<uint64_t>(steps_for_row));
-      w_.branch(is_last && step % period < steps, [&] { prefetch_row(first_row + step / period); });
+    const auto prologue = [&](const Expr& first_row, const Expr& rows) {
+      w_.branch(span.is_first && !span.is_one_sum, [&] { block_.clear(matrix_, first_row, rows); });
     };
     const auto epilogue = [&](const Expr& first_row, const Expr& rows) {
-      if (epilogue_.write) w_.branch(is_last, [&] { epilogue_.write(first_row, rows); });
+      if (epilogue_.write) w_.branch(span.is_last, [&] { epilogue_.write(first_row, rows); });
     };
-    write_tiles(w_, tile_,
-                {.dtype = plan_.dtype,
-                 .m = block_.rows(),
-                 .remainder_hint = plan_.m,
-                 .k = inner,
-                 .a = a,
-                 .b = b,
-                 .store = store,
-                 .prefetch = prefetch,
-                 .epilogue = epilogue,
-                 .multiply_add = std::bind_front(&Factors::multiply_add, &factors_)});
+    write_tiles(
+        w_, tile,
+        {.dtype = factors_.accumulator(),
+         .dot = factors_.dot(),
+         .m = block_.rows(),
+         .remainder_hint = plan_.m,
+         .blocks = is_scaled() ? span.loops : Shape(),
+         .k = is_scaled() ? without(inside, std::ssize(inside) - 1) : span.loops,
+         .steps = constant(inside.back()),
+         .a = a,
+         .b = [&](const Index& i, int64_t p, const Expr& lane) { return read_b(step(i), p, lane); },
+         .store = std::bind_front(&GemmWriter::add_to_total, this, span),
+         .start = std::bind_front(&GemmWriter::start_of_sum, this, span),
+         .prefetch = [&](const Expr& first_row, const Index& i,
+                         int64_t steps) { prefetch(span, tile, first_row, step(i), steps); },
+         .prologue = prologue,
+         .epilogue = epilogue});
+  }
+
+  /// Where B's scale and sum are for one of its blocks.
+  Index block_in_b(const Span& span, const Expr& column, const Index& block) const {
+    return in_b(constant(column / kPanelWidth), column % kPanelWidth, span.at(block)[kUnit]);
+  }
+
+  Expr start_of_sum(const Span& span, const Expr& column, const Index& block) const {
+    if (!b_.encoding().has_sums) return 0;
+    return cast(DType::I32, b_.sum(block_in_b(span, column, block))) * -kZeroPoint;
+  }
+
+  void add_to_total(const Span& span, const Expr& row, const Expr& column, Expr sum,
+                    const Index& block) {
+    if (is_scaled()) {
+      const Expr of_a = substitute(span.at(block)[kScaleOfA], {{row_, block_.first_row() + row}});
+      sum =
+          cast(DType::F32, sum) * (widen(of_a) * widen(b_.scale(block_in_b(span, column, block))));
+    }
+    const Expr total = block_.total(matrix_, row, column);
+    w_.store(total, span.is_one_sum ? sum : combine(Combiner::Sum, total, sum));
+  }
+
+  void prefetch(const Span& span, const Tile& tile, const Expr& first_row, const Expr& position,
+                int64_t steps) {
+    const Expr step = position - span.start;
+    if (prefetches_weights_) prefetch_weights(span, tile, first_row / tile.mr, step, steps);
+    if (!prefetches_rows_ || steps == 1) return;
+    // The tile's rows are spread over its steps, one in each period.
+    const int64_t steps_for_row = std::max(guess(span.length, 0) / tile.mr, steps);
+    const auto period = static_cast<int64_t>(std::bit_floor<uint64_t>(steps_for_row));
+    w_.branch(span.is_last && step % period < steps,
+              [&] { prefetch_row(first_row + step / period); });
   }
 
   /// Weights come from main memory. While the tiles work through one KC of a panel, each step of
   /// each tile moves a pointer through the next KC, so that it arrives at an even pace.
-  void prefetch_weights(const Span& span, const Expr& tile, const Expr& step, int64_t steps) {
-    const Expr tiles = max(ceil_div(block_.rows(), tile_.mr), 1);
-    const Expr pace = ceil_div(kPanelWidth, tiles);  // In elements for each step.
+  void prefetch_weights(const Span& span, const Tile& tile, const Expr& which, const Expr& step,
+                        int64_t steps) {
+    const int64_t in_word = b_.format().steps_in_word();
+    const Expr tiles = max(ceil_div(block_.rows(), tile.mr), 1);
+    const Expr pace = ceil_div(kPanelWidth / in_word, tiles);  // In words for each step.
     // After the last KC come the panels of the next task, or those of the next matrix.
-    const Expr panels_to_next = plan_.matrices.empty() ? tile_.panels : block_.panel_count();
+    const Expr panels_to_next = plan_.matrices.empty() ? tile.panels : block_.panel_count();
     const Expr jump = select(span.start + span.length < plan_.k, 0, (panels_to_next - 1) * plan_.k);
-    const Expr ahead = (span.length + jump) * kPanelWidth + (tile * span.length + step) * pace;
-    const auto prefetch_steps = [&](const Ints& which) {
-      for (const int64_t panel : sequence(0, tile_.panels)) {
-        for (const int64_t i : which) w_.prefetch(b_at(span.start, panel, 0), ahead + i * pace);
+    const Expr ahead =
+        (span.length + jump) * (kPanelWidth / in_word) + (which * span.length + step) * pace;
+    const auto prefetch_steps = [&](int64_t first, int64_t end) {
+      for (const int64_t panel : sequence(0, tile.panels)) {
+        for (int64_t i = first; i < end; i += in_word) {
+          w_.prefetch(b_.word(in_b(panel, 0, span.start / in_word)), ahead + i * pace);
+        }
       }
     };
-    prefetch_steps({0});
-    // With as many tiles as unrolled steps, a round moves the pointer by one cache line at most.
-    const int64_t few_rows = (steps - 1) * tile_.mr;
+    prefetch_steps(0, 1);
+    // With a tile for each word of a round, the round moves the pointer by one cache line at most.
+    const int64_t few_rows = (steps / in_word - 1) * tile.mr;
     const bool has_many_rows = proved(plan_.m > kUnrolledSteps * few_rows);
-    if (steps == 1 || has_many_rows) return;
-    w_.branch(block_.rows() <= few_rows, [&] { prefetch_steps(sequence(1, steps)); });
+    if (few_rows <= 0 || has_many_rows) return;
+    w_.branch(block_.rows() <= few_rows, [&] { prefetch_steps(in_word, steps); });
+  }
+
+  /// The other parts of B are small, so this KC of the next task's panels is fetched at once.
+  void prefetch_scales(const Span& span) {
+    if (!is_scaled()) return;
+    const int64_t panels = block_.tile().panels;
+    w_.loop("k", span.length / unit_, [&](const Expr& block) {
+      const Expr k = (span.start + block * unit_) * b_.format().interleave;
+      for (const int64_t panel : sequence(panels, 2 * panels)) {
+        const Index at = joined(batch_, {(block_.panel(0) + panel) * kPanelWidth, k});
+        for (const Expr& entry : part(b_.entries(at), 1)) w_.prefetch(entry);
+      }
+    });
   }
 
   /// The epilogue's rows lie far apart, in an order that the hardware does not foresee.
@@ -183,7 +331,7 @@ class GemmWriter {
       const std::optional<Expr> stride = stride_along(offset, row_);
       const bool is_row = stride && !stride->is(0) && stride_along(offset, column) == Expr(1);
       if (!is_row || !nodes_of(offset, Kind::Load).empty()) continue;
-      for (const int64_t panel : sequence(0, tile_.panels)) {
+      for (const int64_t panel : sequence(0, block_.tile().panels)) {
         const Index at{block_.first_row() + row, (block_.panel(0) + panel) * kPanelWidth};
         w_.prefetch(substitute(element, {row_, column}, at));
       }
@@ -191,14 +339,16 @@ class GemmWriter {
   }
 
   Writer& w_;
+  const Target& target_;
   const Factors& factors_;
+  const Encoded& b_;
   const ResultBlock& block_;
   const ResultBlock::Plan& plan_;
-  const Tile& tile_;
   const RowEpilogue& epilogue_;
   Index batch_;
   Expr matrix_;
-  Expr row_;  ///< Stands for any row of A.
+  int64_t unit_;             ///< The steps of a scaled block, or else of one of B's words.
+  Expr row_, step_in_unit_;  ///< They stand for any.
   bool prefetches_weights_, prefetches_rows_;
   Axes k_loops_;
 };
@@ -209,6 +359,22 @@ void write_gemm(const Tiling& tiling, const Factors& factors, const ResultBlock&
                 const RowEpilogue& epilogue) {
   tiling.w.loops(block.plan().matrices, [&](const Index& matrix) {
     GemmWriter(tiling, factors, block, epilogue, matrix).write();
+  });
+}
+
+void write_tiled(const Contraction& op, const Tiling& tiling) {
+  const Factors factors(op, tiling.in);
+  const ResultBlock::Plan plan{.dtype = factors.result,
+                               .batches = factors.batch,
+                               .matrices = {},
+                               .m = factors.left.lines(),
+                               .k = factors.left.steps(),
+                               .n = op.columns,
+                               .mc = kMc,
+                               .dot = factors.dot(),
+                               .width = tiling.epilogue.block()};
+  ResultBlock::for_each(tiling, plan, [&](const ResultBlock& block) {
+    write_gemm(tiling, factors, block, block.plain_epilogue(tiling.epilogue));
   });
 }
 

@@ -5,7 +5,7 @@
 
 namespace flambeau {
 
-/// Fills the block's totals, for each of its matrices. The factors are not quantised.
+/// Fills the block's totals, for each of its matrices.
 void write_gemm(const Tiling& tiling, const Factors& factors, const ResultBlock& block,
                 const RowEpilogue& epilogue = {});
 

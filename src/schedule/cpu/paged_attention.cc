@@ -29,7 +29,7 @@ class PagedWriter {
         x_(tiling.in),
         epilogue_(tiling.epilogue),
         most_rows_(x_.group() * kRunTokens),
-        tile_(Tile::fitting(tiling, DType::F32, most_rows_, x_.width())),
+        tile_(Tile::fitting(tiling, DType::F32, most_rows_, x_.width(), {})),
         stride_((x_.most_pages() + tile_.panels) * kPageTokens) {}
 
   void write() {
@@ -122,7 +122,7 @@ class PagedWriter {
             .b = [&](const Index& d, int64_t p,
                      const Expr& lane) { return x_.key(pages[p], head_, lane, d[0]); },
             .store =
-                [&](const Expr& row, const Expr& column, const Expr& sum) {
+                [&](const Expr& row, const Expr& column, const Expr& sum, const Index&) {
                   w_.store(scores_[row * stride_ + first_page * kPageTokens + column], sum);
                 },
             .prefetch = prefetch,
@@ -185,7 +185,7 @@ class PagedWriter {
             .a = [&](const Expr& row, const Index& k) { return scores_[row * stride_ + k[0]]; },
             .b = value,
             .store =
-                [&](const Expr& row, const Expr& column, const Expr& sum) {
+                [&](const Expr& row, const Expr& column, const Expr& sum, const Index&) {
                   w_.store(sums_[row % tile_.mr * tile_.nr() + column], sum);
                 },
             .epilogue = emit,

@@ -34,7 +34,9 @@ Expr rows_per_block(const Expr& rows, const Expr& others, int64_t most_tiles, co
 /// The blocks of one batch, for one shape of tile.
 struct ResultBlock::Grid {
   Grid(const Plan& plan, const Tile& shape, Knobs& knobs)
-      : tile(shape), across(ceil_div(ceil_div(plan.n, kPanelWidth), tile.panels)) {
+      : tile(shape),
+        width(std::max(plan.width, tile.nr())),
+        across(ceil_div(ceil_div(plan.n, kPanelWidth), width / kPanelWidth)) {
     const int64_t mc =
         knobs.choose("rows", plan.mc, {plan.mc / 4, plan.mc / 2, plan.mc, plan.mc * 2});
     const int64_t most_tiles = constant(ceil_div(mc, tile.mr));
@@ -48,6 +50,7 @@ struct ResultBlock::Grid {
   }
 
   Tile tile;
+  int64_t width;
   Expr across, down;  ///< The counts of blocks.
   Expr rows;          ///< In each.
   int64_t most_rows;
@@ -56,21 +59,22 @@ struct ResultBlock::Grid {
 
 void ResultBlock::for_each(const Tiling& tiling, const Plan& plan,
                            const std::function<void(const ResultBlock&)>& body) {
-  constexpr int64_t kWorkOfPanelStep =
-      4;  // Its 16 multiply-adds take as long as 4 plain operations.
+  // Its 16 multiply-adds take as long as 4 plain operations.
+  constexpr int64_t kWorkOfPanelStep = 4;
   // With very few rows the time goes to fetching B, so the threads should divide its columns.
   constexpr int64_t kFewRows = 16, kFewColumns = 2 * kManyThreads * kPanelWidth;
   const int64_t narrow_panels = proved(plan.m <= kFewRows && plan.n <= kFewColumns) ? 1 : 2;
-  constexpr int64_t kFewestTilesForThread =
-      3;  // With fewer, some threads get one more than others, and that shows.
-  const auto tile_for = [&](int64_t most_panels) {
-    return Tile::fitting(tiling, plan.dtype, plan.m, plan.n, plan.unpacks, most_panels);
+  // With fewer, some threads get one more than others, and that shows.
+  constexpr int64_t kFewestTilesForThread = 3;
+  const auto grid_for = [&](int64_t most_panels) {
+    const Tile::Needs needs{plan.dot, most_panels, plan.width};
+    return Grid(plan, Tile::fitting(tiling, plan.dtype, plan.m, plan.n, needs), tiling.knobs);
   };
-  const Grid usual(plan, tile_for(INT64_MAX), tiling.knobs);
-  const Grid narrow(plan, tile_for(narrow_panels), tiling.knobs);
+  const Grid usual = grid_for(INT64_MAX);
+  const bool has_choice = plan.may_narrow && usual.tile.panels > narrow_panels;
+  const Grid narrow = has_choice ? grid_for(narrow_panels) : usual;
   const Expr batches = element_count(plan.batches);
   const Expr tiles = batches * usual.across * ceil_div(plan.m, usual.tile.mr);
-  const bool has_choice = plan.may_narrow && usual.tile.panels > narrow_panels;
   const Expr narrows =
       has_choice ? thread_count() >= kManyThreads && tiles < kFewestTilesForThread * thread_count()
                  : Expr(false);
@@ -80,8 +84,8 @@ void ResultBlock::for_each(const Tiling& tiling, const Plan& plan,
       batches * element_count(plan.matrices) * plan.m * plan.k * ceil_div(plan.n, kPanelWidth);
   const Index task = tiling.w.tasks(joined(plan.batches, {blocks}), steps * kWorkOfPanelStep);
   tiling.w.branch(
-      narrows, [&] { body(ResultBlock(tiling.w, plan, narrow, task)); },
-      [&] { body(ResultBlock(tiling.w, plan, usual, task)); });
+      narrows, [&] { ResultBlock(tiling.w, plan, narrow, task).for_tiles_across(body); },
+      [&] { ResultBlock(tiling.w, plan, usual, task).for_tiles_across(body); });
 }
 
 ResultBlock::ResultBlock(Writer& w, const Plan& plan, const Grid& grid, const Index& task)
@@ -89,15 +93,27 @@ ResultBlock::ResultBlock(Writer& w, const Plan& plan, const Grid& grid, const In
       plan_(plan),
       tile_(grid.tile),
       mc_(grid.most_rows),
+      width_(grid.width),
       batch_(without(task, std::ssize(plan.batches))) {
   const Expr& block = task.back();
   first_row_ = w_.let(
       "first_row", select(grid.rows_outside, block / grid.across, block % grid.down) * grid.rows);
   first_panel_ =
-      w_.let("first_panel",
-             select(grid.rows_outside, block % grid.across, block / grid.down) * tile_.panels);
+      w_.let("first_panel", select(grid.rows_outside, block % grid.across, block / grid.down) *
+                                (width_ / kPanelWidth));
   rows_ = w_.let("rows", clamp(min(plan.m - first_row_, grid.rows), 0, mc_));
   totals_ = w_.allocate("totals", plan.dtype, element_count(plan.matrices) * matrix_stride());
+}
+
+void ResultBlock::for_tiles_across(const std::function<void(const ResultBlock&)>& body) {
+  const Expr first_panel = first_panel_, most = width_ / tile_.nr();
+  const Expr left = ceil_div(panel_count() - first_panel, tile_.panels);
+  w_.loop("across", most.is(1) || (plan_.n % width_).is(0) ? most : min(left, most),
+          [&](const Expr& t) {
+            first_panel_ = first_panel + t * tile_.panels;
+            first_column_ = t * tile_.nr();
+            body(*this);
+          });
 }
 
 Expr ResultBlock::panel(int64_t in_tile) const {
@@ -106,15 +122,19 @@ Expr ResultBlock::panel(int64_t in_tile) const {
 }
 
 // The gap between matrices keeps them out of each other's cache sets.
-int64_t ResultBlock::matrix_stride() const { return mc_ * tile_.nr() + kPanelWidth; }
+int64_t ResultBlock::matrix_stride() const { return mc_ * width_ + kPanelWidth; }
 
 Expr ResultBlock::total(const Expr& matrix, const Expr& row, const Expr& column) const {
-  return totals_[matrix * matrix_stride() + row * tile_.nr() + column];
+  return totals_[matrix * matrix_stride() + row * width_ + first_column_ + column];
 }
 
-void ResultBlock::clear(const Expr& matrix) const {
-  w_.vector_loop(rows_ * tile_.nr(), kPanelWidth, [&](const Expr& first, const Expr& lane) {
-    w_.store(total(matrix, 0, first + lane), cast(plan_.dtype, 0));
+void ResultBlock::clear(const Expr& matrix, const Expr& first_row, const Expr& count) const {
+  w_.loop("row", count, [&](const Expr& row) {
+    w_.vector(kPanelWidth, kPanelWidth, [&](const Expr& lane) {
+      for (const int64_t p : sequence(0, tile_.panels)) {
+        w_.store(total(matrix, first_row + row, p * kPanelWidth + lane), cast(plan_.dtype, 0));
+      }
+    });
   });
 }
 
@@ -139,16 +159,35 @@ RowEpilogue ResultBlock::plain_epilogue(const Epilogue& epilogue) const {
     return epilogue.accesses(joined(batch_, {row, column}));
   };
   const auto write = [this, &epilogue](const Expr& first, const Expr& count) {
-    for_panels([&](const Expr& start) {
-      for_columns(start, [&](const Expr& lane, const Expr& column) {
-        w_.loop("row", count, [&](const Expr& row) {
-          epilogue(joined(batch_, {first_row_ + first + row, column}),
-                   total(0, first + row, start + lane));
-        });
-      });
-    });
+    if (epilogue.block() == 0) return write_columns(epilogue, first, count);
+    const Expr is_complete =
+        eq(first_column_ + tile_.nr(), width_) || first_panel_ + tile_.panels >= panel_count();
+    w_.branch(is_complete, [&] { write_blocks(epilogue, first, count); });
   };
   return {accesses, write};
+}
+
+void ResultBlock::write_columns(const Epilogue& epilogue, const Expr& first,
+                                const Expr& count) const {
+  for_panels([&](const Expr& start) {
+    for_columns(start, [&](const Expr& lane, const Expr& column) {
+      w_.loop("row", count, [&](const Expr& row) {
+        epilogue(joined(batch_, {first_row_ + first + row, column}),
+                 total(0, first + row, start + lane));
+      });
+    });
+  });
+}
+
+void ResultBlock::write_blocks(const Epilogue& epilogue, const Expr& first,
+                               const Expr& count) const {
+  w_.loop("row", count, [&](const Expr& row) {
+    epilogue.write_block([&](const Expr& place) -> Epilogue::Element {
+      const Expr in_tile = place - first_column_;
+      return {joined(batch_, {first_row_ + first + row, first_panel_ * kPanelWidth + in_tile}),
+              total(0, first + row, in_tile)};
+    });
+  });
 }
 
 }  // namespace flambeau

@@ -1,5 +1,5 @@
-// Cuts a matrix product into tasks. Each does a block of MC rows by NR columns, in memory of its
-// own.
+// Cuts a matrix product into tasks. Each does a block of at most MC rows, and usually NR columns,
+// in memory of its own.
 #pragma once
 
 #include "schedule/cpu/microkernel.h"
@@ -21,14 +21,17 @@ class ResultBlock {
     Shape batches;   ///< Each has tasks of its own.
     Shape matrices;  ///< Each task does all of these.
     Expr m, k, n;
-    int64_t mc;            ///< The most rows in a block, unless tuning says otherwise.
-    bool unpacks = false;  ///< Whether the tile needs registers to unpack its right operand.
+    int64_t mc;  ///< The most rows in a block, unless tuning says otherwise.
+    std::optional<DotTypes> dot = std::nullopt;
+    /// If not zero, the columns of a task, which then does several tiles across.
+    int64_t width = 0;
     /// Whether to write the kernel a second time with a narrow tile, for when the usual one gives
     /// too few tasks for the threads.
     bool may_narrow = false;
   };
 
-  /// Declares the kernel's tasks, and has `body` write what one does with its block.
+  /// Declares the kernel's tasks, and has `body` write what one does with each NR columns of its
+  /// block.
   static void for_each(const Tiling& tiling, const Plan& plan,
                        const std::function<void(const ResultBlock&)>& body);
 
@@ -45,7 +48,7 @@ class ResultBlock {
 
   /// A sum, by its matrix's flattened index, and its place in the block.
   Expr total(const Expr& matrix, const Expr& row, const Expr& column) const;
-  void clear(const Expr& matrix) const;
+  void clear(const Expr& matrix, const Expr& first_row, const Expr& count) const;
 
   /// Runs `body` for the first column in the block of each panel.
   void for_panels(const Writer::LoopBody& body) const;
@@ -60,14 +63,18 @@ class ResultBlock {
   struct Grid;
   ResultBlock(Writer& w, const Plan& plan, const Grid& grid, const Index& task);
 
+  void for_tiles_across(const std::function<void(const ResultBlock&)>& body);
   int64_t matrix_stride() const;
+  void write_columns(const Epilogue& epilogue, const Expr& first, const Expr& count) const;
+  void write_blocks(const Epilogue& epilogue, const Expr& first, const Expr& count) const;
 
   Writer& w_;
   Plan plan_;
   Tile tile_;
-  int64_t mc_;
+  int64_t mc_, width_;
   Index batch_;
   Expr first_row_, rows_, first_panel_;
+  Expr first_column_ = 0;  ///< Of the tile, among the task's columns.
   Array totals_;
 };
 

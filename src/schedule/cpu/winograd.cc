@@ -88,8 +88,8 @@ class WinogradWriter {
                   },
               .b = [&](const Index& channel, int64_t,
                        const Expr& lane) { return taps_({tap, panel, channel[0], lane}); },
-              .store = [&](const Expr& p, const Expr& lane,
-                           const Expr& sum) { w_.store(pixel(p, lane), pixel(p, lane) + sum); },
+              .store = [&](const Expr& p, const Expr& lane, const Expr& sum,
+                           const Index&) { w_.store(pixel(p, lane), pixel(p, lane) + sum); },
           });
     });
   }

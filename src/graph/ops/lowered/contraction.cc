@@ -1,38 +1,63 @@
 #include "graph/ops/lowered/contraction.h"
 
-#include "expr/dot.h"
 #include "graph/ops/matmul.h"
 
 namespace flambeau {
 namespace {
 
-DType result_type(const NumberFormat& format, DType words) {
-  return format.element ? DType::F32 : widened(words);
+DType result_type(const Encoding& right, DType left_words) {
+  if (right.format->is_integer() && right.block == 0) return DType::I32;
+  return right.format->element ? DType::F32 : widened(left_words);
+}
+
+void require_matching(const Encoding& left, const Encoding& right) {
+  const NumberFormat &a = *left.format, &b = *right.format;
+  const bool formats_match = b.is_integer() ? a.is_integer() && a.interleave == b.interleave &&
+                                                  a.stored_bits == 0 && b.element != DType::U8
+                                            : &a == (b.stored_bits == 0 ? &b : Encoding().format);
+  require(formats_match, "cannot multiply ", a.name, " by ", b.name);
+  require(left.packing == Packing::Rows, "the left operand must be in rows");
+  require(left.block == right.block && right.block >= 0 && right.block % kPanelWidth == 0 &&
+              (right.block == 0 || b.is_integer() || b.stored_bits != 0),
+          "blocks are for integers, and must be the same multiple of 16 on both sides");
+  require(!left.has_sums && right.has_sums == (left.block != 0 && a.element == DType::U8),
+          "sums are for what multiplies blocks of unsigned bytes");
 }
 
 }  // namespace
 
 TensorType Contraction::infer(Operands& in) const {
-  const NumberFormat &a = *left.format, &b = *right.format;
-  require(b.is_quantised() ? b.activations == a.name : &a == &b, "cannot multiply ", a.name, " by ",
-          b.name);
-  require(left.packing == Packing::Rows, "the left operand must be in rows");
+  require_matching(left, right);
   require(columns.type() == DType::Index && !refuted(columns >= 0), columns, " is not a size");
-  in.require_count(a.part_count() + b.part_count(), a.part_count() + b.part_count());
+  in.require_count(left.part_count() + right.part_count(), left.part_count() + right.part_count());
   require_matrices(in[0]);
+  const NumberFormat &a = *left.format, &b = *right.format;
   const Shape& shape = in[0].shape;
   const int64_t last = in[0].rank() - 1;
-  const Expr steps = shape[last] * a.steps_in_word();
-  if (a.is_quantised()) {
-    in.assume(eq(steps % a.steps_in_block(), 0), "expected whole blocks, got ", in[0]);
-  }
-  const Shape right_shape = joined(part(shape, 0, last - 1), {columns, steps / b.steps_in_word()});
-  const Types expected =
-      joined(left.part_types(shape, in[0].dtype), right.part_types(right_shape, in[0].dtype));
-  for (int64_t i = 0; i < in.count(); ++i) {
-    in.assume_type(i, i < a.part_count() ? "left operand" : "right operand", expected[i]);
-  }
-  return {result_type(a, in[0].dtype), with(shape, last, columns)};
+  const Expr depth = shape[last] * (a.is_integer() ? 1 : a.interleave);
+  in.assume(eq(depth % std::max(right.block, b.elements_in_word()), 0),
+            "expected whole blocks and words, got ", in[0]);
+  int64_t next = 0;
+  const auto expect = [&](const Encoding& side, DType dtype, int64_t elements_in_entry) {
+    const Shape lines = &side == &left ? shape : with(shape, last - 1, columns);
+    in.assume_type(next++, &side == &left ? "left operand" : "right operand",
+                   {dtype, side.packed(with(lines, last, depth / elements_in_entry))});
+  };
+  const auto expect_scales = [&](const Encoding& side) {
+    if (side.block == 0) return;
+    expect(side, in[next].dtype == DType::BF16 ? DType::BF16 : DType::F32, side.block);
+  };
+  const DType plain = a.element.value_or(in[0].dtype);
+  const bool has_words = a.is_packed() && !a.is_integer();
+  require(b.stored_bits == 0 || b.is_integer() || widened(plain) == DType::F32,
+          "expected floats on the left, got ", in[0]);
+  expect(left, has_words ? a.word() : plain, has_words ? a.interleave : 1);
+  expect_scales(left);
+  expect(right, b.is_packed() ? b.word() : plain, b.elements_in_word());
+  expect_scales(right);
+  if (right.has_multipliers()) expect(right, DType::I8, right.group());
+  if (right.has_sums) expect(right, DType::I16, right.block);
+  return {result_type(right, in[0].dtype), with(shape, last, columns)};
 }
 
 Tensor Contraction::define(const Tensors& in) const {
@@ -41,47 +66,44 @@ Tensor Contraction::define(const Tensors& in) const {
   return compute(joined(x.batch, {x.left.lines(), columns}), [&](const Index& i) {
     const auto in_left = [&](const Expr& k) { return with(i, last, k); };
     const auto in_right = [&](const Expr& k) { return joined(without(i, last - 1), {k}); };
-    const auto sum_of_steps = [&](const Expr& first, const Expr& count) {
+    const auto sum = [&](const Expr& first, const Expr& count) {
       return reduce_over(Combiner::Sum, {count}, [&](const Index& k) {
-        const Expr a = x.left.step(in_left(first + k[0])), b = x.right.step(in_right(first + k[0]));
-        if (left.format->interleave == 1) return widen(a) * widen(b);
-        return x.multiply_add(a, b, cast(x.accumulator(), 0));
+        return widen(x.left.element(in_left(first + k[0]))) *
+               widen(x.right.element(in_right(first + k[0])));
       });
     };
-    if (!x.is_quantised()) return sum_of_steps(0, x.left.steps());
-    const int64_t steps = left.format->steps_in_block();
-    return reduce_over(Combiner::Sum, {x.left.steps() / steps}, [&](const Index& block) {
-      return x.dequantise(in_left(block[0]), in_right(block[0]),
-                          sum_of_steps(block[0] * steps, steps));
+    if (x.block() == 0) return sum(0, x.left.depth());
+    return reduce_over(Combiner::Sum, {x.left.depth() / x.block()}, [&](const Index& block) {
+      const Expr scale =
+          widen(x.left.scale(in_left(block[0]))) * widen(x.right.scale(in_right(block[0])));
+      return cast(DType::F32, sum(block[0] * x.block(), x.block())) * scale;
     });
   });
 }
 
-// Panels and quantised parts are made to be read in order, so nothing is gained by inlining them.
+// Panels are made to be read in order, so nothing is gained by inlining them.
 Access Contraction::access(int64_t operand) const {
-  const bool is_packed = operand >= left.format->part_count() && right.packing == Packing::Panels;
-  return is_packed || left.format->is_quantised() ? Access::Stored : Access::Hot;
+  const bool is_packed = operand == left.part_count() && right.packing == Packing::Panels;
+  return is_packed ? Access::Stored : Access::Hot;
 }
 
 Cost Contraction::cost(const Tensors& in) const {
-  return cost_of(2 * element_count(in[0].shape()) * left.format->interleave * columns, in);
+  const Factors x(*this, in);
+  Cost cost = cost_of(2 * element_count(x.batch) * x.left.lines() * x.left.depth() * columns, in);
+  cost.multiplies = x.dot().value_or(DotTypes{DType::F32, DType::F32}).right;
+  return cost;
 }
 
 Factors::Factors(const Contraction& op, const Tensors& in)
     : batch(part(in[0].shape(), 0, in[0].rank() - 2)),
-      left(op.left, part(in, 0, op.left.format->part_count()), in[0].size(-2)),
-      right(op.right, part(in, op.left.format->part_count()), op.columns),
-      result(result_type(*op.left.format, in[0].dtype())) {}
+      left(op.left, part(in, 0, op.left.part_count()), in[0].size(-2)),
+      right(op.right, part(in, op.left.part_count()), op.columns),
+      result(result_type(op.right, in[0].dtype())) {}
 
-Expr Factors::multiply_add(const Expr& a, const Expr& b, const Expr& sum) const {
+std::optional<DotTypes> Factors::dot() const {
   const std::optional<DType> ours = left.format().element, theirs = right.format().element;
-  if (ours && theirs && left.format().interleave > 1) return dot({*ours, *theirs}, {a}, b, sum);
-  return combine(Combiner::Sum, sum, a * b);
-}
-
-Expr Factors::dequantise(const Index& in_left, const Index& in_right, const Expr& sum) const {
-  const Expr offset = left.sum(in_left) * right.format().zero_point();
-  return cast(DType::F32, sum - offset) * widen(right.scale(in_right)) * widen(left.scale(in_left));
+  if (!ours || !theirs || right.format().interleave == 1) return std::nullopt;
+  return DotTypes{*ours, *theirs, right.format().form};
 }
 
 }  // namespace flambeau

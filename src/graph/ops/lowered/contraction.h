@@ -7,7 +7,8 @@
 namespace flambeau {
 
 /// [batch..., M, K] by [batch..., K, N], where N is `columns`. Its operands are the parts of the
-/// left matrix, and then those of the right. Narrow numbers give a float32 result.
+/// left matrix, and then those of the right. Narrow numbers give a float32 result, but
+/// integers without scales give their exact sum in int32.
 struct Contraction {
   Expr columns;
   Encoding left = {};
@@ -24,6 +25,9 @@ struct Contraction {
   Tensor define(const Tensors& in) const;
   Access access(int64_t operand) const;
   Cost cost(const Tensors& in) const;
+  static bool writes_blocks(const Shape& result, int64_t depth, int64_t /*block*/) {
+    return result.back().is(depth);
+  }
 };
 
 void write_tiled(const Contraction& op, const Tiling& tiling);
@@ -37,14 +41,12 @@ struct Factors {
   Encoded left, right;
   DType result;  ///< The type of the result.
 
-  bool is_quantised() const { return left.format().is_quantised(); }
+  /// The elements along K that share a scale, or zero.
+  int64_t block() const { return right.encoding().block; }
+  /// Nothing if the elements are multiplied one by one.
+  std::optional<DotTypes> dot() const;
   /// What steps are summed in: within a block, if there are blocks.
-  DType accumulator() const { return is_quantised() ? DType::I32 : result; }
-  /// `sum`, with one more step.
-  Expr multiply_add(const Expr& a, const Expr& b, const Expr& sum) const;
-  /// What one block adds to the result, from the sum of its steps. The indices are those of its
-  /// scales.
-  Expr dequantise(const Index& in_left, const Index& in_right, const Expr& sum) const;
+  DType accumulator() const { return right.format().is_integer() ? DType::I32 : result; }
 };
 
 }  // namespace flambeau

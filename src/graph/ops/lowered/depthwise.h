@@ -22,6 +22,9 @@ struct DepthwiseConv {
 
   TensorType infer(Operands& in) const;
   Tensor define(const Tensors& in) const;
+  static bool writes_blocks(const Shape& result, int64_t depth, int64_t /*block*/) {
+    return result.back().is(depth);
+  }
   Shape result_shape(const Shape& data, const Shape& weight) const;
 };
 

@@ -7,32 +7,49 @@
 namespace flambeau {
 namespace {
 
-// Weights have bfloat16 scales, which are small and have the range of float32.
 constexpr auto kNumberFormats = std::to_array<NumberFormat>({
     {.name = "full"},
     {.name = "tf32"},  // Float32 in memory, which a library may round as it reads.
     {.name = "bf16", .element = DType::BF16},
     {.name = "bf16x2", .element = DType::BF16, .interleave = 2},
-    {.name = "int16", .element = DType::I16, .interleave = 2, .block = 32, .has_sums = true},
-    {.name = "int8",
-     .element = DType::I16,
-     .interleave = 2,
-     .block = 32,
-     .scale = DType::BF16,
-     .stored_bits = 8,
-     .activations = "int16"},
-    {.name = "int4",
-     .element = DType::I16,
-     .interleave = 2,
-     .block = 32,
-     .scale = DType::BF16,
-     .stored_bits = 4,
-     .activations = "int16"},
+    {.name = "i16x2", .element = DType::I16, .interleave = 2},
+    {.name = "u8x4", .element = DType::U8, .interleave = 4},
+    {.name = "i8x4", .element = DType::I8, .interleave = 4},
+    {.name = "i8x4_small_pairs",
+     .element = DType::I8,
+     .interleave = 4,
+     .form = DotForm::SmallPairs},
+    {.name = "i8x8", .element = DType::I8, .interleave = 8, .form = DotForm::TwoRows},
+    {.name = "i8_as_i16x2", .element = DType::I16, .interleave = 2, .stored_bits = 8},
+    {.name = "i4_as_i16x2", .element = DType::I16, .interleave = 2, .stored_bits = 4},
+    {.name = "i8_as_f32", .element = DType::F32, .stored_bits = 8},
+    {.name = "i4_as_f32", .element = DType::F32, .stored_bits = 4},
 });
 
-}  // namespace
+/// `at`, with its position along K counted in runs of `length`.
+Index in_runs(const Index& at, int64_t length) {
+  return with(at, std::ssize(at) - 1, at.back() / length);
+}
 
-std::span<const NumberFormat> number_formats() { return kNumberFormats; }
+/// The signed integer in `bits` bits of a word, from `first` on.
+Expr signed_bits(const Expr& word, const Expr& first, int64_t bits) {
+  const int64_t rest = 8 * size_of(word.type()) - bits;
+  return cast(DType::I32, word << cast(word.type(), rest - first) >> rest);
+}
+
+/// Pairs each element with the one that is half a line further on, which vectors do cheaply. Both
+/// operands have that order, so their product is the same.
+Tensor bfloat16_pairs(const Tensor& x, int64_t axis) {
+  const Tensor rounded = cast(DType::BF16, x);
+  const Expr steps = ceil_div(x.size(axis), 2);
+  const auto bits = [](const Expr& half) { return cast(DType::I32, bitcast(DType::I16, half)); };
+  return compute(with(x.shape(), axis, steps), [&](const Index& i) {
+    const Expr second = read_or(x, with(i, axis, i[axis] + steps), 0);
+    return (bits(rounded(i)) & 0xFFFF) | bits(cast(DType::BF16, second)) << 16;
+  });
+}
+
+}  // namespace
 
 const NumberFormat& number_format(std::string_view name) {
   const auto* found = std::ranges::find(kNumberFormats, name, &NumberFormat::name);
@@ -40,39 +57,29 @@ const NumberFormat& number_format(std::string_view name) {
   return *found;
 }
 
+// Each field of a word holds one element of each of the word's steps, the first at its low end.
 Tensor NumberFormat::encode(const Tensor& x, int64_t axis) const {
-  invariant(!is_quantised());
-  const Tensor rounded = cast(element.value_or(x.dtype()), x);
-  if (interleave == 1) return rounded;
-  const Expr steps = ceil_div(x.size(axis), 2);
-  const auto bits = [](const Expr& half) { return cast(DType::I32, bitcast(DType::I16, half)); };
-  return compute(with(x.shape(), axis, steps), [&](const Index& i) {
-    const Expr second = read_or(x, with(i, axis, i[axis] + steps), 0);
-    return (bits(rounded(i)) & 0xFFFF) | bits(cast(rounded.dtype(), second)) << 16;
+  if (!is_packed()) return cast(element.value_or(x.dtype()), x);
+  if (element == DType::BF16) return bfloat16_pairs(x, axis);
+  const int64_t count = elements_in_word();
+  return compute(with(x.shape(), axis, x.size(axis) / count), [&](const Index& i) {
+    return word_of(word(), mapped(sequence(0, count), [&](int64_t place) {
+                     const int64_t field = place / steps_in_word(), step = place % steps_in_word();
+                     return x(with(i, axis, i[axis] * count + step * interleave + field));
+                   }));
   });
 }
 
-Types Encoding::part_types(const Shape& shape, DType plain) const {
-  const int64_t last = std::ssize(shape) - 1;
-  const auto packed = [&](const Expr& depth) {
-    if (packing != Packing::Panels) {
-      return oriented(with(shape, last, depth), packing == Packing::Columns);
-    }
-    return joined(part(shape, 0, last - 1),
-                  {ceil_div(shape[last - 1], kPanelWidth), depth, kPanelWidth});
-  };
-  const DType words = format->interleave == 1 ? format->element.value_or(plain) : DType::I32;
-  Types types{{words, packed(shape[last])}};
-  if (!format->is_quantised()) return types;
-  const Shape blocks = packed(shape[last] / format->words_in_block());
-  types.push_back({format->scale, blocks});
-  if (format->has_sums) types.push_back({DType::I32, blocks});
-  return types;
+Shape Encoding::packed(const Shape& shape) const {
+  if (packing != Packing::Panels) return oriented(shape, packing == Packing::Columns);
+  const int64_t batch = std::ssize(shape) - 2;
+  return joined(part(shape, 0, batch),
+                {ceil_div(shape[batch], kPanelWidth), shape.back(), kPanelWidth});
 }
 
-Expr Encoded::steps() const {
+Expr Encoded::depth() const {
   return parts_[kWords].size(encoding_.packing == Packing::Rows ? -1 : -2) *
-         format().steps_in_word();
+         (is_loose() ? 1 : format().elements_in_word());
 }
 
 Expr Encoded::line_in_panel(const Expr& panel, const Expr& lane) const {
@@ -90,33 +97,54 @@ Expr Encoded::read(Part which, const Index& at) const {
   return x(joined(part(at, 0, batch), {line / kPanelWidth, at.back(), line % kPanelWidth}));
 }
 
-Expr Encoded::step(Index at) const {
+Exprs Encoded::entries(const Index& at) const {
+  const Ints lengths{format().elements_in_word(), encoding_.block,
+                     encoding_.has_sums ? encoding_.block : encoding_.group()};
+  return mapped(sequence(0, std::ssize(parts_)), [&](int64_t which) {
+    return read(static_cast<Part>(which), in_runs(at, lengths[which]));
+  });
+}
+
+Expr Encoded::step(const Index& at) const {
   const NumberFormat& f = format();
   if (f.stored_bits == 0) return word(at);
-  const Expr shift = at.back() % f.steps_in_word() * f.stored_bits;
-  at.back() = at.back() / f.steps_in_word();
-  int64_t mask = 0;
-  for (int64_t field = 0; field < f.interleave; ++field) {
-    mask |= (2 * f.zero_point() - 1) << field * f.field_bits();
+  const Expr packed = word(in_runs(at, f.steps_in_word()));
+  const Expr first = at.back() % f.steps_in_word() * f.stored_bits;
+  if (!f.is_integer()) return cast(DType::F32, signed_bits(packed, first, f.stored_bits));
+  // Each integer is moved to the top of its int16. The high half of a product then both extends its
+  // sign and applies its multiplier.
+  const int64_t rest = f.field_bits() - f.stored_bits;
+  const auto in_both = [](const Expr& half) { return word_of(DType::I32, {half, half}); };
+  const Expr factor =
+      encoding_.has_multipliers() ? multiplier(in_runs(at, encoding_.group() / f.interleave)) : 1;
+  return mul_high(packed << cast(DType::I32, rest - first) & in_both(-(int64_t{1} << rest)),
+                  in_both(cast(DType::I32, factor) << f.stored_bits));
+}
+
+Expr Encoded::element(const Index& at) const {
+  const NumberFormat& f = format();
+  if (!f.is_packed()) return word(at);
+  const Expr packed = word(is_loose() ? at : in_runs(at, f.elements_in_word()));
+  const Expr field = at.back() % f.interleave, step = at.back() / f.interleave % f.steps_in_word();
+  Expr value = cast(DType::I32, packed);
+  if (!is_loose()) {
+    value = f.stored_bits == 0
+                ? element_of_word(f.element.value_or(DType::I32), packed, field)
+                : signed_bits(packed, field * f.field_bits() + step * f.stored_bits, f.stored_bits);
   }
-  return word(at) >> cast(DType::I32, shift) & mask;
+  if (encoding_.has_multipliers()) {
+    return value * cast(DType::I32, multiplier(in_runs(at, encoding_.group())));
+  }
+  if (encoding_.block != 0 && f.element == DType::U8) return value - kZeroPoint;
+  return f.is_integer() ? value : cast(DType::F32, value);
 }
 
 Tensor Encoded::decoded() const {
-  const NumberFormat& f = format();
   const Tensor& words = parts_[kWords];
   const int64_t batch = words.rank() - (encoding_.packing == Packing::Panels ? 3 : 2);
-  const Shape shape = joined(part(words.shape(), 0, batch), {lines_, steps() * f.interleave});
-  const Expr run = f.is_quantised() ? f.steps_in_block() : steps();
-  return compute(shape, [&](const Index& i) {
-    if (!f.element || f.interleave == 1) return word(i);
-    const auto along = [&](const Expr& position) { return with(i, batch + 1, position); };
-    const Expr& k = i.back();
-    const Expr block = k / (run * f.interleave);
-    const Expr element =
-        element_of_word(*f.element, step(along(block * run + k % run)), k / run % f.interleave);
-    if (!f.is_quantised()) return element;
-    return cast(DType::F32, element - f.zero_point()) * widen(scale(along(block)));
+  return compute(joined(part(words.shape(), 0, batch), {lines_, depth()}), [&](const Index& i) {
+    if (encoding_.block == 0) return element(i);
+    return cast(DType::F32, element(i)) * widen(scale(in_runs(i, encoding_.block)));
   });
 }
 

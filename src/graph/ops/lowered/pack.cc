@@ -9,7 +9,7 @@ TensorType Pack::infer(Operands& in) const {
   in.require_count(1, 1);
   require_matrices(in[0]);
   const Encoding panels{.packing = Packing::Panels};
-  return panels.part_types(oriented(in[0].shape, !transposed), in[0].dtype)[0];
+  return {in[0].dtype, panels.packed(oriented(in[0].shape, !transposed))};
 }
 
 Tensor Pack::define(const Tensors& in) const {

@@ -1,96 +1,158 @@
 #include "graph/ops/lowered/quantise.h"
 
+#include <bit>
+#include <cmath>
+
+#include "expr/traverse.h"
 #include "loops/reduction.h"
+#include "loops/views.h"
 
 namespace flambeau {
 namespace {
 
-Expr nearest_integer(const Expr& x, const Expr& scale, int64_t lowest, int64_t highest) {
-  return cast(DType::I32, clamp(round(select(eq(scale, 0), 0, x / scale)), lowest, highest));
+constexpr int64_t kLongestBlock = 256;
+constexpr double kSmallestScale = 0x1p-126;
+
+/// The fast Walsh-Hadamard transform, divided by the number of values.
+Exprs hadamard(Exprs values) {
+  const size_t count = values.size();
+  for (Expr& value : values) value = value * (1.0 / static_cast<double>(count));
+  for (size_t stride = 1; stride < count; stride *= 2) {
+    for (size_t i = 0; i < count; ++i) {
+      if ((i & stride) != 0) continue;
+      const Expr a = values[i], b = values[i + stride];
+      values[i] = a + b;
+      values[i + stride] = a - b;
+    }
+  }
+  return values;
+}
+
+void rotate_in_place(Writer& w, const Array& values, int64_t block, int64_t pieces) {
+  if (pieces == 1) return;
+  const int64_t length = block / pieces;
+  w.vector_loop(length, kPanelWidth, [&](const Expr& first, const Expr& lane) {
+    const Exprs places =
+        mapped(sequence(0, pieces), [&](int64_t p) { return values[p * length + first + lane]; });
+    const Exprs mixed = hadamard(mapped(places, [&](const Expr& x) { return w.let("piece", x); }));
+    for (const int64_t p : sequence(0, pieces)) w.store(places[p], mixed[p]);
+  });
+}
+
+/// The smallest scale that the format allows for a block, or NaN.
+Expr least_scale(Writer& w, const NumberFormat& format, const Array& values, int64_t block) {
+  const auto over = [&](Combiner combiner, int64_t count, const Formula& term) {
+    return lower_reductions(w, reduce_over(combiner, {count}, term), Reductions::Vectorised);
+  };
+  // Magnitudes are compared by their bits, which is faster, and puts NaN above every number.
+  const auto largest = [&](int64_t count, const Formula& term) {
+    const auto bits = [&](const Index& k) { return bitcast(DType::I32, abs(term(k))); };
+    return bitcast(DType::F32, over(Combiner::Max, count, bits));
+  };
+  const Expr peak = largest(block, [&](const Index& k) { return values[k[0]]; });
+  const double per_level = 1 / static_cast<double>((int64_t{1} << (format.bits() - 1)) - 1);
+  Expr scale = peak * per_level;
+  if (format.form == DotForm::SmallPairs) {
+    const auto pair = [&](const Index& k) {
+      return values[2 * k[0]] * per_level + values[2 * k[0] + 1] * per_level;
+    };
+    scale = max(scale, largest(block / 2, pair));
+  }
+  if (format.element == DType::I16) {
+    const Expr squares =
+        over(Combiner::Sum, block, [&](const Index& k) { return values[k[0]] * values[k[0]]; });
+    // Where the squares underflow or overflow, the peak bounds the norm.
+    const Expr by_norm = select(peak > 0x1p-50 && peak < 0x1p59, sqrt(squares) * (1 / kLargestNorm),
+                                peak * (std::sqrt(block) / kLargestNorm));
+    scale = max(scale, by_norm);
+  }
+  return select(peak < INFINITY, scale, NAN);
 }
 
 }  // namespace
 
-Types QuantiseRows::infer(Operands& in) const {
+Types Quantise::infer(Operands& in) const {
   in.require_count(1, 1);
-  require(format->has_sums, format->name, " is not a format for activations");
-  require(in[0].rank() == 2 && widened(in[0].dtype) == DType::F32 &&
-              (in[0].shape[1] % format->block).is(0),
-          "expected rows of floats in whole blocks, got ", in[0]);
-  return Encoding{format}.part_types({in[0].shape[0], in[0].shape[1] / format->interleave},
-                                     in[0].dtype);
+  require(format->is_integer() && format->stored_bits == 0, "cannot quantise to ", format->name);
+  require(block > 0 && block <= kLongestBlock && block % kPanelWidth == 0,
+          "expected blocks of a multiple of 16 up to ", kLongestBlock, ", got ", block);
+  const Expr count = element_count(in[0].shape);
+  require(widened(in[0].dtype) == DType::F32 && depth > 0 && (count % depth).is(0),
+          "expected rows of ", depth, " floats, got ", in[0]);
+  Types types{{format->element.value_or(DType::I8), {count / depth, blocks_in_row() * block}},
+              {bfloat16_scales ? DType::BF16 : DType::F32, {count / depth, blocks_in_row()}}};
+  if (keeps_operand) types.push_back(in[0]);
+  return types;
 }
 
-void QuantiseRows::write(Writer& w, const Tensors& in, const Arrays& out) const {
-  const Array &words = out[0], &scales = out[1], &sums = out[2];
-  const Tensor x = widen(in[0]);
-  const int64_t length = format->block;
-  const int64_t steps = format->steps_in_block();
-  const int64_t largest = (int64_t{1} << (format->field_bits() - 1)) - 1;
-  const Expr row = w.tasks({x.size(0)}, element_count(x.shape()) * 4)[0];
-  const Expr blocks = x.size(1) / length;
-  const Array elements = w.allocate("elements", DType::F32, length);
-  const Array integers = w.allocate("integers", DType::I32, length);
-  const auto over_block = [&](Combiner combiner, const Formula& term) {
-    return lower_reductions(w, reduce_over(combiner, {length}, term), Reductions::Vectorised);
+void Quantise::write(Writer& w, const Tensors& in, const Arrays& out) const {
+  constexpr int64_t kWorkOfElement = 8;
+  const Expr count = element_count(in[0].shape()), k = counter("k", depth);
+  const Expr row = w.tasks({count / depth}, count * kWorkOfElement)[0];
+  // A norm's reductions are made once for the row, and a pool's for each element.
+  const Expr element =
+      lower_reductions(w, reshape(in[0], {count / depth, depth})({row, k}), Reductions::Vectorised);
+  w.loop("block", blocks_in_row(), [&](const Expr& which) {
+    write_block(w, out, row, which, [&](const Expr& place) {
+      return lower_reductions(w, substitute(element, {{k, which * block + place}}),
+                              Reductions::Vectorised);
+    });
+  });
+}
+
+void Quantise::write_block(Writer& w, const Arrays& out, const Expr& row, const Expr& which,
+                           const std::function<Expr(const Expr&)>& element) const {
+  const Array &integers = out[0], &scales = out[1];
+  const Array values = w.allocate("values", DType::F32, block);
+  const auto for_places = [&](const Expr& count, const Writer::LoopBody& body) {
+    w.vector_loop(count, kPanelWidth,
+                  [&](const Expr& first, const Expr& lane) { body(first + lane); });
   };
-  w.loop("block", blocks, [&](const Expr& block) {
-    const Expr place = row * blocks + block;
-    w.vector(length, length,
-             [&](const Expr& k) { w.store(elements[k], x({row, block * length + k})); });
-    const Expr magnitude =
-        over_block(Combiner::Max, [&](const Index& k) { return abs(elements[k[0]]); });
-    const Expr scale = w.let("scale", magnitude * (1.0 / static_cast<double>(largest)));
-    w.vector(length, length, [&](const Expr& k) {
-      w.store(integers[k], nearest_integer(elements[k], scale, -largest, largest));
-    });
-    w.vector(steps, steps, [&](const Expr& step) {
-      Expr word = cast(DType::I32, 0);
-      for (const int64_t field : sequence(0, format->interleave)) {
-        word = word | (integers[field * steps + step] & (2 * largest + 1))
-                          << field * format->field_bits();
-      }
-      w.store(words[place * steps + step], word);
-    });
-    w.store(scales[place], cast(format->scale, scale));
-    w.store(sums[place], over_block(Combiner::Sum, [&](const Index& k) { return integers[k[0]]; }));
+  const bool is_whole = depth % block == 0;
+  if (!is_whole) for_places(block, [&](const Expr& k) { w.store(values[k], cast(DType::F32, 0)); });
+  for_places(is_whole ? block : min(depth - which * block, block), [&](const Expr& k) {
+    const Expr x = w.let("x", element(k));
+    if (keeps_operand) w.store(out[2][row * depth + which * block + k], x);
+    w.store(values[k], widen(x));
+  });
+  rotate_in_place(w, values, block, rotated_pieces(*format, block));
+
+  const Expr place = row * blocks_in_row() + which;
+  const Expr scale =
+      w.let("scale", usable_scale(least_scale(w, *format, values, block), scales.memory.type()));
+  const Expr reciprocal = w.let("reciprocal", 1 / max(widen(scale), kSmallestScale));
+  w.store(scales[place], scale);
+  // Adding this leaves the nearest integer in the low bits of a float32.
+  const double shifter = 0x1.8p23 + (format->element == DType::U8 ? kZeroPoint : 0);
+  for_places(block, [&](const Expr& k) {
+    const Expr bits = bitcast(DType::I32, fma(values[k], reciprocal, shifter));
+    w.store(integers[place * block + k], cast(integers.memory.type(), bits));
   });
 }
 
-// There is one more integer below zero than above, so the sign of the scale turns the element of
-// the largest magnitude towards it.
-Tensor weight_scales(const NumberFormat& format, const Tensor& weights) {
-  constexpr double kLargestBfloat16 = 0x1.FEp127;
-  // Rounding the scale must not take the lowest integer's value to infinity.
-  const double largest = kLargestBfloat16 / static_cast<double>(format.zero_point());
-  return compute({weights.size(0), weights.size(1) / format.block}, [&](const Index& i) {
-    const auto extreme = [&](Combiner combiner) {
-      return reduce_over(combiner, {format.block}, [&](const Index& k) {
-        return widen(weights({i[0], i[1] * format.block + k[0]}));
-      });
-    };
-    const Expr high = extreme(Combiner::Max), low = extreme(Combiner::Min);
-    const Expr scale = select(high > -low, high, low) / -format.zero_point();
-    return cast(format.scale, clamp(scale, -largest, largest));
-  });
+int64_t rotated_pieces(const NumberFormat& format, int64_t block) {
+  constexpr uint64_t kMostPieces = 8;
+  if (format.interleave < 4) return 1;
+  return static_cast<int64_t>(std::min(std::bit_floor<uint64_t>(block / kPanelWidth), kMostPieces));
 }
 
-Tensor weight_words(const NumberFormat& format, const Tensor& weights, const Tensor& scales) {
-  const int64_t zero = format.zero_point(), words = format.words_in_block();
-  return compute({weights.size(0), scales.size(1) * words}, [&](const Index& i) {
-    const Expr block = i[1] / words;
-    const Expr first = block * format.block + i[1] % words * format.steps_in_word();
-    const Expr scale = widen(scales({i[0], block}));
-    Expr word = cast(DType::I32, 0);
-    for (const int64_t field : sequence(0, format.interleave)) {
-      for (const int64_t step : sequence(0, format.steps_in_word())) {
-        const Expr x = widen(weights({i[0], first + field * format.steps_in_block() + step}));
-        const int64_t shift = field * format.field_bits() + step * format.stored_bits;
-        word = word | (nearest_integer(x, scale, -zero, zero - 1) + zero) << shift;
-      }
+Tensor rotate(const Tensor& x, int64_t block, int64_t pieces) {
+  const int64_t last = x.rank() - 1, length = block / pieces;
+  return compute(x.shape(), [&](const Index& i) {
+    const Expr first = i[last] / block * block + i[last] % length;
+    const Exprs mixed = hadamard(mapped(
+        sequence(0, pieces), [&](int64_t p) { return x(with(i, last, first + p * length)); }));
+    Expr own = mixed[0];
+    for (const int64_t p : sequence(1, pieces)) {
+      own = select(eq(i[last] / length % pieces, p), mixed[p], own);
     }
-    return word;
+    return own;
   });
+}
+
+Expr usable_scale(const Expr& wanted, DType type) {
+  const Expr raised = type == DType::BF16 ? wanted * (1 + 0x1p-8) : wanted;  // So it rounds up.
+  return cast(type, select(eq(wanted, 0), 0, max(raised, kSmallestScale)));
 }
 
 }  // namespace flambeau

@@ -1,0 +1,78 @@
+#include "passes/quantise/layer.h"
+
+#include "expr/traverse.h"
+#include "loops/views.h"
+#include "passes/lower/contractions.h"
+
+namespace flambeau {
+
+std::optional<Value> Layer::weight_of(const Node& node) {
+  if (node.is<Conv>()) return node.inputs[Conv::kWeight];
+  return node.is<Matmul>() ? std::optional(node.inputs[Matmul::kRight]) : std::nullopt;
+}
+
+std::string Layer::unsuited(const Node& node) {
+  const Value& weight = node.inputs[Matmul::kRight];
+  if (!element_count(weight.shape()).as_int()) return "its size is dynamic";
+  if (std::ranges::any_of(node.inputs, [](const Value& x) { return x.type().bytes().is(0); })) {
+    return "the product is empty";
+  }
+  if (node.is<Matmul>() && weight.rank() > 2) return "it is a batch of matrices";
+  const Layer layer = of(node);
+  if (!layer.data.size(-1).as_int()) return "the depth of the product is dynamic";
+  const bool is_thin =
+      layer.channels() < kPanelWidth || proved(layer.im2col.filters() < kFewestColumns);
+  return layer.groups() > 1 && is_thin ? "its groups are too small to gain from integers" : "";
+}
+
+Layer Layer::of(const Node& node) {
+  const auto* matmul = node.as<Matmul>();
+  const Value &data = node.inputs[Conv::kData], &given = node.inputs[Conv::kWeight];
+  const Tensor weight =
+      matmul != nullptr && !matmul->transposed ? transpose(given, 0, 1) : Tensor(given);
+  const int64_t last = data.rank() - 1;
+  return {Im2col(matmul != nullptr ? Conv() : *node.as<Conv>(), data.shape(), weight.shape()),
+          move_axis(data, 1, last), move_axis(weight, 1, last), part(node.inputs, Conv::kBias)};
+}
+
+int64_t Layer::channels() const { return constant(weight.size(-1)); }
+
+Tensor Layer::widened_data(const Tensor& image, int64_t count) const {
+  if (channels() % count == 0) return image;
+  const Shape pixels = without(image.shape(), image.rank() - 1);
+  const Tensor wide =
+      padded_to_multiple(reshape(image, joined(pixels, {groups(), channels()})), count);
+  return reshape(wide, joined(pixels, {groups() * wide.size(-1)}));
+}
+
+// A GPU reads narrow weights from panels too.
+Tensor Layer::multiply(Builder& b, const Encoding& left, const Tensors& rows, const Encoding& right,
+                       const Tensors& columns) const {
+  return im2col.image(
+      b, emit_contraction(b, {im2col.filters(), left, right}, rows, columns, /*packs=*/true));
+}
+
+Value Layer::finish(Builder& b, const Tensor& image) const {
+  return with_channels_second(b, image, bias);
+}
+
+Tensor padded_to_multiple(const Tensor& x, int64_t count) {
+  const Exprs none(x.rank());
+  const Expr extra = ceil_div(x.size(-1), count) * count - x.size(-1);
+  return pad(x, none, with(none, x.rank() - 1, extra), 0);
+}
+
+int64_t block_for(int64_t depth) {
+  // Scaling a block's sums takes about as long as multiplying this many more elements.
+  constexpr int64_t kCostOfBlock = 12;
+  return std::ranges::min(Ints{128, 96, 80, 64, 48, 32, 16}, {}, [&](int64_t block) {
+    return (depth + block - 1) / block * (block + kCostOfBlock);
+  });
+}
+
+std::string describe(const Encoding& weights) {
+  const int64_t scaled = weights.has_multipliers() ? weights.group() : weights.block;
+  return cat("int", weights.format->bits(), scaled == 0 ? "" : cat(" in blocks of ", scaled));
+}
+
+}  // namespace flambeau

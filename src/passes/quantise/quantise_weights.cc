@@ -1,0 +1,138 @@
+// Quantisation on request: constant weights are stored as integers, and the activations that they
+// multiply are quantised on each call.
+#include "expr/traverse.h"
+#include "graph/formulas.h"
+#include "loops/views.h"
+#include "passes/passes.h"
+#include "passes/quantise/layer.h"
+#include "passes/quantise/rounding.h"
+#include "passes/quantise/weights.h"
+
+namespace flambeau {
+namespace {
+
+/// A smaller table saves too little to be worth its error.
+constexpr int64_t kSmallestTable = int64_t{1} << 20;
+
+/// As an export and as flambeau.nn name the operator.
+constexpr std::array<std::string_view, 2> kLookups{"aten.embedding.default", "embedding"};
+
+class Quantiser {
+ public:
+  Quantiser(const Module& module, const QuantisePlan& plan, Weights& weights)
+      : plan_(plan), weights_(weights) {
+    for (const Value& value : constants_of(module)) prepared_.insert(value);
+    study(module.main);
+  }
+
+  std::optional<Values> operator()(Builder& b, const Node& node) {
+    const std::optional<Value> weight = rounded_operand(node);
+    if (!weight || !weights_.has(*weight) || !is_float(weight->dtype())) return std::nullopt;
+    if (const std::string reason = reason_to_leave(node, *weight); !reason.empty()) {
+      weights_.note(*weight, std::string(long_name(weight->dtype())), reason);
+      return std::nullopt;
+    }
+    return Values{node.is<Map>() ? look_up(b, node, *weight) : multiply(b, node, *weight)};
+  }
+
+ private:
+  void study(const Function& function) {
+    for (const Node& node : function.nodes) {
+      for (const Function& region : node.regions) study(region);
+      const std::optional<Value> weight = rounded_operand(node);
+      if (!weight || plan_.keep.has(node)) continue;
+      if (node.is<Map>()) tables_.insert(*weight);
+      if (node.is<Matmul>() && node.as<Matmul>()->transposed) multiplied_.insert(*weight);
+    }
+  }
+
+  std::string reason_to_leave(const Node& node, const Value& weight) const {
+    if (plan_.keep.has(node)) return "`keep` names it";
+    if (widened(weight.dtype()) != DType::F32) return "float64 is never rounded";
+    if (!prepared_.contains(weight)) return "it is expanded on each call";
+    if (node.is<Map>()) {
+      if (!weights_.all_sources(weight, &Constant::is_learned))
+        return "it is a table that is not learned";
+      if (!multiplied_.contains(weight) && proved(element_count(weight.shape()) < kSmallestTable)) {
+        return "it is a small table";
+      }
+      if (weight.type().bytes().is(0)) return "it is empty";
+    } else if (std::string reason = Layer::unsuited(node); !reason.empty()) {
+      return reason;
+    } else if (Layer::of(node).channels() < kPanelWidth) {
+      return cat("it has fewer than ", kPanelWidth, " input channels");
+    }
+    return weights_.all_sources(weight, is_finite) ? "" : "it has an infinity or a NaN";
+  }
+
+  /// A table's errors are not averaged over a sum, so it gets at least eight bits.
+  FormatPair formats_of(const Value& weight) const {
+    const bool is_coarse = tables_.contains(weight) && plan_.formats.weights->bits() < 8;
+    return is_coarse ? formats_for("int8", {}) : plan_.formats;
+  }
+
+  /// A weight is rounded once for all its uses, so that a tied table can share its packed copy.
+  Tensors packed_parts(Builder& b, const Encoding& encoding, const Im2col& im2col,
+                       const Tensor& weight) {
+    Values& parts = packed_[im2col.columns(weight).element()];
+    if (parts.empty() || b.producer(parts[0]) == nullptr) {
+      Tensors made = round_weights(b, encoding, weight);
+      made[0] = encoding.format->encode(made[0], weight.rank() - 1);
+      parts = mapped(made, [&](const Tensor& x) { return b.emit(im2col.columns(x)); });
+    }
+    return tensors_of(parts);
+  }
+
+  Value multiply(Builder& b, const Node& node, const Value& weight) {
+    const Layer layer = Layer::of(node);
+    const auto [left, right] = encodings_for(formats_of(weight), layer.channels());
+    weights_.note(weight, describe(right));
+    const Tensors rows = mapped(quantise_activations(b, left, layer.data, layer.channels()),
+                                [&](const Tensor& x) { return layer.im2col.rows(b, x); });
+    const Tensors columns = packed_parts(b, right, layer.im2col, layer.weight);
+    return layer.finish(b, layer.multiply(b, left, rows, right, columns));
+  }
+
+  Value look_up(Builder& b, const Node& node, const Value& table) {
+    const Encoding encoding = encodings_for(formats_of(table), constant(table.size(1))).second;
+    weights_.note(table, describe(encoding));
+    const Tensors parts =
+        multiplied_.contains(table)
+            ? mapped(packed_parts(b, encoding, {Conv(), table.shape(), table.shape()}, table),
+                     [](const Tensor& x) { return squeeze(x, {0}); })
+            : round_weights(b, encoding, table);
+    const Tensor restored = cast(table.dtype(), restore_weights(encoding, parts, table.shape()));
+    return b.emit(define(node.op, mapped(node.inputs, [&](const Value& x) -> Tensor {
+                           return x == table ? restored : Tensor(x);
+                         })));
+  }
+
+  const QuantisePlan& plan_;
+  Weights& weights_;
+  ValueSet prepared_, tables_, multiplied_;
+  std::unordered_map<Expr, Values> packed_;  ///< By the formula of the columns.
+};
+
+}  // namespace
+
+// Any gather but an embedding's may be of a mask or of angles, whose small values matter beside
+// their large ones.
+std::optional<Value> rounded_operand(const Node& node) {
+  if (!node.is<Map>()) return Layer::weight_of(node);
+  if (!node.origin || !contains(kLookups, node.origin->op)) return std::nullopt;
+  for (const Value& table : node.inputs) {
+    for (const Expr& read : reads_of(formula_of(node), table)) {
+      if (table.rank() == 2 && !nodes_of(read.arg(1), Kind::Load).empty()) return table;
+    }
+  }
+  return std::nullopt;
+}
+
+Module quantise_weights(Module module, const QuantisePlan& plan) {
+  Weights weights(module);
+  module.main = rewrite(module.main, Quantiser(module, plan, weights));
+  module.weight_notes = weights.notes();
+  return cse_and_dce(std::move(module));
+}
+
+}  // namespace flambeau

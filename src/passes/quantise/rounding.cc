@@ -1,0 +1,172 @@
+#include "passes/quantise/rounding.h"
+
+#include <cfloat>
+
+#include "expr/traverse.h"
+#include "loops/views.h"
+#include "passes/quantise/layer.h"
+
+namespace flambeau {
+namespace {
+
+/// Each run of `length` along the last axis of a matrix, combined.
+Tensor over_runs(Combiner combiner, const Tensor& x, int64_t length) {
+  return compute({x.size(0), x.size(1) / length}, [&](const Index& i) {
+    return reduce_over(combiner, {length},
+                       [&](const Index& k) { return x({i[0], i[1] * length + k[0]}); });
+  });
+}
+
+/// Each element of a matrix, `length` times along the last axis.
+Tensor repeated(const Tensor& x, int64_t length) {
+  return compute({x.size(0), x.size(1) * length},
+                 [&](const Index& i) { return x({i[0], i[1] / length}); });
+}
+
+/// For formats with multipliers. A group's scale is its multiplier times its block's scale.
+class GroupRounder {
+ public:
+  GroupRounder(Builder& b, const Encoding& encoding, Tensor lines)
+      : b_(b),
+        block_(encoding.block),
+        group_(encoding.group()),
+        levels_(static_cast<double>(int64_t{1} << (encoding.format->bits() - 1))),
+        x_(std::move(lines)) {}
+
+  Tensors parts() {
+    // There is one more integer below zero than above, so the sign of a group's scale turns its
+    // extreme element towards that one.
+    const Tensor high = over_runs(Combiner::Max, x_, group_);
+    const Tensor low = over_runs(Combiner::Min, x_, group_);
+    const Value extremes = b_.emit(compute(
+        high.shape(), [&](const Index& i) { return select(high(i) > -low(i), high(i), low(i)); }));
+    const Value wanted = b_.emit(best_scales(extremes));
+    const Value scales = b_.emit(block_scales(extremes, wanted));
+    const Tensor units = repeated(widen(scales), block_ / group_);
+    const Value multipliers = b_.emit(compute(wanted.shape(), [&](const Index& i) {
+      const Expr size = min(ceil(ratio(abs(wanted(i)), units(i))), kLargestMultiplier);
+      return cast(DType::I8, select(wanted(i) < 0, -size, size));
+    }));
+    const Tensor steps = repeated(
+        compute(wanted.shape(),
+                [&](const Index& i) { return cast(DType::F32, multipliers(i)) * units(i); }),
+        group_);
+    const Value integers = b_.emit(compute(x_.shape(), [&](const Index& i) {
+      return cast(DType::I8, nearest(ratio(x_(i), steps(i))));
+    }));
+    return {integers, scales, multipliers};
+  }
+
+ private:
+  static constexpr double kLargestMultiplier = 127;
+
+  static Expr ratio(const Expr& a, const Expr& b) { return select(eq(b, 0), 0, a / b); }
+  Expr nearest(const Expr& x) const { return clamp(round(x), -levels_, levels_ - 1); }
+
+  /// With few levels, it pays to try several for the extreme element, and keep the least error.
+  Tensor best_scales(const Tensor& extremes) const {
+    constexpr double kMostLevelsForTrials = 8;
+    const std::vector<double> trials =
+        levels_ > kMostLevelsForTrials ? std::vector<double>{0}
+                                       : std::vector<double>{0, -1, -0.75, -0.5, -0.25, 0.25, 0.5};
+    return compute(extremes.shape(), [&](const Index& i) {
+      const auto error_at = [&](double level) {
+        return reduce_over(Combiner::Sum, {group_}, [&](const Index& k) {
+          const Expr exact = ratio(x_({i[0], i[1] * group_ + k[0]}), extremes(i)) * level;
+          const Expr miss = (nearest(exact) - exact) * (1 / level);
+          return miss * miss;
+        });
+      };
+      Expr best = cast(DType::F32, -levels_), least = error_at(-levels_);
+      for (const double trial : part(trials, 1)) {
+        const Expr error = error_at(-levels_ - trial);
+        best = select(error < least, -levels_ - trial, best);
+        least = min(least, error);
+      }
+      return extremes(i) / best;
+    });
+  }
+
+  /// The multiplied integers are int16s, and must keep to their bound on a block's norm.
+  Tensor block_scales(const Tensor& extremes, const Tensor& wanted) {
+    const auto largest = [&](const Tensor& of_groups) {
+      const Tensor sizes = transform(of_groups, [](const Expr& e) { return abs(e); });
+      return over_runs(Combiner::Max, sizes, block_ / group_);
+    };
+    const Value peaks = b_.emit(largest(extremes));
+    const Tensor units = repeated(peaks, block_), most = largest(wanted);
+    const Tensor squares = over_runs(
+        Combiner::Sum,
+        compute(x_.shape(),
+                [&](const Index& i) { return ratio(x_(i), units(i)) * ratio(x_(i), units(i)); }),
+        block_);
+    const double room = kLargestNorm - std::sqrt(block_) * kLargestMultiplier / 2;
+    return compute(peaks.shape(), [&](const Index& i) {
+      const Expr by_norm = peaks(i) * (sqrt(squares(i)) / room);
+      return usable_scale(max(most(i) / kLargestMultiplier, by_norm), DType::BF16);
+    });
+  }
+
+  Builder& b_;
+  int64_t block_, group_;
+  double levels_;  ///< Those below zero.
+  Tensor x_;
+};
+
+Tensors round_lines(Builder& b, const Encoding& encoding, const Tensor& lines) {
+  if (encoding.has_multipliers()) {
+    return GroupRounder(b, encoding, padded_to_multiple(widen(lines), encoding.block)).parts();
+  }
+  const Values made = b.emit_all(
+      Quantise{encoding.format, constant(lines.size(1)), encoding.block, /*bfloat16_scales=*/true},
+      {lines});
+  // This makes up for what the two operands' rotations divide their product by.
+  const int64_t pieces = rotated_pieces(*encoding.format, encoding.block);
+  Tensors parts{made[0], b.emit(transform(made[1], [&](const Expr& scale) {
+                  return cast(DType::BF16, widen(scale) * pieces);
+                }))};
+  if (encoding.has_sums) {
+    const Tensor sums = over_runs(Combiner::Sum, cast(DType::I32, made[0]), encoding.block);
+    parts.push_back(b.emit(cast(DType::I16, sums)));
+  }
+  return parts;
+}
+
+}  // namespace
+
+std::pair<Encoding, Encoding> encodings_for(const FormatPair& formats, int64_t depth) {
+  const int64_t block = block_for(depth);
+  return {{.format = formats.activations, .block = block},
+          {.format = formats.weights,
+           .block = block,
+           .has_sums = formats.activations->element == DType::U8}};
+}
+
+Tensors round_weights(Builder& b, const Encoding& encoding, const Tensor& weight) {
+  const Shape outer = without(weight.shape(), weight.rank() - 1);
+  const Tensor lines = reshape(weight, {element_count(outer), weight.size(-1)});
+  return mapped(round_lines(b, encoding, lines),
+                [&](const Tensor& x) { return reshape(x, joined(outer, {x.size(1)})); });
+}
+
+Tensor restore_weights(const Encoding& encoding, const Tensors& parts, const Shape& shape) {
+  const Encoded x(encoding, parts, shape[0]);
+  const int64_t pieces = rotated_pieces(*encoding.format, encoding.block);
+  const Tensor integers = compute({shape[0], x.depth()},
+                                  [&](const Index& i) { return cast(DType::F32, x.element(i)); });
+  const Tensor plain = rotate(integers, encoding.block, pieces);
+  return compute(shape, [&](const Index& i) {
+    // Rounding must not take the largest float to infinity.
+    return clamp(plain(i) * widen(x.scale({i[0], i[1] / encoding.block})), -FLT_MAX, FLT_MAX);
+  });
+}
+
+Tensors quantise_activations(Builder& b, const Encoding& encoding, const Tensor& image,
+                             int64_t depth) {
+  const Shape pixels = without(image.shape(), image.rank() - 1);
+  const Expr groups = image.size(-1) / depth;
+  return mapped(b.emit_all(Quantise{encoding.format, depth, encoding.block}, {image}),
+                [&](const Value& x) { return reshape(x, joined(pixels, {groups * x.size(1)})); });
+}
+
+}  // namespace flambeau

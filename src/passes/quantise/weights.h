@@ -1,0 +1,35 @@
+// What the passes that quantise know of a module's constants.
+#pragma once
+
+#include "graph/ir.h"
+
+namespace flambeau {
+
+class Weights {
+ public:
+  explicit Weights(const Module& module);
+
+  /// Whether it is computed from constants alone.
+  bool has(const Value& value) const { return sources_.contains(value); }
+  /// Whether all those pass the test.
+  bool all_sources(const Value& value, const std::function<bool(const Constant&)>& test) const;
+  /// Null unless it is a stored constant.
+  const Constant* stored(const Value& value) const;
+
+  /// Records a format, or a reason, for the matrices that `value` is computed from.
+  void note(const Value& value, const std::string& format, const std::string& reason = {});
+  const std::vector<WeightNote>& notes() const { return notes_; }
+
+ private:
+  void follow(const Function& function);
+
+  ByValue<std::vector<const Constant*>> sources_;
+  std::vector<WeightNote> notes_;
+};
+
+/// Whether it has no infinity and no NaN.
+bool is_finite(const Constant& constant);
+/// The least and the greatest element of a constant of integers.
+Interval range_of(const Constant& constant);
+
+}  // namespace flambeau
