@@ -13,7 +13,7 @@ from torch._export.serde import schema, serialize
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from flambeau import _compiler, _rewrite
+from flambeau import _compiler, _rewrite, _subclasses
 from flambeau._errors import FormatError, InputError, UnsupportedError
 from flambeau._static import describe_context
 
@@ -124,7 +124,7 @@ def _converter(name: str, function: Callable[..., Any], files: list[Path]) -> tu
 
 def decompose(program: ExportedProgram) -> tuple[ExportedProgram, _compiler.Program]:
     """Gives a program with fewer unsupported operators if PyTorch can make one, in both forms."""
-    program = _rewrite.guard_merged_inputs(program)
+    program = _rewrite.guard_merged_inputs(_subclasses.unwrap_weights(program))
     parsed = _compiler.Program.parse(_to_json(program))
     simpler = (
         _rewrite.decompose(program, missing) if (missing := parsed.missing_operators()) else program

@@ -16,7 +16,7 @@ from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.convert_frame import compile_lock
 from torch._guards import detect_fake_mode
-from torch.export import ExportedProgram
+from torch.export import ExportedProgram, ExportGraphSignature
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
@@ -29,15 +29,19 @@ tracing_lock = compile_lock
 
 def decompose(program: ExportedProgram, operators: Collection[str]) -> ExportedProgram:
     """Replaces each of those operators that PyTorch can spell with supported ones."""
-    module = _copy(program.graph_module)
-    return _with_module(program, module) if _decompose_in(module, operators) else program
+    module = copy_of(program.graph_module)
+    return (
+        with_module(program, module, program.graph_signature)
+        if _decompose_in(module, operators)
+        else program
+    )
 
 
 def guard_merged_inputs(program: ExportedProgram) -> ExportedProgram:
     """An export merges two inputs whose example was one tensor, so they must be equal in calls."""
     if not _merged_inputs(program, program.graph):
         return program
-    module = _copy(program.graph_module)
+    module = copy_of(program.graph_module)
     with module.graph.inserting_before(
         next(x for x in module.graph.nodes if x.op != "placeholder")
     ):
@@ -50,7 +54,7 @@ def guard_merged_inputs(program: ExportedProgram) -> ExportedProgram:
                 examples = [x.meta["val"].detach() for x in pair]
             traced = _trace(functools.partial(_assert_equal, message), examples)
             _inline(traced, module.graph, pair, {"nn_module_stack": {}})
-    return _with_module(program, module)
+    return with_module(program, module, program.graph_signature)
 
 
 def _merged_inputs(program: ExportedProgram, graph: fx.Graph) -> list[tuple[fx.Node, fx.Node]]:
@@ -74,7 +78,7 @@ def _assert_equal(message: str, a: torch.Tensor, b: torch.Tensor) -> None:
     aten._assert_async.msg(((a == b) | (a.isnan() & b.isnan())).all(), message)
 
 
-def _copy(module: fx.GraphModule) -> fx.GraphModule:
+def copy_of(module: fx.GraphModule) -> fx.GraphModule:
     """Its nodes keep their names, which the program's signature refers to."""
     graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
     for node in module.graph.nodes:
@@ -84,12 +88,17 @@ def _copy(module: fx.GraphModule) -> fx.GraphModule:
     copy.meta.update(module.meta)
     for name, child in module.named_children():
         if isinstance(child, fx.GraphModule):
-            setattr(copy, name, _copy(child))
+            setattr(copy, name, copy_of(child))
     return copy
 
 
-def _with_module(program: ExportedProgram, module: fx.GraphModule) -> ExportedProgram:
-    changed = program._update(module, program.graph_signature)
+def with_module(
+    program: ExportedProgram,
+    module: fx.GraphModule,
+    signature: ExportGraphSignature,
+    **weights: Any,
+) -> ExportedProgram:
+    changed = program._update(module, signature, **weights)
     changed._guards_code = list(dict.fromkeys([*program._guards_code, *changed._guards_code]))
     return changed
 

@@ -37,8 +37,8 @@ std::string base_name(std::string_view op) {
 bool is_in_place(std::string_view op) { return functional_name(base_name(op)).has_value(); }
 
 std::optional<Conversion> find_conversion(std::string_view op) {
-  if (!op.starts_with("aten.") && !op.starts_with("prims.")) return std::nullopt;
-  const std::string name = op.starts_with("aten.") ? base_name(op) : "prims." + base_name(op);
+  const std::string name =
+      op.starts_with("aten.") ? base_name(op) : cat(op.substr(0, op.find('.')), ".", base_name(op));
   const auto find = [](std::string_view key) {
     const auto found = table().find(key);
     return found == table().end() ? nullptr : &found->second;
@@ -69,7 +69,7 @@ Results convert_with(std::string_view name, Builder& b, Args& args, NamedArgs ch
 
 std::vector<std::string> supported_operators() {
   return mapped(table(), [](const auto& entry) {
-    return entry.first.starts_with("prims.") ? entry.first : "aten." + entry.first;
+    return entry.first.find('.') != std::string::npos ? entry.first : "aten." + entry.first;
   });
 }
 

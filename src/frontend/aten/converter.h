@@ -34,7 +34,8 @@ enum class Aliasing : uint8_t {
 };
 
 struct Converter {
-  std::string_view names;  ///< Without "aten." or an overload. Synonyms stand between spaces.
+  /// Without an overload, and with their library unless it is aten. Synonyms stand between spaces.
+  std::string_view names;
   Convert convert;
   Aliasing aliasing = Aliasing::Never;
 };

@@ -19,6 +19,7 @@ Converters maths();
 Converters norms();
 Converters pools();
 Converters products();
+Converters quantisation();
 Converters rearrangements();
 Converters recurrences();
 Converters reductions();
@@ -30,8 +31,9 @@ Converters sorting();
 Converters views();
 
 inline constexpr std::array kFamilies{
-    activations, arithmetic, attention, checks,   convolutions, creation,       gathers,
-    losses,      maths,      norms,     pools,    products,     rearrangements, recurrences,
-    reductions,  resampling, scans,     scatters, selections,   sorting,        views};
+    activations,  arithmetic,     attention,   checks,     convolutions, creation,
+    gathers,      losses,         maths,       norms,      pools,        products,
+    quantisation, rearrangements, recurrences, reductions, resampling,   scans,
+    scatters,     selections,     sorting,     views};
 
 }  // namespace flambeau::aten

@@ -247,6 +247,18 @@ Converters products() {
   return {
       {"matmul mm bmm mv dot vdot linalg_matmul", product},
       {"linear", linear_layer},
+      {"_int_mm",
+       [](Builder& b, Args& args) {
+         return matmul(b, cast(DType::I32, args.tensor("self")),
+                       cast(DType::I32, args.tensor("mat2")));
+       }},
+      {"_weight_int8pack_mm",
+       [](Builder& b, Args& args) {
+         const Tensor x = args.tensor("self");
+         const Tensor y = linear(b, widen(x), cast(DType::F32, args.tensor("mat2")));
+         return zip(b, {y, widen(args.tensor("scales"))},
+                    [&](const Exprs& e) { return cast(x.dtype(), e[0] * e[1]); });
+       }},
       {"addmm addmv baddbmm", add_product},
       {"addbmm",
        [](Builder& b, Args& args) {

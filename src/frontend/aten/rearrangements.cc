@@ -232,7 +232,8 @@ Results cartesian_product(Builder& b, Args& args) {
 
 Converters rearrangements() {
   return {
-      {"clone _to_copy prims.convert_element_type", copy_as},
+      {"clone _to_copy prims.convert_element_type quantized_decomposed.convert_element_type",
+       copy_as},
       {"copy", copy_into},
       {"cat concat concatenate",
        [](Builder& b, Args& args) {
