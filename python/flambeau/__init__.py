@@ -10,7 +10,7 @@ from types import ModuleType
 from flambeau._api import compile, decompose, load
 from flambeau._errors import Error, FormatError, InputError, UnsupportedError
 from flambeau._model import Model, Session
-from flambeau._verify import Difference, verify
+from flambeau._verify import Difference, QuantisationReport, verify
 
 __all__ = [
     "Difference",
@@ -18,6 +18,7 @@ __all__ = [
     "FormatError",
     "InputError",
     "Model",
+    "QuantisationReport",
     "Session",
     "UnsupportedError",
     "compile",

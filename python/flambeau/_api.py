@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +30,7 @@ def compile(
     threads: int | None = None,
     tuning: str | os.PathLike[str] | None = None,
     quantize: str | None = None,
+    keep: str | Sequence[str] | None = None,
     operators: Mapping[str, Callable[..., Any]] | None = None,
 ) -> Model:
     """Compiles a `.pt2` or text IR file, an `ExportedProgram`, or a module.
@@ -37,12 +38,13 @@ def compile(
     A module is first exported with `example_args`, `kwargs` and `dynamic_shapes`, which mean what
     they do to `torch.export.export`. `target` is "host", "aarch64", "cuda", "opencl", or a list
     such as "x86-64-v3,x86-64-v4". `tuning` names a file that `flambeau tune` wrote. `quantize` is
-    "int8" or "int4". `operators` defines custom operators, by names such as "mylib::op", as
-    functions written in `flambeau.nn`.
+    "int16", "int8", "int4" or "w8a8", and `keep` has patterns such as "encoder.*.output" for the
+    modules that it is to leave alone. `operators` defines custom operators, by names such as
+    "mylib::op", as functions written in `flambeau.nn`.
     """
     from flambeau import _compiler
 
-    settings = Settings(target, precision, threads, tuning, quantize)
+    settings = Settings(target, precision, threads, tuning, quantize, keep)
     if isinstance(model, str | os.PathLike):
         if example_args is not None or kwargs is not None or dynamic_shapes is not None:
             raise InputError("a file is exported already, and takes no example arguments")
@@ -70,7 +72,8 @@ def load(
 def decompose(program: ExportedProgram) -> ExportedProgram:
     """Lets PyTorch rewrite the operators that Flambeau has no converter for.
 
-    `compile` does this itself. Call it before `torch.export.save` to use the command line.
+    Weights that torchao has wrapped become plain tensors. `compile` does all this itself. Call it
+    before `torch.export.save` to use the command line.
     """
     from flambeau import _export
 

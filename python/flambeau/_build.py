@@ -6,7 +6,7 @@ import os
 import shlex
 import subprocess
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -28,9 +28,22 @@ class Settings:
     threads: int | None = None
     tuning: str | os.PathLike[str] | None = None
     quantize: str | None = None
+    keep: str | Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         thread_count(self.threads)
+        if not isinstance(self.quantize, str | None):
+            raise InputError(
+                f"expected quantize to be a name such as 'int8', got {self.quantize!r}"
+            )
+        if not isinstance(self.keep, Collection | None) or not all(
+            isinstance(pattern, str) for pattern in self.keep or ()
+        ):
+            raise InputError(f"expected keep to be patterns of module names, got {self.keep!r}")
+
+    @property
+    def patterns(self) -> list[str]:
+        return [self.keep] if isinstance(self.keep, str) else list(self.keep or ())
 
 
 def thread_count(threads: int | None) -> int:
@@ -54,7 +67,8 @@ def options(settings: Settings, files: Iterable[Path] = ()) -> _compiler.Options
     with tempfile.TemporaryDirectory() as folder:
         objects = [_object_file(file, Path(folder, f"{i}.o")) for i, file in enumerate(files)]
         return _compiler.Options(
-            settings.target, settings.precision, settings.tuning, settings.quantize or "", objects
+            *(settings.target, settings.precision, settings.tuning),
+            *(settings.quantize or "", settings.patterns, objects),
         )
 
 

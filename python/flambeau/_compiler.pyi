@@ -13,12 +13,16 @@ class Options:
         precision: str,
         tuning: str | PathLike[str] | None,
         quantize: str,
+        keep: list[str],
         objects: Sequence[PathLike[str]],
     ) -> None: ...
 
 class Module:
     def declare_object(self, input: str, type: str, /) -> None: ...
     def fingerprint(self) -> str: ...
+    def measure_quantisation(
+        self, options: Options, inputs: Callable[[], list[Any]], /
+    ) -> QuantisationReport: ...
 
 class Program:
     @staticmethod
@@ -35,6 +39,11 @@ class Program:
         tolerance: float | None,
         /,
     ) -> Difference | None: ...
+
+class QuantisationReport:
+    outputs: list[tuple[str, float]]
+    layers: list[tuple[str, float]]
+    message: str
 
 class Difference:
     name: str

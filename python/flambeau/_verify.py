@@ -1,8 +1,8 @@
-"""Holding each value of a compiled program against PyTorch's own."""
+"""Holding a compiled program against PyTorch's own values, or a quantised one against float32."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -32,6 +32,21 @@ class Difference:
         return self.message
 
 
+@dataclass(frozen=True)
+class QuantisationReport:
+    """Each error is a distance from the float32 program's output, over that output's norm.
+
+    For an output of integers or bools, it is the share of the elements that differ.
+    """
+
+    outputs: dict[str, float]
+    layers: dict[str, float]  # If one module alone is quantised. The largest comes first.
+    message: str
+
+    def __str__(self) -> str:
+        return self.message
+
+
 @progress("verifying")
 def verify(
     model: ExportedProgram | torch.nn.Module,
@@ -43,11 +58,14 @@ def verify(
     precision: str = "highest",
     operators: Mapping[str, Callable[..., Any]] | None = None,
     tolerance: float | None = None,
-) -> Difference | None:
+    quantize: str | None = None,
+    keep: str | Sequence[str] | None = None,
+) -> Difference | QuantisationReport | None:
     """Makes one call both ways, and gives the first value inside that differs, if any does.
 
     A module is first exported with the same arguments. `tolerance` is a share of each tensor's
     largest magnitude: by default 0.001, or 0.05 if the program or the precision has narrow numbers.
+    With `quantize`, it gives a report of the error that quantising adds, and of where it arises.
     """
     import torch
 
@@ -66,7 +84,10 @@ def verify(
     converters = _export.converters(operators or {}, files)
     if operators:
         parsed.to_module(converters)  # Only tracing them tells which files they need.
-    how = options(Settings(target, precision), list(files))
+    how = options(Settings(target, precision, quantize=quantize, keep=keep), list(files))
+    if quantize:
+        report = parsed.to_module(converters).measure_quantisation(how, call.arrays)
+        return QuantisationReport(dict(report.outputs), dict(report.layers), report.message)
     found = parsed.verify(converters, how, call.arrays, call.intermediates(), tolerance)
     if found is None:
         return None

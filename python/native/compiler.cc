@@ -2,6 +2,7 @@
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -11,7 +12,7 @@
 #include "frontend/pt2/import.h"
 #include "frontend/trace/kv_cache.h"
 #include "frontend/trace/tracing.h"
-#include "tools/bisect/bisect.h"
+#include "tools/bisect/sensitivity.h"
 #include "tools/profile/ideal_cores.h"
 #include "tracer.h"
 
@@ -26,13 +27,14 @@ void check_signals(std::string_view /*work*/, double /*done*/) {
 
 CompileOptions make_options(const std::string& target, const std::string& precision,
                             const std::optional<std::filesystem::path>& tuning,
-                            const std::string& quantize,
+                            const std::string& quantize, const std::vector<std::string>& keep,
                             const std::vector<std::filesystem::path>& objects) {
   return {
       .targets = parse_targets(target),
       .precision = precision,
       .tuning = tuning ? TuningRecords::read(*tuning) : TuningRecords(),
       .quantize = quantize,
+      .keep = keep,
       .objects = mapped(objects, [](const auto& path) { return std::string(map_file(path).view); }),
       .progress = {check_signals}};
 }
@@ -79,7 +81,14 @@ Module import_with(const pt2::Program& program, const Operators& operators, Prob
   return module;
 }
 
-/// `inputs()` gives new arrays for each call. `values` has PyTorch's tensors by name, row-major.
+/// `inputs()` gives new arrays for each call.
+Workload workload_of(const nb::callable& inputs) {
+  return [inputs](Session& session) {
+    return session.run(Arguments(session.model().function(), nb::cast<nb::list>(inputs())).views);
+  };
+}
+
+/// `values` has PyTorch's tensors by name, row-major.
 std::optional<Difference> verify_program(const pt2::Program& program, const Operators& operators,
                                          const CompileOptions& options, const nb::callable& inputs,
                                          const nb::dict& values, std::optional<double> tolerance) {
@@ -93,13 +102,14 @@ std::optional<Difference> verify_program(const pt2::Program& program, const Oper
                       probe.value.dtype(),
                       {array.shape_ptr(), array.shape_ptr() + array.ndim()}};
   });
-  const Workload workload = [&](Session& session) {
-    return session.run(Arguments(session.model().function(), nb::cast<nb::list>(inputs())).views);
-  };
-  return first_difference(module, probes, expected, {options, workload, tolerance});
+  return first_difference(module, probes, expected, {options, workload_of(inputs), tolerance});
 }
 
-void bind_difference(nb::module_& module) {
+void bind_findings(nb::module_& module) {
+  nb::class_<QuantisationReport>(module, "QuantisationReport")
+      .def_ro("outputs", &QuantisationReport::outputs)
+      .def_ro("layers", &QuantisationReport::layers)
+      .def_prop_ro("message", [](const QuantisationReport& report) { return describe(report); });
   nb::class_<Difference>(module, "Difference")
       .def_ro("name", &Difference::name)
       .def_ro("is_in_converter", &Difference::is_in_converter)
@@ -125,10 +135,14 @@ NB_MODULE(_compiler, module) {
   nb::module_::import_("flambeau._runtime");
   nb::class_<CompileOptions>(module, "Options")
       .def(nb::new_(&make_options), nb::arg("target"), nb::arg("precision"),
-           nb::arg("tuning").none(), nb::arg("quantize"), nb::arg("objects"));
+           nb::arg("tuning").none(), nb::arg("quantize"), nb::arg("keep"), nb::arg("objects"));
   nb::class_<Module>(module, "Module")
       .def("declare_object", declare_object)
-      .def("fingerprint", fingerprint);
+      .def("fingerprint", fingerprint)
+      .def("measure_quantisation",
+           [](const Module& program, const CompileOptions& options, const nb::callable& inputs) {
+             return measure_quantisation(program, {options, workload_of(inputs)});
+           });
   nb::class_<pt2::Program>(module, "Program")
       .def_static("parse", [](const std::string& json) { return pt2::parse_program(json); })
       .def("missing_operators", missing_operators)
@@ -149,7 +163,7 @@ NB_MODULE(_compiler, module) {
         }
         return sums;
       });
-  bind_difference(module);
+  bind_findings(module);
   module.def("read_module", read_module, nb::call_guard<nb::gil_scoped_release>());
   module.def("compile", compile_methods);
   module.def("compile_with_late_weights", compile_late);

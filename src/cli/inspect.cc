@@ -112,6 +112,10 @@ Json report_on(const stored::ArtifactT& header, bool is_whole, const CallOptions
   if (is_whole) {
     report["weights"] = {{"count", distinct.size()}, {"bytes", weights}, {"state_bytes", state}};
     report["kernels"] = variant.kernels.size();
+    for (const auto& note : header.weight_notes) {
+      report["formats"].push_back(
+          {{"weight", note->name}, {"format", note->format}, {"reason", note->reason}});
+    }
   }
   for (const auto& function : variant.functions) {
     Json method{{"name", function->name},
@@ -149,6 +153,12 @@ std::string port_text(const Json& port) {
              port["written"] == true ? ", written" : "");
 }
 
+std::string format_text(const Json& note) {
+  const std::string reason = note["reason"];
+  return cat(text_of(note["weight"]), ": ", text_of(note["format"]),
+             reason.empty() ? "" : ", since ", reason);
+}
+
 void print_call(const Json& call) {
   print_row("  checks", join(call["checks"], "\n", text_of));
   print_row("  at", join(call["shapes"].items(), ", ", [](const auto& input) {
@@ -169,6 +179,7 @@ void print(const Json& report) {
     const Json& weights = report["weights"];
     print_row("weights", cat(megabytes(weights["bytes"]), " in ", weights["count"], " tensors; ",
                              megabytes(weights["state_bytes"]), " of state in each session"));
+    print_row("  formats", join(report.value("formats", Json::array()), "\n", format_text));
     print_row("kernels", text_of(report["kernels"]));
   }
   for (const Json& method : report.value("methods", Json::array())) {

@@ -8,7 +8,8 @@
 #include "cli/tune.h"
 #include "driver/pipeline.h"
 #include "frontend/pt2/import.h"
-#include "tools/bisect/bisect.h"
+#include "passes/quantise/schemes.h"
+#include "tools/bisect/sensitivity.h"
 
 namespace flambeau {
 namespace {
@@ -25,8 +26,13 @@ std::function<CompileOptions()> add_compiler_options(CLI::App& command) {
   const auto options = std::make_shared<CompileOptions>(CompileOptions{.targets = {}});
   command.add_option("--target", *target,
                      "host, aarch64, cuda, opencl, or a list such as x86-64-v3,x86-64-v4");
-  command.add_option("--quantize", options->quantize,
-                     "int8 or int4: store the weights of matmuls as integers");
+  command.add_option(
+      "--quantize", options->quantize,
+      cat("Multiply integers, which changes the results a little: ", join(quantisation_names())));
+  command
+      .add_option("--keep", options->keep,
+                  "A pattern such as 'encoder.*.output', for modules that are not to be quantised")
+      ->allow_extra_args(false);
   command.add_option("--precision", options->precision,
                      "highest, high, medium, or a list such as matmul=high,conv=highest");
   return [=] {
@@ -168,9 +174,10 @@ void add_inspect(CLI::App& app) {
 }
 
 void add_verify(CLI::App& app) {
-  CLI::App& command =
-      add_command(app, "verify", "Find the first value that differs from the reference schedule's",
-                  "model.pt2 --input x=x.npy");
+  CLI::App& command = add_command(app, "verify",
+                                  "Find the first value that differs from the reference "
+                                  "schedule's, or show what --quantize costs",
+                                  "model.pt2 --input x=x.npy");
   const auto call = add_call_options(command, "From torch.export.save");
   allow_invented_inputs(command, *call);
   const auto compiler_options = add_compiler_options(command);
@@ -182,12 +189,18 @@ void add_verify(CLI::App& app) {
       ->check(CLI::NonNegativeNumber);
   command.callback([=] {
     Verification how{compiler_options(), workload_of(*call), *tolerance, call->threads};
-    {
+    const Module module = read_module(call->model);
+    const auto with_bar = [&](const auto& work) {
       ProgressBar bar;
       how.options.progress = bar.reporter();
-      if (const auto found = first_difference(read_module(call->model), how)) {
-        throw Error(describe(*found));
-      }
+      return work();
+    };
+    if (!how.options.quantize.empty()) {
+      std::cout << printable(describe(with_bar([&] { return measure_quantisation(module, how); })))
+                << '\n';
+    }
+    if (const auto found = with_bar([&] { return first_difference(module, how); })) {
+      throw Error(describe(*found));
     }
     std::cout << "Every value agrees with the reference schedule's.\n";
   });

@@ -58,6 +58,8 @@ std::string origin_of(const stored::Launch& launch) {
   return flatbuffers::GetString(launch.origin());
 }
 
+DType factors_of(const stored::Launch& launch) { return static_cast<DType>(launch.multiplies()); }
+
 void write_trace(const std::string& path, const Model& model,
                  const std::vector<LaunchRecord>& records) {
   auto events = nlohmann::json::array();
@@ -178,11 +180,17 @@ void profile(const CallOptions& call_options, const MeasureOptions& options) {
   }
   std::printf("%s\n%.3f ms in %zu launches; ", call.describe_inputs().c_str(), total / calls * 1e3,
               last_call.size());
-  Roofline limits{};
+  Roofline limits;
   if (model->resident().device().is_host()) {
     limits = measure_roofline(model->threads());
-    std::printf("the limits with %d threads are %.0f GFLOP/s and %.1f GB/s\n\n", model->threads(),
-                limits.operations_per_second / 1e9, limits.bytes_per_second / 1e9);
+    std::printf("the limits with %d threads are %.0f GFLOP/s and %.1f GB/s", model->threads(),
+                limits.operations_on(DType::F32) / 1e9, limits.bytes_per_second / 1e9);
+    for (const auto& [type, limit] : limits.operations_per_second) {
+      const auto has_it = [&](const auto& each) { return factors_of(*each.first) == type; };
+      if (type == DType::F32 || std::ranges::none_of(sites, has_it)) continue;
+      std::printf(", and %.0f GOP/s in %s", limit / 1e9, cat(long_name(type)).c_str());
+    }
+    std::printf("\n\n");
   } else {
     std::printf("calls of libraries are left out, and the device's limits are not measured\n\n");
   }
@@ -195,8 +203,8 @@ void profile(const CallOptions& call_options, const MeasureOptions& options) {
     const double operations = site->operations / seconds, bytes = site->bytes / seconds;
     std::printf("%9.3f %5.1f%% %8.1f %5s %7.1f %5s  %-20s %s\n", seconds / calls * 1e3,
                 100 * seconds / total, operations / 1e9,
-                share(operations, limits.operations_per_second).c_str(), bytes / 1e9,
-                share(bytes, limits.bytes_per_second).c_str(),
+                share(operations, limits.operations_on(factors_of(*site->launch))).c_str(),
+                bytes / 1e9, share(bytes, limits.bytes_per_second).c_str(),
                 kernel_of(*model, *site->launch).c_str(),
                 printable(origin_of(*site->launch)).c_str());
   }

@@ -102,7 +102,8 @@ def _compile(
 
     if is_kept:
         targets = _runtime.resolve_targets(settings.target)
-        key = "torch.compile", module.fingerprint(), weights, targets, settings.precision
+        numbers = settings.precision, settings.quantize
+        key = "torch.compile", module.fingerprint(), weights, targets, numbers
         with contextlib.suppress(OSError):  # A service may have nowhere to write.
             return _api.load(cached_folder(key, fill) / "model.flam", settings.threads)
     return Model(compile_anew(), settings.threads)

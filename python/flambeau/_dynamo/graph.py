@@ -25,17 +25,26 @@ def backend(
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
 ) -> Graph:
-    """`options` may hold `target`, `precision`, `threads` and `freeze`. `mode` has no effect."""
+    """`options` may hold `target`, `precision`, `threads`, `quantize` and `freeze`.
+
+    `mode` has no effect.
+    """
     chosen = dict(options or {})
-    freeze = chosen.pop("freeze", bool(inductor_config.freezing))
-    if unknown := chosen.keys() - {"target", "precision", "threads"}:
+    freeze = chosen.pop("freeze", bool(inductor_config.freezing or chosen.get("quantize")))
+    if unknown := chosen.keys() - {"target", "precision", "threads", "quantize"}:
         raise InputError(
-            f"expected the options target, precision, threads or freeze, got {sorted(unknown)}"
+            "expected the options target, precision, threads, quantize or freeze, "
+            f"got {sorted(unknown)}"
         )
     if freeze not in (True, False):
         raise InputError(f"expected freeze to be True or False, got {freeze!r}")
     on_gpu = any(isinstance(x, torch.Tensor) and x.is_cuda for x in example_inputs)
     settings = Settings(**{"target": "cuda" if on_gpu else "host", **chosen})
+    if settings.quantize and (not freeze or settings.target in ("cuda", "opencl")):
+        raise InputError(
+            "quantize needs frozen weights, and so a CPU target and no freeze=False; "
+            "for a GPU, use flambeau.compile"
+        )
     return Graph(graph, settings, freeze, follows_switches="precision" not in chosen)
 
 

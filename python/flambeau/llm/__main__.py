@@ -11,6 +11,7 @@ import sys
 
 import flambeau
 from flambeau import llm
+from flambeau.llm._load import QUANTISATIONS
 
 
 def main() -> int:
@@ -19,7 +20,7 @@ def main() -> int:
     )
     parser.add_argument("model", help="a name on the Hugging Face hub, or a folder")
     parser.add_argument("prompt")
-    parser.add_argument("--quantize", choices=["int8", "int4"])
+    parser.add_argument("--quantize", choices=QUANTISATIONS)
     parser.add_argument("--raw", action="store_true", help="do not apply the chat template")
     parser.add_argument("--max-new-tokens", type=int, default=256)
     parser.add_argument("--temperature", type=float, default=0, help="0, the default, is greedy")

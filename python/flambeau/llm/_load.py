@@ -16,6 +16,7 @@ from flambeau._progress import progress
 from flambeau.llm._decoder import DecoderSpec
 from flambeau.llm._llm import LLM
 
+QUANTISATIONS = ("int16", "int8", "int4", "w8a8")
 _WANTED_FILES = ["*.json", "*.safetensors", "*.jinja", "*.model", "merges.txt"]
 
 
@@ -29,14 +30,14 @@ def compile(
 ) -> LLM:
     """Compiles a decoder from the Hugging Face hub or a folder, unless the disk cache has it.
 
-    `quantize` is "int8" or "int4". Pages are float16 if the model is quantised, and otherwise
-    float32, unless `cache_dtype` says which.
+    `quantize` is as for `flambeau.compile`. Pages are float16 if the model is quantised, and
+    otherwise float32, unless `cache_dtype` says which.
     """
     page_dtype = cache_dtype or ("float16" if quantize else "float32")
-    if quantize not in (None, "int8", "int4") or page_dtype not in ("float16", "float32"):
+    if quantize not in (None, *QUANTISATIONS) or page_dtype not in ("float16", "float32"):
         raise InputError(
-            "expected quantize to be None, 'int8' or 'int4', and cache_dtype 'float16' or "
-            f"'float32'; got {quantize!r} and {cache_dtype!r}"
+            f"expected quantize to be None or one of {', '.join(QUANTISATIONS)}, and cache_dtype "
+            f"'float16' or 'float32'; got {quantize!r} and {cache_dtype!r}"
         )
     settings = Settings(target, threads=threads, quantize=quantize)
     targets = _runtime.resolve_targets(target)

@@ -83,4 +83,25 @@ std::optional<std::string> compare(const TensorView& expected, const TensorView&
              ", got ", text_at(actual, first));
 }
 
+double relative_error(const TensorView& expected, const TensorView& actual) {
+  if (expected.shape != actual.shape) return INFINITY;
+  double distance = 0, norm = 0;
+  for (int64_t i = 0, count = expected.count(); i < count; ++i) {
+    if (!is_float(expected.dtype)) {
+      distance += bits_at(expected, i) == bits_at(actual, i) ? 0 : 1;
+      continue;
+    }
+    const double a = real_at(expected, i), b = real_at(actual, i);
+    if (std::isfinite(a) && std::isfinite(b)) {
+      distance += (a - b) * (a - b);
+      norm += a * a;
+    } else if (!are_close(a, b, 0, 0)) {
+      return INFINITY;
+    }
+  }
+  if (distance == 0) return 0;
+  return is_float(expected.dtype) ? std::sqrt(distance / norm)
+                                  : distance / static_cast<double>(expected.count());
+}
+
 }  // namespace flambeau

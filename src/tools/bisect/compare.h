@@ -13,4 +13,8 @@ namespace flambeau {
 std::optional<std::string> compare(const TensorView& expected, const TensorView& actual,
                                    double tolerance);
 
+/// For floats, the Euclidean distance over the norm of what is expected; otherwise the share of the
+/// elements that differ. It is infinite if the shapes differ.
+double relative_error(const TensorView& expected, const TensorView& actual);
+
 }  // namespace flambeau

@@ -5,6 +5,7 @@
 
 #include "base/target.h"
 #include "codegen/native.h"
+#include "expr/dot.h"
 #include "loops/writer.h"
 #include "runtime/devices/executor.h"
 #include "runtime/devices/library.h"
@@ -15,11 +16,11 @@ namespace {
 
 constexpr int64_t kTasks = 256, kSteps = 4096, kChains = 12, kRounds = 10;
 
-/// Each task runs independent chains of multiply-adds in whole registers. If it streams, each step
-/// of each chain reads memory of its own.
-Kernel chains(const std::string& name, int64_t lanes, bool streams) {
+/// Each task runs independent chains of multiply-adds in whole registers. `add` takes a chain's
+/// sum, a constant, and memory that is for this step alone, and gives the next sum.
+Kernel chains(const std::string& name, DType type, int64_t lanes, const Formula& add) {
   Writer w;
-  const Array in{buffer("in", DType::F32)}, out{buffer("out", DType::F32)};
+  const Array in{buffer("in", type)}, out{buffer("out", type)};
   const Expr task = w.tasks({kTasks}, 0)[0];
   w.vector(lanes, lanes, [&](const Expr& lane) {
     const Exprs sums = mapped(sequence(0, kChains), [&](int64_t chain) {
@@ -28,14 +29,24 @@ Kernel chains(const std::string& name, int64_t lanes, bool streams) {
     const Expr factor = w.let("factor", in[lane]);
     w.loop("step", kSteps, [&](const Expr& step) {
       for (int64_t chain = 0; chain < kChains; ++chain) {
-        const Expr term =
-            streams ? in[((task * kChains + chain) * kSteps + step) * lanes + lane] : factor;
-        w.store(sums[chain], fma(term, factor, sums[chain]));
+        const Expr own = in[((task * kChains + chain) * kSteps + step) * lanes + lane];
+        w.store(sums[chain], add({sums[chain], factor, own}));
       }
     });
     w.store(out[task * lanes + lane], std::accumulate(sums.begin() + 1, sums.end(), sums[0]));
   });
   return w.finish(name, {in.memory, out.memory});
+}
+
+/// The sum is also a factor, or else the products would be computed once, outside the loop.
+Kernel chains_of(const DotInstruction& instruction) {
+  const DotTypes types = instruction.types;
+  return chains(cat("dot_", types.right), types.sum(), instruction.lanes, [&](const Exprs& e) {
+    const auto word = [&](const Expr& x) {
+      return is_float(x.type()) ? bitcast(types.word(), x) : x;
+    };
+    return dot(types, Exprs(types.rows(), word(e[0])), word(e[1]), e[0]);
+  });
 }
 
 double best_seconds(KernelFunction kernel, const KernelArguments& arguments, int threads) {
@@ -55,21 +66,39 @@ double best_seconds(KernelFunction kernel, const KernelArguments& arguments, int
 
 }  // namespace
 
+double Roofline::operations_on(DType factors) const {
+  if (operations_per_second.empty()) return 0;
+  return operations_per_second.at(operations_per_second.contains(factors) ? factors : DType::F32);
+}
+
 Roofline measure_roofline(int threads) {
   const Target target = parse_targets("host")[0];
-  const int64_t lanes = target.vector_bytes / 4, count = kTasks * kChains * kSteps * lanes;
-  const Library library(
-      compile_kernels({{chains("compute", lanes, false), chains("stream", lanes, true)}}, target));
+  const int64_t lanes = target.vector_bytes / 4, steps = kTasks * kChains * kSteps;
+  std::vector<Kernel> kernels{
+      chains("compute", DType::F32, lanes, [](const Exprs& e) { return fma(e[1], e[1], e[0]); }),
+      chains("stream", DType::F32, lanes, [](const Exprs& e) { return fma(e[2], e[1], e[0]); })};
+  std::map<DType, DotInstruction> fastest;  // A target lists them in that order.
+  for (const DotInstruction& instruction : target.dots) {
+    if (fastest.emplace(instruction.types.right, instruction).second)
+      kernels.push_back(chains_of(instruction));
+  }
+  const Library library(compile_kernels(kernels, target));
   Allocation in, out;
-  in.reserve(count * 4);
+  in.reserve(steps * lanes * 4);
   out.reserve(kTasks * lanes * 4);
-  std::memset(in.data(), 0, count * 4);
+  std::memset(in.data(), 0, steps * lanes * 4);
   const std::array buffers{in.data(), out.data()};
-  const auto per_second = [&](const char* name) {
-    return static_cast<double>(count) /
-           best_seconds(library.kernel(name), {buffers.data()}, threads);
+  const auto per_second = [&](const std::string& name, int64_t in_step) {
+    return static_cast<double>(steps * in_step) /
+           best_seconds(library.kernel(name.c_str()), {buffers.data()}, threads);
   };
-  return {2 * per_second("compute"), 4 * per_second("stream")};
+  Roofline limits{{{DType::F32, per_second("compute", 2 * lanes)}},
+                  per_second("stream", 4 * lanes)};
+  for (const auto& [type, dot] : fastest) {
+    limits.operations_per_second[type] =
+        per_second(cat("dot_", type), 2 * dot.types.elements() * dot.types.rows() * dot.lanes);
+  }
+  return limits;
 }
 
 }  // namespace flambeau
