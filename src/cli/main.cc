@@ -197,7 +197,8 @@ void add_verify(CLI::App& app) {
     };
     if (!how.options.quantize.empty()) {
       std::cout << printable(describe(with_bar([&] { return measure_quantisation(module, how); })))
-                << '\n';
+                << '\n'
+                << std::flush;
     }
     if (const auto found = with_bar([&] { return first_difference(module, how); })) {
       throw Error(describe(*found));

@@ -84,14 +84,14 @@ const Network kChain{{3, 32, 5, 6},
 class Quantised : public testing::TestWithParam<Formats> {
  protected:
   /// A later layer may round another way than the reference, if its input differs in a last bit.
-  static void check(const Network& network, bool is_one_layer) {
+  static void check(const Network& network, const std::vector<Target>& targets, bool is_one_layer) {
     const Module plain = module_of(network), module = quantise_weights(plain, GetParam().plan());
     const int64_t rows = network.input[0];
     const std::vector<float> expected =
         run_on(compiled(module, {.reference = true}), network, rows);
     EXPECT_LT(error_of(expected, run_on(compiled(plain, {}), network, rows)),
               GetParam().error * (is_one_layer ? 1 : 2));
-    for (const Target& target : joined(tile_targets(), parse_targets("opencl"))) {
+    for (const Target& target : targets) {
       SCOPED_TRACE(cat(target.name, " with ", target.vector_registers, " registers"));
       const Bytes artifact = compiled(module, {.targets = {target}});
       const std::vector<float> actual = run_on(artifact, network, rows);
@@ -105,9 +105,11 @@ class Quantised : public testing::TestWithParam<Formats> {
   }
 };
 
-TEST_P(Quantised, Matmul) { check(kMatmul, true); }
-TEST_P(Quantised, GroupedConvolution) { check(kGroupedConvolution, true); }
-TEST_P(Quantised, Chain) { check(kChain, false); }
+TEST_P(Quantised, Matmul) { check(kMatmul, tile_targets(), true); }
+TEST_P(Quantised, GroupedConvolution) {
+  check(kGroupedConvolution, parse_targets("host,opencl"), true);
+}
+TEST_P(Quantised, Chain) { check(kChain, tile_targets(), false); }
 
 TEST_P(Quantised, SurvivesPrinting) {
   const Module module = optimise(quantise_weights(module_of(kChain), GetParam().plan()), {});

@@ -200,28 +200,20 @@ Convert choose_per_tensor(bool is_symmetric) {
   };
 }
 
-Convert choose_per_token(bool is_symmetric) {
-  return [=](Builder& b, Args& args) {
-    args.ignore("dtype");  // PyTorch takes only int8.
-    const Tensor x = args.tensor("input");
-    const int64_t last = x.rank() - 1;
-    const auto symmetric = [&](const Expr& low, const Expr& high) {
-      const DType dtype = x.dtype() == DType::F16 ? DType::F32 : x.dtype();
-      return Exprs{cast(dtype, widen(cast(dtype, max(max(-low, high), 1e-5))) / 127),
-                   cast(dtype, 0)};
-    };
-    const auto asymmetric = [&](const Expr& low, const Expr& high) {
-      const Expr scale = max(like(x, like(x, high - low) / 255), FLT_EPSILON);
-      const Expr below = like(x, low / scale), above = like(x, high / scale);
-      const Expr zero =
-          select(like(x, below - 128) + like(x, above + 127) > 0, -128 - below, 127 - above);
-      return Exprs{cast(DType::F64, scale),
-                   cast(DType::I64, round(clamp(like(x, zero), -128, 127)))};
-    };
-    return choose_grids(b, x, with(Shape(x.rank(), 1), last, x.size(last)),
-                        with(x.shape(), last, 1),
-                        is_symmetric ? ChooseGrid(symmetric) : asymmetric);
-  };
+Results choose_per_token(Builder& b, Args& args) {
+  args.ignore("dtype");  // PyTorch takes only int8.
+  const Tensor x = args.tensor("input");
+  const int64_t last = x.rank() - 1;
+  const Shape token = with(Shape(x.rank(), 1), last, x.size(last));
+  return choose_grids(
+      b, x, token, with(x.shape(), last, 1), [&](const Expr& low, const Expr& high) {
+        const Expr scale = max(like(x, like(x, high - low) / 255), FLT_EPSILON);
+        const Expr below = like(x, low / scale), above = like(x, high / scale);
+        const Expr zero =
+            select(like(x, below - 128) + like(x, above + 127) > 0, -128 - below, 127 - above);
+        return Exprs{cast(DType::F64, scale),
+                     cast(DType::I64, round(clamp(like(x, zero), -128, 127)))};
+      });
 }
 
 Results choose_per_block(Builder& b, Args& args) {
@@ -266,8 +258,8 @@ Converters quantisation() {
       {"torchao.dequantize_affine", dequantise(per_block, true)},
       {"quantized_decomposed.choose_qparams", choose_per_tensor(false)},
       {"quantized_decomposed.choose_qparams_symmetric", choose_per_tensor(true)},
-      {"quantized_decomposed.choose_qparams_per_token", choose_per_token(true)},
-      {"quantized_decomposed.choose_qparams_per_token_asymmetric", choose_per_token(false)},
+      // The symmetric one is left out: its export records other dtypes than it gives.
+      {"quantized_decomposed.choose_qparams_per_token_asymmetric", choose_per_token},
       {"torchao.choose_qparams_affine", choose_per_block},
       {"fake_quantize_per_tensor_affine fake_quantize_per_tensor_affine_cachemask",
        fake_quantise(per_tensor)},

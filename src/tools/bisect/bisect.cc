@@ -5,12 +5,18 @@
 
 #include "driver/precision.h"
 #include "passes/passes.h"
+#include "passes/quantise/schemes.h"
 #include "tools/bisect/compare.h"
 
 namespace flambeau {
 namespace {
 
 double usual_tolerance(const Probes& probes, const CompileOptions& options) {
+  // A last bit can move an activation to the next of only 256 levels, and the layers after it then
+  // round differently too.
+  if (!options.quantize.empty() && formats_for(options.quantize, {}).activations->bits() == 8) {
+    return 0.25;
+  }
   const Precision precision = Precision::parse(options.precision);
   const bool is_narrow =
       std::max(precision.matmul, precision.conv) > Precision::Level::Highest ||
@@ -104,6 +110,8 @@ std::string describe(const Difference& difference) {
 
 std::optional<Difference> first_difference(Module module, const Verification& how) {
   module = cse_and_dce(std::move(module));
+  // A probe between a layer and its norm would change which weights are rounded.
+  if (!how.options.quantize.empty()) module = cse_and_dce(fold_batch_norms(fold_constants(module)));
   Probes probes;
   for (const Node& node : module.main.nodes) {
     if (node.is<Call>()) continue;  // Its results may be objects.

@@ -111,7 +111,6 @@ def test_a_float_from_a_condition_on_a_size():
         (lambda x: torch.view_as_real(torch.view_as_complex(x.view(8, 2)) * 2), "complex"),
         (lambda x: torch.linalg.solve(x, x), "linalg_solve"),
         (lambda x: x + torch.randn_like(x) * 0, "randn_like"),
-        (lambda x: torch.fake_quantize_per_tensor_affine(x, 0.1, 0, 0, 255), "fake_quantize"),
         (lambda x: x.to(torch.uint16).float(), "unsigned"),
     ],
 )

@@ -17,6 +17,9 @@ TOLERANCES = {  # Relative and absolute. Any other dtype must be equal.
     torch.bfloat16: (1.6e-2, 1e-2),
 }
 
+# The most that `quantize` adds to the relative error of one layer of normal numbers.
+ERRORS = {"int16": 2e-4, "int8": 7e-3, "int4": 1e-1, "w8a8": 1.5e-2}
+
 
 class Function(torch.nn.Module):
     def __init__(self, function):
@@ -48,6 +51,10 @@ def assert_same(actual, expected):
             torch.testing.assert_close(ours, theirs, rtol=rtol, atol=atol, equal_nan=True)
         else:
             assert (type(ours), ours) == (type(theirs), theirs)
+
+
+def relative_error(actual, expected):
+    return ((actual.double() - expected.double()).norm() / expected.double().norm()).item()
 
 
 def check(function, *calls, dynamic=False, target=TARGET):

@@ -5,7 +5,7 @@ import re
 import flambeau
 import pytest
 import torch
-from support import TARGET, assert_same, check, export
+from support import ERRORS, TARGET, assert_same, check, export, relative_error
 from support.generators import PROGRAMS, program
 from torch import nn
 
@@ -38,9 +38,21 @@ def test_each_generator_agrees_with_pytorch(name):
     check(*program(name))
 
 
+@pytest.mark.parametrize(
+    ("target", "instruction"), [("aarch64-dotprod", "sdot"), ("aarch64-i8mm", "smmla")]
+)
+def test_bytes_are_multiplied_by_the_targets_instruction(cli, target, instruction):
+    torch.export.save(export(nn.Linear(256, 64), torch.randn(12, 256)), "m.pt2")
+    assert instruction in cli(f"compile m.pt2 --target {target} --quantize w8a8 --emit asm")
+
+
 @emulated
-@pytest.mark.parametrize("quantize", ["int8", "int4"])
-def test_quantised_weights_are_close(quantize):
-    layer, x = nn.Linear(96, 70), torch.randn(9, 96)
-    model = flambeau.compile(layer, (x,), target="x86-64-v3,aarch64", quantize=quantize)
-    torch.testing.assert_close(model(x), layer(x), rtol=0, atol=0.02 if quantize == "int8" else 0.2)
+@pytest.mark.parametrize(
+    ("target", "quantize"),
+    [("aarch64", q) for q in ERRORS] + [("aarch64-dotprod", "w8a8"), ("aarch64-i8mm", "w8a8")],
+)
+def test_quantised_layers_are_close(target, quantize):
+    layers = nn.Sequential(nn.Conv1d(96, 70, 3), nn.ReLU(), nn.Linear(33, 20))
+    x = torch.randn(3, 96, 35)
+    model = flambeau.compile(layers, (x,), target=f"{target},x86-64-v3", quantize=quantize)
+    assert 0 < relative_error(model(x), layers(x)) < 2 * ERRORS[quantize]

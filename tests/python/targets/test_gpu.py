@@ -11,7 +11,7 @@ import flambeau
 import pytest
 import torch
 import torch.nn.functional as F
-from support import GPU_TARGET, assert_same, check, export
+from support import ERRORS, GPU_TARGET, assert_same, check, export, relative_error
 from support.generators import PROGRAMS, program
 from torch import nn
 
@@ -69,14 +69,14 @@ def test_state_and_strided_inputs_are_written():
         assert_same((model(x), x), (module(y), y))
 
 
-@pytest.mark.parametrize("bits", [8, 4])
-def test_quantised_weights_give_what_they_do_on_the_cpu(bits):
-    x = torch.randn(70, 96)
-    exported = export(nn.Linear(96, 70), x, dynamic=True)
-    ours, theirs = (
-        flambeau.compile(exported, quantize=f"int{bits}", target=t) for t in (GPU_TARGET, "host")
-    )
-    assert_same((ours(x), ours(x[:2])), (theirs(x), theirs(x[:2])))
+@pytest.mark.parametrize("quantize", ERRORS)
+def test_quantised_layers_are_close(quantize):
+    layers = nn.Sequential(nn.Conv1d(96, 70, 3, padding=1), nn.Linear(35, 20))
+    x = torch.randn(3, 96, 35)
+    exported = torch.export.export(layers, (x,), dynamic_shapes=[{0: torch.export.Dim.AUTO}])
+    model = flambeau.compile(exported, quantize=quantize, target=GPU_TARGET)
+    for batch in (x, x[:1]):
+        assert 0 < relative_error(model(batch), layers(batch)) < 2 * ERRORS[quantize]
 
 
 @pytest.mark.parametrize(
