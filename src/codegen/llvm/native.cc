@@ -6,10 +6,12 @@
 #include <llvm-c/Transforms/PassBuilder.h>
 #include <llvm/IR/DiagnosticInfo.h>
 #include <llvm/IR/DiagnosticPrinter.h>
+#include <llvm/IR/InstIterator.h>
 #include <llvm/IR/LegacyPassManager.h>
 #include <llvm/IR/Module.h>
 #include <llvm/IR/Verifier.h>
 #include <llvm/MC/TargetRegistry.h>
+#include <llvm/Support/CommandLine.h>
 #include <llvm/Support/ErrorHandling.h>
 #include <llvm/Target/TargetMachine.h>
 
@@ -17,7 +19,6 @@
 #include <list>
 #include <mutex>
 
-#include <llvm/IR/InstIterator.h>
 #include "base/containers.h"
 #include "base/error.h"
 #include "base/file.h"
@@ -44,6 +45,21 @@ void freeze_divisions(llvm::Function& function) {
     if (!division.isIntDivRem() || llvm::isa<llvm::Constant>(division.getOperand(1))) continue;
     auto* frozen = new llvm::FreezeInst(&division, "", std::next(division.getIterator()));
     division.replaceUsesWithIf(frozen, [&](llvm::Use& use) { return use.getUser() != frozen; });
+  }
+}
+
+/// The back end chooses instructions one block at a time. It sees that a product is of narrow
+/// elements only if they are extended in the same block, and not before the loop.
+void sink_extensions(llvm::Function& function) {
+  for (llvm::Instruction& product : llvm::instructions(function)) {
+    if (product.getOpcode() != llvm::Instruction::Mul || !product.getType()->isVectorTy()) continue;
+    for (llvm::Use& factor : product.operands()) {
+      const auto* extension = llvm::dyn_cast<llvm::SExtInst>(factor.get());
+      if (extension == nullptr || extension->getParent() == product.getParent()) continue;
+      llvm::Instruction* copy = extension->clone();
+      copy->insertBefore(product.getIterator());
+      factor.set(copy);
+    }
   }
 }
 
@@ -109,7 +125,10 @@ class Unit {
                       reinterpret_cast<LLVMTargetMachineRef>(machine_.get()), options);
     LLVMDisposePassBuilderOptions(options);
     invariant(error == nullptr);
-    for (llvm::Function& function : module_) freeze_divisions(function);
+    for (llvm::Function& function : module_) {
+      freeze_divisions(function);
+      sink_extensions(function);
+    }
   }
 
   static std::unique_ptr<llvm::TargetMachine> make_machine(const Target& target) {
@@ -127,6 +146,8 @@ class Unit {
       LLVMInitializeAArch64Target();
       LLVMInitializeAArch64TargetMC();
       LLVMInitializeAArch64AsmPrinter();
+      // It regroups chains of integer additions, and so spills the microkernel's sums.
+      llvm::cl::getRegisteredOptions().lookup("x86-machine-combiner")->addOccurrence(0, "", "0");
     });
     const llvm::Triple triple(cat(target.is_arm() ? "aarch64" : "x86_64", "-unknown-linux-gnu"));
     std::string error;
