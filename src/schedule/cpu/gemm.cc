@@ -38,9 +38,9 @@ constexpr int64_t kMostUnfetchedRows = 32;
 /// position of the loops is a *unit* of so many steps.
 class KBlocks {
  public:
-  KBlocks(Shape extents, int64_t unit)
+  KBlocks(Shape extents, int64_t unit, int64_t kc)
       : extents_(std::move(extents)), split_(std::ssize(extents_) - 1) {
-    const int64_t most = kKc / unit;
+    const int64_t most = kc / unit;
     while (split_ > 0 && proved(element_count(part(extents_, split_)) <= most)) --split_;
     const int64_t inner_units = element_count(part(extents_, split_ + 1))->range.hi;
     step_ = std::max<int64_t>(most / std::max<int64_t>(inner_units, 1), 1);
@@ -100,12 +100,12 @@ class GemmWriter {
   GemmWriter(const Tiling& tiling, const Factors& factors, const ResultBlock& block,
              const RowEpilogue& epilogue, const Index& matrix)
       : w_(tiling.w),
-        target_(tiling.target),
         factors_(factors),
         b_(factors.right),
         block_(block),
         plan_(block.plan()),
         epilogue_(epilogue),
+        few_(block.tile().unpacking(tiling.target)),
         batch_(joined(block.batch(), matrix)),
         matrix_(flatten(matrix, plan_.matrices)),
         unit_(is_scaled() ? factors.block() / b_.format().interleave : b_.format().steps_in_word()),
@@ -123,23 +123,22 @@ class GemmWriter {
   }
 
   void write() {
-    const KBlocks blocks(k_loops_.extents(), unit_);
-    const Expr count = element_count(blocks.outer());
-    const Tile few = block_.tile().unpacking(target_);
-    w_.loops(blocks.outer(), [&](const Index& which) {
-      const Span span = span_of(blocks, which);
-      if (prefetches_weights_) prefetch_scales(span);
-      const auto from_panels = [&](const Expr& step, int64_t panel, const Expr& lane) {
-        return b_.step(in_b(panel, lane, step));
-      };
-      if (b_.format().stored_bits == 0) {
-        return multiply(span, block_.tile(), from_panels, /*unpacks=*/false);
-      }
+    if (b_.format().stored_bits == 0) {
+      for_spans(kKc, [&](const Span& span) { multiply(span, block_.tile(), in_panels(), false); });
+    } else {
       w_.branch(
-          plan_.m <= few.mr, [&] { multiply(span, few, from_panels, /*unpacks=*/true); },
-          [&] { multiply(span, block_.tile(), unpack(span), /*unpacks=*/false); });
-    });
-    w_.branch(eq(count, 0), [&] {
+          plan_.m <= few_.mr,
+          [&] {
+            // One tile reads B once, so KC only keeps the order of float sums that have no blocks.
+            for_spans(is_scaled() ? INT32_MAX : kKc,
+                      [&](const Span& span) { multiply(span, few_, in_panels(), true); });
+          },
+          [&] {
+            for_spans(
+                kKc, [&](const Span& span) { multiply(span, block_.tile(), unpack(span), false); });
+          });
+    }
+    w_.branch(eq(plan_.k, 0), [&] {
       block_.clear(matrix_, 0, block_.rows());
       if (epilogue_.write) epilogue_.write(0, block_.rows());
     });
@@ -162,6 +161,21 @@ class GemmWriter {
   };
 
   bool is_scaled() const { return factors_.block() != 0; }
+
+  void for_spans(int64_t kc, const std::function<void(const Span&)>& body) {
+    const KBlocks blocks(k_loops_.extents(), unit_, kc);
+    w_.loops(blocks.outer(), [&](const Index& which) {
+      const Span span = span_of(blocks, which);
+      if (prefetches_weights_) prefetch_scales(span);
+      body(span);
+    });
+  }
+
+  ReadB in_panels() const {
+    return [this](const Expr& step, int64_t panel, const Expr& lane) {
+      return b_.step(in_b(panel, lane, step));
+    };
+  }
 
   Span span_of(const KBlocks& blocks, const Index& which) const {
     const Shape loops = blocks.inner(which);
@@ -244,8 +258,14 @@ class GemmWriter {
          .b = [&](const Index& i, int64_t p, const Expr& lane) { return read_b(step(i), p, lane); },
          .store = std::bind_front(&GemmWriter::add_to_total, this, span),
          .start = std::bind_front(&GemmWriter::start_of_sum, this, span),
-         .prefetch = [&](const Expr& first_row, const Index& i,
-                         int64_t steps) { prefetch(span, tile, first_row, step(i), steps); },
+         .prefetch =
+             [&](const Expr& first_row, const Index& i, int64_t steps) {
+               const Expr in_span = step(i) - span.start;
+               if (prefetches_weights_)
+                 prefetch_weights(span, tile, first_row / tile.mr, in_span, steps);
+               if (prefetches_rows_ && !unpacks && steps > 1)
+                 prefetch_rows(span, tile, first_row, in_span, steps);
+             },
          .prologue = prologue,
          .epilogue = epilogue});
   }
@@ -271,12 +291,9 @@ class GemmWriter {
     w_.store(total, span.is_one_sum ? sum : combine(Combiner::Sum, total, sum));
   }
 
-  void prefetch(const Span& span, const Tile& tile, const Expr& first_row, const Expr& position,
-                int64_t steps) {
-    const Expr step = position - span.start;
-    if (prefetches_weights_) prefetch_weights(span, tile, first_row / tile.mr, step, steps);
-    if (!prefetches_rows_ || steps == 1) return;
-    // The tile's rows are spread over its steps, one in each period.
+  /// The tile's rows are spread over its steps, one in each period.
+  void prefetch_rows(const Span& span, const Tile& tile, const Expr& first_row, const Expr& step,
+                     int64_t steps) {
     const int64_t steps_for_row = std::max(guess(span.length, 0) / tile.mr, steps);
     const auto period = static_cast<int64_t>(std::bit_floor<uint64_t>(steps_for_row));
     w_.branch(span.is_last && step % period < steps,
@@ -339,12 +356,12 @@ class GemmWriter {
   }
 
   Writer& w_;
-  const Target& target_;
   const Factors& factors_;
   const Encoded& b_;
   const ResultBlock& block_;
   const ResultBlock::Plan& plan_;
   const RowEpilogue& epilogue_;
+  Tile few_;  ///< For so few rows that B is unpacked in registers.
   Index batch_;
   Expr matrix_;
   int64_t unit_;             ///< The steps of a scaled block, or else of one of B's words.
