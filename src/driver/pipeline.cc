@@ -51,11 +51,13 @@ Module optimise(Module module, const CompileOptions& options) {
   const ModulePatterns keep{options.keep};
   const bool quantises = !options.quantize.empty();
   if (options.reference && !quantises) return fuse_nothing(own_results(std::move(module)));
-  module = lower_integer_layers(std::move(module), {formats_for_bytes(target), quantises, keep});
+  module =
+      lower_integer_layers(std::move(module), {formats_for("w8a8", {&target, 1}), quantises, keep});
   module = fold_constants(merge_projections(fold_constants(std::move(module)), keep));
   module = fold_constants(fold_batch_norms(std::move(module)));
   if (quantises) {
-    const QuantisePlan plan{formats_for(options.quantize, options.targets), keep};
+    const QuantisePlan plan{formats_for(options.quantize, options.targets), keep,
+                            options.reference || target.is_gpu() ? 0 : cost_of_shorts(target)};
     module = fold_constants(quantise_weights(std::move(module), plan));
   }
   // The reference must round the same weights in the same way.

@@ -25,8 +25,8 @@ using Op = std::variant<
     Map, Copy, Softmax, LayerNorm, GroupNorm, ChannelAffine, Matmul, Conv, Attention,
     PagedAttention, Scan, Argsort, Scatter,
     // Lowered ones, which only the passes of passes/lower/ emit.
-    Contraction, Pack, Quantise, DepthwiseConv, WinogradWindows, WinogradProduct, SplitAttention,
-    SplitPagedAttention,
+    Contraction, Pack, Quantise, DepthwiseConv, WinogradWindows, WinogradProduct,
+    CompactWinogradProduct, SplitAttention, SplitPagedAttention,
     // Those that the VM carries out.
     Item, Assert, Branch, Loop, Call, Fused>;
 

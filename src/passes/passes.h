@@ -44,6 +44,9 @@ Module lower_integer_layers(Module module, const IntegerPlan& plan);
 struct QuantisePlan {
   FormatPair formats;
   ModulePatterns keep = {};
+  /// What one of their multiply-adds takes, beside one of float32. With zero, no convolution goes
+  /// by Winograd's method.
+  double cost_of_product = 0;
 };
 
 /// Stores the constant weights of matmuls, convolutions and embeddings as integers.

@@ -107,7 +107,7 @@ class Quantised : public testing::TestWithParam<Formats> {
 
 TEST_P(Quantised, Matmul) { check(kMatmul, tile_targets(), true); }
 TEST_P(Quantised, GroupedConvolution) {
-  check(kGroupedConvolution, parse_targets("host,opencl"), true);
+  check(kGroupedConvolution, joined(parse_targets("host"), parse_targets("opencl")), true);
 }
 TEST_P(Quantised, Chain) { check(kChain, tile_targets(), false); }
 
@@ -123,6 +123,25 @@ INSTANTIATE_TEST_SUITE_P(
                     Formats{"u8x4", "i8x4_small_pairs", 1.5e-2}, Formats{"i8x4", "i8x4", 1.2e-2},
                     Formats{"i8x8", "i8x8", 1.2e-2}),
     testing::PrintToStringParamName());
+
+TEST(CompactWinograd, IsTheDirectConvolutionOfTheSameWeights) {
+  const Network network{{2, 72, 15, 18}, {{40, 72, 3, 3}}, "%y = " + convolution("%x, %w0", 1)};
+  const Module plain = module_of(network);
+  for (const char* weights : {"i16x2", "i4_as_i16x2"}) {
+    QuantisePlan plan = Formats{"i16x2", weights, 0}.plan();
+    const std::vector<float> direct =
+        run_on(compiled(quantise_weights(plain, plan), {}), network, 2);
+    plan.cost_of_product = 1;
+    const Module module = quantise_weights(plain, plan);
+    ASSERT_NE(print(module).find("compact_winograd_product"), std::string::npos);
+    for (const Target& target : tile_targets()) {
+      const Bytes artifact = compiled(module, {.targets = {target}});
+      const std::vector<float> actual = run_on(artifact, network, 2);
+      EXPECT_LT(error_of(actual, direct), 1e-4);
+      EXPECT_EQ(run_on(artifact, network, 1, 16), part(actual, 0, std::ssize(actual) / 2));
+    }
+  }
+}
 
 TEST(FuseQuantisers, LeavesNoKernelThatOnlyQuantises) {
   const Module module = optimise(module_of(kChain), {.quantize = "w8a8"});

@@ -89,6 +89,19 @@ Value direct_squares(Builder& b, const WinogradWindows& op, const Tensor& data,
   }));
 }
 
+struct Windows {
+  Tensor points, direct;
+  Shape result;
+};
+
+Windows emit_windows(Builder& b, const WinogradWindows& op, const Tensor& data,
+                     const Tensor& weight) {
+  const Value image = b.emit(data);
+  const Value direct = direct_squares(b, op, image, channel_influence(b, weight));
+  return {transpose(b.emit(op, {image, direct}), 0, 1), direct,
+          joined(op.pixels(data.shape()), {weight.size(0)})};
+}
+
 bool discretises(const Node& node) {
   const auto rounds = [](const Expr& e) {
     return contains(std::array{Kind::Floor, Kind::Ceil, Kind::Trunc, Kind::Round}, e.kind()) &&
@@ -114,36 +127,45 @@ void collect_discretised(const Function& function, ValueSet& found) {
 
 }  // namespace
 
-int64_t winograd_side(const Conv& conv, const Tensor& weight, const Shape& pixels) {
-  // Fetching a weight, and transforming an element, in multiply-adds.
-  constexpr int64_t kFetchCost = 8, kTransformCost = 24;
+int64_t winograd_side(const Conv& conv, const Tensor& weight, const Shape& pixels,
+                      const WinogradCosts& costs) {
+  constexpr double kTransformCost = 24;  // For an element of the data or of the result.
   if (part(weight.shape(), 2) != Shape{3, 3} || conv.groups != 1 || conv.strides != Ints{1, 1} ||
       conv.dilations != Ints{1, 1} || weight.dtype() != DType::F32) {
     return 0;
   }
   if (std::ranges::max(conv.padding) > 2) return 0;  // Some fields would hold nothing but padding.
-  const int64_t channels = guess(weight.size(1)),
-                filters = guess(ceil_div(weight.size(0), kPanelWidth)) * kPanelWidth;
+  const auto likely = [](const Expr& count) { return static_cast<double>(guess(count)); };
+  const double channels = likely(weight.size(1));
+  const double filters = likely(ceil_div(weight.size(0), kPanelWidth)) * kPanelWidth;
   const auto cost = [&](int64_t side) {
-    if (side == 0) return 9 * (guess(pixels[1] * pixels[2]) + kFetchCost) * channels * filters;
-    const int64_t squares = guess(element_count(part(Winograd(side).squares(pixels), 1)));
-    const int64_t transforms =
-        squares * (std::max(channels, kPanelWidth) + filters) * kTransformCost;
-    return (side + 2) * (side + 2) * ((squares + kFetchCost) * channels * filters + transforms);
+    if (side == 0) {
+      return 9 * (likely(pixels[1] * pixels[2]) + costs.filter) * channels * filters * costs.direct;
+    }
+    const double squares = likely(element_count(part(Winograd(side).squares(pixels), 1)));
+    const double transforms = (std::max<double>(channels, kPanelWidth) + filters) * kTransformCost;
+    return likely((side + 2) * (side + 2)) *
+           ((squares + costs.filter) * channels * filters + squares * transforms);
   };
   return std::ranges::min(Ints{0, 2, 4}, {}, cost);
 }
 
-Value emit_winograd(Builder& b, const WinogradWindows& windows, const Tensor& data,
+Value emit_winograd(Builder& b, const WinogradWindows& op, const Tensor& data,
                     const Tensor& weight) {
-  const Value image = b.emit(data);
-  const Value direct = direct_squares(b, windows, image, channel_influence(b, weight));
+  const auto [windows, direct, result] = emit_windows(b, op, data, weight);
   const Tensor taps = move_axis(reshape(weight, {weight.size(0), weight.size(1), 9}), 2, 0);
-  return b.emit(
-      WinogradProduct{windows.side, joined(windows.pixels(data.shape()), {weight.size(0)})},
-      {transpose(b.emit(windows, {image, direct}), 0, 1),
-       b.emit(Pack{true}, {Winograd(windows.side).from_filters(weight)}), direct,
-       b.emit(Pack{true}, {taps})});
+  return b.emit(WinogradProduct{op.side, result},
+                {windows, b.emit(Pack{true}, {Winograd(op.side).from_filters(weight)}), direct,
+                 b.emit(Pack{true}, {taps})});
+}
+
+Value emit_compact_winograd(Builder& b, const WinogradWindows& op, const Tensor& data,
+                            const Tensor& weight, Encoding encoding, const Tensors& taps) {
+  const auto [windows, direct, result] = emit_windows(b, op, data, weight);
+  encoding.packing = Packing::Panels;
+  const auto packed = [&](const Tensor& x) -> Tensor { return b.emit(Pack{true}, {x}); };
+  return b.emit(CompactWinogradProduct{op.side, result, encoding},
+                joined({windows, direct}, mapped(taps, packed)));
 }
 
 ValueSet discretised_values(const Function& function) {

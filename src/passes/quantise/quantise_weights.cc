@@ -3,6 +3,7 @@
 #include "expr/traverse.h"
 #include "graph/formulas.h"
 #include "loops/views.h"
+#include "passes/lower/winograd.h"
 #include "passes/passes.h"
 #include "passes/quantise/layer.h"
 #include "passes/quantise/rounding.h"
@@ -20,7 +21,7 @@ constexpr std::array<std::string_view, 2> kLookups{"aten.embedding.default", "em
 class Quantiser {
  public:
   Quantiser(const Module& module, const QuantisePlan& plan, Weights& weights)
-      : plan_(plan), weights_(weights) {
+      : plan_(plan), weights_(weights), discretised_(discretised_values(module.main)) {
     for (const Value& value : constants_of(module)) prepared_.insert(value);
     study(module.main);
   }
@@ -87,10 +88,34 @@ class Quantiser {
     const Layer layer = Layer::of(node);
     const auto [left, right] = encodings_for(formats_of(weight), layer.channels());
     weights_.note(weight, describe(right));
+    if (const int64_t side = side_for(node, layer)) {
+      return by_winograd(b, {side, layer.im2col.conv().padding}, layer, right);
+    }
     const Tensors rows = mapped(quantise_activations(b, left, layer.data, layer.channels()),
                                 [&](const Tensor& x) { return layer.im2col.rows(b, x); });
     const Tensors columns = packed_parts(b, right, layer.im2col, layer.weight);
     return layer.finish(b, layer.multiply(b, left, rows, right, columns));
+  }
+
+  /// Winograd's method, in float32, may save more than integers do. Rotated weights cannot use it.
+  int64_t side_for(const Node& node, const Layer& layer) const {
+    constexpr double kCostOfFilter = 6;
+    if (plan_.cost_of_product == 0 || plan_.formats.activations->bits() < 16 ||
+        discretised_.contains(node.output())) {
+      return 0;
+    }
+    return winograd_side(layer.im2col.conv(), node.inputs[Conv::kWeight], layer.im2col.pixels(),
+                         {kCostOfFilter, plan_.cost_of_product});
+  }
+
+  static Value by_winograd(Builder& b, const WinogradWindows& op, const Layer& layer,
+                           const Encoding& encoding) {
+    const Tensor& weight = layer.weight;
+    const Tensor taps = transpose(reshape(weight, {weight.size(0), 9, weight.size(-1)}), 0, 1);
+    Tensors parts = round_weights(b, encoding, taps);
+    parts[0] = encoding.format->encode(parts[0], 2);
+    return layer.finish(
+        b, emit_compact_winograd(b, op, layer.data, move_axis(weight, 3, 1), encoding, parts));
   }
 
   Value look_up(Builder& b, const Node& node, const Value& table) {
@@ -109,7 +134,7 @@ class Quantiser {
 
   const QuantisePlan& plan_;
   Weights& weights_;
-  ValueSet prepared_, tables_, multiplied_;
+  ValueSet discretised_, prepared_, tables_, multiplied_;
   std::unordered_map<Expr, Values> packed_;  ///< By the formula of the columns.
 };
 

@@ -69,9 +69,10 @@ FormatPair formats_for(std::string_view quantize, std::span<const Target> target
       cat("unknown quantisation '", quantize, "': use one of ", join(quantisation_names())));
 }
 
-FormatPair formats_for_bytes(const Target& target) {
-  const FormatPair bytes = formats_for("w8a8", {&target, 1});
-  return bytes.weights->form == DotForm::SmallPairs ? formats_for("int8", {&target, 1}) : bytes;
+double cost_of_shorts(const Target& target) {
+  const DotInstruction* instruction = target.find_dot({DType::I16, DType::I16});
+  if (instruction == nullptr) return 2;
+  return instruction->gives == DotInstruction::kNewSum ? 0.55 : 0.7;
 }
 
 bool ModulePatterns::has(const Node& node) const {

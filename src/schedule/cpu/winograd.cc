@@ -1,6 +1,7 @@
 // The products and the output transform of Winograd's method.
 //   parallel for each block of squares and of filters
 //     for each point                 a matmul over the channels, unless every square is direct
+//                                    Compact filters are first transformed, KC channels at a time
 //     for each square and panel
 //       its pixels                   by the output transform or, if it is direct, tap by tap
 //       epilogue
@@ -11,31 +12,71 @@
 namespace flambeau {
 namespace {
 
+/// The operands of either product.
+struct Product {
+  int64_t side;
+  Shape shape;
+  Tensor windows, direct;
+  Encoded taps;
+
+  /// A small image has few squares, so its tasks must come from its filters.
+  ResultBlock::Plan plan(int64_t most_squares) const {
+    return {.dtype = DType::F32,
+            .batches = {},
+            .matrices = {windows.size(0)},
+            .m = windows.size(1),
+            .k = windows.size(2),
+            .n = shape[3],
+            .mc = most_squares,
+            .may_narrow = true};
+  }
+};
+
 class WinogradWriter {
  public:
-  WinogradWriter(const WinogradProduct& op, const Tiling& tiling, const ResultBlock& block)
+  WinogradWriter(const Product& op, const Tiling& tiling, const ResultBlock& block)
       : w_(tiling.w),
         op_(op),
         tiling_(tiling),
         method_(op.side),
-        windows_(tiling.in[WinogradProduct::kWindows]),
-        direct_(tiling.in[WinogradProduct::kDirect]),
-        taps_(tiling.in[WinogradProduct::kTaps]),
+        windows_(op.windows),
         block_(block),
         pixels_(w_.allocate("pixels", DType::F32, op.side * op.side * kPanelWidth)) {}
 
-  void write() {
-    const Expr all_direct = reduce_over(Combiner::Min, {block_.rows()},
-                                        [&](const Index& row) { return is_direct(row[0]); });
-    w_.branch(!lower_reductions(w_, all_direct, Reductions::Serial),
-              [&] { write_gemm(tiling_, Factors(op_.contraction(), tiling_.in), block_); });
+  /// `multiply` makes the totals of every point.
+  void write(const std::function<void()>& multiply) {
+    w_.branch(!are_direct(Combiner::Min), multiply);
+    if (op_.taps.format().is_packed()) unpack_taps();
     w_.loop("row", block_.rows(), [&](const Expr& row) { finish_square(row); });
   }
 
  private:
-  Expr is_direct(const Expr& row) const { return direct_({block_.first_row() + row}); }
+  Expr is_direct(const Expr& row) const { return op_.direct({block_.first_row() + row}); }
+  /// Whether all are, or any.
+  Expr are_direct(Combiner combiner) const {
+    const auto of_row = [&](const Index& row) { return is_direct(row[0]); };
+    return lower_reductions(w_, reduce_over(combiner, {block_.rows()}, of_row), Reductions::Serial);
+  }
   Expr pixel(const Expr& position, const Expr& lane) const {
     return pixels_[position * kPanelWidth + lane];
+  }
+
+  /// Once for all the direct squares.
+  void unpack_taps() {
+    const Shape shape{9, block_.tile().panels, windows_.size(2), kPanelWidth};
+    const Array floats = w_.allocate("taps", DType::F32, element_count(shape));
+    const auto place = [=](const Index& at) { return floats[flatten(at, shape)]; };
+    w_.branch(are_direct(Combiner::Max), [&] {
+      block_.for_panels([&](const Expr& start) {
+        w_.vector(kPanelWidth, kPanelWidth, [&](const Expr& lane) {
+          w_.loops({9, shape[2]}, [&](const Index& i) {
+            const Index at{i[0], start / kPanelWidth, i[1], lane};
+            w_.store(place(at), tap_(at));
+          });
+        });
+      });
+    });
+    tap_ = place;
   }
 
   void finish_square(const Expr& row) {
@@ -69,7 +110,7 @@ class WinogradWriter {
   /// Four pixels at a time are one register tile.
   void sum_taps(const Expr& row, const Expr& start) {
     const int64_t side = op_.side, count = side * side;
-    const Expr square = block_.first_row() + row, panel = block_.panel(0) + start / kPanelWidth;
+    const Expr square = block_.first_row() + row;
     w_.vector_loop(count * kPanelWidth, kPanelWidth, [&](const Expr& first, const Expr& lane) {
       w_.store(pixels_[first + lane], cast(DType::F32, 0));
     });
@@ -86,8 +127,10 @@ class WinogradWriter {
                     return windows_(
                         {method_.point_under(p / side, p % side, tap), square, channel[0]});
                   },
-              .b = [&](const Index& channel, int64_t,
-                       const Expr& lane) { return taps_({tap, panel, channel[0], lane}); },
+              .b =
+                  [&](const Index& channel, int64_t, const Expr& lane) {
+                    return tap_({tap, start / kPanelWidth, channel[0], lane});
+                  },
               .store = [&](const Expr& p, const Expr& lane, const Expr& sum,
                            const Index&) { w_.store(pixel(p, lane), pixel(p, lane) + sum); },
           });
@@ -95,31 +138,109 @@ class WinogradWriter {
   }
 
   Writer& w_;
-  const WinogradProduct& op_;
+  const Product& op_;
   const Tiling& tiling_;
   Winograd method_;
-  const Tensor &windows_, &direct_, &taps_;
+  const Tensor& windows_;
   const ResultBlock& block_;
+  /// By tap, panel of the tile, channel and lane.
+  Formula tap_ = [this](const Index& i) {
+    return op_.taps.number({i[0], op_.taps.line_in_panel(block_.panel(0) + i[1], i[3]), i[2]});
+  };
   Array pixels_;  ///< Those of one square, for one panel of filters.
 };
+
+/// Transforms the filters of KC channels, and multiplies by them while they are in the cache.
+void multiply_by_taps(Writer& w, const Product& op, const ResultBlock& block) {
+  constexpr int64_t kKc = 64;
+  const Tile& tile = block.tile();
+  const Winograd method(op.side);
+  const Expr &points = op.windows.size(0), &channels = op.windows.size(2);
+  // The gap between points keeps them out of each other's cache sets.
+  const int64_t stride = kKc * tile.nr() + kPanelWidth;
+  const Array filters = w.allocate("filters", DType::F32, points * stride);
+  const auto place = [&](const Expr& point, const Expr& k, const Expr& panel, const Expr& lane) {
+    return filters[point * stride + k * tile.nr() + panel * kPanelWidth + lane];
+  };
+  const auto transform = [&](const Expr& first, const Expr& count, const Expr& panel) {
+    const int64_t run = op.taps.encoding().group();  // Its elements share their scales.
+    const Expr own_panel = w.let("panel", min(block.panel(0) + panel, block.panel_count() - 1));
+    w.loop("run", ceil_div(count, run), [&](const Expr& r) {
+      w.vector(kPanelWidth, kPanelWidth, [&](const Expr& lane) {
+        const Expr line = op.taps.line_in_panel(own_panel, lane);
+        w.loop("k", run, [&](const Expr& k) {
+          const Exprs taps = mapped(sequence(0, 9), [&](int64_t tap) {
+            return w.let("tap", op.taps.number({tap, line, first + r * run + k}));
+          });
+          int64_t point = 0;
+          for (const Expr& value : method.from_taps(taps)) {
+            w.store(place(point++, r * run + k, panel, lane), value);
+          }
+        });
+      });
+    });
+  };
+  w.loop("kc", ceil_div(channels, kKc), [&](const Expr& which) {
+    const Expr first = which * kKc, count = min(channels - first, kKc);
+    w.loop("panel", tile.panels, [&](const Expr& panel) { transform(first, count, panel); });
+    w.loop("point", points, [&](const Expr& point) {
+      const Expr factor = w.let("factor", method.missing_factor(point));
+      write_tiles(w, tile,
+                  {
+                      .dtype = DType::F32,
+                      .m = block.rows(),
+                      .remainder_hint = block.plan().m,
+                      .k = {count},
+                      .a =
+                          [&](const Expr& row, const Index& k) {
+                            return op.windows({point, block.first_row() + row, first + k[0]});
+                          },
+                      .b = [&](const Index& k, int64_t p,
+                               const Expr& lane) { return place(point, k[0], p, lane); },
+                      .store =
+                          [&](const Expr& row, const Expr& column, const Expr& sum, const Index&) {
+                            const Expr total = block.total(point, row, column);
+                            w.store(total, fma(sum, factor, total));
+                          },
+                      .prologue =
+                          [&](const Expr& row, const Expr& rows) {
+                            w.branch(eq(which, 0), [&] { block.clear(point, row, rows); });
+                          },
+                  });
+    });
+  });
+}
 
 }  // namespace
 
 void write_tiled(const WinogradProduct& op, const Tiling& tiling) {
+  using enum WinogradProduct::Operand;
   // MC, in squares. The totals of all their 36 points take at most 280 KB, and so stay in L2.
   constexpr int64_t kMostSquares = 24;
-  const Tensor& windows = tiling.in[WinogradProduct::kWindows];
-  // A small image has few squares, so its tasks must come from its filters.
-  const ResultBlock::Plan plan{.dtype = DType::F32,
-                               .batches = {},
-                               .matrices = {windows.size(0)},
-                               .m = windows.size(1),
-                               .k = windows.size(2),
-                               .n = op.shape[3],
-                               .mc = kMostSquares,
-                               .may_narrow = true};
-  ResultBlock::for_each(
-      tiling, plan, [&](const ResultBlock& block) { WinogradWriter(op, tiling, block).write(); });
+  const Tensors& in = tiling.in;
+  const Product product{op.side,
+                        op.shape,
+                        in[kWindows],
+                        in[kDirect],
+                        {{.packing = Packing::Panels}, {in[kTaps]}, op.shape[3]}};
+  ResultBlock::for_each(tiling, product.plan(kMostSquares), [&](const ResultBlock& block) {
+    WinogradWriter(product, tiling, block).write([&] {
+      write_gemm(tiling, Factors(op.contraction(), in), block);
+    });
+  });
+}
+
+void write_tiled(const CompactWinogradProduct& op, const Tiling& tiling) {
+  using enum CompactWinogradProduct::Operand;
+  // Each block transforms its filters anew, so it has more squares.
+  constexpr int64_t kMostSquares = 54;
+  const Tensors& in = tiling.in;
+  const Product product{op.side, op.shape, in[kWindows], in[kDirect], op.taps_in(in)};
+  ResultBlock::for_each(tiling, product.plan(kMostSquares), [&](const ResultBlock& block) {
+    WinogradWriter(product, tiling, block).write([&] {
+      multiply_by_taps(tiling.w, product, block);
+    });
+  });
 }
 
 }  // namespace flambeau

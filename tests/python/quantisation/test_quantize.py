@@ -84,6 +84,14 @@ def test_each_kind_of_layer_is_quantised(layer, shape, quantize):
     assert 1e-4 < relative_error(y, layer(x)) < 1.5 * ERRORS[quantize]
 
 
+@pytest.mark.parametrize("quantize", ["int16", "int8"])
+def test_a_large_convolution_keeps_each_pixels_precision(quantize):
+    layer, x = nn.Conv2d(40, 20, 3, padding=1, bias=False), torch.randn(2, 40, 33, 30)
+    x[0, :, :9], x[0, :, 20, 20], x[1, :, 5:16] = 0, x[0, :, 20, 20] * 1e6, 1
+    ours, theirs = quantised(layer, x, quantize)(x), layer(x)
+    assert ((ours - theirs).norm(dim=1) <= 3 * ERRORS[quantize] * theirs.norm(dim=1)).all()
+
+
 @pytest.mark.filterwarnings("ignore:Initializing zero-element")
 @pytest.mark.parametrize(("depth", "width"), [(0, 5), (1, 5), (32, 0)])
 def test_a_layer_of_almost_nothing_is_exact(depth, width):

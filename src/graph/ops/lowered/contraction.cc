@@ -37,26 +37,19 @@ TensorType Contraction::infer(Operands& in) const {
   const Expr depth = shape[last] * (a.is_integer() ? 1 : a.interleave);
   in.assume(eq(depth % std::max(right.block, b.elements_in_word()), 0),
             "expected whole blocks and words, got ", in[0]);
-  int64_t next = 0;
-  const auto expect = [&](const Encoding& side, DType dtype, int64_t elements_in_entry) {
-    const Shape lines = &side == &left ? shape : with(shape, last - 1, columns);
-    in.assume_type(next++, &side == &left ? "left operand" : "right operand",
-                   {dtype, side.packed(with(lines, last, depth / elements_in_entry))});
-  };
-  const auto expect_scales = [&](const Encoding& side) {
-    if (side.block == 0) return;
-    expect(side, in[next].dtype == DType::BF16 ? DType::BF16 : DType::F32, side.block);
-  };
   const DType plain = a.element.value_or(in[0].dtype);
-  const bool has_words = a.is_packed() && !a.is_integer();
   require(b.stored_bits == 0 || b.is_integer() || widened(plain) == DType::F32,
           "expected floats on the left, got ", in[0]);
-  expect(left, has_words ? a.word() : plain, has_words ? a.interleave : 1);
-  expect_scales(left);
-  expect(right, b.is_packed() ? b.word() : plain, b.elements_in_word());
-  expect_scales(right);
-  if (right.has_multipliers()) expect(right, DType::I8, right.group());
-  if (right.has_sums) expect(right, DType::I16, right.block);
+  const auto types = [&](const Encoding& side, const Shape& lines, int64_t first) {
+    const bool is_narrow = side.block != 0 && in[first + 1].dtype == DType::BF16;
+    return side.types(with(lines, last, depth), plain, is_narrow ? DType::BF16 : DType::F32);
+  };
+  Types expected = joined(types(left, shape, 0),
+                          types(right, with(shape, last - 1, columns), left.part_count()));
+  if (a.is_integer()) expected[0] = {plain, shape};  // They are loose.
+  for (const int64_t i : sequence(0, std::ssize(expected))) {
+    in.assume_type(i, i < left.part_count() ? "left operand" : "right operand", expected[i]);
+  }
   return {result_type(right, in[0].dtype), with(shape, last, columns)};
 }
 

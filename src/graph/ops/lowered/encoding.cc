@@ -77,6 +77,18 @@ Shape Encoding::packed(const Shape& shape) const {
                 {ceil_div(shape[batch], kPanelWidth), shape.back(), kPanelWidth});
 }
 
+Types Encoding::types(const Shape& shape, DType plain, DType scales) const {
+  const auto part_of = [&](DType dtype, int64_t elements_in_entry) {
+    const Expr entries = shape.back() / elements_in_entry;
+    return TensorType{dtype, packed(with(shape, std::ssize(shape) - 1, entries))};
+  };
+  Types parts{part_of(format->is_packed() ? format->word() : plain, format->elements_in_word())};
+  if (block != 0) parts.push_back(part_of(scales, block));
+  if (has_multipliers()) parts.push_back(part_of(DType::I8, group()));
+  if (has_sums) parts.push_back(part_of(DType::I16, block));
+  return parts;
+}
+
 Expr Encoded::depth() const {
   return parts_[kWords].size(encoding_.packing == Packing::Rows ? -1 : -2) *
          (is_loose() ? 1 : format().elements_in_word());
@@ -121,7 +133,7 @@ Expr Encoded::step(const Index& at) const {
                   in_both(cast(DType::I32, factor) << f.stored_bits));
 }
 
-Expr Encoded::element(const Index& at) const {
+Expr Encoded::stored_element(const Index& at) const {
   const NumberFormat& f = format();
   if (!f.is_packed()) return word(at);
   const Expr packed = word(is_loose() ? at : in_runs(at, f.elements_in_word()));
@@ -132,20 +144,31 @@ Expr Encoded::element(const Index& at) const {
                 ? element_of_word(f.element.value_or(DType::I32), packed, field)
                 : signed_bits(packed, field * f.field_bits() + step * f.stored_bits, f.stored_bits);
   }
-  if (encoding_.has_multipliers()) {
-    return value * cast(DType::I32, multiplier(in_runs(at, encoding_.group())));
-  }
   if (encoding_.block != 0 && f.element == DType::U8) return value - kZeroPoint;
   return f.is_integer() ? value : cast(DType::F32, value);
+}
+
+Expr Encoded::multiplier_of(const Index& at) const {
+  return cast(DType::I32,
+              encoding_.has_multipliers() ? multiplier(in_runs(at, encoding_.group())) : 1);
+}
+
+Expr Encoded::element(const Index& at) const {
+  return encoding_.has_multipliers() ? stored_element(at) * multiplier_of(at) : stored_element(at);
+}
+
+// What a group shares is multiplied first, so that it can leave a loop.
+Expr Encoded::number(const Index& at) const {
+  if (encoding_.block == 0) return element(at);
+  return cast(DType::F32, stored_element(at)) *
+         (cast(DType::F32, multiplier_of(at)) * widen(scale(in_runs(at, encoding_.block))));
 }
 
 Tensor Encoded::decoded() const {
   const Tensor& words = parts_[kWords];
   const int64_t batch = words.rank() - (encoding_.packing == Packing::Panels ? 3 : 2);
-  return compute(joined(part(words.shape(), 0, batch), {lines_, depth()}), [&](const Index& i) {
-    if (encoding_.block == 0) return element(i);
-    return cast(DType::F32, element(i)) * widen(scale(in_runs(i, encoding_.block)));
-  });
+  return compute(joined(part(words.shape(), 0, batch), {lines_, depth()}),
+                 [&](const Index& i) { return number(i); });
 }
 
 }  // namespace flambeau

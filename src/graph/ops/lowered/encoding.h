@@ -76,6 +76,8 @@ struct Encoding {
   /// The elements that share a multiplier.
   int64_t group() const { return std::gcd(block, 32); }
   int64_t part_count() const { return has_sums || has_multipliers() ? 3 : block != 0 ? 2 : 1; }
+  /// The types of the parts of an operand in words, of [batch..., lines, K].
+  Types types(const Shape& shape, DType plain, DType scales) const;
   /// Of a part, from [batch..., lines, entries].
   Shape packed(const Shape& shape) const;
 };
@@ -110,12 +112,17 @@ class Encoded {
   Expr step(const Index& at) const;
   /// One element, before its block's scale.
   Expr element(const Index& at) const;
+  /// The number that one element stands for.
+  Expr number(const Index& at) const;
   /// The numbers that it stands for, as [batch..., lines, K].
   Tensor decoded() const;
 
  private:
   enum Part : uint8_t { kWords, kScales, kThird };
   Expr read(Part which, const Index& at) const;
+  /// These multiply to the element.
+  Expr stored_element(const Index& at) const;
+  Expr multiplier_of(const Index& at) const;
 
   Encoding encoding_;
   Tensors parts_;

@@ -41,22 +41,34 @@ Expr weighted_sum(const std::vector<double>& weights, const Formula& term) {
   return sum;
 }
 
+/// The windows are a product's first operand. Gives their channels.
+Expr check_windows(Operands& in, int64_t side, const Shape& result, int64_t direct) {
+  require(result.size() == 4, "expected a shape of four axes");
+  require(in[0].rank() == 3, "expected windows of three axes, got ", in[0]);
+  const Winograd method(side);
+  const Expr squares = element_count(method.squares(result)), channels = in[0].shape[2];
+  in.assume_type(0, "tensor of windows",
+                 {DType::F32, {method.span() * method.span(), squares, channels}});
+  in.assume_type(direct, "mark of direct squares", {DType::Bool, {squares}});
+  return channels;
+}
+
 }  // namespace
 
 // Lagrange interpolation through these points and infinity. Those for a side of 4 are exact in
 // binary, and give a third of the error of the usual 1 and 2.
 Winograd::Winograd(int64_t side) : side_(side), pixels_(side == 4 ? 4 : 2) {
   require(side == 2 || side == 4, "expected a side of 2 or 4, got ", side);
-  const auto points =
+  points_ =
       side == 2 ? std::vector<double>{0, 1, -1} : std::vector<double>{0, 0.625, -0.625, 1.5, -1.5};
-  for (int64_t j = 0; j < std::ssize(points); ++j) {
+  for (int64_t j = 0; j < std::ssize(points_); ++j) {
     double divisor = 1;
-    for (const double other : without(points, j)) divisor *= points[j] - other;
-    window_.push_back(coefficients(without(points, j), span()));
-    filter_.push_back({1 / divisor, points[j] / divisor, points[j] * points[j] / divisor});
-    for (int64_t i = 0; i < side; ++i) pixels_[i].push_back(std::pow(points[j], i));
+    for (const double other : without(points_, j)) divisor *= points_[j] - other;
+    window_.push_back(coefficients(without(points_, j), span()));
+    filter_.push_back({1 / divisor, points_[j] / divisor, points_[j] * points_[j] / divisor});
+    for (int64_t i = 0; i < side; ++i) pixels_[i].push_back(std::pow(points_[j], i));
   }
-  window_.push_back(coefficients(points, span()));
+  window_.push_back(coefficients(points_, span()));
   filter_.push_back({0, 0, 1});
   for (int64_t i = 0; i < side; ++i) pixels_[i].push_back(i == side - 1 ? 1 : 0);
 }
@@ -89,6 +101,27 @@ Tensor Winograd::from_filters(const Tensor& weight) const {
     }
     return cast(weight.dtype(), sum);
   });
+}
+
+// Three taps are a polynomial. Opposite points share its even part.
+Exprs Winograd::from_taps(const Exprs& taps) const {
+  const auto at = [&](int64_t point, const Exprs& g) {
+    if (point == span() - 1) return g[2];
+    const double x = points_[point];
+    return x == 0 ? g[0] : fma(g[1], x, fma(g[2], x * x, g[0]));
+  };
+  return mapped(sequence(0, span() * span()), [&](int64_t point) {
+    return at(point % span(), mapped(sequence(0, 3), [&](int64_t x) {
+                return at(point / span(), {taps[x], taps[3 + x], taps[6 + x]});
+              }));
+  });
+}
+
+Expr Winograd::missing_factor(const Expr& point) const {
+  const auto factor = [&](const Expr& j) {
+    return entry(filter_, j, select(eq(j, span() - 1), 2, 0));
+  };
+  return cast(DType::F32, factor(point / span()) * factor(point % span()));
 }
 
 Expr Winograd::output_coefficient(const Expr& point, const Expr& row, const Expr& column) const {
@@ -151,16 +184,10 @@ void WinogradWindows::write(Writer& w, const Tensors& in, const Array& out) cons
 }
 
 TensorType WinogradProduct::infer(Operands& in) const {
-  require(shape.size() == 4, "expected a shape of four axes");
-  const Winograd method(side);
   in.require_count(4, 4);
-  require(in[kWindows].rank() == 3, "expected windows of three axes, got ", in[kWindows]);
-  const Expr points = method.span() * method.span(), squares = element_count(method.squares(shape));
-  const Expr& channels = in[kWindows].shape[2];
+  const Expr channels = check_windows(in, side, shape, kDirect);
   const Shape panels{ceil_div(shape[3], kPanelWidth), channels, kPanelWidth};
-  in.assume_type(kWindows, "tensor of windows", {DType::F32, {points, squares, channels}});
-  in.assume_type(kFilters, "tensor of filters", {DType::F32, joined({points}, panels)});
-  in.assume_type(kDirect, "mark of direct squares", {DType::Bool, {squares}});
+  in.assume_type(kFilters, "tensor of filters", {DType::F32, joined({in[0].shape[0]}, panels)});
   in.assume_type(kTaps, "tensor of taps", {DType::F32, joined({9}, panels)});
   return {DType::F32, shape};
 }
@@ -190,6 +217,33 @@ Tensor WinogradProduct::define(const Tensors& in) const {
     });
     return select(direct({square}), by_taps, by_points);
   });
+}
+
+TensorType CompactWinogradProduct::infer(Operands& in) const {
+  in.require_count(kTaps + taps.part_count(), kTaps + taps.part_count());
+  require(taps.packing == Packing::Panels && taps.format->element == DType::I16 && taps.block > 0 &&
+              taps.block % kPanelWidth == 0 && !taps.has_sums,
+          "expected taps in panels, and in blocks that unpack to int16");
+  const Expr channels = check_windows(in, side, shape, kDirect);
+  int64_t next = kTaps;
+  for (const TensorType& type : taps.types(
+           {9, shape[3], ceil_div(channels, taps.block) * taps.block}, DType::F32, DType::BF16)) {
+    in.assume_type(next++, "tensor of taps", type);
+  }
+  return {DType::F32, shape};
+}
+
+Cost CompactWinogradProduct::cost(const Tensors& in) const {
+  return cost_of(2 * element_count(in[kWindows].shape()) * shape[3], in);
+}
+
+Tensor CompactWinogradProduct::define(const Tensors& in) const {
+  const Tensor numbers = slice(taps_in(in).decoded(), 2, 0, in[kWindows].size(2), 1);
+  const Tensor weight = reshape(move_axis(numbers, 0, 2), {shape[3], numbers.size(2), 3, 3});
+  const Pack pack{true};
+  return WinogradProduct{side, shape}.define({in[kWindows],
+                                              pack.define({Winograd(side).from_filters(weight)}),
+                                              in[kDirect], pack.define({numbers})});
 }
 
 }  // namespace flambeau

@@ -26,6 +26,9 @@ class Winograd {
   Exprs to_pixels(const Exprs& points) const { return apply(pixels_, points); }
   /// From [filters, channels, 3, 3] to [points, filters, channels].
   Tensor from_filters(const Tensor& weight) const;
+  /// The same for one filter and channel, with few operations: each point still lacks a factor.
+  Exprs from_taps(const Exprs& taps) const;
+  Expr missing_factor(const Expr& point) const;
   /// What one point counts for in one pixel of a square.
   Expr output_coefficient(const Expr& point, const Expr& row, const Expr& column) const;
   /// Where a direct square keeps the element that one tap of one of its pixels reads.
@@ -38,6 +41,7 @@ class Winograd {
   static Exprs apply(const Matrix& matrix, const Exprs& square);
 
   int64_t side_;
+  std::vector<double> points_;  ///< But for the last, which is infinity.
   Matrix window_, filter_, pixels_;
 };
 
@@ -86,6 +90,31 @@ struct WinogradProduct {
   Contraction contraction() const { return {shape[3]}; }
 };
 
+/// The same, from (windows, direct, the parts of the filters for each tap). It transforms the
+/// filters as it goes, so that they are stored only once, and may be narrow.
+struct CompactWinogradProduct {
+  enum Operand : uint8_t { kWindows, kDirect, kTaps };
+
+  int64_t side = 2;
+  Shape shape;
+  Encoding taps = {.packing = Packing::Panels};
+
+  static constexpr std::string_view name = "compact_winograd_product";
+  static auto fields() {
+    return std::tuple{Field{"side", &CompactWinogradProduct::side},
+                      Field{"shape", &CompactWinogradProduct::shape},
+                      Field{"taps", &CompactWinogradProduct::taps}};
+  }
+  bool operator==(const CompactWinogradProduct&) const = default;
+
+  TensorType infer(Operands& in) const;
+  Tensor define(const Tensors& in) const;
+  Cost cost(const Tensors& in) const;
+  static Access access(int64_t operand) { return operand == kTaps ? Access::Stored : Access::Hot; }
+  Encoded taps_in(const Tensors& in) const { return {taps, part(in, kTaps), shape[3]}; }
+};
+
 void write_tiled(const WinogradProduct& op, const Tiling& tiling);
+void write_tiled(const CompactWinogradProduct& op, const Tiling& tiling);
 
 }  // namespace flambeau
