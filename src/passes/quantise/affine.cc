@@ -89,15 +89,26 @@ class Matcher {
   int steps_ = 0;
 };
 
-Interval bounds_of_element(const Weights& weights, const Expr& e) {
+/// The limits of an expression that ends as `clamp` does, if they are constants.
+std::optional<Interval> limits_of_clamp(const Expr& e) {
+  if (e.kind() != Kind::Min || e.arg(0).kind() != Kind::Max) return std::nullopt;
+  const auto whole = [](const Expr& limit) { return cast(DType::I64, limit).as_int(); };
+  const std::optional<int64_t> least = whole(e.arg(0).arg(1)), most = whole(e.arg(1));
+  return least && most ? std::optional(Interval{std::min(*least, *most), *most}) : std::nullopt;
+}
+
+Interval bounds_of_element(const Builder& b, const Weights& weights, const Expr& e) {
   if (const std::optional<int64_t> value = e.as_int()) return {*value, *value};
   const Interval any{lowest_integer(e.type()), highest_integer(e.type())};
-  if (e.kind() == Kind::Cast && !is_float(e.arg(0).type())) {
-    const Interval inner = bounds_of_element(weights, e.arg(0));
+  if (e.kind() == Kind::Cast) {
+    const Interval inner = is_float(e.arg(0).type()) ? limits_of_clamp(e.arg(0)).value_or(any)
+                                                     : bounds_of_element(b, weights, e.arg(0));
     return any.lo <= inner.lo && inner.hi <= any.hi ? inner : any;
   }
-  const Constant* stored = e.kind() == Kind::Load ? weights.stored(Value(e.arg(0))) : nullptr;
-  return stored == nullptr ? any : range_of(*stored);
+  if (e.kind() != Kind::Load) return any;
+  if (const Constant* stored = weights.stored(Value(e.arg(0)))) return range_of(*stored);
+  const std::optional<Expr> inner = inlined(b, e);
+  return inner ? bounds_of_element(b, weights, *inner) : any;
 }
 
 }  // namespace
@@ -131,8 +142,8 @@ bool Affine::is_by_line() const {
   });
 }
 
-Interval bounds_of(const Weights& weights, const Tensor& x) {
-  return bounds_of_element(weights, x.element());
+Interval bounds_of(const Builder& b, const Weights& weights, const Tensor& x) {
+  return bounds_of_element(b, weights, x.element());
 }
 
 }  // namespace flambeau

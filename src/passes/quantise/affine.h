@@ -21,7 +21,8 @@ struct Affine {
   bool is_by_line() const;
 };
 
-/// Bounds on the elements of a tensor of integers, from the data of the constants that it views.
-Interval bounds_of(const Weights& weights, const Tensor& x);
+/// Bounds on the elements of a tensor of integers, from the data of the constants that it views, or
+/// from the clamp that makes it.
+Interval bounds_of(const Builder& b, const Weights& weights, const Tensor& x);
 
 }  // namespace flambeau

@@ -29,12 +29,13 @@ class IntegerLayer {
  public:
   IntegerLayer(Builder& b, const Weights& weights, Layer layer, Affine weight, DType result)
       : b_(b), weights_(weights), layer_(std::move(layer)), w_(std::move(weight)), result_(result) {
-    const Interval range = bounds_of(weights, w_.integers);
+    const Interval range = bounds_of(b, weights, w_.integers);
     bits_ = range.hi - range.lo < 16 ? 4 : 8;
     // They are stored signed, so the integers and their zero point may both have to move.
     const int64_t lowest = -(int64_t{1} << (bits_ - 1));
     const int64_t shift = lowest <= range.lo && range.hi < -lowest ? 0 : range.lo - lowest;
-    const Interval zeros = bounds_of(weights, w_.zero);
+    const Interval zeros = bounds_of(b, weights, w_.zero);
+    largest_ = std::max(shift - range.lo, range.hi - shift);
     has_zero_ = zeros.lo != shift || zeros.hi != shift;
     w_.integers = shifted(w_.integers, shift, DType::I8);
     w_.zero = shifted(w_.zero, shift, DType::I32);
@@ -59,7 +60,7 @@ class IntegerLayer {
   std::optional<Affine> activations() const {
     std::optional<Affine> x = Affine::of(b_, layer_.data);
     if (!x || !x->is_by_line()) return std::nullopt;
-    const Interval zeros = bounds_of(weights_, x->zero);
+    const Interval zeros = bounds_of(b_, weights_, x->zero);
     const DType type = x->integers.dtype();
     const bool fits = lowest_integer(type) <= zeros.lo && zeros.hi <= highest_integer(type);
     const bool is_padded_alike =
@@ -111,11 +112,17 @@ class IntegerLayer {
   }
 
   Tensor in_one_sum(const Affine& x, const FormatPair& bytes) {
-    const bool is_wide = bits_ == 4 || bytes.activations->element == DType::I16;
+    // Seven bits on either side keep the sum of two products within an int16.
+    const Interval range = bounds_of(b_, weights_, x.integers),
+                   zeros = bounds_of(b_, weights_, x.zero);
+    const int64_t least = std::min(range.lo, zeros.lo), most = std::max(range.hi, zeros.hi);
+    const bool saturates =
+        bytes.weights->form == DotForm::SmallPairs && 2 * (most - least) * largest_ > INT16_MAX;
+    const bool is_wide = bits_ == 4 || saturates;
     const Encoding left{is_wide ? &number_format("i16x2") : bytes.activations};
     right_ = {is_wide ? unpacked_as("i16x2") : bytes.weights};
     const DType type = left.format->element.value_or(DType::I16);
-    const int64_t shift = is_wide ? 0 : lowest_integer(x.integers.dtype()) - lowest_integer(type);
+    const int64_t shift = is_wide ? 0 : least - lowest_integer(type);
     const Tensor zero = shifted(x.zero, shift, DType::I32);
     const Tensor rows = stored_rows(shifted(x.integers, shift, type), cast(type, of_line(zero, 0)));
     const Value sums = b_.emit(layer_.multiply(b_, left, {rows}, right_, columns()));
@@ -176,6 +183,7 @@ class IntegerLayer {
   Affine w_;
   DType result_;
   int64_t bits_;
+  int64_t largest_;  ///< The magnitude of the stored integers.
   bool has_zero_;
   Encoding right_;
 };

@@ -98,6 +98,8 @@ class Between(nn.Module):
     ("product", "shape", "weight", "weights", "grid"),
     [
         (F.linear, (9, 301), (21, 301), INT8, (0.03, -4, *INT8)),
+        (F.linear, (9, 300), (21, 300), INT8, (0.03, 5, -64, 63, torch.int8)),
+        (F.linear, (9, 300), (21, 300), (-64, 63, torch.int8), (0.03, 9, *UINT8)),
         (F.linear, (2, 3, 64), (5, 64), UINT8, (0.03, 100, *UINT8)),
         (
             lambda x, w: F.conv2d(x, w, None, 2, 1),
@@ -108,7 +110,14 @@ class Between(nn.Module):
         ),
         (lambda x, w: F.conv1d(x, w, padding=2), (2, 18, 9), (20, 18, 3), UINT8, (0.03, 9, *INT8)),
     ],
-    ids=["odd_depth", "zero_points", "padded", "padded_zero_points"],
+    ids=[
+        "odd_depth",
+        "seven_bit_data",
+        "seven_bit_weights",
+        "zero_points",
+        "padded",
+        "padded_zero_points",
+    ],
 )
 def test_bytes_are_multiplied_as_bytes(cli, product, shape, weight, weights, grid, targets):
     module, x = Between(product, weight, weights, grid), torch.randn(shape) * 2
