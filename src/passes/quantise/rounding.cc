@@ -43,10 +43,7 @@ class GroupRounder {
     const Value wanted = b_.emit(best_scales(extremes));
     const Value scales = b_.emit(block_scales(extremes, wanted));
     const Tensor units = repeated(widen(scales), block_ / group_);
-    const Value multipliers = b_.emit(compute(wanted.shape(), [&](const Index& i) {
-      const Expr size = min(ceil(ratio(abs(wanted(i)), units(i))), kLargestMultiplier);
-      return cast(DType::I8, select(wanted(i) < 0, -size, size));
-    }));
+    const Value multipliers = b_.emit(best_multipliers(wanted, units));
     const Tensor steps = repeated(
         compute(wanted.shape(),
                 [&](const Index& i) { return cast(DType::F32, multipliers(i)) * units(i); }),
@@ -63,27 +60,44 @@ class GroupRounder {
   static Expr ratio(const Expr& a, const Expr& b) { return select(eq(b, 0), 0, a / b); }
   Expr nearest(const Expr& x) const { return clamp(round(x), -levels_, levels_ - 1); }
 
-  /// With few levels, it pays to try several for the extreme element, and keep the least error.
+  /// Of several steps for the group at `i`, the one that rounds it best.
+  Expr best_of(const Index& i, const Exprs& steps, const Expr& unit) const {
+    const auto error_of = [&](const Expr& step) {
+      return reduce_over(Combiner::Sum, {group_}, [&](const Index& k) {
+        const Expr x = ratio(x_({i[0], i[1] * group_ + k[0]}), unit);
+        const Expr miss = nearest(ratio(x, step)) * step - x;
+        return miss * miss;
+      });
+    };
+    Expr best = steps[0], least = error_of(best);
+    for (const Expr& step : part(steps, 1)) {
+      const Expr error = error_of(step);
+      best = select(error < least, step, best);
+      least = min(least, error);
+    }
+    return best;
+  }
+
+  bool has_few_levels() const { return levels_ <= 8; }
+
+  /// With few levels, it pays to try several for the extreme element.
   Tensor best_scales(const Tensor& extremes) const {
-    constexpr double kMostLevelsForTrials = 8;
-    const std::vector<double> trials =
-        levels_ > kMostLevelsForTrials ? std::vector<double>{0}
-                                       : std::vector<double>{0, -1, -0.75, -0.5, -0.25, 0.25, 0.5};
-    return compute(extremes.shape(), [&](const Index& i) {
-      const auto error_at = [&](double level) {
-        return reduce_over(Combiner::Sum, {group_}, [&](const Index& k) {
-          const Expr exact = ratio(x_({i[0], i[1] * group_ + k[0]}), extremes(i)) * level;
-          const Expr miss = (nearest(exact) - exact) * (1 / level);
-          return miss * miss;
-        });
-      };
-      Expr best = cast(DType::F32, -levels_), least = error_at(-levels_);
-      for (const double trial : part(trials, 1)) {
-        const Expr error = error_at(-levels_ - trial);
-        best = select(error < least, -levels_ - trial, best);
-        least = min(least, error);
-      }
-      return extremes(i) / best;
+    const auto trials = has_few_levels() ? std::vector<double>{0, -1, -0.75, -0.5, -0.25, 0.25, 0.5}
+                                         : std::vector<double>{0};
+    const Exprs steps =
+        mapped(trials, [&](double trial) { return cast(DType::F32, -1 / (levels_ + trial)); });
+    return compute(extremes.shape(),
+                   [&](const Index& i) { return extremes(i) * best_of(i, steps, extremes(i)); });
+  }
+
+  /// With many levels, each larger multiplier rounds the elements anew, and may do so better.
+  Tensor best_multipliers(const Tensor& wanted, const Tensor& units) const {
+    return compute(wanted.shape(), [&](const Index& i) {
+      const Exprs trials = mapped(sequence(0, has_few_levels() ? 1 : 4), [&](int64_t more) {
+        const Expr size = min(ceil(ratio(abs(wanted(i)), units(i))) + more, kLargestMultiplier);
+        return select(wanted(i) < 0, -size, size);
+      });
+      return cast(DType::I8, best_of(i, trials, units(i)));
     });
   }
 
