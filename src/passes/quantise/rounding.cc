@@ -149,7 +149,9 @@ Tensors round_lines(Builder& b, const Encoding& encoding, const Tensor& lines) {
 }  // namespace
 
 std::pair<Encoding, Encoding> encodings_for(const FormatPair& formats, int64_t depth) {
-  const int64_t block = block_for(depth);
+  // Where groups have scales of their own, a long block costs the weights no precision.
+  const int64_t block =
+      formats.weights->stored_bits == 0 ? block_for(depth) : block_for(depth, 256);
   return {{.format = formats.activations, .block = block},
           {.format = formats.weights,
            .block = block,
