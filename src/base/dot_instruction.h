@@ -10,8 +10,8 @@ namespace flambeau {
 
 enum class DotForm : uint8_t {
   Plain,
-  /// Each pair of neighbours on the right adds up to at most 128 in magnitude. Its two products
-  /// then fit in 16 bits, where `vpmaddubsw` would saturate.
+  /// The products of each pair of neighbours add up to an int16, or else `vpmaddubsw` would
+  /// saturate. For any bytes on the left, those on the right must add up to at most 128.
   SmallPairs,
   /// Words have 64 bits. Two on the left are multiplied by one on the right, and their two int32
   /// sums share a word, as in ARM's `smmla`.

@@ -56,8 +56,9 @@ Module optimise(Module module, const CompileOptions& options) {
   module = fold_constants(merge_projections(fold_constants(std::move(module)), keep));
   module = fold_constants(fold_batch_norms(std::move(module)));
   if (quantises) {
-    const QuantisePlan plan{formats_for(options.quantize, options.targets), keep,
-                            options.reference || target.is_gpu() ? 0 : cost_of_shorts(target)};
+    const FormatPair formats = formats_for(options.quantize, options.targets);
+    const bool has_winograd = !options.reference && !target.is_gpu();
+    const QuantisePlan plan{formats, keep, has_winograd ? cost_of_product(formats, target) : 0};
     module = fold_constants(quantise_weights(std::move(module), plan));
   }
   // The reference must round the same weights in the same way.

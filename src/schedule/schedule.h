@@ -13,7 +13,8 @@ namespace flambeau {
 Kernel reference_schedule(const Function& body);
 
 /// Computes `count` scattered elements of the result as the reference would. It has one more
-/// buffer, of float64 pairs: each element, and what the result holds there.
+/// buffer, of float64 pairs: each element, and what the result holds there. For a kernel that
+/// quantises, it does nothing.
 Kernel reference_samples(const Function& body, int64_t count);
 
 /// Tiled, parallel and vectorised, by the generator for the kernel's anchor.

@@ -86,36 +86,34 @@ class Quantiser {
 
   Value multiply(Builder& b, const Node& node, const Value& weight) {
     const Layer layer = Layer::of(node);
+    if (const int64_t side = side_for(node, layer)) return by_winograd(b, side, layer, weight);
     const auto [left, right] = encodings_for(formats_of(weight), layer.channels());
     weights_.note(weight, describe(right));
-    if (const int64_t side = side_for(node, layer)) {
-      return by_winograd(b, {side, layer.im2col.conv().padding}, layer, right);
-    }
     const Tensors rows = mapped(quantise_activations(b, left, layer.data, layer.channels()),
                                 [&](const Tensor& x) { return layer.im2col.rows(b, x); });
     const Tensors columns = packed_parts(b, right, layer.im2col, layer.weight);
     return layer.finish(b, layer.multiply(b, left, rows, right, columns));
   }
 
-  /// Winograd's method, in float32, may save more than integers do. Rotated weights cannot use it.
+  /// Winograd's method, in float32, may save more than integers do.
   int64_t side_for(const Node& node, const Layer& layer) const {
     constexpr double kCostOfFilter = 6;
-    if (plan_.cost_of_product == 0 || plan_.formats.activations->bits() < 16 ||
-        discretised_.contains(node.output())) {
-      return 0;
-    }
+    if (plan_.cost_of_product == 0 || discretised_.contains(node.output())) return 0;
     return winograd_side(layer.im2col.conv(), node.inputs[Conv::kWeight], layer.im2col.pixels(),
                          {kCostOfFilter, plan_.cost_of_product});
   }
 
-  static Value by_winograd(Builder& b, const WinogradWindows& op, const Layer& layer,
-                           const Encoding& encoding) {
-    const Tensor& weight = layer.weight;
-    const Tensor taps = transpose(reshape(weight, {weight.size(0), 9, weight.size(-1)}), 0, 1);
+  Value by_winograd(Builder& b, int64_t side, const Layer& layer, const Value& weight) {
+    // Bytes for bytes are rotated, which floats have no use for.
+    const FormatPair formats =
+        plan_.formats.activations->bits() == 8 ? formats_for("int8", {}) : plan_.formats;
+    const Encoding encoding = encodings_for(formats, layer.channels()).second;
+    weights_.note(weight, describe(encoding));
+    const Tensor taps = transpose(reshape(layer.weight, {weight.size(0), 9, weight.size(1)}), 0, 1);
     Tensors parts = round_weights(b, encoding, taps);
     parts[0] = encoding.format->encode(parts[0], 2);
-    return layer.finish(
-        b, emit_compact_winograd(b, op, layer.data, move_axis(weight, 3, 1), encoding, parts));
+    const WinogradWindows op{side, layer.im2col.conv().padding};
+    return layer.finish(b, emit_compact_winograd(b, op, layer.data, weight, encoding, parts));
   }
 
   Value look_up(Builder& b, const Node& node, const Value& table) {

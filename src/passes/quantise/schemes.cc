@@ -26,10 +26,11 @@ FormatPair formats_of(const Scheme& scheme) {
   return {&number_format(scheme.activations), &number_format(scheme.weights)};
 }
 
-bool has_instruction(const Target& target, const Scheme& scheme) {
-  const auto [left, right] = formats_of(scheme);
-  return left->element && right->element &&
-         target.find_dot({*left->element, *right->element, right->form}) != nullptr;
+const DotInstruction* instruction_for(const FormatPair& formats, const Target& target) {
+  const auto [left, right] = formats;
+  return left->element && right->element
+             ? target.find_dot({*left->element, *right->element, right->form})
+             : nullptr;
 }
 
 // Names such as "layers[0]" would not match themselves as patterns.
@@ -59,8 +60,9 @@ FormatPair formats_for(std::string_view quantize, std::span<const Target> target
   int64_t most = 0;
   for (const Scheme& scheme : kSchemes) {
     if (scheme.name != quantize) continue;
-    const int64_t served =
-        std::ranges::count_if(targets, [&](const Target& t) { return has_instruction(t, scheme); });
+    const int64_t served = std::ranges::count_if(targets, [&](const Target& t) {
+      return instruction_for(formats_of(scheme), t) != nullptr;
+    });
     if (served > most || most == 0) best = &scheme;
     most = std::max(most, served);
   }
@@ -69,10 +71,14 @@ FormatPair formats_for(std::string_view quantize, std::span<const Target> target
       cat("unknown quantisation '", quantize, "': use one of ", join(quantisation_names())));
 }
 
-double cost_of_shorts(const Target& target) {
-  const DotInstruction* instruction = target.find_dot({DType::I16, DType::I16});
+double cost_of_product(const FormatPair& formats, const Target& target) {
+  const DotInstruction* instruction = instruction_for(formats, target);
   if (instruction == nullptr) return 2;
-  return instruction->gives == DotInstruction::kNewSum ? 0.55 : 0.7;
+  // An instruction that only multiplies needs others to add up its products.
+  const double steps = instruction->gives == DotInstruction::kNewSum     ? 1.1
+                       : instruction->gives == DotInstruction::kProducts ? 1.4
+                                                                         : 2.2;
+  return steps / static_cast<double>(formats.weights->interleave);
 }
 
 bool ModulePatterns::has(const Node& node) const {

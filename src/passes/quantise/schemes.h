@@ -17,8 +17,8 @@ std::vector<std::string_view> quantisation_names();
 
 /// The formats for one of those names that most of the targets have an instruction for.
 FormatPair formats_for(std::string_view quantize, std::span<const Target> targets);
-/// The time that a multiply-add of int16s takes, beside one of float32.
-double cost_of_shorts(const Target& target);
+/// The time that one of their multiply-adds takes, beside one of float32.
+double cost_of_product(const FormatPair& formats, const Target& target);
 
 /// Shell patterns for the names of modules. One that matches a module also takes those inside it.
 struct ModulePatterns {
