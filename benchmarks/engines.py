@@ -1,9 +1,12 @@
-"""Each engine compiles a module in float32, and gives a call of it on its own kind of array."""
+"""Each engine compiles a module, and gives a call of it on its own kind of array."""
 
+import contextlib
 import os
 import tempfile
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import flambeau
@@ -13,8 +16,9 @@ Inputs = tuple[torch.Tensor, ...]
 Call = Callable[[], Any]
 
 
-def with_flambeau(module: torch.nn.Module, inputs: Inputs, threads: int) -> Call:
-    return partial(flambeau.compile(module, inputs, threads=threads), *(x.numpy() for x in inputs))
+def with_flambeau(module: torch.nn.Module, inputs: Inputs, threads: int, **options: Any) -> Call:
+    model = flambeau.compile(module, inputs, threads=threads, **options)
+    return partial(model, *(x.numpy() for x in inputs))
 
 
 def with_eager(module: torch.nn.Module, inputs: Inputs, _threads: int) -> Call:
@@ -31,26 +35,60 @@ def with_inductor(module: torch.nn.Module, inputs: Inputs, _threads: int) -> Cal
         return partial(torch._inductor.aoti_load_package(file.name), *inputs)
 
 
-def with_onnxruntime(module: torch.nn.Module, inputs: Inputs, threads: int) -> Call:
+def with_onnxruntime(
+    module: torch.nn.Module, inputs: Inputs, threads: int, *, int8: bool = False
+) -> Call:
     import onnxruntime
 
+    graph = torch.onnx.export(module, inputs, verbose=False).model_proto
+    feed = {port.name: x.numpy() for port, x in zip(graph.graph.input, inputs, strict=True)}
+    stored = (
+        quantised_onnx(graph, feed, is_transformer(module)) if int8 else graph.SerializeToString()
+    )
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = threads
-    exported = torch.onnx.export(module, inputs, verbose=False)
-    session = onnxruntime.InferenceSession(exported.model_proto.SerializeToString(), settings)
-    feed = {port.name: x.numpy() for port, x in zip(session.get_inputs(), inputs, strict=True)}
-    return partial(session.run, None, feed)
+    return partial(onnxruntime.InferenceSession(stored, settings).run, None, feed)
 
 
-def with_openvino(module: torch.nn.Module, inputs: Inputs, threads: int) -> Call:
-    os.environ["CI"] = "true"  # Or else it sends usage statistics.
+def quantised_onnx(graph: Any, feed: dict[str, Any], is_dynamic: bool) -> bytes:
+    """With weights of seven bits, without which its sums saturate on AVX2."""
+    from onnxruntime import quantization
+
+    graph.graph.ClearField("value_info")  # The quantiser would leave these shapes out of date.
+    options = {"per_channel": True, "reduce_range": True}
+    with tempfile.NamedTemporaryFile(suffix=".onnx") as file:
+        if is_dynamic:
+            quantization.quantize_dynamic(graph, file.name, ["MatMul", "Gemm"], **options)
+        else:
+            samples = SimpleNamespace(get_next=partial(next, iter([feed]), None))
+            unsigned = quantization.QuantType.QUInt8
+            quantization.quantize_static(
+                graph, file.name, samples, activation_type=unsigned, **options
+            )
+        return Path(file.name).read_bytes()
+
+
+def with_openvino(
+    module: torch.nn.Module, inputs: Inputs, threads: int, *, int8: bool = False
+) -> Call:
+    os.environ["CI"] = os.environ["NNCF_CI"] = "true"  # Or else they send usage statistics.
     import openvino
 
     graph = openvino.convert_model(torch.export.export(module, inputs))
+    arrays = [x.numpy() for x in inputs]
+    if int8:
+        import nncf
+
+        kind = nncf.ModelType.TRANSFORMER if is_transformer(module) else None
+        with contextlib.redirect_stdout(None):
+            graph = nncf.quantize(graph, nncf.Dataset([arrays]), model_type=kind)
     settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
     request = openvino.compile_model(graph, "CPU", settings).create_infer_request()
-    arrays = [x.numpy() for x in inputs]
     return lambda: request.infer(arrays, share_inputs=True).to_tuple()
+
+
+def is_transformer(module: torch.nn.Module) -> bool:
+    return any(isinstance(layer, torch.nn.LayerNorm) for layer in module.modules())
 
 
 ENGINES = {

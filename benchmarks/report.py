@@ -5,6 +5,7 @@ from pathlib import Path
 from statistics import geometric_mean, median
 
 from matplotlib.figure import Figure
+from race import speed_over
 from tables import heading, table
 
 
@@ -15,10 +16,9 @@ class Result:
     """For each engine that gave the right answer, its seconds in each round."""
 
     def speedup(self) -> float:
-        """Over the fastest peer. Ratios are taken round by round, since machines drift."""
-        ours = self.turns["flambeau"]
+        """Over the fastest peer."""
         peers = (times for engine, times in self.turns.items() if engine != "flambeau")
-        ratios = (median(b / a for a, b in zip(ours, theirs, strict=True)) for theirs in peers)
+        ratios = (speed_over(self.turns["flambeau"], theirs) for theirs in peers)
         return min(ratios, default=float("nan"))
 
     def row(self, engines: list[str]) -> list[str]:

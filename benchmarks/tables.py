@@ -12,8 +12,10 @@ def quieten() -> None:
 
 
 def heading(threads: int) -> str:
-    processor = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
-    return f"Written by `benchmarks/run` on {processor}. Threads: {threads}."
+    info = Path("/proc/cpuinfo").read_text()
+    processor, flags = (re.findall(rf"{key}\s*: (.*)", info)[0] for key in ("model name", "flags"))
+    vectors = ("AVX-512" if "avx512f" in flags else "AVX2") + (" and VNNI" * ("_vnni" in flags))
+    return f"Written by `benchmarks/run` on {processor}, with {vectors}. Threads: {threads}."
 
 
 def table(rows: list[list[str]]) -> str:
