@@ -115,7 +115,7 @@ def draw(results: list[Result], path: Path) -> None:
         axes.scatter(errors, speeds, label=engine, marker="x" if engine in PEERS else "o")
     axes.axhline(1, color="black", linewidth=0.8)
     axes.set(xscale="log", xlabel="Relative error", ylabel="Speed over Flambeau's float32")
-    axes.legend()
+    axes.legend(loc="lower left")
     figure.savefig(path)
 
 
