@@ -139,7 +139,8 @@ class SourcePrinter {
     require(e.kind() != Kind::Word, "a GPU cannot read a word of elements");
     // Drivers lack these two, and the special functions would work in float64.
     if (e.kind() == Kind::Call && !is_built_in(e->name)) {
-      if (const std::optional<Expr> formula = inline_call(e)) return value(*formula);
+      const std::optional<InlineCall> formula = inline_call(e);
+      if (formula && proved(formula->holds)) return value(formula->value);
     }
     const std::string name = fresh("v");
     if (e.kind() == Kind::Guard) {

@@ -75,6 +75,7 @@ class ExprEmitter {
   llvm::Value* emit(const Expr& e);
   llvm::Value* emit_load(const Expr& element);
   llvm::Value* emit_call(const Expr& e);
+  llvm::Value* emit_library_call(const Expr& e);
   llvm::Value* emit_word(const Expr& e);
   llvm::Value* emit_dot(const Expr& e);
   llvm::Value* emit_instruction(const DotInstruction& instruction, const Expr& e);

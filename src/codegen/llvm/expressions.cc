@@ -1,4 +1,8 @@
 // Memory accesses, calls and guards: the expressions that care about lanes.
+#include <llvm/IR/MDBuilder.h>
+
+#include <bit>
+
 #include "abi/math_library.h"
 #include "base/containers.h"
 #include "codegen/llvm/emit.h"
@@ -151,9 +155,28 @@ void ExprEmitter::store(const Expr& element, const Expr& value) {
   }
 }
 
-// A function with no inline form goes through the runtime's table, a lane at a time.
 Value* ExprEmitter::emit_call(const Expr& e) {
-  if (const std::optional<Expr> formula = inline_call(e)) return emit(*formula);
+  const std::optional<InlineCall> formula = inline_call(e);
+  if (!formula) return emit_library_call(e);
+  Value* value = emit(formula->value);
+  if (proved(formula->holds)) return value;
+  Value* holds = emit(formula->holds);
+  Value* in_all = is_vector(holds) ? ir_.CreateAndReduce(holds) : holds;
+  llvm::BasicBlock* before = ir_.GetInsertBlock();
+  Value* mended = emit_choice(
+      in_all, [&] { return value; },
+      [&] {
+        Value* exact = emit_library_call(e);
+        return ir_.CreateSelect(holds, spread_like(ir_, value, exact), exact);
+      });
+  // Registers are then saved only on the way that calls.
+  before->getTerminator()->setMetadata(
+      llvm::LLVMContext::MD_prof, llvm::MDBuilder(ir_.getContext()).createLikelyBranchWeights());
+  return mended;
+}
+
+// Through the runtime's table, a lane at a time.
+Value* ExprEmitter::emit_library_call(const Expr& e) {
   Value *x = emit(cast(DType::F64, e.args().front())), *y = emit(cast(DType::F64, e.args().back()));
   llvm::Type* real = ir_.getDoubleTy();
   const int64_t position = find_math_function(e->name) - math_library().data();

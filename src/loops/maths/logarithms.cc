@@ -1,0 +1,150 @@
+// log, and the functions that are made from it.
+#include <cmath>
+#include <numbers>
+
+#include "loops/maths/functions.h"
+#include "loops/maths/support.h"
+
+namespace flambeau::maths {
+namespace {
+
+/// x = (1 + f) * 2^n, with 1 + f between the square roots of 1/2 and 2. For a positive x.
+struct Split {
+  explicit Split(const Expr& x) {
+    const int width = mantissa_bits(x);
+    const Expr subnormal = x < by_type(x, 0x1p-126, 0x1p-1022);
+    const Expr bits = bits_of(select(subnormal, x * std::ldexp(1, width), x));
+    const Expr exponent = (bits - by_type<int64_t>(x, 0x3F3504F3, 0x3FE6A09E667F3BCD)) >> width;
+    f = bitcast(x.type(), bits - (exponent << width)) - 1;
+    n = cast(x.type(), cast(DType::I32, select(subnormal, exponent - width, exponent)));
+  }
+
+  /// log(1 + f) - f + `small`. That logarithm is 2 atanh(f / (2 + f)).
+  Expr excess(const Expr& small) const {
+    if (f.type() == DType::F32) {
+      const Expr fit =
+          horner(f, {-0.499999883, 0.333333256, -0.250015833, 0.200019766, -0.166090777,
+                     0.141817788, -0.13242976, 0.129046905, -0.0762210897});
+      return fma(f * f, fit, small);
+    }
+    const Expr s = f / (2 + f), z = s * s;
+    return fma(s, fma(z, series(z, 0, 10, [](int k) { return 2.0 / (2 * k + 3); }), -f), small);
+  }
+
+  Expr f, n;
+};
+
+Expr or_special(const Expr& finite, const Expr& x) {
+  return select(x > 0 && x < INFINITY, finite, select(eq(x, 0), -INFINITY, select(x < 0, NAN, x)));
+}
+
+/// A number with twice the digits of its type, as a sum of two. It makes a power or a logarithm
+/// exact where its true value is a float, as that of 1000 to the base 10 is.
+struct Pair {
+  Expr high, low;
+
+  static Pair of(const Expr& like, double high, double low) {
+    const Expr first = cast(like.type(), high);
+    return {first, cast(like.type(), high - first.as_real().value_or(0) + low)};
+  }
+  Expr rounded() const { return high + low; }
+  /// The first must be the larger in magnitude, or zero.
+  Pair operator+(const Pair& b) const {
+    const Expr sum = high + b.high;
+    return {sum, high - sum + b.high + (low + b.low)};
+  }
+  Pair operator*(const Pair& b) const {
+    const Expr product = high * b.high;
+    return {product, fma(high, b.low, fma(low, b.high, fma(high, b.high, -product)))};
+  }
+};
+
+Pair precise_log(const Expr& x) {
+  const Split parts(x);
+  const Expr &f = parts.f, divisor = 2 + f, inverse = 1 / divisor, s = f * inverse;
+  const Pair ratio{s, fma(-s, 2 - divisor + f, fma(-s, divisor, f)) * inverse};
+  const Pair z = ratio * ratio;
+  const Expr rest = z.high * series(z.high, 5, 10, [](int k) { return 2.0 / (2 * k + 5); });
+  const Pair zero = Pair::of(x, 0, 0), third = Pair::of(x, 2.0 / 3, 0x1.5555555555555p-55);
+  const Pair whole = Pair{parts.n * ln2_high(x), zero.low} + Pair{parts.n * ln2_low(x), zero.low};
+  return whole + ratio * (Pair::of(x, 2, 0) + z * (third + Pair{rest, zero.low}));
+}
+
+Expr precise_exp(const Pair& x) {
+  const Expr& like = x.high;
+  const Expr inside = clamp(like, by_type(like, -105, -747), by_type(like, 90, 711));
+  const Nearest n(inside, std::numbers::log2e);
+  const Expr first = fma(n.real, -ln2_high(like), inside);
+  const Expr second = fma(n.real, -ln2_low(like), select(eq(inside, like), x.low, 0));
+  const Expr r = first + second, lost = first - r + second;
+  const Expr tail = series(r, 6, 12, [](int k) { return 1 / factorial(k + 2); });
+  const Expr sum = 1 + r;
+  return scaled(sum + (1 - sum + r + fma(r * r, tail, lost * sum)), n.integer);
+}
+
+}  // namespace
+
+InlineCall log(const Expr& x) {
+  const Split parts(x);
+  return {or_special(fma(parts.n, ln2_high(x), parts.excess(parts.n * ln2_low(x)) + parts.f), x)};
+}
+
+InlineCall log2(const Expr& x) {
+  const Split parts(x);
+  const Expr natural = parts.excess(cast(x.type(), 0)) + parts.f;
+  return {or_special(fma(natural, std::numbers::log2e, parts.n), x)};
+}
+
+InlineCall log10(const Expr& x) {
+  const Pair factor = Pair::of(x, std::numbers::log10e, 0x1.95355baaafad3p-57);
+  return {or_special((precise_log(x) * factor).rounded(), x)};
+}
+
+// The second term makes up for the rounding of 1 + x.
+InlineCall log1p(const Expr& x) {
+  const Expr u = 1 + x;
+  const Expr lost = select(u > 0 && u < INFINITY, (x - (u - 1)) / u, 0);
+  return {select(eq(x, 0), x, maths::log(u).value + lost)};
+}
+
+InlineCall asinh(const Expr& x) {
+  const Expr a = abs(x), above_one = a + a * a / (1 + sqrt(fma(a, a, 1)));
+  return {with_sign_of(log1p(above_one).value, x), a < 0x1p60};
+}
+
+InlineCall acosh(const Expr& x) {
+  const Expr t = x - 1;
+  return {select(t < 0, NAN, log1p(t + sqrt(fma(t, t, 2 * t))).value), x < 0x1p60};
+}
+
+InlineCall atanh(const Expr& x) {
+  const Expr a = abs(x);
+  return {with_sign_of(0.5 * log1p(2 * a / (1 - a)).value, x)};
+}
+
+// Stirling's series in float64, at a point that is far enough out. That is too coarse beside the
+// function's zeros, and for float64 itself.
+InlineCall lgamma(const Expr& x) {
+  constexpr int kShift = 7;
+  if (x.type() == DType::F64) return {x, false};
+  const Expr wide = cast(DType::F64, x), far = wide + kShift, inverse = 1 / far;
+  Expr product = wide;
+  for (int k = 1; k < kShift; ++k) product = product * (wide + k);
+  const Expr tail =
+      horner(inverse * inverse, {1.0 / 12, -1.0 / 360, 1.0 / 1260, -1.0 / 1680, 1.0 / 1188});
+  const Expr stirling = (far - 0.5) * maths::log(far).value - far +
+                        fma(tail, inverse, std::log(2 * std::numbers::pi) / 2);
+  const Expr value = cast(DType::F32, stirling - maths::log(product).value),
+             is_zero = eq(x, 1) || eq(x, 2);
+  return {select(is_zero, 0, value), x > 0 && x < INFINITY && (is_zero || abs(value) > 1e-4)};
+}
+
+InlineCall pow(const Expr& x, const Expr& y) {
+  const Expr a = abs(x);
+  const Expr size = select(eq(a, 0), 0, precise_exp(precise_log(a) * Pair{y, cast(y.type(), 0)}));
+  const Expr is_whole = eq(round(y), y), is_odd = is_whole && ne(round(y * 0.5), y * 0.5);
+  return {select(x < 0 && !is_whole, NAN, select(is_odd, with_sign_of(size, x), size)),
+          a < INFINITY && abs(y) < 0x1p100 && (a > 0 || y > 0)};
+}
+
+}  // namespace flambeau::maths
