@@ -87,6 +87,8 @@ class ExprEmitter {
   Access locate(const Expr& element);
   llvm::Value* lane_address(const Access& access, unsigned lane);
   llvm::Value* read(const Access& access);
+  /// Null unless the lanes read near each other, at known distances.
+  llvm::Value* read_by_shuffle(const Expr& element);
   llvm::Value* spread(llvm::Value* value);
   llvm::Type* memory_type(DType type);
   llvm::Value* stack(llvm::Type* type, int64_t count);

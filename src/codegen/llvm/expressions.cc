@@ -124,8 +124,43 @@ Value* ExprEmitter::read(const Access& access) {
   return lanes;
 }
 
+// Two vectors that overlap cover the elements from the first to the last, and read nothing beyond.
+Value* ExprEmitter::read_by_shuffle(const Expr& element) {
+  constexpr int64_t kWidestSpread = 4;
+  const Expr& index = element.arg(1);
+  if (lanes_.count < kWidestSpread || lanes_.mask != nullptr ||
+      buffers_.at(element.arg(0)).per_lane)
+    return nullptr;
+  const std::optional<Expr> stride = stride_along(index, lanes_.counter);
+  if (stride && (stride->is(0) || stride->is(1))) return nullptr;
+  const auto in_lane = [&](int64_t lane) { return substitute(index, {{lanes_.counter, lane}}); };
+  Ints offsets;
+  for (const int64_t lane : sequence(0, lanes_.count)) {
+    const std::optional<int64_t> offset = (in_lane(lane) - in_lane(0)).as_int();
+    if (!offset || std::abs(*offset) >= kWidestSpread * lanes_.count) return nullptr;
+    offsets.push_back(*offset);
+  }
+  const auto [least, most] = std::ranges::minmax(offsets);
+  const auto width = static_cast<int64_t>(std::bit_floor<uint64_t>(most - least + 1));
+  Value* first = emit(in_lane(0));
+  if (is_vector(first)) return nullptr;
+  llvm::Type* type = memory_type(element.type());
+  const auto vector_at = [&](int64_t offset) {
+    Value* address = ir_.CreateGEP(type, buffers_.at(element.arg(0)).address,
+                                   ir_.CreateAdd(first, ir_.getInt64(offset)));
+    return ir_.CreateAlignedLoad(llvm::FixedVectorType::get(type, width), address, alignment(type));
+  };
+  const int64_t second = most + 1 - width;
+  Value* low = vector_at(least);
+  return ir_.CreateShuffleVector(
+      low, vector_at(second), mapped(offsets, [&](int64_t offset) {
+        return static_cast<int>(offset - least < width ? offset - least : width + offset - second);
+      }));
+}
+
 Value* ExprEmitter::emit_load(const Expr& element) {
-  Value* value = read(locate(element));
+  Value* value = read_by_shuffle(element);
+  if (value == nullptr) value = read(locate(element));
   return element.type() == DType::Bool ? ir_.CreateIsNotNull(value) : value;
 }
 

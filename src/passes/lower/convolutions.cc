@@ -23,7 +23,10 @@ class ChannelsLastConv {
   /// [batch, space..., filters]
   Tensor result(ConvolutionPlan plan) {
     constexpr int64_t kWidestUnrolledWindow = 16;
-    if (filters_.is(1) && weight_.size(1).is(1) && window_.size() <= 2 &&
+    // A small group would leave most of a panel empty.
+    const bool is_small =
+        filters_.is(1) || (conv_.groups > 1 && !plan.for_gpu && contains(Shape{2, 4, 8}, filters_));
+    if (is_small && weight_.size(1) == filters_ && window_.size() <= 2 &&
         window_.back().as_int().value_or(INT64_MAX) <= kWidestUnrolledWindow) {
       return depthwise();
     }
@@ -75,8 +78,8 @@ class ChannelsLastConv {
       return flat ? Ints{neutral, setting[0]} : setting;
     };
     const DepthwiseConv op{two(conv_.strides, 1), two(conv_.padding, 0), two(conv_.dilations, 1)};
-    const Tensor weights =
-        reshape(weights_by_tap(), {flat ? 1 : window_[0], window_.back(), weight_.size(0)});
+    const Shape taps{flat ? 1 : window_[0], window_.back(), filters_, weight_.size(0)};
+    const Tensor weights = reshape(weights_by_tap(), filters_.is(1) ? without(taps, 2) : taps);
     return reshape(b_.emit(op, {flat ? unsqueeze(data_, 1) : data_, weights}), shape());
   }
 

@@ -2,7 +2,7 @@
 //   parallel for each row of the result
 //     for each run of neighbouring pixels
 //       for each vector of channels          one accumulator for each pixel of the run
-//         for each row of the window
+//         for each row of the window, and each channel of a group
 //           each tap of that row             an element is loaded once for all the taps over it
 //         epilogue                           one that quantises waits for a block of channels
 #include "expr/traverse.h"
@@ -24,25 +24,28 @@ int64_t run_length(const Expr& width, const Tiling& tiling) {
 void write_tiled(const DepthwiseConv& op, const Tiling& tiling) {
   Writer& w = tiling.w;
   const Tensor data = widen(tiling.in[DepthwiseConv::kData]),
-               weight = widen(tiling.in[DepthwiseConv::kWeight]);
+               weight = DepthwiseConv::grouped(widen(tiling.in[DepthwiseConv::kWeight]));
+  const Expr& group = weight.size(2);
   const Shape shape = op.result_shape(data.shape(), weight.shape());
   const int64_t run = run_length(shape[2], tiling), taps = constant(weight.size(1));
-  const Index task = w.tasks({shape[0], shape[1]}, element_count(shape) * weight.size(0) * taps);
+  const Index task =
+      w.tasks({shape[0], shape[1]}, element_count(shape) * weight.size(0) * taps * group);
   const int64_t block = tiling.epilogue.block(), stride = std::max(block, kPanelWidth);
   const Array results = w.allocate("results", data.dtype(), run * stride);
   const auto accumulate = [&](const Exprs& sums, const Expr& first, const Expr& channel,
-                              const Expr& k) {
-    const Expr row = task[1] * op.strides[0] + k * op.dilations[0] - op.padding[0];
+                              const Index& k) {
+    const Expr row = task[1] * op.strides[0] + k[0] * op.dilations[0] - op.padding[0];
     w.branch(in_range(row, data.size(1)), [&] {
-      const Tensor line = compute(
-          {data.size(2)}, [&](const Index& x) { return data({task[0], row, x[0], channel}); });
+      const Tensor line = compute({data.size(2)}, [&](const Index& x) {
+        return data({task[0], row, x[0], channel / group * group + k[1]});
+      });
       std::unordered_map<Expr, Expr> loaded;
       for (const int64_t tap : sequence(0, taps)) {
-        const Expr factor = w.let("factor", weight({k, tap, channel}));
+        const Expr factor = w.let("factor", weight({k[0], tap, k[1], channel}));
         for (const int64_t pixel : sequence(0, run)) {
           const Expr x = (first + pixel) * op.strides[1] + tap * op.dilations[1] - op.padding[1];
           if (!loaded.contains(x)) loaded.emplace(x, w.let("element", read_or(line, {x}, 0)));
-          w.store(sums[pixel], fma(loaded.at(x), factor, sums[pixel]));
+          w.store(sums[pixel], combine(Combiner::Sum, sums[pixel], loaded.at(x) * factor));
         }
       }
     });
@@ -51,7 +54,8 @@ void write_tiled(const DepthwiseConv& op, const Tiling& tiling) {
     const auto convolve = [&](const Expr& channel, const Expr& place) {
       const Exprs sums =
           mapped(sequence(0, run), [&](int64_t) { return w.cell("sum", cast(data.dtype(), 0)); });
-      w.loop("k", weight.size(0), [&](const Expr& k) { accumulate(sums, r * run, channel, k); });
+      w.loops({weight.size(0), group},
+              [&](const Index& k) { accumulate(sums, r * run, channel, k); });
       for (const int64_t pixel : sequence(0, run)) {
         w.store(results[pixel * stride + place], sums[pixel]);
       }

@@ -6,7 +6,8 @@
 namespace flambeau {
 
 /// (data [N, height, width, C], weight [down, across, C]): one filter for each channel, with the
-/// channels last. The window's width is a constant.
+/// channels last. The window's width is a constant. A weight of [down, across, group, C] is for
+/// small groups, each with as many filters as channels.
 struct DepthwiseConv {
   enum Operand : uint8_t { kData, kWeight };
 
@@ -25,6 +26,8 @@ struct DepthwiseConv {
   static bool writes_blocks(const Shape& result, int64_t depth, int64_t /*block*/) {
     return result.back().is(depth);
   }
+  /// With an axis for the channels of a group.
+  static Tensor grouped(const Tensor& weight);
   Shape result_shape(const Shape& data, const Shape& weight) const;
 };
 
