@@ -11,10 +11,13 @@
 //   parallel for each outer index, and each block of the last axis
 //     for each vector of the block
 //       each lane's own reductions, and its element
+#include <ranges>
+#include "expr/polynomial.h"
 #include "expr/traverse.h"
 #include "loops/reduction.h"
 #include "schedule/axes.h"
 #include "schedule/cpu/generators.h"
+#include "schedule/cpu/transposes.h"
 
 namespace flambeau {
 namespace {
@@ -26,6 +29,42 @@ constexpr int64_t kAcrossLanes = 32;
 constexpr int64_t kAcrossBlock = 128;
 /// A task takes whole inner axes until it has this many elements.
 constexpr int64_t kSmallestTask = 256;
+
+/// Each is a copy of the formula.
+constexpr int64_t kMostRuns = 64;
+
+/// A place along an axis where a comparison changes, as between the parts of a concatenation.
+struct Border {
+  Expr test, position;
+  bool holds_before;
+};
+
+std::optional<Border> border_of(const Expr& test, const Expr& k) {
+  if (test.kind() == Kind::And || test.kind() == Kind::Not) {
+    const std::optional<Border> first = border_of(test.arg(0), k);
+    return first ? first : border_of(test.args().back(), k);
+  }
+  if ((test.kind() != Kind::Lt && test.kind() != Kind::Le) || test.arg(0).type() != DType::Index) {
+    return std::nullopt;
+  }
+  const Expr excess =
+      test.arg(0) - test.arg(1) - (test.kind() == Kind::Le ? 1 : 0);  // Negative where it holds.
+  if (!nodes_of(excess, Kind::Load).empty()) return std::nullopt;
+  const std::optional<Expr> stride = stride_along(excess, k);
+  if (stride == Expr(1)) return Border{test, k - excess, true};
+  if (stride == Expr(-1)) return Border{test, k + excess + 1, false};
+  return std::nullopt;
+}
+
+/// That of the outermost guard which has one. A short axis is not worth cutting.
+std::optional<Border> border_in(const Expr& value, const Expr& k) {
+  if (guess(k.extent()) <= 2 * kPointwiseLanes) return std::nullopt;
+  const Exprs guards = nodes_of(value, Kind::Guard);
+  for (const Expr& each : std::views::reverse(guards)) {
+    if (std::optional<Border> border = border_of(each.arg(0), k)) return border;
+  }
+  return std::nullopt;
+}
 
 class NestWriter {
  public:
@@ -45,6 +84,7 @@ class NestWriter {
 
   void write() {
     if (reductions_.empty() && !columns_.empty()) {
+      if (try_transposing(w_, axes_, out_, work())) return;
       write_across(without(columns_, std::ssize(columns_) - 1), {}, kPointwiseLanes,
                    kPointwiseBlock);
     } else if (prefers_across()) {
@@ -112,6 +152,10 @@ class NestWriter {
     const Exprs exprs = bind(axes_.exprs, outer, task);
     w_.loops(extents_of(serial), [&](const Index& i) {
       const Exprs row = bind(exprs, serial, i);
+      if (reductions_.empty() && border_in(row[1], last)) {
+        const Expr begin = task.back() * block;
+        return write_runs(row, begin, blocked ? min(begin + block, length) : length, kMostRuns);
+      }
       const auto vector = [&](const Expr& first, const Expr& count) {
         w_.vector(count, lanes, [&](const Expr& lane) {
           write_columns(inside_lane, bind(row, {last}, {first + lane}));
@@ -124,6 +168,26 @@ class NestWriter {
       w_.branch(!blocked || eq(task.back(), whole / (block / lanes)),
                 [&] { vector(whole * lanes, length % lanes); });
     });
+  }
+
+  /// Cuts [begin, end) of the last axis at each border, so that no vector tests which side it is
+  /// on.
+  void write_runs(const Exprs& row, const Expr& begin, const Expr& end, int64_t most) {
+    const Expr& last = axes_.counters.back();
+    if (proved(end <= begin)) return;
+    if (const std::optional<Border> border = most > 1 ? border_in(row[1], last) : std::nullopt) {
+      const auto side = [&](bool holds) {
+        return with(row, 1, substitute(row[1], {{border->test, holds}}));
+      };
+      write_runs(side(border->holds_before), begin, min(end, border->position), most / 2);
+      write_runs(side(!border->holds_before), max(begin, border->position), end, most / 2);
+      return;
+    }
+    const Expr start = w_.let("start", begin);
+    w_.vector_loop(w_.let("count", max(end - begin, 0)), kPointwiseLanes,
+                   [&](const Expr& first, const Expr& lane) {
+                     write_columns({}, bind(row, {last}, {start + first + lane}));
+                   });
   }
 
   /// `exprs` are the offset and the value of an element, over `columns`.

@@ -1,0 +1,95 @@
+// Memory is read and written in whole lines only if both axes of a transpose go in tiles.
+//   parallel for each tile, and each index of the other axes
+//     for each transposed operand        copy its tile to the stack, along its own last axis
+//     for each row of the tile           the formula, which finds those operands in the cache
+#include "schedule/cpu/transposes.h"
+
+#include "expr/polynomial.h"
+#include "expr/traverse.h"
+
+namespace flambeau {
+namespace {
+
+constexpr int64_t kRun = 16, kSide = 64, kCacheLine = 64;
+/// Between the rows of a copy. With a power of two, they would fall in few sets of the cache.
+constexpr int64_t kPitch = kSide + kRun;
+constexpr size_t kMostCopies = 4;
+
+/// The loads that are contiguous along `down`, and leap along `across`. One under a guard may not
+/// be made beforehand.
+Exprs transposed_loads(const Expr& value, const Expr& down, const Expr& across) {
+  const Exprs guards = nodes_of(value, Kind::Guard);
+  Exprs loads = nodes_of(value, Kind::Load);
+  std::erase_if(loads, [&](const Expr& load) {
+    const std::optional<Expr> leap = stride_along(load.arg(1), across);
+    return !leap || proved(*leap <= kRun) || stride_along(load.arg(1), down) != Expr(1) ||
+           std::ranges::any_of(guards, [&](const Expr& g) { return depends_on(g, load); });
+  });
+  loads.resize(std::min(loads.size(), kMostCopies));
+  return loads;
+}
+
+void write_in_squares(Writer& w, const Axes& axes, const Array& out, const Expr& work,
+                      int64_t axis) {
+  const Expr &down = axes.counters[axis], &across = axes.counters.back();
+  const int64_t last = std::ssize(axes.counters) - 1;
+  const Index task =
+      w.tasks(with(axes.extents(), {axis, last},
+                   {ceil_div(down.extent(), kSide), ceil_div(across.extent(), kSide)}),
+              work);
+  const Expr top = task[axis] * kSide, left = task[last] * kSide;
+  const Expr height = clamp(down.extent() - top, 0, kSide),
+             width = clamp(across.extent() - left, 0, kSide);
+  const auto at = [&](const Expr& row, const Expr& column) {
+    return with(task, {axis, last}, {top + row, left + column});
+  };
+  const Expr row = counter("row", height), column = counter("column", width);
+  const Exprs loads = transposed_loads(axes.exprs[1], down, across);
+  ExprMap copies;
+  for (const Expr& load : loads) {
+    const Array copy = w.allocate("tile", load.type(), kSide * kPitch);
+    copies.emplace(load, copy[column * kPitch + row]);
+    w.loop("column", width, [&](const Expr& j) {
+      w.vector_loop(height, kRun, [&](const Expr& first, const Expr& lane) {
+        w.store(copy[j * kPitch + first + lane],
+                substitute(load, axes.counters, at(first + lane, j)));
+      });
+    });
+  }
+  const Axes in_tile{
+      {row, column},
+      Axes{axes.counters, {axes.exprs[0], substitute(axes.exprs[1], copies)}}.at(at(row, column))};
+  // The hardware does not foresee runs this short, so each row asks for one run of the next tile.
+  const auto prefetch = [&](const Expr& element, const Index& place, const Expr& ahead) {
+    for (int64_t line = 0; line < kSide; line += kCacheLine / size_of(element.type())) {
+      w.prefetch(substitute(element, axes.counters, place), ahead + line);
+    }
+  };
+  w.loop("row", height, [&](const Expr& i) {
+    prefetch(out[axes.exprs[0]], at(i, 0), kSide);
+    for (const Expr& load : loads) {
+      prefetch(load, at(0, 0), (kSide + i) * stride_along(load.arg(1), across).value_or(0));
+    }
+    w.vector_loop(width, kRun, [&](const Expr& first, const Expr& lane) {
+      const Exprs element = in_tile.at({i, first + lane});
+      w.store(out[element[0]], element[1]);
+    });
+  });
+}
+
+}  // namespace
+
+bool try_transposing(Writer& w, const Axes& axes, const Array& out, const Expr& work) {
+  const Expr& across = axes.counters.back();
+  if (guess(across.extent()) < kRun) return false;
+  for (int64_t axis = std::ssize(axes.counters) - 2; axis >= 0; --axis) {
+    const Expr& down = axes.counters[axis];
+    if (guess(down.extent()) < kRun / 2 || transposed_loads(axes.exprs[1], down, across).empty())
+      continue;
+    write_in_squares(w, axes, out, work, axis);
+    return true;
+  }
+  return false;
+}
+
+}  // namespace flambeau
