@@ -90,18 +90,34 @@ Expr window_sum(const Resize& r, const Expr& low, const Expr& high, const Unary&
   });
 }
 
-Filter antialiased(double radius, const Unary& kernel) {
-  return [=](const Resize& r, const Expr& i, const Unary& read) {
-    const Expr spread = max(r.scale(), 1), centre = r.scale() * (cast(r.real, i) + 0.5),
-               support = spread * radius;
-    const auto total = [&](const Unary& term) {
-      return window_sum(
-          r, centre - support + 0.5, centre + support + 0.5,
-          [&](const Expr& k) { return kernel((k - centre + 0.5) / spread); }, term);
-    };
-    return select(eq(r.from, r.to), widen(read(i)),
-                  total(read) / total([](const Expr&) { return 1; }));
+/// One axis of an antialiased resize. The windows and their weights are tables that every row
+/// shares.
+Tensor filter_axis(Builder& b, const Tensor& x, int64_t axis, const Resize& r, int64_t radius,
+                   const Unary& kernel) {
+  const Expr spread = max(r.scale(), 1), keeps = eq(r.from, r.to);
+  const Expr most =
+      2 * radius * max(ceil_div(r.from, max(r.to - (r.aligns_corners ? 1 : 0), 1)), 1) + 2;
+  const auto centre = [&](const Index& i) { return r.scale() * (cast(r.real, i[0]) + 0.5); };
+  const auto edges = [&](int64_t side) {
+    return b.emit(compute({r.to}, [&](const Index& i) {
+      const Expr edge = clamp(as_index(centre(i) + spread * (side * radius) + 0.5), 0, r.from);
+      return cast(DType::I64, select(keeps, i[0] + (side + 1) / 2, edge));
+    }));
   };
+  const Tensor begins = edges(-1), ends = edges(1);
+  const auto first = [&](const Expr& i) { return as_index(begins({i})); };
+  const auto count = [&](const Expr& i) { return clamp(as_index(ends({i})) - first(i), 0, most); };
+  const Tensor raw = b.emit(compute({r.to, most}, [&](const Index& i) {
+    const Expr weight = kernel((cast(r.real, first(i[0]) + i[1]) - centre(i) + 0.5) / spread);
+    return select(i[1] < count(i[0]), select(keeps, 1, weight), 0);
+  }));
+  const Tensor weights =
+      b.emit(Tensor(raw.shape(), raw.element() / reduce(Combiner::Sum, raw, {1}).element()));
+  return b.emit(compute(with(x.shape(), axis, r.to), [&](const Index& i) {
+    return reduce_over(Combiner::Sum, {count(i[axis])}, [&](const Index& k) {
+      return weights({i[axis], k[0]}) * widen(x(with(i, axis, first(i[axis]) + k[0])));
+    });
+  }));
 }
 
 Expr scaled_size(Builder& b, const Expr& size, const Expr& factor) {
@@ -137,14 +153,29 @@ Tensor resize_by(Builder& b, const Tensor& given, const std::vector<Resize>& res
   return cast(given.dtype(), x);
 }
 
+Tensor image_of(Args& args, bool blends) {
+  const Tensor x = args.tensor(args.either({"input", "self"}));
+  if (blends && !is_float(x.dtype())) {
+    refuse({"a floating image", std::string(long_name(x.dtype())), "convert it to float32 first"});
+  }
+  return x;
+}
+
 Convert resize(const Filter& filter, bool blends = true) {
   return [=](Builder& b, Args& args) {
-    const Tensor x = args.tensor(args.either({"input", "self"}));
-    if (blends && !is_float(x.dtype())) {
-      refuse(
-          {"a floating image", std::string(long_name(x.dtype())), "convert it to float32 first"});
-    }
+    const Tensor x = image_of(args, blends);
     return resize_by(b, x, resizes_of(b, args, x), filter);
+  };
+}
+
+// Vectors run across the axis that is filtered, so the image is turned for its second pass.
+Convert antialiased(int64_t radius, const Unary& kernel) {
+  return [=](Builder& b, Args& args) {
+    const Tensor x = image_of(args, /*blends=*/true);
+    const std::vector<Resize> resizes = resizes_of(b, args, x);
+    const Tensor turned =
+        b.emit(Copy(), {transpose(filter_axis(b, x, 2, resizes[0], radius, kernel), 2, 3)});
+    return cast(x.dtype(), transpose(filter_axis(b, turned, 2, resizes[1], radius, kernel), 2, 3));
   };
 }
 
@@ -270,11 +301,9 @@ Converters resampling() {
        resize(nearest(0.5), false)},
       {"upsample_linear1d upsample_bilinear2d upsample_trilinear3d", resize(two_nearest)},
       {"upsample_bicubic2d", resize(bicubic)},
-      {"_upsample_bilinear2d_aa",
-       resize(antialiased(1, [](const Expr& t) { return max(1 - abs(t), 0); }))},
-      {"_upsample_bicubic2d_aa",
-       resize(antialiased(2, [](const Expr& t) { return cubic(t, -0.5); }))},
-      {"_upsample_lanczos2d_aa", resize(antialiased(3, lanczos))},
+      {"_upsample_bilinear2d_aa", antialiased(1, [](const Expr& t) { return max(1 - abs(t), 0); })},
+      {"_upsample_bicubic2d_aa", antialiased(2, [](const Expr& t) { return cubic(t, -0.5); })},
+      {"_upsample_lanczos2d_aa", antialiased(3, lanczos)},
       {"_upsample_inter_area2d", resize_by_area},
       {"grid_sampler grid_sampler_2d grid_sampler_3d",
        [](Builder&, Args& args) { return GridSampler(args).result(); }},
