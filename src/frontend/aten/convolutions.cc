@@ -1,4 +1,5 @@
 // Convolutions, and the cutting and pasting of their windows.
+#include "expr/traverse.h"
 #include "frontend/aten/families.h"
 #include "frontend/aten/support/promotion.h"
 
@@ -35,11 +36,10 @@ Tensor paste(const Conv& conv, const Tensor& windows, const Shape& space) {
   });
 }
 
-// One product gives what each pixel adds at each tap, so no zero is multiplied.
-Tensor transposed(Builder& b, Args& args, const Tensor& x, const Tensor& weight) {
+/// Stores what each pixel adds at each tap, which one product gives, and then pastes that.
+Tensor by_taps(Builder& b, const Conv& conv, const Tensor& x, const Tensor& weight,
+               const Shape& space) {
   const int64_t axes = x.rank() - 2;
-  const Conv conv = geometry(args, axes);
-  const Ints extra = args.per_axis("output_padding", axes, {0});
   const Shape taps = part(weight.shape(), 2), places = part(x.shape(), 2);
   const Expr channels = weight.size(0) / conv.groups, &each = weight.size(1),
              area = element_count(taps);
@@ -49,15 +49,97 @@ Tensor transposed(Builder& b, Args& args, const Tensor& x, const Tensor& weight)
               joined({conv.groups * area * each, channels}, Shape(axes, 1)));
   const Tensor windows =
       b.emit(Conv{Ints(axes, 1), Ints(axes), Ints(axes, 1), conv.groups}, {x, filters});
-  const Shape space = mapped(sequence(0, axes), [&](int64_t d) {
-    return (places[d] - 1) * conv.strides[d] - 2 * conv.padding[d] +
-           (taps[d] - 1) * conv.dilations[d] + extra[d] + 1;
-  });
   const Tensor by_filter =
       transpose(reshape(windows, joined({x.size(0), conv.groups, area, each}, places)), 2, 3);
-  const Tensor y =
-      paste(conv, reshape(by_filter, joined(joined({x.size(0), conv.groups * each}, taps), places)),
-            space);
+  return paste(conv,
+               reshape(by_filter, joined(joined({x.size(0), conv.groups * each}, taps), places)),
+               space);
+}
+
+/// The pixels that leave one remainder by the stride, their *phase*, are a plain convolution with
+/// every stride'th tap. Phases that have as many taps share one.
+class PhasedConvolution {
+ public:
+  PhasedConvolution(Builder& b, const Conv& conv, const Tensor& x, const Tensor& weight,
+                    Shape space)
+      : b_(b), conv_(conv), x_(x), weight_(weight), space_(std::move(space)) {}
+
+  /// `chosen` is for the first axes.
+  struct Phases {
+    int64_t first, count, taps;
+  };
+  Tensor result(const std::vector<Phases>& chosen = {}) const {
+    const size_t d = chosen.size();
+    if (d == space_.size()) return convolve(chosen);
+    const int64_t size = constant(weight_.size(2 + d)), stride = conv_.strides[d],
+                  longer = size % stride;
+    const Tensor rest = result(joined(chosen, {{longer, stride - longer, size / stride}}));
+    if (longer == 0) return rest;
+    const Tensor first = result(joined(chosen, {{0, longer, size / stride + 1}}));
+    return compute(rest.shape(), [&](const Index& i) {
+      return guard((i[2 + d] + conv_.padding[d]) % stride < longer, first(i), rest(i));
+    });
+  }
+
+ private:
+  Tensor convolve(const std::vector<Phases>& phases) const {
+    const Expr channels = weight_.size(0) / conv_.groups, &each = weight_.size(1);
+    const Shape shape = joined({x_.size(0), conv_.groups * each}, space_);
+    const Shape window = mapped(phases, [](const Phases& p) { return Expr(p.taps); });
+    if (element_count(window).is(0)) return full(shape, cast(widened(x_.dtype()), 0));
+    const Ints axes = sequence(0, std::ssize(phases));
+    const Shape filters = joined(
+        joined({conv_.groups}, mapped(phases, [](const Phases& p) { return Expr(p.count); })),
+        {each});
+    const Tensor weights =
+        compute(joined({element_count(filters), channels}, window), [&](const Index& i) {
+          const Index f = unflatten(i[0], filters);
+          return weight_(joined({f[0] * channels + i[1], f.back()}, mapped(axes, [&](int64_t d) {
+                                  return phases[d].first + f[1 + d] +
+                                         (phases[d].taps - 1 - i[2 + d]) * conv_.strides[d];
+                                })));
+        });
+    const Ints skipped = mapped(axes, [&](int64_t d) { return cropped(d, phases[d].taps); });
+    const Ints padding = mapped(axes, [&](int64_t d) { return phases[d].taps - 1 - skipped[d]; });
+    const Ints ones(axes.size(), 1);
+    const Tensor y = b_.emit(Conv{ones, padding, ones, conv_.groups}, {x_, weights});
+    return compute(shape, [&](const Index& i) {
+      Index filter{i[1] / each}, place;
+      for (const int64_t d : axes) {
+        const Expr pixel = i[2 + d] + conv_.padding[d];
+        filter.push_back(clamp(pixel % conv_.strides[d] - phases[d].first, 0, phases[d].count - 1));
+        place.push_back(pixel / conv_.strides[d] - skipped[d]);
+      }
+      return read_or(y, joined({i[0], flatten(joined(filter, {i[1] % each}), filters)}, place), 0);
+    });
+  }
+
+  /// How many places at each end of a full convolution no pixel needs.
+  int64_t cropped(int64_t d, int64_t taps) const {
+    const Expr full = x_.size(2 + d) + taps - 1,
+               needed = (space_[d] - 1 + conv_.padding[d]) / conv_.strides[d] + 1;
+    int64_t count = std::min(conv_.padding[d] / conv_.strides[d], taps - 1);
+    while (count > 0 && !proved(needed <= full - count && 2 * count < full)) --count;
+    return count;
+  }
+
+  Builder& b_;
+  const Conv& conv_;
+  const Tensor &x_, &weight_;
+  Shape space_;
+};
+
+Tensor transposed(Builder& b, Args& args, const Tensor& x, const Tensor& weight) {
+  const int64_t axes = x.rank() - 2;
+  const Conv conv = geometry(args, axes);
+  const Ints extra = args.per_axis("output_padding", axes, {0});
+  const Shape space = mapped(sequence(0, axes), [&](int64_t d) {
+    return (x.size(2 + d) - 1) * conv.strides[d] - 2 * conv.padding[d] +
+           (weight.size(2 + d) - 1) * conv.dilations[d] + extra[d] + 1;
+  });
+  const bool has_phases = conv.dilations == Ints(axes, 1) && element_count(weight.shape()).as_int();
+  const Tensor y = has_phases ? PhasedConvolution(b, conv, x, weight, space).result()
+                              : by_taps(b, conv, x, weight, space);
   return args.has("bias") ? zip(b, {y, along(widen(args.tensor("bias")), 1, y.rank())},
                                 [](const Exprs& e) { return e[0] + e[1]; })
                           : y;
