@@ -13,6 +13,7 @@ Converters attention();
 Converters checks();
 Converters convolutions();
 Converters creation();
+Converters distances();
 Converters gathers();
 Converters losses();
 Converters maths();
@@ -31,9 +32,9 @@ Converters sorting();
 Converters views();
 
 inline constexpr std::array kFamilies{
-    activations,  arithmetic,     attention,   checks,     convolutions, creation,
-    gathers,      losses,         maths,       norms,      pools,        products,
-    quantisation, rearrangements, recurrences, reductions, resampling,   scans,
-    scatters,     selections,     sorting,     views};
+    activations, arithmetic,   attention,      checks,      convolutions, creation,
+    distances,   gathers,      losses,         maths,       norms,        pools,
+    products,    quantisation, rearrangements, recurrences, reductions,   resampling,
+    scans,       scatters,     selections,     sorting,     views};
 
 }  // namespace flambeau::aten

@@ -1,4 +1,4 @@
-// Sums, extremes, moments, norms and distances.
+// Sums, extremes, moments and norms.
 #include "frontend/aten/families.h"
 #include "frontend/aten/support/promotion.h"
 #include "frontend/aten/support/scalars.h"
@@ -166,59 +166,6 @@ Results renormalise(Builder& b, Args& args) {
               }));
 }
 
-Tensor difference(Builder& b, const Tensor& x, const Tensor& y, double offset = 0) {
-  // Integers are subtracted in their own type, where they may wrap around.
-  const Tensor apart = elementwise(b, {x, y}, widened(result_type({x, y})),
-                                   [](const Exprs& e) { return e[0] - e[1]; });
-  return cast(floating(result_type({x, y})),
-              elementwise(b, {apart}, Floating, [&](const Exprs& e) { return e[0] + offset; }));
-}
-
-Tensor distance(const Tensor& offsets, const Ints& axes, double p) {
-  return cast(offsets.dtype(), vector_norm(offsets, axes, p));
-}
-
-Results dist(Builder& b, Args& args) {
-  const Tensor offsets = difference(b, args.tensor("self"), args.tensor("other"));
-  return reshape(distance(offsets, every_axis(offsets), args.real("p", 2)), {});
-}
-
-Results pairwise_distance(Builder& b, Args& args) {
-  const Tensor offsets =
-      difference(b, args.tensor("x1"), args.tensor("x2"), args.real("eps", 1e-6));
-  const Ints last = sequence(std::max<int64_t>(offsets.rank() - 1, 0), offsets.rank());
-  return keep_or_drop(args, distance(offsets, last, args.real("p", 2)), last);
-}
-
-Tensor all_distances(Builder& b, const Tensor& x, const Tensor& y, double p) {
-  const Tensor offsets = difference(b, unsqueeze(x, x.rank() - 1), unsqueeze(y, y.rank() - 2));
-  return squeeze(distance(offsets, {offsets.rank() - 1}, p), {offsets.rank() - 1});
-}
-
-Results cdist(Builder& b, Args& args) {
-  args.ignore("compute_mode");  // It only trades accuracy for speed.
-  return all_distances(b, args.tensor("x1"), args.tensor("x2"), args.real("p", 2));
-}
-
-Results pdist(Builder& b, Args& args) {
-  const Tensor x = args.tensor("self"), all = b.emit(all_distances(b, x, x, args.real("p", 2)));
-  return take_along(
-      flattened(all), 0,
-      true_offsets(b, compute(all.shape(), [](const Index& i) { return i[0] < i[1]; })));
-}
-
-Results cosine_similarity(Builder& b, Args& args) {
-  const Tensors in = broadcast(b, promoted({args.tensor("x1"), args.tensor("x2")}));
-  const Ints axes = in[0].rank() == 0 ? Ints() : Ints{args.axis("dim", in[0].rank(), 1)};
-  args.ignore("dim");
-  const Tensors units = mapped(in, [&](const Tensor& x) {
-    return zip(b, {widen(x), b.emit(vector_norm(x, axes, 2))},
-               [&](const Exprs& e) { return e[0] / max(e[1], args.real("eps", 1e-8)); });
-  });
-  return cast(in[0].dtype(),
-              squeeze(sum(zip(b, units, [](const Exprs& e) { return e[0] * e[1]; }), axes), axes));
-}
-
 Results trace(Builder& /*b*/, Args& args) {
   const Tensor x = accumulated(args);
   return cast(x.dtype(), reshape(sum(diagonal(x, 0, 0, 1), {0}), {}));
@@ -261,11 +208,6 @@ Converters reductions() {
       {"linalg_matrix_norm", matrix_norm},
       {"linalg_norm", linalg_norm},
       {"renorm", renormalise},
-      {"dist", dist},
-      {"pairwise_distance", pairwise_distance},
-      {"cdist _cdist_forward", cdist},
-      {"pdist _pdist_forward", pdist},
-      {"cosine_similarity", cosine_similarity},
   };
 }
 
