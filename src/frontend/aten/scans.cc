@@ -194,21 +194,21 @@ Results embedding_bag(Builder& b, Args& args) {
                             return min(as_index(read_or(offsets, {i[0] + 1}, ids.size(0))),
                                        ids.size(0));
                           }};
-  const auto counts = [&](const Expr& k) {
-    return ne(as_index(ids({k})), args.overload() == "padding_idx" && args.has("padding_idx")
-                                      ? from_end(padding, weight.size(0))
-                                      : padding);
+  const auto counts = [&](const Expr& k) -> Expr {
+    const bool counts_from_end = args.overload() == "padding_idx" && args.has("padding_idx");
+    if (!counts_from_end && proved(padding < 0)) return true;
+    return ne(as_index(ids({k})), counts_from_end ? from_end(padding, weight.size(0)) : padding);
   };
   const int64_t mode = args.integer("mode", 0);  // Sum, mean or max.
   const Combiner combiner = mode == 2 ? Combiner::Max : Combiner::Sum;
   const std::optional<Tensor> factors = args.optional_tensor("per_sample_weights");
-  const Tensor sizes = segments.reduce(
-      Combiner::Sum, [&](const Index&, const Expr& k) { return cast(rows.dtype(), counts(k)); });
+  const Tensor sizes = b.emit(Segments{{bags}, segments.begin, segments.end}.reduce(
+      Combiner::Sum, [&](const Index&, const Expr& k) { return cast(DType::I64, counts(k)); }));
   const Tensor totals = segments.reduce(combiner, [&](const Index& i, const Expr& k) {
     return select(counts(k), factors ? rows({k, i[1]}) * widen((*factors)({k})) : rows({k, i[1]}),
                   identity(combiner, rows.dtype()));
   });
-  const Expr &size = sizes.element(), &total = totals.element();
+  const Expr size = cast(rows.dtype(), sizes.element()), &total = totals.element();
   return cast(weight.dtype(),
               Tensor(totals.shape(),
                      mode == 0 ? total : select(eq(size, 0), 0, mode == 1 ? total / size : total)));
