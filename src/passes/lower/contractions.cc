@@ -25,6 +25,39 @@ Value lower_matmul(Builder& b, const Matmul& matmul, const Values& in, const Num
                           {format.encode(right, matmul.transposed ? last : last - 1)}, !for_gpu);
 }
 
+/// With this few rows, packing a matrix would take longer than multiplying by it.
+constexpr int64_t kMostRowsUnpacked = 4;
+
+/// Reads the right matrix once, in the order that it lies in.
+Value multiply_unpacked(Builder& b, const Matmul& matmul, const Values& in) {
+  constexpr int64_t kRowsAtOnce = 16;
+  const Tensor left = widen(in[Matmul::kLeft]), right = widen(in[Matmul::kRight]);
+  const int64_t last = left.rank() - 1;
+  const Shape batch = part(left.shape(), 0, last - 1);
+  const auto in_batch = [&](const Index& i, const Expr& row, const Expr& column) {
+    return joined(part(i, 0, last - 1), {row, column});
+  };
+  if (matmul.transposed) {
+    const Value turned =
+        b.emit(compute(joined(batch, {right.size(-2), left.size(-2)}), [&](const Index& i) {
+          return reduce_over(Combiner::Sum, {left.size(-1)}, [&](const Index& k) {
+            return left(in_batch(i, i[last], k[0])) * right(in_batch(i, i[last - 1], k[0]));
+          });
+        }));
+    return b.emit(transpose(turned, last - 1, last));
+  }
+  const Shape pieces{ceil_div(left.size(-1), kRowsAtOnce), left.size(-2), right.size(-1)};
+  const Value sums = b.emit(compute(joined(batch, pieces), [&](const Index& i) {
+    const Expr first = i[last - 1] * kRowsAtOnce;
+    return reduce_over(Combiner::Sum, {min(left.size(-1) - first, kRowsAtOnce)},
+                       [&](const Index& k) {
+                         return left(in_batch(i, i[last], first + k[0])) *
+                                right(in_batch(i, first + k[0], i.back()));
+                       });
+  }));
+  return b.emit(squeeze(reduce(Combiner::Sum, sums, {last - 1}), {last - 1}));
+}
+
 }  // namespace
 
 Value emit_contraction(Builder& b, Contraction op, const Tensors& left, Tensors right, bool packs) {
@@ -59,6 +92,11 @@ Module lower_contractions(Module module, const ContractionPlan& plan) {
     const auto* matmul = node.as<Matmul>();
     if (matmul == nullptr || proved(node.output().size(-1) < kFewestColumns)) return std::nullopt;
     const NumberFormat& format = format_for(node.inputs[Matmul::kLeft].dtype(), plan.matmuls);
+    if (!plan.for_gpu && !format.element && is_float(node.output().dtype()) &&
+        !is_constant.contains(node.inputs[Matmul::kRight]) &&
+        proved(node.output().size(-2) <= kMostRowsUnpacked)) {
+      return Values{multiply_unpacked(b, *matmul, node.inputs)};
+    }
     return Values{lower_matmul(b, *matmul, node.inputs, format, plan.for_gpu)};
   });
   return cse_and_dce(std::move(module));
