@@ -54,8 +54,8 @@ OutputTensor invent(DType dtype, const Ints& shape) {
 
 }  // namespace
 
-std::map<std::string, Ints> read_shapes(const CallOptions& options) {
-  std::map<std::string, Ints> shapes;
+Shapes read_shapes(const CallOptions& options) {
+  Shapes shapes;
   for (const std::string& text : options.shapes) {
     const std::string name = text.substr(0, text.find('=')),
                       sizes = text.substr(name.size() + 1) + "]";
@@ -74,29 +74,36 @@ Workload workload_of(const CallOptions& options) {
     if (!inputs || inputs->are_written()) {
       inputs = std::make_shared<CallInputs>(session.model(), options);
     }
-    return session.run(inputs->views());
+    return session.run(inputs->views(), inputs->function());
   };
 }
 
-CallInputs::CallInputs(const Model& model, const CallOptions& options) {
-  const auto& ports = *model.function().inputs();
+CallInputs::CallInputs(const Model& model, const CallOptions& options)
+    : function_(options.method.empty() ? 0 : model.find_function(options.method)) {
+  const stored::Function& function = model.function(function_);
+  const auto& ports = *function.inputs();
   const std::string expected = join(ports, ", ", [](const stored::Port* port) {
     return cat(port->name()->str(), ": ", describe(*port));
   });
   StoredTensors given = read_inputs(options);
-  std::map<std::string, Ints> shapes = read_shapes(options);
+  Shapes shapes = read_shapes(options), known = shapes;
+  for (const auto& [name, tensor] : given) known[name] = tensor.view().shape;
+  const std::vector<Ints> sizes =
+      shapes_of_inputs(*std::unique_ptr<stored::FunctionT>(function.UnPack()), known);
   for (const stored::Port* port : ports) {
     const std::string name = port->name()->str();
+    if (port->object() != nullptr) {
+      throw InputError(cat("input '", name, "' is ", describe(*port),
+                           ", which only Python or the C API can give"));
+    }
     const auto entry = given.extract(name);
     const auto shape = shapes.extract(name);
     if (entry && shape) throw InputError(cat("input '", name, "' is given twice"));
     if (!entry && !options.invents_inputs) {
       throw InputError(cat("input '", name, "' is missing; the model takes ", expected));
     }
-    const Ints sizes =
-        shape ? shape.mapped() : Ints(port->example()->begin(), port->example()->end());
     memory_.push_back(entry ? copy_of(entry.mapped().view())
-                            : invent(static_cast<DType>(port->dtype()), sizes));
+                            : invent(static_cast<DType>(port->dtype()), sizes[memory_.size()]));
     views_.push_back(memory_.back().view());
     are_written_ |= port->written();
   }
@@ -108,21 +115,21 @@ CallInputs::CallInputs(const Model& model, const CallOptions& options) {
 
 std::string CommandLineCall::describe_inputs() const {
   return join(sequence(0, std::ssize(inputs_.views())), ", ", [&](int64_t i) {
-    return cat(session_.model().function().inputs()->Get(i)->name()->str(), ": ",
+    return cat(function().inputs()->Get(i)->name()->str(), ": ",
                long_name(inputs_.views()[i].dtype), " [", join(inputs_.views()[i].shape), "]");
   });
 }
 
 void CommandLineCall::save(const std::vector<OutputTensor>& outputs,
                            const std::filesystem::path& path) const {
-  const stored::Function& function = session_.model().function();
+  const stored::Function& method = function();
   std::vector<std::pair<std::string, TensorView>> named;
   named.reserve(outputs.size() + inputs_.views().size());
   for (size_t i = 0; i < outputs.size(); ++i) {
-    named.emplace_back(function.outputs()->Get(i)->name()->str(), outputs[i].view());
+    named.emplace_back(method.outputs()->Get(i)->name()->str(), outputs[i].view());
   }
   for (size_t i = 0; i < inputs_.views().size(); ++i) {
-    const stored::Port& port = *function.inputs()->Get(i);
+    const stored::Port& port = *method.inputs()->Get(i);
     if (port.written()) named.emplace_back("written." + port.name()->str(), inputs_.views()[i]);
   }
   write_safetensors(path, named);

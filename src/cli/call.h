@@ -1,22 +1,24 @@
 // One call of a model, put together from the command line.
 #pragma once
 
+#include "cli/shapes.h"
 #include "tools/workload.h"
 
 namespace flambeau {
 
 struct CallOptions {
   std::string model;
+  std::string method;                     ///< By default, the first.
   std::vector<std::string> named_inputs;  ///< Each is "name=path".
   std::string file_of_inputs;
   int threads = 0;
   /// Whether an input that is not given is made up: floats at random, and anything else ones.
   bool invents_inputs = false;
-  std::vector<std::string>
-      shapes;  ///< Of made-up inputs, each "name=2,128". By default, the example's.
+  /// Of made-up inputs, each "name=2,128".
+  std::vector<std::string> shapes;
 };
 
-std::map<std::string, Ints> read_shapes(const CallOptions& options);
+Shapes read_shapes(const CallOptions& options);
 Workload workload_of(const CallOptions& options);
 
 class CallInputs {
@@ -24,10 +26,13 @@ class CallInputs {
   /// Throws an InputError if an input is missing, unknown or given twice.
   CallInputs(const Model& model, const CallOptions& options);
 
+  /// The method's position in the model.
+  int function() const { return function_; }
   const std::vector<TensorView>& views() const { return views_; }
   bool are_written() const { return are_written_; }
 
  private:
+  int function_;
   std::vector<OutputTensor> memory_;
   std::vector<TensorView> views_;
   bool are_written_ = false;
@@ -42,11 +47,13 @@ class CommandLineCall {
   std::string describe_inputs() const;
 
   Session& session() { return session_; }
-  std::vector<OutputTensor> run() { return session_.run(inputs_.views()); }
+  std::vector<OutputTensor> run() { return session_.run(inputs_.views(), inputs_.function()); }
   /// Writes the outputs, and the new value of each input that the model writes to.
   void save(const std::vector<OutputTensor>& outputs, const std::filesystem::path& path) const;
 
  private:
+  const stored::Function& function() const { return session_.model().function(inputs_.function()); }
+
   Session session_;
   CallInputs inputs_;
 };

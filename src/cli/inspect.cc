@@ -17,7 +17,6 @@ namespace flambeau {
 namespace {
 
 using Json = nlohmann::ordered_json;
-using Shapes = std::map<std::string, Ints>;
 
 struct Subject {
   Bytes artifact;  ///< With obstacles, it has only the program's inputs, or is empty.
@@ -66,11 +65,8 @@ Json symbol_json(const std::unique_ptr<stored::SymbolT>& size) {
 Json call_json(const stored::FunctionT& function, const Shapes& wanted, bool is_gpu, int threads,
                int64_t resident_bytes) {
   Json shapes = Json::object();
-  const auto sizes = mapped(function.inputs, [&](const auto& port) {
-    const Ints& shape = wanted.contains(port->name) ? wanted.at(port->name) : port->example;
-    shapes[port->name] = shape;
-    return shape;
-  });
+  const std::vector<Ints> sizes = shapes_of_inputs(function, wanted);
+  for (size_t i = 0; i < sizes.size(); ++i) shapes[function.inputs[i]->name] = sizes[i];
   const DryRunReport found = dry_run(function, sizes, is_gpu, threads);
   Json call{{"shapes", shapes}, {"checks", found.checks}};
   if (found.refusal.empty()) {

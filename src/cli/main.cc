@@ -101,8 +101,7 @@ void add_threads(CLI::App& command, CallOptions& call) {
       ->check(CLI::PositiveNumber);
 }
 
-std::shared_ptr<CallOptions> add_call_options(CLI::App& command,
-                                              const std::string& model = "A .flam file") {
+std::shared_ptr<CallOptions> add_call_options(CLI::App& command, const std::string& model) {
   const auto options = std::make_shared<CallOptions>();
   command.add_option("model", options->model, model)->required();
   command.add_option("--input", options->named_inputs, "One input, as NAME=FILE.npy")
@@ -113,10 +112,16 @@ std::shared_ptr<CallOptions> add_call_options(CLI::App& command,
   return options;
 }
 
+std::shared_ptr<CallOptions> add_method_options(CLI::App& command) {
+  auto options = add_call_options(command, "A .flam file");
+  command.add_option("--method", options->method, "By default, the first");
+  return options;
+}
+
 void add_run(CLI::App& app) {
   CLI::App& command = add_command(app, "run", "Run a compiled model once",
                                   "model.flam --input x=x.npy -o out.safetensors");
-  const auto options = add_call_options(command);
+  const auto options = add_method_options(command);
   const auto output = std::make_shared<std::string>();
   command.add_option("-o,--output", *output, "The safetensors file to write")->required();
   command.callback([options, output] {
@@ -129,8 +134,9 @@ void add_run(CLI::App& app) {
 void allow_invented_inputs(CLI::App& command, CallOptions& call) {
   call.invents_inputs = true;
   command
-      .add_option("--shape", call.shapes,
-                  "Of an input that is not given, as NAME=2,128; by default, the example's")
+      .add_option(
+          "--shape", call.shapes,
+          "Of an input that is not given, as NAME=2,128. Others that share a size follow it")
       ->check(is_assignment)
       ->allow_extra_args(false);
 }
@@ -210,7 +216,7 @@ void add_verify(CLI::App& app) {
 std::shared_ptr<MeasureOptions> add_measurement(CLI::App& command,
                                                 void (*measure)(const CallOptions&,
                                                                 const MeasureOptions&)) {
-  const auto call = add_call_options(command);
+  const auto call = add_method_options(command);
   const auto options = std::make_shared<MeasureOptions>();
   allow_invented_inputs(command, *call);
   command.add_option("--seconds", options->seconds, "How long to measure")

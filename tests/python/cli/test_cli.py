@@ -60,6 +60,39 @@ def test_wrong_inputs_are_named(cli, layer):
     assert not Path("out.safetensors").exists()
 
 
+def test_a_shape_sets_every_input_that_shares_its_sizes(cli):
+    class Masked(torch.nn.Module):
+        def forward(self, ids, mask, past):
+            return ids * mask[:, 1:] + past.sum()
+
+    batch, length = torch.export.Dim("batch"), torch.export.Dim("length", max=99)
+    sizes = [(batch, length), (batch, length + 1), (torch.export.Dim("past"),)]
+    examples = torch.ones(2, 5), torch.ones(2, 6), torch.ones(3)
+    torch.export.save(torch.export.export(Masked(), examples, dynamic_shapes=sizes), "m.pt2")
+    cli("compile m.pt2 -o m.flam")
+    report = cli("bench m.flam --seconds 0 --shape ids=4,20")
+    assert "mask: float32 [4, 21], past: float32 [3]" in report
+    assert "refused" not in cli("inspect m.flam --shape mask=1,9")
+
+
+def test_any_method_is_called_by_its_name(cli):
+    class Two(flambeau.nn.Module):
+        def forward(self, x):
+            return x + 1
+
+        def double(self, y):
+            return y * 2
+
+    spec = flambeau.nn.spec.Tensor(["n"], "float32")
+    flambeau.nn.compile(Two(), {"forward": {"x": spec}, "double": {"y": spec}}).save("m.flam")
+    np.save("y.npy", np.float32([1, 2]))
+    cli("run m.flam --method double --input y=y.npy -o out.safetensors")
+    assert safetensors.torch.load_file("out.safetensors")["output_0"].tolist() == [2, 4]
+    for command in ("bench", "profile"):
+        assert "y: float32 [7]" in cli(f"{command} m.flam --method double --shape y=7 --seconds 0")
+    assert "double" in cli("bench m.flam --method triple", status=1)
+
+
 def test_bench_makes_up_inputs(cli, layer):
     assert "x: float32 [2, 4]" in cli("bench m.flam --seconds 0")
     report = cli("bench m.flam --seconds 0.01 --shape x=9,4")
