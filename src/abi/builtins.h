@@ -93,6 +93,21 @@ struct CommitStep {
   void declare(auto& v) { v.input(step, kStepType); }
 };
 
+/// For each row of int32 or int64 keys, the positions of those whose ranks begin at the row's entry
+/// of `ranks`. Equal keys keep their order.
+template <class Side>
+struct Sort {
+  static constexpr Traits kTraits{.name = "flambeau.sort", .is_pure = true};
+  Side::Input keys, ranks;
+  Side::Output positions;
+
+  void declare(auto& v) {
+    v.input(keys);
+    v.input(ranks);
+    v.output(positions);
+  }
+};
+
 /// cuBLASLt's product of [batch..., M, K] by [batch..., K, N], or by the transpose of that.
 template <class Side>
 struct LibraryMatmul {

@@ -71,10 +71,10 @@ Module optimise(Module module, const CompileOptions& options) {
       {target.is_gpu(), format_for(precision.matmul, target), format_for(precision.conv, target)});
   module = share_packed_weights(fold_constants(std::move(module)));
   if (target.backend == Backend::Cuda) module = use_cublas(std::move(module));
-  if (!target.is_gpu()) module = split_keys(std::move(module));
+  if (!target.is_gpu()) module = lower_sorts(split_keys(std::move(module)));
   module = split_reductions(std::move(module), target.is_gpu());
   options.progress("fusing");
-  module = own_results(std::move(module));
+  module = own_results(hoist_checks(std::move(module)));
   module = fuse(std::move(module));
   module = choose_layouts(std::move(module));
   if (!target.is_gpu()) module = fuse_quantisers(std::move(module));

@@ -80,6 +80,9 @@ Module share_packed_weights(Module module);
 /// Turns the large products of a GPU into calls of cuBLASLt.
 Module use_cublas(Module module);
 
+/// Turns sorts and selections into calls of the runtime, for a CPU.
+Module lower_sorts(Module module);
+
 /// Splits the keys of attention with few queries among tasks, for a CPU.
 Module split_keys(Module module);
 

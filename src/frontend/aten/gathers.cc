@@ -113,16 +113,30 @@ Results searchsorted(Builder& b, Args& args) {
   return cast(args.flag("out_int32") ? DType::I32 : DType::I64, found);
 }
 
-Results is_in(Builder& /*b*/, Args& args) {
+Results is_in(Builder& b, Args& args) {
+  constexpr int64_t kMostCompared = 128;
   args.ignore("assume_unique");
   const OperandList in{args.operand(args.either({"element", "elements"})),
                        args.operand(args.either({"test_element", "test_elements"}))};
   const Tensor x = widen(cast(result_type(in), in[0].tensor)),
                set = flattened(widen(cast(result_type(in), in[1].tensor)));
+  const bool inverts = args.flag("invert");
+  if (proved(set.size(0) <= kMostCompared)) {
+    return compute(x.shape(), [&](const Index& i) {
+      const auto matches = [&](const Index& k) { return eq(x(i), set(k)); };
+      return ne(reduce_over(Combiner::Max, set.shape(), matches), inverts);
+    });
+  }
+  // A search needs an order, so NaN counts as infinity there. It sorts after that, and equals
+  // nothing.
+  const Tensor sorted = b.emit(take_along(set, 0, b.emit(Argsort(), {set})));
+  const Tensor ordered = transform(sorted, [](const Expr& e) {
+    return is_float(e.type()) ? select(is_nan(e), INFINITY, e) : e;
+  });
+  const Tensor places = search(b, ordered, x, /*right=*/false);
   return compute(x.shape(), [&](const Index& i) {
-    return ne(
-        reduce_over(Combiner::Max, set.shape(), [&](const Index& k) { return eq(x(i), set(k)); }),
-        args.flag("invert"));
+    const Expr place = as_index(places(i));
+    return ne(guard(in_range(place, set.size(0)), eq(sorted({place}), x(i)), false), inverts);
   });
 }
 

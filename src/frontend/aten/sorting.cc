@@ -11,18 +11,19 @@ namespace {
 class Sorted {
  public:
   Sorted(Builder& b, Args& args, std::optional<int64_t> default_axis, bool descending = false)
-      : args_(args),
+      : b_(b),
+        args_(args),
         given_(args.tensor("self")),
         whole_(given_.rank() == 0 || !(default_axis || args.has("dim"))),
         x_(whole_ ? flattened(given_) : given_),
         axis_(args.axis("dim", x_.rank(), default_axis.value_or(0))),
-        order_(b.emit(Argsort{axis_, descending}, {x_})) {
+        descending_(descending) {
     args.ignore("stable");
   }
 
   const Expr& length() const { return x_.size(axis_); }
   int64_t axis() const { return axis_; }
-  Tensor values() const { return gather_along(x_, axis_, order_); }
+  Tensor values() const { return gather_along(x_, axis_, order()); }
   /// How many elements of each row are not NaN.
   Tensor numbers() const {
     return sum(transform(widen(x_), [](const Expr& e) { return cast(DType::I64, !is_nan(e)); }),
@@ -31,14 +32,15 @@ class Sorted {
 
   /// The first values, and their positions.
   Tensors first(const Expr& count) const {
-    const Tensor positions = slice(order_, axis_, 0, count);
+    const Tensor positions =
+        count == length() ? order() : window(full({}, cast(DType::I64, 0)), count);
     const Tensors both{gather_along(x_, axis_, positions), positions};
     return given_.rank() == 0 ? mapped(both, [](const Tensor& t) { return reshape(t, {}); }) : both;
   }
 
   /// The value and position that have one rank in each row.
   Tensors at(const Tensor& ranks) const {
-    const Tensor positions = gather_along(order_, axis_, expand(ranks, with(x_.shape(), axis_, 1)));
+    const Tensor positions = window(ranks, 1);
     return {reduced(gather_along(x_, axis_, positions)), reduced(positions)};
   }
 
@@ -48,12 +50,19 @@ class Sorted {
   }
 
  private:
+  Tensor order() const { return b_.emit(Argsort{axis_, descending_}, {x_}); }
+  Tensor window(const Tensor& ranks, const Expr& count) const {
+    return b_.emit(Argsort{axis_, descending_, count},
+                   {x_, expand(ranks, with(x_.shape(), axis_, 1))});
+  }
+
+  Builder& b_;
   Args& args_;
   Tensor given_;
   bool whole_;
   Tensor x_;
   int64_t axis_;
-  Tensor order_;
+  bool descending_;
 };
 
 Tensors sort_along(Builder& b, Args& args, int64_t default_axis) {

@@ -50,9 +50,13 @@ void Scan::write(Writer& w, const Tensors& in, const Array& out) const {
 }
 
 TensorType Argsort::infer(Operands& in) const {
-  in.require_count(1, 1);
+  in.require_count(1, 2);
   require_axes(in[0], {axis});
-  return {DType::I64, in[0].shape};
+  if (in.count() == 1) return {DType::I64, in[0].shape};
+  require(count.type() == DType::Index, count, " is not a size");
+  in.assume_type(1, "tensor of ranks", {DType::I64, with(in[0].shape, axis, 1)});
+  in.assume(0 <= count && count <= in[0].shape[axis], "cannot take ", count, " of ", in[0]);
+  return {DType::I64, with(in[0].shape, axis, count)};
 }
 
 // A bottom-up merge sort, two levels to a round so that the positions end where they began.
@@ -78,8 +82,12 @@ void Argsort::write(Writer& w, const Tensors& in, const Array& out) const {
       merge_runs(w, spare, order, length, 2 * width, precedes);
     });
   });
-  w.loop("k", length, [&](const Expr& k) {
-    w.store(out[flatten(inserted(row, axis, k), x.shape())], cast(DType::I64, order[k]));
+  const bool is_whole = in.size() == 1;
+  const Shape shape = is_whole ? x.shape() : with(x.shape(), axis, count);
+  const Expr first =
+      is_whole ? 0 : clamp(cast(DType::Index, in[1](inserted(row, axis, 0))), 0, length - count);
+  w.loop("k", shape[axis], [&](const Expr& k) {
+    w.store(out[flatten(inserted(row, axis, k), shape)], cast(DType::I64, order[first + k]));
   });
 }
 

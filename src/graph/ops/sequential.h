@@ -21,14 +21,18 @@ struct Scan {
   void write(Writer& w, const Tensors& in, const Array& out) const;
 };
 
-/// The int64 positions that sort an axis. Ties keep their order, and NaN is the greatest.
+/// The int64 positions that sort an axis. Ties keep their order, and NaN is the greatest. A second
+/// operand gives an int64 rank for each row, and then only `count` positions from there on are
+/// wanted.
 struct Argsort {
   int64_t axis = 0;
   bool descending = false;
+  Expr count = 0;
 
   static constexpr std::string_view name = "argsort";
   static auto fields() {
-    return std::tuple{Field{"axis", &Argsort::axis}, Field{"descending", &Argsort::descending}};
+    return std::tuple{Field{"axis", &Argsort::axis}, Field{"descending", &Argsort::descending},
+                      Field{"count", &Argsort::count}};
   }
   bool operator==(const Argsort&) const = default;
 

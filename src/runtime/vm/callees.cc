@@ -1,10 +1,11 @@
 #include "runtime/vm/callees.h"
 
 #include <cstdio>
-
 #include <optional>
+
 #include "runtime/devices/cublas.h"
 #include "runtime/kv_cache/paged_cache.h"
+#include "runtime/sort.h"
 
 namespace flambeau {
 namespace {
@@ -147,7 +148,8 @@ Callee find_callee(const stored::Call& call, Program* library) {
   }
   for (const std::optional<Callee>& callee :
        {bind_builtin(call, print), bind_builtin(call, begin_step), bind_builtin(call, open_layer),
-        bind_builtin(call, close_layer), bind_builtin(call, commit_step)}) {
+        bind_builtin(call, close_layer), bind_builtin(call, commit_step),
+        bind_builtin(call, sort_rows)}) {
     if (callee) return *callee;
   }
   const std::string name = call.function()->str();

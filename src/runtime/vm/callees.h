@@ -18,6 +18,7 @@ struct CallFrame {
   std::string_view text;
   Device& device;
   Allocation& scratch;
+  int threads;
 };
 
 struct Callee {

@@ -241,7 +241,8 @@ void Session::execute(const command::Call& call) {
     }
     return view;
   };
-  CallFrame frame{{}, {}, call.numbers, site.text()->string_view(), *device_, scratch_};
+  CallFrame frame{{},       {},       call.numbers,     site.text()->string_view(),
+                  *device_, scratch_, model_->threads()};
   for (const stored::Port* port : *site.inputs()) {
     frame.inputs.push_back(operand(*port, call.input_shapes[frame.inputs.size()]));
   }

@@ -1,0 +1,43 @@
+// Turns sorts into calls of the runtime's, which sorts integers. A kernel first gives each element
+// the integer that has its place in the order.
+#include <cmath>
+
+#include "graph/builder.h"
+#include "graph/calls.h"
+#include "loops/views.h"
+#include "passes/passes.h"
+
+namespace flambeau {
+namespace {
+
+/// A float's magnitude rises with its bits. Both zeros get one key, and every NaN the highest.
+Expr key_of(const Expr& x) {
+  const DType type = size_of(x.type()) == 8 ? DType::I64 : DType::I32;
+  if (!is_float(x.type())) return cast(type, x);
+  const Expr magnitude = bitcast(type, abs(x));
+  return select(is_nan(x), highest_integer(type), select(x < 0, -magnitude, magnitude));
+}
+
+}  // namespace
+
+Module lower_sorts(Module module) {
+  module.main = rewrite(module.main, [](Builder& b, const Node& node) -> std::optional<Values> {
+    const auto* sort = node.as<Argsort>();
+    if (sort == nullptr) return std::nullopt;
+    const int64_t last = node.output().rank() - 1;
+    const auto in_rows = [&](const Tensor& x) { return move_axis(x, sort->axis, last); };
+    const Value keys = b.emit(transform(in_rows(widen(node.inputs[0])), [&](const Expr& x) {
+      return sort->descending ? !key_of(x) : key_of(x);
+    }));
+    const Tensor ranks = node.inputs.size() == 1
+                             ? full(with(keys.shape(), last, 1), cast(DType::I64, 0))
+                             : in_rows(node.inputs[1]);
+    const Value positions(TensorType{DType::I64, in_rows(node.output()).shape()});
+    b.append(
+        call_node<builtin::Sort>({.keys = keys, .ranks = b.emit(ranks), .positions = positions}));
+    return Values{b.emit(move_axis(positions, last, sort->axis))};
+  });
+  return module;
+}
+
+}  // namespace flambeau

@@ -1,0 +1,10 @@
+// Sorting and selection on the CPU.
+#pragma once
+
+#include "runtime/vm/callees.h"
+
+namespace flambeau {
+
+void sort_rows(const builtin::Sort<InCall>& call, CallFrame& frame);
+
+}  // namespace flambeau
