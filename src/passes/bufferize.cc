@@ -8,10 +8,41 @@
 namespace flambeau {
 namespace {
 
+/// Whether a call may end with an error at this node, or learn the size of an output from it.
+bool may_fail(const Node& node) {
+  return !node.is<Fused>() && !(node.is<Call>() && node.as<Call>()->is_pure);
+}
+
+/// The results of the scatters that can work in the caller's own tensor: those that lead from a
+/// written input to its new value, once nothing is left that may fail.
+ValueSet updates_of_inputs(const Module& module) {
+  const Function& main = module.main;
+  ByValue<Value> bases;
+  for (const Node& node : main.nodes) {
+    if (may_fail(node)) bases.clear();
+    if (node.is<Fused>() && !overwritten_inputs(node).empty())
+      bases.emplace(node.output(), node.inputs[0]);
+  }
+  ValueSet updates;
+  auto result = main.results.begin() + std::ssize(module.outputs);
+  for (size_t i = 0; i < main.params.size(); ++i) {
+    if (!module.parameters[i].written) continue;
+    Values chain{*result++};
+    while (bases.contains(chain.back()) && !contains(main.results, bases.at(chain.back()))) {
+      chain.push_back(bases.at(chain.back()));
+    }
+    if (!module.parameters[i].initial && chain.back() == main.params[i]) {
+      updates.insert(chain.begin(), chain.end() - 1);
+    }
+  }
+  return updates;
+}
+
 class Planner {
  public:
   explicit Planner(const Module& module)
-      : leaving_(module.main.results.begin(), module.main.results.end()) {
+      : leaving_(module.main.results.begin(), module.main.results.end()),
+        updates_of_inputs_(updates_of_inputs(module)) {
     Values states;
     for (size_t i = 0; i < module.parameters.size(); ++i) {
       const Value& param = module.main.params[i];
@@ -40,6 +71,11 @@ class Planner {
         if (lends(node)) {
           kept.push_back(plan_.slots.emplace(node.outputs[i], new_slot()).first->second);
           if (node.as<Call>()->writable) owned.insert(node.outputs[i]);
+          continue;
+        }
+        if (updates_of_inputs_.contains(node.outputs[i]) && uses[reused[i]] == 1 &&
+            !owned.contains(reused[i])) {
+          plan_.slots.emplace(node.outputs[i], plan_.slots.at(reused[i]));
           continue;
         }
         const bool in_place =
@@ -88,7 +124,7 @@ class Planner {
   }
 
   BufferPlan plan_;
-  ValueSet leaving_;
+  ValueSet leaving_, updates_of_inputs_;
   std::vector<int> free_;
   Ints sizes_;  ///< Estimated bytes, by slot.
 };

@@ -31,6 +31,9 @@ bool is_plain_read(const Expr& e) {
 class Fuser {
  public:
   explicit Fuser(const Function& function) : function_(function), facts_(function.nodes.size()) {
+    for (size_t i = 0; i < facts_.size(); ++i) {
+      if (updates_base(node(i).op)) updates_.emplace(node(i).inputs[0], i);
+    }
     for (size_t i = 0; i < facts_.size(); ++i) study(i);
     for (const Value& result : function.results) {
       if (producers_.contains(result)) facts_[producers_.at(result)].escapes = true;
@@ -60,6 +63,9 @@ class Fuser {
     bool is_view = false;
     int64_t cost = INT32_MAX;  ///< In operations, with its cheap producers inlined.
     bool escapes = false;      ///< Something other than a kernel uses it.
+    /// If it reads a part of what a node updates in place, that node. Inlining it there or later
+    /// would cost a copy of the whole.
+    size_t deadline = SIZE_MAX;
     std::set<size_t> consumers;
     /// The root of each kernel that it is computed in, and how that kernel reads it.
     std::map<size_t, Access> kernels;
@@ -85,6 +91,15 @@ class Fuser {
     facts.inlinable = !facts.anchors && !keeps_layout(n.op);
     facts.is_view = facts.inlinable && (is_plain_read(element) || element.kind() == Kind::Const);
     if (facts.inlinable) facts.cost = cost_of(element);
+    for (const Value& input : n.inputs) {
+      const auto update = updates_.find(input);
+      if (update == updates_.end() || update->second < i) continue;
+      if (guess(element_count(n.output().shape())) < guess(element_count(input.shape()))) {
+        facts.deadline = std::min(facts.deadline, update->second);
+      } else if (facts.is_view) {
+        updates_.emplace(n.output(), update->second);
+      }
+    }
   }
 
   /// A cheap producer counts once for each read of it, since each is another copy of its formula.
@@ -167,7 +182,8 @@ class Fuser {
     if (facts.cost <= kMostCheapOperations) tolerated = Access::Repeated;
     if (facts.is_view) tolerated = Access::Hot;
     const bool duplicates_work = facts.kernels.size() != 1 && tolerated < Access::Repeated;
-    if (worst > tolerated || duplicates_work || facts.depth > kLongestChain) {
+    const bool is_late = facts.kernels.lower_bound(facts.deadline) != facts.kernels.end();
+    if (worst > tolerated || duplicates_work || is_late || facts.depth > kLongestChain) {
       facts.kernels = {{i, Access::Aligned}};
       facts.depth = 0;
     }
@@ -202,6 +218,8 @@ class Fuser {
   const Function& function_;
   std::vector<Facts> facts_;
   ByValue<size_t> producers_;
+  ByValue<size_t>
+      updates_;  ///< For each base of a scatter and each whole view of one, the scatter.
 };
 
 /// A Fused node that does what `nodes` do, over values of its own.

@@ -91,6 +91,9 @@ Module split_reductions(Module module, bool for_gpu);
 
 // Passes that make kernels. passes/bufferize.h then gives their results memory.
 
+/// Moves checks ahead of the updates of inputs, which can then be made in place.
+Module hoist_checks(Module module);
+
 /// Gives each result of each function memory of its own, copying where it has none.
 Module own_results(Module module);
 

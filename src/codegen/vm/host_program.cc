@@ -113,6 +113,7 @@ class HostWriter {
   }
 
   void copy(const Value& from, const Value& to) {
+    if (slot(from) == slot(to)) return;
     code_.emit(Opcode::Copy, slot(to), slot(from), code_.evaluate(from.type().bytes()));
   }
 

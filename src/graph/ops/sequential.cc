@@ -29,6 +29,45 @@ void merge_runs(Writer& w, const Array& from, const Array& to, const Expr& lengt
   });
 }
 
+void update(Writer& w, const Scatter& op, const Expr& element, const Expr& value) {
+  w.store(element, op.combiner
+                       ? cast(value.type(), combine(*op.combiner, widen(element), widen(value)))
+                       : value);
+}
+
+constexpr int64_t kScatterLanes = 16;
+
+/// For updates whose last axis goes to neighbouring elements. Two such runs either lie apart, or go
+/// to the same place. Each place belongs to one thread, so its updates keep their order.
+void write_runs(Writer& w, const Scatter& op, const Tensors& in, const Array& out,
+                const Ints& parallel) {
+  using enum Scatter::Operand;
+  constexpr int64_t kBlock = 4096;
+  const Shape& shape = in[kUpdates].shape();
+  const Expr &length = shape.back(), blocks = ceil_div(length, kBlock);
+  const Shape rows = picked(shape, parallel);
+  const Shape in_order =
+      with(without(shape, std::ssize(shape) - 1), parallel, Shape(rows.size(), 1));
+  const Expr owners =
+      select(element_count(in_order) > 1 && element_count(rows) * blocks < thread_count(),
+             max(thread_count(), 1), 1);
+  const Index task = w.tasks(joined(rows, {blocks, owners}), element_count(shape) * 2);
+  const Expr block = task[rows.size()] * kBlock;
+  w.loops(in_order, [&](const Index& rest) {
+    const Index row = with(rest, parallel, task);
+    const Expr place = w.let("place", cast(DType::Index, in[kOffsets](joined(row, {0}))));
+    const Expr begin = w.let("begin", max(block, -place));
+    const Expr end = min(min(block + kBlock, length), element_count(in[kBase].shape()) - place);
+    w.branch(eq(place / max(length, 1) % owners, task.back()), [&] {
+      w.vector_loop(w.let("count", max(end - begin, 0)), kScatterLanes,
+                    [&](const Expr& first, const Expr& lane) {
+                      const Expr k = begin + first + lane;
+                      update(w, op, out[place + k], in[kUpdates](joined(row, {k})));
+                    });
+    });
+  });
+}
+
 }  // namespace
 
 TensorType Scan::infer(Operands& in) const {
@@ -125,7 +164,12 @@ Cost Scatter::cost(const Tensors& in) {
 void Scatter::write(Writer& w, const Tensors& in, const Array& out) const {
   const Shape& shape = in[kUpdates].shape();
   Ints rows = parallel_axes;
-  std::erase(rows, in[kUpdates].rank() - 1);
+  const int64_t last = in[kUpdates].rank() - 1;
+  if (std::erase(rows, last) != 0 && !proved(shape[last] < kScatterLanes / 2) &&
+      stride_along(cast(DType::Index, in[kOffsets].element()), coordinates(shape)[last]) ==
+          Expr(1)) {
+    return write_runs(w, *this, in, out, rows);
+  }
   write_in_order(w, in, out, rows, w.tasks(picked(shape, rows), element_count(shape) * 4));
 }
 
@@ -134,13 +178,8 @@ void Scatter::write_in_order(Writer& w, const Tensors& in, const Array& out, con
   w.loops(with(in[kUpdates].shape(), axes, Shape(axes.size(), 1)), [&](const Index& rest) {
     const Index i = with(rest, axes, position);
     const Expr offset = cast(DType::Index, in[kOffsets](i));
-    w.branch(in_range(offset, element_count(in[kBase].shape())), [&] {
-      Expr value = in[kUpdates](i);
-      if (combiner) {
-        value = cast(value.type(), combine(*combiner, widen(out[offset]), widen(value)));
-      }
-      w.store(out[offset], value);
-    });
+    w.branch(in_range(offset, element_count(in[kBase].shape())),
+             [&] { update(w, *this, out[offset], in[kUpdates](i)); });
   });
 }
 
