@@ -113,9 +113,9 @@ bool looks_like_artifact(std::string_view file) { return file.starts_with(kMagic
 const stored::Artifact& read_header(const Bytes& file) {
   if (!looks_like_artifact(file.view)) refuse_foreign(file.view);
   const auto version = read_at<uint32_t>(file, kMagic.size());
-  if (version != kFormatVersion) {
+  if (version < 1 || version > kFormatVersion) {
     throw FormatError(cat("the file has format version ", version,
-                          ", and this release reads version ", kFormatVersion,
+                          ", and this release reads versions 1 to ", kFormatVersion,
                           "; upgrade Flambeau"));
   }
   if (file.view.size() < kLeadBytes + kTrailerBytes || !file.view.ends_with(kMagic)) {

@@ -9,7 +9,7 @@
 
 namespace flambeau {
 
-inline constexpr uint32_t kFormatVersion = 1;
+inline constexpr uint32_t kFormatVersion = 2;
 
 uint64_t checksum(std::string_view data);
 

@@ -58,6 +58,13 @@ struct Parameter {
   Ints example = {};
   /// If not empty, it is an object of this type.
   std::string object = {};
+  /// If not empty, the value is the caller's tensor with its axes in this order.
+  Ints order = {};
+
+  /// The caller's shape, from that of the value.
+  Shape shape_for_caller(const Shape& shape) const {
+    return order.empty() ? shape : picked(shape, inverse_permutation(order));
+  }
 };
 
 /// How a weight is stored, for `inspect`. Only quantised models have these.

@@ -86,6 +86,7 @@ class GraphParser {
     if (lexer_.accept("strides")) parameter.strides = exprs_.list();
     if (lexer_.accept("example")) parameter.example = integers();
     if (lexer_.accept("object")) read(parameter.object);
+    if (lexer_.accept("order")) parameter.order = integers();
     return parameter;
   }
 

@@ -79,6 +79,7 @@ class GraphPrinter {
     if (!parameter.strides.empty()) out_ << " strides " << exprs_.print(parameter.strides);
     if (!parameter.example.empty()) out_ << " example " << show(parameter.example);
     if (!parameter.object.empty()) out_ << " object " << quote(parameter.object);
+    if (!parameter.order.empty()) out_ << " order " << show(parameter.order);
     out_ << "\n";
   }
 

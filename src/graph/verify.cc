@@ -70,6 +70,10 @@ void verify_signature(const Module& module, const Scope& constants) {
     const TensorType type = main.params[i].type();
     require(parameter.strides.empty() || parameter.strides.size() == type.shape.size(),
             parameter.name, " needs one stride for each axis");
+    require(parameter.order.empty() ||
+                (!parameter.written && !parameter.initial &&
+                 std::ranges::is_permutation(parameter.order, sequence(0, type.rank()))),
+            parameter.name, " cannot have that order of axes");
     require(parameter.object.empty() || type == object_type(), type, " cannot be an object");
     if (parameter.initial) {
       constants.use({*parameter.initial});

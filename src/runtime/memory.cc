@@ -1,39 +1,9 @@
 #include "runtime/memory.h"
 
-#include <cstring>
-
 #include "base/error.h"
+#include "runtime/strided_copy.h"
 
 namespace flambeau {
-namespace {
-
-/// Calls `copy(strided, offset, bytes)` for each run of elements, in row-major order.
-template <class Copy>
-void for_each_run(const TensorView& view, Copy copy) {
-  const int64_t size = size_of(view.dtype), total = view.count();
-  size_t outer = view.shape.size();
-  int64_t run = 1;
-  while (outer > 0 && (view.shape[outer - 1] == 1 || view.stride(outer - 1) == run)) {
-    run *= view.shape[--outer];
-  }
-  const Ints strides = mapped(sequence(0, static_cast<int64_t>(outer)),
-                              [&](int64_t axis) { return view.stride(axis) * size; });
-  Ints index(outer);
-  char* address = static_cast<char*>(view.data);
-  for (int64_t done = 0; done < total; done += run) {
-    copy(address, done * size, run * size);
-    for (size_t axis = outer; axis-- > 0;) {
-      if (++index[axis] < view.shape[axis]) {
-        address += strides[axis];
-        break;
-      }
-      address -= (view.shape[axis] - 1) * strides[axis];
-      index[axis] = 0;
-    }
-  }
-}
-
-}  // namespace
 
 void Allocation::grow(int64_t bytes) {
   constexpr int64_t kLeastBytes = 8;
@@ -101,16 +71,19 @@ bool TensorView::overlaps(const TensorView& other) const {
   return ours.first < theirs.second + apart && theirs.first + apart < ours.second;
 }
 
-void TensorView::copy_to(void* row_major) const {
-  for_each_run(*this, [&](const char* strided, int64_t offset, int64_t bytes) {
-    std::memcpy(static_cast<char*>(row_major) + offset, strided, bytes);
-  });
+TensorView TensorView::permuted(const Ints& order) const {
+  TensorView view = *this;
+  view.shape = picked(shape, order);
+  view.strides = mapped(order, [&](int64_t axis) { return stride(axis); });
+  return view;
 }
 
-void TensorView::copy_from(const void* row_major) const {
-  for_each_run(*this, [&](char* strided, int64_t offset, int64_t bytes) {
-    std::memcpy(strided, static_cast<const char*>(row_major) + offset, bytes);
-  });
+void TensorView::copy_to(void* row_major, int threads) const {
+  copy_elements({row_major, dtype, shape}, *this, threads);
+}
+
+void TensorView::copy_from(void* row_major, int threads) const {
+  copy_elements(*this, {row_major, dtype, shape}, threads);
 }
 
 }  // namespace flambeau

@@ -57,8 +57,11 @@ struct TensorView {
   /// Whether the ranges of addresses meet.
   bool overlaps(const TensorView& other) const;
 
-  void copy_to(void* row_major) const;
-  void copy_from(const void* row_major) const;
+  /// Its axis `i` is axis `order[i]` of this one.
+  TensorView permuted(const Ints& order) const;
+
+  void copy_to(void* row_major, int threads = 1) const;
+  void copy_from(void* row_major, int threads = 1) const;
 };
 
 /// A row-major result, which the caller owns.

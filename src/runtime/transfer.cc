@@ -33,21 +33,21 @@ bool can_borrow(const TensorView& tensor, const Device& device) {
          reinterpret_cast<uintptr_t>(tensor.data) % size_of(tensor.dtype) == 0;
 }
 
-void copy_in(const TensorView& tensor, Device& device, void* row_major) {
-  if (device.is_host() || tensor.count() == 0) return tensor.copy_to(row_major);
+void copy_in(const TensorView& tensor, Device& device, void* row_major, int threads) {
+  if (device.is_host() || tensor.count() == 0) return tensor.copy_to(row_major, threads);
   if (!tensor.on_device && tensor.is_row_major()) {
     return device.upload(row_major, tensor.data, tensor.bytes());
   }
   Allocation staged;
   staged.reserve(tensor.bytes());
-  Mirror(tensor, device).view().copy_to(staged.data());
+  Mirror(tensor, device).view().copy_to(staged.data(), threads);
   device.upload(row_major, staged.data(), tensor.bytes());
 }
 
-void copy_out(const TensorView& tensor, Device& device, const void* row_major) {
-  if (device.is_host() || tensor.count() == 0) return tensor.copy_from(row_major);
+void copy_out(const TensorView& tensor, Device& device, void* row_major, int threads) {
+  if (device.is_host() || tensor.count() == 0) return tensor.copy_from(row_major, threads);
   const Mirror mirror(tensor, device);
-  mirror.view().copy_from(download(device, row_major, tensor.bytes()).data());
+  mirror.view().copy_from(download(device, row_major, tensor.bytes()).data(), threads);
   mirror.write_back();
 }
 

@@ -9,8 +9,8 @@ namespace flambeau {
 bool can_borrow(const TensorView& tensor, const Device& device);
 
 /// `row_major` is the device's memory. The tensor is in the host's, or in the device's too.
-void copy_in(const TensorView& tensor, Device& device, void* row_major);
-void copy_out(const TensorView& tensor, Device& device, const void* row_major);
+void copy_in(const TensorView& tensor, Device& device, void* row_major, int threads);
+void copy_out(const TensorView& tensor, Device& device, void* row_major, int threads);
 
 /// A copy in the host's memory.
 Allocation download(Device& device, const void* memory, int64_t bytes);

@@ -55,6 +55,22 @@ TEST(Session, WritesNoInputIfAnOutputHasTheWrongSize) {
   EXPECT_THAT(joined(x, y), testing::ElementsAre(2, 3, 2, 2, 2));
 }
 
+TEST(Session, MakesAnOutputInTheCallersMemory) {
+  Session session(compile_text(R"(
+    input "x" %x: f32[2] main { %y = map(%x) {shape = [2], body = a0[i0] + 1} return (%y) })"));
+  void* written = nullptr;
+  session.observe([&](const LaunchRecord& record) { written = record.call->buffers.back(); });
+  std::vector<float> x{1, 2}, y(2), spread(3);
+  const std::vector inputs{view_of(x, {2})};
+  session.run_into(inputs, {{view_of(y, {2})}});
+  EXPECT_EQ(written, y.data());
+  // A later call must not use that memory again.
+  x = {3, 4};
+  session.run_into(inputs, {{{spread.data(), DType::F32, {2}, {2}}}});
+  EXPECT_THAT(floats_of(session.run(inputs)[0]), testing::ElementsAre(4, 5));
+  EXPECT_THAT(joined(y, spread), testing::ElementsAre(2, 3, 4, 0, 5));
+}
+
 // The calls outgrow what a session keeps, and the longest loop outgrows one list.
 TEST(Session, ReplaysTheRightCommandsForEachShapeAndValue) {
   Session session(compile_text(R"(

@@ -1,5 +1,6 @@
 #include "codegen/vm/host_program.h"
 
+#include <ranges>
 #include "codegen/vm/signature.h"
 #include "expr/traverse.h"
 #include "passes/bufferize.h"
@@ -27,7 +28,10 @@ class HostWriter {
     std::vector<BoundInput> inputs;
     for (size_t i = 0; i < main.params.size(); ++i) {
       const Parameter& parameter = module_.parameters[i];
-      if (!parameter.initial) inputs.push_back({parameter, main.params[i], slot(main.params[i])});
+      if (parameter.initial) continue;
+      const Value& value = main.params[i];
+      const Value given(TensorType{value.dtype(), parameter.shape_for_caller(value.shape())});
+      inputs.push_back({parameter, given, slot(value)});
     }
     function_.inputs = bind_inputs(code_, inputs);
     function_.symbols = describe_symbols(main.params);
@@ -85,6 +89,7 @@ class HostWriter {
       to.push_back(code_.new_slot());
       function_.outputs.push_back(
           make_port(module_.outputs[i], result, to.back(), code_.evaluate(result.shape())));
+      if (is_written_once(result)) function_.outputs.back()->made_in = slot(result);
       if (!module_.output_objects.empty()) {
         function_.outputs.back()->object = module_.output_objects[i];
       }
@@ -100,6 +105,15 @@ class HostWriter {
       }
     }
     move_slots(from, to);
+  }
+
+  /// Whether one kernel makes it, in a slot that nothing else has had.
+  bool is_written_once(const Value& result) const {
+    const auto makes = [&](const Node& node) {
+      return node.is<Fused>() && contains(node.outputs, result);
+    };
+    return std::ranges::any_of(module_.main.nodes, makes) &&
+           std::ranges::count(slots_ | std::views::values, slot(result)) == 1;
   }
 
   /// Puts the memory of each slot of `from` into the matching slot of `to`, by exchanges.

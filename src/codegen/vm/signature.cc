@@ -119,6 +119,7 @@ std::vector<std::unique_ptr<stored::PortT>> bind_inputs(Assembler& code,
     stored::PortT& port = *ports.emplace_back(make_port(parameter.name, value, slot, {}));
     port.written = parameter.written;
     port.object = parameter.object;
+    port.order = parameter.order;
     port.example = parameter.example;
     if (port.example.empty()) {
       port.example = mapped(value.shape(), [](const Expr& size) { return guess(size); });

@@ -56,6 +56,10 @@ class Alias {
   std::optional<std::pair<Value, Value>> cached_;
 };
 
+/// The axes from the longest stride to the shortest, going by the example. Those that do not move
+/// keep their place.
+Ints order_in_memory(const pt2::TensorMeta& meta);
+
 /// Whether a result that has the elements of `source` in the same row-major order has them at the
 /// same addresses of the same device too, going by the example's sizes.
 bool same_addresses(const pt2::TensorMeta& source, const pt2::TensorMeta& result);

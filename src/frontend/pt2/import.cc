@@ -223,6 +223,21 @@ class ProgramImporter {
     }
     module_.main = b_.finish(results);
     module_.main.params = joined(module_.main.params, states);
+    for (size_t i = 0; i < inputs_.size(); ++i) take_as_laid_out(i);
+  }
+
+  /// An input that is laid out as its example was, such as with its channels last, needs no copy.
+  void take_as_laid_out(size_t input) {
+    Value& param = module_.main.params[input];
+    const Storage& storage = *inputs_[input].storage;
+    const Ints order =
+        storage.written || param.rank() < 2 ? Ints() : order_in_memory(*storage.meta);
+    if (std::ranges::is_sorted(order)) return;
+    const Value stored(TensorType{param.dtype(), picked(param.shape(), order)});
+    Node view = Builder().finish({permute(stored, inverse_permutation(order))}).nodes.at(0);
+    view.outputs = {std::exchange(param, stored)};
+    module_.main.nodes.insert(module_.main.nodes.begin(), std::move(view));
+    module_.parameters[input].order = order;
   }
 
   const pt2::Program& program_;

@@ -114,25 +114,38 @@ void Session::run_into(std::span<const TensorView> inputs, std::span<const Tenso
     throw InputError(with_advice(cat("output '", ports[i]->name()->str(), "': expected the shape [",
                                      join(shape), "], got [", join(outputs[i].shape), "]")));
   }
+  for (size_t i = 0; i < ports.size(); ++i) {
+    if (ports[i]->made_in() >= 0 && can_borrow(outputs[i], *device_))
+      lent_.emplace_back(ports[i]->made_in(), outputs[i].data);
+  }
   replay(function, planner_.after(function, *start, {}, end), end);
   commit(called, inputs);
   for (size_t i = 0; i < ports.size(); ++i) {
-    copy_out(outputs[i], *device_, slots_[ports[i]->slot()].data);
+    void* data = slots_[ports[i]->slot()].data;
+    if (data != outputs[i].data) copy_out(outputs[i], *device_, data, model_->threads());
   }
 }
 
 void Session::begin(const stored::Function& function, std::span<const TensorView> inputs) {
   require_whole_state();
   check_inputs(function, inputs, device_->backend());
-  for (size_t i = 0; i < inputs.size(); ++i) bind(*function.inputs()->Get(i), inputs[i]);
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const stored::Port& port = *function.inputs()->Get(i);
+    if (const auto* order = port.order()) {
+      bind(port, inputs[i].permuted({order->begin(), order->end()}));
+    } else {
+      bind(port, inputs[i]);
+    }
+  }
 }
 
 void Session::commit(const stored::Function& function, std::span<const TensorView> inputs) {
   state_is_dirty_ = false;
   for (size_t i = 0; i < inputs.size(); ++i) {
     const stored::Port& port = *function.inputs()->Get(i);
-    const void* data = slots_[port.slot()].data;
-    if (port.written() && data != inputs[i].data) copy_out(inputs[i], *device_, data);
+    void* data = slots_[port.slot()].data;
+    if (port.written() && data != inputs[i].data)
+      copy_out(inputs[i], *device_, data, model_->threads());
   }
 }
 
@@ -173,7 +186,7 @@ void Session::bind(const stored::Port& port, const TensorView& input) {
     slot.data = input.data;
   } else {
     slot.reserve(input.bytes(), *device_);
-    copy_in(input, *device_, slot.data);
+    copy_in(input, *device_, slot.data, model_->threads());
   }
 }
 
@@ -190,6 +203,12 @@ Planner::List Session::replay(int function, Planner::List list, uint32_t stop) {
     poll();
     list = planner_.after(function, *list, awaited_, stop);
   }
+}
+
+void Session::execute(const command::Reserve& reserve) {
+  const auto lent = std::ranges::find(lent_, reserve.slot, &std::pair<int, void*>::first);
+  if (lent == lent_.end()) return slots_[reserve.slot].reserve(reserve.bytes, *device_);
+  slots_[reserve.slot].data = lent->second;
 }
 
 void Session::execute(const command::Copy& copy) {

@@ -73,6 +73,7 @@ class Session {
   struct EndCall {
     void operator()(Session* session) const {
       session->objects_.clear();
+      session->lent_.clear();
       session->caller_.reset();
     }
   };
@@ -85,9 +86,7 @@ class Session {
   void bind(const stored::Port& port, const TensorView& input);
   /// Replays `list` and those that follow it, up to the instruction `stop`. Gives the last.
   Planner::List replay(int function, Planner::List list, uint32_t stop);
-  void execute(const command::Reserve& reserve) {
-    slots_[reserve.slot].reserve(reserve.bytes, *device_);
-  }
+  void execute(const command::Reserve& reserve);
   void execute(const command::Copy& copy);
   void execute(const command::Swap& swap) { std::swap(slots_[swap.first], slots_[swap.second]); }
   void execute(const command::MarkDirty& /*mark*/) { state_is_dirty_ = true; }
@@ -116,6 +115,8 @@ class Session {
   Planner planner_;
   Ints awaited_;                    ///< What the list that has just been replayed waits for.
   std::vector<ObjectRef> objects_;  ///< Those that the running call has met.
+  /// The slots for which the running call has memory of the caller's, to make outputs in.
+  std::vector<std::pair<int, void*>> lent_;
   bool state_is_dirty_ = false;
   std::optional<ActiveCaller>
       caller_;  ///< From a call's first launch on several threads to its end.

@@ -53,6 +53,13 @@ class Control(nn.Module):
         return y[y > 2]
 
 
+class Ranked(nn.Module):
+    """For version 2: an input with its channels last, and the runtime's sort."""
+
+    def forward(self, x):
+        return x.flatten(1).topk(3)
+
+
 def decoder_weights():
     return waves(VOCABULARY, HEADS * WIDTH), waves(3 * HEADS * WIDTH, HEADS * WIDTH, phase=1) / 4
 
@@ -78,6 +85,8 @@ def write_all(folder):
 
     write("convolutions", export(convolutions(), waves(2, 3, 33, 33)))
     write("control", export(Control(), waves(5), torch.tensor([1, 2, 3])))
+    write("state", Path(__file__).parents[2] / "artifacts" / "state.ir")
+    write("ranked", export(Ranked(), waves(2, 5, 4, 3).movedim(3, 1)))
     program = export(layers(), waves(2, 64))
     write("int8", program, quantize="int8")
     write("int4", program, quantize="int4")
@@ -97,7 +106,7 @@ def write_all(folder):
 
     with tempfile.NamedTemporaryFile(suffix=".pt2") as archive:
         torch.export.save(program, archive.name)
-        options = "--target", "x86-64-v3", "--shape", "input=300,64"
+        options = "--target", "x86-64-v3", "--shape", "input=300,64", "--seconds", "3"
         command = "flambeau", "tune", archive.name, "-o", folder / "layers.tuning"
         subprocess.run([*command, *options], check=True)
 

@@ -12,10 +12,20 @@ import torch.nn.functional as F
 from stored_models import HEADS, WIDTH, waves
 from support import assert_same
 
+ARTIFACTS = Path(__file__).parents[2] / "artifacts"
 
-@pytest.fixture(params=["version-1"])
+
+@pytest.fixture(params=["version-1", "version-2"])
 def folder(request):
-    return Path(__file__).parents[2] / "artifacts" / request.param
+    return ARTIFACTS / request.param
+
+
+def test_an_order_of_axes_and_a_sort():
+    model, x = (
+        flambeau.load(ARTIFACTS / "version-2" / "ranked.flam"),
+        waves(4, 5, 4, 3).movedim(3, 1),
+    )
+    assert_same([model(x), model(x.contiguous())], [stored_models.Ranked()(x)] * 2)
 
 
 def test_state_and_a_check_on_sizes(folder):
