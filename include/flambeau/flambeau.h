@@ -85,7 +85,8 @@ FlambeauStatus flambeau_session_run(FlambeauSession* session, const DLTensor* in
 /* The same, but the results are copied into your own tensors, which have any strides and share no
    memory with each other or the inputs. A warm call then allocates no tensor. If a size is wrong,
    the message gives the right one, and nothing has changed. Only a size that depends on data may be
-   found after an update of the state has begun; the message then asks for a reset. */
+   found after an update of the state has begun; the message then asks for a reset. After any
+   other failure the outputs may be partly written. */
 FlambeauStatus flambeau_session_run_into(FlambeauSession* session, const DLTensor* inputs,
                                          size_t input_count, const DLTensor* outputs,
                                          size_t output_count);

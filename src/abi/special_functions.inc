@@ -4,6 +4,14 @@
 #define PI 3.14159265358979323846
 #define MOST_STEPS 100000
 
+// x^-s, for a whole s that is not negative.
+FUNCTION double inverse_power(double x, double s) {
+  double power = 1;
+  x = 1 / x;
+  for (int bits = (int)fmin(s, 1e9); bits > 0; bits >>= 1, x *= x) power *= bits & 1 ? x : 1;
+  return power;
+}
+
 // The sum of (x + k)^-s over k = 0, 1, ... For s = 1 its infinite part is dropped, which leaves
 // minus the digamma function.
 FUNCTION double power_sum(double s, double x) {
@@ -13,8 +21,8 @@ FUNCTION double power_sum(double s, double x) {
                               1.0 / 74724249600};
   if (x < -MOST_STEPS) return NAN;
   double sum = 0;
-  while (x < 16 + s) sum += pow(x++, -s);
-  double term = pow(x, -s);
+  while (x < 16 + s) sum += inverse_power(x++, s);
+  double term = inverse_power(x, s);
   sum += (s == 1 ? -log(x) : term * x / (s - 1)) + term / 2;
   term *= s / x;
   for (int k = 0; k < 7; ++k) {
@@ -79,7 +87,9 @@ FUNCTION double special_polygamma(double order, double x) {
   if (order == 0) return digamma(x);
   if (order == 1 && x < 0.5) return pow(PI / sin(PI * x), 2.0) - power_sum(2, 1 - x);
   const double sum = x <= 0 && x == trunc(x) ? INFINITY : power_sum(order + 1, x);
-  return (fmod(order, 2.0) == 1 ? 1 : -1) * tgamma(order + 1) * sum;
+  double factor = 1;
+  for (int k = 2; k <= order && k < MOST_STEPS; ++k) factor *= -k;
+  return factor * sum;
 }
 
 FUNCTION double special_ndtr(double x) { return erfc(-x / sqrt(2.0)) / 2; }

@@ -15,14 +15,15 @@ Expr softmax_weight(const Expr& x) {
 
 std::optional<InlineCall> inline_call(const Expr& call) {
   static const std::map<std::string, InlineCall (*)(const Expr&)> kOfOne{
-      {"exp", maths::exp},     {"exp2", maths::exp2},   {"expm1", maths::expm1},
-      {"expit", maths::expit}, {"sinh", maths::sinh},   {"cosh", maths::cosh},
-      {"tanh", maths::tanh},   {"erf", maths::erf},     {"erfc", maths::erfc},
-      {"ndtr", maths::ndtr},   {"log", maths::log},     {"log2", maths::log2},
-      {"log10", maths::log10}, {"log1p", maths::log1p}, {"asinh", maths::asinh},
-      {"acosh", maths::acosh}, {"atanh", maths::atanh}, {"lgamma", maths::lgamma},
-      {"sin", maths::sin},     {"cos", maths::cos},     {"tan", maths::tan},
-      {"asin", maths::asin},   {"acos", maths::acos},   {"atan", maths::atan}};
+      {"exp", maths::exp},     {"exp2", maths::exp2},     {"expm1", maths::expm1},
+      {"expit", maths::expit}, {"sinh", maths::sinh},     {"cosh", maths::cosh},
+      {"tanh", maths::tanh},   {"erf", maths::erf},       {"erfc", maths::erfc},
+      {"ndtr", maths::ndtr},   {"log", maths::log},       {"log2", maths::log2},
+      {"log10", maths::log10}, {"log1p", maths::log1p},   {"asinh", maths::asinh},
+      {"acosh", maths::acosh}, {"atanh", maths::atanh},   {"lgamma", maths::lgamma},
+      {"logb", maths::logb},   {"erfinv", maths::erfinv}, {"sin", maths::sin},
+      {"cos", maths::cos},     {"tan", maths::tan},       {"asin", maths::asin},
+      {"acos", maths::acos},   {"atan", maths::atan}};
   static const std::map<std::string, InlineCall (*)(const Expr&, const Expr&)> kOfTwo{
       {"pow", maths::pow}, {"atan2", maths::atan2}, {"hypot", maths::hypot}, {"fmod", maths::fmod}};
   InlineCall found{call, false};

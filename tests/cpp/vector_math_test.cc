@@ -70,11 +70,11 @@ TYPED_TEST(VectorMath, IsWithinAFewUnitsInTheLastPlace) {
   const auto check = [](int units, const std::vector<std::string>& names) {
     for (const std::string& name : names) sweep<T>(name, std::bind_front(is_within<T>, units));
   };
-  check(0, {"fmod"});
+  check(0, {"fmod", "logb"});
   check(2, {"log10", "pow", "hypot"});
   check(3, {"exp", "exp2", "expm1", "log", "log2", "log1p", "erf", "tanh", "sin", "cos"});
   check(4, {"sinh", "cosh", "asinh", "acosh", "atanh", "tan", "asin", "acos", "atan", "atan2",
-            "lgamma"});
+            "lgamma", "erfinv"});
   check(6, {"erfc"});
   sweep<T>("expit", [](T ours, T exact) {
     return is_within(3, ours, exact) || (ours == 0 && !std::isnormal(exact));

@@ -122,21 +122,43 @@ InlineCall atanh(const Expr& x) {
   return {with_sign_of(0.5 * log1p(2 * a / (1 - a)).value, x)};
 }
 
-// Stirling's series in float64, at a point that is far enough out. That is too coarse beside the
-// function's zeros, and for float64 itself.
+// Stirling's series in float64, at a point that is far enough out, and reflected for a negative x.
+// That is too coarse beside the function's zeros, and for float64 itself.
 InlineCall lgamma(const Expr& x) {
+  using std::numbers::pi;
   constexpr int kShift = 7;
   if (x.type() == DType::F64) return {x, false};
-  const Expr wide = cast(DType::F64, x), far = wide + kShift, inverse = 1 / far;
+  const Expr given = cast(DType::F64, x), wide = select(x < 0, 1 - given, given);
+  const Expr far = wide + kShift, inverse = 1 / far;
   Expr product = wide;
   for (int k = 1; k < kShift; ++k) product = product * (wide + k);
   const Expr tail =
       horner(inverse * inverse, {1.0 / 12, -1.0 / 360, 1.0 / 1260, -1.0 / 1680, 1.0 / 1188});
-  const Expr stirling = (far - 0.5) * maths::log(far).value - far +
-                        fma(tail, inverse, std::log(2 * std::numbers::pi) / 2);
-  const Expr value = cast(DType::F32, stirling - maths::log(product).value),
+  const Expr stirling =
+      (far - 0.5) * maths::log(far).value - far + fma(tail, inverse, std::log(2 * pi) / 2);
+  const Expr sine = abs(sin((given - round(given)) * pi).value);
+  const Expr excess = stirling - maths::log(select(x < 0, product * pi / sine, product)).value;
+  const Expr value = cast(DType::F32, select(x < 0, -excess, excess)),
              is_zero = eq(x, 1) || eq(x, 2);
-  return {select(is_zero, 0, value), x > 0 && x < INFINITY && (is_zero || abs(value) > 1e-4)};
+  return {select(is_zero, 0, value), abs(x) < INFINITY && (is_zero || abs(value) > 1e-4)};
+}
+
+InlineCall logb(const Expr& x) {
+  const Split parts(abs(x));
+  return {or_special(select(parts.f < 0, parts.n - 1, parts.n), abs(x))};
+}
+
+// Over x it is a smooth function of log(1 - x^2), to which these polynomials are Chebyshev fits.
+InlineCall erfinv(const Expr& x) {
+  if (x.type() == DType::F64) return {x, false};
+  const Expr w = -maths::log(fma(-x, x, 1)).value;
+  const Expr middle = horner(
+      w - 2.5, {1.50140936, 0.246640279, -0.00417739288, -0.00125272639, 0.000218349386,
+                -4.97241969e-06, -3.46398527e-06, 4.68131348e-07, 2.33359672e-08, -8.93192597e-09});
+  const Expr tail = horner(sqrt(w) - 3, {2.83297679, 1.00167507, 0.00944574382, -0.00763913903,
+                                         0.00568267852, -0.00358781577, 0.00149722251,
+                                         -7.60479017e-05, -0.000319926673, 0.000129241755});
+  return {x * select(w < 5, middle, select(w < INFINITY, tail, w))};
 }
 
 InlineCall pow(const Expr& x, const Expr& y) {
