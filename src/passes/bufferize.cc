@@ -20,8 +20,9 @@ ValueSet updates_of_inputs(const Module& module) {
   ByValue<Value> bases;
   for (const Node& node : main.nodes) {
     if (may_fail(node)) bases.clear();
-    if (node.is<Fused>() && !overwritten_inputs(node).empty())
+    if (node.is<Fused>() && !overwritten_inputs(node).empty()) {
       bases.emplace(node.output(), node.inputs[0]);
+    }
   }
   ValueSet updates;
   auto result = main.results.begin() + std::ssize(module.outputs);

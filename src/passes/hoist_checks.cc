@@ -7,8 +7,9 @@ namespace flambeau {
 Module hoist_checks(Module module) {
   ValueSet written, late, needed;
   for (size_t i = 0; i < module.parameters.size(); ++i) {
-    if (module.parameters[i].written && !module.parameters[i].initial)
+    if (module.parameters[i].written && !module.parameters[i].initial) {
       written.insert(module.main.params[i]);
+    }
   }
   std::vector<Node>& nodes = module.main.nodes;
   const auto updates = [&](const Node& node) {

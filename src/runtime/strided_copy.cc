@@ -19,8 +19,9 @@ std::vector<CopiedAxis> axes_of(const TensorView& to, const TensorView& from) {
   const int64_t bytes = size_of(to.dtype);
   std::vector<CopiedAxis> axes, merged(2);
   for (size_t i = 0; i < to.shape.size(); ++i) {
-    if (to.shape[i] != 1)
+    if (to.shape[i] != 1) {
       axes.push_back({to.shape[i], to.stride(i) * bytes, from.stride(i) * bytes});
+    }
   }
   std::ranges::sort(axes, std::greater(), [](const CopiedAxis& a) { return std::abs(a.to); });
   for (const CopiedAxis& a : axes) {
@@ -42,8 +43,9 @@ void copy_tile(char* to, const char* from, CopiedAxis down, CopiedAxis across) {
       std::memcpy(to, from, across.size * kBytes);
       continue;
     }
-    for (int64_t j = 0; j < across.size; ++j)
+    for (int64_t j = 0; j < across.size; ++j) {
       std::memcpy(to + j * across.to, from + j * across.from, kBytes);
+    }
   }
 }
 

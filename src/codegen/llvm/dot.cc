@@ -82,8 +82,9 @@ llvm::Value* ExprEmitter::emit_instruction(const DotInstruction& instruction, co
     llvm::Value* pair =
         ir_.CreateInsertElement(ir_.CreateVectorSplat(2, emit(e.arg(0))), second, 1);
     std::vector<int> repeated(lanes_.count);
-    for (size_t lane = 0; lane < repeated.size(); ++lane)
+    for (size_t lane = 0; lane < repeated.size(); ++lane) {
       repeated[lane] = static_cast<int>(lane % 2);
+    }
     return call_in_pieces(ir_, instruction, {sum, right, ir_.CreateShuffleVector(pair, repeated)});
   }
   if (instruction.gives == DotInstruction::kNewSum) {

@@ -129,8 +129,9 @@ Value* ExprEmitter::read_by_shuffle(const Expr& element) {
   constexpr int64_t kWidestSpread = 4;
   const Expr& index = element.arg(1);
   if (lanes_.count < kWidestSpread || lanes_.mask != nullptr ||
-      buffers_.at(element.arg(0)).per_lane)
+      buffers_.at(element.arg(0)).per_lane) {
     return nullptr;
+  }
   const std::optional<Expr> stride = stride_along(index, lanes_.counter);
   if (stride && (stride->is(0) || stride->is(1))) return nullptr;
   const auto in_lane = [&](int64_t lane) { return substitute(index, {{lanes_.counter, lane}}); };

@@ -43,7 +43,8 @@ Tensor euclidean_distances(Builder& b, const Tensor& x, const Tensor& y) {
   constexpr double kLeastShare = 0.125, kSmallestNorm = 1e-30;
   const auto norms = [&](const Tensor& t) { return b.emit(sum(transform(t, square), {2})); };
   const Tensor of_x = norms(x), of_y = norms(y), products = b.emit(Matmul{true}, {x, y});
-  const Shape shape = products.shape(), runs = with(shape, 2, ceil_div(shape[2], kRun));
+  const Shape& shape = products.shape();
+  const Shape runs = with(shape, 2, ceil_div(shape[2], kRun));
   const Tensor quick = b.emit(compute(shape, [&](const Index& i) {
     const Expr both = of_x(i) + of_y({i[0], i[2], 0}), squared = fma(products(i), -2, both);
     const Expr is_sound =
@@ -76,8 +77,9 @@ Results cdist(Builder& b, Args& args) {
   args.ignore("compute_mode");  // It only trades accuracy for speed.
   const Tensor x = args.tensor("x1"), y = args.tensor("x2");
   const double p = args.real("p", 2);
-  if (p != 2 || is_half(x.dtype()) || !proved(x.size(-1) >= kShallowestProduct))
+  if (p != 2 || is_half(x.dtype()) || !proved(x.size(-1) >= kShallowestProduct)) {
     return all_distances(b, x, y, p);
+  }
   const Shape batch =
       broadcast_shape(b, {part(x.shape(), 0, x.rank() - 2), part(y.shape(), 0, y.rank() - 2)});
   const auto in_batch = [&](const Tensor& t) {

@@ -94,17 +94,19 @@ Results repeat(Builder& /*b*/, Args& args) {
 Results roll(Builder& /*b*/, Args& args) {
   const Tensor given = args.tensor("self");
   const bool whole = args.integers("dims").empty();
-  const Tensor x = whole || given.rank() == 0 ? flattened(given) : given;
+  Tensor x = whole || given.rank() == 0 ? flattened(given) : given;
   const Ints axes = whole ? Ints{0} : args.ordered_axes("dims", x.rank());
   const Exprs shifts = args.numbers("shifts");
-  return reshape(compute(x.shape(),
-                         [&](Index i) {
-                           for (size_t k = 0; k < axes.size(); ++k) {
-                             i[axes[k]] = (i[axes[k]] - shifts.at(k)) % x.size(axes[k]);
-                           }
-                           return x(i);
-                         }),
-                 given.shape());
+  for (size_t k = 0; k < axes.size(); ++k) {
+    const int64_t axis = axes[k];
+    const Expr size = x.size(axis), shift = shifts.at(k) % max(size, 1);
+    // Along the last axis, two runs are vectors where a remainder would be a gather.
+    x = axis == x.rank() - 1
+            ? concat({slice(x, axis, size - shift, shift), slice(x, axis, 0, size - shift)}, axis)
+            : compute(x.shape(),
+                      [&](const Index& i) { return x(with(i, axis, (i[axis] - shift) % size)); });
+  }
+  return reshape(x, given.shape());
 }
 
 Results rotate(Builder& /*b*/, Args& args) {

@@ -72,7 +72,7 @@ InlineCall atan2(const Expr& y, const Expr& x) {
   };
   reflect(abs(y) > abs(x), 2);
   reflect(bits_of(x) < 0, 4);
-  const double high = by_type<double>(x, static_cast<float>(pi / 4), pi / 4);
+  const auto high = by_type<double>(x, static_cast<float>(pi / 4), pi / 4);
   const Expr angle = fma(eighths, high, fma(eighths, pi / 4 - high + 0x1.1a62633145c07p-55, rest));
   return {with_sign_of(angle, y), large < by_type(x, 0x1p126, 0x1p1022)};
 }

@@ -40,7 +40,10 @@ Expr scaled_erfc(const Expr& a) {
 
 }  // namespace
 
-double ln2_high(const Expr& like) { return by_type(like, 0x1.63p-1, 0x1.62e42feep-1); }
+double ln2_high(const Expr& like) {
+  const double unit = by_type(like, 0x1p-9, 0x1p-32);
+  return std::round(ln2 / unit) * unit;
+}
 double ln2_low(const Expr& like) { return ln2 - ln2_high(like) + 0x1.abc9e3b39803fp-56; }
 
 Expr exp_tail(const Expr& r) {

@@ -10,7 +10,7 @@ namespace flambeau::maths {
 
 /// The one of two numbers that suits the type of `x`.
 template <class T>
-T by_type(const Expr& x, T single, T twice) {
+T by_type(const Expr& x, const T& single, const T& twice) {
   return x.type() == DType::F32 ? single : twice;
 }
 

@@ -41,8 +41,9 @@ std::optional<Values> heads_as_queries(Builder& b, const Node& node) {
   Tensors in = tensors_of(node.inputs);
   const Shape shape = in[Attention::kQuery].shape();
   const Expr &queries = shape[1], heads = in[Attention::kKey].size(2), group = shape[2] / heads;
-  if (group.as_int().value_or(1) <= 1 || !proved(queries <= kMostQueriesToSplit / 2))
+  if (group.as_int().value_or(1) <= 1 || !proved(queries <= kMostQueriesToSplit / 2)) {
     return std::nullopt;
+  }
   const auto fold = [&](const Tensor& x) {  // Of [batch, heads, queries, any].
     return reshape(x, {x.size(0), heads, group * queries, x.size(3)});
   };

@@ -1,6 +1,7 @@
 // Moves the quantising of activations into the kernel that makes them, so that their floats are
 // stored only if something else reads them.
 #include <utility>
+
 #include "expr/traverse.h"
 #include "graph/formulas.h"
 #include "loops/reduction.h"

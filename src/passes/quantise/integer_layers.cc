@@ -155,8 +155,9 @@ class IntegerLayer {
         rounds ? quantise_activations(b_, left, layer_.data, layer_.channels())
                : Tensors{layer_.widened_data(layer_.data, right_.format->elements_in_word())};
     for (Tensor& x : rows) x = layer_.im2col.rows(b_, x);
-    if (!rounds && block != 0)
+    if (!rounds && block != 0) {
       rows.push_back(sampled(full(rows[0].shape(), cast(DType::F32, 1)), block));
+    }
     return scaled_by_filter(layer_.multiply(b_, left, rows, right_, columns()));
   }
 

@@ -52,8 +52,9 @@ class Quantiser {
     if (widened(weight.dtype()) != DType::F32) return "float64 is never rounded";
     if (!prepared_.contains(weight)) return "it is expanded on each call";
     if (node.is<Map>()) {
-      if (!weights_.all_sources(weight, &Constant::is_learned))
+      if (!weights_.all_sources(weight, &Constant::is_learned)) {
         return "it is a table that is not learned";
+      }
       if (!multiplied_.contains(weight) && proved(element_count(weight.shape()) < kSmallestTable)) {
         return "it is a small table";
       }

@@ -26,8 +26,9 @@ void run_in_parallel(const ParallelJob& job);
 template <class Work>
 void for_each_in_parallel(int64_t tasks, int workers, const Work& work) {
   const auto run = [](const void* context, int worker, int64_t begin, int64_t end) {
-    for (int64_t task = begin; task < end; ++task)
+    for (int64_t task = begin; task < end; ++task) {
       (*static_cast<const Work*>(context))(worker, task);
+    }
   };
   if (workers == 1 || tasks <= 1) return run(&work, 0, 0, tasks);
   run_in_parallel({run, &work, tasks, static_cast<int>(std::min<int64_t>(workers, tasks))});

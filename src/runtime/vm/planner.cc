@@ -1,6 +1,7 @@
 #include "runtime/vm/planner.h"
 
 #include <optional>
+
 #include "runtime/vm/bytecode.h"
 
 namespace flambeau {

@@ -115,8 +115,9 @@ void Session::run_into(std::span<const TensorView> inputs, std::span<const Tenso
                                      join(shape), "], got [", join(outputs[i].shape), "]")));
   }
   for (size_t i = 0; i < ports.size(); ++i) {
-    if (ports[i]->made_in() >= 0 && can_borrow(outputs[i], *device_))
+    if (ports[i]->made_in() >= 0 && can_borrow(outputs[i], *device_)) {
       lent_.emplace_back(ports[i]->made_in(), outputs[i].data);
+    }
   }
   replay(function, planner_.after(function, *start, {}, end), end);
   commit(called, inputs);
@@ -144,8 +145,9 @@ void Session::commit(const stored::Function& function, std::span<const TensorVie
   for (size_t i = 0; i < inputs.size(); ++i) {
     const stored::Port& port = *function.inputs()->Get(i);
     void* data = slots_[port.slot()].data;
-    if (port.written() && data != inputs[i].data)
+    if (port.written() && data != inputs[i].data) {
       copy_out(inputs[i], *device_, data, model_->threads());
+    }
   }
 }
 

@@ -3,8 +3,7 @@
 //     for each KC of K            B's KC x NR panels stay in L1 while the rows of A stream past
 //       unpack B                  if it is stored in fewer bits, and there are many rows
 //       for each MR rows          the microkernel, which adds to the block's totals. Quantised
-//                                 operands are summed in int32, and scaled after each of their
-//                                 blocks
+//                                 operands are summed in int32, and scaled after each block
 //         prefetch                a share of the next KC of B, and what the epilogue will touch
 //         epilogue                after the last KC: bias, activation and residual, as fused
 // A is never packed. For a convolution it is an implicit im2col: K comes apart into the loops over
@@ -261,10 +260,12 @@ class GemmWriter {
          .prefetch =
              [&](const Expr& first_row, const Index& i, int64_t steps) {
                const Expr in_span = step(i) - span.start;
-               if (prefetches_weights_)
+               if (prefetches_weights_) {
                  prefetch_weights(span, tile, first_row / tile.mr, in_span, steps);
-               if (prefetches_rows_ && !unpacks && steps > 1)
+               }
+               if (prefetches_rows_ && !unpacks && steps > 1) {
                  prefetch_rows(span, tile, first_row, in_span, steps);
+               }
              },
          .prologue = prologue,
          .epilogue = epilogue});

@@ -99,8 +99,9 @@ int64_t registers_for_dot(const Target& target, const std::optional<DotTypes>& d
   const DotInstruction* instruction = target.find_dot(*dot);
   if (instruction == nullptr) return nr_vectors + 2;     // B's elements, one of A's, and a product.
   if (dot->form == DotForm::TwoRows) return nr_vectors;  // Its words are twice as long.
-  if (instruction->gives == DotInstruction::kPairs)
+  if (instruction->gives == DotInstruction::kPairs) {
     return 2;  // The products, and a vector of ones.
+  }
   return instruction->gives == DotInstruction::kProducts ? 1 : 0;
 }
 

@@ -1,6 +1,5 @@
 // Attention over the paged KV cache.
-//   parallel for each head of the keys and run of tokens, and each part of the keys if they are
-//   split
+//   parallel for each head of the keys, run of tokens, and part of the keys if they are split
 //     for each NR keys        scores = queries x keys, by the microkernel
 //     for each row            a softmax over the keys that it sees
 //     for each NR columns     weights x values, by the microkernel; then the epilogue
@@ -9,6 +8,7 @@
 // run over its own keys in order, so a token gives the same bits however its sequence is cut into
 // steps.
 #include <cmath>
+
 #include "abi/kv_cache_layout.h"
 #include "loops/reduction.h"
 #include "loops/vector_math.h"

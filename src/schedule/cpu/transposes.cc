@@ -84,8 +84,9 @@ bool try_transposing(Writer& w, const Axes& axes, const Array& out, const Expr& 
   if (guess(across.extent()) < kRun) return false;
   for (int64_t axis = std::ssize(axes.counters) - 2; axis >= 0; --axis) {
     const Expr& down = axes.counters[axis];
-    if (guess(down.extent()) < kRun / 2 || transposed_loads(axes.exprs[1], down, across).empty())
+    if (guess(down.extent()) < kRun / 2 || transposed_loads(axes.exprs[1], down, across).empty()) {
       continue;
+    }
     write_in_squares(w, axes, out, work, axis);
     return true;
   }

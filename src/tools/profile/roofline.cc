@@ -79,8 +79,9 @@ Roofline measure_roofline(int threads) {
       chains("stream", DType::F32, lanes, [](const Exprs& e) { return fma(e[2], e[1], e[0]); })};
   std::map<DType, DotInstruction> fastest;  // A target lists them in that order.
   for (const DotInstruction& instruction : target.dots) {
-    if (fastest.emplace(instruction.types.right, instruction).second)
+    if (fastest.emplace(instruction.types.right, instruction).second) {
       kernels.push_back(chains_of(instruction));
+    }
   }
   const Library library(compile_kernels(kernels, target));
   Allocation in, out;
