@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch.export import Dim, ExportedProgram
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass as _is_subclass
 
 from flambeau import _export
 from flambeau._dynamo import aliases
@@ -46,20 +47,40 @@ class Arguments:
         }
         others = {*self._constants, *self._sizes}
         self._inputs = [i for i in range(len(nodes)) if i not in others]
-        self.dynamic_shapes = tuple(_dynamic_shape(examples[i]) for i in self._inputs)
-        self.are_weights = [_is_weight(nodes[i]) for i in self._inputs]
+        self._subclasses = {i: examples[i] for i in self._inputs if _is_subclass(examples[i])}
+        parts = [(i, x) for i in self._inputs for x in _inner_tensors(examples[i])]
+        self.dynamic_shapes = tuple(_dynamic_shape(x) for _, x in parts)
+        self.are_weights = [_is_weight(nodes[i]) for i, _ in parts]
 
     def split(self, args: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         args = [*args, *self._attributes.values()]
         constants = [args[i].item() if i in self._boxed else args[i] for i in self._constants]
+        if self._subclasses:
+            return [x for i in self._inputs for x in _inner_tensors(args[i])], constants
         return [args[i] for i in self._inputs], constants
 
     def join(self, inputs: Sequence[Any], constants: Sequence[Any]) -> dict[torch.fx.Node, Any]:
-        args = dict(zip(self._inputs, inputs, strict=True))
+        given = iter(inputs)
+        args = {i: _rebuilt(self._subclasses.get(i), given) for i in self._inputs}
         for i, value in zip(self._constants, constants, strict=True):
             args[i] = SimpleNamespace(item=lambda x=value: x) if i in self._boxed else value
         args.update({i: args[tensor].shape[axis] for i, (tensor, axis) in self._sizes.items()})
         return {node: args[i] for i, node in enumerate(self._nodes)}
+
+
+def _inner_tensors(x: Any) -> list[Any]:
+    """A tensor subclass, as torchao's weights are, is passed as the plain tensors inside it."""
+    if not _is_subclass(x):
+        return [x]
+    return [part for name in x.__tensor_flatten__()[0] for part in _inner_tensors(getattr(x, name))]
+
+
+def _rebuilt(example: Any, parts: Iterator[Any]) -> Any:
+    if not _is_subclass(example):
+        return next(parts)
+    names, context = example.__tensor_flatten__()
+    inner = {name: _rebuilt(getattr(example, name), parts) for name in names}
+    return type(example).__tensor_unflatten__(inner, context, example.shape, example.stride())
 
 
 def _is_constant(node: torch.fx.Node) -> bool:

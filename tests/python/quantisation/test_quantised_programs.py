@@ -180,3 +180,12 @@ def test_quantize_rounds_the_activations_of_such_a_layer_to_int16():
     ao.quantize_(layer, int4())
     y = flambeau.compile(layer, (x,), quantize="int16", target=TARGET)(x)
     assert 1e-6 < relative_error(y, layer(x)) < ERRORS["int16"]
+
+
+@pytest.mark.parametrize("freeze", [False, True])
+@pytest.mark.parametrize("config", [int4(), ao.Int8DynamicActivationInt8WeightConfig()])
+def test_torch_compile_takes_torchaos_weights(config, freeze):
+    torch.compiler.reset()
+    layer, x = nn.Sequential(nn.Linear(256, 48)), torch.randn(20, 256)
+    ao.quantize_(layer, config)
+    assert_same(torch.compile(layer, backend="flambeau", options={"freeze": freeze})(x), layer(x))
