@@ -224,8 +224,8 @@ Results resize_by_area(Builder& b, Args& args) {
 
 class GridSampler {
  public:
-  explicit GridSampler(Args& args)
-      : x_(args.tensor("input")),
+  GridSampler(Args& args, Tensor x)
+      : x_(std::move(x)),
         grid_(widen(args.tensor("grid"))),
         mode_(args.integer("interpolation_mode")),
         padding_(args.integer("padding_mode")),
@@ -272,6 +272,20 @@ class GridSampler {
   bool aligns_corners_;
 };
 
+// With many channels, it pays to put them last: each tap is then a vector, and not a gather.
+Results grid_sample(Builder& b, Args& args) {
+  constexpr int64_t kFewestChannels = 8;
+  const Tensor x = args.tensor("input");
+  const Expr pixels = element_count(part(x.shape(), 2)),
+             samples = element_count(args.tensor("grid").shape());
+  if (guess(x.size(1)) < kFewestChannels || guess(samples) < guess(pixels) / 4)
+    return GridSampler(args, x).result();
+  const auto channels_last = [&](const Tensor& t) {
+    return move_axis(b.emit(Copy(), {move_axis(t, 1, x.rank() - 1)}), x.rank() - 1, 1);
+  };
+  return channels_last(GridSampler(args, channels_last(x)).result());
+}
+
 Results affine_grid(Builder& /*b*/, Args& args) {
   const Tensor theta = args.tensor("theta");
   const Shape space = part(args.numbers("size"), 2);
@@ -305,8 +319,7 @@ Converters resampling() {
       {"_upsample_bicubic2d_aa", antialiased(2, [](const Expr& t) { return cubic(t, -0.5); })},
       {"_upsample_lanczos2d_aa", antialiased(3, lanczos)},
       {"_upsample_inter_area2d", resize_by_area},
-      {"grid_sampler grid_sampler_2d grid_sampler_3d",
-       [](Builder&, Args& args) { return GridSampler(args).result(); }},
+      {"grid_sampler grid_sampler_2d grid_sampler_3d", grid_sample},
       {"affine_grid_generator", affine_grid},
   };
 }

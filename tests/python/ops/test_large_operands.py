@@ -170,6 +170,18 @@ def test_small_groups_of_channels(group):
     check(layer, x, randn(1, 40, 2, 3), dynamic=True)
 
 
+def test_sampling_many_channels():
+    def sample(x, grid):
+        return F.grid_sample(x, grid, align_corners=False)
+
+    check(
+        sample,
+        (randn(2, 19, 6, 7), randn(2, 5, 9, 2)),
+        (randn(1, 3, 2, 2), randn(1, 2, 2, 2)),
+        dynamic=True,
+    )
+
+
 def test_a_depthwise_convolution_of_integers():
     x, weight = torch.randint(9, (1, 4, 5, 5)), torch.randint(9, (4, 1, 3, 3))
     check(lambda x, weight: F.conv2d(x, weight, groups=4), (x, weight))
