@@ -278,8 +278,9 @@ Results grid_sample(Builder& b, Args& args) {
   const Tensor x = args.tensor("input");
   const Expr pixels = element_count(part(x.shape(), 2)),
              samples = element_count(args.tensor("grid").shape());
-  if (guess(x.size(1)) < kFewestChannels || guess(samples) < guess(pixels) / 4)
+  if (guess(x.size(1)) < kFewestChannels || guess(samples) < guess(pixels) / 4) {
     return GridSampler(args, x).result();
+  }
   const auto channels_last = [&](const Tensor& t) {
     return move_axis(b.emit(Copy(), {move_axis(t, 1, x.rank() - 1)}), x.rank() - 1, 1);
   };
