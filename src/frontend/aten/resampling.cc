@@ -277,7 +277,7 @@ Results grid_sample(Builder& b, Args& args) {
   constexpr int64_t kFewestChannels = 8;
   const Tensor x = args.tensor("input");
   const Expr pixels = element_count(part(x.shape(), 2)),
-             samples = element_count(args.tensor("grid").shape());
+             samples = element_count(part(args.tensor("grid").shape(), 1, x.rank() - 1));
   if (guess(x.size(1)) < kFewestChannels || guess(samples) < guess(pixels) / 4) {
     return GridSampler(args, x).result();
   }
