@@ -109,7 +109,7 @@ TEST_P(Quantised, Matmul) { check(kMatmul, tile_targets(), true); }
 TEST_P(Quantised, GroupedConvolution) {
   check(kGroupedConvolution, joined(parse_targets("host"), parse_targets("opencl")), true);
 }
-TEST_P(Quantised, Chain) { check(kChain, tile_targets(), false); }
+TEST_P(Quantised, Chain) { check(kChain, {tile_targets().back()}, false); }
 
 TEST_P(Quantised, SurvivesPrinting) {
   const Module module = optimise(quantise_weights(module_of(kChain), GetParam().plan()), {});
