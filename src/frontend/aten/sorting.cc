@@ -23,6 +23,7 @@ class Sorted {
 
   const Expr& length() const { return x_.size(axis_); }
   int64_t axis() const { return axis_; }
+  Tensor order() const { return b_.emit(Argsort{axis_, descending_}, {x_}); }
   Tensor values() const { return gather_along(x_, axis_, order()); }
   /// How many elements of each row are not NaN.
   Tensor numbers() const {
@@ -39,8 +40,9 @@ class Sorted {
   }
 
   /// The value and position that have one rank in each row.
-  Tensors at(const Tensor& ranks) const {
-    const Tensor positions = window(ranks, 1);
+  Tensors at(const Tensor& ranks) const { return taken(window(ranks, 1)); }
+  /// The value at one position in each row, and that position.
+  Tensors taken(const Tensor& positions) const {
     return {reduced(gather_along(x_, axis_, positions)), reduced(positions)};
   }
 
@@ -50,7 +52,6 @@ class Sorted {
   }
 
  private:
-  Tensor order() const { return b_.emit(Argsort{axis_, descending_}, {x_}); }
   Tensor window(const Tensor& ranks, const Expr& count) const {
     return b_.emit(Argsort{axis_, descending_, count},
                    {x_, expand(ranks, with(x_.shape(), axis_, 1))});
@@ -107,10 +108,11 @@ Results mode(Builder& b, Args& args) {
                return select(eq(x(i), x(with(i, axis, max(i[axis] - 1, 0)))), 0, ranks(i));
              })});
   const Tensor lengths(x.shape(), ranks.element() - starts.element());
-  return sorted.at(
+  const Tensor end =
       b.emit(convert_as("argmax", b,
                         {{"self", {lengths}}, {"dim", {Expr(axis)}}, {"keepdim", {Expr(true)}}})
-                 .tensor()));
+                 .tensor());
+  return sorted.taken(gather_along(sorted.order(), axis, end));
 }
 
 Convert quantile(bool skips_nan) {
