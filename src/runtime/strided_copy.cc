@@ -49,11 +49,13 @@ void copy_tile(char* to, const char* from, CopiedAxis down, CopiedAxis across) {
   }
 }
 
+constexpr int64_t kSide = 64;  ///< Of a square tile, in elements.
+
 /// Rows whose stride is a power of two push each other out of the cache, so the source's tile is
 /// first copied as it lies.
 template <int kBytes>
 void transpose_tile(char* to, const char* from, CopiedAxis down, CopiedAxis across) {
-  constexpr int64_t kSide = 64, kPitch = (kSide + 16) * kBytes;
+  constexpr int64_t kPitch = (kSide + 16) * kBytes;
   if (down.size > kSide || across.size > kSide) return copy_tile<kBytes>(to, from, down, across);
   std::array<char, kSide * kPitch> tile;  // NOLINT(*-member-init): what is read is written first.
   copy_tile<kBytes>(tile.data(), from, {across.size, kPitch, across.from},
@@ -64,7 +66,7 @@ void transpose_tile(char* to, const char* from, CopiedAxis down, CopiedAxis acro
 
 template <int kBytes>
 void copy_axes(char* to, const char* from, std::vector<CopiedAxis> axes, int workers) {
-  constexpr int64_t kSide = 64, kTile = kSide * kSide;
+  constexpr int64_t kTile = kSide * kSide;
   const CopiedAxis across = axes.back();
   axes.pop_back();
   const auto step = [](const CopiedAxis& a) { return a.from == 0 ? INT64_MAX : std::abs(a.from); };
