@@ -31,6 +31,7 @@ def compile(
     tuning: str | os.PathLike[str] | None = None,
     quantize: str | None = None,
     keep: str | Sequence[str] | None = None,
+    prefer: str = "speed",
     operators: Mapping[str, Callable[..., Any]] | None = None,
 ) -> Model:
     """Compiles a `.pt2` or text IR file, an `ExportedProgram`, or a module.
@@ -39,12 +40,13 @@ def compile(
     they do to `torch.export.export`. `target` is "host", "aarch64", "cuda", "opencl", or a list
     such as "x86-64-v3,x86-64-v4". `tuning` names a file that `flambeau tune` wrote. `quantize` is
     "int16", "int8", "int4" or "w8a8", and `keep` has patterns such as "encoder.*.output" for the
-    modules that it is to leave alone. `operators` defines custom operators, by names such as
-    "mylib::op", as functions written in `flambeau.nn`.
+    modules that it is to leave alone. `prefer="size"` makes a smaller file, with slower 3x3
+    convolutions. `operators` defines custom operators, by names such as "mylib::op", as functions
+    written in `flambeau.nn`.
     """
     from flambeau import _compiler
 
-    settings = Settings(target, precision, threads, tuning, quantize, keep)
+    settings = Settings(target, precision, threads, tuning, quantize, keep, prefer)
     if isinstance(model, str | os.PathLike):
         if example_args is not None or kwargs is not None or dynamic_shapes is not None:
             raise InputError("a file is exported already, and takes no example arguments")

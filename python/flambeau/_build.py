@@ -29,6 +29,7 @@ class Settings:
     tuning: str | os.PathLike[str] | None = None
     quantize: str | None = None
     keep: str | Sequence[str] | None = None
+    prefer: str = "speed"
 
     def __post_init__(self) -> None:
         thread_count(self.threads)
@@ -68,7 +69,7 @@ def options(settings: Settings, files: Iterable[Path] = ()) -> _compiler.Options
         objects = [_object_file(file, Path(folder, f"{i}.o")) for i, file in enumerate(files)]
         return _compiler.Options(
             *(settings.target, settings.precision, settings.tuning),
-            *(settings.quantize or "", settings.patterns, objects),
+            *(settings.quantize or "", settings.patterns, str(settings.prefer), objects),
         )
 
 

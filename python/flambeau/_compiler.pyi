@@ -14,6 +14,7 @@ class Options:
         tuning: str | PathLike[str] | None,
         quantize: str,
         keep: list[str],
+        prefer: str,
         objects: Sequence[PathLike[str]],
     ) -> None: ...
 

@@ -28,6 +28,7 @@ void check_signals(std::string_view /*work*/, double /*done*/) {
 CompileOptions make_options(const std::string& target, const std::string& precision,
                             const std::optional<std::filesystem::path>& tuning,
                             const std::string& quantize, const std::vector<std::string>& keep,
+                            const std::string& prefer,
                             const std::vector<std::filesystem::path>& objects) {
   return {
       .targets = parse_targets(target),
@@ -35,6 +36,7 @@ CompileOptions make_options(const std::string& target, const std::string& precis
       .tuning = tuning ? TuningRecords::read(*tuning) : TuningRecords(),
       .quantize = quantize,
       .keep = keep,
+      .prefer = prefer,
       .objects = mapped(objects, [](const auto& path) { return std::string(map_file(path).view); }),
       .progress = {check_signals}};
 }
@@ -135,7 +137,8 @@ NB_MODULE(_compiler, module) {
   nb::module_::import_("flambeau._runtime");
   nb::class_<CompileOptions>(module, "Options")
       .def(nb::new_(&make_options), nb::arg("target"), nb::arg("precision"),
-           nb::arg("tuning").none(), nb::arg("quantize"), nb::arg("keep"), nb::arg("objects"));
+           nb::arg("tuning").none(), nb::arg("quantize"), nb::arg("keep"), nb::arg("prefer"),
+           nb::arg("objects"));
   nb::class_<Module>(module, "Module")
       .def("declare_object", declare_object)
       .def("fingerprint", fingerprint)

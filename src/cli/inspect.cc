@@ -107,6 +107,7 @@ Json report_on(const stored::ArtifactT& header, bool is_whole, const CallOptions
               {"precision", header.precision}};
   if (is_whole) {
     report["weights"] = {{"count", distinct.size()}, {"bytes", weights}, {"state_bytes", state}};
+    if (header.source_bytes > 0) report["weights"]["source_bytes"] = header.source_bytes;
     report["kernels"] = variant.kernels.size();
     for (const auto& note : header.weight_notes) {
       report["formats"].push_back(
@@ -155,6 +156,16 @@ std::string format_text(const Json& note) {
              reason.empty() ? "" : ", since ", reason);
 }
 
+/// Empty unless the weights are much larger than they were.
+std::string growth_text(const Json& weights) {
+  constexpr double kNoticeable = 1.1;
+  if (!weights.contains("source_bytes")) return "";
+  const double ratio = weights["bytes"].get<double>() / weights["source_bytes"].get<double>();
+  if (ratio < kNoticeable) return "";
+  return cat(std::fixed, std::setprecision(2), ratio, "x the program's own ",
+             megabytes(weights["source_bytes"]));
+}
+
 void print_call(const Json& call) {
   print_row("  checks", join(call["checks"], "\n", text_of));
   print_row("  at", join(call["shapes"].items(), ", ", [](const auto& input) {
@@ -175,6 +186,7 @@ void print(const Json& report) {
     const Json& weights = report["weights"];
     print_row("weights", cat(megabytes(weights["bytes"]), " in ", weights["count"], " tensors; ",
                              megabytes(weights["state_bytes"]), " of state in each session"));
+    print_row("  growth", growth_text(weights));
     print_row("  formats", join(report.value("formats", Json::array()), "\n", format_text));
     print_row("kernels", text_of(report["kernels"]));
   }

@@ -33,6 +33,8 @@ std::function<CompileOptions()> add_compiler_options(CLI::App& command) {
       .add_option("--keep", options->keep,
                   "A pattern such as 'encoder.*.output', for modules that are not to be quantised")
       ->allow_extra_args(false);
+  command.add_option("--prefer", options->prefer,
+                     "speed, or size: a smaller file, with slower 3x3 convolutions");
   command.add_option("--precision", options->precision,
                      "highest, high, medium, or a list such as matmul=high,conv=highest");
   return [=] {

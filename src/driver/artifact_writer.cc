@@ -100,7 +100,12 @@ ArtifactWriter::ArtifactWriter(std::span<const Module> modules, OutputFile& file
     : modules_(modules), shared_(modules), container_(file), progress_(std::move(progress)) {
   header_.precision = precision;
   std::set<WeightNote> seen;
+  ValueSet counted;
   for (const Module& module : modules) {
+    for (const Constant& constant : module.constants) {
+      if (counted.insert(constant.value).second)
+        header_.source_bytes += std::ssize(constant.data.view);
+    }
     for (const WeightNote& note : module.weight_notes) {
       if (!seen.insert(note).second) continue;
       stored::WeightNoteT& entry =

@@ -45,6 +45,9 @@ Module optimise(Module module, const CompileOptions& options) {
   // Variants share their weights, so the most capable one decides, and the others imitate it.
   const Target& target = options.targets.at(0);
   const Precision precision = Precision::parse(options.precision);
+  if (options.prefer != "speed" && options.prefer != "size") {
+    throw InputError(cat("expected prefer to be speed or size, got '", options.prefer, "'"));
+  }
   options.progress("optimising");
   verify(module);
   module = cse_and_dce(std::move(module));
@@ -66,9 +69,9 @@ Module optimise(Module module, const CompileOptions& options) {
   options.progress("optimising");
   module = find_attention(std::move(module));
   if (!target.is_gpu()) module = split_group_norms(std::move(module));
-  module = lower_contractions(
-      std::move(module),
-      {target.is_gpu(), format_for(precision.matmul, target), format_for(precision.conv, target)});
+  module = lower_contractions(std::move(module),
+                              {target.is_gpu(), format_for(precision.matmul, target),
+                               format_for(precision.conv, target), options.prefer == "size"});
   module = share_packed_weights(fold_constants(std::move(module)));
   if (target.backend == Backend::Cuda) module = use_cublas(std::move(module));
   if (!target.is_gpu()) module = lower_sorts(split_keys(std::move(module)));

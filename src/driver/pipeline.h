@@ -23,6 +23,8 @@ struct CompileOptions {
   std::string quantize = {};
   /// Patterns for the names of modules whose weights stay floats.
   std::vector<std::string> keep = {};
+  /// "size" stores each weight once, where "speed" also stores Winograd's transforms of filters.
+  std::string prefer = "speed";
   /// The contents of object files, with the C functions that the program calls.
   std::vector<std::string> objects = {};
   Progress progress = {};

@@ -67,6 +67,8 @@ struct ContractionPlan {
   /// What each kind may round float32 operands to.
   const NumberFormat* matmuls = &number_format("full");
   const NumberFormat* convolutions = &number_format("full");
+  /// Whether Winograd's filters are made on each call, and not stored.
+  bool prefers_size = false;
 };
 
 /// Turns matmuls and convolutions into contractions. A convolution works on channels-last data, by

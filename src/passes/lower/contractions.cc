@@ -86,7 +86,8 @@ Module lower_contractions(Module module, const ContractionPlan& plan) {
           .for_gpu = plan.for_gpu,
           // Winograd's filters would cost too much to make on each call.
           .allows_winograd = !plan.for_gpu && is_constant.contains(node.inputs[Conv::kWeight]) &&
-                             !discretised.contains(node.output())};
+                             !discretised.contains(node.output()),
+          .prefers_size = plan.prefers_size};
       return Values{lower_convolution(b, *conv, node.inputs, chosen)};
     }
     const auto* matmul = node.as<Matmul>();

@@ -37,7 +37,10 @@ class ChannelsLastConv {
     data_ = plan.format->encode(data_, last_);
     weight_ = plan.format->encode(weight_, 1);
     if (const int64_t side = plan.allows_winograd ? winograd_side(conv_, weight_, pixels_) : 0) {
-      return emit_winograd(b_, {side, conv_.padding}, data_, weight_);
+      const WinogradWindows windows{side, conv_.padding};
+      return plan.prefers_size
+                 ? emit_compact_winograd(b_, windows, data_, weight_, {}, {filters_by_tap(weight_)})
+                 : emit_winograd(b_, windows, data_, weight_);
     }
     return proved(filters_ < kFewestColumns) ? by_reduction() : by_im2col(plan);
   }

@@ -10,6 +10,7 @@ struct ConvolutionPlan {
   const NumberFormat* format;  ///< What it may round to.
   bool for_gpu;
   bool allows_winograd;
+  bool prefers_size;
 };
 
 /// The convolution, over channels-last data.

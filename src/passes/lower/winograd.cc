@@ -150,13 +150,16 @@ int64_t winograd_side(const Conv& conv, const Tensor& weight, const Shape& pixel
   return std::ranges::min(Ints{0, 2, 4}, {}, cost);
 }
 
+Tensor filters_by_tap(const Tensor& weight) {
+  return move_axis(reshape(weight, {weight.size(0), weight.size(1), 9}), 2, 0);
+}
+
 Value emit_winograd(Builder& b, const WinogradWindows& op, const Tensor& data,
                     const Tensor& weight) {
   const auto [windows, direct, result] = emit_windows(b, op, data, weight);
-  const Tensor taps = move_axis(reshape(weight, {weight.size(0), weight.size(1), 9}), 2, 0);
   return b.emit(WinogradProduct{op.side, result},
                 {windows, b.emit(Pack{true}, {Winograd(op.side).from_filters(weight)}), direct,
-                 b.emit(Pack{true}, {taps})});
+                 b.emit(Pack{true}, {filters_by_tap(weight)})});
 }
 
 Value emit_compact_winograd(Builder& b, const WinogradWindows& op, const Tensor& data,

@@ -18,6 +18,9 @@ struct WinogradCosts {
 int64_t winograd_side(const Conv& conv, const Tensor& weight, const Shape& pixels,
                       const WinogradCosts& costs = {});
 
+/// [9, filters, channels]
+Tensor filters_by_tap(const Tensor& weight);
+
 /// The convolution of channels-last data, with its channels last too.
 Value emit_winograd(Builder& b, const WinogradWindows& op, const Tensor& data,
                     const Tensor& weight);

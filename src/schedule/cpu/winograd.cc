@@ -168,15 +168,16 @@ void multiply_by_taps(Writer& w, const Product& op, const ResultBlock& block) {
     w.loop("run", ceil_div(count, run), [&](const Expr& r) {
       w.vector(kPanelWidth, kPanelWidth, [&](const Expr& lane) {
         const Expr line = op.taps.line_in_panel(own_panel, lane);
-        w.loop("k", run, [&](const Expr& k) {
-          const Exprs taps = mapped(sequence(0, 9), [&](int64_t tap) {
-            return w.let("tap", op.taps.number({tap, line, first + r * run + k}));
-          });
-          int64_t point = 0;
-          for (const Expr& value : method.from_taps(taps)) {
-            w.store(place(point++, r * run + k, panel, lane), value);
-          }
-        });
+        w.loop("k", op.taps.format().is_packed() ? run : min(count - r * run, run),
+               [&](const Expr& k) {
+                 const Exprs taps = mapped(sequence(0, 9), [&](int64_t tap) {
+                   return w.let("tap", op.taps.number({tap, line, first + r * run + k}));
+                 });
+                 int64_t point = 0;
+                 for (const Expr& value : method.from_taps(taps)) {
+                   w.store(place(point++, r * run + k, panel, lane), value);
+                 }
+               });
       });
     });
   };

@@ -1,9 +1,10 @@
 """A pixel reaches only the results whose window it is in, as in a direct convolution."""
 
+import flambeau
 import pytest
 import torch
 import torch.nn.functional as F
-from support import TARGET, Function, check, compiled
+from support import TARGET, Function, check, compiled, export
 from torch import inf, nan, nn, randn
 
 
@@ -83,3 +84,18 @@ def test_a_partial_convolution_sees_its_holes():
         return F.conv2d(x * known, conv.weight.detach(), padding=1) / seen.clamp_min(1), seen == 0
 
     check(function, (randn(1, 64, 32, 32), known))
+
+
+@pytest.mark.parametrize("channels", [64, 75])
+def test_preferring_size_stores_each_filter_once(cli, channels):
+    conv, x = nn.Conv2d(channels, 64, 3, padding=1, bias=False), randn(1, channels, 32, 30)
+    program = export(conv, x)
+    torch.export.save(program, "m.pt2")
+    assert "growth   5.0" in cli("inspect m.pt2")
+    assert "growth" not in cli("inspect m.pt2 --prefer size")
+    assert "speed or size, got 'small'" in cli("inspect m.pt2 --prefer small", status=1)
+    model = flambeau.compile(program, prefer="size")
+    assert has_winograd(model)
+    assert_as_close_as_a_direct_sum(model, conv, x)
+    x[..., 3, 4] = 1e9
+    assert_as_close_as_a_direct_sum(model, conv, x)

@@ -221,13 +221,16 @@ Tensor WinogradProduct::define(const Tensors& in) const {
 
 TensorType CompactWinogradProduct::infer(Operands& in) const {
   in.require_count(kTaps + taps.part_count(), kTaps + taps.part_count());
-  require(taps.packing == Packing::Panels && taps.format->element == DType::I16 && taps.block > 0 &&
-              taps.block % kPanelWidth == 0 && !taps.has_sums,
-          "expected taps in panels, and in blocks that unpack to int16");
+  const bool is_narrow =
+      taps.format->element == DType::I16 && taps.block > 0 && taps.block % kPanelWidth == 0;
+  require(taps.packing == Packing::Panels && !taps.has_sums &&
+              (is_narrow || taps == Encoding{.packing = Packing::Panels}),
+          "expected taps in panels: floats, or blocks that unpack to int16");
   const Expr channels = check_windows(in, side, shape, kDirect);
+  const int64_t block = std::max<int64_t>(taps.block, 1);
   int64_t next = kTaps;
-  for (const TensorType& type : taps.types(
-           {9, shape[3], ceil_div(channels, taps.block) * taps.block}, DType::F32, DType::BF16)) {
+  for (const TensorType& type :
+       taps.types({9, shape[3], ceil_div(channels, block) * block}, DType::F32, DType::BF16)) {
     in.assume_type(next++, "tensor of taps", type);
   }
   return {DType::F32, shape};
