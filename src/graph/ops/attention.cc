@@ -5,6 +5,34 @@
 #include "expr/traverse.h"
 
 namespace flambeau {
+namespace {
+
+/// Whether `e` is only `product` times at most `most`.
+Expr is_multiple(const Expr& e, const Expr& product, const Expr& most) {
+  if (e == product) return most >= 1;
+  if (e.kind() != Kind::Mul && e.kind() != Kind::Div) return false;
+  const bool is_first = depends_on(e.arg(0), product);
+  const Expr &inner = e.arg(is_first ? 0 : 1), &other = e.arg(is_first ? 1 : 0);
+  if (depends_on(other, product) || (e.kind() == Kind::Div && !is_first)) return false;
+  const Expr factor = e.kind() == Kind::Div ? 1 / abs(other) : abs(other);
+  return is_multiple(inner, product, most / max(factor, 1));
+}
+
+Expr is_minus_infinity(const Expr& score, const Expr& product) {
+  constexpr double kLargestFactor = 0x1p24;  // Such a multiple of a product is still finite.
+  if (!depends_on(score, product)) return eq(score, -INFINITY);
+  const auto side = [&](size_t i) { return is_minus_infinity(score.arg(i), product); };
+  const auto is_finite = [&](size_t i) {
+    return is_multiple(score.arg(i), product, cast(product.type(), kLargestFactor));
+  };
+  if (score.kind() == Kind::Select && !depends_on(score.arg(0), product)) {
+    return (score.arg(0) && side(1)) || (!score.arg(0) && side(2));
+  }
+  if (score.kind() != Kind::Add) return false;
+  return (side(0) && is_finite(1)) || (side(1) && is_finite(0));
+}
+
+}  // namespace
 
 TensorType Attention::infer(Operands& in) const {
   in.require_count(3, has_formula() ? std::max<int64_t>(in.count(), 3) : 4);
@@ -47,6 +75,11 @@ Expr Attention::score(const Tensors& in, const Index& at, const Expr& product) c
     scaled = scaled + in[kMask](at);
   }
   return causal ? select(at[3] <= at[2], scaled, -INFINITY) : scaled;
+}
+
+Expr Attention::hides(const Tensors& in, const Index& at) const {
+  const Expr product = variable("product", widened(in[kQuery].dtype()));
+  return is_minus_infinity(score(in, at, product), product);
 }
 
 Tensor Attention::all_scores(const Tensors& in) const {

@@ -40,6 +40,10 @@ struct Attention {
   static Expr key_head(const Tensors& in, const Expr& head);
   /// The score at [batch, head, query, key], from the product of that query and key.
   Expr score(const Tensors& in, const Index& at, const Expr& product) const;
+  /// Whether that score is minus infinity for any product below kLargestProduct. False says
+  /// nothing.
+  Expr hides(const Tensors& in, const Index& at) const;
+  static constexpr double kLargestProduct = 0x1p96;
   /// [batch, head, query, key]
   Tensor all_scores(const Tensors& in) const;
 };

@@ -1,6 +1,6 @@
 // Flash attention: an online softmax, which never stores more than one block of scores.
 //   parallel for each batch, head and NR queries, and each part of the keys if they are split
-//     for each block of keys
+//     for each block of keys           less the tiles at either end that the mask hides
 //       scores = keys x queries        the microkernel
 //       weights = exp(score - max)     the running maximum rises, and earlier sums decay
 //       sums += values x weights       the microkernel
@@ -9,6 +9,7 @@
 // the microkernel's A, so they are read where they lie, with any strides.
 #include <cmath>
 
+#include "loops/reduction.h"
 #include "loops/vector_math.h"
 #include "schedule/cpu/generators.h"
 #include "schedule/cpu/microkernel.h"
@@ -76,14 +77,61 @@ class AttentionWriter {
     const Expr keys = op_.causal ? min(key.size(1), first_query_ + width_) : key.size(1);
     const Expr own_keys = is_split_ ? KeyParts::keys_in(part_, keys) : keys;
     w_.loop("block", ceil_div(own_keys, kKeyBlock), [&](const Expr& block) {
-      const Expr first = is_split_ ? w_.let("first", KeyParts::position(part_, block * kKeyBlock))
-                                   : block * kKeyBlock;
-      const Expr count = w_.let("keys", clamp(keys - first, 0, kKeyBlock));
+      Expr first = is_split_ ? w_.let("first", KeyParts::position(part_, block * kKeyBlock))
+                             : block * kKeyBlock;
+      Expr count = w_.let("keys", clamp(keys - first, 0, kKeyBlock));
+      if (may_hide_keys()) leave_out_hidden(first, count);
       score(first, count, keys);
       exponentiate(first, count);
       accumulate(first, count);
     });
     finish(output);
+  }
+
+  bool may_hide_keys() const {
+    return in_.size() > kMask && !refuted(op_.hides(in_, coordinates(in_[kMask].shape())));
+  }
+
+  /// Their weights would be zeros, so the sums keep their bits.
+  void leave_out_hidden(Expr& first, Expr& count) {
+    const Expr tiles = ceil_div(count, tile_.mr);
+    const auto hidden_run = [&](const Expr& most, const std::function<Expr(const Expr&)>& tile_at) {
+      const Expr run = w_.cell("hidden", cast(DType::I64, 0));
+      w_.loop("tile", most, [&](const Expr& t) {
+        const Expr start = tile_at(t) * tile_.mr;
+        w_.branch(eq(run, cast(DType::I64, t)), [&] {
+          if_hidden(first + start, min(count - start, tile_.mr), [&] { w_.store(run, run + 1); });
+        });
+      });
+      return w_.let("hidden", clamp(cast(DType::Index, run), 0, kKeyBlock));
+    };
+    const Expr end = tiles - hidden_run(tiles, [&](const Expr& t) { return tiles - 1 - t; });
+    const Expr begin = hidden_run(end, std::identity());
+    count = w_.let("keys", clamp(min(end * tile_.mr, count) - begin * tile_.mr, 0, kKeyBlock));
+    first = w_.let("first", first + begin * tile_.mr);
+  }
+
+  /// A hidden key still makes a NaN if its product or its value is not finite.
+  void if_hidden(const Expr& first, const Expr& count, const Writer::Body& then) {
+    const Expr key_head = Attention::key_head(in_, head_);
+    const Expr hidden = reduce_over(Combiner::Min, {query_count(), count}, [&](const Index& i) {
+      return op_.hides(in_, {batch_, head_, first_query_ + i[0], first + i[1]});
+    });
+    const auto magnitude = [&](Attention::Operand operand) {
+      const Tensor& x = in_[operand];
+      return reduce_over(Combiner::Sum, {count, x.size(3)}, [&](const Index& i) {
+        return abs(widen(x({batch_, first + i[0], key_head, i[1]})));
+      });
+    };
+    const auto holds = [&](const Expr& e) {
+      return lower_reductions(w_, e, Reductions::Vectorised);
+    };
+    // One element settles it for most of the tiles that are seen.
+    w_.branch(op_.hides(in_, {batch_, head_, query_at(width_ - 1), first}), [&] {
+      w_.branch(holds(hidden && magnitude(kValue) < INFINITY &&
+                      magnitude(kKey) * query_magnitude_ < Attention::kLargestProduct),
+                then);
+    });
   }
 
   Expr query_count() const { return min(in_[kQuery].size(1) - first_query_, width_); }
@@ -119,6 +167,10 @@ class AttentionWriter {
       w_.loop("e", value_width(),
               [&](const Expr& e) { w_.store(sums_[e * width_ + q], number(0)); });
     });
+    if (!may_hide_keys()) return;
+    const auto size = [&](const Index& i) { return abs(queries_[i[0]]); };
+    query_magnitude_ = lower_reductions(w_, reduce_over(Combiner::Sum, {depth * width_}, size),
+                                        Reductions::Vectorised);
   }
 
   Expr panel_of(const Array& matrix, const Expr& row, int64_t panel, const Expr& lane) const {
@@ -222,7 +274,7 @@ class AttentionWriter {
   int64_t width_;
 
   // Of the running task. Each array has one column for each query.
-  Expr batch_, head_, first_query_, part_;
+  Expr batch_, head_, first_query_, part_, query_magnitude_;
   Array queries_, scores_, sums_, maxima_, totals_, decays_;
 };
 
