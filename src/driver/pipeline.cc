@@ -56,6 +56,7 @@ Module optimise(Module module, const CompileOptions& options) {
   if (options.reference && !quantises) return fuse_nothing(own_results(std::move(module)));
   module =
       lower_integer_layers(std::move(module), {formats_for("w8a8", {&target, 1}), quantises, keep});
+  module = move_slices_upstream(fold_constants(std::move(module)));
   module = fold_constants(merge_projections(fold_constants(std::move(module)), keep));
   module = fold_constants(fold_batch_norms(std::move(module)));
   if (quantises) {

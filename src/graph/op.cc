@@ -38,6 +38,17 @@ std::optional<Access> declared_access(const Op& op, int64_t operand) {
       op);
 }
 
+OperandAxes operand_axes(const Op& op, int64_t axis, int64_t rank) {
+  return std::visit(
+      [&](const auto& each) {
+        if constexpr (requires { each.operand_axes(axis, rank); }) {
+          return each.operand_axes(axis, rank);
+        }
+        return OperandAxes();
+      },
+      op);
+}
+
 bool keeps_layout(const Op& op) {
   const auto declares = []<class T>(const T&) { return requires { requires T::keeps_layout; }; };
   return !has_formula(op) || std::visit(declares, op);

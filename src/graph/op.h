@@ -66,6 +66,8 @@ bool is_tiled(const Op& op);
 
 /// Nothing if the operator's formula shows it.
 std::optional<Access> declared_access(const Op& op, int64_t operand);
+/// For a result of that rank. Empty if a slice along `axis` needs all of the operator's work.
+OperandAxes operand_axes(const Op& op, int64_t axis, int64_t rank);
 bool keeps_layout(const Op& op);
 bool updates_base(const Op& op);
 /// For a tiled operator with a result of that shape.

@@ -18,6 +18,9 @@ Function eliminate_dead_code(Function function);
 /// operands, such as a broadcast, stays in `main`.
 Module fold_constants(Module module);
 
+/// Makes each node compute only the positions that are read of it, where those are few.
+Module move_slices_upstream(Module module);
+
 /// Makes one matmul of those that multiply the same input by constants. Those of the modules
 /// `apart` stay as they are.
 Module merge_projections(Module module, const ModulePatterns& apart = {});

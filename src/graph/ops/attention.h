@@ -27,6 +27,10 @@ struct Attention {
   TensorType infer(Operands& in) const;
   Tensor define(const Tensors& in) const;
   static bool writes_blocks(const Shape& result, int64_t depth, int64_t block);
+  OperandAxes operand_axes(int64_t axis, int64_t /*rank*/) const {
+    return axis != 1 || causal || has_formula() ? OperandAxes()
+                                                : OperandAxes{{kQuery, 1}, {kMask, 2}};
+  }
   static Access access(int64_t operand) { return operand < kMask ? Access::Hot : Access::Repeated; }
 
   static Expr placeholder(int64_t position, DType dtype) {

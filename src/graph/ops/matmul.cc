@@ -22,6 +22,12 @@ TensorType Matmul::infer(Operands& in) const {
   return {widened(in[kLeft].dtype), with(left, in[kLeft].rank() - 1, columns)};
 }
 
+// Columns stay whole, since a part of a weight would be stored beside the rest of it.
+OperandAxes Matmul::operand_axes(int64_t axis, int64_t rank) {
+  if (axis < rank - 2) return {{kLeft, axis}, {kRight, axis}};
+  return axis == rank - 2 ? OperandAxes{{kLeft, axis}} : OperandAxes();
+}
+
 Tensor Matmul::define(const Tensors& in) const {
   const Tensor left = widen(in[kLeft]), right = widen(in[kRight]);
   const int64_t last = left.rank() - 1;

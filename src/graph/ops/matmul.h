@@ -18,6 +18,7 @@ struct Matmul {
 
   TensorType infer(Operands& in) const;
   Tensor define(const Tensors& in) const;
+  static OperandAxes operand_axes(int64_t axis, int64_t rank);
 };
 
 void require_matrices(const TensorType& x);

@@ -22,6 +22,9 @@ struct Softmax {
 
   TensorType infer(Operands& in) const;
   Tensor define(const Tensors& in) const;
+  OperandAxes operand_axes(int64_t along, int64_t /*rank*/) const {
+    return along == axis ? OperandAxes() : OperandAxes{{0, along}};
+  }
 };
 
 /// (data, [scale, [shift]]), the last two shaped like `axes`. Without centring it is RMS norm.
@@ -39,6 +42,9 @@ struct LayerNorm {
 
   TensorType infer(Operands& in) const;
   Tensor define(const Tensors& in) const;
+  OperandAxes operand_axes(int64_t axis, int64_t /*rank*/) const {
+    return contains(axes, axis) ? OperandAxes() : OperandAxes{{Norm::kData, axis}};
+  }
 };
 
 /// (data, [scale, [shift]]), the last two with one element for each channel. Normalises over

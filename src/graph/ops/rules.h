@@ -7,6 +7,7 @@
 // It may also declare what passes need to know of it:
 //   access(operand)   how its kernel reads an operand, if its formula does not show that
 //   cost(in)          the work that it does, if its formula does not show that
+//   operand_axes      the axes of its operands that a slice of its result moves up to
 //   keeps_layout      that its result must be stored, and in row-major order
 //   writes_blocks     whether its generator can give an epilogue whole blocks of rows of some depth
 //   updates_base      that its result is its first operand, changed in place
@@ -34,6 +35,9 @@ enum class Access : uint8_t {
   Hot,       ///< In the inner loop of a microkernel.
   Stored,    ///< As memory.
 };
+
+/// Pairs of an operand and one of its axes. The operands that are left out are needed whole.
+using OperandAxes = std::vector<std::pair<int64_t, int64_t>>;
 
 /// A named attribute. The list of them drives printing, parsing and the search for symbols.
 template <class Op, class T>
