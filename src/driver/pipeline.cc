@@ -81,7 +81,7 @@ Module optimise(Module module, const CompileOptions& options) {
   module = own_results(hoist_checks(std::move(module)));
   module = fuse(std::move(module));
   module = choose_layouts(std::move(module));
-  if (!target.is_gpu()) module = fuse_quantisers(std::move(module));
+  if (!target.is_gpu()) module = chain_kernels(fuse_quantisers(std::move(module)), target.l2_bytes);
   verify(module);
   return module;
 }

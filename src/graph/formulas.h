@@ -2,6 +2,7 @@
 #pragma once
 
 #include "graph/ir.h"
+#include "loops/writer.h"
 
 namespace flambeau {
 
@@ -23,6 +24,7 @@ class KernelFormulas {
  public:
   /// Makes a buffer for each parameter.
   explicit KernelFormulas(const Function& body);
+  KernelFormulas(const Function& body, const Arrays& params);
 
   const Exprs& buffers() const { return buffers_; }
   /// Overrides the formula of a value. Call it before asking for anything computed from it.

@@ -1,5 +1,5 @@
 // The type rules of the host operators, and the one entry to every rule.
-#include "graph/ir.h"
+#include "graph/bands.h"
 
 namespace flambeau {
 namespace {
@@ -91,8 +91,10 @@ class Rules {
     require(!body.nodes.empty() && body.results == body.nodes.back().outputs,
             "the last node of a kernel must give its result");
     for (const Node& node : body.nodes) {
-      require(&node == &body.nodes.back() ? is_computation(node.op) : has_formula(node.op),
-              name_of(node.op), " cannot stand there in a kernel");
+      const bool fits =
+          &node == &body.nodes.back() ? is_computation(node.op) : has_formula(node.op);
+      require(is_chain(body) ? node.is<Fused>() : fits, name_of(node.op),
+              " cannot stand there in a kernel");
     }
     return types_of(body.results);
   }

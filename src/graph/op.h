@@ -7,7 +7,7 @@
 #include "graph/ops/control.h"
 #include "graph/ops/conv.h"
 #include "graph/ops/lowered/contraction.h"
-#include "graph/ops/lowered/depthwise.h"
+#include "graph/ops/lowered/direct_conv.h"
 #include "graph/ops/lowered/pack.h"
 #include "graph/ops/lowered/quantise.h"
 #include "graph/ops/lowered/split_attention.h"
@@ -25,7 +25,7 @@ using Op = std::variant<
     Map, Copy, Softmax, LayerNorm, GroupNorm, ChannelAffine, Matmul, Conv, Attention,
     PagedAttention, Scan, Argsort, Scatter,
     // Lowered ones, which only the passes of passes/lower/ emit.
-    Contraction, Pack, Quantise, DepthwiseConv, WinogradWindows, WinogradProduct,
+    Contraction, Pack, Quantise, DirectConv, WinogradWindows, WinogradProduct,
     CompactWinogradProduct, SplitAttention, SplitPagedAttention,
     // Those that the VM carries out.
     Item, Assert, Branch, Loop, Call, Fused>;
@@ -68,6 +68,7 @@ bool is_tiled(const Op& op);
 std::optional<Access> declared_access(const Op& op, int64_t operand);
 /// For a result of that rank. Empty if a slice along `axis` needs all of the operator's work.
 OperandAxes operand_axes(const Op& op, int64_t axis, int64_t rank);
+std::optional<Banding> banding_of(const Op& op, const Types& in);
 bool keeps_layout(const Op& op);
 bool updates_base(const Op& op);
 /// For a tiled operator with a result of that shape.

@@ -12,6 +12,11 @@ using Shape = Exprs;
 /// One position for each axis.
 using Index = Exprs;
 
+/// Positions that follow each other.
+struct Range {
+  Expr first, count;
+};
+
 /// Calling a tensor inlines its formula, so composing definitions is what fuses them.
 class Tensor {
  public:

@@ -7,11 +7,12 @@
 
 namespace flambeau {
 
-Index Writer::tasks(const Shape& extents, const Expr& work) {
-  kernel_.task = counter("task", element_count(extents));
+Index Writer::tasks(const Shape& extents, const Expr& work, const std::optional<Range>& band) {
+  const auto [first, count] = band.value_or(Range{0, element_count(extents)});
+  kernel_.task = counter("task", count);
   kernel_.work = work;
   open_counters_.push_back(kernel_.task);
-  return unflatten(kernel_.task.extent().is(1) ? 0 : kernel_.task, extents);
+  return unflatten(first + (count.is(1) ? 0 : kernel_.task), extents);
 }
 
 Expr Writer::threads(int64_t count) {
@@ -71,6 +72,11 @@ void Writer::vector_loop(const Expr& extent, int64_t lanes,
     vector(lanes, lanes, [&](const Expr& lane) { body(v * lanes, lane); });
   });
   vector(extent % lanes, lanes, [&](const Expr& lane) { body(extent / lanes * lanes, lane); });
+}
+
+void Writer::run(Kernel other) {
+  kernel_.scratch = joined(std::move(kernel_.scratch), other.scratch);
+  kernel_.body.push_back({For{other.task, 0, std::move(other.body)}});
 }
 
 void Writer::branch(const Expr& condition, const Body& then, const Body& otherwise) {

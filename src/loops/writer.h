@@ -11,7 +11,9 @@ namespace flambeau {
 /// Flat memory, indexed as an array.
 struct Array {
   Expr memory;
-  Expr operator[](const Expr& i) const { return load(memory, {i}); }
+  Expr origin = 0;  ///< The index of its first element.
+
+  Expr operator[](const Expr& i) const { return load(memory, {i - origin}); }
 };
 
 using Arrays = std::vector<Array>;
@@ -26,8 +28,8 @@ class Writer {
       : largest_stack_bytes_(largest_stack_bytes) {}
 
   /// Declares the kernel's tasks, one for each index below `extents`, and gives the index of the
-  /// running one. Without this call there is one task.
-  Index tasks(const Shape& extents, const Expr& work);
+  /// running one. Without this call there is one task. `band` keeps only some, in row-major order.
+  Index tasks(const Shape& extents, const Expr& work, const std::optional<Range>& band = {});
   /// Makes each task a block of threads, and gives the index of the running one.
   Expr threads(int64_t count);
   Array shared(const std::string& name, DType type, int64_t count);
@@ -45,6 +47,8 @@ class Writer {
   /// lane. The extent must not be negative.
   void vector_loop(const Expr& extent, int64_t lanes,
                    const std::function<void(const Expr&, const Expr&)>& body);
+  /// Runs all the tasks of another kernel, one after another.
+  void run(Kernel other);
   void branch(const Expr& condition, const Body& then, const Body& otherwise = {});
 
   Expr let(const std::string& name, const Expr& value);

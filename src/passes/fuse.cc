@@ -222,7 +222,29 @@ class Fuser {
       updates_;  ///< For each base of a scatter and each whole view of one, the scatter.
 };
 
-/// A Fused node that does what `nodes` do, over values of its own.
+Function fuse_function(const Function& function, bool alone) {
+  std::map<size_t, std::vector<size_t>> kernels;
+  if (!alone) kernels = Fuser(function).groups();
+  Function fused{function.params, {}, function.results};
+  for (size_t i = 0; i < function.nodes.size(); ++i) {
+    Node node = function.nodes[i];
+    if (!is_computation(node.op)) {
+      for (Function& region : node.regions) {
+        if (!node.is<Fused>()) region = fuse_function(region, alone);
+      }
+      fused.nodes.push_back(std::move(node));
+    } else if (alone) {
+      fused.nodes.push_back(make_kernel({node}));
+    } else if (kernels.contains(i)) {
+      fused.nodes.push_back(
+          make_kernel(mapped(kernels.at(i), [&](size_t k) { return function.nodes[k]; })));
+    }
+  }
+  return fused;
+}
+
+}  // namespace
+
 Node make_kernel(std::vector<Node> nodes) {
   Node kernel{Fused(), {}, nodes.back().outputs, {}, nodes.back().origin};
   Function body;
@@ -249,29 +271,6 @@ Node make_kernel(std::vector<Node> nodes) {
   kernel.regions.push_back(std::move(body));
   return kernel;
 }
-
-Function fuse_function(const Function& function, bool alone) {
-  std::map<size_t, std::vector<size_t>> kernels;
-  if (!alone) kernels = Fuser(function).groups();
-  Function fused{function.params, {}, function.results};
-  for (size_t i = 0; i < function.nodes.size(); ++i) {
-    Node node = function.nodes[i];
-    if (!is_computation(node.op)) {
-      for (Function& region : node.regions) {
-        if (!node.is<Fused>()) region = fuse_function(region, alone);
-      }
-      fused.nodes.push_back(std::move(node));
-    } else if (alone) {
-      fused.nodes.push_back(make_kernel({node}));
-    } else if (kernels.contains(i)) {
-      fused.nodes.push_back(
-          make_kernel(mapped(kernels.at(i), [&](size_t k) { return function.nodes[k]; })));
-    }
-  }
-  return fused;
-}
-
-}  // namespace
 
 Module fuse(Module module) {
   module.main = fuse_function(module.main, false);

@@ -102,6 +102,8 @@ Module hoist_checks(Module module);
 /// Gives each result of each function memory of its own, copying where it has none.
 Module own_results(Module module);
 
+/// A Fused node that does what `nodes` do, over values of its own.
+Node make_kernel(std::vector<Node> nodes);
 /// Puts every computation into a Fused node, with as many others as is profitable.
 Module fuse(Module module);
 /// Puts every computation into a Fused node of its own.
@@ -110,5 +112,9 @@ Module fuse_nothing(Module module);
 /// Stores each kernel's result with its axes in the order that the kernel's main operand has
 /// them. What follows a convolution therefore stays channels-last, and transposes cost nothing.
 Module choose_layouts(Module module);
+
+/// Joins neighbouring kernels that pass on more than a cache holds, for a CPU. They then take turns
+/// on bands of rows.
+Module chain_kernels(Module module, int64_t cache_bytes);
 
 }  // namespace flambeau

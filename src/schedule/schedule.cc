@@ -1,8 +1,11 @@
 #include "schedule/schedule.h"
 
 #include "expr/traverse.h"
+#include "graph/bands.h"
 #include "graph/formulas.h"
 #include "loops/reduction.h"
+#include "loops/views.h"
+#include "schedule/cpu/chain.h"
 #include "schedule/cpu/generators.h"
 #include "schedule/gpu/generators.h"
 
@@ -16,6 +19,9 @@ class KernelWriter {
       : w(std::move(writer)), body_(body), formulas_(body) {
     outs = mapped(body.results, [](const Value& y) { return Array{buffer("out", y.dtype())}; });
   }
+
+  KernelWriter(const Function& body, const Band& band)
+      : outs{band.out}, body_(body), formulas_(body, band.in) {}
 
   const Node& last() const { return body_.nodes.back(); }
   /// Only an operator that is defined by loops has several results.
@@ -93,8 +99,8 @@ Kernel reference_schedule(const Function& body) {
 Kernel reference_samples(const Function& body, int64_t count) {
   constexpr int64_t kPrime = 1'000'000'007;
   Writer w;
+  if (body.nodes.back().is<Quantise>() || is_chain(body)) return w.finish("samples", {});
   KernelFormulas formulas(body);
-  if (body.nodes.back().is<Quantise>()) return w.finish("samples", {});
   const Tensor value = formulas.of(body.results[0]);
   const Array out{buffer("out", value.dtype())}, pairs{buffer("pairs", DType::F64)};
   const Expr size = element_count(value.shape());
@@ -109,6 +115,7 @@ Kernel reference_samples(const Function& body, int64_t count) {
 }
 
 Kernel cpu_schedule(const Function& body, const Target& target, Knobs& knobs) {
+  if (is_chain(body)) return write_chain(body, target, knobs);
   KernelWriter kernel(body);
   const Node* tiled = kernel.tiled_node();
   const auto generator = [&] {
@@ -118,6 +125,24 @@ Kernel cpu_schedule(const Function& body, const Target& target, Knobs& knobs) {
   };
   if (tiled == nullptr || !kernel.last().is<Quantise>()) return kernel.write(generator);
   generator();  // Its epilogue quantises.
+  return kernel.finish();
+}
+
+Kernel cpu_band(const Function& body, const Band& band, const Target& target, Knobs& knobs) {
+  KernelWriter kernel(body, band);
+  if (const Node* tiled = kernel.tiled_node()) {
+    const Tensors in = kernel.operands_of(*tiled);
+    try_tiled(tiled->op,
+              Tiling{kernel.w, in, kernel.epilogue_after(*tiled), target, knobs, band.rows});
+  } else if (const auto* windows = kernel.last().as<WinogradWindows>()) {
+    windows->write(kernel.w, kernel.operands_of(kernel.last()), kernel.out(), band.rows);
+  } else {
+    const Tensor all = kernel.result();
+    const Expr size = element_count(all.shape()) / band.all_rows;
+    write_nest(kernel.w,
+               slice(reshape(all, {band.all_rows, size}), 0, band.rows.first, band.rows.count),
+               {band.out.memory, band.out.origin - band.rows.first * size});
+  }
   return kernel.finish();
 }
 

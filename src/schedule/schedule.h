@@ -4,7 +4,7 @@
 
 #include "base/target.h"
 #include "graph/ir.h"
-#include "loops/ir.h"
+#include "loops/writer.h"
 #include "schedule/knobs.h"
 
 namespace flambeau {
@@ -13,8 +13,8 @@ namespace flambeau {
 Kernel reference_schedule(const Function& body);
 
 /// Computes `count` scattered elements of the result as the reference would. It has one more
-/// buffer, of float64 pairs: each element, and what the result holds there. For a kernel that
-/// quantises, it does nothing.
+/// buffer, of float64 pairs: each element, and what the result holds there. For a chain, or a
+/// kernel that quantises, it does nothing.
 Kernel reference_samples(const Function& body, int64_t count);
 
 /// Tiled, parallel and vectorised, by the generator for the kernel's anchor.
@@ -22,5 +22,16 @@ Kernel cpu_schedule(const Function& body, const Target& target, Knobs& knobs);
 
 /// In blocks of threads, the same for every GPU.
 Kernel gpu_schedule(const Function& body);
+
+/// Some of a kernel's rows, and the memory that it works on as a part of a chain.
+struct Band {
+  Range rows;
+  Expr all_rows;
+  Arrays in;
+  Array out;
+};
+
+/// The loops for a band, which `as_link` must allow.
+Kernel cpu_band(const Function& body, const Band& band, const Target& target, Knobs& knobs);
 
 }  // namespace flambeau

@@ -242,7 +242,7 @@ TEST(LowerContractions, ChoosesAMethodForEachConvolution) {
   EXPECT_THAT(lowered(R"(constant "w" %w: f32[64, 64, 3, 3])", "56", 1), HasSubstr("side = 4"));
   EXPECT_THAT(lowered(R"(constant "w" %w: f32[64, 64, 3, 3])", "6", 1), HasSubstr("side = 2"));
   EXPECT_THAT(lowered(R"(input "w" %w: f32[64, 64, 3, 3])", "56", 1), HasSubstr("contraction"));
-  EXPECT_THAT(lowered(R"(input "w" %w: f32[64, 1, 3, 3])", "56", 64), HasSubstr("depthwise_conv"));
+  EXPECT_THAT(lowered(R"(input "w" %w: f32[64, 1, 3, 3])", "56", 64), HasSubstr("direct_conv"));
 }
 
 TEST(LowerContractions, ChoosesByTheHintOfADynamicSize) {

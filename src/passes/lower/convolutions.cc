@@ -22,14 +22,7 @@ class ChannelsLastConv {
 
   /// [batch, space..., filters]
   Tensor result(ConvolutionPlan plan) {
-    constexpr int64_t kWidestUnrolledWindow = 16;
-    // A small group would leave most of a panel empty.
-    const bool is_small =
-        filters_.is(1) || (conv_.groups > 1 && !plan.for_gpu && contains(Shape{2, 4, 8}, filters_));
-    if (is_small && weight_.size(1) == filters_ && window_.size() <= 2 &&
-        window_.back().as_int().value_or(INT64_MAX) <= kWidestUnrolledWindow) {
-      return depthwise();
-    }
+    if (goes_directly(plan)) return directly();
     // Interleaving would pair channels of different groups.
     if (proved(filters_ < kFewestColumns) || (conv_.groups != 1 && plan.format->interleave != 1)) {
       plan.format = &number_format("full");
@@ -56,16 +49,11 @@ class ChannelsLastConv {
     return im2col_.image(b_, emit_contraction(b_, op, {rows}, {columns}, !plan.for_gpu));
   }
 
-  /// [window..., channels of a group, filters]
-  Value weights_by_tap() {
-    return b_.emit(Copy(), {move_axis(move_axis(weight_, 1, last_), 0, last_)});
-  }
-
   /// For groups of too few filters to fill a panel. Its vectors run along the filters.
   Tensor by_reduction() {
     const Tensor padded =
         im2col_.has_padding() ? b_.emit(Copy(), {im2col_.padded(data_, 0)}) : data_;
-    const Value weights = weights_by_tap();
+    const Value weights = b_.emit(Copy(), {move_axis(move_axis(weight_, 1, last_), 0, last_)});
     return compute(shape(), [&](const Index& i) {
       return reduce_over(Combiner::Sum, taps(), [&](const Index& tap) {
         return widen(im2col_.under_tap(padded, part(i, 0, last_), i.back() / filters_, tap)) *
@@ -74,16 +62,38 @@ class ChannelsLastConv {
     });
   }
 
+  /// Whether a product would leave most of each panel empty, or have too little depth to pay for
+  /// padding the data first.
+  bool goes_directly(const ConvolutionPlan& plan) const {
+    constexpr int64_t kWidestUnrolledWindow = 16, kMostColours = 4, kLargestGroup = 32;
+    const int64_t channels = weight_.size(1).as_int().value_or(0),
+                  filters = filters_.as_int().value_or(0);
+    if (window_.size() > 2 || channels == 0 || filters == 0 ||
+        window_.back().as_int().value_or(INT64_MAX) > kWidestUnrolledWindow) {
+      return false;
+    }
+    if (channels == 1 && filters == 1) return true;
+    if (plan.for_gpu) return false;
+    const bool is_exact = !plan.format->element, has_window = !element_count(window_).is(1);
+    if (conv_.groups == 1)
+      return channels <= kMostColours && filters >= kPanelWidth / 2 && has_window && is_exact;
+    if (filters < kPanelWidth) return kPanelWidth % filters == 0 && channels <= 2 * filters;
+    return filters % kPanelWidth == 0 && std::max(filters, channels) <= kLargestGroup && has_window;
+  }
+
   /// A sequence is an image of one row.
-  Tensor depthwise() {
+  Tensor directly() {
     const bool flat = window_.size() == 1;
     const auto two = [&](const Ints& setting, int64_t neutral) {
       return flat ? Ints{neutral, setting[0]} : setting;
     };
-    const DepthwiseConv op{two(conv_.strides, 1), two(conv_.padding, 0), two(conv_.dilations, 1)};
-    const Shape taps{flat ? 1 : window_[0], window_.back(), filters_, weight_.size(0)};
-    const Tensor weights = reshape(weights_by_tap(), filters_.is(1) ? without(taps, 2) : taps);
-    return reshape(b_.emit(op, {flat ? unsqueeze(data_, 1) : data_, weights}), shape());
+    const Tensor weight = flat ? unsqueeze(weight_, 2) : weight_;
+    const DirectConv op{weight.shape(), two(conv_.strides, 1), two(conv_.padding, 0),
+                        two(conv_.dilations, 1)};
+    const Tensor filters =
+        reshape(transpose(weight, 1, 2), {weight.size(0), element_count(op.taps())});
+    return reshape(
+        b_.emit(op, {flat ? unsqueeze(data_, 1) : data_, b_.emit(Pack{true}, {filters})}), shape());
   }
 
   Builder& b_;

@@ -1,4 +1,4 @@
-// Chooses how a convolution is computed: depthwise, by Winograd's method, or as a contraction over
+// Chooses how a convolution is computed: directly, by Winograd's method, or as a contraction over
 // an implicit im2col.
 #pragma once
 

@@ -33,16 +33,20 @@ Expr rows_per_block(const Expr& rows, const Expr& others, int64_t most_tiles, co
 
 /// The blocks of one batch, for one shape of tile.
 struct ResultBlock::Grid {
-  Grid(const Plan& plan, const Tile& shape, Knobs& knobs)
+  Grid(const Plan& plan, const Tile& shape, const Tiling& tiling)
       : tile(shape),
+        band(tiling.band.value_or(Range{0, plan.m})),
         width(std::max(plan.width, tile.nr())),
         across(ceil_div(ceil_div(plan.n, kPanelWidth), width / kPanelWidth)) {
+    Knobs& knobs = tiling.knobs;
     const int64_t mc =
         knobs.choose("rows", plan.mc, {plan.mc / 4, plan.mc / 2, plan.mc, plan.mc * 2});
     const int64_t most_tiles = constant(ceil_div(mc, tile.mr));
     most_rows = std::clamp<int64_t>(ceil_div(plan.m, tile.mr)->range.hi, 1, most_tiles) * tile.mr;
-    rows = rows_per_block(plan.m, across * element_count(plan.batches), most_tiles, tile, knobs);
-    down = ceil_div(plan.m, rows);
+    rows = tiling.band ? most_rows
+                       : rows_per_block(plan.m, across * element_count(plan.batches), most_tiles,
+                                        tile, knobs);
+    down = ceil_div(band.count, rows);
     // Neighbouring tasks read the same part of the larger operand, which then comes from memory
     // once.
     const int64_t outside = knobs.choose("rows_outside", -1, {0, 1});
@@ -50,6 +54,7 @@ struct ResultBlock::Grid {
   }
 
   Tile tile;
+  Range band;
   int64_t width;
   Expr across, down;  ///< The counts of blocks.
   Expr rows;          ///< In each.
@@ -68,10 +73,10 @@ void ResultBlock::for_each(const Tiling& tiling, const Plan& plan,
   constexpr int64_t kFewestTilesForThread = 3;
   const auto grid_for = [&](int64_t most_panels) {
     const Tile::Needs needs{plan.dot, most_panels, plan.width};
-    return Grid(plan, Tile::fitting(tiling, plan.dtype, plan.m, plan.n, needs), tiling.knobs);
+    return Grid(plan, Tile::fitting(tiling, plan.dtype, plan.m, plan.n, needs), tiling);
   };
   const Grid usual = grid_for(INT64_MAX);
-  const bool has_choice = plan.may_narrow && usual.tile.panels > narrow_panels;
+  const bool has_choice = plan.may_narrow && !tiling.band && usual.tile.panels > narrow_panels;
   const Grid narrow = has_choice ? grid_for(narrow_panels) : usual;
   const Expr batches = element_count(plan.batches);
   const Expr tiles = batches * usual.across * ceil_div(plan.m, usual.tile.mr);
@@ -94,14 +99,16 @@ ResultBlock::ResultBlock(Writer& w, const Plan& plan, const Grid& grid, const In
       tile_(grid.tile),
       mc_(grid.most_rows),
       width_(grid.width),
-      batch_(without(task, std::ssize(plan.batches))) {
+      batch_(without(task, std::ssize(plan.batches))),
+      all_rows_(grid.band.count) {
   const Expr& block = task.back();
-  first_row_ = w_.let(
-      "first_row", select(grid.rows_outside, block / grid.across, block % grid.down) * grid.rows);
+  first_row_ = w_.let("first_row", grid.band.first + select(grid.rows_outside, block / grid.across,
+                                                            block % grid.down) *
+                                                         grid.rows);
   first_panel_ =
       w_.let("first_panel", select(grid.rows_outside, block % grid.across, block / grid.down) *
                                 (width_ / kPanelWidth));
-  rows_ = w_.let("rows", clamp(min(plan.m - first_row_, grid.rows), 0, mc_));
+  rows_ = w_.let("rows", clamp(min(grid.band.first + all_rows_ - first_row_, grid.rows), 0, mc_));
   totals_ = w_.allocate("totals", plan.dtype, element_count(plan.matrices) * matrix_stride());
 }
 
@@ -116,8 +123,8 @@ void ResultBlock::for_tiles_across(const std::function<void(const ResultBlock&)>
           });
 }
 
-Expr ResultBlock::panel(int64_t in_tile) const {
-  const bool fits = in_tile == 0 || (panel_count() % tile_.panels).is(0);
+Expr ResultBlock::panel(const Expr& in_tile) const {
+  const bool fits = in_tile.is(0) || (panel_count() % tile_.panels).is(0);
   return fits ? first_panel_ + in_tile : min(first_panel_ + in_tile, panel_count() - 1);
 }
 

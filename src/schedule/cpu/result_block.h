@@ -39,12 +39,15 @@ class ResultBlock {
   const Tile& tile() const { return tile_; }
   Expr panel_count() const { return ceil_div(plan_.n, kPanelWidth); }
 
+  /// Those of all the tasks: M, or the rows of a band.
+  const Expr& all_rows() const { return all_rows_; }
+
   /// Of the running task.
   const Index& batch() const { return batch_; }
   const Expr& first_row() const { return first_row_; }
   const Expr& rows() const { return rows_; }
   /// A tile that overhangs the last panel computes that one again.
-  Expr panel(int64_t in_tile) const;
+  Expr panel(const Expr& in_tile) const;
 
   /// A sum, by its matrix's flattened index, and its place in the block.
   Expr total(const Expr& matrix, const Expr& row, const Expr& column) const;
@@ -73,7 +76,7 @@ class ResultBlock {
   Tile tile_;
   int64_t mc_, width_;
   Index batch_;
-  Expr first_row_, rows_, first_panel_;
+  Expr all_rows_, first_row_, rows_, first_panel_;
   Expr first_column_ = 0;  ///< Of the tile, among the task's columns.
   Array totals_;
 };

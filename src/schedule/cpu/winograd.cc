@@ -41,7 +41,7 @@ class WinogradWriter {
         method_(op.side),
         windows_(op.windows),
         block_(block),
-        pixels_(w_.allocate("pixels", DType::F32, op.side * op.side * kPanelWidth)) {}
+        pixels_(w_.allocate("pixels", DType::F32, op.side * op.side * block.tile().nr())) {}
 
   /// `multiply` makes the totals of every point.
   void write(const std::function<void()>& multiply) {
@@ -57,8 +57,8 @@ class WinogradWriter {
     const auto of_row = [&](const Index& row) { return is_direct(row[0]); };
     return lower_reductions(w_, reduce_over(combiner, {block_.rows()}, of_row), Reductions::Serial);
   }
-  Expr pixel(const Expr& position, const Expr& lane) const {
-    return pixels_[position * kPanelWidth + lane];
+  Expr pixel(const Expr& position, const Expr& column) const {
+    return pixels_[position * block_.tile().nr() + column];
   }
 
   /// Once for all the direct squares.
@@ -67,10 +67,10 @@ class WinogradWriter {
     const Array floats = w_.allocate("taps", DType::F32, element_count(shape));
     const auto place = [=](const Index& at) { return floats[flatten(at, shape)]; };
     w_.branch(are_direct(Combiner::Max), [&] {
-      block_.for_panels([&](const Expr& start) {
+      w_.loop("panel", shape[1], [&](const Expr& panel) {
         w_.vector(kPanelWidth, kPanelWidth, [&](const Expr& lane) {
           w_.loops({9, shape[2]}, [&](const Index& i) {
-            const Index at{i[0], start / kPanelWidth, i[1], lane};
+            const Index at{i[0], panel, i[1], lane};
             w_.store(place(at), tap_(at));
           });
         });
@@ -84,16 +84,17 @@ class WinogradWriter {
     const Expr image = w_.let("image", square[0]);
     const Expr top = w_.let("top", square[1] * op_.side),
                left = w_.let("left", square[2] * op_.side);
+    w_.branch(
+        is_direct(row), [&] { sum_taps(row); },
+        [&] { block_.for_panels([&](const Expr& start) { transform_points(row, start); }); });
     block_.for_panels([&](const Expr& start) {
-      w_.branch(
-          is_direct(row), [&] { sum_taps(row, start); }, [&] { transform_points(row, start); });
-      w_.loops({min(op_.shape[1] - top, op_.side), min(op_.shape[2] - left, op_.side)},
-               [&](const Index& i) {
-                 block_.for_columns(start, [&](const Expr& lane, const Expr& column) {
+      block_.for_columns(start, [&](const Expr& lane, const Expr& column) {
+        w_.loops({min(op_.shape[1] - top, op_.side), min(op_.shape[2] - left, op_.side)},
+                 [&](const Index& i) {
                    tiling_.epilogue({image, top + i[0], left + i[1], column},
-                                    pixel(i[0] * op_.side + i[1], lane));
+                                    pixel(i[0] * op_.side + i[1], start + lane));
                  });
-               });
+      });
     });
   }
 
@@ -103,38 +104,36 @@ class WinogradWriter {
         return w_.let("point", block_.total(point, row, start + lane));
       });
       int64_t position = 0;
-      for (const Expr& value : method_.to_pixels(points)) w_.store(pixel(position++, lane), value);
+      for (const Expr& value : method_.to_pixels(points))
+        w_.store(pixel(position++, start + lane), value);
     });
   }
 
-  /// Four pixels at a time are one register tile.
-  void sum_taps(const Expr& row, const Expr& start) {
+  /// Four pixels at a time are the rows of a register tile.
+  void sum_taps(const Expr& row) {
     const int64_t side = op_.side, count = side * side;
     const Expr square = block_.first_row() + row;
-    w_.vector_loop(count * kPanelWidth, kPanelWidth, [&](const Expr& first, const Expr& lane) {
-      w_.store(pixels_[first + lane], cast(DType::F32, 0));
-    });
-    w_.loop("tap", 9, [&](const Expr& tap) {
-      write_tiles(
-          w_, {.mr = 4, .panels = 1},
-          {
-              .dtype = DType::F32,
-              .m = count,
-              .remainder_hint = count,
-              .k = {windows_.size(2)},
-              .a =
-                  [&](const Expr& p, const Index& channel) {
-                    return windows_(
-                        {method_.point_under(p / side, p % side, tap), square, channel[0]});
-                  },
-              .b =
-                  [&](const Index& channel, int64_t, const Expr& lane) {
-                    return tap_({tap, start / kPanelWidth, channel[0], lane});
-                  },
-              .store = [&](const Expr& p, const Expr& lane, const Expr& sum,
-                           const Index&) { w_.store(pixel(p, lane), pixel(p, lane) + sum); },
-          });
-    });
+    w_.vector_loop(count * block_.tile().nr(), kPanelWidth,
+                   [&](const Expr& first, const Expr& lane) {
+                     w_.store(pixels_[first + lane], cast(DType::F32, 0));
+                   });
+    write_tiles(
+        w_, {.mr = 4, .panels = block_.tile().panels},
+        {
+            .dtype = DType::F32,
+            .m = count,
+            .remainder_hint = count,
+            .blocks = {9},
+            .k = {windows_.size(2)},
+            .a =
+                [&](const Expr& p, const Index& k) {
+                  return windows_({method_.point_under(p / side, p % side, k[0]), square, k[1]});
+                },
+            .b = [&](const Index& k, int64_t panel,
+                     const Expr& lane) { return tap_({k[0], panel, k[1], lane}); },
+            .store = [&](const Expr& p, const Expr& column, const Expr& sum,
+                         const Index&) { w_.store(pixel(p, column), pixel(p, column) + sum); },
+        });
   }
 
   Writer& w_;
@@ -145,9 +144,9 @@ class WinogradWriter {
   const ResultBlock& block_;
   /// By tap, panel of the tile, channel and lane.
   Formula tap_ = [this](const Index& i) {
-    return op_.taps.number({i[0], op_.taps.line_in_panel(block_.panel(0) + i[1], i[3]), i[2]});
+    return op_.taps.number({i[0], op_.taps.line_in_panel(block_.panel(i[1]), i[3]), i[2]});
   };
-  Array pixels_;  ///< Those of one square, for one panel of filters.
+  Array pixels_;  ///< Those of one square, for the tile's filters.
 };
 
 /// Transforms the filters of KC channels, and multiplies by them while they are in the cache.
@@ -164,7 +163,7 @@ void multiply_by_taps(Writer& w, const Product& op, const ResultBlock& block) {
   };
   const auto transform = [&](const Expr& first, const Expr& count, const Expr& panel) {
     const int64_t run = op.taps.encoding().group();  // Its elements share their scales.
-    const Expr own_panel = w.let("panel", min(block.panel(0) + panel, block.panel_count() - 1));
+    const Expr own_panel = w.let("panel", block.panel(panel));
     w.loop("run", ceil_div(count, run), [&](const Expr& r) {
       w.vector(kPanelWidth, kPanelWidth, [&](const Expr& lane) {
         const Expr line = op.taps.line_in_panel(own_panel, lane);
@@ -190,7 +189,7 @@ void multiply_by_taps(Writer& w, const Product& op, const ResultBlock& block) {
                   {
                       .dtype = DType::F32,
                       .m = block.rows(),
-                      .remainder_hint = block.plan().m,
+                      .remainder_hint = block.all_rows(),
                       .k = {count},
                       .a =
                           [&](const Expr& row, const Index& k) {

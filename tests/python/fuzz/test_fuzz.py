@@ -18,7 +18,7 @@ def test_random_programs_agree_and_reach_every_generator(first):
         "attention",
         "softmax",
         "scatter",
-        "depthwise_conv",
+        "direct_conv",
         "winograd_product",
     } <= set(campaign.kernels)
 

@@ -1,0 +1,27 @@
+// Bands of rows: what kernels pass to each other through the cache when they are chained.
+#pragma once
+
+#include "graph/ir.h"
+
+namespace flambeau {
+
+/// Whether the kernel's body is a chain: a list of kernels, each of which feeds the next.
+bool is_chain(const Function& body);
+
+/// A kernel that can compute any band of its rows.
+struct Link {
+  /// Nothing for a formula, whose result may be cut anywhere between its last axes.
+  std::optional<Banding> banding;
+  /// The parameter of which a band needs only a band, if there is one.
+  std::optional<int64_t> source;
+  /// Whether its rows follow each other in its result's memory.
+  bool stores_in_order = true;
+};
+
+std::optional<Link> as_link(const Function& body);
+
+/// The lines that a chain is cut along: those of its one link with a window, or else its rows.
+/// Nothing if some link has rows that do not divide evenly among them.
+std::optional<Banding> lines_of_chain(const std::vector<Link>& links);
+
+}  // namespace flambeau

@@ -1,0 +1,140 @@
+// Direct convolution over channels-last data, with the filters across the lanes.
+//   parallel for each row of the result
+//     for each run of neighbouring pixels
+//       for each vector of filters           one accumulator for each pixel of the run
+//         for each row of the window, and each channel of a group
+//           load the taps of that row
+//           for each element under the run   load it once, for all the taps over it
+//         epilogue                           one that quantises waits for a block of filters
+#include <map>
+
+#include "expr/traverse.h"
+#include "loops/views.h"
+#include "schedule/cpu/generators.h"
+
+namespace flambeau {
+namespace {
+
+class DirectConvWriter {
+ public:
+  DirectConvWriter(const DirectConv& op, const Tiling& tiling)
+      : w_(tiling.w),
+        op_(op),
+        tiling_(tiling),
+        data_(widen(tiling.in[DirectConv::kData])),
+        shape_(op.result_shape(data_.shape())),
+        taps_(constant(op.weight[3])),
+        lanes_(std::max(tiling.target.vector_bytes / 4, 8)),
+        run_(run_length()) {}
+
+  void write() {
+    const Expr work = element_count(shape_) * element_count(op_.taps()) / 2;
+    const Index task = w_.tasks({shape_[0], shape_[1]}, work, tiling_.band);
+    const int64_t block = tiling_.epilogue.block();
+    image_ = task[0];
+    row_ = task[1];
+    pitch_ = std::max(block, lanes_);
+    results_ = w_.allocate("results", data_.dtype(), run_ * pitch_);
+    w_.loop("run", ceil_div(shape_[2], run_), [&](const Expr& r) {
+      first_pixel_ = r * run_;
+      if (block != 0) return write_blocks(block);
+      w_.vector_loop(shape_[3], lanes_, [&](const Expr& first, const Expr& lane) {
+        convolve(first + lane, lane);
+        w_.loop("pixel", pixels(), [&](const Expr& pixel) {
+          const auto [at, value] = result(pixel, first + lane, lane);
+          tiling_.epilogue(at, value);
+        });
+      });
+    });
+  }
+
+ private:
+  /// The longest that the registers hold, or a shorter one if that wastes less of a row.
+  int64_t run_length() const {
+    constexpr int64_t kShortest = 4, kLongest = 14;
+    const Target& target = tiling_.target;
+    const int64_t vectors =
+        target.vector_registers * target.vector_bytes / (lanes_ * size_of(data_.dtype()));
+    const int64_t room = vectors - taps_ - 1;  // Less the taps, and an element.
+    const int64_t most =
+        tiling_.knobs.choose("run", std::clamp(room, kShortest, kLongest), {4, 8, 14});
+    const Expr& width = shape_[2];
+    return width.as_int() ? constant(ceil_div(width, ceil_div(width, most))) : most;
+  }
+
+  void write_blocks(int64_t block) {
+    w_.loop("block", ceil_div(shape_[3], block), [&](const Expr& b) {
+      w_.vector_loop(min(shape_[3] - b * block, block), lanes_,
+                     [&](const Expr& first, const Expr& lane) {
+                       convolve(b * block + first + lane, first + lane);
+                     });
+      w_.loop("pixel", pixels(), [&](const Expr& pixel) {
+        tiling_.epilogue.write_block(
+            [&](const Expr& place) { return result(pixel, b * block + place, place); });
+      });
+    });
+  }
+
+  void convolve(const Expr& filter, const Expr& place) {
+    const Exprs sums =
+        mapped(sequence(0, run_), [&](int64_t) { return w_.cell("sum", cast(data_.dtype(), 0)); });
+    w_.loop("down", op_.weight[2], [&](const Expr& down) {
+      const Expr row = row_ * op_.strides[0] + down * op_.dilations[0] - op_.padding[0];
+      w_.branch(in_range(row, data_.size(1)), [&] {
+        w_.loop("channel", op_.weight[1], [&](const Expr& k) {
+          const Expr channel = op_.first_channel(tiling_.in, filter) + k;
+          const Exprs factors = mapped(sequence(0, taps_), [&](int64_t tap) {
+            return w_.let("factor", op_.factor(tiling_.in, filter, {down, k, tap}));
+          });
+          add_line(sums, factors, compute({data_.size(2)}, [&](const Index& x) {
+                     return data_({image_, row, x[0], channel});
+                   }));
+        });
+      });
+    });
+    for (const int64_t pixel : sequence(0, run_))
+      w_.store(results_[pixel * pitch_ + place], sums[pixel]);
+  }
+
+  void add_line(const Exprs& sums, const Exprs& factors, const Tensor& line) {
+    std::map<int64_t, std::vector<std::pair<int64_t, int64_t>>>
+        uses;  // Pixels and taps, by offset.
+    for (const int64_t pixel : sequence(0, run_)) {
+      for (const int64_t tap : sequence(0, taps_)) {
+        uses[pixel * op_.strides[1] + tap * op_.dilations[1]].emplace_back(pixel, tap);
+      }
+    }
+    for (const auto& [offset, pairs] : uses) {
+      const Expr x = first_pixel_ * op_.strides[1] + offset - op_.padding[1];
+      const Expr element = w_.let("element", read_or(line, {x}, 0));
+      for (const auto& [pixel, tap] : pairs) {
+        w_.store(sums[pixel], combine(Combiner::Sum, sums[pixel], element * factors[tap]));
+      }
+    }
+  }
+
+  Expr pixels() const { return min(shape_[2] - first_pixel_, run_); }
+  Epilogue::Element result(const Expr& pixel, const Expr& filter, const Expr& place) const {
+    return {{image_, row_, first_pixel_ + pixel, filter}, results_[pixel * pitch_ + place]};
+  }
+
+  Writer& w_;
+  const DirectConv& op_;
+  const Tiling& tiling_;
+  Tensor data_;
+  Shape shape_;
+  int64_t taps_, lanes_, run_;
+
+  // Of the running task.
+  Expr image_, row_, first_pixel_;
+  int64_t pitch_ = 0;  ///< Between the pixels of `results_`.
+  Array results_;
+};
+
+}  // namespace
+
+void write_tiled(const DirectConv& op, const Tiling& tiling) {
+  DirectConvWriter(op, tiling).write();
+}
+
+}  // namespace flambeau
