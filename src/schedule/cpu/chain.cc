@@ -20,10 +20,8 @@ struct Lines {
 };
 
 /// As many as fill a share of the cache, and fewer if the threads would not have even shares.
-Expr lines_in_band(const Banding& lines, const Expr& bytes, int64_t cache_bytes) {
-  constexpr int64_t kWholeTiles = 24;  // Of 4, 6 or 8 rows.
+Expr lines_in_band(const Banding& lines, int64_t unit, const Expr& bytes, int64_t cache_bytes) {
   constexpr int64_t kFewestBandsForThread = 2;
-  const int64_t unit = lines.window ? 1 : kWholeTiles;
   const Expr images = max(lines.images, 1);
   const Expr each = max(ceil_div(bytes, cache_bytes * thread_count()), kFewestBandsForThread);
   return max(ceil_div(lines.rows, ceil_div(each * thread_count(), images) * unit), 1) * unit;
@@ -46,16 +44,19 @@ Kernel write_chain(const Function& body, const Target& target, Knobs& knobs) {
     largest = max(largest, kernel.output().type().bytes());
   }
   const int64_t share = knobs.choose("bands", 2, {1, 2, 4, 8});
-  const Expr most = lines_in_band(cut, largest, target.l2_bytes / share);
+  constexpr int64_t kWholeTiles = 24;  // Of 4, 6 or 8 rows.
+  const int64_t unit = cut.window ? 1 : kWholeTiles;
+  const Expr most = lines_in_band(cut, unit, largest, target.l2_bytes / share);
 
   Writer w;
   const Index task = w.tasks({cut.images, ceil_div(cut.rows, most)}, largest);
   const Expr top = task[1] * most, height = min(cut.rows - top, most);
   const auto lines_from = [&](const Expr& first, const Expr& count, const Expr& in_image,
                               const Expr& at_most) {
-    return Lines{{w.let("first", task[0] * in_image + first), w.let("count", max(count, 0))},
-                 at_most,
-                 cut.images * in_image};
+    return Lines{
+        {w.let("first", (task[0] * in_image + first) / unit) * unit, w.let("count", max(count, 0))},
+        at_most,
+        cut.images * in_image};
   };
   const Lines after = lines_from(top, height, cut.rows, most);
   Lines lines = after;

@@ -126,7 +126,7 @@ class GemmWriter {
       for_spans(kKc, [&](const Span& span) { multiply(span, block_.tile(), in_panels(), false); });
     } else {
       w_.branch(
-          block_.all_rows() <= few_.mr,
+          plan_.m <= few_.mr,
           [&] {
             // One tile reads B once, so KC only keeps the order of float sums that have no blocks.
             for_spans(is_scaled() ? INT32_MAX : kKc,
@@ -249,7 +249,7 @@ class GemmWriter {
         {.dtype = factors_.accumulator(),
          .dot = factors_.dot(),
          .m = block_.rows(),
-         .remainder_hint = block_.all_rows(),
+         .remainder_hint = block_.remainder_hint(),
          .blocks = is_scaled() ? span.loops : Shape(),
          .k = is_scaled() ? without(inside, std::ssize(inside) - 1) : span.loops,
          .steps = constant(inside.back()),

@@ -121,6 +121,11 @@ int64_t least_wasteful_panels(const Expr& n) {
   });
 }
 
+/// The prover knows ranges, but not that a multiple of 2 or 4 skips some numbers.
+bool may_equal(const Expr& e, int64_t number) {
+  return !refuted(eq(e, number) && eq(e % 2, number % 2) && eq(e % 4, number % 4));
+}
+
 }  // namespace
 
 // A panel of float32 takes two AVX2 registers, for a tile of 6 x 16, or one AVX-512 register.
@@ -163,7 +168,7 @@ void write_tiles(Writer& w, const Tile& tile, const Microkernel& kernel) {
     if (kernel.prologue) kernel.prologue(first, height);
     for (int64_t rows = tile.mr; rows > 0; --rows) {
       const bool is_whole = rows == tile.mr;
-      if (!is_whole && refuted(eq(remainder, rows))) continue;
+      if (!is_whole && !may_equal(remainder, rows)) continue;
       w.branch(eq(height, rows), [&] {
         write_tile(w, {rows, tile.panels}, kernel, first,
                    is_whole || kernel.steps > 1 ? kUnrolledSteps : 1);

@@ -100,7 +100,9 @@ ResultBlock::ResultBlock(Writer& w, const Plan& plan, const Grid& grid, const In
       mc_(grid.most_rows),
       width_(grid.width),
       batch_(without(task, std::ssize(plan.batches))),
-      all_rows_(grid.band.count) {
+
+      // If every band starts on a whole tile, only the last one has a short one.
+      remainder_hint_((grid.band.first % tile_.mr).is(0) ? plan.m : grid.band.count) {
   const Expr& block = task.back();
   first_row_ = w_.let("first_row", grid.band.first + select(grid.rows_outside, block / grid.across,
                                                             block % grid.down) *
@@ -108,7 +110,8 @@ ResultBlock::ResultBlock(Writer& w, const Plan& plan, const Grid& grid, const In
   first_panel_ =
       w_.let("first_panel", select(grid.rows_outside, block % grid.across, block / grid.down) *
                                 (width_ / kPanelWidth));
-  rows_ = w_.let("rows", clamp(min(grid.band.first + all_rows_ - first_row_, grid.rows), 0, mc_));
+  rows_ =
+      w_.let("rows", clamp(min(grid.band.first + grid.band.count - first_row_, grid.rows), 0, mc_));
   totals_ = w_.allocate("totals", plan.dtype, element_count(plan.matrices) * matrix_stride());
 }
 

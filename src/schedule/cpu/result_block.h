@@ -39,8 +39,8 @@ class ResultBlock {
   const Tile& tile() const { return tile_; }
   Expr panel_count() const { return ceil_div(plan_.n, kPanelWidth); }
 
-  /// Those of all the tasks: M, or the rows of a band.
-  const Expr& all_rows() const { return all_rows_; }
+  /// See Microkernel::remainder_hint.
+  const Expr& remainder_hint() const { return remainder_hint_; }
 
   /// Of the running task.
   const Index& batch() const { return batch_; }
@@ -76,7 +76,7 @@ class ResultBlock {
   Tile tile_;
   int64_t mc_, width_;
   Index batch_;
-  Expr all_rows_, first_row_, rows_, first_panel_;
+  Expr remainder_hint_, first_row_, rows_, first_panel_;
   Expr first_column_ = 0;  ///< Of the tile, among the task's columns.
   Array totals_;
 };

@@ -189,7 +189,7 @@ void multiply_by_taps(Writer& w, const Product& op, const ResultBlock& block) {
                   {
                       .dtype = DType::F32,
                       .m = block.rows(),
-                      .remainder_hint = block.all_rows(),
+                      .remainder_hint = block.remainder_hint(),
                       .k = {count},
                       .a =
                           [&](const Expr& row, const Index& k) {
