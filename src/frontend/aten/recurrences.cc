@@ -12,23 +12,25 @@ namespace {
 
 /// Gives the next states, the output first, from the projections of the input and of the last
 /// output.
-using Cell =
-    std::function<Tensors(const Tensor& input, const Tensor& hidden, const Tensors& states)>;
+using Cell = std::function<Tensors(Builder& b, const Tensor& input, const Tensor& hidden,
+                                   const Tensors& states)>;
 
 Expr gate(const Tensor& gates, int64_t number, int64_t count) {
   const Expr width = gates.size(1) / count;
   return slice(gates, 1, number * width, width).element();
 }
 
-Tensors lstm_cell(const Tensor& input, const Tensor& hidden, const Tensors& states) {
+Tensors lstm_cell(Builder& b, const Tensor& input, const Tensor& hidden, const Tensors& states) {
   const auto both = [&](int64_t number) {
     return gate(input, number, 4) + gate(hidden, number, 4);
   };
-  const Expr memory = sigmoid(both(1)) * states.at(1).element() + sigmoid(both(0)) * tanh(both(2));
-  return {{states[1].shape(), sigmoid(both(3)) * tanh(memory)}, {states[1].shape(), memory}};
+  const Tensor& old = states.at(1);
+  const Tensor memory = b.emit(
+      Tensor(old.shape(), sigmoid(both(1)) * old.element() + sigmoid(both(0)) * tanh(both(2))));
+  return {{old.shape(), sigmoid(both(3)) * tanh(memory.element())}, memory};
 }
 
-Tensors gru_cell(const Tensor& input, const Tensor& hidden, const Tensors& states) {
+Tensors gru_cell(Builder& /*b*/, const Tensor& input, const Tensor& hidden, const Tensors& states) {
   const auto both = [&](int64_t number) {
     return sigmoid(gate(input, number, 3) + gate(hidden, number, 3));
   };
@@ -37,7 +39,7 @@ Tensors gru_cell(const Tensor& input, const Tensor& hidden, const Tensors& state
 }
 
 Cell plain_cell(const Unary& activation) {
-  return [=](const Tensor& input, const Tensor& hidden, const Tensors&) {
+  return [=](Builder&, const Tensor& input, const Tensor& hidden, const Tensors&) {
     return Tensors{{input.shape(), activation(input.element() + hidden.element())}};
   };
 }
@@ -52,7 +54,7 @@ Tensors advance(Builder& b, const Cell& cell, const Weights& weights, const Tens
   const DType dtype = states[0].dtype();
   const Tensor hidden = b.emit(linear(b, states[0], weights.hidden, weights.hidden_bias));
   const Expr& batch = hidden.size(0);
-  Tensors next = cell(with_shape(b, projected, hidden.shape()), hidden,
+  Tensors next = cell(b, with_shape(b, projected, hidden.shape()), hidden,
                       mapped(states, [&](const Tensor& state) {
                         return widen(with_shape(b, state, {batch, state.size(1)}));
                       }));
