@@ -16,6 +16,8 @@ constexpr int64_t kCpuPiece = 16384, kGpuPiece = 4096;
 /// A row is long if it makes at least this many pieces.
 constexpr int64_t kFewestPieces = 4;
 constexpr int64_t kFewRows = 64;
+/// In pixels.
+constexpr int64_t kImagePiece = 256;
 
 class ReductionSplitter {
  public:
@@ -35,10 +37,12 @@ class ReductionSplitter {
       return i.is_counter() && depends_on(reduction, i) ? i.extent() : 1;
     });
     if (std::ranges::any_of(free_variables(reduction), is_inner) ||
-        std::ranges::any_of(nodes_of(length), varies) || !pays(rows, length)) {
+        std::ranges::any_of(nodes_of(length), varies)) {
       return std::nullopt;
     }
-    const Value pieces = b_.emit(reduce_pieces(reduction, rows));
+    const bool is_long = pays(rows, length);
+    if (!is_long && !pools_an_image(reduction, rows, length)) return std::nullopt;
+    const Value pieces = b_.emit(reduce_pieces(reduction, rows, is_long ? piece_ : kImagePiece));
     const Shape counts = part(pieces.shape(), 0, pieces.rank() - std::ssize(rows));
     const Value all = b_.emit(compute(rows, [&](const Index& i) {
       return cast(reduction.type(),
@@ -60,22 +64,29 @@ class ReductionSplitter {
     return is_long || (are_few && may_be_long);
   }
 
+  /// Whole, each task would take a few channels of every pixel, which other cores have just made.
+  /// With a piece of the image, it reads memory in order.
+  bool pools_an_image(const Expr& reduction, const Shape& rows, const Expr& length) const {
+    return !for_gpu_ && rows == shape_ && reduction.args().size() == 3 &&
+           proved(length >= 3 * kImagePiece) && proved(length < kFewestPieces * piece_);
+  }
+
   /// [pieces..., rows...]. One counter is cut, so that no index needs a division: those outside it
   /// number the pieces, and those inside it stay whole.
-  Tensor reduce_pieces(const Expr& reduction, const Shape& rows) const {
+  Tensor reduce_pieces(const Expr& reduction, const Shape& rows, int64_t piece) const {
     const Combiner combiner = combiner_of(reduction);
     const Exprs counters = part(reduction.args(), 1);
     const Shape extents = mapped(extents_of(counters), [](const Expr& n) { return max(n, 0); });
     int64_t cut = std::ssize(extents) - 1;
     while (cut > 0 && !element_count(part(extents, 0, cut)).is(1) &&
-           guess(element_count(part(extents, cut))) < piece_) {
+           guess(element_count(part(extents, cut))) < piece) {
       --cut;
     }
     const Shape inside = part(extents, cut + 1);
-    const Expr step = max(piece_ / max(element_count(inside), 1), 1);
+    const Expr step = max(piece / max(element_count(inside), 1), 1);
     const Shape counts = joined(part(extents, 0, cut), {ceil_div(extents[cut], step)});
     // A CPU adds a long row in float64, and goes on doing so between the pieces.
-    const DType dtype = for_gpu_ ? reduction.type() : accumulator_type(reduction, piece_);
+    const DType dtype = for_gpu_ ? reduction.type() : accumulator_type(reduction, piece);
     const Exprs replaced = joined(coordinates(shape_), counters);
     return compute(joined(counts, rows), [&](const Index& i) {
       const Expr first = i[cut] * step;
