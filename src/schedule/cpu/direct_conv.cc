@@ -36,7 +36,8 @@ class DirectConvWriter {
     pitch_ = std::max(block, lanes_);
     results_ = w_.allocate("results", data_.dtype(), run_ * pitch_);
     w_.loop("run", ceil_div(shape_[2], run_), [&](const Expr& r) {
-      first_pixel_ = r * run_;
+      // The last run overlaps the one before, so that only padding is ever out of bounds.
+      first_pixel_ = w_.let("first", min(r * run_, max(shape_[2] - run_, 0)));
       if (block != 0) return write_blocks(block);
       w_.vector_loop(shape_[3], lanes_, [&](const Expr& first, const Expr& lane) {
         convolve(first + lane, lane);
@@ -55,7 +56,8 @@ class DirectConvWriter {
     const Target& target = tiling_.target;
     const int64_t vectors =
         target.vector_registers * target.vector_bytes / (lanes_ * size_of(data_.dtype()));
-    const int64_t room = vectors - taps_ - 1;  // Less the taps, and an element.
+    const int64_t room =
+        vectors - taps_ - std::min<int64_t>(taps_, 3);  // Less the taps, and elements.
     const int64_t most =
         tiling_.knobs.choose("run", std::clamp(room, kShortest, kLongest), {4, 8, 14});
     const Expr& width = shape_[2];
@@ -104,16 +106,32 @@ class DirectConvWriter {
         uses[pixel * op_.strides[1] + tap * op_.dilations[1]].emplace_back(pixel, tap);
       }
     }
-    for (const auto& [offset, pairs] : uses) {
-      const Expr x = first_pixel_ * op_.strides[1] + offset - op_.padding[1];
-      const Expr element = w_.let("element", read_or(line, {x}, 0));
-      for (const auto& [pixel, tap] : pairs) {
-        w_.store(sums[pixel], combine(Combiner::Sum, sums[pixel], element * factors[tap]));
+    const auto place = [&](int64_t offset) {
+      return first_pixel_ * op_.strides[1] + offset - op_.padding[1];
+    };
+    const auto is_inside = [&](int64_t offset) { return in_range(place(offset), line.size(0)); };
+    // What needs a test is loaded first. A branch among the multiply-adds would make LLVM spill.
+    const auto add = [&](const Ints& tested) {
+      std::map<int64_t, Expr> loaded;
+      for (const int64_t offset : tested)
+        loaded[offset] = w_.let("element", read_or(line, {place(offset)}, 0));
+      for (const auto& [offset, pairs] : uses) {
+        const Expr element =
+            loaded.contains(offset) ? loaded[offset] : w_.let("element", line({place(offset)}));
+        for (const auto& [pixel, tap] : pairs) {
+          w_.store(sums[pixel], combine(Combiner::Sum, sums[pixel], element * factors[tap]));
+        }
       }
-    }
+    };
+    Ints doubtful = mapped(uses, [](const auto& use) { return use.first; });
+    std::erase_if(doubtful, [&](int64_t offset) { return proved(is_inside(offset)); });
+    if (std::ssize(doubtful) < taps_) return add(doubtful);
+    w_.branch(
+        is_inside(doubtful.front()) && is_inside(doubtful.back()), [&] { add({}); },
+        [&] { add(doubtful); });
   }
 
-  Expr pixels() const { return min(shape_[2] - first_pixel_, run_); }
+  Expr pixels() const { return min(shape_[2], run_); }
   Epilogue::Element result(const Expr& pixel, const Expr& filter, const Expr& place) const {
     return {{image_, row_, first_pixel_ + pixel, filter}, results_[pixel * pitch_ + place]};
   }
