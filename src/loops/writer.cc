@@ -89,7 +89,9 @@ void Writer::branch(const Expr& condition, const Body& then, const Body& otherwi
 }
 
 Expr Writer::let(const std::string& name, const Expr& value) {
-  if (value.kind() == Kind::Const || value.kind() == Kind::Var) return value;
+  // A counter gets a name too, since a kernel that `run` takes may use symbols but no outer
+  // counter.
+  if (value.args().empty()) return value;
   Expr named =
       value.type() == DType::Index ? symbol(name, value->range) : variable(name, value.type());
   kernel_.body.push_back({Let{named, value}});

@@ -8,6 +8,7 @@
 
 #include "expr/traverse.h"
 #include "graph/bands.h"
+#include "graph/kernel_cost.h"
 #include "schedule/schedule.h"
 
 namespace flambeau {
@@ -19,12 +20,17 @@ struct Lines {
   Expr most, all;
 };
 
-/// As many as fill a share of the cache, and fewer if the threads would not have even shares.
+/// As many as fill `cache_bytes`, and fewer if the threads would not have even shares.
 Expr lines_in_band(const Banding& lines, int64_t unit, const Expr& bytes, int64_t cache_bytes) {
-  constexpr int64_t kFewestBandsForThread = 2;
-  const Expr images = max(lines.images, 1);
-  const Expr each = max(ceil_div(bytes, cache_bytes * thread_count()), kFewestBandsForThread);
-  return max(ceil_div(lines.rows, ceil_div(each * thread_count(), images) * unit), 1) * unit;
+  constexpr int64_t kLinesForSharedLine = 12;
+  const Expr images = max(lines.images, 1), &threads = thread_count();
+  Expr each = max(ceil_div(bytes, cache_bytes * threads), 2);  // The bands of one thread.
+  // The lines that neighbouring bands share are computed twice, so they must stay few.
+  if (const auto& window = lines.window; window && proved(window->span > window->stride)) {
+    const Expr shared = window->span - window->stride;
+    each = clamp(images * window->lines / (kLinesForSharedLine * shared * threads), 1, each);
+  }
+  return max(ceil_div(lines.rows, ceil_div(each * threads, images) * unit), 1) * unit;
 }
 
 }  // namespace
@@ -43,13 +49,15 @@ Kernel write_chain(const Function& body, const Target& target, Knobs& knobs) {
   for (const Node& kernel : part(body.nodes, 0, std::ssize(links) - 1)) {
     largest = max(largest, kernel.output().type().bytes());
   }
-  const int64_t share = knobs.choose("bands", 2, {1, 2, 4, 8});
+  const int64_t kilobytes = knobs.choose("band_kb", 512, {128, 256, 512, 1024});
   constexpr int64_t kWholeTiles = 24;  // Of 4, 6 or 8 rows.
   const int64_t unit = cut.window ? 1 : kWholeTiles;
-  const Expr most = lines_in_band(cut, unit, largest, target.l2_bytes / share);
+  const Expr most = lines_in_band(cut, unit, largest, kilobytes << 10);
 
+  constexpr int64_t kOperationsInWork = 8;  // As for a lone product.
   Writer w;
-  const Index task = w.tasks({cut.images, ceil_div(cut.rows, most)}, largest);
+  const Index task = w.tasks({cut.images, ceil_div(cut.rows, most)},
+                             cost_of(body).operations / kOperationsInWork + largest);
   const Expr top = task[1] * most, height = min(cut.rows - top, most);
   const auto lines_from = [&](const Expr& first, const Expr& count, const Expr& in_image,
                               const Expr& at_most) {

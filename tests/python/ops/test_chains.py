@@ -43,6 +43,10 @@ CASES = {
     "strides_past_rows": (lambda: inverted_residual(1, stride=2), IMAGES),
     "excited": (excited, IMAGES),
     "mlp": (mlp, [(3, 1999, 24), (2, 2, 24), (5, 31, 24)]),
+    "one_tile_in_a_band": (
+        lambda: Residual(nn.Linear(2, 6000), nn.ReLU(), nn.Linear(6000, 2)),
+        [(96, 2), (5, 2)],
+    ),
     "winograd": (lambda: nn.Conv2d(48, 40, 3, padding=1), [(2, 48, 61, 67), (3, 48, 5, 9)]),
 }
 
