@@ -21,9 +21,11 @@ Function backward_slice(const Function& function, const ByValue<size_t>& produce
   return {{}, mapped(needed, [&](size_t i) { return function.nodes[i]; }), {result}};
 }
 
+}  // namespace
+
 /// Gives the bytes of each weight. Each result of `prepare` is compiled for this machine as a
 /// function of the stored constants, so only one is in memory at a time.
-class WeightSource {
+class ArtifactWriter::WeightSource {
  public:
   explicit WeightSource(std::span<const Module> modules) {
     for (const Module& module : modules) {
@@ -93,11 +95,14 @@ class WeightSource {
   std::optional<Session> session_;
 };
 
-}  // namespace
-
 ArtifactWriter::ArtifactWriter(std::span<const Module> modules, OutputFile& file,
                                const std::string& precision, Progress progress)
     : modules_(modules), shared_(modules), container_(file), progress_(std::move(progress)) {
+  thread_count();  // Its age orders the terms of sums, so the two threads must not race to make it.
+  const bool prepares = std::ranges::any_of(
+      modules, [](const Module& module) { return !module.prepare.results.empty(); });
+  source_ = std::async(prepares ? std::launch::async : std::launch::deferred,
+                       [modules] { return std::make_shared<WeightSource>(modules); });
   header_.precision = precision;
   std::set<WeightNote> seen;
   ValueSet counted;
@@ -146,10 +151,10 @@ KernelSet ArtifactWriter::add_variant(const Target& target, const Scheduler& sch
 }
 
 void ArtifactWriter::add_weights() {
-  WeightSource source(modules_);
+  const std::shared_ptr<WeightSource> source = source_.get();
   for (const Value& weight : shared_.weights) {
     progress_("writing weights", header_.weights.size(), shared_.weights.size());
-    header_.weights.push_back(source.write(weight, container_));
+    header_.weights.push_back(source->write(weight, container_));
   }
   for (const Value& state : shared_.states) {
     header_.states.push_back(static_cast<int>(position_of(shared_.weights, state)));

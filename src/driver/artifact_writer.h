@@ -1,6 +1,8 @@
 // Puts code and weights into a .flam file.
 #pragma once
 
+#include <future>
+
 #include <span>
 
 #include "abi/container.h"
@@ -25,11 +27,15 @@ class ArtifactWriter {
   void finish();
 
  private:
+  class WeightSource;
+
   std::span<const Module> modules_;
   SharedValues shared_;
   ContainerWriter container_;
   stored::ArtifactT header_;
   Progress progress_;
+  /// It is compiled on another thread, while this one schedules the kernels.
+  std::future<std::shared_ptr<WeightSource>> source_;
 };
 
 }  // namespace flambeau

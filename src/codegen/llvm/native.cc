@@ -34,7 +34,7 @@ namespace {
 // registers and to hoist index arithmetic. The standard pipelines take several times as long.
 constexpr const char* kPasses =
     "function(sroa,early-cse<memssa>,instcombine<no-verify-fixpoint>,simplifycfg,reassociate,"
-    "loop-mssa(licm,indvars,loop-deletion),early-cse<memssa>,instcombine<no-verify-fixpoint>,"
+    "loop-mssa(licm,loop-deletion),early-cse<memssa>,instcombine<no-verify-fixpoint>,"
     "simplifycfg,loop-mssa(licm),adce)";
 
 /// The back end's strength reduction writes each address anew from its parts. It hoists no division

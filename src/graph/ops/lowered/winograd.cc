@@ -24,7 +24,7 @@ Expr entry(const std::vector<std::vector<double>>& matrix, const Expr& row, cons
   Expr found = 0.0;
   for (size_t i = 0; i < matrix.size(); ++i) {
     for (size_t j = 0; j < matrix[i].size(); ++j) {
-      found = select(eq(row, i) && eq(column, j), matrix[i][j], found);
+      if (!refuted(eq(column, j))) found = select(eq(row, i) && eq(column, j), matrix[i][j], found);
     }
   }
   return found;
@@ -93,10 +93,13 @@ Exprs Winograd::apply(const Matrix& matrix, const Exprs& square) {
 
 Tensor Winograd::from_filters(const Tensor& weight) const {
   return compute({span() * span(), weight.size(0), weight.size(1)}, [&](const Index& i) {
+    const auto factors = [&](const Expr& point) {
+      return mapped(sequence(0, 3), [&](int64_t tap) { return entry(filter_, point, tap); });
+    };
+    const Exprs down = factors(i[0] / span()), across = factors(i[0] % span());
     Expr sum = 0.0;
     for (const int64_t tap : sequence(0, 9)) {
-      const Expr factor =
-          entry(filter_, i[0] / span(), tap / 3) * entry(filter_, i[0] % span(), tap % 3);
+      const Expr factor = down[tap / 3] * across[tap % 3];
       sum = sum + factor * cast(DType::F64, weight({i[1], i[2], tap / 3, tap % 3}));
     }
     return cast(weight.dtype(), sum);
