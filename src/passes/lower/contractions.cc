@@ -30,7 +30,7 @@ constexpr int64_t kMostRowsUnpacked = 4;
 
 /// Reads the right matrix once, in the order that it lies in.
 Value multiply_unpacked(Builder& b, const Matmul& matmul, const Values& in) {
-  constexpr int64_t kRowsAtOnce = 16;
+  constexpr int64_t kRowsAtOnce = 32;
   const Tensor left = widen(in[Matmul::kLeft]), right = widen(in[Matmul::kRight]);
   const int64_t last = left.rank() - 1;
   const Shape batch = part(left.shape(), 0, last - 1);
