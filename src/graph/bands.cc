@@ -49,18 +49,26 @@ bool is_row_major(const Function& body) {
 
 bool is_chain(const Function& body) { return body.nodes.back().is<Fused>(); }
 
-std::optional<Link> as_link(const Function& body) {
-  if (body.results.size() != 1 || body.nodes.back().is<Quantise>()) return std::nullopt;
+std::optional<Link> as_link(const Node& kernel) {
+  if (!kernel.is<Fused>() || kernel.outputs.size() != 1) return std::nullopt;
+  const Function& body = kernel.regions[0];
+  if (body.nodes.back().is<Quantise>()) return std::nullopt;
   for (const Node& node : body.nodes) {
     const std::optional<Banding> banding = banding_of(node.op, types_of(node.inputs));
     if (!banding) continue;
-    return Link{banding, source_of(body, node, *banding),
+    const std::optional<int64_t> source = source_of(body, node, *banding);
+    return Link{kernel.output(), banding,
+                source ? std::optional(kernel.inputs[*source]) : std::nullopt,
                 banding->is_row_major && (!is_tiled(node.op) || is_row_major(body))};
   }
-  const auto is_tiled_node = [](const Node& node) { return is_tiled(node.op); };
-  if (std::ranges::any_of(body.nodes, is_tiled_node) || !reduces_only_rows(body))
+  if (std::ranges::any_of(body.nodes, is_tiled, &Node::op) || !reduces_only_rows(body)) {
     return std::nullopt;
-  return Link{};
+  }
+  return Link{kernel.output()};
+}
+
+bool feeds(const Link& first, const Link& second, const ByValue<int>& uses) {
+  return first.stores_in_order && second.source == first.result && uses.at(first.result) == 1;
 }
 
 std::optional<Banding> lines_of_chain(const std::vector<Link>& links) {

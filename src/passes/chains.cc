@@ -20,7 +20,7 @@ class ChainFinder {
       : uses_(count_uses(function)), constants_(constants), cache_bytes_(cache_bytes) {}
 
   void add(Node node) {
-    const std::optional<Link> link = node.is<Fused>() ? as_link(node.regions[0]) : std::nullopt;
+    const std::optional<Link> link = as_link(node);
     if (!link || !continues(node, *link)) end_chain();
     (link ? kernels_ : nodes_).push_back(std::move(node));
     if (link) links_.push_back(*link);
@@ -33,16 +33,16 @@ class ChainFinder {
 
  private:
   bool continues(const Node& kernel, const Link& link) const {
-    if (links_.empty() || !links_.back().stores_in_order || !link.source) return false;
-    const Value& passed = kernels_.back().output();
-    if (kernel.inputs[*link.source] != passed || uses_.at(passed) != 1) return false;
+    if (links_.empty() || !feeds(links_.back(), link, uses_)) return false;
+    const Value& passed = links_.back().result;
     const std::optional<Banding> lines = lines_of_chain(joined(links_, {link}));
     if (!lines) return false;
     // Each band fetches all the weights, where each task of a lone product fetches only a part.
     int64_t weights = 0;
     for (const Node& each : joined(kernels_, {kernel})) {
-      for (const Value& input : each.inputs)
-        weights += constants_.contains(input) ? likely_bytes(input) : 0;
+      for (const Value& input : each.inputs) {
+        if (constants_.contains(input)) weights += likely_bytes(input);
+      }
     }
     if (lines->window && guess(lines->rows) < kFewestLines) return false;
     return likely_bytes(passed) >= std::max(cache_bytes_ / 4, weights);

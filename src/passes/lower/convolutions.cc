@@ -75,9 +75,10 @@ class ChannelsLastConv {
     if (channels == 1 && filters == 1) return true;
     if (plan.for_gpu) return false;
     const bool is_exact = !plan.format->element, has_window = !element_count(window_).is(1);
-    if (conv_.groups == 1)
+    if (conv_.groups == 1) {
       return channels <= kMostColours && filters >= kPanelWidth / 2 && im2col_.has_padding() &&
              is_exact;
+    }
     if (filters < kPanelWidth) return kPanelWidth % filters == 0 && channels <= 2 * filters;
     return filters % kPanelWidth == 0 && std::max(filters, channels) <= kLargestGroup && has_window;
   }

@@ -14,15 +14,21 @@
 namespace flambeau {
 namespace {
 
-/// The lines of one task, out of so many in all the images.
+constexpr int64_t kWholeTiles = 24;  ///< Of 4, 6 or 8 rows.
+
+/// The lines of one task, the most that any task has, and those of all the images.
 struct Lines {
   Range own;
   Expr most, all;
 };
 
+/// Bands are multiples of this.
+int64_t unit_of(const Banding& lines) { return lines.window ? 1 : kWholeTiles; }
+
 /// As many as fill `cache_bytes`, and fewer if the threads would not have even shares.
-Expr lines_in_band(const Banding& lines, int64_t unit, const Expr& bytes, int64_t cache_bytes) {
+Expr lines_in_band(const Banding& lines, const Expr& bytes, int64_t cache_bytes) {
   constexpr int64_t kLinesForSharedLine = 12;
+  const int64_t unit = unit_of(lines);
   const Expr images = max(lines.images, 1), &threads = thread_count();
   Expr each = max(ceil_div(bytes, cache_bytes * threads), 2);  // The bands of one thread.
   // The lines that neighbouring bands share are computed twice, so they must stay few.
@@ -33,77 +39,81 @@ Expr lines_in_band(const Banding& lines, int64_t unit, const Expr& bytes, int64_
   return max(ceil_div(lines.rows, ceil_div(each * threads, images) * unit), 1) * unit;
 }
 
+std::vector<Link> links_of(const Function& body) {
+  const ByValue<int> uses = count_uses(body);
+  std::vector<Link> links;
+  for (const Node& kernel : body.nodes) {
+    const std::optional<Link> link = as_link(kernel);
+    if (!link || !(links.empty() || feeds(links.back(), *link, uses))) {
+      throw Error("each kernel of a chain must take a band from the one before");
+    }
+    links.push_back(*link);
+  }
+  return links;
+}
+
+/// The lines of the task at [image, band]: those before the chain's window, and those from it on.
+std::pair<Lines, Lines> lines_of_task(Writer& w, const Banding& cut, const Index& task,
+                                      const Expr& most) {
+  const auto lines = [&](const Expr& first, const Expr& end, const Expr& at_most,
+                         const Expr& in_image) {
+    const Expr units = w.let("first", (task[0] * in_image + first) / unit_of(cut));
+    return Lines{{units * unit_of(cut), w.let("count", max(min(end, in_image) - first, 0))},
+                 at_most,
+                 cut.images * in_image};
+  };
+  const Expr top = task[1] * most, bottom = min(top + most, cut.rows);
+  const Lines own = lines(top, bottom, most, cut.rows);
+  if (!cut.window) return {own, own};
+  const auto& [count, stride, padding, span] = *cut.window;
+  return {lines(clamp(top * stride - padding, 0, count), (bottom - 1) * stride - padding + span,
+                (most - 1) * stride + span, count),
+          own};
+}
+
 }  // namespace
 
 Kernel write_chain(const Function& body, const Target& target, Knobs& knobs) {
-  const std::vector<Link> links = mapped(body.nodes, [](const Node& kernel) {
-    const std::optional<Link> link = kernel.is<Fused>() ? as_link(kernel.regions[0]) : std::nullopt;
-    if (!link) throw Error("a chain holds a kernel that cannot compute a band");
-    return *link;
-  });
-  const std::optional<Banding> found = lines_of_chain(links);
-  if (!found) throw Error("the kernels of a chain have different rows");
-  const Banding& cut = *found;
-
-  Expr largest = 0;
-  for (const Node& kernel : part(body.nodes, 0, std::ssize(links) - 1)) {
-    largest = max(largest, kernel.output().type().bytes());
-  }
-  const int64_t kilobytes = knobs.choose("band_kb", 512, {128, 256, 512, 1024});
-  constexpr int64_t kWholeTiles = 24;  // Of 4, 6 or 8 rows.
-  const int64_t unit = cut.window ? 1 : kWholeTiles;
-  const Expr most = lines_in_band(cut, unit, largest, kilobytes << 10);
-
   constexpr int64_t kOperationsInWork = 8;  // As for a lone product.
-  Writer w;
-  const Index task = w.tasks({cut.images, ceil_div(cut.rows, most)},
-                             cost_of(body).operations / kOperationsInWork + largest);
-  const Expr top = task[1] * most, height = min(cut.rows - top, most);
-  const auto lines_from = [&](const Expr& first, const Expr& count, const Expr& in_image,
-                              const Expr& at_most) {
-    return Lines{
-        {w.let("first", (task[0] * in_image + first) / unit) * unit, w.let("count", max(count, 0))},
-        at_most,
-        cut.images * in_image};
-  };
-  const Lines after = lines_from(top, height, cut.rows, most);
-  Lines lines = after;
-  if (const std::optional<Banding::Window>& window = cut.window) {
-    const auto reach = [&](const Expr& count) {
-      return (count - 1) * window->stride + window->span;
-    };
-    const Expr start = top * window->stride - window->padding,
-               first = clamp(start, 0, window->lines);
-    lines = lines_from(first, min(start + reach(height), window->lines) - first, window->lines,
-                       reach(most));
+  const std::vector<Link> links = links_of(body);
+  const std::optional<Banding> cut = lines_of_chain(links);
+  if (!cut) throw Error("the kernels of a chain have different rows");
+  Expr largest = 0;
+  for (const Link& link : without(links, std::ssize(links) - 1)) {
+    largest = max(largest, link.result.type().bytes());
   }
+  const Expr most =
+      lines_in_band(*cut, largest, knobs.choose("band_kb", 512, {128, 256, 512, 1024}) << 10);
 
-  std::string name;  // That of the kernel whose lines are cut.
+  Writer w;
+  const Index task = w.tasks({cut->images, ceil_div(cut->rows, most)},
+                             cost_of(body).operations / kOperationsInWork + largest);
+  auto [lines, after_window] = lines_of_task(w, *cut, task, most);
   Exprs buffers;
   ByValue<Array> memory;
   for (const Value& value : joined(body.params, body.results)) {
-    const bool is_result = value == body.results[0];
-    memory.emplace(value,
-                   Array{buffers.emplace_back(buffer(is_result ? "out" : "in", value.dtype()))});
+    buffers.push_back(buffer(value == body.results[0] ? "out" : "in", value.dtype()));
+    memory.emplace(value, Array{buffers.back()});
   }
+  std::string name;  // That of the kernel whose lines are cut.
   for (size_t i = 0; i < links.size(); ++i) {
-    const Node& kernel = body.nodes[i];
+    const Value& result = links[i].result;
     const std::optional<Banding>& banding = links[i].banding;
-    if (banding && banding->window) lines = after;
-    const Value& result = kernel.output();
+    const bool has_window = banding && banding->window;
+    if (has_window) lines = after_window;
     if (!memory.contains(result)) {
       const Expr line = element_count(result.shape()) / lines.all;
       memory.emplace(result, Array{w.allocate("band", result.dtype(), lines.most * line).memory,
                                    lines.own.first * line});
     }
-    const Expr rows = banding ? banding->images * banding->rows : lines.all,
-               in_line = rows / lines.all;
+    const Expr rows = banding ? banding->images * banding->rows : lines.all;
+    const Expr in_line = rows / lines.all;
     const Band band{{lines.own.first * in_line, lines.own.count * in_line},
                     rows,
-                    mapped(kernel.inputs, [&](const Value& x) { return memory.at(x); }),
+                    mapped(body.nodes[i].inputs, [&](const Value& x) { return memory.at(x); }),
                     memory.at(result)};
-    Kernel loops = cpu_band(kernel.regions[0], band, target, knobs);
-    if (!cut.window || (banding && banding->window)) name = loops.name;
+    Kernel loops = cpu_band(body.nodes[i].regions[0], band, target, knobs);
+    if (has_window || !cut->window) name = loops.name;
     w.run(std::move(loops));
   }
   return w.finish("chain_" + name, buffers);
