@@ -44,8 +44,8 @@ CASES = {
     "excited": (excited, IMAGES),
     "mlp": (mlp, [(3, 1999, 24), (2, 2, 24), (5, 31, 24)]),
     "one_tile_in_a_band": (
-        lambda: Residual(nn.Linear(2, 6000), nn.ReLU(), nn.Linear(6000, 2)),
-        [(96, 2), (5, 2)],
+        lambda: Residual(nn.Linear(4, 6000), nn.ReLU(), nn.Linear(6000, 4)),
+        [(48, 4), (5, 4)],
     ),
     "winograd": (lambda: nn.Conv2d(48, 40, 3, padding=1), [(2, 48, 61, 67), (3, 48, 5, 9)]),
 }
