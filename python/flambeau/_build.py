@@ -68,8 +68,13 @@ def options(settings: Settings, files: Iterable[Path] = ()) -> _compiler.Options
     with tempfile.TemporaryDirectory() as folder:
         objects = [_object_file(file, Path(folder, f"{i}.o")) for i, file in enumerate(files)]
         return _compiler.Options(
-            *(settings.target, settings.precision, settings.tuning),
-            *(settings.quantize or "", settings.patterns, str(settings.prefer), objects),
+            target=settings.target,
+            precision=settings.precision,
+            tuning=settings.tuning,
+            quantize=settings.quantize or "",
+            keep=settings.patterns,
+            prefer=str(settings.prefer),
+            objects=objects,
         )
 
 

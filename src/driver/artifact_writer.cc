@@ -108,8 +108,9 @@ ArtifactWriter::ArtifactWriter(std::span<const Module> modules, OutputFile& file
   ValueSet counted;
   for (const Module& module : modules) {
     for (const Constant& constant : module.constants) {
-      if (counted.insert(constant.value).second)
+      if (counted.insert(constant.value).second) {
         header_.source_bytes += std::ssize(constant.data.view);
+      }
     }
     for (const WeightNote& note : module.weight_notes) {
       if (!seen.insert(note).second) continue;

@@ -94,8 +94,9 @@ class DirectConvWriter {
         });
       });
     });
-    for (const int64_t pixel : sequence(0, run_))
+    for (const int64_t pixel : sequence(0, run_)) {
       w_.store(results_[pixel * pitch_ + place], sums[pixel]);
+    }
   }
 
   void add_line(const Exprs& sums, const Exprs& factors, const Tensor& line) {
@@ -113,8 +114,9 @@ class DirectConvWriter {
     // What needs a test is loaded first. A branch among the multiply-adds would make LLVM spill.
     const auto add = [&](const Ints& tested) {
       std::map<int64_t, Expr> loaded;
-      for (const int64_t offset : tested)
+      for (const int64_t offset : tested) {
         loaded[offset] = w_.let("element", read_or(line, {place(offset)}, 0));
+      }
       for (const auto& [offset, pairs] : uses) {
         const Expr element =
             loaded.contains(offset) ? loaded[offset] : w_.let("element", line({place(offset)}));

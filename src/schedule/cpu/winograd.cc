@@ -104,8 +104,9 @@ class WinogradWriter {
         return w_.let("point", block_.total(point, row, start + lane));
       });
       int64_t position = 0;
-      for (const Expr& value : method_.to_pixels(points))
+      for (const Expr& value : method_.to_pixels(points)) {
         w_.store(pixel(position++, start + lane), value);
+      }
     });
   }
 

@@ -89,8 +89,9 @@ Cost Contraction::cost(const Tensors& in) const {
 
 std::optional<Banding> Contraction::banding(const Types& in) const {
   const int64_t axis = in[0].rank() - 2;
-  if (left.part_count() != 1 || !element_count(part(in[0].shape, 0, axis)).is(1))
+  if (left.part_count() != 1 || !element_count(part(in[0].shape, 0, axis)).is(1)) {
     return std::nullopt;
+  }
   return Banding{.rows = in[0].shape[axis], .operand = 0, .operand_axis = axis};
 }
 
