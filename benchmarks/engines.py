@@ -1,8 +1,10 @@
 """Each engine compiles a module, and gives a call of it on its own kind of array."""
 
 import contextlib
+import copy
 import os
 import tempfile
+import timeit
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -30,7 +32,7 @@ def with_inductor(module: torch.nn.Module, inputs: Inputs, _threads: int) -> Cal
         torch._inductor.aoti_compile_and_package(
             torch.export.export(module, inputs),
             package_path=file.name,
-            inductor_configs={"freezing": True},
+            inductor_configs={"freezing": True, "max_autotune": True},
         )
         return partial(torch._inductor.aoti_load_package(file.name), *inputs)
 
@@ -42,12 +44,28 @@ def with_onnxruntime(
 
     graph = torch.onnx.export(module, inputs, verbose=False).model_proto
     feed = {port.name: x.numpy() for port, x in zip(graph.graph.input, inputs, strict=True)}
-    stored = (
-        quantised_onnx(graph, feed, is_transformer(module)) if int8 else graph.SerializeToString()
-    )
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = threads
-    return partial(onnxruntime.InferenceSession(stored, settings).run, None, feed)
+
+    def call_of(stored: bytes) -> Call:
+        return partial(onnxruntime.InferenceSession(stored, settings).run, None, feed)
+
+    if int8:
+        return call_of(quantised_onnx(graph, feed, is_transformer(module)))
+    forms = [graph, optimised_onnx(graph, module)] if is_transformer(module) else [graph]
+    calls = [call_of(form.SerializeToString()) for form in forms]
+    seconds = [[timeit.timeit(call, number=1) for call in calls] for _ in range(9)]
+    return calls[int(torch.tensor(seconds).median(0).values.argmin())]
+
+
+def optimised_onnx(graph: Any, module: torch.nn.Module) -> Any:
+    """By ONNX Runtime's transformer optimiser, with the fusions for the model's family."""
+    from onnxruntime.transformers import optimizer
+
+    name = type(getattr(module, "model", module)).__name__.lower()
+    families = {"gpt2": "gpt2", "whisper": "bart", "vision": "vit", "dinov2": "vit"}
+    family = next((family for part, family in families.items() if part in name), "bert")
+    return optimizer.optimize_model(copy.deepcopy(graph), family, opt_level=0).model
 
 
 def quantised_onnx(graph: Any, feed: dict[str, Any], is_dynamic: bool) -> bytes:

@@ -32,17 +32,18 @@ def write_report(path: Path, results: list[Result], engines: list[str], threads:
     """The chart goes beside the table."""
     head = ["Model", *(f"{engine}, ms" for engine in engines), "Against the fastest peer"]
     chart = path.with_suffix(".png")
+    ratios = [result.speedup() for result in results]
     parts = [
         heading(threads),
         table([head, *(result.row(engines) for result in results)]),
-        f"The geometric mean is {geometric_mean(result.speedup() for result in results):.2f}x.",
+        f"The geometric mean is {geometric_mean(ratios):.2f}x, and the least {min(ratios):.2f}x.",
         f"![Flambeau's speed over the fastest peer, for each model]({chart.name})",
     ]
     path.write_text("\n\n".join(parts) + "\n")
 
     figure = Figure(figsize=(7, 0.3 * len(results) + 1), layout="constrained")
     axes = figure.subplots()
-    bars = axes.barh([r.model for r in results], [r.speedup() for r in results], color="#d9622b")
+    bars = axes.barh([r.model for r in results], ratios, color="#d9622b")
     axes.bar_label(bars, fmt="%.2fx", padding=3)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.invert_yaxis()
