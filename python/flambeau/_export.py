@@ -88,7 +88,7 @@ def parse(program: ExportedProgram) -> tuple[ExportedProgram, _compiler.Program]
             continue
         if tensor.is_meta:
             raise FormatError(f"the weight '{name}' has no data: it is a meta tensor")
-        tensor = tensor.detach().resolve_neg()
+        tensor = tensor.detach().resolve_conj().resolve_neg()
         storage = tensor.untyped_storage()
         key = str(storage._cdata)
         storages[key] = (

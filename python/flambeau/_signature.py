@@ -46,7 +46,7 @@ class Record(dict[str, Any]):
 
 class Signature:
     def __init__(self, function: _runtime.Function, position: int) -> None:
-        self.position = position
+        self.position, self._written = position, function.written
         text = function.structure
         structure = json.loads(text, strict=False) if text else _flat(function)
         positional, keywords = structure["inputs"]["items"]
@@ -64,6 +64,12 @@ class Signature:
         call = _Arrays()
         for tree, value, name in zip(self._inputs, args, self._names, strict=True):
             call.add(tree, value, name)
+        for position, name in call.copied:
+            if self._written[position]:
+                raise InputError(
+                    f"input '{name}': the model writes to it, but it is a conjugated or negated "
+                    "view; pass a clone"
+                )
         return call.arrays, not call.has_torch and (call.has_numpy or not sys.modules.get("torch"))
 
     def nest(self, results: list[Any], as_numpy: bool) -> Any:
@@ -87,10 +93,11 @@ class Signature:
 class _Arrays:
     """Collects the leaves of one call."""
 
-    __slots__ = ("arrays", "has_numpy", "has_torch")
+    __slots__ = ("arrays", "copied", "has_numpy", "has_torch")
 
     def __init__(self) -> None:
         self.arrays: list[Any] = []
+        self.copied: list[tuple[int, str]] = []  # The lazy views, by position and name.
         self.has_numpy = self.has_torch = False
 
     def add(self, tree: Tree, value: Any, path: str) -> None:
@@ -111,8 +118,11 @@ class _Arrays:
         torch = sys.modules.get("torch")
         if torch and isinstance(value, torch.Tensor):
             self.has_torch = True
+            if value.is_neg() or value.is_conj():
+                self.copied.append((len(self.arrays), path))
+                value = value.resolve_conj().resolve_neg()
             try:
-                return torch._C._to_dlpack(value.resolve_neg() if value.is_neg() else value)
+                return torch._C._to_dlpack(value)
             except (RuntimeError, BufferError) as error:
                 raise InputError(f"input '{path}': expected a dense tensor: {error}") from None
         if not isinstance(value, np.ndarray | np.generic):

@@ -18,8 +18,9 @@ namespace flambeau {
 namespace {
 
 nb::object to_numpy(OutputTensor output) {
-  if (output.dtype == DType::BF16) {
-    throw InputError("NumPy has no bfloat16 for the result; pass torch tensors");
+  if (output.dtype == DType::BF16 || is_float8(output.dtype)) {
+    throw InputError(
+        cat("NumPy has no ", long_name(output.dtype), " for the result; pass torch tensors"));
   }
   const std::vector<size_t> shape(output.shape.begin(), output.shape.end());
   const nb::dlpack::dtype dtype{dlpack_code(output.dtype),

@@ -13,7 +13,7 @@ struct Facts {
   int64_t size;
 };
 
-constexpr std::array<Facts, 11> kFacts{{
+constexpr std::array<Facts, kDTypeCount> kFacts{{
     {"bool", "bool", 1},
     {"u8", "uint8", 1},
     {"i8", "int8", 1},
@@ -25,6 +25,15 @@ constexpr std::array<Facts, 11> kFacts{{
     {"f32", "float32", 4},
     {"f64", "float64", 8},
     {"index", "index", 8},
+    {"u16", "uint16", 2},
+    {"u32", "uint32", 4},
+    {"u64", "uint64", 8},
+    {"f8e4m3", "float8_e4m3fn", 1},
+    {"f8e5m2", "float8_e5m2", 1},
+    {"f8e4m3z", "float8_e4m3fnuz", 1},
+    {"f8e5m2z", "float8_e5m2fnuz", 1},
+    {"c64", "complex64", 8},
+    {"c128", "complex128", 16},
 }};
 
 const Facts& facts(DType t) { return kFacts.at(static_cast<size_t>(t)); }
@@ -42,8 +51,9 @@ double round_binary(double value, int digits, int top) {
 int64_t size_of(DType t) { return facts(t).size; }
 
 int64_t highest_integer(DType t) {
-  if (is_unsigned(t)) return t == DType::Bool ? 1 : UINT8_MAX;
-  return INT64_MAX >> (64 - 8 * size_of(t));
+  if (t == DType::Bool) return 1;
+  const int64_t digits = 8 * size_of(t) - (is_unsigned(t) ? 0 : 1);
+  return INT64_MAX >> std::max<int64_t>(63 - digits, 0);
 }
 
 int64_t lowest_integer(DType t) { return is_unsigned(t) ? 0 : -highest_integer(t) - 1; }
@@ -56,7 +66,8 @@ double round_to(DType t, double value) {
 }
 
 int64_t wrap_to(DType t, int64_t value) {
-  if (is_unsigned(t)) return t == DType::Bool ? int64_t{value != 0} : value & UINT8_MAX;
+  if (t == DType::Bool) return int64_t{value != 0};
+  if (is_unsigned(t) && t != DType::U64) return value & highest_integer(t);
   const int64_t spare = 64 - 8 * size_of(t);
   return static_cast<int64_t>(static_cast<uint64_t>(value) << spare) >> spare;
 }
@@ -64,8 +75,15 @@ int64_t wrap_to(DType t, int64_t value) {
 std::string_view long_name(DType t) { return facts(t).long_name; }
 std::string_view short_name(DType t) { return facts(t).short_name; }
 
+std::vector<DType> tensor_dtypes() {
+  std::vector<DType> all(kDTypeCount);
+  for (int i = 0; i < kDTypeCount; ++i) all[i] = static_cast<DType>(i);
+  std::erase(all, DType::Index);
+  return all;
+}
+
 std::optional<DType> parse_dtype(std::string_view name) {
-  for (int i = 0; i <= static_cast<int>(DType::Index); ++i) {
+  for (int i = 0; i < kDTypeCount; ++i) {
     const auto dtype = static_cast<DType>(i);
     if (name == short_name(dtype) || name == long_name(dtype)) return dtype;
   }

@@ -5,22 +5,42 @@
 #include <iosfwd>
 #include <optional>
 #include <string_view>
+#include <vector>
 
 namespace flambeau {
 
 /// The numbers are stored in artifacts. `Index` types sizes and loop counters, never a tensor.
-enum class DType : uint8_t { Bool, U8, I8, I16, I32, I64, F16, BF16, F32, F64, Index };
+// clang-format off
+enum class DType : uint8_t {
+  Bool, U8, I8, I16, I32, I64, F16, BF16, F32, F64, Index,
+  U16, U32, U64, F8E4M3, F8E5M2, F8E4M3Z, F8E5M2Z, C64, C128,
+};
+// clang-format on
+inline constexpr int kDTypeCount = static_cast<int>(DType::C128) + 1;
 
-constexpr bool is_float(DType t) { return t >= DType::F16 && t <= DType::F64; }
+constexpr bool is_float8(DType t) { return t >= DType::F8E4M3 && t <= DType::F8E5M2Z; }
 constexpr bool is_half(DType t) { return t == DType::F16 || t == DType::BF16; }
-constexpr bool is_integer(DType t) { return !is_float(t) && t != DType::Bool; }
-constexpr bool is_unsigned(DType t) { return t == DType::Bool || t == DType::U8; }
+/// Complex types are not floats.
+constexpr bool is_float(DType t) { return (t >= DType::F16 && t <= DType::F64) || is_float8(t); }
+constexpr bool is_complex(DType t) { return t == DType::C64 || t == DType::C128; }
+constexpr bool is_integer(DType t) { return !is_float(t) && !is_complex(t) && t != DType::Bool; }
+constexpr bool is_unsigned(DType t) {
+  return t == DType::Bool || t == DType::U8 || (t >= DType::U16 && t <= DType::U64);
+}
 
-/// The type that arithmetic on `t` is done in: half types are only for storage.
-constexpr DType widened(DType t) { return is_half(t) ? DType::F32 : t; }
+/// The type that arithmetic on `t` is done in: half types and float8 are only for storage.
+constexpr DType widened(DType t) { return is_half(t) || is_float8(t) ? DType::F32 : t; }
+/// The type of each part of a complex type. Any other is its own.
+constexpr DType real_type(DType t) {
+  return t == DType::C64 ? DType::F32 : t == DType::C128 ? DType::F64 : t;
+}
+/// The narrowest complex type that PyTorch would turn `t` into.
+constexpr DType complex_type(DType t) {
+  return real_type(t) == DType::F64 ? DType::C128 : DType::C64;
+}
 
 int64_t size_of(DType t);
-/// The limits of a type that is not floating.
+/// The limits of a type that is not floating, as far as an int64 holds them.
 int64_t lowest_integer(DType t);
 int64_t highest_integer(DType t);
 
@@ -31,6 +51,8 @@ int64_t wrap_to(DType t, int64_t value);
 
 /// As users know it: "float32".
 std::string_view long_name(DType t);
+/// The types that a tensor may have.
+std::vector<DType> tensor_dtypes();
 /// As the IR spells it, and as streams print it: "f32".
 std::string_view short_name(DType t);
 std::optional<DType> parse_dtype(std::string_view name);

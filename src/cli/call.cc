@@ -31,13 +31,14 @@ OutputTensor copy_of(const TensorView& view) {
 }
 
 OutputTensor invent(DType dtype, const Ints& shape) {
+  if (is_complex(dtype)) return {invent(real_type(dtype), joined(shape, {2})).memory, dtype, shape};
   OutputTensor tensor{{}, dtype, shape};
   tensor.memory.reserve(checked_bytes(dtype, shape));
   std::mt19937_64 random(shape.size());
   const std::map<DType, int> fraction_bits{
       {DType::F64, 52}, {DType::F32, 23}, {DType::F16, 10}, {DType::BF16, 7}};
   uint64_t fixed = 1, free = 0;
-  if (is_float(dtype)) {
+  if (fraction_bits.contains(dtype)) {
     // The exponent of one half, with any sign and fraction.
     const uint64_t sign = fixed << (8 * size_of(dtype) - 1),
                    unit = fixed << fraction_bits.at(dtype);

@@ -3,11 +3,13 @@
 #include <utility>
 
 #include "abi/container.h"
+#include "passes/passes.h"
 
 namespace flambeau {
 
 void compile_with_late_weights(Module module, const std::vector<std::string>& weights,
                                const CompileOptions& options, OutputFile& file) {
+  module = lower_complex(std::move(module));
   const Values params = module.main.params;
   const std::vector<Parameter> parameters = std::exchange(module.parameters, {});
   module.main.params.clear();

@@ -50,7 +50,7 @@ Module optimise(Module module, const CompileOptions& options) {
   }
   options.progress("optimising");
   verify(module);
-  module = cse_and_dce(std::move(module));
+  module = cse_and_dce(lower_complex(std::move(module)));
   const ModulePatterns keep{options.keep};
   const bool quantises = !options.quantize.empty();
   if (options.reference && !quantises) return fuse_nothing(own_results(std::move(module)));

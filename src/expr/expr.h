@@ -55,6 +55,10 @@ enum class Kind : uint8_t {
   Dot,  ///< These three work on words of narrow elements: see expr/dot.h.
   MulHigh,
   Word,
+  /// A complex expression is a Load, or else this, of its two parts: see expr/complex.h.
+  Complex,
+  Real,  ///< These two are the parts of a complex Load.
+  Imag,
 };
 
 /// How a reduction, scan or scatter joins two values.
@@ -158,7 +162,7 @@ Expr make(Kind kind, Exprs args);
 Expr rebuild(const Expr& e, Exprs args);
 
 /// Integers wrap. Floats truncate to int32, or to int64 for that type, as x86 does it: NaN and what
-/// is out of range give MIN.
+/// is out of range give MIN. A complex number becomes a real one only by `real`.
 Expr cast(DType type, const Expr& e);
 Expr bitcast(DType type, const Expr& e);
 Expr load(const Expr& memory, const Exprs& index);
@@ -200,6 +204,13 @@ inline Expr ceil(const Expr& a) { return make(Kind::Ceil, {a}); }
 inline Expr trunc(const Expr& a) { return make(Kind::Trunc, {a}); }
 inline Expr round(const Expr& a) { return make(Kind::Round, {a}); }
 inline Expr sqrt(const Expr& a) { return make(Kind::Sqrt, {a}); }
+inline Expr complex(const Expr& re, const Expr& im) { return make(Kind::Complex, {re, im}); }
+/// These three take real numbers too.
+inline Expr real(const Expr& z) { return is_complex(z.type()) ? make(Kind::Real, {z}) : z; }
+inline Expr imag(const Expr& z) {
+  return is_complex(z.type()) ? make(Kind::Imag, {z}) : cast(z.type(), 0);
+}
+inline Expr conj(const Expr& z) { return is_complex(z.type()) ? complex(real(z), -imag(z)) : z; }
 inline Expr exp(const Expr& a) { return call("exp", {a}); }
 inline Expr log(const Expr& a) { return call("log", {a}); }
 inline Expr is_nan(const Expr& a) { return ne(a, a); }

@@ -14,7 +14,7 @@ Expr integer(DType type, uint64_t bits) {
   return Expr(ExprNode{.type = type, .value = wrap_to(type, static_cast<int64_t>(bits))});
 }
 
-Expr real(DType type, double value) {
+Expr floating(DType type, double value) {
   return Expr(ExprNode{.type = type, .value = std::bit_cast<int64_t>(round_to(type, value))});
 }
 
@@ -22,13 +22,13 @@ Expr fold_cast(DType type, const Expr& from) {
   const double value = from.as_real().value_or(0);
   if (type == DType::Bool) return value != 0;
   if (is_float(from.type())) {
-    if (is_float(type)) return real(type, value);
+    if (is_float(type)) return floating(type, value);
     const int64_t lowest = size_of(type) == 8 ? INT64_MIN : INT32_MIN;
     const bool fits = std::abs(value) < -static_cast<double>(lowest);
     return integer(type, fits ? static_cast<int64_t>(value) : lowest);
   }
   if (!is_float(type)) return integer(type, from->value);
-  return real(type, type == DType::F64 ? value : static_cast<float>(from->value));
+  return floating(type, type == DType::F64 ? value : static_cast<float>(from->value));
 }
 
 std::optional<Expr> fold_integers(Kind kind, DType type, int64_t a, int64_t b) {
@@ -60,22 +60,22 @@ std::optional<Expr> fold_integers(Kind kind, DType type, int64_t a, int64_t b) {
 // One float32 operation done in double and then rounded gives the float32 answer.
 std::optional<Expr> fold_reals(Kind kind, DType type, double a, double b) {
   switch (kind) {
-    case Kind::Add: return real(type, a + b);
-    case Kind::Sub: return real(type, a - b);
-    case Kind::Mul: return real(type, a * b);
-    case Kind::Div: return real(type, a / b);
-    case Kind::Min: return real(type, b < a || std::isnan(b) ? b : a);
-    case Kind::Max: return real(type, b > a || std::isnan(b) ? b : a);
+    case Kind::Add: return floating(type, a + b);
+    case Kind::Sub: return floating(type, a - b);
+    case Kind::Mul: return floating(type, a * b);
+    case Kind::Div: return floating(type, a / b);
+    case Kind::Min: return floating(type, b < a || std::isnan(b) ? b : a);
+    case Kind::Max: return floating(type, b > a || std::isnan(b) ? b : a);
     case Kind::Eq: return a == b;
     case Kind::Lt: return a < b;
     case Kind::Le: return a <= b;
-    case Kind::Neg: return real(type, -a);
-    case Kind::Abs: return real(type, std::abs(a));
-    case Kind::Floor: return real(type, std::floor(a));
-    case Kind::Ceil: return real(type, std::ceil(a));
-    case Kind::Trunc: return real(type, std::trunc(a));
-    case Kind::Round: return real(type, std::nearbyint(a));
-    case Kind::Sqrt: return real(type, std::sqrt(a));
+    case Kind::Neg: return floating(type, -a);
+    case Kind::Abs: return floating(type, std::abs(a));
+    case Kind::Floor: return floating(type, std::floor(a));
+    case Kind::Ceil: return floating(type, std::ceil(a));
+    case Kind::Trunc: return floating(type, std::trunc(a));
+    case Kind::Round: return floating(type, std::nearbyint(a));
+    case Kind::Sqrt: return floating(type, std::sqrt(a));
     default: return std::nullopt;
   }
 }
@@ -83,14 +83,17 @@ std::optional<Expr> fold_reals(Kind kind, DType type, double a, double b) {
 }  // namespace
 
 std::optional<Expr> evaluate_constant(const ExprNode& node) {
-  if (!std::ranges::all_of(node.args, [](const Expr& e) { return e.kind() == Kind::Const; })) {
-    return std::nullopt;
-  }
+  // The upper half of uint64 would pass for negative numbers here.
+  const auto is_known = [](const Expr& e) {
+    return e.kind() == Kind::Const && (e.type() != DType::U64 || e->value >= 0);
+  };
+  if (!std::ranges::all_of(node.args, is_known)) return std::nullopt;
   const Expr &a = node.args.front(), &b = node.args.back();
   if (node.kind == Kind::Cast) return fold_cast(node.type, a);
   if (!is_float(a.type())) return fold_integers(node.kind, a.type(), a->value, b->value);
   const double x = a.as_real().value_or(0), y = b.as_real().value_or(0);
-  if (node.kind == Kind::Call) return real(node.type, find_math_function(node.name)->call(x, y));
+  if (node.kind == Kind::Call)
+    return floating(node.type, find_math_function(node.name)->call(x, y));
   return fold_reals(node.kind, a.type(), x, y);
 }
 

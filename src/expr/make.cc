@@ -4,7 +4,9 @@
 #include "abi/math_library.h"
 #include "base/containers.h"
 #include "base/error.h"
+#include "expr/complex.h"
 #include "expr/dot.h"
+#include "expr/float8.h"
 #include "expr/simplify.h"
 #include "expr/syntax.h"
 
@@ -32,7 +34,7 @@ DType unify(Exprs::iterator begin, Exprs::iterator end, std::string_view operati
 }
 
 bool accepts(Kind kind, DType type) {
-  if (is_half(type)) return false;
+  if (widened(type) != type) return false;
   switch (kind) {
     case Kind::Min:
     case Kind::Max:
@@ -52,7 +54,10 @@ bool accepts(Kind kind, DType type) {
     case Kind::Trunc:
     case Kind::Round:
     case Kind::Sqrt:
+    case Kind::Complex:
     case Kind::Fma: return is_float(type);
+    case Kind::Real:
+    case Kind::Imag: return false;
     default: return type != DType::Bool;
   }
 }
@@ -93,12 +98,42 @@ Expr folded(ExprNode node) {
   return constant ? *constant : Expr(std::move(node));
 }
 
+bool any_complex(const Exprs& args) { return std::ranges::any_of(args, is_complex, &Expr::type); }
+
+Expr from_parts(DType part, Exprs args) {
+  const bool is_whole = args[0].kind() == Kind::Real && args[1].kind() == Kind::Imag &&
+                        args[0].arg(0) == args[1].arg(0);
+  if (is_whole) return args[0].arg(0);
+  return Expr(ExprNode{.kind = Kind::Complex, .type = complex_type(part), .args = std::move(args)});
+}
+
+/// The conversions that are formulas over those which the back ends have.
+std::optional<Expr> spelled_out_cast(DType type, const Expr& e) {
+  const DType from = e.type();
+  if (is_complex(type)) {
+    return complex(cast(real_type(type), real(e)), cast(real_type(type), imag(e)));
+  }
+  if (is_complex(from)) {
+    require(type == DType::Bool, "expected real numbers, got ", long_name(from));
+    return ne(e, 0);
+  }
+  if (is_float8(from)) return cast(type, decode_float8(e));
+  if (is_float8(type)) return encode_float8(type, cast(DType::F32, e));
+  if (!is_float(from) || (type != DType::U32 && type != DType::U64)) return std::nullopt;
+  const Expr x = widen(e), low = cast(DType::I64, x);
+  return cast(type, type == DType::U32
+                        ? low
+                        : select(x < 0x1p63, low, cast(DType::I64, x - 0x1p63) ^ INT64_MIN));
+}
+
 }  // namespace
 
 Expr make(Kind kind, Exprs args) {
+  if (any_complex(args)) return complex_operation(kind, args);
   if (kind == Kind::Select || kind == Kind::Guard) return make_choice(kind, std::move(args));
   const DType type = unify(args.begin(), args.end(), spelling(kind));
   require(accepts(kind, type), spelling(kind), " does not take ", type);
+  if (kind == Kind::Complex) return from_parts(type, std::move(args));
   const bool compares = kind == Kind::Eq || kind == Kind::Lt || kind == Kind::Le;
   ExprNode node{.kind = kind, .type = compares ? DType::Bool : type, .args = std::move(args)};
   std::optional<Expr> simpler;
@@ -134,9 +169,11 @@ Expr rebuild(const Expr& e, Exprs args) {
 
 Expr cast(DType type, const Expr& e) {
   if (e.type() == type) return e;
+  if (const std::optional<Expr> formula = spelled_out_cast(type, e)) return *formula;
   if (e.kind() == Kind::Cast) {
     const DType first = e.arg(0).type();
-    const bool both_long = !is_float(first) && !is_float(e.type()) && size_of(e.type()) == 8;
+    const bool both_long = !is_float(first) && first != DType::U64 &&
+                           (e.type() == DType::I64 || e.type() == DType::Index);
     const bool exact =
         both_long || (is_float(first) && is_float(e.type()) && size_of(first) < size_of(e.type()));
     if (exact) return cast(type, e.arg(0));
@@ -150,7 +187,8 @@ Expr cast(DType type, const Expr& e) {
 
 Expr bitcast(DType type, const Expr& e) {
   if (e.type() == type) return e;
-  require(size_of(type) == size_of(e.type()) && type != DType::Bool && e.type() != DType::Bool,
+  const auto has_bits = [](DType t) { return t != DType::Bool && !is_complex(t); };
+  require(size_of(type) == size_of(e.type()) && has_bits(type) && has_bits(e.type()),
           "cannot read the bits of ", e.type(), " as ", type);
   return Expr(ExprNode{.kind = Kind::Bitcast, .type = type, .args = {e}});
 }
@@ -167,8 +205,9 @@ Expr call(std::string_view function, Exprs args) {
   const MathFunction* known = find_math_function(function);
   require(known != nullptr, "there is no function ", function);
   require(known->arity == std::ssize(args), function, " takes ", known->arity, " operands");
+  if (any_complex(args)) return complex_call(function, args);
   const DType type = unify(args.begin(), args.end(), function);
-  require(is_float(type) && !is_half(type), function, " does not take ", type);
+  require(is_float(type) && widened(type) == type, function, " does not take ", type);
   return folded(
       {.kind = Kind::Call, .type = type, .args = std::move(args), .name = std::string(function)});
 }
@@ -176,7 +215,9 @@ Expr call(std::string_view function, Exprs args) {
 Expr reduce(Combiner combiner, const Exprs& counters, const Expr& body) {
   if (counters.empty()) return body;
   require(std::ranges::all_of(counters, &Expr::is_counter), "a reduction runs over counters");
-  require(!is_half(body.type()) && body.type() != DType::Index, "cannot reduce ", body.type());
+  if (is_complex(body.type())) return complex_reduction(combiner, counters, body);
+  require(widened(body.type()) == body.type() && body.type() != DType::Index, "cannot reduce ",
+          body.type());
   if (std::ranges::any_of(counters, [](const Expr& k) { return k.extent()->range.hi <= 0; })) {
     return identity(combiner, body.type());
   }
@@ -200,7 +241,9 @@ Expr identity(Combiner combiner, DType type) {
   switch (combiner) {
     case Combiner::Sum: return cast(type, 0);
     case Combiner::Product: return cast(type, 1);
-    case Combiner::Min: return cast(type, is_float(type) ? Expr(INFINITY) : highest_integer(type));
+    case Combiner::Min:
+      if (type == DType::U64) return cast(type, -1);
+      return cast(type, is_float(type) ? Expr(INFINITY) : highest_integer(type));
     case Combiner::Max: return cast(type, is_float(type) ? Expr(-INFINITY) : lowest_integer(type));
   }
   return 0;

@@ -26,8 +26,8 @@ Interval below(Interval extent) {
 }
 
 Interval derive_range(const ExprNode& node) {
-  if (is_float(node.type)) return {};
-  if (node.kind == Kind::Const) return {node.value, node.value};
+  if (is_float(node.type) || is_complex(node.type)) return {};
+  if (node.kind == Kind::Const && node.type != DType::U64) return {node.value, node.value};
   if (node.type != DType::Index) return {lowest_integer(node.type), highest_integer(node.type)};
   const auto of = [&](size_t i) { return node.args[i]->range; };
   switch (node.kind) {

@@ -113,6 +113,17 @@ Expr Builder::item(const Tensor& scalar, Interval range) {
   return bound;
 }
 
+std::vector<Node> Builder::take_nodes(int64_t count) {
+  std::vector<Node> taken(std::move_iterator(nodes_.begin() + count),
+                          std::move_iterator(nodes_.end()));
+  nodes_.erase(nodes_.begin() + count, nodes_.end());
+  for (const Node& node : taken) {
+    for (const Value& output : node.outputs) producers_.erase(output);
+    if (const auto* assertion = node.as<Assert>()) asserted_.erase(assertion->condition);
+  }
+  return taken;
+}
+
 const Node* Builder::producer(const Value& value) const {
   if (const auto found = producers_.find(value); found != producers_.end()) return found->second;
   return parent_ == nullptr ? nullptr : parent_->producer(value);

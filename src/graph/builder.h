@@ -33,6 +33,10 @@ class Builder {
   /// A new symbol for the one element of `scalar`, which the caller knows to lie in `range`.
   Expr item(const Tensor& scalar, Interval range = {});
 
+  int64_t node_count() const { return std::ssize(nodes_); }
+  /// Takes back the nodes that were added since there were `count`.
+  std::vector<Node> take_nodes(int64_t count);
+
   /// Null for a parameter or a constant.
   const Node* producer(const Value& value) const;
   /// The named parameters that `formula` is computed from, sorted: the first few, for a message.

@@ -60,10 +60,14 @@ struct Parameter {
   std::string object = {};
   /// If not empty, the value is the caller's tensor with its axes in this order.
   Ints order = {};
+  /// Whether the caller's tensor is complex, and the value has a last axis for its two parts.
+  bool is_complex = false;
 
-  /// The caller's shape, from that of the value.
-  Shape shape_for_caller(const Shape& shape) const {
-    return order.empty() ? shape : picked(shape, inverse_permutation(order));
+  /// The caller's type, from that of the value.
+  TensorType type_for_caller(TensorType type) const {
+    if (is_complex) type = type.as_complex();
+    return {type.dtype,
+            order.empty() ? type.shape : picked(type.shape, inverse_permutation(order))};
   }
 };
 
@@ -87,6 +91,8 @@ struct Module {
   std::string structure;
   /// Empty, or for each output the type of the object that it is, and "" for a tensor.
   std::vector<std::string> output_objects = {};
+  /// The positions of the outputs that are complex in the way that a parameter may be.
+  Ints complex_outputs = {};
   /// Of the method that it becomes in an artifact.
   std::string name = "main";
   std::vector<WeightNote> weight_notes = {};

@@ -49,6 +49,7 @@ class GraphParser {
       module.outputs = mapped(sequence(0, count), [](int64_t i) { return cat("output_", i); });
     }
     if (lexer_.accept("objects")) read(module.output_objects);
+    if (lexer_.accept("complex")) module.complex_outputs = integers();
     if (lexer_.accept("structure")) module.structure = lexer_.string();
     lexer_.expect_end();
     verify(module);
@@ -64,8 +65,9 @@ class GraphParser {
     std::string data;
     if (lexer_.accept("=")) {
       lexer_.expect("[");
-      for (const int64_t bits : lexer_.list("]", [&] { return element_bits(value.dtype()); })) {
-        data.append(std::bit_cast<std::array<char, 8>>(bits).data(), size_of(value.dtype()));
+      const DType dtype = real_type(value.dtype());
+      for (const int64_t bits : lexer_.list("]", [&] { return element_bits(dtype); })) {
+        data.append(std::bit_cast<std::array<char, 8>>(bits).data(), size_of(dtype));
       }
     }
     return {value, std::move(name), Bytes::own(std::move(data))};
@@ -74,7 +76,7 @@ class GraphParser {
   int64_t element_bits(DType dtype) {
     if (dtype == DType::F64) return std::bit_cast<int64_t>(lexer_.real());
     if (dtype == DType::F32) return std::bit_cast<int32_t>(static_cast<float>(lexer_.real()));
-    return is_half(dtype) ? lexer_.integer() : wrap_to(dtype, lexer_.integer());
+    return is_float(dtype) ? lexer_.integer() : wrap_to(dtype, lexer_.integer());
   }
 
   Parameter parameter(Builder& main) {
@@ -87,6 +89,7 @@ class GraphParser {
     if (lexer_.accept("example")) parameter.example = integers();
     if (lexer_.accept("object")) read(parameter.object);
     if (lexer_.accept("order")) parameter.order = integers();
+    parameter.is_complex = lexer_.accept("complex");
     return parameter;
   }
 

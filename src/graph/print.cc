@@ -31,6 +31,7 @@ class GraphPrinter {
     print_body(module.main);
     out_ << "\noutputs [" << join(module.outputs, ", ", quote) << "]\n";
     if (!module.output_objects.empty()) out_ << "objects " << show(module.output_objects) << "\n";
+    if (!module.complex_outputs.empty()) out_ << "complex " << show(module.complex_outputs) << "\n";
     if (!module.structure.empty()) out_ << "structure " << quote(module.structure) << "\n";
     return out_.str();
   }
@@ -58,14 +59,14 @@ class GraphPrinter {
     std::memcpy(&bits, bytes, size_of(dtype));
     if (dtype == DType::F64) return cat(Expr(std::bit_cast<double>(bits)));
     if (dtype == DType::F32) return cat(Expr(std::bit_cast<float>(static_cast<int32_t>(bits))));
-    return cat(is_half(dtype) ? bits : wrap_to(dtype, bits));
+    return cat(is_float(dtype) ? bits : wrap_to(dtype, bits));
   }
 
   void print(const Constant& constant) {
     out_ << "constant " << quote(constant.name) << " " << declaration(constant.value);
     const std::string_view data = constant.data.view;
     if (!data.empty() && data.size() <= kLargestPrintedBytes) {
-      const DType dtype = constant.value.dtype();
+      const DType dtype = real_type(constant.value.dtype());
       const auto at = [&](int64_t i) { return element(dtype, &data[i * size_of(dtype)]); };
       out_ << " = [" << join(sequence(0, std::ssize(data) / size_of(dtype)), ", ", at) << "]";
     }
@@ -80,6 +81,7 @@ class GraphPrinter {
     if (!parameter.example.empty()) out_ << " example " << show(parameter.example);
     if (!parameter.object.empty()) out_ << " object " << quote(parameter.object);
     if (!parameter.order.empty()) out_ << " order " << show(parameter.order);
+    if (parameter.is_complex) out_ << " complex";
     out_ << "\n";
   }
 

@@ -17,6 +17,10 @@ struct TensorType {
   bool operator==(const TensorType&) const = default;
   int64_t rank() const { return std::ssize(shape); }
   Expr bytes() const { return element_count(shape) * size_of(dtype); }
+
+  /// The same memory as a real tensor with a last axis of two, and the reverse of that.
+  TensorType as_real() const { return {real_type(dtype), joined(shape, {2})}; }
+  TensorType as_complex() const { return {complex_type(dtype), without(shape, rank() - 1)}; }
 };
 
 using Types = std::vector<TensorType>;

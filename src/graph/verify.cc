@@ -59,6 +59,10 @@ void verify(const Function& function, Scope scope) {
   scope.use(function.results);
 }
 
+bool holds_pairs(const TensorType& type) {
+  return type.rank() > 0 && type.as_complex().as_real() == type;
+}
+
 void verify_signature(const Module& module, const Scope& constants) {
   const Function& main = module.main;
   require(module.parameters.size() == main.params.size(), "each parameter of main needs a name");
@@ -68,11 +72,13 @@ void verify_signature(const Module& module, const Scope& constants) {
   for (size_t i = 0; i < main.params.size(); ++i) {
     const Parameter& parameter = module.parameters[i];
     const TensorType type = main.params[i].type();
-    require(parameter.strides.empty() || parameter.strides.size() == type.shape.size(),
-            parameter.name, " needs one stride for each axis");
+    require(!parameter.is_complex || holds_pairs(type), type, " cannot be complex");
+    const int64_t rank = type.rank() - (parameter.is_complex ? 1 : 0);
+    require(parameter.strides.empty() || std::ssize(parameter.strides) == rank, parameter.name,
+            " needs one stride for each axis");
     require(parameter.order.empty() ||
                 (!parameter.written && !parameter.initial &&
-                 std::ranges::is_permutation(parameter.order, sequence(0, type.rank()))),
+                 std::ranges::is_permutation(parameter.order, sequence(0, rank))),
             parameter.name, " cannot have that order of axes");
     require(parameter.object.empty() || type == object_type(), type, " cannot be an object");
     if (parameter.initial) {
@@ -87,6 +93,10 @@ void verify_signature(const Module& module, const Scope& constants) {
   }
   require(result == main.results.size(), "main gives ", main.results.size(), " results, not ",
           result);
+  for (const int64_t i : module.complex_outputs) {
+    require(0 <= i && i < std::ssize(module.outputs) && holds_pairs(main.results[i].type()),
+            "output ", i, " cannot be complex");
+  }
 }
 
 }  // namespace

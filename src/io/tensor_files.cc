@@ -12,14 +12,18 @@
 namespace flambeau {
 namespace {
 
-using Names = std::array<std::string_view, 10>;  // In the order of DType.
-constexpr Names kNumpyNames{"b1", "u1", "i1", "i2", "i4", "i8", "f2", "bfloat16", "f4", "f8"};
-constexpr Names kSafetensorsNames{"BOOL", "U8",  "I8",   "I16", "I32",
-                                  "I64",  "F16", "BF16", "F32", "F64"};
+using Names = std::array<std::string_view, kDTypeCount>;  // In the order of DType; "" for none.
+constexpr Names kNumpyNames{"b1", "u1", "i1", "i2", "i4", "i8", "f2", "bfloat16", "f4", "f8",
+                            "",   "u2", "u4", "u8", "",   "",   "",   "",         "c8", "c16"};
+constexpr Names kSafetensorsNames{
+    "BOOL", "U8",  "I8",  "I16", "I32",     "I64",     "F16",         "BF16",        "F32", "F64",
+    "",     "U16", "U32", "U64", "F8_E4M3", "F8_E5M2", "F8_E4M3FNUZ", "F8_E5M2FNUZ", "C64", ""};
 
 DType dtype_named(const Names& names, const std::string& name) {
-  if (!contains(names, name)) {
-    throw FormatError(cat("the dtype '", name, "' is not one of ", join(names)));
+  std::vector known(names.begin(), names.end());
+  std::erase(known, "");
+  if (!contains(known, name)) {
+    throw FormatError(cat("the dtype '", name, "' is not one of ", join(known)));
   }
   return static_cast<DType>(position_of(names, name));
 }
@@ -106,7 +110,8 @@ StoredTensor parse_npy(const Bytes& file) {
   const NpyHeader header = parse_npy_header(file.slice(8 + width, length).view);
   const DType dtype = dtype_named(kNumpyNames, header.type.substr(1));
   StoredTensor tensor = tensor_at(file, 8 + width + length, dtype, header.shape);
-  if (header.type[0] == '>') tensor.data = with_bytes_swapped(tensor.data, size_of(dtype));
+  if (header.type[0] == '>')
+    tensor.data = with_bytes_swapped(tensor.data, size_of(real_type(dtype)));
   tensor.is_column_major = header.is_column_major;
   return tensor;
 }
@@ -177,9 +182,12 @@ void write_safetensors(const std::filesystem::path& path,
   int64_t end = 0;
   for (const auto& [name, view] : tensors) {
     const int64_t begin = std::exchange(end, end + view.count() * size_of(view.dtype));
-    header[name] = {{"dtype", kSafetensorsNames.at(static_cast<size_t>(view.dtype))},
-                    {"shape", view.shape},
-                    {"data_offsets", {begin, end}}};
+    const std::string_view dtype = kSafetensorsNames.at(static_cast<size_t>(view.dtype));
+    if (dtype.empty()) {
+      throw UnsupportedError(cat("safetensors has no ", long_name(view.dtype), " for '", name,
+                                 "'; have the model return torch.view_as_real of it"));
+    }
+    header[name] = {{"dtype", dtype}, {"shape", view.shape}, {"data_offsets", {begin, end}}};
   }
   std::string text = header.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
   const uint64_t length = round_up(text.size(), 8);

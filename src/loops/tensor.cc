@@ -48,6 +48,11 @@ Tensor reduce(Combiner combiner, const Tensor& x, const Ints& axes) {
 // In float64, copies of a narrower number add up exactly. Float64 has no wider type, so it takes
 // a second pass, over what the first left.
 Tensor wide_mean(const Tensor& x, const Ints& axes) {
+  if (is_complex(x.dtype())) {
+    const Tensor re = wide_mean({x.shape(), real(x.element())}, axes),
+                 im = wide_mean({x.shape(), imag(x.element())}, axes);
+    return {re.shape(), complex(re.element(), im.element())};
+  }
   const Expr count = cast(DType::F64, element_count(picked(x.shape(), axes)));
   const auto average = [&](const Expr& element) {
     const Tensor sum = reduce(Combiner::Sum, {x.shape(), element}, axes);

@@ -14,6 +14,17 @@ Tensor transform(const Tensor& x, const std::function<Expr(const Expr&)>& functi
   return {x.shape(), function(x.element())};
 }
 
+Tensor as_real(const Tensor& z) {
+  return compute(joined(z.shape(), {2}), [&](const Index& i) {
+    return select(eq(i.back(), 0), real(z.element()), imag(z.element()));
+  });
+}
+
+Tensor as_complex(const Tensor& pairs) {
+  const Tensor re = pick(pairs, pairs.rank() - 1, 0), im = pick(pairs, pairs.rank() - 1, 1);
+  return {re.shape(), complex(re.element(), im.element())};
+}
+
 Tensor reshape(const Tensor& x, const Shape& shape) {
   if (element_count(shape).is(0)) return full(shape, cast(x.dtype(), 0));
   return compute(shape, [&](const Index& i) { return x(reshape_index(i, shape, x.shape())); });

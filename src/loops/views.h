@@ -11,6 +11,10 @@ Tensor iota(const Shape& shape);
 Tensor cast(DType dtype, const Tensor& x);
 Tensor transform(const Tensor& x, const std::function<Expr(const Expr&)>& function);
 
+/// A complex tensor with a last axis for its two parts, and the reverse of that.
+Tensor as_real(const Tensor& z);
+Tensor as_complex(const Tensor& pairs);
+
 Tensor reshape(const Tensor& x, const Shape& shape);
 /// Axis `i` of the result is axis `order[i]` of `x`.
 Tensor permute(const Tensor& x, const Ints& order);

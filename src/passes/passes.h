@@ -62,6 +62,9 @@ Module fuse_quantisers(Module module);
 
 // Lowering passes, in passes/lower/. They choose how a target computes an operator.
 
+/// Leaves only real values. It runs first, for every target, so no other pass meets a complex one.
+Module lower_complex(Module module);
+
 /// Turns the group norm of a large image into sums that suit any layout, and a pointwise map.
 Module split_group_norms(Module module);
 
@@ -75,7 +78,7 @@ struct ContractionPlan {
 };
 
 /// Turns matmuls and convolutions into contractions. A convolution works on channels-last data, by
-/// im2col, by Winograd's method or depthwise.
+/// im2col, by Winograd's method or directly.
 Module lower_contractions(Module module, const ContractionPlan& plan = {});
 
 /// Makes the other readers of a weight that `prepare` packs read the packed copy, so that a tied
@@ -113,8 +116,8 @@ Module fuse_nothing(Module module);
 /// them. What follows a convolution therefore stays channels-last, and transposes cost nothing.
 Module choose_layouts(Module module);
 
-/// Joins neighbouring kernels that pass on more than a cache holds, for a CPU. They then take turns
-/// on bands of rows.
+/// Joins neighbouring kernels that pass on much of what a cache holds, for a CPU. They then take
+/// turns on bands of rows.
 Module chain_kernels(Module module, int64_t cache_bytes);
 
 }  // namespace flambeau

@@ -1,11 +1,15 @@
 #include "runtime/inputs.h"
 
+#include <array>
+
 #include "base/error.h"
 
 namespace flambeau {
 namespace {
 
-constexpr uint8_t kDlpackBool = 6;  // Older headers lack the name.
+// Older headers lack these names. The codes of float8 are in the order of DType.
+constexpr uint8_t kDlpackBool = 6;
+constexpr std::array<uint8_t, 4> kDlpackFloat8{10, 12, 11, 13};
 
 [[noreturn]] void reject(const PortRef& where, const std::string& problem) {
   throw InputError(cat(where.role, " '", where.port.name()->str(), "': ", problem));
@@ -119,6 +123,10 @@ bool is_on_device(int type, int number, const PortRef& where) {
 
 uint8_t dlpack_code(DType dtype) {
   if (dtype == DType::Bool) return kDlpackBool;
+  if (is_complex(dtype)) return kDLComplex;
+  if (is_float8(dtype)) {
+    return kDlpackFloat8.at(static_cast<int>(dtype) - static_cast<int>(DType::F8E4M3));
+  }
   if (is_float(dtype)) return dtype == DType::BF16 ? kDLBfloat : kDLFloat;
   return is_unsigned(dtype) ? kDLUInt : kDLInt;
 }
@@ -128,13 +136,11 @@ DLManagedTensor* to_dlpack(OutputTensor output) {
 }
 
 DType from_dlpack(uint8_t code, uint8_t bits, const PortRef& where) {
-  for (int i = 0; i < static_cast<int>(DType::Index); ++i) {
-    const auto dtype = static_cast<DType>(i);
+  static const std::vector<DType> all = tensor_dtypes();
+  for (const DType dtype : all) {
     if (dlpack_code(dtype) == code && 8 * size_of(dtype) == bits) return dtype;
   }
-  const char* family = code == kDLUInt      ? "uint"
-                       : code == kDLComplex ? "complex"
-                                            : "a type of width ";
+  const char* family = code == kDLComplex ? "complex" : "a type of width ";
   reject(where, cat("expected dtype ", long_name(static_cast<DType>(where.port.dtype())), ", got ",
                     family, int{bits}));
 }

@@ -106,7 +106,8 @@ void copy_elements(const TensorView& to, const TensorView& from, int threads) {
   const auto copy = bytes == 1   ? copy_axes<1>
                     : bytes == 2 ? copy_axes<2>
                     : bytes == 4 ? copy_axes<4>
-                                 : copy_axes<8>;
+                    : bytes == 8 ? copy_axes<8>
+                                 : copy_axes<16>;
   copy(static_cast<char*>(to.data), static_cast<const char*>(from.data), axes_of(to, from),
        static_cast<int>(std::clamp<int64_t>(to.bytes() / kBytesForWorker, 1, threads)));
 }

@@ -129,7 +129,8 @@ class Arithmetic {
   std::string divide(bool quotient) const {
     const Interval dividend = e_.arg(0)->range, divisor = e_.arg(1)->range;
     if (divisor.lo == divisor.hi && divisor.lo > 0 && std::has_single_bit<uint64_t>(divisor.lo)) {
-      return quotient ? cat("(", word_, ")", a_, " >> ", std::countr_zero<uint64_t>(divisor.lo))
+      return quotient ? cat(is_unsigned(type_) ? "(u" : "(", word_, ")", a_, " >> ",
+                            std::countr_zero<uint64_t>(divisor.lo))
                       : cat(a_, " & ", divisor.lo - 1);
     }
     if (dividend.lo < 0 || divisor.lo < 0) {
@@ -162,10 +163,17 @@ class Arithmetic {
 std::string memory_type(DType type) {
   switch (type) {
     case DType::Bool:
+    case DType::F8E4M3:
+    case DType::F8E5M2:
+    case DType::F8E4M3Z:
+    case DType::F8E5M2Z:
     case DType::U8: return "uchar";
     case DType::I8: return "signed char";
     case DType::I16: return "short";
     case DType::I32: return "int";
+    case DType::U32: return "uint";
+    case DType::U64: return "ulong";
+    case DType::U16:
     case DType::F16:
     case DType::BF16: return "ushort";
     case DType::F32: return "float";

@@ -17,6 +17,8 @@ constexpr const char* kCuda = R"c(
 #define BARRIER __syncthreads()
 #define UNROLLED _Pragma("unroll")
 #define as_int __float_as_int
+#define as_uint __float_as_uint
+#define as_ulong __double_as_longlong
 #define as_long __double_as_longlong
 #define as_float __int_as_float
 #define as_double __longlong_as_double

@@ -30,7 +30,7 @@ class HostWriter {
       const Parameter& parameter = module_.parameters[i];
       if (parameter.initial) continue;
       const Value& value = main.params[i];
-      const Value given(TensorType{value.dtype(), parameter.shape_for_caller(value.shape())});
+      const Value given(parameter.type_for_caller(value.type()));
       inputs.push_back({parameter, given, slot(value)});
     }
     function_.inputs = bind_inputs(code_, inputs);
@@ -87,8 +87,10 @@ class HostWriter {
       const Value& result = main.results[i];
       from.push_back(slot(result));
       to.push_back(code_.new_slot());
+      const bool is_complex = contains(module_.complex_outputs, static_cast<int64_t>(i));
+      const Value given(is_complex ? result.type().as_complex() : result.type());
       function_.outputs.push_back(
-          make_port(module_.outputs[i], result, to.back(), code_.evaluate(result.shape())));
+          make_port(module_.outputs[i], given, to.back(), code_.evaluate(given.shape())));
       if (is_written_once(result)) function_.outputs.back()->made_in = slot(result);
       if (!module_.output_objects.empty()) {
         function_.outputs.back()->object = module_.output_objects[i];

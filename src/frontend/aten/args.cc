@@ -89,7 +89,7 @@ Operand Args::operand(const std::string& name) {
 }
 
 Expr Args::number(const std::string& name, const std::optional<Expr>& fallback) {
-  return fallback && !has(name) ? *fallback : get<Expr>(name, "a real number");
+  return fallback && !has(name) ? *fallback : get<Expr>(name, "a number");
 }
 
 Exprs Args::numbers(const std::string& name) {
@@ -128,7 +128,7 @@ std::string Args::text(const std::string& name, const std::string& fallback) {
 }
 
 std::optional<DType> Args::dtype(const std::string& name) {
-  return has(name) ? std::optional(get<DType>(name, "a real dtype")) : std::nullopt;
+  return has(name) ? std::optional(get<DType>(name, "a supported dtype")) : std::nullopt;
 }
 
 int64_t Args::axis(const std::string& name, int64_t rank, std::optional<int64_t> fallback) {

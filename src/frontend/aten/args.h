@@ -36,6 +36,14 @@ struct Operand {
   explicit Operand(const Expr& number);
 };
 
+/// How a view shows its source where no plain read would do: as another dtype, or conjugated.
+struct Lens {
+  std::function<Tensor(const Tensor& source)> show;
+  /// The source's new value, after a write to the view.
+  std::function<Tensor(const Tensor& source, const Tensor& shown)> update;
+  bool conjugates = false;
+};
+
 /// Remembers what was read, so that an argument that a converter forgot is an error and never a
 /// wrong answer. An export leaves out arguments that have their default, so a reader gives it.
 class Args {
@@ -97,6 +105,10 @@ class Args {
   void depend_on_strides() { depends_on_strides_ = true; }
   bool depends_on_strides() const { return depends_on_strides_; }
 
+  /// Gives the view of the argument `self` through `lens`, which later writes go through too.
+  Tensor view_through(Lens lens) { return lens_.emplace(std::move(lens)).show(tensor("self")); }
+  const std::optional<Lens>& lens() const { return lens_; }
+
   /// Swaps the arguments of these names with the ones given.
   void exchange(NamedArgs& others);
 
@@ -115,6 +127,7 @@ class Args {
   std::map<std::string, Tensor> writes_;
   std::unordered_set<std::string> read_;
   bool depends_on_strides_ = false;
+  std::optional<Lens> lens_;
 };
 
 int64_t wrap_axis(int64_t axis, int64_t rank);

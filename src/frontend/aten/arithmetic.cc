@@ -100,13 +100,15 @@ Expr integer_power(const Expr& base, const Expr& exponent) {
   return select(exponent < 0 && ne(abs(base), 1), 0, result);
 }
 
-Tensor raise(Builder& b, Args& args, std::optional<DType> dtype) {
+Tensor raise(Builder& b, Args& args, bool is_wide) {
   const OperandList in{args.operand("self"), args.operand("exponent")};
-  return elementwise(b, in, dtype.value_or(result_type(in)), [&](const Exprs& x) {
-    if (!is_float(x[0].type())) return integer_power(x[0], x[1]);
-    const std::optional<double> known = x[1].as_real();
-    return known && in[1].is_number ? power(x[0], *known) : call("pow", x);
-  });
+  return elementwise(b, in, is_wide ? widest(result_type(in)) : result_type(in),
+                     [&](const Exprs& x) {
+                       if (is_whole(x[0].type())) return integer_power(x[0], x[1]);
+                       const std::optional<double> known =
+                           imag(x[1]).as_real() == 0 ? real(x[1]).as_real() : std::nullopt;
+                       return known && in[1].is_number ? power(x[0], *known) : call("pow", x);
+                     });
 }
 
 Results clamp_between(Builder& b, Args& args) {
@@ -169,7 +171,7 @@ Results is_close(Builder& b, Args& args) {
   const bool equal_nan = args.flag("equal_nan");
   const OperandList in{args.tensor("self"), args.tensor("other")};
   const auto rounded = [dtype = floating(result_type(in))](const Expr& e) {
-    return widen(cast(dtype, e));
+    return is_complex(dtype) ? e : widen(cast(dtype, e));
   };
   return elementwise(b, in, Common, [&](const Exprs& x) {
     const Expr error = abs(rounded(rounded(x[0]) - rounded(x[1])));
@@ -226,13 +228,15 @@ Converters arithmetic() {
       {"floor_divide", [](Builder& b, Args& args) { return divide_rounding(b, args, "floor"); }},
       {"remainder", remainder(floored_rest)},
       {"fmod", remainder(truncated_rest)},
-      {"pow", [](Builder& b, Args& args) { return raise(b, args, std::nullopt); }},
-      {"float_power", [](Builder& b, Args& args) { return raise(b, args, DType::F64); }},
+      {"pow", [](Builder& b, Args& args) { return raise(b, args, /*is_wide=*/false); }},
+      {"float_power", [](Builder& b, Args& args) { return raise(b, args, /*is_wide=*/true); }},
       {"gcd", [](Builder& b, Args& args) { return greatest_divisor(b, integer_pair(b, args)); }},
       {"lcm", least_multiple},
       {"neg negative", unary(Common, std::negate())},
       {"abs absolute", unary(Common, [](E x) { return abs(x); })},
-      {"sign sgn", unary(Common, [](E x) { return as(x, x > 0) - as(x, x < 0); })},
+      {"sign sgn",
+       unary(Common,
+             [](E x) { return is_complex(x.type()) ? phase(x, 0) : as(x, x > 0) - as(x, x < 0); })},
       {"square",
        [](Builder& b, Args& args) {
          return convert_as("pow", b, {{"self", {args.tensor("self")}}, {"exponent", {Expr(2)}}});
@@ -266,7 +270,7 @@ Converters arithmetic() {
       {"isposinf", unary(Common, [](E x) { return is_inf(x) && x > 0; })},
       {"isneginf", unary(Common, [](E x) { return is_inf(x) && x < 0; })},
       {"isfinite", unary(Common, [](E x) { return !is_inf(x) && !is_nan(x); })},
-      {"isreal", unary(Common, [](E) { return Expr(true); })},
+      {"isreal", unary(Common, [](E x) { return eq(imag(x), 0); })},
       {"signbit", unary(Common, sign_bit)},
 
       {"logical_and", logical(std::bit_and())},

@@ -43,10 +43,10 @@ std::optional<Conversion> find_conversion(std::string_view op) {
     const auto found = table().find(key);
     return found == table().end() ? nullptr : &found->second;
   };
-  if (const Converter* c = find(name)) return Conversion{c->convert, c->aliasing, false};
-  if (const Converter* c = find(functional_name(name).value_or(""))) {
+  const std::optional<std::string> functional = functional_name(name);
+  if (const Converter* c = find(name) != nullptr ? find(name) : find(functional.value_or(""))) {
     // An in-place view, such as `squeeze_`, changes no element.
-    return Conversion{c->convert, c->aliasing, c->aliasing == Aliasing::Never};
+    return Conversion{c->convert, c->aliasing, functional && c->aliasing == Aliasing::Never};
   }
   const Converter* view = name.ends_with("_copy") ? find(name.substr(0, name.size() - 5)) : nullptr;
   if (view == nullptr || view->aliasing == Aliasing::Never) return std::nullopt;

@@ -38,7 +38,7 @@ Results arange(Builder& b, Args& args) {
       whole ? select(step > 0, ceil_div(end - start, step), ceil_div(start - end, -step))
             : real_count(b, ceil((end - start) / step));
   b.assume(count >= 0, "the end of the range lies behind its start");
-  const DType working = whole ? DType::Index : is_float(dtype) ? DType::F64 : DType::I64;
+  const DType working = whole ? DType::Index : is_whole(dtype) ? DType::I64 : DType::F64;
   return compute({count}, [&](const Index& i) {
     return cast(dtype, cast(working, start) + cast(working, step) * cast(working, i[0]));
   });
@@ -57,15 +57,20 @@ Tensor evenly_spaced(Args& args, DType held_as, DType working) {
   });
 }
 
+DType spaced_dtype(Args& args) {
+  const DType ends = result_type({args.operand("start"), args.operand("end")});
+  return args.dtype().value_or(is_complex(ends) ? DType::C64 : DType::F32);
+}
+
 Results linspace(Builder& /*b*/, Args& args) {
-  const DType dtype = args.dtype().value_or(DType::F32);
-  return cast(dtype, evenly_spaced(args, dtype, is_float(dtype) ? widened(dtype) : DType::F64));
+  const DType dtype = spaced_dtype(args);
+  return cast(dtype, evenly_spaced(args, dtype, is_whole(dtype) ? DType::F64 : widened(dtype)));
 }
 
 Results logspace(Builder& /*b*/, Args& args) {
-  const DType dtype = args.dtype().value_or(DType::F32);
-  const DType held_as = args.number("steps").is(1) ? DType::F64 : dtype;
-  return transform(evenly_spaced(args, held_as, DType::F64), [&](const Expr& e) {
+  const DType dtype = spaced_dtype(args);
+  const DType held_as = args.number("steps").is(1) ? widest(dtype) : dtype;
+  return transform(evenly_spaced(args, held_as, widest(dtype)), [&](const Expr& e) {
     return cast(dtype, call("pow", {args.real("base", 10), e}));
   });
 }

@@ -16,7 +16,7 @@ Tensor difference(Builder& b, const Tensor& x, const Tensor& y, double offset = 
 }
 
 Tensor distance(const Tensor& offsets, const Ints& axes, double p) {
-  return cast(offsets.dtype(), vector_norm(offsets, axes, p));
+  return cast(real_type(offsets.dtype()), vector_norm(offsets, axes, p));
 }
 
 Results dist(Builder& b, Args& args) {

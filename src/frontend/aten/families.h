@@ -24,6 +24,7 @@ Converters quantisation();
 Converters rearrangements();
 Converters recurrences();
 Converters reductions();
+Converters reinterpretations();
 Converters resampling();
 Converters scans();
 Converters scatters();
@@ -34,7 +35,7 @@ Converters views();
 inline constexpr std::array kFamilies{
     activations, arithmetic,   attention,      checks,      convolutions, creation,
     distances,   gathers,      losses,         maths,       norms,        pools,
-    products,    quantisation, rearrangements, recurrences, reductions,   resampling,
-    scans,       scatters,     selections,     sorting,     views};
+    products,    quantisation, rearrangements, recurrences, reductions,   reinterpretations,
+    resampling,  scans,        scatters,       selections,  sorting,      views};
 
 }  // namespace flambeau::aten

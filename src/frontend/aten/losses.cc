@@ -34,7 +34,7 @@ Convert pointwise(const std::vector<std::string>& names,
     const DType dtype = floating(result_type(in));
     return reduced(
         b, args, elementwise(b, in, widened(dtype), [&](const Exprs& x) { return loss(args, x); }),
-        dtype);
+        real_type(dtype));
   };
 }
 

@@ -19,6 +19,13 @@ Convert library2(const char* name) {
   return binary(Floating, [=](const Expr& x, const Expr& y) { return call(name, {x, y}); });
 }
 
+Convert from_pair(const char* first, const char* second, const Binary& function) {
+  return [=](Builder& b, Args& args) {
+    return zip(b, {args.tensor(first), args.tensor(second)},
+               [&](const Exprs& x) { return function(x[0], x[1]); });
+  };
+}
+
 Convert rounding(Kind kind) {
   return unary(Common, [=](const Expr& x) { return is_float(x.type()) ? make(kind, {x}) : x; });
 }
@@ -43,22 +50,27 @@ Results logit(Builder& b, Args& args) {
 
 Results nan_to_num(Builder& b, Args& args) {
   const Tensor x = args.tensor("self");
-  const double largest = x.dtype() == DType::F16    ? 65504
-                         : x.dtype() == DType::BF16 ? 0x1.FEp127
-                         : x.dtype() == DType::F32  ? FLT_MAX
-                                                    : DBL_MAX;
+  const double largest = x.dtype() == DType::F16              ? 65504
+                         : x.dtype() == DType::BF16           ? 0x1.FEp127
+                         : real_type(x.dtype()) == DType::F32 ? FLT_MAX
+                                                              : DBL_MAX;
   const double nan = args.real("nan", 0), high = args.real("posinf", largest),
                low = args.real("neginf", -largest);
-  if (!is_float(x.dtype())) return x;
-  return map_self(b, args, [&](const Expr& e) {
+  if (is_whole(x.dtype())) return x;
+  const auto finite = [&](const Expr& e) {
     return select(is_nan(e), nan, select(eq(e, INFINITY), high, select(eq(e, -INFINITY), low, e)));
+  };
+  return map_self(b, args, [&](const Expr& e) {
+    return is_complex(e.type()) ? complex(finite(real(e)), finite(imag(e))) : finite(e);
   });
 }
 
 /// log(base^x + base^y), for the base whose natural logarithm is `unit`.
 Convert log_add(double unit) {
   return binary(Floating, [=](const Expr& x, const Expr& y) {
-    return select(is_inf(x) && eq(x, y), x, max(x, y) + log1p(exp(-abs(x - y) * unit)) / unit);
+    const Expr is_less = real(x) < real(y), high = select(is_less, y, x),
+               low = select(is_less, x, y);
+    return select(is_inf(x) && eq(x, y), x, high + log1p(exp((low - high) * unit)) / unit);
   });
 }
 
@@ -123,7 +135,13 @@ Converters maths() {
       {"rsqrt", unary(Floating, [](E x) { return 1 / sqrt(x); })},
       {"deg2rad", unary(Floating, [](E x) { return x * (pi / 180); })},
       {"rad2deg", unary(Floating, [](E x) { return x * (180 / pi); })},
-      {"angle", unary(Floating, [](E x) { return select(is_nan(x), x, as(x, x < 0) * pi); })},
+      {"angle", unary(Floating,
+                      [](E x) {
+                        return is_complex(x.type()) ? angle(x)
+                                                    : select(is_nan(x), x, as(x, x < 0) * pi);
+                      })},
+      {"complex", from_pair("real", "imag", complex)},
+      {"polar", from_pair("abs", "angle", polar)},
       {"sinc special_sinc",
        unary(Floating, [](E x) { return select(eq(x, 0), 1, call("sin", {x * pi}) / (x * pi)); })},
       {"exp", library("exp")},

@@ -31,7 +31,7 @@ Tensor scale_and_add(Builder& b, Args& args, const Tensor& term, DType dtype) {
   const Tensor self = broadcast_to(b, args.tensor("self"), term.shape());
   const Expr alpha = args.number("alpha", 1), beta = args.number("beta", 1);
   return cast(dtype, elementwise(b, {self, term}, widened(dtype), [&](const Exprs& e) {
-                return beta.as_real() == 0 ? as(e[1], alpha) * e[1]
+                return proved(eq(beta, 0)) ? as(e[1], alpha) * e[1]
                                            : as(e[0], beta) * e[0] + as(e[1], alpha) * e[1];
               }));
 }
@@ -120,7 +120,7 @@ Tensor sum_of_products(Builder& b, const std::vector<Labelled>& factors, const I
   }
   // PyTorch sums a lone operand as `sum` does, which gives int64 for integers.
   const auto is_summed = [&](int64_t label) { return !contains(result, label); };
-  if (factors.size() == 1 && !is_float(total.tensor.dtype()) &&
+  if (factors.size() == 1 && is_whole(total.tensor.dtype()) &&
       std::ranges::any_of(total.labels, is_summed)) {
     total.tensor = cast(DType::I64, total.tensor);
   }
@@ -180,6 +180,14 @@ Results inner(Builder& b, Args& args) {
   const Tensor x = args.tensor("self"), y = args.tensor("other");
   return x.rank() == 0 || y.rank() == 0 ? convert_with("mul", b, args, {})
                                         : dot_over(b, x, y, {x.rank() - 1}, {y.rank() - 1});
+}
+
+Results dot_along(Builder& b, Args& args) {
+  const Tensors in = promoted({args.tensor("x"), args.tensor("y")});
+  const Tensor terms =
+      zip(b, {widen(in[0]), widen(in[1])}, [](const Exprs& e) { return conj(e[0]) * e[1]; });
+  const Ints axes{args.axis("dim", terms.rank(), -1)};
+  return cast(in[0].dtype(), squeeze(sum(at_least(1, terms), axes), axes));
 }
 
 Results bilinear(Builder& b, Args& args) {
@@ -245,7 +253,12 @@ Tensor linear(Builder& b, const Tensor& x, const Tensor& weight,
 
 Converters products() {
   return {
-      {"matmul mm bmm mv dot vdot linalg_matmul", product},
+      {"matmul mm bmm mv dot linalg_matmul", product},
+      {"vdot",
+       [](Builder& b, Args& args) {
+         return convert_with("dot", b, args, {{"self", {transform(args.tensor("self"), conj)}}});
+       }},
+      {"linalg_vecdot", dot_along},
       {"linear", linear_layer},
       {"_int_mm",
        [](Builder& b, Args& args) {

@@ -10,13 +10,13 @@ namespace {
 
 Results copy_as(Builder& /*b*/, Args& args) {
   const Tensor x = args.tensor(args.either({"a", "self"}));
-  return cast(args.dtype().value_or(x.dtype()), x);
+  return converted(args.dtype().value_or(x.dtype()), x);
 }
 
 Results copy_into(Builder& b, Args& args) {
   const Tensor x = args.tensor("self"), source = args.operand("src").tensor;
-  return broadcast_to(b, cast(x.dtype(), squeeze(source, sequence(0, source.rank() - x.rank()))),
-                      x.shape());
+  return broadcast_to(
+      b, converted(x.dtype(), squeeze(source, sequence(0, source.rank() - x.rank()))), x.shape());
 }
 
 Tensor concatenate(Builder& b, const Tensors& given, int64_t axis) {

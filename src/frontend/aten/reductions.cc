@@ -37,7 +37,7 @@ Tensor nan_mean(const Tensor& x, const Ints& axes) {
 
 Results mean_of(Builder& /*b*/, Args& args) {
   const DType dtype = accumulated(args).dtype();  // A half type only rounds the result.
-  return over_axes(args, cast(widened(dtype), args.tensor("self")), dtype, mean);
+  return over_axes(args, converted(widened(dtype), args.tensor("self")), dtype, mean);
 }
 
 Results sum_to_size(Builder& b, Args& args) {
@@ -59,7 +59,7 @@ Convert quantifier(Combiner combiner) {
     const Tensor x = args.tensor("self");
     const Ints axes =
         args.has("dim") && args.integers("dim").empty() ? Ints() : args.axes("dim", x.rank());
-    return cast(is_unsigned(x.dtype()) ? x.dtype() : DType::Bool,
+    return cast(x.dtype() == DType::U8 ? x.dtype() : DType::Bool,
                 keep_or_drop(args, reduce(combiner, cast(DType::Bool, x), axes), axes));
   };
 }
@@ -108,10 +108,11 @@ Convert moments(bool root, bool with_mean) {
   return [=](Builder&, Args& args) {
     const Tensor x = args.tensor("self");
     const double correction = args.real("correction", args.flag("unbiased", true) ? 1 : 0);
-    Tensors results{over_axes(args, x, x.dtype(), [&](const Tensor& t, const Ints& axes) {
-      return transform(variance(t, axes, correction),
-                       [&](const Expr& e) { return root ? sqrt(e) : e; });
-    })};
+    Tensors results{
+        over_axes(args, x, real_type(x.dtype()), [&](const Tensor& t, const Ints& axes) {
+          return transform(variance(t, axes, correction),
+                           [&](const Expr& e) { return root ? sqrt(e) : e; });
+        })};
     if (with_mean) results.push_back(over_axes(args, x, x.dtype(), mean));
     return results;
   };
@@ -121,7 +122,7 @@ Results log_sum_exp(Builder& /*b*/, Args& args) {
   const Tensor given = args.tensor("self");
   const DType dtype = floating(given.dtype());
   return over_axes(args, cast(widened(dtype), given), dtype, [](const Tensor& x, const Ints& axes) {
-    const Tensor peak = transform(reduce(Combiner::Max, x, axes),
+    const Tensor peak = transform(reduce(Combiner::Max, transform(x, real), axes),
                                   [](const Expr& e) { return select(is_inf(e), 0, e); });
     const Tensor total =
         sum(compute(x.shape(), [&](const Index& i) { return exp(x(i) - peak(i)); }), axes);
@@ -129,13 +130,19 @@ Results log_sum_exp(Builder& /*b*/, Args& args) {
   });
 }
 
+/// The norm of a complex tensor is real, so a real `out=` only sets the precision.
+Tensor measured(Args& args) {
+  const Tensor x = args.tensor("self"), y = accumulated(args);
+  return is_complex(x.dtype()) ? cast(complex_type(y.dtype()), x) : y;
+}
+
 Tensor norm_with(Args& args, double p) {
-  return over_axes(args, accumulated(args), accumulated(args).dtype(),
+  return over_axes(args, measured(args), real_type(measured(args).dtype()),
                    [&](const Tensor& x, const Ints& axes) { return vector_norm(x, axes, p); });
 }
 
 Results matrix_norm(Builder& b, Args& args) {
-  const Tensor x = accumulated(args);
+  const Tensor x = measured(args);
   const Ints axes =
       args.has("dim") ? args.ordered_axes("dim", x.rank()) : Ints{x.rank() - 2, x.rank() - 1};
   const bool named = !args.has("ord") || args.overload().find("str") != std::string::npos;
@@ -147,7 +154,7 @@ Results matrix_norm(Builder& b, Args& args) {
   const Tensor norm = named ? vector_norm(x, axes, 2)
                             : vector_norm(b.emit(vector_norm(x, {axes.at(summed)}, 1)),
                                           {axes.at(1 - summed)}, p * INFINITY);
-  return cast(x.dtype(), keep_or_drop(args, norm, axes));
+  return cast(real_type(x.dtype()), keep_or_drop(args, norm, axes));
 }
 
 Results linalg_norm(Builder& b, Args& args) {

@@ -1,10 +1,11 @@
 // Operators whose results may share memory with their first argument.
-#include <bit>
 #include <utility>
 
 #include "frontend/aten/checks.h"
 #include "frontend/aten/families.h"
+#include "frontend/aten/reinterpretations.h"
 #include "frontend/aten/support/indexing.h"
+#include "frontend/aten/support/promotion.h"
 
 namespace flambeau::aten {
 namespace {
@@ -13,8 +14,8 @@ Results same(Builder& /*b*/, Args& args) { return args.tensor("self"); }
 
 Results convert_type(Builder& b, Args& args) {
   const Tensor x = args.tensor("self");
-  const Tensor y =
-      cast(args.has("other") ? args.tensor("other").dtype() : args.dtype().value_or(x.dtype()), x);
+  const Tensor y = converted(
+      args.has("other") ? args.tensor("other").dtype() : args.dtype().value_or(x.dtype()), x);
   return args.flag("copy") && y.dtype() == x.dtype() ? b.emit(Copy(), {y}) : y;
 }
 
@@ -24,44 +25,9 @@ Results dropout(Builder& /*b*/, Args& args) {
   return args.tensor(args.either({"self", "input"}));
 }
 
-/// The same bytes as another dtype. If the widths differ, the last axis takes up the difference.
-Tensor reinterpret(Builder& b, const Tensor& x, DType dtype) {
-  const auto bits_type = [](DType t) {
-    return std::array{DType::U8, DType::I16, DType::I32,
-                      DType::I64}[std::countr_zero<uint64_t>(size_of(t))];
-  };
-  const auto from_bits = [&](const Expr& bits) {
-    return dtype == DType::Bool ? cast(dtype, bits) : bitcast(dtype, bits);
-  };
-  const Tensor bits =
-      x.dtype() == DType::Bool
-          ? cast(DType::U8, x)
-          : transform(x, [&](const Expr& e) { return bitcast(bits_type(x.dtype()), e); });
-  const int64_t from = size_of(x.dtype()), to = size_of(dtype), last = x.rank() - 1;
-  if (from == to) {
-    return transform(x.dtype() == DType::Bool || dtype == DType::Bool ? bits : x, from_bits);
-  }
-  b.assume(eq(x.size(last) * from % to, 0),
-           "the last axis does not hold whole elements of the new dtype");
-  return compute(with(x.shape(), last, x.size(last) * from / to), [&](const Index& i) {
-    const auto piece = [&](const Expr& k) { return cast(DType::I64, bits(with(i, last, k))); };
-    if (from > to) {
-      return from_bits(
-          cast(bits_type(dtype),
-               piece(i[last] / (from / to)) >> cast(DType::I64, i[last] % (from / to) * 8 * to)));
-    }
-    Expr whole = cast(DType::I64, 0);
-    for (int64_t k = 0; k < to / from; ++k) {
-      whole = whole | (piece(i[last] * (to / from) + k) & ((int64_t{1} << 8 * from) - 1))
-                          << k * 8 * from;
-    }
-    return from_bits(cast(bits_type(dtype), whole));
-  });
-}
-
 Results view(Builder& b, Args& args) {
   const Tensor x = args.tensor("self");
-  if (const std::optional<DType> dtype = args.dtype()) return reinterpret(b, x, *dtype);
+  if (const std::optional<DType> dtype = args.dtype()) return view_as_dtype(b, args, *dtype);
   return view_as(b, x,
                  args.has("other") ? args.tensor("other").shape()
                                    : args.numbers(args.either({"shape", "size"})));
@@ -111,11 +77,6 @@ Results swap_axes(Builder& /*b*/, Args& args) {
   const int64_t first = args.axis(args.either({"axis0", "dim0"}), x.rank()),
                 second = args.axis(args.either({"axis1", "dim1"}), x.rank());
   return x.rank() == 0 ? x : transpose(x, first, second);
-}
-
-Results swap_last_axes(Builder& /*b*/, Args& args) {
-  const Tensor x = args.tensor("self");
-  return x.rank() < 2 ? x : transpose(x, x.rank() - 2, x.rank() - 1);
 }
 
 Results reverse_axes(Builder& /*b*/, Args& args) {
@@ -232,10 +193,12 @@ Results unbind(Builder& b, Args& args) {
                 [&](const Tensor& piece) { return squeeze(piece, {axis}); });
 }
 
-Results diagonal_view(Builder& /*b*/, Args& args) {
-  const Tensor x = args.tensor("self");
-  return diagonal(x, args.number("offset", 0), args.axis("dim1", x.rank(), 0),
-                  args.axis("dim2", x.rank(), 1));
+Convert diagonal_view(int64_t rows, int64_t columns) {
+  return [=](Builder&, Args& args) {
+    const Tensor x = args.tensor(args.either({"A", "self"}));
+    return diagonal(x, args.number("offset", 0), args.axis("dim1", x.rank(), rows),
+                    args.axis("dim2", x.rank(), columns));
+  };
 }
 
 Results unfold(Builder& b, Args& args) {
@@ -289,8 +252,7 @@ Results meshgrid(Builder& /*b*/, Args& args) {
 Converters views() {
   using enum Aliasing;
   return {
-      {"alias detach positive real conj _conj conj_physical resolve_conj resolve_neg lift_fresh",
-       same, Always},
+      {"alias detach positive lift_fresh", same, Always},
       {"contiguous", same, ByStrides},
       {"to type_as", convert_type, ByStrides},
       {"dropout feature_dropout alpha_dropout feature_alpha_dropout", dropout, Always},
@@ -320,7 +282,7 @@ Converters views() {
        },
        Always},
       {"transpose swapaxes swapdims", swap_axes, Always},
-      {"t mT mH adjoint matrix_H", swap_last_axes, Always},
+      {"t mT", [](Builder&, Args& args) { return transposed(args.tensor("self")); }, Always},
       {"numpy_T", reverse_axes, Always},
       {"movedim moveaxis", move_axes, Always},
       {"slice", slice_view, Always},
@@ -333,7 +295,8 @@ Converters views() {
       {"hsplit", split_at(1), Always},
       {"dsplit", split_at(2), Always},
       {"unbind", unbind, Always},
-      {"diagonal", diagonal_view, Always},
+      {"diagonal", diagonal_view(0, 1), Always},
+      {"linalg_diagonal", diagonal_view(-2, -1), Always},
       {"unfold", unfold, Always},
       {"as_strided", as_strided, Always},
       {"resize_", resize_storage, Always},

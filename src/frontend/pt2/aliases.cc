@@ -1,7 +1,6 @@
 #include "frontend/pt2/aliases.h"
 
 #include "expr/traverse.h"
-#include "frontend/aten/args.h"
 #include "graph/formulas.h"
 #include "loops/views.h"
 
@@ -36,6 +35,14 @@ bool looks_row_major(const pt2::TensorMeta& meta) {
 
 }  // namespace
 
+const Value& Storage::value(Builder& b) {
+  if (source && source->alias.read(b) != source->seen) {
+    source->seen = source->alias.read(b);
+    current = b.emit(compute(current.shape(), source->lens.show(source->seen)));
+  }
+  return current;
+}
+
 Alias::Alias(std::shared_ptr<Storage> storage)
     : storage_(std::move(storage)),
       shape_(storage_->current.shape()),
@@ -43,7 +50,6 @@ Alias::Alias(std::shared_ptr<Storage> storage)
 
 std::optional<Alias> Alias::view(const Tensor& formula, const Value& source) const {
   const Expr& element = formula.element();
-  if (element.kind() == Kind::Bitcast) storage_->reinterpreted = true;
   if (element.kind() != Kind::Load || element.arg(0) != source.memory()) return std::nullopt;
   Alias result = *this;
   result.shape_ = formula.shape();
@@ -53,21 +59,24 @@ std::optional<Alias> Alias::view(const Tensor& formula, const Value& source) con
   return result;
 }
 
+Alias Alias::view(Builder& b, const Lens& lens, const Value& shown, const pt2::TensorMeta* meta) {
+  Alias result(shown, meta);
+  result.storage_->source = std::make_shared<Reinterpretation>(*this, lens, read(b));
+  result.storage_->is_lazy = storage_->is_lazy != lens.conjugates;
+  result.family_ = family_;
+  return result;
+}
+
 Value Alias::read(Builder& b) {
-  if (!cached_ || cached_->second != storage_->current) {
-    cached_.emplace(b.emit(over(storage_->current)), storage_->current);
-  }
+  const Value& base = storage_->value(b);
+  if (!cached_ || cached_->second != base) cached_.emplace(b.emit(over(base)), base);
   return cached_->first;
 }
 
 void Alias::remember(const Value& value) { cached_.emplace(value, storage_->current); }
 
 void Alias::write(Builder& b, const Tensor& value) {
-  if (storage_->reinterpreted) {
-    refuse({"no write to memory that is viewed as two dtypes", "such a write",
-            "clone the tensor before viewing it"});
-  }
-  const Value base = storage_->current, update = b.emit(value);
+  const Value base = storage_->value(b), update = b.emit(value);
   if (const auto place = follow(over(base), base, coordinates(base.shape()))) {
     storage_->current = b.emit(Tensor(base.shape(), update(*place)));
   } else {
@@ -75,6 +84,11 @@ void Alias::write(Builder& b, const Tensor& value) {
     storage_->current = b.emit(Scatter::at(base.shape(), offsets), {base, offsets, update});
   }
   storage_->written = true;
+  if (Reinterpretation* source = storage_->source.get()) {
+    const Tensor updated = source->lens.update(source->seen, storage_->current);
+    source->alias.write(b, compute(source->alias.shape(), updated));
+    source->seen = source->alias.read(b);
+  }
 }
 
 Ints order_in_memory(const pt2::TensorMeta& meta) {

@@ -2,19 +2,26 @@
 // here each storage has a current value, and a write makes a new one.
 #pragma once
 
-#include "frontend/pt2/program.h"
+#include "frontend/aten/args.h"
 #include "frontend/pt2/stride_guard.h"
 #include "graph/builder.h"
 
 namespace flambeau {
 
+struct Reinterpretation;
+
 struct Storage {
-  Value current;
+  Value current;  ///< Use `value`, if it may have a source.
   /// How PyTorch laid the value out. Null if that is row-major.
   const pt2::TensorMeta* meta = nullptr;
   bool written = false;
-  /// Set where the elements have been read as another dtype, which writes cannot follow.
-  bool reinterpreted = false;
+  /// Set if it only shows another tensor's memory, through a lens.
+  std::shared_ptr<Reinterpretation> source = nullptr;
+  /// Whether PyTorch holds it as a conjugate that is yet to be computed.
+  bool is_lazy = false;
+
+  /// With any writes to its source since the last time.
+  const Value& value(Builder& b);
 };
 
 /// One of PyTorch's tensors.
@@ -29,6 +36,9 @@ class Alias {
   /// The view whose elements `formula` reads from `source`, which is this tensor's value. Nothing
   /// if the formula is not a plain read.
   std::optional<Alias> view(const Tensor& formula, const Value& source) const;
+
+  /// The view through a lens, whose value is `shown` now.
+  Alias view(Builder& b, const Lens& lens, const Value& shown, const pt2::TensorMeta* meta);
 
   Value read(Builder& b);
   /// Says that `value` is what a read would give now.
@@ -54,6 +64,12 @@ class Alias {
   StrideGuard::Family family_ = StrideGuard::kNone;
   /// The value of this tensor, and of the storage when it was read.
   std::optional<std::pair<Value, Value>> cached_;
+};
+
+struct Reinterpretation {
+  Alias alias;
+  Lens lens;
+  Value seen;  ///< The alias's value when it was last shown.
 };
 
 /// The axes from the longest stride to the shortest, going by the example. Those that do not move

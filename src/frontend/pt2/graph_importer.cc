@@ -177,7 +177,7 @@ void GraphImporter::import_node(const pt2::Node& node) {
   const std::vector<pt2::Argument> outputs = flattened(node.outputs);
   for (const pt2::Argument& output : outputs) {
     if (is_tensor(output) && !meta_of(output).dtype) {
-      refuse({"a dense tensor of a real dtype", meta_of(output).dtype_name});
+      refuse({"a dense tensor of a supported dtype", meta_of(output).dtype_name});
     }
   }
   Bindings results;
@@ -209,8 +209,7 @@ void GraphImporter::import_node(const pt2::Node& node) {
   }
 }
 
-Results GraphImporter::call_converter(const pt2::Node& node, const Conversion& conversion,
-                                      std::optional<DType> precision) {
+Args GraphImporter::arguments_of(const pt2::Node& node, std::optional<DType> precision) {
   const std::function<Arg(const Arg&)> at_precision = [&](const Arg& arg) {
     if (const auto* items = arg.as<std::vector<Arg>>()) return Arg{mapped(*items, at_precision)};
     const auto* tensor = arg.as<Tensor>();
@@ -228,11 +227,19 @@ Results GraphImporter::call_converter(const pt2::Node& node, const Conversion& c
   const bool has_self = !node.arguments.empty() && is_tensor(node.arguments[0].second);
   values["self_is_channels_last"] = {
       Expr(has_self && is_channels_last(meta_of(node.arguments[0].second)))};
+  values["self_is_lazy"] = {
+      Expr(has_self && alias_of(node.arguments[0].second).storage()->is_lazy)};
   Args args(node.origin.op.substr(node.origin.op.rfind('.') + 1), std::move(values),
             std::ssize(outs.empty() ? flattened(node.outputs) : outs));
-  for (const char* name : {"self_stride", "self_offset", "self_is_channels_last", "out_dtype"}) {
+  for (const char* name :
+       {"self_stride", "self_offset", "self_is_channels_last", "self_is_lazy", "out_dtype"}) {
     args.ignore(name);
   }
+  return args;
+}
+
+Results GraphImporter::call_converter(const pt2::Node& node, const Conversion& conversion,
+                                      Args& args) {
   Results results = conversion.convert(b_, args);
   args.require_all_read();
   for (const auto& [name, value] : args.writes()) write(*argument_named(node, name), value);
@@ -254,7 +261,8 @@ Bindings GraphImporter::convert(const pt2::Node& node, const Conversion& convers
     precision = meta_of(outputs[0]).dtype;
   }
   Bindings bindings;
-  for (const Arg& item : call_converter(node, conversion, precision).items) {
+  Args args = arguments_of(node, precision);
+  for (const Arg& item : call_converter(node, conversion, args).items) {
     const size_t i = bindings.size();
     if (i < targets.size() && item.as<Tensor>() != nullptr) {
       write(targets[i], *item.as<Tensor>());
@@ -268,9 +276,8 @@ Bindings GraphImporter::convert(const pt2::Node& node, const Conversion& convers
       bindings.emplace_back(Alias(b_.emit(*item.as<Tensor>())));
       continue;
     }
-    bindings.push_back(is_recorded
-                           ? result_of(node, conversion, i, *item.as<Tensor>(), meta_of(outputs[i]))
-                           : item);
+    bindings.push_back(is_recorded ? result_of(node, conversion, i, *item.as<Tensor>(), args.lens())
+                                   : item);
   }
   require(bindings.size() >= targets.size(), "it gives fewer results than it has `out=` tensors");
   return bindings;
@@ -278,7 +285,8 @@ Bindings GraphImporter::convert(const pt2::Node& node, const Conversion& convers
 
 Binding GraphImporter::result_of(const pt2::Node& node, const Conversion& conversion,
                                  size_t position, const Tensor& formula,
-                                 const pt2::TensorMeta& meta) {
+                                 const std::optional<Lens>& lens) {
+  const pt2::TensorMeta& meta = meta_of(flattened(node.outputs).at(position));
   const Tensor result = conform(formula, meta);
   const Value value = b_.emit(result);
   if (conversion.aliasing == Aliasing::Never) return Alias(value, &meta);
@@ -287,6 +295,7 @@ Binding GraphImporter::result_of(const pt2::Node& node, const Conversion& conver
   const std::vector<pt2::Argument> sources = flattened({node.arguments.at(0).second});
   const pt2::Argument& first = sources.at(sources.size() == 1 ? 0 : position);
   Alias source = alias_of(first);
+  if (lens) return source.view(b_, *lens, value, &meta);
   if (reads_storage(node)) {
     source = Alias(source.storage());
     source.set_family(alias_of(first).family());
@@ -299,7 +308,6 @@ Binding GraphImporter::result_of(const pt2::Node& node, const Conversion& conver
     alias->remember(value);
   } else {
     alias.emplace(value, &meta);
-    alias->storage()->reinterpreted = result.element().kind() == Kind::Bitcast;
   }
   if (may_be_view && by_strides && strides_decide_aliasing(node)) {
     const Expr as_recorded = aliases_as_recorded(node, source.shape(), result.shape(), is_view);

@@ -44,10 +44,10 @@ class GraphImporter {
   void import_node(const pt2::Node& node);
   void probe(const pt2::Node& node, Probes& probes);
   Bindings convert(const pt2::Node& node, const Conversion& conversion);
-  Results call_converter(const pt2::Node& node, const Conversion& conversion,
-                         std::optional<DType> precision);
+  Args arguments_of(const pt2::Node& node, std::optional<DType> precision);
+  Results call_converter(const pt2::Node& node, const Conversion& conversion, Args& args);
   Binding result_of(const pt2::Node& node, const Conversion& conversion, size_t position,
-                    const Tensor& formula, const pt2::TensorMeta& meta);
+                    const Tensor& formula, const std::optional<Lens>& lens);
   bool inherits_obstacle(const pt2::Node& node) const;
   void write(const pt2::Argument& target, const Tensor& formula);
   Arg evaluate(const pt2::Argument& argument);

@@ -217,6 +217,14 @@ class ProgramImporter {
       const Value constant = is_state ? Value(weight.original.type()) : weight.original;
       module_.constants.push_back({constant, weight.name, weight.data, weight.is_parameter});
       if (!is_state) continue;
+      const auto overlaps = [&](const auto& other) {
+        return other.first != key && other.second.data.view.data() == weight.data.view.data();
+      };
+      if (const auto twin = std::ranges::find_if(weights_, overlaps); twin != weights_.end()) {
+        throw UnsupportedError(cat("the program writes to '", weight.name, "', which is '",
+                                   twin->second.name,
+                                   "' as another dtype; make that view inside forward"));
+      }
       module_.parameters.push_back({.name = weight.name, .initial = constant, .written = true});
       states.push_back(weight.original);
       results.push_back(weight.storage->current);

@@ -29,16 +29,17 @@ std::pair<std::string, const Json&> variant_of(const Json& json) {
 
 std::optional<DType> dtype_of(int code) {
   static const std::map<int, DType> known{
-      {1, DType::U8},  {2, DType::I8},  {3, DType::I16}, {4, DType::I32},   {5, DType::I64},
-      {6, DType::F16}, {7, DType::F32}, {8, DType::F64}, {12, DType::Bool}, {13, DType::BF16}};
+      {1, DType::U8},       {2, DType::I8},      {3, DType::I16},     {4, DType::I32},
+      {5, DType::I64},      {6, DType::F16},     {7, DType::F32},     {8, DType::F64},
+      {10, DType::C64},     {11, DType::C128},   {12, DType::Bool},   {13, DType::BF16},
+      {28, DType::U16},     {29, DType::F8E4M3}, {30, DType::F8E5M2}, {31, DType::F8E4M3Z},
+      {32, DType::F8E5M2Z}, {34, DType::U32},    {35, DType::U64}};
   return known.contains(code) ? std::optional(known.at(code)) : std::nullopt;
 }
 
 std::string foreign_dtype(int code) {
-  if (code >= 9 && code <= 11) return "a complex dtype";
-  if (code >= 29 && code <= 33) return "a float8 dtype";
-  return code == 28 || code == 34 || code == 35 ? "an unsigned dtype wider than uint8"
-                                                : cat("dtype number ", code);
+  if (code == 9) return "the dtype complex32";
+  return code == 33 ? "the dtype float8_e8m0fnu" : cat("dtype number ", code);
 }
 
 Expr real_of(const Json& json) {
@@ -88,6 +89,7 @@ Argument argument_of(const std::string& tag, const Json& body) {
   if (tag == "as_name") return {Name{body, false}};
   if (tag == "as_int") return {Expr(body.get<int64_t>())};
   if (tag == "as_float") return {real_of(body)};
+  if (tag == "as_complex") return {complex(real_of(body.at("real")), real_of(body.at("imag")))};
   if (tag == "as_bool") return {Expr(body.get<bool>())};
   if (tag == "as_string") return {body.get<std::string>()};
   if (tag == "as_graph") return {std::make_shared<const Graph>(graph_of(body.at("graph")))};
@@ -105,10 +107,9 @@ Argument argument_of(const std::string& tag, const Json& body) {
     if (tag == "as_nested_tensors") item = "as_tensors";
     return {mapped(body, [&](const Json& each) { return argument_of(item, each); })};
   }
-  static constexpr std::array<std::string_view, 7> kOpaque{
-      "as_memory_format",     "as_layout",   "as_device",
-      "as_complex",           "as_operator", "as_custom_obj",
-      "as_string_to_argument"};
+  static constexpr std::array<std::string_view, 6> kOpaque{
+      "as_memory_format", "as_layout",     "as_device",
+      "as_operator",      "as_custom_obj", "as_string_to_argument"};
   if (!contains(kOpaque, tag)) {
     throw FormatError(
         cat("the program has an argument of the unknown kind '", tag, "'; upgrade Flambeau"));

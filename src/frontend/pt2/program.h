@@ -19,13 +19,13 @@ struct Name {
   bool is_tensor = true;
 };
 
-/// An argument of a kind that no converter reads: a device, a layout, a complex number.
+/// An argument of a kind that no converter reads: a device, a layout.
 struct Opaque {
   std::string kind, text;
 };
 
 struct Argument {
-  /// Nothing stands for None, and an Expr for a literal bool, int or float.
+  /// Nothing stands for None, and an Expr for a literal number.
   std::variant<std::monostate, Name, Expr, std::string, DType, std::vector<Argument>,
                std::shared_ptr<const Graph>, Opaque>
       value;

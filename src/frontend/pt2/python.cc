@@ -10,7 +10,7 @@
 namespace flambeau::pt2 {
 namespace {
 
-Expr real(const Expr& x) { return cast(DType::F64, x); }
+Expr as_double(const Expr& x) { return cast(DType::F64, x); }
 Expr number(const Expr& x) { return x.type() == DType::Bool ? cast(DType::Index, x) : x; }
 Expr truth(const Expr& x) { return x.type() == DType::Bool ? x : ne(x, 0); }
 Expr whole(Kind rounding, const Expr& x) {
@@ -21,7 +21,7 @@ Expr power(const Expr& base, const Expr& exponent) {
   if (is_float(base.type())) return call("pow", {base, exponent});
   const std::optional<int64_t> n = exponent.as_int();
   if (n && *n >= 0 && *n <= 16) return *n == 0 ? Expr(1) : base * power(base, *n - 1);
-  const Expr result = call("pow", {real(base), real(exponent)});
+  const Expr result = call("pow", {as_double(base), as_double(exponent)});
   return n && *n < 0 ? result : whole(Kind::Round, result);
 }
 
@@ -42,7 +42,7 @@ Operator unary(Expr (*f)(const Expr&)) {
 Operator binary(Expr (*f)(const Expr&, const Expr&), bool logical = false) {
   return {0, [=](const Exprs& x) {
             return std::accumulate(x.begin() + 1, x.end(), x[0], [=](const Expr& a, const Expr& b) {
-              if (is_float(a.type()) || is_float(b.type())) return f(real(a), real(b));
+              if (is_float(a.type()) || is_float(b.type())) return f(as_double(a), as_double(b));
               return logical && a.type() == b.type() ? f(a, b) : f(number(a), number(b));
             });
           }};
@@ -56,7 +56,7 @@ const Operator* find_operator(std::string_view function) {
         {"sub -", binary([](E a, E b) { return a - b; })},
         {"mul * Mul", binary([](E a, E b) { return a * b; })},
         {"truediv / IntTrueDiv FloatTrueDiv Rational",
-         binary([](E a, E b) { return real(a) / real(b); })},
+         binary([](E a, E b) { return as_double(a) / as_double(b); })},
         {"floordiv // FloorDiv CleanDiv", binary(floor_divide)},
         {"CeilDiv", binary([](E a, E b) { return -floor_divide(-a, b); })},
         {"mod % Mod PythonMod",
@@ -81,15 +81,15 @@ const Operator* find_operator(std::string_view function) {
         {"neg", unary([](E a) { return -number(a); })},
         {"pos Identity Integer", unary(number)},
         {"abs Abs", unary([](E a) { return abs(number(a)); })},
-        {"float sym_float ToFloat Float", unary(real)},
+        {"float sym_float ToFloat Float", unary(as_double)},
         {"int sym_int trunc TruncToInt", unary([](E a) { return whole(Kind::Trunc, a); })},
         {"floor FloorToInt", unary([](E a) { return whole(Kind::Floor, a); })},
         {"ceil ceiling CeilToInt", unary([](E a) { return whole(Kind::Ceil, a); })},
         {"round RoundToInt", unary([](E a) { return whole(Kind::Round, a); })},
-        {"TruncToFloat", unary([](E a) { return trunc(real(a)); })},
-        {"sqrt", unary([](E a) { return sqrt(real(a)); })},
+        {"TruncToFloat", unary([](E a) { return trunc(as_double(a)); })},
+        {"sqrt", unary([](E a) { return sqrt(as_double(a)); })},
         {"RoundDecimal", binary([](E a, E b) {
-           return round(real(a) * power(10.0, real(b))) / power(10.0, real(b));
+           return round(as_double(a) * power(10.0, as_double(b))) / power(10.0, as_double(b));
          })},
         {"ModularIndexing", {3, [](const Exprs& x) { return x[0] / x[1] % x[2]; }}},
         {"sym_ite Where",
@@ -106,7 +106,7 @@ const Operator* find_operator(std::string_view function) {
     }
     for (const MathFunction& f : math_library()) {
       by_name.emplace(f.name, Operator{f.arity, [&f](const Exprs& x) {
-                                         return call(f.name, mapped(x, real));
+                                         return call(f.name, mapped(x, as_double));
                                        }});
     }
     return by_name;

@@ -131,9 +131,9 @@ Expr GraphImporter::known(const pt2::Size& size) const {
 /// offset.
 NamedArgs GraphImporter::storage_of(const pt2::Node& node) {
   const pt2::Argument& first = node.arguments.at(0).second;
-  const Storage& storage = *alias_of(first).storage();
+  Storage& storage = *alias_of(first).storage();
   context_.strides.pin(alias_of(first).family());
-  const Value& base = storage.current;
+  const Value base = storage.value(b_);
   const Exprs strides =
       storage.meta == nullptr
           ? Exprs()

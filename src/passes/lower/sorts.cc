@@ -12,7 +12,8 @@ namespace {
 
 /// A float's magnitude rises with its bits. Both zeros get one key, and every NaN the highest.
 Expr key_of(const Expr& x) {
-  const DType type = size_of(x.type()) == 8 ? DType::I64 : DType::I32;
+  const DType type = size_of(x.type()) == 8 || x.type() == DType::U32 ? DType::I64 : DType::I32;
+  if (x.type() == DType::U64) return cast(type, x) ^ INT64_MIN;
   if (!is_float(x.type())) return cast(type, x);
   const Expr magnitude = bitcast(type, abs(x));
   return select(is_nan(x), highest_integer(type), select(x < 0, -magnitude, magnitude));

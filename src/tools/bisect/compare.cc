@@ -14,6 +14,14 @@ constexpr double kMaskMagnitude = 1e8;
 /// What cancels leaves noise, however small the tensor's own values are.
 constexpr double kLeastScale = 1e-3;
 
+/// Float8 is compared by its bits, as integers are.
+bool is_real(DType dtype) { return is_float(dtype) && !is_float8(dtype); }
+
+/// With an axis for the two parts, if it is complex.
+TensorView in_parts(const TensorView& x) {
+  return is_complex(x.dtype) ? TensorView{x.data, real_type(x.dtype), joined(x.shape, {2})} : x;
+}
+
 int64_t bits_at(const TensorView& x, int64_t i) {
   int64_t bits = 0;
   std::memcpy(&bits, static_cast<const char*>(x.data) + i * size_of(x.dtype), size_of(x.dtype));
@@ -28,13 +36,13 @@ double real_at(const TensorView& x, int64_t i) {
 }
 
 std::string text_at(const TensorView& x, int64_t i) {
-  return is_float(x.dtype) ? cat(std::setprecision(7), real_at(x, i))
-                           : cat(wrap_to(x.dtype, bits_at(x, i)));
+  return is_real(x.dtype) ? cat(std::setprecision(7), real_at(x, i))
+                          : cat(wrap_to(x.dtype, bits_at(x, i)));
 }
 
 double scale_of(const TensorView& x) {
   double scale = kLeastScale;
-  for (int64_t i = 0, count = is_float(x.dtype) ? x.count() : 0; i < count; ++i) {
+  for (int64_t i = 0, count = is_real(x.dtype) ? x.count() : 0; i < count; ++i) {
     const double magnitude = std::abs(real_at(x, i));
     if (magnitude < kMaskMagnitude) scale = std::max(scale, magnitude);
   }
@@ -59,6 +67,7 @@ Ints index_of(int64_t offset, Ints shape) {
 
 std::optional<std::string> compare(const TensorView& expected, const TensorView& actual,
                                    double tolerance) {
+  if (is_complex(expected.dtype)) return compare(in_parts(expected), in_parts(actual), tolerance);
   const auto type = [](const TensorView& x) {
     return cat(long_name(x.dtype), " [", join(x.shape), "]");
   };
@@ -69,7 +78,7 @@ std::optional<std::string> compare(const TensorView& expected, const TensorView&
   const int64_t count = expected.count();
   int64_t first = count, wrong = 0;
   for (int64_t i = 0; i < count; ++i) {
-    if (is_float(expected.dtype)
+    if (is_real(expected.dtype)
             ? are_close(real_at(expected, i), real_at(actual, i), scale, tolerance)
             : bits_at(expected, i) == bits_at(actual, i)) {
       continue;
@@ -84,10 +93,11 @@ std::optional<std::string> compare(const TensorView& expected, const TensorView&
 }
 
 double relative_error(const TensorView& expected, const TensorView& actual) {
+  if (is_complex(expected.dtype)) return relative_error(in_parts(expected), in_parts(actual));
   if (expected.shape != actual.shape) return INFINITY;
   double distance = 0, norm = 0;
   for (int64_t i = 0, count = expected.count(); i < count; ++i) {
-    if (!is_float(expected.dtype)) {
+    if (!is_real(expected.dtype)) {
       distance += bits_at(expected, i) == bits_at(actual, i) ? 0 : 1;
       continue;
     }
@@ -100,8 +110,8 @@ double relative_error(const TensorView& expected, const TensorView& actual) {
     }
   }
   if (distance == 0) return 0;
-  return is_float(expected.dtype) ? std::sqrt(distance / norm)
-                                  : distance / static_cast<double>(expected.count());
+  return is_real(expected.dtype) ? std::sqrt(distance / norm)
+                                 : distance / static_cast<double>(expected.count());
 }
 
 }  // namespace flambeau

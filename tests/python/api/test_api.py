@@ -96,9 +96,9 @@ def test_a_wrong_input_is_named_and_does_no_harm(bad, message):
 
 class Unsupported(nn.Module):
     def forward(self, x):
-        a = torch.linalg.inv(x)
-        b = torch.rand_like(x)
-        return torch.linalg.eigvalsh(a + b)
+        a = torch.special.airy_ai(x)
+        b = torch.special.bessel_y0(x)
+        return torch.special.bessel_y1(a + b)
 
 
 def test_every_obstacle_is_listed_with_its_line():
@@ -106,7 +106,11 @@ def test_every_obstacle_is_listed_with_its_line():
         flambeau.compile(Unsupported(), (randn(3, 3),))
     assert "3 obstacles" in str(caught.value)
     assert str(caught.value).count("test_api.py:") == 3
-    for line in "a = torch.linalg.inv(x)", "b = torch.rand_like(x)", "torch.linalg.eigvalsh(a + b)":
+    for line in (
+        "a = torch.special.airy_ai(x)",
+        "b = torch.special.bessel_y0(x)",
+        "bessel_y1(a + b)",
+    ):
         assert line in str(caught.value)
 
 
@@ -116,8 +120,8 @@ def test_dropout_in_training_is_refused():
 
 
 def test_an_operator_is_not_blamed_for_its_operand():
-    with pytest.raises(flambeau.UnsupportedError, match="fft") as caught:
-        compiled(lambda x: (torch.fft.fft(x) * 2).abs().sum(), randn(4))
+    with pytest.raises(flambeau.UnsupportedError, match="complex32") as caught:
+        compiled(lambda x: (x.chalf() * 2).abs().sum(), randn(4))
     assert str(caught.value).count("cannot compile") == 1
 
 

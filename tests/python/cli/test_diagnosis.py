@@ -51,7 +51,9 @@ def test_inspect_says_what_depends_on_data(cli):
 
 
 def test_inspect_lists_what_would_be_refused(cli):
-    torch.export.save(export(lambda x: torch.linalg.inv(torch.rand_like(x)), randn(3, 3)), "m.pt2")
+    torch.export.save(
+        export(lambda x: torch.special.airy_ai(torch.special.bessel_y0(x)), randn(3, 3)), "m.pt2"
+    )
     report = json.loads(cli("inspect m.pt2 --json"))
     assert len(report["obstacles"]) == 2
     assert report["methods"][0]["inputs"][0]["shape"] == "[3, 3]"

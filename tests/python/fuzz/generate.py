@@ -126,7 +126,7 @@ class Generator:
         exact = ["-@x", "@x.abs()", "@x.relu()", "@x.clamp(-1, 2)", "@x * 3", "@x + 1"]
         smooth = ["@x.tanh()", "@x.sigmoid()", "@x.erf()", "F.gelu(@x)", "F.silu(@x)", "@x.sin()"]
         smooth += ["@x.clamp(max=3).exp()", "(@x.abs() + 1).log()", "(@x.abs() + 1).rsqrt()"]
-        smooth += ["torch.special.ndtr(@x)"]  # PyTorch decomposes it.
+        smooth += ["torch.special.ndtr(@x)"]
         return (self.pick(*exact), False) if self.chance(0.5) else (self.pick(*smooth), True)
 
     def binary(self):

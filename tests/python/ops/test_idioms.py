@@ -106,12 +106,11 @@ def test_a_float_from_a_condition_on_a_size():
 @pytest.mark.parametrize(
     ("function", "cause"),
     [
-        (lambda x: torch.stft(x, 4, window=x[0], return_complex=True).abs(), "complex"),
-        (lambda x: torch.fft.irfft2(torch.fft.rfft2(x)), "fft_rfft2"),
-        (lambda x: torch.view_as_real(torch.view_as_complex(x.view(8, 2)) * 2), "complex"),
-        (lambda x: torch.linalg.solve(x, x), "linalg_solve"),
-        (lambda x: x + torch.randn_like(x) * 0, "randn_like"),
-        (lambda x: x.to(torch.uint16).float(), "unsigned"),
+        (torch.special.airy_ai, "special_airy_ai"),
+        (lambda x: torch.linalg.eigvals(x).real, "linalg_eigvals"),
+        (lambda x: x.chalf().cfloat(), "complex32"),
+        (lambda x: x.to(torch.float8_e8m0fnu).float(), "float8_e8m0fnu"),
+        (lambda x: x.cfloat().logcumsumexp(0), "complex64"),
     ],
 )
 def test_what_is_not_supported_is_refused_by_name(function, cause):

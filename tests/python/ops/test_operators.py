@@ -17,19 +17,27 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
 SEED = os.environ.get("FLAMBEAU_TEST_SEED", "0")
-DRAWS = int(os.environ.get("FLAMBEAU_TEST_DRAWS", "3"))
+DRAWS = int(os.environ.get("FLAMBEAU_TEST_DRAWS", "4"))
 
 # No converter, no single right answer, or no export. docs/pytorch.md lists the reasons.
 LEFT_OUT_PREFIXES = (
     *("linalg.", "fft.", "special.", "sparse.", "signal.", "jiterator", "rand", "torch.", "empty"),
-    *("new_empty", "cholesky", "lu", "svd", "view_as_", "resize", "nn.functional.fractional"),
+    *("new_empty", "cholesky", "lu", "svd", "resize", "nn.functional.fractional"),
 )
-LEFT_OUT_PARTS = ("dropout", "backward", "complex", "cudnn", "chunked", "partial_views", ".nuc")
+LEFT_OUT_PARTS = (
+    "dropout",
+    "backward",
+    "silu.complex",
+    "cudnn",
+    "chunked",
+    "partial_views",
+    ".nuc",
+)
 LEFT_OUT = {
     *("bernoulli", "cauchy", "exponential", "geometric", "log_normal", "multinomial", "normal"),
     *("uniform", "geqrf", "logdet", "matrix_exp", "ormqr", "pca_lowrank", "pinverse", "qr"),
-    *("triangular_solve", "stft", "istft", "to_sparse", "cdouble", "cfloat", "chalf", "imag"),
-    *("polar", "hash_tensor", "allclose", "equal", "cov", "corrcoef", "unique_consecutive"),
+    *("triangular_solve", "stft", "istft", "to_sparse", "chalf"),
+    *("hash_tensor", "allclose", "equal", "cov", "corrcoef", "unique_consecutive"),
     *("narrow", "masked_select", "nn.functional.one_hot"),  # In test_sizes.py.
     *("nn.functional.rrelu", "nn.functional.ctc_loss", "nn.functional.gaussian_nll_loss"),
 }
@@ -39,7 +47,10 @@ DTYPES = [  # The first draw takes from the first, and so on.
     [torch.float32, torch.float32, torch.float64],
     [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool],
     [torch.float16, torch.bfloat16],
+    [torch.complex64, torch.complex64, torch.complex128],
 ]
+HALVES = DTYPES[2]
+NOT_COMPLEX = ("gradient", "logcumsumexp", "rms_norm", "triplet_margin", "item", "chalf")
 RESHAPES_IN_PLACE = {"squeeze", "unsqueeze", "t", "transpose", "as_strided"}
 BREAKS_TIES_FREELY = {"topk", "kthvalue", "median", "nanmedian", "mode"}
 OPERATORS = [
@@ -66,12 +77,15 @@ def dtypes_of(op):
     """Resizing by a blend is refused for integers."""
     blends = any(x in op.full_name for x in ("linear", "cubic", "lanczos", "area"))
     resizes = any(x in op.full_name for x in ("interpolate", "upsample"))
-    return op.supported_dtypes("cpu") - ({torch.uint8} if blends and resizes else set())
+    refused = {*DTYPES[3]} if any(x in op.name for x in NOT_COMPLEX) else set()
+    if op.name in ("view_as_complex", "complex", "polar") or op.name.startswith("fft."):
+        refused |= {*HALVES}  # They would give complex32.
+    return op.supported_dtypes("cpu") - refused - ({torch.uint8} if blends and resizes else set())
 
 
 def in_float32(call, inputs):
     """A composite operator on half types rounds once, where eager may round at each step."""
-    wide = tuple(x.float() if x.dtype in DTYPES[-1] else x.clone() for x in inputs)
+    wide = tuple(x.float() if x.dtype in HALVES else x.clone() for x in inputs)
     return call(*wide), wide
 
 
@@ -124,8 +138,15 @@ def draws(op, chooser, number):
         yield f"{name}, {dtype}, dynamic={is_dynamic}: {sample.summary()}", forms[name], is_dynamic
 
 
-@pytest.mark.parametrize("number", range(DRAWS))
-@pytest.mark.parametrize("op", OPERATORS, ids=lambda op: op.full_name)
+CASES = [
+    pytest.param(op, number, id=f"{op.full_name}-{number}")
+    for op in OPERATORS
+    for number in range(DRAWS)
+    if number % len(DTYPES) != 3 or torch.complex64 in dtypes_of(op)
+]
+
+
+@pytest.mark.parametrize(("op", "number"), CASES)
 def test_agrees_with_pytorch(op, number, monkeypatch):
     monkeypatch.setattr(_rewrite, "decompose", lambda program, operators: program)
     for label, make, dynamic in draws(op, random.Random(f"{op.full_name} {number} {SEED}"), number):
@@ -142,7 +163,7 @@ def test_agrees_with_pytorch(op, number, monkeypatch):
         try:
             assert_same((actual, ours), (expected, theirs))
         except AssertionError:
-            if not any(x.dtype in DTYPES[-1] for x in inputs):
+            if not any(x.dtype in HALVES for x in inputs):
                 raise
             pairs = map(pytree.tree_leaves, (in_float32(call, inputs), (expected, theirs)))
             assert_same((actual, ours), [x.to(y.dtype) for x, y in zip(*pairs, strict=True)])

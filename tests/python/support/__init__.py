@@ -13,6 +13,8 @@ GPU_TARGET = "cuda" if TARGET == "cuda" else "opencl"
 TOLERANCES = {  # Relative and absolute. Any other dtype must be equal.
     torch.float64: (1e-7, 1e-7),
     torch.float32: (1e-4, 2e-5),
+    torch.complex128: (1e-7, 1e-7),
+    torch.complex64: (1e-4, 2e-5),
     torch.float16: (2e-3, 1e-3),
     torch.bfloat16: (1.6e-2, 1e-2),
 }

@@ -207,8 +207,8 @@ def test_autocast_and_inference_mode_are_followed():
 def test_what_cannot_be_done_is_refused():
     with torch.enable_grad(), pytest.raises(flambeau.UnsupportedError, match=r"torch\.no_grad"):
         compiled(nn.Linear(2, 2))(randn(1, 2))
-    with pytest.raises(flambeau.UnsupportedError, match="linalg_inv") as caught:
-        compiled(lambda x: torch.linalg.inv(x))(randn(2, 2))
+    with pytest.raises(flambeau.UnsupportedError, match="airy_ai") as caught:
+        compiled(lambda x: torch.special.airy_ai(x))(randn(2, 2))
     assert "test_torch_compile.py:" in str(caught.value)
     assert "wrapper.py" not in str(caught.value)
 

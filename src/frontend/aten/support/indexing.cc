@@ -79,7 +79,7 @@ Tensor advanced_index(Builder& b, const Tensor& x,
   for (const std::optional<Tensor>& index : indices) {
     if (!index) {
       ++axis;
-    } else if (is_unsigned(index->dtype())) {
+    } else if (index->dtype() == DType::Bool || index->dtype() == DType::U8) {
       require(index->rank() > 0 && axis + index->rank() <= x.rank(),
               "the mask does not fit the tensor");
       positions = joined(

@@ -3,11 +3,15 @@
 namespace flambeau::aten {
 namespace {
 
-int kind_of(DType dtype) { return is_float(dtype) ? 2 : is_integer(dtype) ? 1 : 0; }
+int kind_of(DType dtype) {
+  return is_complex(dtype) ? 3 : is_float(dtype) ? 2 : is_integer(dtype) ? 1 : 0;
+}
 
 }  // namespace
 
 DType promote(DType a, DType b) {
+  if (is_complex(a) || is_complex(b)) return complex_type(promote(real_type(a), real_type(b)));
+  if (is_float(a) != is_float(b)) return is_float(a) ? a : b;
   const auto [low, high] = std::minmax(a, b);
   if (low == DType::U8 && high == DType::I8) return DType::I16;
   return low == DType::F16 && high == DType::BF16 ? DType::F32 : high;
@@ -16,13 +20,15 @@ DType promote(DType a, DType b) {
 DType result_type(const OperandList& operands) {
   std::array<std::optional<DType>, 3> classes;  // With axes, of rank zero, and numbers.
   for (const auto& [tensor, is_number] : operands) {
-    const DType dtype = is_number && is_float(tensor.dtype()) ? DType::F32 : tensor.dtype();
+    DType dtype = tensor.dtype();
+    if (is_number && !is_whole(dtype)) dtype = is_complex(dtype) ? DType::C64 : DType::F32;
     std::optional<DType>& so_far = classes[is_number ? 2 : tensor.rank() == 0 ? 1 : 0];
     so_far = promote(so_far.value_or(dtype), dtype);
   }
   std::optional<DType> result;
   for (const std::optional<DType>& dtype : classes) {
-    if (dtype && (!result || kind_of(*dtype) > kind_of(*result))) result = dtype;
+    if (!dtype || (result && kind_of(*dtype) <= kind_of(*result))) continue;
+    result = result && is_float(*result) ? complex_type(*result) : dtype;
   }
   return result.value_or(DType::F32);
 }
@@ -38,7 +44,8 @@ Tensor elementwise(Builder& b, const OperandList& operands, DType dtype, const F
   const Tensor result = zip(
       b, mapped(operands, [&](const Operand& x) { return cast(working, cast(dtype, x.tensor)); }),
       function);
-  return result.dtype() == DType::Bool ? result : cast(dtype, result);
+  if (result.dtype() == DType::Bool) return result;
+  return cast(is_complex(result.dtype()) ? dtype : real_type(dtype), result);
 }
 
 Tensor elementwise(Builder& b, const OperandList& operands, Promotion promotion,

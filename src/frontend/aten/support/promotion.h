@@ -12,14 +12,23 @@ DType promote(DType a, DType b);
 DType result_type(const OperandList& operands);
 /// Each tensor in the dtype that all of them promote to, whatever their ranks.
 Tensors promoted(const Tensors& tensors);
+/// Whether it is bool or an integer type.
+inline bool is_whole(DType dtype) { return !is_float(dtype) && !is_complex(dtype); }
 /// Integers become float32.
-inline DType floating(DType dtype) { return is_float(dtype) ? dtype : DType::F32; }
+inline DType floating(DType dtype) { return is_whole(dtype) ? DType::F32 : dtype; }
+/// Float64 or complex128.
+inline DType widest(DType dtype) { return is_complex(dtype) ? DType::C128 : DType::F64; }
+/// As `x.to(dtype)`, which unlike `cast` may drop an imaginary part.
+inline Tensor converted(DType dtype, const Tensor& x) {
+  return cast(dtype, is_complex(dtype) || dtype == DType::Bool ? x : transform(x, real));
+}
 
 enum class Promotion : uint8_t { Common, Floating };
 using enum Promotion;
 
 /// Rounds the operands to `dtype`, widens them, applies `function` and rounds once. A function
-/// that gives a bool is a test, and the result is bool. Bool operands arrive as uint8.
+/// that gives a bool is a test, and the result is bool; one that gives a real number from complex
+/// ones has a real result. Bool operands arrive as uint8.
 Tensor elementwise(Builder& b, const OperandList& operands, DType dtype, const Formula& function);
 Tensor elementwise(Builder& b, const OperandList& operands, Promotion promotion,
                    const Formula& function);

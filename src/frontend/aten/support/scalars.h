@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "expr/expr.h"
+#include "expr/complex.h"
 
 namespace flambeau::aten {
 
@@ -14,7 +14,10 @@ inline Expr log1p(const Expr& x) { return call("log1p", {x}); }
 inline Expr expm1(const Expr& x) { return call("expm1", {x}); }
 inline Expr relu(const Expr& x) { return select(x < 0, 0, x); }
 inline Expr log_sigmoid(const Expr& x) { return min(x, 0) - log1p(exp(-abs(x))); }
-inline Expr is_inf(const Expr& x) { return is_float(x.type()) ? eq(abs(x), INFINITY) : false; }
+inline Expr is_inf(const Expr& x) {
+  if (is_complex(x.type())) return is_inf(real(x)) || is_inf(imag(x));
+  return is_float(x.type()) ? eq(abs(x), INFINITY) : false;
+}
 inline Expr is_nonzero(const Expr& x) { return cast(DType::Bool, x); }
 /// x * log(y), which is zero wherever x is.
 inline Expr xlogy(const Expr& x, const Expr& y) {

@@ -18,6 +18,12 @@ Tensors broadcast(Builder& b, const Tensors& tensors);
 Tensor zip(Builder& b, const Tensors& tensors, const Formula& function);
 
 inline Tensor flattened(const Tensor& x) { return reshape(x, {element_count(x.shape())}); }
+/// With its last two axes swapped, if it has two.
+inline Tensor transposed(const Tensor& x) {
+  return x.rank() < 2 ? x : transpose(x, x.rank() - 2, x.rank() - 1);
+}
+/// The conjugate transpose.
+inline Tensor adjoint(const Tensor& x) { return transform(transposed(x), conj); }
 /// With leading axes of size one added, up to `rank`.
 Tensor at_least(int64_t rank, const Tensor& x);
 /// A vector as a tensor of that rank which lies along `axis`.

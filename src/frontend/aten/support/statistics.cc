@@ -1,5 +1,6 @@
 #include "frontend/aten/support/statistics.h"
 
+#include "frontend/aten/support/promotion.h"
 #include "frontend/aten/support/scalars.h"
 
 namespace flambeau::aten {
@@ -9,7 +10,7 @@ Tensor sum(const Tensor& x, const Ints& axes) { return reduce(Combiner::Sum, wid
 Tensor variance(const Tensor& x, const Ints& axes, double correction) {
   const Tensor centre = wide_mean(x, axes);
   const Tensor squares = compute(
-      x.shape(), [&](const Index& i) { return square(cast(DType::F64, x(i)) - centre(i)); });
+      x.shape(), [&](const Index& i) { return norm(cast(centre.dtype(), x(i)) - centre(i)); });
   const Expr count = cast(DType::F64, element_count(picked(x.shape(), axes)));
   return transform(sum(squares, axes),
                    [&](const Expr& total) { return total / max(count - correction, 0); });
@@ -29,8 +30,8 @@ Tensor vector_norm(const Tensor& x, const Ints& axes, double p) {
 Tensor accumulated(Args& args) {
   const Tensor x = args.tensor("self");
   const DType usual =
-      args.dtype("out_dtype").value_or(is_float(x.dtype()) ? x.dtype() : DType::I64);
-  return cast(args.dtype().value_or(usual), x);
+      args.dtype("out_dtype").value_or(is_whole(x.dtype()) ? DType::I64 : x.dtype());
+  return converted(args.dtype().value_or(usual), x);
 }
 
 Tensor keep_or_drop(Args& args, const Tensor& reduced, const Ints& axes) {

@@ -1,0 +1,23 @@
+// Complex arithmetic. Each operation is spelled out over the real and imaginary parts as it is
+// built, so only loads stay complex, and passes/lower/complex.cc removes those.
+#pragma once
+
+#include <string_view>
+
+#include "expr/expr.h"
+
+namespace flambeau {
+
+/// These are what `make`, `call` and `reduce` do if an operand is complex. The others may be real.
+Expr complex_operation(Kind kind, const Exprs& args);
+Expr complex_call(std::string_view function, const Exprs& args);
+Expr complex_reduction(Combiner combiner, const Exprs& counters, const Expr& body);
+
+/// The square of the magnitude, of a real number too.
+Expr norm(const Expr& z);
+/// z / |z|, and `at_zero` for zero.
+Expr phase(const Expr& z, double at_zero);
+inline Expr angle(const Expr& z) { return call("atan2", {imag(z), real(z)}); }
+Expr polar(const Expr& magnitude, const Expr& angle);
+
+}  // namespace flambeau
