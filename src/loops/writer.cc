@@ -89,6 +89,10 @@ void Writer::branch(const Expr& condition, const Body& then, const Body& otherwi
 }
 
 Expr Writer::let(const std::string& name, const Expr& value) {
+  if (is_complex(value.type())) {
+    const Expr re = let(name, real(value));
+    return complex(re, let(name, imag(value)));
+  }
   // A counter gets a name too, since a kernel that `run` takes may use symbols but no outer
   // counter.
   if (value.args().empty()) return value;

@@ -30,12 +30,14 @@ Converters scans();
 Converters scatters();
 Converters selections();
 Converters sorting();
+Converters spectra();
 Converters views();
 
 inline constexpr std::array kFamilies{
-    activations, arithmetic,   attention,      checks,      convolutions, creation,
-    distances,   gathers,      losses,         maths,       norms,        pools,
-    products,    quantisation, rearrangements, recurrences, reductions,   reinterpretations,
-    resampling,  scans,        scatters,       selections,  sorting,      views};
+    activations, arithmetic, attention,         checks,       convolutions,
+    creation,    distances,  gathers,           losses,       maths,
+    norms,       pools,      products,          quantisation, rearrangements,
+    recurrences, reductions, reinterpretations, resampling,   scans,
+    scatters,    selections, sorting,           spectra,      views};
 
 }  // namespace flambeau::aten

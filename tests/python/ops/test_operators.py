@@ -21,7 +21,7 @@ DRAWS = int(os.environ.get("FLAMBEAU_TEST_DRAWS", "4"))
 
 # No converter, no single right answer, or no export. docs/pytorch.md lists the reasons.
 LEFT_OUT_PREFIXES = (
-    *("linalg.", "fft.", "special.", "sparse.", "signal.", "jiterator", "rand", "torch.", "empty"),
+    *("linalg.", "special.", "sparse.", "signal.", "jiterator", "rand", "torch.", "empty"),
     *("new_empty", "cholesky", "lu", "svd", "resize", "nn.functional.fractional"),
 )
 LEFT_OUT_PARTS = (
@@ -36,7 +36,7 @@ LEFT_OUT_PARTS = (
 LEFT_OUT = {
     *("bernoulli", "cauchy", "exponential", "geometric", "log_normal", "multinomial", "normal"),
     *("uniform", "geqrf", "logdet", "matrix_exp", "ormqr", "pca_lowrank", "pinverse", "qr"),
-    *("triangular_solve", "stft", "istft", "to_sparse", "chalf"),
+    *("triangular_solve", "to_sparse", "chalf"),
     *("hash_tensor", "allclose", "equal", "cov", "corrcoef", "unique_consecutive"),
     *("narrow", "masked_select", "nn.functional.one_hot"),  # In test_sizes.py.
     *("nn.functional.rrelu", "nn.functional.ctc_loss", "nn.functional.gaussian_nll_loss"),

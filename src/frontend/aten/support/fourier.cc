@@ -1,0 +1,146 @@
+// Every function here transforms the middle axis of [outer, n, inner].
+//   a short length with small factors    one Fft
+//   a long one                           the four-step method: two shorter transforms, and twiddles
+//   a large prime, or a dynamic length   Bluestein's method: a convolution, by powers of two
+#include "frontend/aten/support/fourier.h"
+
+#include <bit>
+#include <numbers>
+
+#include "expr/complex.h"
+#include "expr/traverse.h"
+
+namespace flambeau::aten {
+namespace {
+
+/// The columns of one task then fit in L2.
+constexpr int64_t kLongestFft = 1024;
+
+/// exp(-2 pi i k / n). Only the angle past the nearest quarter turn is rounded.
+Expr root_of_unity(DType dtype, const Expr& k, const Expr& n) {
+  const Expr turns = cast(DType::F64, 4 * k) / cast(DType::F64, n), quarters = round(turns);
+  const Expr angle = cast(real_type(dtype), (quarters - turns) * (std::numbers::pi / 2));
+  const Expr z = complex(call("cos", {angle}), call("sin", {angle}));
+  const Expr whole = cast(DType::I32, quarters);
+  const Expr turned = select(eq(whole & 1, 0), z, complex(imag(z), -real(z)));
+  return select(eq(whole & 2, 0), turned, -turned);
+}
+
+/// Nothing if `n` has a factor that is no radix.
+std::optional<Ints> radices_of(int64_t n) {
+  Ints radices;
+  for (const int64_t radix : Fft::kRadices) {
+    for (; n % radix == 0; n /= radix) radices.push_back(radix);
+  }
+  return n == 1 ? std::optional(radices) : std::nullopt;
+}
+
+/// The length is a product of radices if it is fixed, and else a power of two.
+Tensor one_fft(Builder& b, const Tensor& z, const Expr& kept) {
+  constexpr int64_t kFewestColumns = 8;
+  const Expr &outer = z.size(0), &n = z.size(1), &inner = z.size(2);
+  if (guess(inner) < kFewestColumns && !outer.is(1)) {
+    const Tensor y = one_fft(b, reshape(transpose(z, 0, 1), {1, n, outer * inner}), kept);
+    return transpose(reshape(y, {kept, outer, inner}), 0, 1);
+  }
+  const Tensor roots =
+      compute({n}, [&](const Index& i) { return root_of_unity(z.dtype(), i[0], n); });
+  const Value y = b.emit(Fft{radices_of(n.as_int().value_or(1)).value_or(Ints()), kept},
+                         {transform(z, real), transform(z, imag), transposed(as_real(roots))});
+  return as_complex(move_axis(y, 0, 3));
+}
+
+Tensor smooth_dft(Builder& b, const Tensor& z, const Expr& kept);
+
+/// For a length of `rows * columns`: down the columns of that matrix, and then along its rows.
+Tensor four_step(Builder& b, const Tensor& z, const Expr& rows, const Expr& columns) {
+  const Expr &outer = z.size(0), &n = z.size(1), &inner = z.size(2);
+  const Tensor first = reshape(smooth_dft(b, reshape(z, {outer, rows, columns * inner}), rows),
+                               {outer, rows, columns, inner});
+  const Tensor twiddles = b.emit(compute(
+      {columns, rows}, [&](const Index& i) { return root_of_unity(z.dtype(), i[0] * i[1], n); }));
+  const Tensor turned = b.emit(compute({outer, columns, rows, inner}, [&](const Index& i) {
+    return first({i[0], i[2], i[1], i[3]}) * twiddles({i[1], i[2]});
+  }));
+  return reshape(smooth_dft(b, reshape(turned, {outer, columns, rows * inner}), columns),
+                 z.shape());
+}
+
+Tensor smooth_dft(Builder& b, const Tensor& z, const Expr& kept) {
+  const int64_t n = z.size(1).as_int().value_or(0);
+  if (n <= kLongestFft) return one_fft(b, z, kept);
+  int64_t rows = 1;
+  for (const int64_t radix : radices_of(n).value_or(Ints())) {
+    if (rows * rows * radix <= n) rows *= radix;
+  }
+  return slice(four_step(b, z, rows, n / rows), 1, 0, kept);
+}
+
+/// The least power of two that is not below `n`, as a product of one or two that are alike.
+Shape power_of_two(Builder& b, const Expr& n) {
+  constexpr int64_t kMostBits = 48;
+  if (n.as_int()) return {static_cast<int64_t>(std::bit_ceil<uint64_t>(constant(n)))};
+  const Expr one = cast(DType::I64, 1);
+  const Tensor bits =
+      b.emit(Tensor({}, reduce_over(Combiner::Sum, {kMostBits}, [&](const Index& k) {
+                      return cast(DType::I64, one << cast(DType::I64, k[0]) < cast(DType::I64, n));
+                    })));
+  const auto size = [&](const Expr& exponent) {
+    return b.item(Tensor({}, one << exponent), {1, int64_t{1} << kMostBits});
+  };
+  if (guess(n) <= kLongestFft) return {size(bits.element())};
+  return {size(bits.element() / 2), size((bits.element() + 1) / 2)};
+}
+
+// With the chirp c(j) = exp(-pi i j^2 / n), frequency k is c(k) sum_j x(j) c(j) conj(c(k - j)).
+Tensor bluestein(Builder& b, const Tensor& z, const Expr& kept) {
+  const Expr& n = z.size(1);
+  const Shape factors = power_of_two(b, 2 * n - 1);
+  const Expr m = element_count(factors);
+  const auto forward = [&](const Tensor& x) {
+    return factors.size() == 1 ? smooth_dft(b, x, m) : four_step(b, x, factors[0], factors[1]);
+  };
+  const Tensor chirp = b.emit(compute(
+      {n}, [&](const Index& i) { return root_of_unity(z.dtype(), i[0] * i[0] % (2 * n), 2 * n); }));
+  const Tensor filter = forward(compute({1, m, 1}, [&](const Index& i) {
+    return conj(read_or(chirp, {min(i[1], m - i[1])}, 0)) / cast(real_type(z.dtype()), m);
+  }));
+  const Tensor signal = forward(b.emit(compute(with(z.shape(), 1, m), [&](const Index& i) {
+    return read_or(z, i, 0) * read_or(chirp, {i[1]}, 0);
+  })));
+  // The inverse transform is the forward one between two conjugations.
+  const Tensor y = forward(b.emit(compute(
+      signal.shape(), [&](const Index& i) { return conj(signal(i) * filter({0, i[1], 0})); })));
+  return compute(with(z.shape(), 1, kept),
+                 [&](const Index& i) { return conj(y(i)) * chirp({i[1]}); });
+}
+
+}  // namespace
+
+Tensor dft(Builder& b, const Tensor& z, int64_t axis, Direction direction, const Expr& kept) {
+  if (direction == Direction::Inverse) {
+    return transform(dft(b, transform(z, conj), axis, Direction::Forward, kept), conj);
+  }
+  const Expr& n = z.size(axis);
+  b.assume(n > 0, "a Fourier transform needs at least one point");
+  if (n.is(1)) return z;
+  const Tensor columns = reshape(b.emit(z), {element_count(part(z.shape(), 0, axis)), n,
+                                             element_count(part(z.shape(), axis + 1))});
+  const bool is_smooth = n.as_int() && radices_of(constant(n));
+  return reshape((is_smooth ? smooth_dft : bluestein)(b, columns, kept),
+                 with(z.shape(), axis, kept));
+}
+
+Tensor hermitian_dft(Builder& b, const Tensor& z, int64_t axis, Direction direction,
+                     const Expr& n) {
+  const Tensor half = b.emit(z);
+  const Tensor whole = compute(with(z.shape(), axis, n), [&](const Index& i) {
+    const Expr& k = i[axis];
+    const Expr given = read_or(half, with(i, axis, min(k, n - k)), 0);
+    return complex(real(given), select(eq(k, 0) || eq(2 * k, n), 0,
+                                       select(2 * k < n, imag(given), -imag(given))));
+  });
+  return transform(dft(b, whole, axis, direction, n), real);
+}
+
+}  // namespace flambeau::aten
