@@ -116,8 +116,6 @@ Expr complex_power(Z base, Z exponent) {
 
 Expr norm(Z z) { return is_complex(z.type()) ? real(z) * real(z) + imag(z) * imag(z) : z * z; }
 
-Expr phase(Z z, double at_zero) { return select(eq(z, 0), at_zero, z / abs(z)); }
-
 Expr polar(Z magnitude, Z angle) {
   return complex(magnitude * call("cos", {angle}),
                  times_exact_zero(magnitude, call("sin", {angle})));

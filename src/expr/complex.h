@@ -15,8 +15,6 @@ Expr complex_reduction(Combiner combiner, const Exprs& counters, const Expr& bod
 
 /// The square of the magnitude, of a real number too.
 Expr norm(const Expr& z);
-/// z / |z|, and `at_zero` for zero.
-Expr phase(const Expr& z, double at_zero);
 inline Expr angle(const Expr& z) { return call("atan2", {imag(z), real(z)}); }
 Expr polar(const Expr& magnitude, const Expr& angle);
 

@@ -6,6 +6,7 @@
 #include "graph/ops/attention.h"
 #include "graph/ops/control.h"
 #include "graph/ops/conv.h"
+#include "graph/ops/factorisations.h"
 #include "graph/ops/fft.h"
 #include "graph/ops/lowered/contraction.h"
 #include "graph/ops/lowered/direct_conv.h"
@@ -24,7 +25,7 @@ namespace flambeau {
 using Op = std::variant<
     // Those with a meaning, which the front ends emit.
     Map, Copy, Softmax, LayerNorm, GroupNorm, ChannelAffine, Matmul, Conv, Attention,
-    PagedAttention, Scan, Argsort, Scatter, Fft,
+    PagedAttention, Scan, Argsort, Scatter, Fft, Lu, Cholesky, TriangularSolve, Qr, Jacobi,
     // Lowered ones, which only the passes of passes/lower/ emit.
     Contraction, Pack, Quantise, DirectConv, WinogradWindows, WinogradProduct,
     CompactWinogradProduct, SplitAttention, SplitPagedAttention,

@@ -234,9 +234,7 @@ Converters arithmetic() {
       {"lcm", least_multiple},
       {"neg negative", unary(Common, std::negate())},
       {"abs absolute", unary(Common, [](E x) { return abs(x); })},
-      {"sign sgn",
-       unary(Common,
-             [](E x) { return is_complex(x.type()) ? phase(x, 0) : as(x, x > 0) - as(x, x < 0); })},
+      {"sign sgn", unary(Common, sign_of)},
       {"square",
        [](Builder& b, Args& args) {
          return convert_as("pow", b, {{"self", {args.tensor("self")}}, {"exponent", {Expr(2)}}});

@@ -129,7 +129,7 @@ class PhasedConvolution {
   Shape space_;
 };
 
-Tensor transposed(Builder& b, Args& args, const Tensor& x, const Tensor& weight) {
+Tensor transposed_convolution(Builder& b, Args& args, const Tensor& x, const Tensor& weight) {
   const int64_t axes = x.rank() - 2;
   const Conv conv = geometry(args, axes);
   const Ints extra = args.per_axis("output_padding", axes, {0});
@@ -168,8 +168,9 @@ Convert convolution(bool is_transposed) {
   return [=](Builder& b, Args& args) {
     const Tensor x = args.tensor("input"), weight = args.tensor("weight"),
                  batched = at_least(weight.rank(), x);
-    const Tensor y = args.flag("transposed", is_transposed) ? transposed(b, args, batched, weight)
-                                                            : forward(b, args, batched, weight);
+    const Tensor y = args.flag("transposed", is_transposed)
+                         ? transposed_convolution(b, args, batched, weight)
+                         : forward(b, args, batched, weight);
     return cast(x.dtype(), squeeze(y, sequence(0, y.rank() - x.rank())));
   };
 }

@@ -15,6 +15,7 @@ Converters convolutions();
 Converters creation();
 Converters distances();
 Converters gathers();
+Converters linalg();
 Converters losses();
 Converters maths();
 Converters norms();
@@ -33,11 +34,31 @@ Converters sorting();
 Converters spectra();
 Converters views();
 
-inline constexpr std::array kFamilies{
-    activations, arithmetic, attention,         checks,       convolutions,
-    creation,    distances,  gathers,           losses,       maths,
-    norms,       pools,      products,          quantisation, rearrangements,
-    recurrences, reductions, reinterpretations, resampling,   scans,
-    scatters,    selections, sorting,           spectra,      views};
+inline constexpr std::array kFamilies{activations,
+                                      arithmetic,
+                                      attention,
+                                      checks,
+                                      convolutions,
+                                      creation,
+                                      distances,
+                                      gathers,
+                                      linalg,
+                                      losses,
+                                      maths,
+                                      norms,
+                                      pools,
+                                      products,
+                                      quantisation,
+                                      rearrangements,
+                                      recurrences,
+                                      reductions,
+                                      reinterpretations,
+                                      resampling,
+                                      scans,
+                                      scatters,
+                                      selections,
+                                      sorting,
+                                      spectra,
+                                      views};
 
 }  // namespace flambeau::aten

@@ -1,5 +1,6 @@
 // Sums, extremes, moments and norms.
 #include "frontend/aten/families.h"
+#include "frontend/aten/support/factorise.h"
 #include "frontend/aten/support/promotion.h"
 #include "frontend/aten/support/scalars.h"
 #include "frontend/aten/support/statistics.h"
@@ -141,19 +142,27 @@ Tensor norm_with(Args& args, double p) {
                    [&](const Tensor& x, const Ints& axes) { return vector_norm(x, axes, p); });
 }
 
+/// Without `p`, it is the nuclear norm: the sum of the singular values.
+Tensor operator_norm(Builder& b, const Tensor& x, const Ints& axes, std::optional<double> p) {
+  if (p && std::abs(*p) != 2) {
+    const int64_t summed = std::isinf(*p) ? 1 : 0;
+    return vector_norm(b.emit(vector_norm(x, {axes.at(summed)}, 1)), {axes.at(1 - summed)},
+                       *p * INFINITY);
+  }
+  const Tensor values = svd(b, permute(x, joined(other_axes(axes, x.rank()), axes)), false)[1];
+  return reshape(vector_norm(values, {values.rank() - 1}, p ? *p * INFINITY : 1),
+                 with(x.shape(), axes, {1, 1}));
+}
+
 Results matrix_norm(Builder& b, Args& args) {
   const Tensor x = measured(args);
   const Ints axes =
       args.has("dim") ? args.ordered_axes("dim", x.rank()) : Ints{x.rank() - 2, x.rank() - 1};
-  const bool named = !args.has("ord") || args.overload().find("str") != std::string::npos;
-  const double p = named ? 2 : args.real("ord");
-  if (named ? args.text("ord", "fro") != "fro" : std::abs(p) == 2) {
-    refuse({"a norm that needs no singular values", "the spectral or nuclear norm"});
-  }
-  const int64_t summed = std::isinf(p) ? 1 : 0;
-  const Tensor norm = named ? vector_norm(x, axes, 2)
-                            : vector_norm(b.emit(vector_norm(x, {axes.at(summed)}, 1)),
-                                          {axes.at(1 - summed)}, p * INFINITY);
+  const bool is_named = !args.has("ord") || args.overload().find("str") != std::string::npos;
+  const Tensor norm =
+      is_named && args.text("ord", "fro") == "fro"
+          ? vector_norm(x, axes, 2)
+          : operator_norm(b, x, axes, is_named ? std::nullopt : std::optional(args.real("ord")));
   return cast(real_type(x.dtype()), keep_or_drop(args, norm, axes));
 }
 
@@ -213,6 +222,12 @@ Converters reductions() {
       {"linalg_vector_norm",
        [](Builder&, Args& args) { return norm_with(args, args.real("ord", 2)); }},
       {"linalg_matrix_norm", matrix_norm},
+      {"nuclear_norm",
+       [](Builder& b, Args& args) {
+         const Tensor x = args.tensor("self");
+         const Ints axes = args.axes("dim", x.rank());
+         return cast(real_type(x.dtype()), keep_or_drop(args, operator_norm(b, x, axes, {}), axes));
+       }},
       {"linalg_norm", linalg_norm},
       {"renorm", renormalise},
   };

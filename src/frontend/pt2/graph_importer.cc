@@ -200,8 +200,10 @@ void GraphImporter::import_node(const pt2::Node& node) {
   }
   for (size_t i = 0; i < outputs.size(); ++i) {
     const auto* name = outputs[i].as<pt2::Name>();
-    if (name == nullptr || (i >= results.size() && !used_.contains(name->text))) continue;
-    if (i >= results.size()) {
+    const bool is_missing = i >= results.size() ||
+                            (is_tensor(outputs[i]) && !std::holds_alternative<Alias>(results[i]));
+    if (name == nullptr || (is_missing && !used_.contains(name->text))) continue;
+    if (is_missing) {
       refuse({"a use of the main result alone",
               cat("a use of result ", i, ", which serves gradients")});
     }

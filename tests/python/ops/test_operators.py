@@ -21,28 +21,28 @@ DRAWS = int(os.environ.get("FLAMBEAU_TEST_DRAWS", "4"))
 
 # No converter, no single right answer, or no export. docs/pytorch.md lists the reasons.
 LEFT_OUT_PREFIXES = (
-    *("linalg.", "special.", "sparse.", "signal.", "jiterator", "rand", "torch.", "empty"),
-    *("new_empty", "cholesky", "lu", "svd", "resize", "nn.functional.fractional"),
+    *("special.", "sparse.", "signal.", "jiterator", "rand", "torch.", "empty"),
+    *("linalg.eig", "linalg.l", "linalg.svd", "linalg.tensor", "linalg.cond", "linalg.householder"),
+    *(
+        "linalg.polar",
+        "linalg.matrix_sqrth",
+        "new_empty",
+        "lu",
+        "svd",
+        "resize",
+        "nn.functional.fractional",
+    ),
 )
-LEFT_OUT_PARTS = (
-    "dropout",
-    "backward",
-    "silu.complex",
-    "cudnn",
-    "chunked",
-    "partial_views",
-    ".nuc",
-)
+LEFT_OUT_PARTS = ("dropout", "backward", "silu.complex", "cudnn", "chunked", "partial_views")
 LEFT_OUT = {
     *("bernoulli", "cauchy", "exponential", "geometric", "log_normal", "multinomial", "normal"),
-    *("uniform", "geqrf", "logdet", "matrix_exp", "ormqr", "pca_lowrank", "pinverse", "qr"),
-    *("triangular_solve", "to_sparse", "chalf"),
+    *("uniform", "geqrf", "ormqr", "pca_lowrank"),
+    *("to_sparse", "chalf"),
     *("hash_tensor", "allclose", "equal", "cov", "corrcoef", "unique_consecutive"),
     *("narrow", "masked_select", "nn.functional.one_hot"),  # In test_sizes.py.
     *("nn.functional.rrelu", "nn.functional.ctc_loss", "nn.functional.gaussian_nll_loss"),
 }
-NORMS = {"linalg.norm", "linalg.matrix_norm"}
-KEPT = {*NORMS, "linalg.vector_norm", "linalg.cross", "special.polygamma"}  # Despite prefixes.
+KEPT = {"linalg.eigvalsh", "linalg.svdvals", "special.polygamma"}  # Despite their prefixes.
 DTYPES = [  # The first draw takes from the first, and so on.
     [torch.float32, torch.float32, torch.float64],
     [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool],
@@ -63,8 +63,6 @@ OPERATORS = [
 
 
 def has_one_answer(op, sample):
-    if op.name in NORMS:  # These need a factorisation.
-        return not {2, -2, "nuc"} & {*sample.args[:1], sample.kwargs.get("ord")}
     if op.name in BREAKS_TIES_FREELY:
         is_sorted = sample.args[3:] != (False,)
         return is_sorted and sample.input.unique().numel() == sample.input.numel()

@@ -18,6 +18,10 @@ inline Expr is_inf(const Expr& x) {
   if (is_complex(x.type())) return is_inf(real(x)) || is_inf(imag(x));
   return is_float(x.type()) ? eq(abs(x), INFINITY) : false;
 }
+inline Expr sign_of(const Expr& x) {
+  if (is_complex(x.type())) return select(eq(x, 0), 0, x / abs(x));
+  return cast(x.type(), x > 0) - cast(x.type(), x < 0);
+}
 inline Expr is_nonzero(const Expr& x) { return cast(DType::Bool, x); }
 /// x * log(y), which is zero wherever x is.
 inline Expr xlogy(const Expr& x, const Expr& y) {

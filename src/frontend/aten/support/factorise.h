@@ -1,0 +1,48 @@
+// Factorisations of [batch..., rows, columns], real or complex, for the converters of torch.linalg.
+#pragma once
+
+#include "frontend/aten/support/shapes.h"
+
+namespace flambeau::aten {
+
+enum class Triangle : uint8_t { Lower, Upper };
+
+/// The X for which `a` X = `rhs`, where only that triangle of `a` is read. Batches broadcast.
+Tensor solve_triangular(Builder& b, const Tensor& a, const Tensor& rhs, Triangle triangle,
+                        bool has_unit_diagonal = false);
+
+struct LuFactors {
+  LuFactors(Builder& b, const Tensor& a);
+
+  Tensor solve(Builder& b, const Tensor& rhs) const;
+  /// The diagonal of U.
+  Tensor pivots() const;
+
+  Tensor packed;  ///< L below the diagonal, and U from there on.
+  Tensor order;   ///< [batch..., n]
+  Tensor sign;    ///< Of that permutation: [batch...]
+
+ private:
+  LuFactors(const Shape& batch, const Values& results);
+};
+
+/// From the lower triangle, to a lower triangular factor.
+Tensor cholesky(Builder& b, const Tensor& a);
+
+// These work in float64, and leave the rounding to the caller.
+
+/// Q, of `columns` columns, and R, of as many rows.
+Tensors qr(Builder& b, const Tensor& a, const Expr& columns);
+/// U, the singular values from the largest down, and V^H. With `is_full`, both are square.
+Tensors svd(Builder& b, const Tensor& a, bool is_full);
+/// The eigenvalues of a Hermitian matrix from the lowest up, and an eigenvector in each column.
+Tensors eigh(Builder& b, const Tensor& a);
+
+/// The Hermitian matrix that has that triangle of `a`.
+Tensor hermitian(const Tensor& a, Triangle triangle);
+inline Shape batch_of(const Tensor& matrices) {
+  require(matrices.rank() >= 2, "expected matrices");
+  return part(matrices.shape(), 0, matrices.rank() - 2);
+}
+
+}  // namespace flambeau::aten
