@@ -67,8 +67,10 @@ const char* flambeau_model_output_name(const FlambeauModel* model, size_t positi
 FlambeauStatus flambeau_session_create(const FlambeauModel* model, FlambeauSession** session);
 /* Null is allowed. */
 void flambeau_session_free(FlambeauSession* session);
-/* Gives the model's state its first value again. */
+/* Gives the model's state its first value again, and starts the numbers of its seed anew. */
 FlambeauStatus flambeau_session_reset(FlambeauSession* session);
+/* Fixes the random numbers of the calls that follow. Without a seed they differ on every run. */
+FlambeauStatus flambeau_session_seed(FlambeauSession* session, uint64_t seed);
 /* For a model compiled for cuda: the stream that later calls put their work on, in place of the
    default one. It must outlive the session, and the outputs and caches that were used on it. */
 FlambeauStatus flambeau_session_set_stream(FlambeauSession* session, void* stream);

@@ -85,6 +85,7 @@ class Session {
   }
 
   void reset() { check(flambeau_session_reset(get())); }
+  void seed(uint64_t seed) { check(flambeau_session_seed(get(), seed)); }
   /// For the rest of the C API: other methods, objects and streams.
   FlambeauSession* get() { return session_.get(); }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 import os
 import sys
 import threading
@@ -48,9 +49,13 @@ class Session(_Methods):
     Calls from several threads take turns.
     """
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, seed: int | None = None) -> None:
+        if seed is not None and not (isinstance(seed, numbers.Integral) and 0 <= seed < 2**64):
+            raise InputError(f"expected a seed between 0 and 2**64 - 1, got {seed!r}")
+        self._seed = None if seed is None else int(seed)
         self._source = model._native, model._threads  # Not the model, which would make a cycle.
         self._native = _runtime.Session(model._native)
+        self._native.set_random(self._seed, 0)
         self._signatures = model._signatures
         self._lock = threading.RLock()
         self._is_busy = self._is_poisoned = False
@@ -58,14 +63,24 @@ class Session(_Methods):
         _sessions.add(self)
 
     def reset(self) -> None:
-        """Gives every buffer that the model writes to its first value again."""
+        """Gives every buffer that the model writes to its first value again.
+
+        The random numbers of a seed start anew too.
+        """
         self._in_turn(lambda: self._native.reset(), replaces_state=True)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Session, (Model(*self._source),), self._state()
+        state = self._in_turn(lambda: (self._native.state(), self._native.draws))
+        return Session, (Model(*self._source), self._seed), state
 
-    def __setstate__(self, state: list[bytes]) -> None:
-        self._in_turn(lambda: self._native.set_state(state), replaces_state=True)
+    def __setstate__(self, state: list[bytes] | tuple[list[bytes], int]) -> None:
+        buffers, draws = state if isinstance(state, tuple) else (state, 0)
+
+        def restore() -> None:
+            self._native.set_state(buffers)
+            self._native.set_random(self._seed, draws)
+
+        self._in_turn(restore, replaces_state=True)
 
     def _state(self) -> list[bytes]:
         return self._in_turn(lambda: self._native.state())
@@ -103,7 +118,8 @@ class Session(_Methods):
         self._lock = threading.RLock()
         if self._is_busy:
             # It may be half changed. Its cut-off call still refers to it, so it is never freed.
-            self._native = _runtime.Session(self._source[0])
+            draws, self._native = self._native.draws, _runtime.Session(self._source[0])
+            self._native.set_random(self._seed, draws)
             self._is_busy, self._is_poisoned = False, self._source[0].has_state
 
 
@@ -140,9 +156,12 @@ class Model(_Methods):
         self._shared: list[Session] = []  # The first call makes it, since it needs the device.
         self._idle: list[Session] = []
 
-    def session(self) -> Session:
-        """A new session, whose state starts from the exported values."""
-        return Session(self)
+    def session(self, seed: int | None = None) -> Session:
+        """A new session, whose state starts from the exported values.
+
+        A `seed` fixes the random numbers of its calls. Without one they differ on every run.
+        """
+        return Session(self, seed)
 
     def reset(self) -> None:
         """Resets the state that plain calls share."""

@@ -86,6 +86,7 @@ Module import_with(const pt2::Program& program, const Operators& operators, Prob
 /// `inputs()` gives new arrays for each call.
 Workload workload_of(const nb::callable& inputs) {
   return [inputs](Session& session) {
+    session.set_random({0});  // Builds are compared, so they must draw the same numbers.
     return session.run(Arguments(session.model().function(), nb::cast<nb::list>(inputs())).views);
   };
 }
@@ -96,7 +97,10 @@ std::optional<Difference> verify_program(const pt2::Program& program, const Oper
                                          const nb::dict& values, std::optional<double> tolerance) {
   Probes probes;
   const Module module = import_with(program, operators, &probes);
-  std::erase_if(probes, [&](const Probe& probe) { return !values.contains(probe.name.c_str()); });
+  const ValueSet drawn = random_values(module.main);
+  std::erase_if(probes, [&](const Probe& probe) {
+    return !values.contains(probe.name.c_str()) || drawn.contains(probe.value);
+  });
   const auto expected = mapped(probes, [&](const Probe& probe) {
     const auto array = nb::cast<HostArray>(values[probe.name.c_str()]);
     invariant(array.itemsize() == static_cast<size_t>(size_of(probe.value.dtype())));

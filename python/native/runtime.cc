@@ -1,6 +1,7 @@
 // The module flambeau._runtime.
 #include <dlfcn.h>
 #include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
@@ -199,6 +200,13 @@ NB_MODULE(_runtime, module) {
       .def("set_stream", [](Session& session,
                             uintptr_t stream) { session.set_stream(std::bit_cast<void*>(stream)); })
       .def("reset", &Session::reset)
+      .def_prop_ro("draws", [](const Session& session) { return session.random().draws; })
+      .def(
+          "set_random",
+          [](Session& session, std::optional<uint64_t> seed, uint64_t draws) {
+            session.set_random({seed, draws});
+          },
+          nb::arg().none(), nb::arg())
       .def("state", [](const Session& session) { return mapped(session.state(), to_bytes); })
       .def("set_state", [](Session& session, const std::vector<nb::bytes>& state) {
         session.set_state(mapped(

@@ -108,6 +108,16 @@ struct Sort {
   }
 };
 
+/// Gives two int64s that no other draw of the session has: a key for Philox, and the upper half of
+/// its counter. It is not pure, so a draw is never merged, folded or dropped.
+template <class Side>
+struct Draw {
+  static constexpr Traits kTraits{.name = "flambeau.random.draw"};
+  Side::Output words;
+
+  void declare(auto& v) { v.output(words); }
+};
+
 /// cuBLASLt's product of [batch..., M, K] by [batch..., K, N], or by the transpose of that.
 template <class Side>
 struct LibraryMatmul {

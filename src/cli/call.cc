@@ -75,6 +75,7 @@ Workload workload_of(const CallOptions& options) {
     if (!inputs || inputs->are_written()) {
       inputs = std::make_shared<CallInputs>(session.model(), options);
     }
+    session.set_random({0});  // Builds are compared, so they must draw the same numbers.
     return session.run(inputs->views(), inputs->function());
   };
 }

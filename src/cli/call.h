@@ -12,6 +12,7 @@ struct CallOptions {
   std::vector<std::string> named_inputs;  ///< Each is "name=path".
   std::string file_of_inputs;
   int threads = 0;
+  std::optional<uint64_t> seed;
   /// Whether an input that is not given is made up: floats at random, and anything else ones.
   bool invents_inputs = false;
   /// Of made-up inputs, each "name=2,128".
@@ -41,7 +42,9 @@ class CallInputs {
 class CommandLineCall {
  public:
   CommandLineCall(std::shared_ptr<const Model> model, const CallOptions& options)
-      : session_(std::move(model)), inputs_(session_.model(), options) {}
+      : session_(std::move(model)), inputs_(session_.model(), options) {
+    session_.set_random({options.seed});
+  }
 
   /// "x: float32 [2, 128]"
   std::string describe_inputs() const;

@@ -125,6 +125,8 @@ void add_run(CLI::App& app) {
                                   "model.flam --input x=x.npy -o out.safetensors");
   const auto options = add_method_options(command);
   const auto output = std::make_shared<std::string>();
+  command.add_option("--seed", options->seed, "Fixes the random numbers that the model draws")
+      ->check(CLI::NonNegativeNumber);
   command.add_option("-o,--output", *output, "The safetensors file to write")->required();
   command.callback([options, output] {
     require_distinct(options->model, *output);

@@ -44,12 +44,6 @@ Results leaky_relu(Builder& b, Args& args) {
   });
 }
 
-Results randomised_relu(Builder& b, Args& args) {
-  if (args.flag("training")) refuse_training("a random slope");
-  const double slope = (args.real("lower", 1.0 / 8) + args.real("upper", 1.0 / 3)) / 2;
-  return map_self(b, args, [&](const Expr& x) { return select(x > 0, x, x * slope); });
-}
-
 Results prelu(Builder& b, Args& args) {
   const Tensor x = args.tensor("self"), weight = args.tensor("weight");
   const Tensor slope = x.rank() > 1 ? along(weight, 1, x.rank()) : view_as(b, weight, {});
@@ -116,7 +110,6 @@ Converters activations() {
       {"celu", celu},
       {"selu", selu},
       {"leaky_relu", leaky_relu},
-      {"rrelu", randomised_relu},
       {"prelu", prelu},
       {"hardtanh", hardtanh},
       {"threshold", threshold},

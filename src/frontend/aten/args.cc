@@ -34,11 +34,6 @@ int64_t literal_integer(const Expr& number, const std::string& name) {
 
 }  // namespace
 
-void refuse_training(const std::string& what) {
-  refuse(
-      {"a model in inference mode", what + " in training", "call model.eval() before exporting"});
-}
-
 void refuse(const Mismatch& mismatch) { throw UnsupportedError(describe(mismatch)); }
 
 int64_t wrap_axis(int64_t axis, int64_t rank) {

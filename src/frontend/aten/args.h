@@ -134,7 +134,5 @@ int64_t wrap_axis(int64_t axis, int64_t rank);
 
 /// Refuses a call that PyTorch allows.
 [[noreturn]] void refuse(const Mismatch& mismatch);
-/// For something random that a model does only in training.
-[[noreturn]] void refuse_training(const std::string& what);
 
 }  // namespace flambeau

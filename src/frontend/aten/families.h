@@ -22,6 +22,7 @@ Converters norms();
 Converters pools();
 Converters products();
 Converters quantisation();
+Converters random_numbers();
 Converters rearrangements();
 Converters recurrences();
 Converters reductions();
@@ -34,31 +35,11 @@ Converters sorting();
 Converters spectra();
 Converters views();
 
-inline constexpr std::array kFamilies{activations,
-                                      arithmetic,
-                                      attention,
-                                      checks,
-                                      convolutions,
-                                      creation,
-                                      distances,
-                                      gathers,
-                                      linalg,
-                                      losses,
-                                      maths,
-                                      norms,
-                                      pools,
-                                      products,
-                                      quantisation,
-                                      rearrangements,
-                                      recurrences,
-                                      reductions,
-                                      reinterpretations,
-                                      resampling,
-                                      scans,
-                                      scatters,
-                                      selections,
-                                      sorting,
-                                      spectra,
-                                      views};
+inline constexpr std::array kFamilies{
+    activations, arithmetic,        attention,    checks,         convolutions,   creation,
+    distances,   gathers,           linalg,       losses,         maths,          norms,
+    pools,       products,          quantisation, random_numbers, rearrangements, recurrences,
+    reductions,  reinterpretations, resampling,   scans,          scatters,       selections,
+    sorting,     spectra,           views};
 
 }  // namespace flambeau::aten

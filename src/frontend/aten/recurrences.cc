@@ -4,6 +4,7 @@
 #include "frontend/aten/families.h"
 #include "frontend/aten/products.h"
 #include "frontend/aten/support/iteration.h"
+#include "frontend/aten/support/noise.h"
 #include "frontend/aten/support/promotion.h"
 #include "frontend/aten/support/scalars.h"
 
@@ -94,7 +95,7 @@ Convert layers(const Cell& cell) {
     if (args.has("batch_sizes")) refuse({"a padded batch", "a PackedSequence"});
     const bool training = args.flag("train"), biased = args.flag("has_biases"),
                batch_first = args.flag("batch_first");
-    if (args.real("dropout") != 0 && training) refuse_training("dropout");
+    const double dropout = args.real("dropout");
     const int64_t directions = args.flag("bidirectional") ? 2 : 1,
                   runs = args.integer("num_layers") * directions;
     const Tensors initial = states_of(args), parameters = args.tensors("params");
@@ -115,7 +116,9 @@ Convert layers(const Cell& cell) {
                     run % directions == 1);
       for (size_t k = 0; k < last.size(); ++k) last[k].push_back(results[k]);
       outputs.push_back(results.back());
-      if (std::ssize(outputs) == directions) x = join_along(b, std::exchange(outputs, {}), 2);
+      if (std::ssize(outputs) < directions) continue;
+      x = join_along(b, std::exchange(outputs, {}), 2);
+      if (training && dropout != 0 && run + 1 < runs) x = drop_out(b, x, dropout, x.shape())[0];
     }
     return joined({transpose(x, 0, batch_first ? 1 : 0)},
                   mapped(last, [&](const Tensors& states) { return stack(b, states, 0); }));

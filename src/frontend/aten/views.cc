@@ -19,12 +19,6 @@ Results convert_type(Builder& b, Args& args) {
   return args.flag("copy") && y.dtype() == x.dtype() ? b.emit(Copy(), {y}) : y;
 }
 
-Results dropout(Builder& /*b*/, Args& args) {
-  const bool training = args.flag("train");
-  if (args.real("p") != 0 && training) refuse_training("dropout");
-  return args.tensor(args.either({"self", "input"}));
-}
-
 Results view(Builder& b, Args& args) {
   const Tensor x = args.tensor("self");
   if (const std::optional<DType> dtype = args.dtype()) return view_as_dtype(b, args, *dtype);
@@ -255,14 +249,6 @@ Converters views() {
       {"alias detach positive lift_fresh", same, Always},
       {"contiguous", same, ByStrides},
       {"to type_as", convert_type, ByStrides},
-      {"dropout feature_dropout alpha_dropout feature_alpha_dropout", dropout, Always},
-      {"native_dropout",
-       [](Builder& b, Args& args) {
-         const Tensor x =
-             convert_with("dropout", b, args, {{"train", {Expr(args.flag("train", true))}}})
-                 .tensor();
-         return Tensors{x, full(x.shape(), true)};
-       }},
       {"view view_as _unsafe_view", view, Always},
       {"reshape reshape_as", view, ByStrides},
       {"flatten ravel", flatten_axes, ByStrides},

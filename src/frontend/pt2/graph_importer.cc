@@ -103,6 +103,7 @@ bool GraphImporter::inherits_obstacle(const pt2::Node& node) const {
 
 void GraphImporter::write(const pt2::Argument& target, const Tensor& formula) {
   Alias& alias = alias_of(target);
+  if (Value::behind(formula) == alias.read(b_)) return;  // As dropout does outside training.
   alias.write(b_, with_shape(b_, cast(alias.read(b_).dtype(), formula), alias.shape()));
   context_.strides.note_write(alias.family());
 }

@@ -143,6 +143,10 @@ FlambeauStatus flambeau_session_reset(FlambeauSession* session) {
   return attempt([&] { non_null(session, "session")->session.reset(); });
 }
 
+FlambeauStatus flambeau_session_seed(FlambeauSession* session, uint64_t seed) {
+  return attempt([&] { non_null(session, "session")->session.set_random({seed}); });
+}
+
 FlambeauStatus flambeau_session_set_stream(FlambeauSession* session, void* stream) {
   return attempt([&] { non_null(session, "session")->session.set_stream(stream); });
 }

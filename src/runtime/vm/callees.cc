@@ -127,6 +127,10 @@ void commit_step(const builtin::CommitStep<InCall>& call, CallFrame& /*frame*/) 
   call.step->object.as<CacheStep>().commit();
 }
 
+void draw(const builtin::Draw<InCall>& call, CallFrame& frame) {
+  std::ranges::copy(frame.random.next(), static_cast<uint64_t*>(call.words->data));
+}
+
 void call_c(FlambeauFunction* function, const std::string& name, CallFrame& frame) {
   const auto value_of = [](const TensorView& x) {
     return FlambeauValue{x.data, x.shape.data(), std::ssize(x.shape), x.object.get()};
@@ -149,7 +153,7 @@ Callee find_callee(const stored::Call& call, Program* library) {
   for (const std::optional<Callee>& callee :
        {bind_builtin(call, print), bind_builtin(call, begin_step), bind_builtin(call, open_layer),
         bind_builtin(call, close_layer), bind_builtin(call, commit_step),
-        bind_builtin(call, sort_rows)}) {
+        bind_builtin(call, sort_rows), bind_builtin(call, draw)}) {
     if (callee) return *callee;
   }
   const std::string name = call.function()->str();

@@ -6,6 +6,7 @@
 #include "abi/builtins.h"
 #include "abi/container.h"
 #include "runtime/memory.h"
+#include "runtime/random_stream.h"
 
 namespace flambeau {
 
@@ -19,6 +20,7 @@ struct CallFrame {
   Device& device;
   Allocation& scratch;
   int threads;
+  RandomStream& random;
 };
 
 struct Callee {

@@ -42,6 +42,7 @@ void Session::reset() {
     device_->copy(slot.data, 0, resident_.weight(weight), 0, bytes);
   }
   state_is_dirty_ = false;
+  random_.draws = 0;
 }
 
 void Session::set_stream(void* stream) {
@@ -130,6 +131,7 @@ void Session::run_into(std::span<const TensorView> inputs, std::span<const Tenso
 void Session::begin(const stored::Function& function, std::span<const TensorView> inputs) {
   require_whole_state();
   check_inputs(function, inputs, device_->backend());
+  random_in_call_ = random_;
   for (size_t i = 0; i < inputs.size(); ++i) {
     const stored::Port& port = *function.inputs()->Get(i);
     if (const auto* order = port.order()) {
@@ -142,6 +144,7 @@ void Session::begin(const stored::Function& function, std::span<const TensorView
 
 void Session::commit(const stored::Function& function, std::span<const TensorView> inputs) {
   state_is_dirty_ = false;
+  random_ = random_in_call_;
   for (size_t i = 0; i < inputs.size(); ++i) {
     const stored::Port& port = *function.inputs()->Get(i);
     void* data = slots_[port.slot()].data;
@@ -262,8 +265,8 @@ void Session::execute(const command::Call& call) {
     }
     return view;
   };
-  CallFrame frame{{},       {},       call.numbers,     site.text()->string_view(),
-                  *device_, scratch_, model_->threads()};
+  CallFrame frame{{},       {},       call.numbers,      site.text()->string_view(),
+                  *device_, scratch_, model_->threads(), random_in_call_};
   for (const stored::Port* port : *site.inputs()) {
     frame.inputs.push_back(operand(*port, call.input_shapes[frame.inputs.size()]));
   }

@@ -33,8 +33,11 @@ class Session {
   /// The same for tensors alone, with the results copied into the caller's, which have any strides.
   void run_into(std::span<const TensorView> inputs, std::span<const TensorView> outputs,
                 int function = 0);
-  /// Gives the state its first value again.
+  /// Gives the state its first value again, and starts the random numbers of a seed anew.
   void reset();
+  /// A call that fails uses up none of its numbers.
+  const RandomStream& random() const { return random_; }
+  void set_random(const RandomStream& random) { random_ = random; }
   /// The bytes of each tensor of the state.
   std::vector<std::string> state() const;
   void set_state(const std::vector<std::string>& state);
@@ -118,6 +121,7 @@ class Session {
   /// The slots for which the running call has memory of the caller's, to make outputs in.
   std::vector<std::pair<int, void*>> lent_;
   bool state_is_dirty_ = false;
+  RandomStream random_, random_in_call_;
   std::optional<ActiveCaller>
       caller_;  ///< From a call's first launch on several threads to its end.
   Observer observer_;

@@ -4,6 +4,7 @@
 #include "tools/bisect/bisect.h"
 
 #include "driver/precision.h"
+#include "graph/calls.h"
 #include "passes/passes.h"
 #include "passes/quantise/schemes.h"
 #include "tools/bisect/compare.h"
@@ -106,6 +107,23 @@ std::string describe(const Difference& difference) {
       difference.is_in_converter
           ? "the reference schedule differs too, so the operator's converter is at fault"
           : "the reference schedule gives what is expected, so a pass or a schedule is at fault");
+}
+
+ValueSet random_values(const Function& function) {
+  ValueSet values;
+  std::unordered_set<Expr> symbols;
+  for (const Node& node : function.nodes) {
+    const auto draws = [](const Function& region) { return !random_values(region).empty(); };
+    if (is_call_of<builtin::Draw>(node) || std::ranges::any_of(node.regions, draws) ||
+        std::ranges::any_of(used_values(node),
+                            [&](const Value& x) { return values.contains(x); }) ||
+        std::ranges::any_of(mentioned_symbols(node),
+                            [&](const Expr& s) { return symbols.contains(s); })) {
+      values.insert(node.outputs.begin(), node.outputs.end());
+      for (const Expr& symbol : bound_symbols(node.op)) symbols.insert(symbol);
+    }
+  }
+  return values;
 }
 
 std::optional<Difference> first_difference(Module module, const Verification& how) {

@@ -32,6 +32,9 @@ struct Verification {
       };
 };
 
+/// Those that follow from random numbers, and so are not PyTorch's.
+ValueSet random_values(const Function& function);
+
 /// Holds every value against the reference schedule.
 std::optional<Difference> first_difference(Module module, const Verification& how);
 /// Holds each probe against the tensor at its position in `expected`.

@@ -114,11 +114,6 @@ def test_every_obstacle_is_listed_with_its_line():
         assert line in str(caught.value)
 
 
-def test_dropout_in_training_is_refused():
-    with pytest.raises(flambeau.UnsupportedError, match=r"model\.eval\(\)"):
-        flambeau.compile(nn.Dropout(), (randn(3),))
-
-
 def test_an_operator_is_not_blamed_for_its_operand():
     with pytest.raises(flambeau.UnsupportedError, match="complex32") as caught:
         compiled(lambda x: (x.chalf() * 2).abs().sum(), randn(4))

@@ -1,0 +1,33 @@
+// Random numbers, by Philox4x32-10. An element is a function of the draw and of its own row-major
+// offset alone, so it does not depend on the threads or on the schedule.
+#pragma once
+
+#include "frontend/aten/support/shapes.h"
+
+namespace flambeau::aten {
+
+/// One draw, with 128 bits for each element of a shape. Use one of its functions.
+class Noise {
+ public:
+  Noise(Builder& b, Shape shape);
+
+  /// As uint64.
+  Tensor bits() const;
+  /// In [0, 1), with as many digits as `dtype` has.
+  Tensor uniform(DType dtype) const;
+  /// These two are not rounded to a half type. A complex normal number has a variance of one.
+  Tensor exponential(DType dtype) const;
+  Tensor normal(DType dtype) const;
+
+ private:
+  Expr fraction(int64_t which, DType dtype, int digits) const;
+
+  Shape shape_;
+  Exprs words_;  ///< Four uint32s.
+};
+
+/// `x` with each element zeroed with probability `p`, and the rest scaled up; then the mask of
+/// those that are kept, which has the shape `mask`.
+Tensors drop_out(Builder& b, const Tensor& x, double p, const Shape& mask);
+
+}  // namespace flambeau::aten
