@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import json
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -38,10 +40,25 @@ def exported(
         ):  # It knows tensors by identity.
             dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, kwargs)
         args, kwargs = _kept_apart((args, kwargs), model)
-        with _rewrite.tracing_lock:
+        with _rewrite.tracing_lock, _nms_may_keep_few():
             return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
     except Exception as error:
         raise UnsupportedError(f"torch.export cannot export the module: {error}") from error
+
+
+@contextlib.contextmanager
+def _nms_may_keep_few() -> Iterator[None]:
+    """torchvision tells an export that `nms` keeps at least two boxes, which calls then assert."""
+    if "torchvision" not in sys.modules:
+        yield
+        return
+    with torch.library._scoped_library("torchvision", "FRAGMENT") as library:
+
+        @torch.library.register_fake("torchvision::nms", lib=library, allow_override=True)
+        def _(boxes: torch.Tensor, scores: torch.Tensor, threshold: float) -> torch.Tensor:
+            return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.long)
+
+        yield
 
 
 def _kept_apart(examples: Any, model: torch.nn.Module) -> Any:

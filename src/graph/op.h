@@ -16,6 +16,7 @@
 #include "graph/ops/lowered/winograd.h"
 #include "graph/ops/map.h"
 #include "graph/ops/matmul.h"
+#include "graph/ops/nms.h"
 #include "graph/ops/norms.h"
 #include "graph/ops/paged_attention.h"
 #include "graph/ops/sequential.h"
@@ -25,7 +26,7 @@ namespace flambeau {
 using Op = std::variant<
     // Those with a meaning, which the front ends emit.
     Map, Copy, Softmax, LayerNorm, GroupNorm, ChannelAffine, Matmul, Conv, Attention,
-    PagedAttention, Scan, Argsort, Scatter, Fft, Lu, Cholesky, TriangularSolve, Qr, Jacobi,
+    PagedAttention, Scan, Argsort, Scatter, Fft, Lu, Cholesky, TriangularSolve, Qr, Jacobi, Nms,
     // Lowered ones, which only the passes of passes/lower/ emit.
     Contraction, Pack, Quantise, DirectConv, WinogradWindows, WinogradProduct,
     CompactWinogradProduct, SplitAttention, SplitPagedAttention,

@@ -13,8 +13,10 @@ Converters attention();
 Converters checks();
 Converters convolutions();
 Converters creation();
+Converters detection();
 Converters distances();
 Converters gathers();
+Converters grids();
 Converters linalg();
 Converters losses();
 Converters maths();
@@ -35,11 +37,20 @@ Converters sorting();
 Converters spectra();
 Converters views();
 
-inline constexpr std::array kFamilies{
-    activations, arithmetic,        attention,    checks,         convolutions,   creation,
-    distances,   gathers,           linalg,       losses,         maths,          norms,
-    pools,       products,          quantisation, random_numbers, rearrangements, recurrences,
-    reductions,  reinterpretations, resampling,   scans,          scatters,       selections,
-    sorting,     spectra,           views};
+inline constexpr std::array kFamilies{activations,    arithmetic,
+                                      attention,      checks,
+                                      convolutions,   creation,
+                                      detection,      distances,
+                                      gathers,        grids,
+                                      linalg,         losses,
+                                      maths,          norms,
+                                      pools,          products,
+                                      quantisation,   random_numbers,
+                                      rearrangements, recurrences,
+                                      reductions,     reinterpretations,
+                                      resampling,     scans,
+                                      scatters,       selections,
+                                      sorting,        spectra,
+                                      views};
 
 }  // namespace flambeau::aten

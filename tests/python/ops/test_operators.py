@@ -72,13 +72,12 @@ def has_one_answer(op, sample):
 
 
 def dtypes_of(op):
-    """Resizing by a blend is refused for integers."""
-    blends = any(x in op.full_name for x in ("linear", "cubic", "lanczos", "area"))
-    resizes = any(x in op.full_name for x in ("interpolate", "upsample"))
     refused = {*DTYPES[3]} if any(x in op.name for x in NOT_COMPLEX) else set()
+    if op.full_name.endswith("inter-area"):
+        refused.add(torch.uint8)
     if op.name in ("view_as_complex", "complex", "polar") or op.name.startswith("fft."):
         refused |= {*HALVES}  # They would give complex32.
-    return op.supported_dtypes("cpu") - refused - ({torch.uint8} if blends and resizes else set())
+    return op.supported_dtypes("cpu") - refused
 
 
 def in_float32(call, inputs):
