@@ -25,7 +25,7 @@ namespace flambeau {
 
 using Op = std::variant<
     // Those with a meaning, which the front ends emit.
-    Map, Copy, Softmax, LayerNorm, GroupNorm, ChannelAffine, Matmul, Conv, Attention,
+    Map, Copy, Softmax, LayerNorm, GroupNorm, ChannelAffine, Matmul, GroupedMatmul, Conv, Attention,
     PagedAttention, Scan, Argsort, Scatter, Fft, Lu, Cholesky, TriangularSolve, Qr, Jacobi, Nms,
     // Lowered ones, which only the passes of passes/lower/ emit.
     Contraction, Pack, Quantise, DirectConv, WinogradWindows, WinogradProduct,

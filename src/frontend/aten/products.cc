@@ -51,6 +51,28 @@ Results add_outer(Builder& b, Args& args) {
   return scale_and_add(b, args, outer(b, widen(in[0]), widen(in[1])), in[0].dtype());
 }
 
+// Rows past the last end are zeros, where PyTorch's own operator leaves them uninitialised.
+Results grouped_product(Builder& b, Args& args) {
+  const Tensor x = args.tensor(args.either({"input", "self"})),
+               weight = args.tensor(args.either({"weight", "mat2"}));
+  const DType dtype = args.dtype("out_dtype").value_or(x.dtype());
+  if (!args.has("offs")) return cast(dtype, matmul(b, x, weight));
+  if (x.rank() != 2 || weight.rank() != 3)
+    refuse({"groups of rows, and a matrix for each", "other groups"});
+  const Tensor ends = b.emit(cast(DType::I64, args.tensor("offs")));
+  check_all(b,
+            compute(ends.shape(),
+                    [&](const Index& i) {
+                      return read_or(ends, {i[0] - 1}, 0) <= ends(i) &&
+                             as_index(ends(i)) <= x.size(0);
+                    }),
+            "expected offsets that do not fall, and that lie within the rows");
+  const Value y = b.emit(GroupedMatmul(), {x, weight, ends});
+  return compute(y.shape(), [&](const Index& i) {
+    return cast(dtype, select(i[0] < as_index(ends({ends.size(0) - 1})), y(i), 0));
+  });
+}
+
 /// A tensor with a label on each axis, as in einsum.
 struct Labelled {
   Tensor tensor;
@@ -260,6 +282,7 @@ Converters products() {
        }},
       {"linalg_vecdot", dot_along},
       {"linear", linear_layer},
+      {"_grouped_mm transformers.grouped_mm_fallback", grouped_product},
       {"_int_mm",
        [](Builder& b, Args& args) {
          return matmul(b, cast(DType::I32, args.tensor("self")),

@@ -1,5 +1,7 @@
 #include "graph/ops/matmul.h"
 
+#include "loops/views.h"
+
 namespace flambeau {
 
 void require_matrices(const TensorType& x) {
@@ -37,6 +39,39 @@ Tensor Matmul::define(const Tensors& in) const {
       return left(with(i, last, k[0])) * right(oriented(with(i, last - 1, k[0]), transposed));
     });
   });
+}
+
+TensorType GroupedMatmul::infer(Operands& in) {
+  in.require_count(3, 3);
+  require_floating(in[kLeft]);
+  require(in[kLeft].rank() == 2 && in[kRight].rank() == 3, "expected a matrix and a batch of them");
+  const Shape &left = in[kLeft].shape, &right = in[kRight].shape;
+  in.assume_type(kRight, "right operand", {in[kLeft].dtype, with(right, 1, left[1])});
+  in.assume_type(kEnds, "table of ends", {DType::I64, {right[0]}});
+  in.assume(right[0] > 0, "expected at least one group");
+  return {widened(in[kLeft].dtype), {left[0], right[2]}};
+}
+
+Tensor GroupedMatmul::define(const Tensors& in) {
+  const Tensor left = expand(in[kLeft], joined({in[kEnds].size(0)}, in[kLeft].shape()));
+  return pick_groups(Matmul().define({left, in[kRight]}), in[kEnds]);
+}
+
+Tensor GroupedMatmul::pick_groups(const Tensor& products, const Tensor& ends) {
+  return compute(part(products.shape(), 1), [&](const Index& i) {
+    const Expr passed = reduce_over(Combiner::Sum, {ends.size(0) - 1}, [&](const Index& k) {
+      return cast(DType::I64, cast(DType::Index, ends(k)) <= i[0]);
+    });
+    return products(joined({cast(DType::Index, passed)}, i));
+  });
+}
+
+Range GroupedMatmul::rows_of(const Tensor& ends, const Expr& group, const Expr& rows) {
+  const auto end_of = [&](const Expr& k) {
+    return clamp(cast(DType::Index, read_or(ends, {k}, 0)), 0, rows);
+  };
+  const Expr first = end_of(group - 1);
+  return {first, max(select(group + 1 < ends.size(0), end_of(group), rows) - first, 0)};
 }
 
 }  // namespace flambeau

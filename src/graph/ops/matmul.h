@@ -21,6 +21,25 @@ struct Matmul {
   static OperandAxes operand_axes(int64_t axis, int64_t rank);
 };
 
+/// The product of a mixture of experts: [M, K] by [groups, K, N], and then the int64 ends [groups].
+/// The rows from one end up to the next are multiplied by their group's matrix. The ends must not
+/// fall, and the last group takes all rows that are left.
+struct GroupedMatmul {
+  enum Operand : uint8_t { kLeft, kRight, kEnds };
+
+  static constexpr std::string_view name = "grouped_matmul";
+  static auto fields() { return std::tuple{}; }
+  bool operator==(const GroupedMatmul&) const = default;
+
+  static TensorType infer(Operands& in);
+  static Tensor define(const Tensors& in);
+
+  /// From each group's product with all the rows, [groups, M, N], each row's own.
+  static Tensor pick_groups(const Tensor& products, const Tensor& ends);
+  /// Whatever the ends hold, they lie inside the matrix.
+  static Range rows_of(const Tensor& ends, const Expr& group, const Expr& rows);
+};
+
 void require_matrices(const TensorType& x);
 
 /// A shape or an index, with its last two axes swapped if `transposed`.

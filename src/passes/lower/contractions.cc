@@ -25,6 +25,14 @@ Value lower_matmul(Builder& b, const Matmul& matmul, const Values& in, const Num
                           {format.encode(right, matmul.transposed ? last : last - 1)}, !for_gpu);
 }
 
+Value lower_grouped(Builder& b, const Values& in, const NumberFormat& format, bool packs) {
+  using enum GroupedMatmul::Operand;
+  const Contraction op{
+      in[kRight].size(2), {&format}, {&format, Packing::Columns}, /*grouped=*/true};
+  return emit_contraction(b, op, {format.encode(in[kLeft], 1)}, {format.encode(in[kRight], 1)},
+                          packs, {in[kEnds]});
+}
+
 /// With this few rows, packing a matrix would take longer than multiplying by it.
 constexpr int64_t kMostRowsUnpacked = 4;
 
@@ -60,7 +68,8 @@ Value multiply_unpacked(Builder& b, const Matmul& matmul, const Values& in) {
 
 }  // namespace
 
-Value emit_contraction(Builder& b, Contraction op, const Tensors& left, Tensors right, bool packs) {
+Value emit_contraction(Builder& b, Contraction op, const Tensors& left, Tensors right, bool packs,
+                       const Tensors& ends) {
   if (packs) {
     const Pack pack{op.right.packing == Packing::Rows};
     op.right.packing = Packing::Panels;
@@ -70,7 +79,7 @@ Value emit_contraction(Builder& b, Contraction op, const Tensors& left, Tensors 
       part = is_uniform ? full(pack.define({part}).shape(), part.element()) : b.emit(pack, {part});
     }
   }
-  return b.emit(op, joined(left, right));
+  return b.emit(op, joined(joined(left, right), ends));
 }
 
 Module lower_contractions(Module module, const ContractionPlan& plan) {
@@ -89,6 +98,13 @@ Module lower_contractions(Module module, const ContractionPlan& plan) {
                              !discretised.contains(node.output()),
           .prefers_size = plan.prefers_size};
       return Values{lower_convolution(b, *conv, node.inputs, chosen)};
+    }
+    if (node.is<GroupedMatmul>()) {
+      // Packing on each call would read every group's matrix.
+      const bool packs = !plan.for_gpu && is_constant.contains(node.inputs[GroupedMatmul::kRight]);
+      const NumberFormat& format =
+          format_for(node.inputs[0].dtype(), packs ? plan.matmuls : ContractionPlan().matmuls);
+      return Values{lower_grouped(b, node.inputs, format, packs)};
     }
     const auto* matmul = node.as<Matmul>();
     if (matmul == nullptr || proved(node.output().size(-1) < kFewestColumns)) return std::nullopt;

@@ -10,6 +10,7 @@ inline constexpr int64_t kFewestColumns = 3;
 
 /// Multiplies the parts of two encoded operands. If it `packs`, the right one goes into panels
 /// first, as a CPU needs.
-Value emit_contraction(Builder& b, Contraction op, const Tensors& left, Tensors right, bool packs);
+Value emit_contraction(Builder& b, Contraction op, const Tensors& left, Tensors right, bool packs,
+                       const Tensors& ends = {});
 
 }  // namespace flambeau

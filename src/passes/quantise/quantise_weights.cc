@@ -3,6 +3,7 @@
 #include "expr/traverse.h"
 #include "graph/formulas.h"
 #include "loops/views.h"
+#include "passes/lower/contractions.h"
 #include "passes/lower/winograd.h"
 #include "passes/passes.h"
 #include "passes/quantise/layer.h"
@@ -17,6 +18,9 @@ constexpr int64_t kSmallestTable = int64_t{1} << 20;
 
 /// As an export and as flambeau.nn name the operator.
 constexpr std::array<std::string_view, 2> kLookups{"aten.embedding.default", "embedding"};
+
+constexpr const char* kTooFewChannels = "it has fewer than 16 input channels";
+static_assert(kPanelWidth == 16);
 
 class Quantiser {
  public:
@@ -33,6 +37,7 @@ class Quantiser {
       weights_.note(*weight, std::string(long_name(weight->dtype())), reason);
       return std::nullopt;
     }
+    if (node.is<GroupedMatmul>()) return Values{multiply_groups(b, node, *weight)};
     return Values{node.is<Map>() ? look_up(b, node, *weight) : multiply(b, node, *weight)};
   }
 
@@ -59,10 +64,14 @@ class Quantiser {
         return "it is a small table";
       }
       if (weight.type().bytes().is(0)) return "it is empty";
+    } else if (node.is<GroupedMatmul>()) {
+      if (weight.type().bytes().is(0) || node.output().type().bytes().is(0))
+        return "the product is empty";
+      if (proved(weight.size(1) < kPanelWidth)) return kTooFewChannels;
     } else if (std::string reason = Layer::unsuited(node); !reason.empty()) {
       return reason;
     } else if (Layer::of(node).channels() < kPanelWidth) {
-      return cat("it has fewer than ", kPanelWidth, " input channels");
+      return kTooFewChannels;
     }
     return weights_.all_sources(weight, is_finite) ? "" : "it has an infinity or a NaN";
   }
@@ -94,6 +103,17 @@ class Quantiser {
                                 [&](const Tensor& x) { return layer.im2col.rows(b, x); });
     const Tensors columns = packed_parts(b, right, layer.im2col, layer.weight);
     return layer.finish(b, layer.multiply(b, left, rows, right, columns));
+  }
+
+  Value multiply_groups(Builder& b, const Node& node, const Value& weight) {
+    const int64_t depth = constant(weight.size(1));
+    const auto [left, right] = encodings_for(formats_of(weight), depth);
+    weights_.note(weight, describe(right));
+    Tensors columns = round_weights(b, right, transpose(weight, 1, 2));
+    columns[0] = right.format->encode(columns[0], 2);
+    const Tensors rows = quantise_activations(b, left, node.inputs[GroupedMatmul::kLeft], depth);
+    return emit_contraction(b, {weight.size(2), left, right, /*grouped=*/true}, rows, columns,
+                            /*packs=*/true, {node.inputs[GroupedMatmul::kEnds]});
   }
 
   /// Winograd's method, in float32, may save more than integers do.
@@ -142,6 +162,7 @@ class Quantiser {
 // Any gather but an embedding's may be of a mask or of angles, whose small values matter beside
 // their large ones.
 std::optional<Value> rounded_operand(const Node& node) {
+  if (node.is<GroupedMatmul>()) return node.inputs[GroupedMatmul::kRight];
   if (!node.is<Map>()) return Layer::weight_of(node);
   if (!node.origin || !contains(kLookups, node.origin->op)) return std::nullopt;
   for (const Value& table : node.inputs) {

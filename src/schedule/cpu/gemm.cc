@@ -125,17 +125,18 @@ class GemmWriter {
     if (b_.format().stored_bits == 0) {
       for_spans(kKc, [&](const Span& span) { multiply(span, block_.tile(), in_panels(), false); });
     } else {
-      w_.branch(
-          plan_.m <= few_.mr,
-          [&] {
-            // One tile reads B once, so KC only keeps the order of float sums that have no blocks.
-            for_spans(is_scaled() ? INT32_MAX : kKc,
-                      [&](const Span& span) { multiply(span, few_, in_panels(), true); });
-          },
-          [&] {
-            for_spans(
-                kKc, [&](const Span& span) { multiply(span, block_.tile(), unpack(span), false); });
-          });
+      w_.branch((plan_.group ? block_.rows() : plan_.m) <= few_.mr,
+                [&] {
+                  // One tile reads B once, so KC only keeps the order of float sums that have no
+                  // blocks.
+                  for_spans(is_scaled() ? INT32_MAX : kKc,
+                            [&](const Span& span) { multiply(span, few_, in_panels(), true); });
+                },
+                [&] {
+                  for_spans(kKc, [&](const Span& span) {
+                    multiply(span, block_.tile(), unpack(span), false);
+                  });
+                });
     }
     w_.branch(eq(plan_.k, 0), [&] {
       block_.clear(matrix_, 0, block_.rows());
@@ -323,7 +324,7 @@ class GemmWriter {
     prefetch_steps(0, 1);
     // With a tile for each word of a round, the round moves the pointer by one cache line at most.
     const int64_t few_rows = (steps / in_word - 1) * tile.mr;
-    const bool has_many_rows = proved(plan_.m > kUnrolledSteps * few_rows);
+    const bool has_many_rows = !plan_.group && proved(plan_.m > kUnrolledSteps * few_rows);
     if (few_rows <= 0 || has_many_rows) return;
     w_.branch(block_.rows() <= few_rows, [&] { prefetch_steps(in_word, steps); });
   }
@@ -382,15 +383,20 @@ void write_gemm(const Tiling& tiling, const Factors& factors, const ResultBlock&
 
 void write_tiled(const Contraction& op, const Tiling& tiling) {
   const Factors factors(op, tiling.in);
-  const ResultBlock::Plan plan{.dtype = factors.result,
-                               .batches = factors.batch,
-                               .matrices = {},
-                               .m = factors.left.lines(),
-                               .k = factors.left.steps(),
-                               .n = op.columns,
-                               .mc = kMc,
-                               .dot = factors.dot(),
-                               .width = tiling.epilogue.block()};
+  ResultBlock::Plan plan{.dtype = factors.result,
+                         .batches = factors.batch,
+                         .matrices = {},
+                         .m = factors.left.lines(),
+                         .k = factors.left.steps(),
+                         .n = op.columns,
+                         .mc = kMc,
+                         .dot = factors.dot(),
+                         .width = tiling.epilogue.block()};
+  if (const std::optional<Tensor>& ends = factors.ends) {
+    plan.group = [&](const Index& batch) {
+      return GroupedMatmul::rows_of(*ends, batch[0], factors.left.lines());
+    };
+  }
   ResultBlock::for_each(tiling, plan, [&](const ResultBlock& block) {
     write_gemm(tiling, factors, block, block.plain_epilogue(tiling.epilogue));
   });

@@ -8,6 +8,11 @@ namespace {
 /// From this many threads on, uneven loads cost more than small tasks do.
 constexpr int64_t kManyThreads = 8;
 
+/// For one of the batch. The 16 multiply-adds of a panel's step take as long as 4 plain operations.
+Expr work_of(const ResultBlock::Plan& plan) {
+  return element_count(plan.matrices) * plan.m * plan.k * ceil_div(plan.n, kPanelWidth) * 4;
+}
+
 /// The rows of a block: whole tiles, and as even as they can be. Where `others`, the blocks along
 /// the other axes, are too few for the threads, the rows are cut finer.
 Expr rows_per_block(const Expr& rows, const Expr& others, int64_t most_tiles, const Tile& tile,
@@ -64,8 +69,6 @@ struct ResultBlock::Grid {
 
 void ResultBlock::for_each(const Tiling& tiling, const Plan& plan,
                            const std::function<void(const ResultBlock&)>& body) {
-  // Its 16 multiply-adds take as long as 4 plain operations.
-  constexpr int64_t kWorkOfPanelStep = 4;
   // With very few rows the time goes to fetching B, so the threads should divide its columns.
   constexpr int64_t kFewRows = 16, kFewColumns = 2 * kManyThreads * kPanelWidth;
   const int64_t narrow_panels = proved(plan.m <= kFewRows && plan.n <= kFewColumns) ? 1 : 2;
@@ -76,6 +79,7 @@ void ResultBlock::for_each(const Tiling& tiling, const Plan& plan,
     return Grid(plan, Tile::fitting(tiling, plan.dtype, plan.m, plan.n, needs), tiling);
   };
   const Grid usual = grid_for(INT64_MAX);
+  if (plan.group) return for_each_in_groups(tiling, plan, usual, body);
   const bool has_choice = plan.may_narrow && !tiling.band && usual.tile.panels > narrow_panels;
   const Grid narrow = has_choice ? grid_for(narrow_panels) : usual;
   const Expr batches = element_count(plan.batches);
@@ -85,12 +89,26 @@ void ResultBlock::for_each(const Tiling& tiling, const Plan& plan,
                  : Expr(false);
 
   const Expr blocks = select(narrows, narrow.down * narrow.across, usual.down * usual.across);
-  const Expr steps =
-      batches * element_count(plan.matrices) * plan.m * plan.k * ceil_div(plan.n, kPanelWidth);
-  const Index task = tiling.w.tasks(joined(plan.batches, {blocks}), steps * kWorkOfPanelStep);
+  const Index task = tiling.w.tasks(joined(plan.batches, {blocks}), batches * work_of(plan));
   tiling.w.branch(
       narrows, [&] { ResultBlock(tiling.w, plan, narrow, task).for_tiles_across(body); },
       [&] { ResultBlock(tiling.w, plan, usual, task).for_tiles_across(body); });
+}
+
+// A task takes all the rows of one group, so a group that has none reads nothing.
+void ResultBlock::for_each_in_groups(const Tiling& tiling, const Plan& plan, const Grid& whole,
+                                     const std::function<void(const ResultBlock&)>& body) {
+  Writer& w = tiling.w;
+  const Index task = w.tasks(joined(plan.batches, {whole.across}), work_of(plan));
+  const Range rows = plan.group(task);
+  Grid grid = whole;
+  grid.band = {w.let("first", rows.first), w.let("count", rows.count)};
+  grid.rows = grid.most_rows;
+  grid.rows_outside = true;
+  w.loop("down", ceil_div(grid.band.count, grid.rows), [&](const Expr& down) {
+    const Index block = with(task, std::ssize(task) - 1, down * grid.across + task.back());
+    ResultBlock(w, plan, grid, block).for_tiles_across(body);
+  });
 }
 
 ResultBlock::ResultBlock(Writer& w, const Plan& plan, const Grid& grid, const Index& task)
@@ -166,7 +184,7 @@ void ResultBlock::for_columns(const Expr& panel_start,
 
 RowEpilogue ResultBlock::plain_epilogue(const Epilogue& epilogue) const {
   const auto accesses = [this, &epilogue](const Expr& row, const Expr& column) {
-    return epilogue.accesses(joined(batch_, {row, column}));
+    return epilogue.accesses(in_result(row, column));
   };
   const auto write = [this, &epilogue](const Expr& first, const Expr& count) {
     if (epilogue.block() == 0) return write_columns(epilogue, first, count);
@@ -182,8 +200,7 @@ void ResultBlock::write_columns(const Epilogue& epilogue, const Expr& first,
   for_panels([&](const Expr& start) {
     for_columns(start, [&](const Expr& lane, const Expr& column) {
       w_.loop("row", count, [&](const Expr& row) {
-        epilogue(joined(batch_, {first_row_ + first + row, column}),
-                 total(0, first + row, start + lane));
+        epilogue(in_result(first_row_ + first + row, column), total(0, first + row, start + lane));
       });
     });
   });
@@ -194,7 +211,7 @@ void ResultBlock::write_blocks(const Epilogue& epilogue, const Expr& first,
   w_.loop("row", count, [&](const Expr& row) {
     epilogue.write_block([&](const Expr& place) -> Epilogue::Element {
       const Expr in_tile = place - first_column_;
-      return {joined(batch_, {first_row_ + first + row, first_panel_ * kPanelWidth + in_tile}),
+      return {in_result(first_row_ + first + row, first_panel_ * kPanelWidth + in_tile),
               total(0, first + row, in_tile)};
     });
   });

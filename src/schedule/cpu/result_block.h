@@ -28,6 +28,8 @@ class ResultBlock {
     /// Whether to write the kernel a second time with a narrow tile, for when the usual one gives
     /// too few tasks for the threads.
     bool may_narrow = false;
+    /// If set, the batches are groups of the rows of one result, and this gives those of each.
+    std::function<Range(const Index& batch)> group = {};
   };
 
   /// Declares the kernel's tasks, and has `body` write what one does with each NR columns of its
@@ -66,6 +68,11 @@ class ResultBlock {
   struct Grid;
   ResultBlock(Writer& w, const Plan& plan, const Grid& grid, const Index& task);
 
+  static void for_each_in_groups(const Tiling& tiling, const Plan& plan, const Grid& whole,
+                                 const std::function<void(const ResultBlock&)>& body);
+  Index in_result(const Expr& row, const Expr& column) const {
+    return joined(plan_.group ? Index() : batch_, {row, column});
+  }
   void for_tiles_across(const std::function<void(const ResultBlock&)>& body);
   int64_t matrix_stride() const;
   void write_columns(const Epilogue& epilogue, const Expr& first, const Expr& count) const;

@@ -60,6 +60,7 @@ void write_product(const Tiling& tiling, const Tensor& left, const Tensor& right
 }  // namespace
 
 void write_tiled(const Contraction& op, const Tiling& tiling) {
+  if (op.grouped) return write_untiled(op.define(tiling.in), tiling);
   const Factors factors(op, tiling.in);
   write_product(tiling, factors.left.decoded(), factors.right.decoded());
 }

@@ -1,6 +1,7 @@
 #include "graph/ops/lowered/contraction.h"
 
 #include "graph/ops/matmul.h"
+#include "loops/views.h"
 
 namespace flambeau {
 namespace {
@@ -29,8 +30,12 @@ void require_matching(const Encoding& left, const Encoding& right) {
 TensorType Contraction::infer(Operands& in) const {
   require_matching(left, right);
   require(columns.type() == DType::Index && !refuted(columns >= 0), columns, " is not a size");
-  in.require_count(left.part_count() + right.part_count(), left.part_count() + right.part_count());
+  const int64_t count = left.part_count() + right.part_count() + (grouped ? 1 : 0);
+  in.require_count(count, count);
   require_matrices(in[0]);
+  const TensorType& ends = in[count - 1];
+  require(!grouped || (in[0].rank() == 2 && ends.rank() == 1 && ends.dtype == DType::I64),
+          "expected one matrix on the left, and int64 ends of its groups");
   const NumberFormat &a = *left.format, &b = *right.format;
   const Shape& shape = in[0].shape;
   const int64_t last = in[0].rank() - 1;
@@ -42,10 +47,13 @@ TensorType Contraction::infer(Operands& in) const {
           "expected floats on the left, got ", in[0]);
   const auto types = [&](const Encoding& side, const Shape& lines, int64_t first) {
     const bool is_narrow = side.block != 0 && in[first + 1].dtype == DType::BF16;
-    return side.types(with(lines, last, depth), plain, is_narrow ? DType::BF16 : DType::F32);
+    return side.types(with(lines, std::ssize(lines) - 1, depth), plain,
+                      is_narrow ? DType::BF16 : DType::F32);
   };
-  Types expected = joined(types(left, shape, 0),
-                          types(right, with(shape, last - 1, columns), left.part_count()));
+  Types expected =
+      joined(types(left, shape, 0),
+             types(right, joined(grouped ? ends.shape : Shape(), with(shape, last - 1, columns)),
+                   left.part_count()));
   if (a.is_integer()) expected[0] = {plain, shape};  // They are loose.
   for (const int64_t i : sequence(0, std::ssize(expected))) {
     in.assume_type(i, i < left.part_count() ? "left operand" : "right operand", expected[i]);
@@ -56,7 +64,7 @@ TensorType Contraction::infer(Operands& in) const {
 Tensor Contraction::define(const Tensors& in) const {
   const Factors x(*this, in);
   const int64_t last = std::ssize(x.batch) + 1;
-  return compute(joined(x.batch, {x.left.lines(), columns}), [&](const Index& i) {
+  const Tensor products = compute(joined(x.batch, {x.left.lines(), columns}), [&](const Index& i) {
     const auto in_left = [&](const Expr& k) { return with(i, last, k); };
     const auto in_right = [&](const Expr& k) { return joined(without(i, last - 1), {k}); };
     const auto sum = [&](const Expr& first, const Expr& count) {
@@ -72,6 +80,7 @@ Tensor Contraction::define(const Tensors& in) const {
       return cast(DType::F32, sum(block[0] * x.block(), x.block())) * scale;
     });
   });
+  return x.ends ? GroupedMatmul::pick_groups(products, *x.ends) : products;
 }
 
 // Panels are made to be read in order, so nothing is gained by inlining them.
@@ -82,23 +91,31 @@ Access Contraction::access(int64_t operand) const {
 
 Cost Contraction::cost(const Tensors& in) const {
   const Factors x(*this, in);
-  Cost cost = cost_of(2 * element_count(x.batch) * x.left.lines() * x.left.depth() * columns, in);
+  const Expr matrices = element_count(x.batch);
+  Cost cost = cost_of(2 * (grouped ? 1 : matrices) * x.left.lines() * x.left.depth() * columns, in);
+  for (int64_t i = left.part_count(); grouped && i + 1 < std::ssize(in); ++i) {
+    cost.reads[i] = element_count(part(in[i].shape(), 1)) * min(matrices, x.left.lines());
+  }
   cost.multiplies = x.dot().value_or(DotTypes{DType::F32, DType::F32}).right;
   return cost;
 }
 
 std::optional<Banding> Contraction::banding(const Types& in) const {
   const int64_t axis = in[0].rank() - 2;
-  if (left.part_count() != 1 || !element_count(part(in[0].shape, 0, axis)).is(1)) {
+  if (grouped || left.part_count() != 1 || !element_count(part(in[0].shape, 0, axis)).is(1)) {
     return std::nullopt;
   }
   return Banding{.rows = in[0].shape[axis], .operand = 0, .operand_axis = axis};
 }
 
 Factors::Factors(const Contraction& op, const Tensors& in)
-    : batch(part(in[0].shape(), 0, in[0].rank() - 2)),
-      left(op.left, part(in, 0, op.left.part_count()), in[0].size(-2)),
-      right(op.right, part(in, op.left.part_count()), op.columns),
+    : ends(op.grouped ? std::optional(in.back()) : std::nullopt),
+      batch(ends ? ends->shape() : part(in[0].shape(), 0, in[0].rank() - 2)),
+      left(op.left,
+           mapped(part(in, 0, op.left.part_count()),
+                  [&](const Tensor& x) { return ends ? expand(x, joined(batch, x.shape())) : x; }),
+           in[0].size(-2)),
+      right(op.right, part(in, op.left.part_count(), std::ssize(in) - (ends ? 1 : 0)), op.columns),
       result(result_type(op.right, in[0].dtype())) {}
 
 std::optional<DotTypes> Factors::dot() const {

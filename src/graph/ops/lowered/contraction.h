@@ -13,11 +13,13 @@ struct Contraction {
   Expr columns;
   Encoding left = {};
   Encoding right = {.packing = Packing::Panels};
+  /// If set, the left matrix has no batch, and a last operand has the ends of a GroupedMatmul.
+  bool grouped = false;
 
   static constexpr std::string_view name = "contraction";
   static auto fields() {
     return std::tuple{Field{"columns", &Contraction::columns}, Field{"left", &Contraction::left},
-                      Field{"right", &Contraction::right}};
+                      Field{"right", &Contraction::right}, Field{"grouped", &Contraction::grouped}};
   }
   bool operator==(const Contraction&) const = default;
 
@@ -38,6 +40,7 @@ void write_tiled(const Contraction& op, const Tiling& tiling);
 struct Factors {
   Factors(const Contraction& op, const Tensors& in);
 
+  std::optional<Tensor> ends;  ///< If it is grouped. Each group is then one of the batch.
   Shape batch;
   Encoded left, right;
   DType result;  ///< The type of the result.
