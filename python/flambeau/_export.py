@@ -142,6 +142,7 @@ def _converter(name: str, function: Callable[..., Any], files: list[Path]) -> tu
 def decompose(program: ExportedProgram) -> tuple[ExportedProgram, _compiler.Program]:
     """Gives a program with fewer unsupported operators if PyTorch can make one, in both forms."""
     program = _rewrite.guard_merged_inputs(_subclasses.unwrap_weights(program))
+    program = _rewrite.spell_out_flex_attention(program)
     parsed = _compiler.Program.parse(_to_json(program))
     simpler = (
         _rewrite.decompose(program, missing) if (missing := parsed.missing_operators()) else program

@@ -8,19 +8,22 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Sequence
+import math
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import fx
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.convert_frame import compile_lock
+from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch._guards import detect_fake_mode
 from torch.export import ExportedProgram, ExportGraphSignature
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils import _pytree as pytree
 
 from flambeau import _compiler
+from flambeau._errors import UnsupportedError
 
 aten = torch.ops.aten
 # PyTorch traces with state that all threads share. This is the lock that Dynamo holds for that.
@@ -35,6 +38,51 @@ def decompose(program: ExportedProgram, operators: Collection[str]) -> ExportedP
         if _decompose_in(module, operators)
         else program
     )
+
+
+def spell_out_flex_attention(program: ExportedProgram) -> ExportedProgram:
+    """PyTorch cannot serialise that operator, so it becomes products around a softmax."""
+    if not any(_flex_attentions(program.graph_module)):
+        return program
+    module = copy_of(program.graph_module)
+    for owner, node in list(_flex_attentions(module)):
+        try:
+            traced = _trace_node(node, _flex_attention, owner)
+        except Exception as error:
+            raise UnsupportedError(f"PyTorch cannot trace a flex_attention: {error}") from error
+        subgraphs = [x for x in node.all_input_nodes if x.op == "get_attr"]
+        _replace(node, traced, aten.clone)
+        for subgraph in (x for x in subgraphs if not x.users):
+            owner.graph.erase_node(subgraph)
+        owner.delete_all_unused_submodules()
+        owner.recompile()
+    return with_module(program, module, program.graph_signature)
+
+
+def _flex_attention(query: Any, key: Any, value: Any, *rest: Any) -> tuple[Any, Any, Any]:
+    """The result, and each query's log-sum-exp and highest score in base 2."""
+    modify, block_mask, scale, _, of_modify, of_mask = rest
+
+    def score(plain: Any, *position: Any) -> Any:
+        is_allowed = block_mask[-1](*position, *of_mask)
+        return modify(plain, *position, *of_modify).masked_fill(~is_allowed, -math.inf)
+
+    for axis in reversed(range(4)):
+        score = torch.vmap(score, (0, *(0 if i == axis else None for i in range(4))))
+    key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
+    wide = torch.promote_types(query.dtype, torch.float32)
+    scores = query.to(wide) @ key.to(wide).mT * scale
+    with TransformGetItemToIndex():
+        scores = score(scores, *(torch.arange(n, device=query.device) for n in scores.shape))
+    result = aten._safe_softmax(scores, -1).to(query.dtype) @ value
+    return result, scores.logsumexp(-1) / math.log(2), scores.amax(-1) / math.log(2)
+
+
+def _flex_attentions(module: fx.GraphModule) -> Iterator[tuple[fx.GraphModule, fx.Node]]:
+    target = torch.ops.higher_order.flex_attention
+    for owner in (x for x in module.modules() if isinstance(x, fx.GraphModule)):
+        for node in owner.graph.find_nodes(op="call_function", target=target):
+            yield owner, node
 
 
 def guard_merged_inputs(program: ExportedProgram) -> ExportedProgram:
@@ -126,16 +174,10 @@ def _autocast_around(subgraph: fx.Node) -> contextlib.AbstractContextManager[Any
 
 def _decompose_node(node: fx.Node) -> bool:
     op: Any = node.target
-    inputs = node.all_input_nodes
-
-    def call(*values: Any) -> Any:
-        args, kwargs = fx.map_arg((node.args, node.kwargs), lambda x: values[inputs.index(x)])
-        return op(*args, **kwargs)
-
     if not isinstance(op, torch._ops.OpOverload) or op.namespace != "aten":
         return False
     try:
-        traced = _trace(call, [x.meta["val"] for x in inputs], node.meta["val"])
+        traced = _trace_node(node, op)
     except Exception:  # The importer then names the operator, which is of more use.
         return False
     targets = [x.target for x in traced.graph.nodes if isinstance(x.target, torch._ops.OpOverload)]
@@ -144,16 +186,39 @@ def _decompose_node(node: fx.Node) -> bool:
         return False
 
     # A decomposition may give back its operand where the operator gives a copy.
-    finish = aten.alias if any(x.alias_info for x in op._schema.returns) else aten.clone
+    is_view = any(x.alias_info for x in op._schema.returns)
+    _replace(node, traced, aten.alias if is_view else aten.clone)
+    return True
+
+
+def _operands(node: fx.Node) -> list[fx.Node]:
+    return [x for x in node.all_input_nodes if x.op != "get_attr"]
+
+
+def _trace_node(node: fx.Node, function: Any, owner: object = None) -> fx.GraphModule:
+    """Traces `function` with the node's arguments. Its subgraphs are attributes of `owner`."""
+    inputs = _operands(node)
+
+    def call(*values: Any) -> Any:
+        def value_of(x: fx.Node) -> Any:
+            return values[inputs.index(x)] if x in inputs else getattr(owner, str(x.target))
+
+        args, kwargs = fx.map_arg((node.args, node.kwargs), value_of)
+        return function(*args, **kwargs)
+
+    return _trace(call, [x.meta["val"] for x in inputs], node.meta["val"])
+
+
+def _replace(node: fx.Node, traced: fx.GraphModule, finish: Any) -> None:
+    """Each result goes through the operator `finish`, and keeps its name."""
     with node.graph.inserting_before(node):
-        result = _inline(traced, node.graph, inputs, node.meta)
+        result = _inline(traced, node.graph, _operands(node), node.meta)
     is_single = isinstance(result, fx.Node)
     for old in [node] if is_single else list(node.users):
         old.args, old.kwargs = (result if is_single else result[old.args[1]],), {}
         old.target = finish.default
     if not is_single:
         node.graph.erase_node(node)
-    return True
 
 
 def _trace(function: Callable[..., Any], examples: list[Any], result: Any = None) -> fx.GraphModule:

@@ -9,7 +9,7 @@ namespace flambeau::aten {
 namespace {
 
 Results copy_as(Builder& /*b*/, Args& args) {
-  const Tensor x = args.tensor(args.either({"a", "self"}));
+  const Tensor x = args.operand(args.either({"a", "self"})).tensor;
   return converted(args.dtype().value_or(x.dtype()), x);
 }
 

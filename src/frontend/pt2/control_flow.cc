@@ -136,6 +136,29 @@ Bindings map_rows(GraphImporter& importer, const pt2::Node& node) {
   return scan_over(importer, node, {}, 1);
 }
 
+// (combine, [sequences], [operands]). It goes in order, which is the least work.
+Bindings associative_scan(GraphImporter& importer, const pt2::Node& node) {
+  Builder& b = importer.builder();
+  const Tensors sequences = as_tensors(b, importer.bindings_of(argument(node, 1)));
+  require(!sequences.empty() && sequences[0].rank() > 0, "expected a tensor to scan");
+  const Expr& length = sequences[0].size(0);
+  b.assume(length > 0, "cannot scan no elements");
+  const auto rows = [&](const Expr& at) {
+    return mapped(sequences, [&](const Tensor& x) { return pick(x, 0, at); });
+  };
+  const Captured operands(importer, argument(node, 2));
+  const Tensors results = aten::scan_loop(
+      b, length - 1, rows(0), [&](Builder& body, const Expr& step, const Tensors& carried) {
+        const Tensors next =
+            operands.run(importer, argument(node, 0), body, joined(carried, rows(step + 1)));
+        return joined(next, next);
+      });
+  return as_bindings(b, mapped(sequence(0, std::ssize(sequences)), [&](int64_t i) {
+                       return aten::join_along(
+                           b, {slice(sequences[i], 0, 0, 1), results.at(sequences.size() + i)}, 0);
+                     }));
+}
+
 }  // namespace
 
 HigherOrder find_higher_order(std::string_view op) {
@@ -145,6 +168,7 @@ HigherOrder find_higher_order(std::string_view op) {
       {"higher_order.cond", cond},
       {"higher_order.while_loop", while_loop},
       {"higher_order.scan", scan},
+      {"higher_order.associative_scan", associative_scan},
       {"higher_order.map_impl", map_rows},
   };
   return table.contains(op) ? table.at(op) : nullptr;

@@ -73,7 +73,7 @@ Bindings GraphImporter::run(const Bindings& inputs, Probes* probes) {
     try {
       note_operands(*node);
       import_node(*node);
-      if (probes != nullptr) probe(*node, *probes);
+      if (probes != nullptr && vmaps_.empty()) probe(*node, *probes);
     } catch (const FormatError&) {
       throw;
     } catch (const std::exception& error) {
@@ -181,6 +181,7 @@ void GraphImporter::import_node(const pt2::Node& node) {
       refuse({"a dense tensor of a supported dtype", meta_of(output).dtype_name});
     }
   }
+  if (marks_vmap(op)) return import_vmap(node);
   Bindings results;
   if (pt2::is_python_function(op)) {
     Exprs numbers;

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "frontend/aten/converter.h"
+#include "frontend/aten/support/batching.h"
 #include "frontend/pt2/aliases.h"
 #include "frontend/pt2/obstacles.h"
 #include "frontend/pt2/symbols.h"
@@ -54,6 +55,8 @@ class GraphImporter {
   void bind(const pt2::Argument& output, Binding binding);
   void bind_placeholders(const pt2::Node& node);
   Tensor conform(const Tensor& formula, const pt2::TensorMeta& meta);
+  // In vmap.cc.
+  void import_vmap(const pt2::Node& node);
   // In strides.cc.
   void note_operands(const pt2::Node& node);
   std::vector<StrideGuard::Family> families_in(const pt2::Argument& argument) const;
@@ -75,8 +78,19 @@ class GraphImporter {
   bool autocast_ = false;
   /// The tensors whose strides a new result of the present node takes after.
   std::vector<StrideGuard::Family> layout_sources_;
+
+  struct Vmap {
+    aten::BatchedRegion region;
+    std::vector<Alias> operands = {};
+    Tensors results = {};
+    /// For each result, the node that takes it out of the region, and the axis of the examples.
+    std::vector<std::pair<const pt2::Node*, int64_t>> destinations = {};
+  };
+  std::vector<Vmap> vmaps_;  ///< Those that are open, the outermost first.
 };
 
+/// Whether the operator opens or closes a vmap, or takes a tensor into or out of one.
+bool marks_vmap(std::string_view op);
 /// Whether the operator asks how a tensor lies in memory, which needs no converter.
 bool asks_layout(std::string_view op);
 /// Whether the node's result has the same strides whatever its operands have.

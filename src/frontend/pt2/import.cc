@@ -276,8 +276,8 @@ void collect_missing(const pt2::Graph& graph, std::vector<std::string>& missing)
 }  // namespace
 
 bool is_supported(const std::string& op) {
-  return pt2::is_python_function(op) || asks_layout(op) || find_higher_order(op) != nullptr ||
-         find_conversion(op);
+  return pt2::is_python_function(op) || asks_layout(op) || marks_vmap(op) ||
+         find_higher_order(op) != nullptr || find_conversion(op);
 }
 
 Module import_program(const pt2::Program& program, const CustomOperators& custom, Probes* probes) {

@@ -1,0 +1,148 @@
+// Nodes that are the same for every example run once. The rest each get a first axis, if all of
+// them can, and otherwise they become the body of a loop.
+#include "frontend/aten/support/batching.h"
+
+#include "expr/traverse.h"
+#include "frontend/aten/products.h"
+#include "frontend/aten/support/iteration.h"
+#include "graph/calls.h"
+
+namespace flambeau::aten {
+namespace {
+
+bool draws_numbers(const Node& node) {
+  return is_call_of<builtin::Draw>(node) ||
+         std::ranges::any_of(node.regions, [](const Function& region) {
+           return std::ranges::any_of(region.nodes, draws_numbers);
+         });
+}
+
+/// The formulas of convolution and attention would be slower than a loop of their kernels.
+bool can_lift(const Node& node) {
+  return (has_formula(node.op) && !node.is<Conv>() && !node.is<Attention>()) || node.is<Item>() ||
+         node.is<Assert>() || node.is<Scan>() || node.is<Argsort>() || node.is<Scatter>();
+}
+
+class Lifter {
+ public:
+  Lifter(Builder& b, Expr count, Expr example)
+      : b_(b), count_(std::move(count)), example_(std::move(example)) {}
+
+  void lift(const Node& node) {
+    b_.set_origin(node.origin);
+    if (const auto* item = node.as<Item>()) {
+      numbers_.emplace(item->symbol, cast(item->symbol.type(), one(node.inputs[0]).element()));
+    } else if (const auto* assertion = node.as<Assert>()) {
+      check(*assertion);
+    } else {
+      lifted_.emplace(node.output(), b_.emit(compute_all(node)));
+    }
+  }
+
+  /// Of all the examples.
+  Tensor all(const Value& value) const { return stacked_over(one(value)); }
+
+ private:
+  Tensor one(const Value& value) const {
+    return lifted_.contains(value) ? pick(lifted_.at(value), 0, example_) : Tensor(value);
+  }
+
+  Tensor stacked_over(const Tensor& x) const {
+    return compute(joined({count_}, x.shape()), [&](const Index& i) {
+      return substitute(substitute(x(part(i, 1)), numbers_), {{example_, i[0]}});
+    });
+  }
+
+  Tensor compute_all(const Node& node) {
+    const Tensors in = mapped(node.inputs, [&](const Value& x) { return all(x); });
+    if (const auto* product = node.as<Matmul>()) {
+      const Value& right = node.inputs[Matmul::kRight];
+      if (lifted_.contains(right) || right.rank() > 2) return b_.emit(*product, in);
+      return product->transposed ? linear(b_, in[0], right) : matmul(b_, in[0], right);
+    }
+    if (const auto* scan = node.as<Scan>())
+      return b_.emit(Scan{scan->combiner, scan->axis + 1}, in);
+    if (const auto* sort = node.as<Argsort>()) {
+      return b_.emit(Argsort{sort->axis + 1, sort->descending, sort->count}, in);
+    }
+    if (const auto* scatter = node.as<Scatter>()) return scatter_all(*scatter, in);
+    return stacked_over(
+        define(node.op, mapped(node.inputs, [&](const Value& x) { return one(x); })));
+  }
+
+  Tensor scatter_all(const Scatter& op, const Tensors& in) {
+    const Expr size = cast(DType::I64, element_count(part(in[Scatter::kBase].shape(), 1)));
+    const Tensor& given = in[Scatter::kOffsets];
+    const Tensor offsets = compute(given.shape(), [&](const Index& i) {
+      return select(in_range(given(i), size), cast(DType::I64, i[0]) * size + given(i), -1);
+    });
+    const Ints axes = mapped(op.parallel_axes, [](int64_t axis) { return axis + 1; });
+    return b_.emit(Scatter{op.combiner, joined({0}, axes)}, with(in, Scatter::kOffsets, offsets));
+  }
+
+  /// The message is that of the first example that fails.
+  void check(const Assert& assertion) {
+    const auto for_all = [&](const Expr& index) {
+      return stacked_over({{}, cast(DType::I64, index)});
+    };
+    const Tensor failures = for_all(select(assertion.condition, count_, example_));
+    const Expr first = b_.item(reduce(Combiner::Min, failures, {0}));
+    const Exprs shown = mapped(assertion.shown, [&](const Expr& e) {
+      return b_.item(Tensor({}, read_clamped(for_all(e), {first})));
+    });
+    b_.assume(first >= count_, assertion.message, shown, assertion.got);
+  }
+
+  Builder& b_;
+  Expr count_, example_;
+  ByValue<Value> lifted_;
+  ExprMap numbers_;  ///< What each symbol that is read from a tensor is, for one example.
+};
+
+}  // namespace
+
+BatchedRegion::BatchedRegion(Builder& b, const Expr& count, bool draws_differ)
+    : b_(b),
+      start_(b.node_count()),
+      count_(count),
+      example_(symbol("example", {0, std::max<int64_t>(count->range.hi - 1, 0)})),
+      draws_differ_(draws_differ) {}
+
+Tensor BatchedRegion::one_of(const Tensor& x, int64_t axis) const {
+  return count_.is(0) ? full(without(x.shape(), axis), cast(x.dtype(), 0))
+                      : pick(x, axis, example_);
+}
+
+Tensors BatchedRegion::finish(const Tensors& results) const {
+  const Values values = mapped(results, [&](const Tensor& x) { return b_.emit(x); });
+  std::unordered_set<Expr> varying{example_};  // Symbols, and the memory of values.
+  const auto any_varies = [&](const Exprs& names) {
+    return std::ranges::any_of(names, [&](const Expr& name) { return varying.contains(name); });
+  };
+  std::vector<Node> nodes;
+  bool lifts = true;
+  for (Node& node : b_.take_nodes(start_)) {
+    const auto memory = [](const Value& x) { return x.memory(); };
+    if (!any_varies(mapped(used_values(node), memory)) && !any_varies(mentioned_symbols(node)) &&
+        !(draws_differ_ && draws_numbers(node))) {
+      b_.append(std::move(node));
+      continue;
+    }
+    for (const Expr& name : joined(mapped(node.outputs, memory), bound_symbols(node.op)))
+      varying.insert(name);
+    lifts = lifts && can_lift(node) && !any_varies(mentioned_symbols({Fused(), node.outputs}));
+    nodes.push_back(std::move(node));
+  }
+  if (lifts) {
+    Lifter lifter(b_, count_, example_);
+    for (const Node& node : nodes) lifter.lift(node);
+    return mapped(values, [&](const Value& x) { return lifter.all(x); });
+  }
+  return scan_loop(b_, count_, {}, [&](Builder& body, const Expr& step, const Tensors&) {
+    body.emit_all(Item{example_}, {Tensor({}, cast(DType::I64, step))});
+    for (const Node& node : nodes) body.append(node);
+    return tensors_of(values);
+  });
+}
+
+}  // namespace flambeau::aten
