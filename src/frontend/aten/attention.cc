@@ -1,4 +1,4 @@
-// Scaled dot-product attention.
+// Scaled dot-product attention, and the fused layers that PyTorch builds on it.
 #include <cmath>
 
 #include "frontend/aten/families.h"
@@ -26,8 +26,9 @@ Tensors spelled_out(Builder& b, const Attention& op, const Tensors& in, double d
   const Tensor products = matmul(b, queries, transposed(for_each_head(in[Attention::kKey])));
   const Tensor scores = b.emit(
       compute(products.shape(), [&](const Index& i) { return op.score(in, i, products(i)); }));
-  Tensor weights =
-      convert_as("_safe_softmax", b, {{"self", {scores}}, {"dim", {Expr(3)}}}).tensor();
+  Tensor weights = convert_as(op.has_formula() ? "softmax" : "_safe_softmax", b,
+                              {{"self", {scores}}, {"dim", {Expr(3)}}})
+                       .tensor();
   if (dropout != 0) weights = drop_out(b, weights, dropout, weights.shape())[0];
   return {transpose(matmul(b, weights, widen(for_each_head(in[Attention::kValue]))), 1, 2),
           weights};
@@ -36,6 +37,7 @@ Tensors spelled_out(Builder& b, const Attention& op, const Tensors& in, double d
 /// The fused kernels take fewer heads of keys than of queries without being told.
 Convert dot_product_attention(bool groups_heads) {
   return [=](Builder& b, Args& args) {
+    for (const char* name : {"compute_log_sumexp", "return_debug_mask"}) args.ignore(name);
     const Tensors given{args.tensor("query"), args.tensor("key"), args.tensor("value")};
     const int64_t rank = std::max({given[0].rank(), given[1].rank(), given[2].rank()});
     const Tensors in =
@@ -58,7 +60,8 @@ Convert dot_product_attention(bool groups_heads) {
     };
     Tensors operands{by_position(in[0], heads), by_position(in[1], key_heads),
                      by_position(in[2], key_heads)};
-    if (const std::optional<Tensor> mask = args.optional_tensor("attn_mask")) {
+    if (const std::optional<Tensor> mask =
+            args.optional_tensor(args.either({"attn_bias", "attn_mask"}))) {
       operands.push_back(four_axes(additive(*mask, widened(in[0].dtype())),
                                    {heads, in[0].size(-2), in[1].size(-2)}));
     }
@@ -72,11 +75,93 @@ Convert dot_product_attention(bool groups_heads) {
   };
 }
 
+// Its causal mask ends at the last key, and the others' begins at the first.
+Results flash_attention(Builder& b, Args& args) {
+  b.assume(
+      !args.flag("is_causal") || eq(args.tensor("query").size(-2), args.tensor("key").size(-2)),
+      "expected as many queries as keys for causal flash attention");
+  return dot_product_attention(true)(b, args);
+}
+
+Tensor dense(Builder& b, Args& args, const Tensor& x, const char* weight, const char* bias) {
+  return cast(x.dtype(), linear(b, x, args.tensor(weight), args.tensor(bias)));
+}
+
+/// Its result, and the weights of each head. The mask is true for a key that is hidden.
+Tensors multi_head(Builder& b, Args& args, const Tensors& given, const Expr& heads) {
+  constexpr int64_t kOfPadding = 1;
+  const Expr width = args.number("embed_dim");
+  Tensors in = mapped(sequence(0, 3), [&](int64_t k) {
+    const auto own = [&](const char* name) {
+      return slice(args.tensor(name), 0, k * width, width);
+    };
+    const Tensor y =
+        cast(given[k].dtype(), linear(b, given[k], own("qkv_weight"), own("qkv_bias")));
+    return view_as(b, y, {y.size(0), y.size(1), heads, width / heads});
+  });
+  Attention op{1 / sqrt(cast(DType::F64, width / heads))};
+  const int64_t kind = args.integer("mask_type", 0);
+  if (std::optional<Tensor> mask = args.optional_tensor("mask")) {
+    if (kind == kOfPadding && mask->rank() == 2) mask = unsqueeze(unsqueeze(*mask, 1), 1);
+    in.push_back(broadcast_to(b, cast(DType::Bool, *mask),
+                              {in[0].size(0), heads, in[0].size(1), in[1].size(1)}));
+    op.formula = select(Attention::placeholder(Attention::kMask, DType::Bool), -INFINITY,
+                        Attention::placeholder(0, widened(in[0].dtype())));
+  }
+  const Tensor y = reshape(cast(in[0].dtype(), b.emit(op, in)), given[0].shape());
+  return {dense(b, args, y, "proj_weight", "proj_bias"), spelled_out(b, op, in, 0)[1]};
+}
+
+Results multi_head_attention(Builder& b, Args& args) {
+  const Tensors given{args.tensor("query"), args.tensor("key"), args.tensor("value")};
+  const Tensors results = multi_head(b, args, given, args.number("num_head"));
+  const Tensor weights =
+      args.flag("average_attn_weights", true) ? squeeze(mean(results[1], {1}), {1}) : results[1];
+  if (!args.flag("need_weights", true)) return results[0];
+  return Tensors{results[0], cast(given[0].dtype(), weights)};
+}
+
+Results encoder_layer(Builder& b, Args& args) {
+  const bool norm_first = args.flag("norm_first");
+  const auto residual = [&](const Tensor& x, int number,
+                            const std::function<Tensor(const Tensor&)>& layer) {
+    const auto norm = [&](const Tensor& y) {
+      return convert_as("layer_norm", b,
+                        {{"input", {y}},
+                         {"normalized_shape", {y.size(-1)}},
+                         {"weight", {args.tensor(cat("norm_weight_", number))}},
+                         {"bias", {args.tensor(cat("norm_bias_", number))}},
+                         {"eps", {args.number("eps")}}})
+          .tensor();
+    };
+    const Tensor y = layer(b.emit(norm_first ? norm(x) : x));
+    const Tensor sum = convert_as("add", b, {{"self", {y}}, {"other", {x}}}).tensor();
+    return b.emit(norm_first ? sum : norm(sum));
+  };
+  const Tensor attended = residual(args.tensor("src"), 1, [&](const Tensor& x) {
+    return multi_head(b, args, {x, x, x}, args.number("num_heads"))[0];
+  });
+  return residual(attended, 2, [&](const Tensor& x) {
+    const Tensor wide = b.emit(dense(b, args, x, "ffn_weight_1", "ffn_bias_1"));
+    const Results active =
+        convert_as(args.flag("use_gelu") ? "gelu" : "relu", b, {{"self", {wide}}});
+    return dense(b, args, b.emit(active.tensor()), "ffn_weight_2", "ffn_bias_2");
+  });
+}
+
 }  // namespace
 
 Converters attention() {
-  return {{"scaled_dot_product_attention", dot_product_attention(false)},
-          {"_scaled_dot_product_flash_attention_for_cpu", dot_product_attention(true)}};
+  return {
+      {"scaled_dot_product_attention _scaled_dot_product_attention_math",
+       dot_product_attention(false)},
+      {"_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_efficient_attention "
+       "_scaled_dot_product_cudnn_attention _scaled_dot_product_fused_attention_overrideable",
+       dot_product_attention(true)},
+      {"_scaled_dot_product_flash_attention", flash_attention},
+      {"_native_multi_head_attention", multi_head_attention},
+      {"_transformer_encoder_layer_fwd", encoder_layer},
+  };
 }
 
 }  // namespace flambeau::aten

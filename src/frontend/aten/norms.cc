@@ -51,7 +51,7 @@ Convert layer_norm(bool centred) {
     const Ints axes = sequence(x.rank() - std::ssize(shape), x.rank());
     const double usual = centred ? 1e-5 : x.dtype() == DType::F64 ? DBL_EPSILON : FLT_EPSILON;
     const Tensors y{normalise(b, args, LayerNorm{axes, args.real("eps", usual), centred}, shape)};
-    return args.result_count() == 1
+    return args.result_count() == 1 || !centred
                ? y
                : joined(y, saved_statistics(args, x, axes,
                                             with(x.shape(), axes, Shape(axes.size(), 1))));
@@ -161,11 +161,17 @@ Converters norms() {
        [](Builder& b, Args& args) { return softmax_of(b, args, true); }},
       {"_safe_softmax", safe_softmax},
       {"layer_norm native_layer_norm", layer_norm(true)},
-      {"rms_norm", layer_norm(false)},
+      {"rms_norm _fused_rms_norm", layer_norm(false)},
       {"group_norm native_group_norm", group_norm},
       {"batch_norm instance_norm native_batch_norm _native_batch_norm_legit "
        "_native_batch_norm_legit_no_training _batch_norm_no_update",
        batch_norm(false)},
+      {"cudnn_batch_norm",
+       [](Builder& b, Args& args) {
+         return convert_with("batch_norm", b, args,
+                             {{"momentum", {args.number("exponential_average_factor")}},
+                              {"eps", {args.number("epsilon")}}});
+       }},
       {"_batch_norm_with_update", batch_norm(true)},
       {"_native_batch_norm_legit_functional _batch_norm_with_update_functional",
        batch_norm(true, Statistics::Returned)},

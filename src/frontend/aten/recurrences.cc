@@ -67,6 +67,22 @@ Tensors states_of(Args& args) {
   return args.is_tensor("hx") ? Tensors{args.tensor("hx")} : args.tensors("hx");
 }
 
+/// What a cell decomposes into on CUDA, once its two products are made.
+Convert from_gates(const Cell& cell, const char* state) {
+  return [=](Builder& b, Args& args) {
+    const auto gates = [&](const std::string& side) {
+      const Tensor x = widen(args.tensor(side + "_gates"));
+      if (!args.has(side + "_bias")) return x;
+      return zip(b, {x, widen(args.tensor(side + "_bias"))},
+                 [](const Exprs& e) { return e[0] + e[1]; });
+    };
+    const Tensor old = args.tensor(state), input = gates("input");
+    return mapped(cell(b, input, with_shape(b, gates("hidden"), input.shape()),
+                       Tensors(2, widen(with_shape(b, old, {input.size(0), old.size(1)})))),
+                  [&](const Tensor& x) { return cast(old.dtype(), x); });
+  };
+}
+
 Convert one_step(const Cell& cell) {
   return [=](Builder& b, Args& args) {
     const Weights weights{args.tensor("w_ih"), args.tensor("w_hh"), args.optional_tensor("b_ih"),
@@ -135,6 +151,8 @@ Converters recurrences() {
       {"rnn_relu", layers(plain_cell(relu))},
       {"lstm_cell", one_step(lstm_cell)},
       {"gru_cell", one_step(gru_cell)},
+      {"_thnn_fused_lstm_cell", from_gates(lstm_cell, "cx")},
+      {"_thnn_fused_gru_cell", from_gates(gru_cell, "hx")},
       {"rnn_tanh_cell", one_step(plain_cell(tanh))},
       {"rnn_relu_cell", one_step(plain_cell(relu))},
   };

@@ -17,7 +17,7 @@ def listing(cli, function, *args):
 
 def one_example(row, picks, weight):
     scores = (row @ weight).softmax(0) + torch.outer(row, row) @ row @ weight
-    counts = row.new_zeros(4).index_add(0, picks, row[picks])
+    counts = row.scatter_add(0, picks, row[picks])
     return scores.cumsum(0), row.sort()[0], counts, weight * 2
 
 
