@@ -56,6 +56,10 @@ constexpr auto kLibrary = std::to_array<MathFunction>({
     {"igammac", 2, special_igammac},
     {"ndtr", 1, unary<special_ndtr>},
     {"expit", 1, unary<special_expit>},
+    {"scaled_bessel_i", 2, special_scaled_bessel_i},
+    {"erfcx", 1, unary<special_erfcx>},
+    {"ndtri", 1, unary<special_ndtri>},
+    {"zeta", 2, special_zeta},
 });
 
 }  // namespace

@@ -4,8 +4,9 @@
 #define PI 3.14159265358979323846
 #define MOST_STEPS 100000
 
-// x^-s, for a whole s that is not negative.
+// x^-s, for an s that is not negative.
 FUNCTION double inverse_power(double x, double s) {
+  if (s != trunc(s)) return pow(x, -s);
   double power = 1;
   x = 1 / x;
   for (int bits = (int)fmin(s, 1e9); bits > 0; bits >>= 1, x *= x) power *= bits & 1 ? x : 1;
@@ -21,8 +22,9 @@ FUNCTION double power_sum(double s, double x) {
                               1.0 / 74724249600};
   if (x < -MOST_STEPS) return NAN;
   double sum = 0;
-  while (x < 16 + s) sum += inverse_power(x++, s);
+  while (x < 16 + fmin(s, 1000.0)) sum += inverse_power(x++, s);
   double term = inverse_power(x, s);
+  if (term == 0 && s > 1) return sum;
   sum += (s == 1 ? -log(x) : term * x / (s - 1)) + term / 2;
   term *= s / x;
   for (int k = 0; k < 7; ++k) {
@@ -75,11 +77,47 @@ FUNCTION double special_erfinv(double y) {
   return copysign(x, y);
 }
 
-FUNCTION double special_i0(double x) {
-  if (!(fabs(x) < INFINITY)) return NAN;
+// The modified Bessel function of order 0 or 1, times exp(-|x|): by its power series, or for a
+// large x by its asymptotic one.
+FUNCTION double special_scaled_bessel_i(double order, double x) {
+  const double size = fabs(x);
   double term = 1, sum = 1;
-  for (int k = 2; term > sum * DBL_EPSILON; k += 2) sum += term *= x * x / k / k;
-  return sum;
+  if (size < 25) {
+    for (int k = 1; term > sum * DBL_EPSILON; ++k) sum += term *= x * x / (4 * k * (k + order));
+    return sum * exp(-size) * (order == 0 ? 1 : x / 2);
+  }
+  for (int k = 1; k < 25; ++k) sum += term *= ((2 * k - 1) * (2 * k - 1) - 4 * order) / (8 * k * size);
+  return (order == 0 || x > 0 ? sum : -sum) / sqrt(2 * PI * size);
+}
+
+FUNCTION double special_i0(double x) { return special_scaled_bessel_i(0, x) * exp(fabs(x)); }
+
+// exp(x^2) erfc(x), by its asymptotic series where those two leave the range.
+FUNCTION double special_erfcx(double x) {
+  if (x < 25) return exp(x * x) * erfc(x);
+  double term = 1, sum = 1;
+  for (int k = 1; k < 9; ++k) sum += term *= (1 - 2 * k) / (2 * x * x);
+  return sum / (x * sqrt(PI));
+}
+
+// In a tail, by Newton's method on the logarithm of the distribution.
+FUNCTION double special_ndtri(double y) {
+  const double tail = y < 0.5 ? y : 1 - y;
+  if (!(tail > 0 && tail < 0.01)) return tail < 0 ? NAN : sqrt(2.0) * special_erfinv(2 * y - 1);
+  double x = sqrt(-log(tail));
+  for (int round = 0; round < 6; ++round) {
+    const double scaled = special_erfcx(x);
+    x += (log(scaled / 2) - x * x - log(tail)) * scaled * sqrt(PI) / 2;
+  }
+  return copysign(sqrt(2.0) * x, y - 0.5);
+}
+
+// Hurwitz's.
+FUNCTION double special_zeta(double s, double x) {
+  if (s == 1) return INFINITY;
+  if (!(s > 1)) return NAN;
+  if (x <= 0 && x == trunc(x)) return INFINITY;
+  return x < 0 && s != trunc(s) ? NAN : power_sum(s, x);
 }
 
 // Order zero is the digamma function.

@@ -106,6 +106,16 @@ Results next_after(Builder& b, Args& args) {
       });
 }
 
+Expr sine_over_angle(const Expr& x) { return select(eq(x, 0), 1, call("sin", {x}) / x); }
+
+Expr scaled_bessel(int order, const Expr& x) { return call("scaled_bessel_i", {order, x}); }
+Expr bessel_i1(const Expr& x) { return scaled_bessel(1, x) * exp(abs(x)); }
+
+Expr log_normal_distribution(const Expr& x) {
+  const Expr t = x / std::numbers::sqrt2;
+  return select(x < -1, log(call("erfcx", {-t}) / 2) - t * t, log1p(call("erfc", {t}) / -2));
+}
+
 Results polygamma(Builder& b, Args& args) {
   return map_self(b, args,
                   [&](const Expr& x) { return call("polygamma", {args.integer("n"), x}); });
@@ -142,8 +152,7 @@ Converters maths() {
                       })},
       {"complex", from_pair("real", "imag", complex)},
       {"polar", from_pair("abs", "angle", polar)},
-      {"sinc special_sinc",
-       unary(Floating, [](E x) { return select(eq(x, 0), 1, call("sin", {x * pi}) / (x * pi)); })},
+      {"sinc special_sinc", unary(Floating, [](E x) { return sine_over_angle(x * pi); })},
       {"exp", library("exp")},
       {"exp2 special_exp2", library("exp2")},
       {"expm1 special_expm1", library("expm1")},
@@ -167,7 +176,21 @@ Converters maths() {
       {"erfc special_erfc", library("erfc")},
       {"erfinv special_erfinv", library("erfinv")},
       {"lgamma special_gammaln", library("lgamma")},
-      {"i0 special_i0", library("i0")},
+      {"i0 special_i0 special_modified_bessel_i0", library("i0")},
+      {"special_i0e", unary(Floating, [](E x) { return scaled_bessel(0, x); })},
+      {"special_i1e", unary(Floating, [](E x) { return scaled_bessel(1, x); })},
+      {"special_i1 special_modified_bessel_i1", unary(Floating, bessel_i1)},
+      {"special_spherical_bessel_j0",
+       unary(Floating, [](E x) { return select(is_inf(x), 0, sine_over_angle(x)); })},
+      {"special_erfcx", library("erfcx")},
+      {"special_ndtr", library("ndtr")},
+      {"special_ndtri", library("ndtri")},
+      {"special_log_ndtr", unary(Floating, log_normal_distribution)},
+      {"special_zeta", library2("zeta")},
+      {"special_entr",
+       unary(Floating, [](E x) { return select(x < 0, -INFINITY, 0 - xlogy(x, x)); })},
+      {"special_xlog1py",
+       binary(Floating, [](E x, E y) { return select(eq(x, 0) && !is_nan(y), 0, x * log1p(y)); })},
       {"digamma special_digamma special_psi",
        unary(Floating, [](E x) { return call("polygamma", {0, x}); })},
       {"polygamma special_polygamma", polygamma},

@@ -21,7 +21,7 @@ DRAWS = int(os.environ.get("FLAMBEAU_TEST_DRAWS", "4"))
 
 # No converter, no single right answer, or no export. docs/pytorch.md lists the reasons.
 LEFT_OUT_PREFIXES = (
-    *("special.", "sparse.", "signal.", "jiterator", "rand", "torch.", "empty"),
+    *("sparse.", "signal.", "jiterator", "rand", "torch.", "empty"),
     *("linalg.eig", "linalg.l", "linalg.svd", "linalg.tensor", "linalg.cond", "linalg.householder"),
     *(
         "linalg.polar",
@@ -34,6 +34,7 @@ LEFT_OUT_PREFIXES = (
     ),
 )
 LEFT_OUT_PARTS = ("dropout", "backward", "silu.complex", "cudnn", "chunked", "partial_views")
+LEFT_OUT_PARTS += ("polynomial", "airy", ".bessel_", "bessel_k")
 LEFT_OUT = {
     *("bernoulli", "cauchy", "exponential", "geometric", "log_normal", "multinomial", "normal"),
     *("uniform", "geqrf", "ormqr", "pca_lowrank"),
@@ -42,7 +43,7 @@ LEFT_OUT = {
     *("narrow", "masked_select", "nn.functional.one_hot"),  # In test_sizes.py.
     *("nn.functional.rrelu", "nn.functional.ctc_loss", "nn.functional.gaussian_nll_loss"),
 }
-KEPT = {"linalg.eigvalsh", "linalg.svdvals", "special.polygamma"}  # Despite their prefixes.
+KEPT = {"linalg.eigvalsh", "linalg.svdvals"}  # Despite their prefixes.
 DTYPES = [  # The first draw takes from the first, and so on.
     [torch.float32, torch.float32, torch.float64],
     [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool],

@@ -218,3 +218,17 @@ def test_a_query_that_sees_no_key_gives_zeros():
     mask = tensor([[True, False, True], [False, False, False]])
     inputs = torch.randn(1, 2, 2, 8), torch.randn(1, 2, 3, 8), mask
     check(lambda q, k, mask: F.scaled_dot_product_attention(q, k, k, mask), inputs)
+
+
+@pytest.mark.parametrize("name", ["i0", "i0e", "i1", "i1e", "erfcx", "ndtri", "log_ndtr", "entr"])
+def test_special_functions_far_from_zero(name):
+    sizes = [0, 1e-300, 1e-20, 0.009, 0.3, 0.995, 1, 24.9, 25.1, 300, 1e10, torch.inf, torch.nan]
+    x = torch.tensor([*sizes, *(-size for size in sizes)], dtype=torch.float64)
+    function = getattr(torch.special, name)
+    ours = compiled(function, x)(x)
+    torch.testing.assert_close(ours, function(x), rtol=1e-12, atol=0, equal_nan=True)
+
+
+def test_zeta_at_its_edges():
+    s = torch.tensor([0.5, 1, 1.001, 2, 3.5, 40, 2000], dtype=torch.float64)
+    check(torch.special.zeta, (s[:, None], torch.tensor([-2, -1.5, 0, 0.7, 1, 30, 1e6]).double()))
