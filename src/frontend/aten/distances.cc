@@ -84,7 +84,8 @@ Results cdist(Builder& b, Args& args) {
       broadcast_shape(b, {part(x.shape(), 0, x.rank() - 2), part(y.shape(), 0, y.rank() - 2)});
   const auto in_batch = [&](const Tensor& t) {
     const Shape points{t.size(-2), t.size(-1)};
-    return reshape(expand(t, joined(batch, points)), joined({element_count(batch)}, points));
+    return reshape(broadcast_to(b, t, joined(batch, points)),
+                   joined({element_count(batch)}, points));
   };
   return reshape(euclidean_distances(b, in_batch(x), in_batch(y)),
                  joined(batch, {x.size(-2), y.size(-2)}));

@@ -64,8 +64,8 @@ Results take_along_dim(Builder& b, Args& args) {
   const int64_t axis = args.axis("dim", x.rank());
   const Shape shape =
       broadcast_shape(b, {with(x.shape(), axis, 1), with(positions.shape(), axis, 1)});
-  x = expand(x, with(shape, axis, x.size(axis)));
-  positions = expand(positions, with(shape, axis, positions.size(axis)));
+  x = broadcast_to(b, x, with(shape, axis, x.size(axis)));
+  positions = broadcast_to(b, positions, with(shape, axis, positions.size(axis)));
   return gather_along(x, axis, checked_positions(b, positions, x.size(axis), Negatives::FromEnd));
 }
 

@@ -86,8 +86,8 @@ struct Labelled {
   }
 
   /// With one axis for each label of `order`. A repeated label of its own takes the diagonal.
-  Tensor arranged(const Ints& order, const Shape& shape) const {
-    return compute(shape, [&](const Index& i) {
+  Tensor arranged(const Ints& order) const {
+    return compute(sizes(order), [&](const Index& i) {
       return tensor(mapped(labels, [&](int64_t label) { return i.at(position_of(order, label)); }));
     });
   }
@@ -101,7 +101,7 @@ struct Labelled {
     const int64_t kept =
         std::ranges::count_if(order, [&](int64_t label) { return contains(wanted, label); });
     const Ints summed = sequence(kept, std::ssize(order));
-    const Tensor all = arranged(order, sizes(order));
+    const Tensor all = arranged(order);
     return {summed.empty() ? all : b.emit(cast(all.dtype(), squeeze(sum(all, summed), summed))),
             part(order, 0, kept)};
   }
@@ -123,7 +123,7 @@ Labelled contract(Builder& b, Labelled x, Labelled y, const Ints& wanted) {
   const auto matrices = [&](const Labelled& t, const Ints& down, const Ints& across) {
     const Ints order = joined(joined(batch, down), across);
     return reshape(
-        t.arranged(order, sizes(order)),
+        broadcast_to(b, t.arranged(order), sizes(order)),
         joined(sizes(batch), {element_count(sizes(down)), element_count(sizes(across))}));
   };
   const Tensor result = b.emit(Matmul(), {matrices(x, rows, depth), matrices(y, depth, columns)});
@@ -260,7 +260,7 @@ Tensor matmul(Builder& b, const Tensor& left, const Tensor& right) {
   const Shape batch = broadcast_shape(
       b, {part(x.shape(), 0, x.rank() - 2), part(right.shape(), 0, right.rank() - 2)});
   const auto batched = [&](const Tensor& t) {
-    return expand(t, joined(batch, {t.size(-2), t.size(-1)}));
+    return broadcast_to(b, t, joined(batch, {t.size(-2), t.size(-1)}));
   };
   const Tensor y = b.emit(Matmul(), {batched(x), batched(right)});
   return left.rank() == 1 ? squeeze(y, {y.rank() - 2}) : y;

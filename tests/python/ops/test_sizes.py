@@ -131,3 +131,17 @@ def test_a_size_of_the_examples_base_cancels_out_of_a_guard():
     program._guards_code.append(f"{base} == {y}")
     with pytest.raises(flambeau.UnsupportedError, match="the example of 'x' is a view"):
         flambeau.compile(program)
+
+
+def test_a_symbolic_size_of_one_broadcasts():
+    def function(x, bias):
+        row = bias[
+            torch.sym_max(0, 1 - x.shape[0]) :
+        ]  # As MPT has it: one row, of a symbolic count.
+        products = torch.einsum("ij,ij->i", x, row), x[:, None] @ row[:, :, None]
+        return x + row, row.expand(x.shape), products
+
+    def call(rows):
+        return torch.randn(rows, 4), torch.randn(1, 4)
+
+    check(function, call(9), call(2), call(40), dynamic=True)

@@ -1,10 +1,17 @@
 #include "frontend/aten/support/shapes.h"
 
+#include "expr/traverse.h"
+
 namespace flambeau::aten {
 namespace {
 
-void assume_equal(Builder& b, const Expr& ours, const Expr& theirs) {
-  b.assume(eq(ours, theirs), "expected two sizes to match", {ours, theirs}, "{} and {}");
+void assume_equal(Builder& b, const Expr& ours, const Expr& theirs, const Expr& unless = false) {
+  b.assume(unless || eq(ours, theirs), "expected two sizes to match", {ours, theirs}, "{} and {}");
+}
+
+/// If two sizes are equal in the example, the export holds only while they are.
+bool may_stretch(const Expr& size, const Expr& target) {
+  return !refuted(eq(size, 1)) && (size.is(1) || guess(size) != guess(target));
 }
 
 }  // namespace
@@ -35,27 +42,35 @@ Shape broadcast_shape(Builder& b, const std::vector<Shape>& shapes) {
     }
     auto ours = result.end() - std::ssize(shape);
     for (const Expr& size : shape) {
-      if (!ours->is(1) && !size.is(1)) assume_equal(b, *ours, size);
-      if (ours->is(1) || (size.as_int() && !size.is(1))) *ours = size;
+      const bool is_fixed = ours->as_int() && !ours->is(1);
+      if (ours->is(1) ||
+          (!is_fixed && !size.is(1) && (size.as_int() || guess(size) > guess(*ours)))) {
+        *ours = size;
+      }
       ++ours;
     }
   }
+  for (const Shape& shape : shapes) broadcast_to(b, full(shape, false), result);
   return result;
 }
 
 Tensor broadcast_to(Builder& b, const Tensor& x, const Shape& shape) {
   require(x.rank() <= std::ssize(shape), "cannot broadcast rank ", x.rank(), " to rank ",
           shape.size());
-  for (int64_t axis = -x.rank(); axis < 0; ++axis) {
-    if (!x.size(axis).is(1)) assume_equal(b, x.size(axis), shape.end()[axis]);
-  }
-  return expand(x, shape);
+  return compute(shape, [&](const Index& i) {
+    return x(mapped(sequence(-x.rank(), 0), [&](int64_t axis) {
+      const Expr &size = x.size(axis), &target = shape.end()[axis];
+      const Expr stretches = may_stretch(size, target) && eq(size, 1);
+      assume_equal(b, size, target, stretches);
+      return select(stretches, 0, i.end()[axis]);
+    }));
+  });
 }
 
 Tensors broadcast(Builder& b, const Tensors& tensors) {
   const Shape shape =
       broadcast_shape(b, mapped(tensors, [](const Tensor& x) { return x.shape(); }));
-  return mapped(tensors, [&](const Tensor& x) { return expand(x, shape); });
+  return mapped(tensors, [&](const Tensor& x) { return broadcast_to(b, x, shape); });
 }
 
 Tensor zip(Builder& b, const Tensors& tensors, const Formula& function) {

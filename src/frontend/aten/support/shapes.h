@@ -11,6 +11,7 @@ Tensor with_shape(Builder& b, const Tensor& x, const Shape& shape);
 /// `x` reshaped; one size may be -1.
 Tensor view_as(Builder& b, const Tensor& x, Shape shape);
 
+/// A symbolic size may be 1 at run time, so only `broadcast_to` can take a tensor to this shape.
 Shape broadcast_shape(Builder& b, const std::vector<Shape>& shapes);
 Tensor broadcast_to(Builder& b, const Tensor& x, const Shape& shape);
 Tensors broadcast(Builder& b, const Tensors& tensors);
