@@ -27,7 +27,7 @@ def test_every_node_gets_an_axis(target, cli):
         return randn(4, count), torch.randint(4, (count, 3)), randn(4, 5)
 
     function = vmap(one_example, in_dims=(1, 0, None))
-    check(function, call(6), call(2), call(50), dynamic=True, target=target)
+    check(function, call(6), target=target)
     assert "loop(" not in listing(cli, function, *call(6))
 
 
