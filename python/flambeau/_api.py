@@ -17,10 +17,12 @@ if TYPE_CHECKING:
     import torch
     from torch.export import ExportedProgram
 
+    Exported = str | os.PathLike[str] | ExportedProgram
+
 
 @progress("compiling")
 def compile(
-    model: str | os.PathLike[str] | ExportedProgram | torch.nn.Module,
+    model: Exported | torch.nn.Module | Mapping[str, Exported],
     example_args: tuple[Any, ...] | None = None,
     kwargs: dict[str, Any] | None = None,
     dynamic_shapes: Any = None,
@@ -36,7 +38,8 @@ def compile(
 ) -> Model:
     """Compiles a `.pt2` or text IR file, an `ExportedProgram`, or a module.
 
-    A module is first exported with `example_args`, `kwargs` and `dynamic_shapes`, which mean what
+    A mapping of names to files or programs gives one model with those methods. A module is
+    first exported with `example_args`, `kwargs` and `dynamic_shapes`, which mean what
     they do to `torch.export.export`. `target` is "host", "aarch64", "cuda", "opencl", or a list
     such as "x86-64-v3,x86-64-v4". `tuning` names a file that `flambeau tune` wrote. `quantize` is
     "int16", "int8", "int4" or "w8a8", and `keep` has patterns such as "encoder.*.output" for the
@@ -47,18 +50,26 @@ def compile(
     from flambeau import _compiler
 
     settings = Settings(target, precision, threads, tuning, quantize, keep, prefer)
-    if isinstance(model, str | os.PathLike):
+    files: list[Path] = []
+
+    def read(source: object) -> _compiler.Module:
+        if not isinstance(source, str | os.PathLike):
+            from flambeau import _export
+
+            program = _export.exported(source, example_args, kwargs, dynamic_shapes)
+            return _export.import_program(program, operators or {}, files)
         if example_args is not None or kwargs is not None or dynamic_shapes is not None:
             raise InputError("a file is exported already, and takes no example arguments")
         if operators:
             raise InputError("a file lacks the schemas of custom operators; pass the program")
-        return build([_compiler.read_module(model)], settings)
+        return _compiler.read_module(source)
 
-    from flambeau import _export
-
-    program = _export.exported(model, example_args, kwargs, dynamic_shapes)
-    files: list[Path] = []
-    return build([_export.import_program(program, operators or {}, files)], settings, files)
+    if not isinstance(model, Mapping):
+        return build([read(model)], settings, files)
+    if not model or not all(isinstance(name, str) for name in model):
+        raise InputError('name each method: compile({"encode": program, "step": other})')
+    methods = _compiler.as_methods([(name, read(source)) for name, source in model.items()])
+    return build(methods, settings, files)
 
 
 def load(

@@ -9,6 +9,7 @@
 
 #include "arrays.h"
 #include "driver/late_weights.h"
+#include "driver/methods.h"
 #include "frontend/pt2/import.h"
 #include "frontend/trace/kv_cache.h"
 #include "frontend/trace/tracing.h"
@@ -172,6 +173,8 @@ NB_MODULE(_compiler, module) {
       });
   bind_findings(module);
   module.def("read_module", read_module, nb::call_guard<nb::gil_scoped_release>());
+  module.def("require_method_name", require_method_name);
+  module.def("as_methods", as_methods);
   module.def("compile", compile_methods);
   module.def("compile_with_late_weights", compile_late);
   module.def("is_supported", is_supported);

@@ -6,6 +6,7 @@
 #include "cli/measure.h"
 #include "cli/terminal.h"
 #include "cli/tune.h"
+#include "driver/methods.h"
 #include "driver/pipeline.h"
 #include "frontend/pt2/import.h"
 #include "passes/quantise/schemes.h"
@@ -49,9 +50,30 @@ void require_distinct(const std::string& model, const std::string& output) {
           "the output would replace the model itself");
 }
 
+/// One file, or else each a method's name, "=" and its file.
+std::vector<Module> read_programs(const std::vector<std::string>& given,
+                                  const std::string& output) {
+  const auto read = [&](const std::string& path) {
+    require_distinct(path, output);
+    return read_module(path);
+  };
+  std::error_code ignored;
+  if (given.size() == 1 &&
+      (given[0].find('=') == std::string::npos || std::filesystem::exists(given[0], ignored))) {
+    return mapped(given, read);
+  }
+  return as_methods(mapped(given, [&](const std::string& text) {
+    const size_t sign = text.find('=');
+    if (sign == std::string::npos)
+      throw CLI::ValidationError(text, "expected METHOD=FILE for each of several programs");
+    return std::pair(text.substr(0, sign), read(text.substr(sign + 1)));
+  }));
+}
+
 void add_compile(CLI::App& app) {
   struct Options {
-    std::string input, output, stage, tuning;
+    std::vector<std::string> inputs;
+    std::string output, stage, tuning;
     bool reference = false;
   };
   static const std::map<std::string, Stage> kStages{
@@ -61,7 +83,10 @@ void add_compile(CLI::App& app) {
   CLI::App& command =
       add_command(app, "compile", "Compile a .pt2 archive, or text IR, into a .flam file",
                   "model.pt2 -o model.flam --target x86-64-v3,x86-64-v4");
-  command.add_option("model", options->input, "From torch.export.save")->required();
+  command
+      .add_option("model", options->inputs,
+                  "From torch.export.save; or several, each as METHOD=FILE")
+      ->required();
   command.add_option("-o,--output", options->output,
                      "The file to write; a listing goes to the terminal without it");
   const auto compiler_options = add_compiler_options(command);
@@ -72,13 +97,14 @@ void add_compile(CLI::App& app) {
                    "Optimise nothing: slow, and useful to isolate a fault");
   command.callback([=] {
     if (options->output.empty() && options->stage.empty()) throw CLI::RequiredError("--output");
-    require_distinct(options->input, options->output);
     CompileOptions compiler = compiler_options();
     compiler.reference = options->reference;
     if (!options->tuning.empty()) compiler.tuning = TuningRecords::read(options->tuning);
     if (!options->stage.empty()) {
       const std::string text =
-          listing(read_module(options->input), compiler, kStages.at(options->stage));
+          join(read_programs(options->inputs, options->output), "\n", [&](const Module& module) {
+            return listing(module, compiler, kStages.at(options->stage));
+          });
       if (!options->output.empty()) return write_file(options->output, text);
       std::cout << text;
       return;
@@ -86,9 +112,9 @@ void add_compile(CLI::App& app) {
     ProgressBar bar;
     compiler.progress = bar.reporter();
     compiler.progress("reading");
-    Module module = read_module(options->input);
+    std::vector<Module> modules = read_programs(options->inputs, options->output);
     OutputFile file(options->output);
-    compile(std::move(module), compiler, file);
+    compile(std::move(modules), compiler, file);
     file.commit();
   });
 }

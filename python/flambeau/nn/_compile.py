@@ -36,8 +36,7 @@ def compile(module: Module, methods: Mapping[str, Mapping[str, Spec]], **options
 def _trace(
     module: Module, name: str, specs: Mapping[str, Spec], files: list[Path]
 ) -> _compiler.Module:
-    if name == "main" or name.startswith("_") or hasattr(Model, name):
-        raise InputError(f"a method cannot be called '{name}': a compiled model uses that name")
+    _compiler.require_method_name(name)
     if not callable(getattr(module, name, None)):
         raise InputError(f"{type(module).__name__} has no method '{name}'")
     method = _compiler.Method(name)

@@ -50,7 +50,8 @@ Program read_archive(const Bytes& file) {
   if (configs.empty() || configs[0].rfind(kFolder) == std::string::npos) refuse_other_zip(zip);
   if (configs.size() > 1) {
     throw UnsupportedError(
-        cat("the archive holds ", configs.size(), " programs; save each with torch.export.save"));
+        cat("the archive holds ", configs.size(),
+            " programs; save each with torch.export.save, and give them as methods"));
   }
   const std::string root = configs[0].substr(0, configs[0].rfind(kFolder));
   std::string model = configs[0].substr(root.size() + kFolder.size());
