@@ -10,6 +10,7 @@ class Function:
     inputs: list[str]
     outputs: list[str]
     written: list[bool]
+    draws: bool
 
 class Model:
     functions: list[Function]

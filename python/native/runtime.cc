@@ -100,13 +100,26 @@ struct FunctionInfo {
   std::string name, structure;
   std::vector<std::string> inputs, outputs;
   std::vector<bool> written;
+  bool draws;  ///< Random numbers.
 };
+
+bool draws(const stored::Function& function) {
+  const auto is_draw = [](const stored::Call* call) {
+    return call->function()->string_view() == builtin::Draw<InCall>::kTraits.name;
+  };
+  const auto* calls = function.calls();
+  return calls != nullptr && std::any_of(calls->begin(), calls->end(), is_draw);
+}
 
 std::vector<FunctionInfo> functions_of(const Model& model) {
   return mapped(*model.variant().functions(), [](const stored::Function* f) {
     return FunctionInfo{
-        f->name()->str(), f->structure()->str(), names_of(*f->inputs()), names_of(*f->outputs()),
-        mapped(*f->inputs(), [](const stored::Port* port) { return port->written(); })};
+        f->name()->str(),
+        f->structure()->str(),
+        names_of(*f->inputs()),
+        names_of(*f->outputs()),
+        mapped(*f->inputs(), [](const stored::Port* port) { return port->written(); }),
+        draws(*f)};
   });
 }
 
@@ -175,7 +188,8 @@ NB_MODULE(_runtime, module) {
       .def_ro("structure", &FunctionInfo::structure)
       .def_ro("inputs", &FunctionInfo::inputs)
       .def_ro("outputs", &FunctionInfo::outputs)
-      .def_ro("written", &FunctionInfo::written);
+      .def_ro("written", &FunctionInfo::written)
+      .def_ro("draws", &FunctionInfo::draws);
   nb::class_<Model>(module, "Model")
       .def_static("load", &Model::load, nb::call_guard<nb::gil_scoped_release>())
       .def(

@@ -30,6 +30,10 @@ def describe(results: Sequence[Any], inputs: Sequence[Any]) -> tuple[list[Any], 
             if not owners:
                 owners = [len(bases)]
                 end = functools.reduce(torch.sym_max, map(_end, [y, *group]))
+                if any(_numbers(other) != _numbers(y) for other in group):
+                    raise UnsupportedError(
+                        "a graph gives one tensor as two kinds of numbers; clone one before the break"
+                    )
                 bases.append(y.as_strided([end], [1], 0))
             owner = next((i for i in owners if bases[i] is y), owners[0])
             entries.append({"base": owner, "view": _view(y, bases[owner])})
@@ -47,8 +51,7 @@ def rebuild(described: tuple[list[Any], list[Any]], inputs: Sequence[Any]) -> li
         elif entry["view"] is None:
             results.append(bases[entry["base"]])
         else:
-            base, (shape, strides, offset) = bases[entry["base"]], entry["view"]
-            results.append(base.as_strided(shape, strides, base.storage_offset() + offset))
+            results.append(_placed(bases[entry["base"]], *entry["view"]))
     return results
 
 
@@ -72,9 +75,25 @@ def _end(x: torch.Tensor) -> Any:
     return sum(spans, x.storage_offset() + 1)
 
 
+def _numbers(x: torch.Tensor) -> tuple[str, bool, bool]:
+    """What it takes its memory for."""
+    return str(x.dtype).removeprefix("torch."), x.is_conj(), x.is_neg()
+
+
 def _view(y: torch.Tensor, base: torch.Tensor) -> Any:
     if y is base:
         return None
-    if y.dtype != base.dtype:
-        raise UnsupportedError("a graph gives a view of another dtype; clone it before the break")
-    return list(y.shape), list(y.stride()), y.storage_offset() - base.storage_offset()
+    bytes_apart = y.storage_offset() * y.itemsize - base.storage_offset() * base.itemsize
+    numbers = _numbers(y) if _numbers(y) != _numbers(base) else None
+    return list(y.shape), list(y.stride()), bytes_apart, numbers
+
+
+def _placed(base: torch.Tensor, shape: Any, strides: Any, bytes_apart: int, numbers: Any) -> Any:
+    start = base.storage_offset() * base.itemsize + bytes_apart
+    if numbers is None:
+        return base.as_strided(shape, strides, start // base.itemsize)
+    dtype, is_conj, is_neg = numbers
+    y = base.new_empty(0, dtype=getattr(torch, dtype))
+    y.set_(base.untyped_storage(), start // y.itemsize, shape, strides)
+    y = y.conj() if is_conj else y
+    return y._neg_view() if is_neg else y

@@ -49,14 +49,20 @@ class Build:
         self.model = _compile(module, weights, settings, is_kept=not constants)
         main, prepare = functions_of(self.model)
         self._weights = [positions[name] for name in prepare.inputs]
-        self._has_work = bool(prepare.outputs)
+        self._has_work, self._draws = bool(prepare.outputs), main.draws
         pairs = zip(main.inputs, main.written, strict=True)
         self._written = [positions[name] for name, is_written in pairs if is_written]
         self._prepared: dict[tuple[int, ...], tuple[list[Any], list[Any], list[Any]]] = {}
 
     def __call__(self, inputs: list[Any]) -> list[Any]:
         prepared = self._prepare([inputs[i] for i in self._weights]) if self._has_work else []
-        signature, results = call_with_capsules(self.model, "forward", tuple(inputs), prepared)
+        # So that torch.manual_seed fixes the random numbers.
+        target = (
+            self.model.session(int(torch.randint(2**62, (), device="cpu")))
+            if self._draws
+            else self.model
+        )
+        signature, results = call_with_capsules(target, "forward", tuple(inputs), prepared)
         torch.autograd.graph.increment_version([inputs[i] for i in self._written])
         return aliases.rebuild(signature.nest(results, as_numpy=False), inputs)
 

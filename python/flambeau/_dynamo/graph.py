@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch._inductor import config as inductor_config
-from torch.utils import _pytree as pytree
 
 from flambeau._build import Settings
 from flambeau._dynamo.build import Build
-from flambeau._dynamo.wrapper import Arguments
+from flambeau._dynamo.fallback import Runner, WithFallback
+from flambeau._dynamo.wrapper import Arguments, is_differentiable
 from flambeau._errors import InputError, UnsupportedError
 
 _MOST_BUILDS = 16  # Of one graph. The oldest is dropped.
@@ -24,20 +25,22 @@ def backend(
     example_inputs: Sequence[Any],
     options: Mapping[str, Any] | None = None,
     mode: str | None = None,
-) -> Graph:
-    """`options` may hold `target`, `precision`, `threads`, `quantize` and `freeze`.
+) -> Runner:
+    """`options` may hold `target`, `precision`, `threads`, `quantize`, `freeze` and `fallback`.
 
     `mode` has no effect.
     """
     chosen = dict(options or {})
     freeze = chosen.pop("freeze", bool(inductor_config.freezing or chosen.get("quantize")))
+    fallback = chosen.pop("fallback", False)
     if unknown := chosen.keys() - {"target", "precision", "threads", "quantize"}:
         raise InputError(
-            "expected the options target, precision, threads, quantize or freeze, "
+            "expected the options target, precision, threads, quantize, freeze or fallback, "
             f"got {sorted(unknown)}"
         )
-    if freeze not in (True, False):
-        raise InputError(f"expected freeze to be True or False, got {freeze!r}")
+    for name, value in ("freeze", freeze), ("fallback", fallback):
+        if value not in (True, False):
+            raise InputError(f"expected {name} to be True or False, got {value!r}")
     on_gpu = any(isinstance(x, torch.Tensor) and x.is_cuda for x in example_inputs)
     settings = Settings(**{"target": "cuda" if on_gpu else "host", **chosen})
     if settings.quantize and (not freeze or settings.target in ("cuda", "opencl")):
@@ -45,7 +48,10 @@ def backend(
             "quantize needs frozen weights, and so a CPU target and no freeze=False; "
             "for a GPU, use flambeau.compile"
         )
-    return Graph(graph, settings, freeze, follows_switches="precision" not in chosen)
+    make = functools.partial(
+        Graph, settings=settings, freeze=freeze, follows_switches="precision" not in chosen
+    )
+    return WithFallback(graph, make) if fallback else make(graph)
 
 
 def precision_of_switches() -> str:
@@ -69,14 +75,12 @@ class Graph:
         # Each with the constants and the precision that it is for. The tuple is only ever replaced.
         self._builds: tuple[tuple[object, Build], ...] = ()
         self._lock = threading.Lock()
-        results = pytree.tree_leaves(graph.graph.output_node().args)
-        examples = [x.meta.get("example_value") for x in results if isinstance(x, torch.fx.Node)]
-        self._needs_gradients = any(getattr(x, "requires_grad", False) for x in examples)
+        self._is_differentiable = is_differentiable(graph)
         switches = graph.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
         self._leaves_gradients = bool(switches[-1].args[0]) if switches else None
 
     def __call__(self, *args: Any) -> list[Any]:
-        if self._needs_gradients and torch.is_grad_enabled():
+        if self._is_differentiable and torch.is_grad_enabled():
             raise UnsupportedError(
                 "the call needs gradients, and Flambeau is for inference; "
                 "make it under torch.no_grad()"

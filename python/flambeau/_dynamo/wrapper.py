@@ -68,6 +68,12 @@ class Arguments:
         return {node: args[i] for i, node in enumerate(self._nodes)}
 
 
+def is_differentiable(graph: torch.fx.GraphModule) -> bool:
+    """Whether a result needs gradients, if they are enabled."""
+    results = graph.graph.output_node().all_input_nodes
+    return any(getattr(x.meta.get("example_value"), "requires_grad", False) for x in results)
+
+
 def _inner_tensors(x: Any) -> list[Any]:
     """A tensor subclass, as torchao's weights are, is passed as the plain tensors inside it."""
     if not _is_subclass(x):

@@ -273,3 +273,76 @@ def test_precision_follows_pytorchs_switches_unless_it_is_given(cli, request):
         torch.set_float32_matmul_precision("high")
         assert policy() == "matmul=high,conv=highest"
     assert policy(options={"precision": "highest"}) == "highest"
+
+
+def test_a_part_or_a_conjugate_of_an_input_stays_a_view():
+    def function(z):
+        return z[1:].conj(), z.imag, z.conj().imag, z.view(torch.int32)
+
+    z = randn(3, dtype=torch.complex64)
+    views = compiled(function)(z)
+    z.add_(1j)
+    assert_same(views, function(z))
+
+
+def with_fallback(function, *calls, **options):
+    """Gives the one warning."""
+    with pytest.warns(UserWarning, match="PyTorch runs them") as caught:
+        check(function, *calls, options={"fallback": True}, **options)
+    (message,) = [str(x.message) for x in caught if "PyTorch runs" in str(x.message)]
+    return message
+
+
+def test_what_has_no_converter_runs_in_pytorch_and_the_rest_stays_compiled(builds):
+    class Mixed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Linear(4, 4), nn.Linear(4, 4)
+
+        def forward(self, x):
+            y = self.first(x).relu()
+            top = y[:2]
+            packed, pivots = torch.linalg.lu_factor(y.t() @ y + torch.eye(4))
+            top.mul_(2)
+            z = self.second(torch.special.airy_ai(y) @ packed)
+            return z.reshape(x.shape[0] * 2, 2), pivots, x.add_(1)
+
+    message = with_fallback(Mixed(), (randn(3, 4),), (randn(7, 4),), dynamic=True)
+    assert message.endswith("aten.linalg_lu_factor.default, aten.special_airy_ai.default")
+    assert sum(hasattr(each, "model") for each in builds) == 3
+
+
+def test_any_other_refusal_is_narrowed_to_its_node():
+    def function(x):
+        z = torch.complex(x.exp(), x.cos() / 4) * 2
+        return (z.logcumsumexp(0).abs() + 1).tanh() * x
+
+    assert with_fallback(function, (randn(5),), (randn(5),)).endswith(": logcumsumexp")
+
+
+def test_a_fallback_inside_an_autocast():
+    def function(x):
+        with torch.autocast("cpu", torch.bfloat16):
+            y = torch.special.airy_ai((x @ x).float())
+            z = y @ x
+        return z, y @ x
+
+    with_fallback(function, (randn(4, 4),))
+
+
+def test_a_fallback_hides_no_other_error(recwarn):
+    model = compiled(nn.Embedding(3, 2), options={"fallback": True})
+    with pytest.raises(flambeau.InputError, match="out of bounds"):
+        model(torch.tensor([3]))
+    with torch.enable_grad(), pytest.raises(flambeau.UnsupportedError, match=r"torch\.no_grad"):
+        model(torch.tensor([0]))
+    assert not any("PyTorch runs" in str(x.message) for x in recwarn)
+
+
+def test_pytorchs_seed_fixes_the_random_numbers():
+    model, draws = compiled(torch.rand_like), []
+    for seed in 1, 1, 2:
+        torch.manual_seed(seed)
+        draws.append(torch.cat([model(torch.ones(9)), model(torch.ones(9))]))
+    assert torch.equal(draws[0], draws[1])
+    assert len(torch.cat(draws).unique()) == 36
