@@ -8,7 +8,7 @@ std::string_view name_of(const Op& op) {
 
 std::optional<Op> find_op(std::string_view name) {
   const auto all = []<class... Ops>(const std::variant<Ops...>&) {
-    return std::vector<Op>{Ops{}...};
+    return std::vector<Op>{Ops()...};
   };
   for (const Op& op : all(Op())) {
     if (name_of(op) == name) return op;

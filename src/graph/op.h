@@ -28,7 +28,7 @@ using Op = std::variant<
     Map, Copy, Softmax, LayerNorm, GroupNorm, ChannelAffine, Matmul, GroupedMatmul, Conv, Attention,
     PagedAttention, Scan, Argsort, Scatter, Fft, Lu, Cholesky, TriangularSolve, Qr, Jacobi, Nms,
     // Lowered ones, which only the passes of passes/lower/ emit.
-    Contraction, Pack, Quantise, DirectConv, WinogradWindows, WinogradProduct,
+    Contraction, GroupedContraction, Pack, Quantise, DirectConv, WinogradWindows, WinogradProduct,
     CompactWinogradProduct, SplitAttention, SplitPagedAttention,
     // Those that the VM carries out.
     Item, Assert, Branch, Loop, Call, Fused>;

@@ -27,8 +27,7 @@ Value lower_matmul(Builder& b, const Matmul& matmul, const Values& in, const Num
 
 Value lower_grouped(Builder& b, const Values& in, const NumberFormat& format, bool packs) {
   using enum GroupedMatmul::Operand;
-  const Contraction op{
-      in[kRight].size(2), {&format}, {&format, Packing::Columns}, /*grouped=*/true};
+  const Contraction op{in[kRight].size(2), {&format}, {&format, Packing::Columns}};
   return emit_contraction(b, op, {format.encode(in[kLeft], 1)}, {format.encode(in[kRight], 1)},
                           packs, {in[kEnds]});
 }
@@ -79,7 +78,8 @@ Value emit_contraction(Builder& b, Contraction op, const Tensors& left, Tensors 
       part = is_uniform ? full(pack.define({part}).shape(), part.element()) : b.emit(pack, {part});
     }
   }
-  return b.emit(op, joined(joined(left, right), ends));
+  return b.emit(ends.empty() ? Op(op) : Op(GroupedContraction(op)),
+                joined(joined(left, right), ends));
 }
 
 Module lower_contractions(Module module, const ContractionPlan& plan) {

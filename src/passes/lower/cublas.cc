@@ -16,7 +16,7 @@ bool asks_for_tf32(const Contraction& op) { return op.left.format == &number_for
 
 /// Only the library reaches the tensor cores, so it takes whatever asks for them.
 bool suits_library(const Node& node) {
-  if (!node.is<Contraction>() || node.as<Contraction>()->grouped) return false;
+  if (!node.is<Contraction>()) return false;
   const Contraction& op = *node.as<Contraction>();
   const Value& left = node.inputs[0];
   if (!is_float(left.dtype()) || op.right.packing == Packing::Panels ||

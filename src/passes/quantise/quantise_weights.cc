@@ -112,7 +112,7 @@ class Quantiser {
     Tensors columns = round_weights(b, right, transpose(weight, 1, 2));
     columns[0] = right.format->encode(columns[0], 2);
     const Tensors rows = quantise_activations(b, left, node.inputs[GroupedMatmul::kLeft], depth);
-    return emit_contraction(b, {weight.size(2), left, right, /*grouped=*/true}, rows, columns,
+    return emit_contraction(b, {weight.size(2), left, right}, rows, columns,
                             /*packs=*/true, {node.inputs[GroupedMatmul::kEnds]});
   }
 
