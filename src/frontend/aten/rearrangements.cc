@@ -137,7 +137,7 @@ Tensor padded(Builder& b, const Tensor& x, const Exprs& amounts, const std::stri
                                            : size > 0;
     b.assume(widest <= 0 || fits, cat("cannot ", mode, "-pad a size of {} by {}"), {size, widest});
   }
-  return compute(filled.shape(), [&](Index i) {
+  const Tensor folded = compute(filled.shape(), [&](Index i) {
     for (int64_t axis = 0; axis < x.rank(); ++axis) {
       const Expr at = i[axis] - before[axis], last = x.size(axis) - 1;
       const Expr cropped = max(-before[axis], 0),
@@ -152,6 +152,9 @@ Tensor padded(Builder& b, const Tensor& x, const Exprs& amounts, const std::stri
     }
     return read_clamped(x, i);
   });
+  // The middle of a signal is then one run of vectors, and not a gather. An image stays a plain
+  // read, which a convolution takes in.
+  return amounts.size() == 2 ? pad(x, before, after, folded.element()) : folded;
 }
 
 Convert pad_by(const std::string& mode) {

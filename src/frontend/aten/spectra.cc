@@ -26,9 +26,8 @@ struct Transform {
     Tensor z = cast(complex_type(x.dtype()), x);
     const int64_t last = std::ssize(axes) - 1;
     const auto whole = [&](int64_t k, const Expr& kept) {
-      const Tensor fitted = b.emit(z);
       const Shape shape = with(z.shape(), axes[k], lengths[k]);
-      z = dft(b, compute(shape, [&](const Index& i) { return read_or(fitted, i, 0); }), axes[k],
+      z = dft(b, compute(shape, [&](const Index& i) { return read_or(z, i, 0); }), axes[k],
               direction, kept);
     };
     if (halved == Halved::Result) whole(last, lengths.at(last) / 2 + 1);

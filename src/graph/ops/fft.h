@@ -14,13 +14,19 @@ struct Fft {
   enum Operand : uint8_t { kReal, kImaginary, kRoots };
   static constexpr std::array<int64_t, 7> kRadices{4, 2, 3, 5, 7, 11, 13};
 
-  /// Their product is n. With none, n is any power of two.
+  /// Each is used as often as it divides what is left of n, which must come to 1.
   Ints radices = {};
   Expr kept = 0;
+  /// If set, the two operands are the even and the odd points of a real signal, which halves the
+  /// work. The result and the roots are then those of 2 n points.
+  bool paired = false;
+  /// Whether the last two axes of the result are swapped.
+  bool transposed = false;
 
   static constexpr std::string_view name = "fft";
   static auto fields() {
-    return std::tuple{Field{"radices", &Fft::radices}, Field{"kept", &Fft::kept}};
+    return std::tuple{Field{"radices", &Fft::radices}, Field{"kept", &Fft::kept},
+                      Field{"paired", &Fft::paired}, Field{"transposed", &Fft::transposed}};
   }
   bool operator==(const Fft&) const = default;
 

@@ -1,7 +1,8 @@
 // Every function here transforms the middle axis of [outer, n, inner].
 //   a short length with small factors    one Fft
-//   a long one                           the four-step method: two shorter transforms, and twiddles
-//   a large prime, or a dynamic length   Bluestein's method: a convolution, by powers of two
+//   a long one, if it is fixed           the four-step method: two shorter transforms, and twiddles
+//   any other                            Bluestein's method: a convolution, by powers of two
+// A dynamic length takes a branch between the first and the last.
 #include "frontend/aten/support/fourier.h"
 
 #include <bit>
@@ -14,7 +15,7 @@ namespace flambeau::aten {
 namespace {
 
 /// The columns of one task then fit in L2.
-constexpr int64_t kLongestFft = 1024;
+constexpr int64_t kLongestFft = 4096;
 
 /// exp(-2 pi i k / n). Only the angle past the nearest quarter turn is rounded.
 Expr root_of_unity(DType dtype, const Expr& k, const Expr& n) {
@@ -35,19 +36,27 @@ std::optional<Ints> radices_of(int64_t n) {
   return n == 1 ? std::optional(radices) : std::nullopt;
 }
 
-/// The length is a product of radices if it is fixed, and else a power of two.
-Tensor one_fft(Builder& b, const Tensor& z, const Expr& kept) {
+Ints all_radices() { return {Fft::kRadices.begin(), Fft::kRadices.end()}; }
+
+/// A transform of rows is stored by rows.
+Tensor one_fft(Builder& b, const Tensor& z, const Expr& kept, const Ints& radices,
+               bool is_of_rows = false) {
   constexpr int64_t kFewestColumns = 8;
   const Expr &outer = z.size(0), &n = z.size(1), &inner = z.size(2);
   if (guess(inner) < kFewestColumns && !outer.is(1)) {
-    const Tensor y = one_fft(b, reshape(transpose(z, 0, 1), {1, n, outer * inner}), kept);
+    const Tensor y = one_fft(b, reshape(transpose(z, 0, 1), {1, n, outer * inner}), kept, radices,
+                             /*is_of_rows=*/true);
     return transpose(reshape(y, {kept, outer, inner}), 0, 1);
   }
-  const Tensor roots =
-      compute({n}, [&](const Index& i) { return root_of_unity(z.dtype(), i[0], n); });
-  const Value y = b.emit(Fft{radices_of(n.as_int().value_or(1)).value_or(Ints()), kept},
-                         {transform(z, real), transform(z, imag), transposed(as_real(roots))});
-  return as_complex(move_axis(y, 0, 3));
+  const Tensor roots = transposed(
+      as_real(compute({n}, [&](const Index& i) { return root_of_unity(z.dtype(), i[0], n); })));
+  const Tensor re = transform(z, real), im = transform(z, imag);
+  const bool paired = im.element().as_real() == 0 && proved(eq(n % 2, 0));
+  const Fft op{radices, kept, paired, is_of_rows};
+  const auto points = [&](int64_t first) { return slice(re, 1, first, n / 2, 2); };
+  const Value y =
+      b.emit(op, paired ? Tensors{points(0), points(1), roots} : Tensors{re, im, roots});
+  return as_complex(move_axis(is_of_rows ? transposed(y) : Tensor(y), 0, 3));
 }
 
 Tensor smooth_dft(Builder& b, const Tensor& z, const Expr& kept);
@@ -66,9 +75,10 @@ Tensor four_step(Builder& b, const Tensor& z, const Expr& rows, const Expr& colu
                  z.shape());
 }
 
+/// The length is a product of radices if it is fixed, and else a power of two.
 Tensor smooth_dft(Builder& b, const Tensor& z, const Expr& kept) {
   const int64_t n = z.size(1).as_int().value_or(0);
-  if (n <= kLongestFft) return one_fft(b, z, kept);
+  if (n <= kLongestFft) return one_fft(b, z, kept, n == 0 ? Ints{4, 2} : all_radices());
   int64_t rows = 1;
   for (const int64_t radix : radices_of(n).value_or(Ints())) {
     if (rows * rows * radix <= n) rows *= radix;
@@ -115,6 +125,19 @@ Tensor bluestein(Builder& b, const Tensor& z, const Expr& kept) {
                  [&](const Index& i) { return conj(y(i)) * chirp({i[1]}); });
 }
 
+Tensor dynamic_dft(Builder& b, const Tensor& z, const Expr& kept) {
+  // Nearly every product of radices up to kLongestFft divides this.
+  constexpr int64_t kMultiple = int64_t{4096} * 729 * 625 * 343 * 121 * 169;
+  const Expr& n = z.size(1);
+  const auto side = [&](const std::function<Tensor(Builder&)>& method) {
+    Builder inner(&b);
+    return inner.finish({method(inner)});
+  };
+  return b.emit_all(Branch{n <= kLongestFft && eq(kMultiple % max(n, 1), 0)}, {},
+                    {side([&](Builder& inner) { return one_fft(inner, z, kept, all_radices()); }),
+                     side([&](Builder& inner) { return bluestein(inner, z, kept); })})[0];
+}
+
 }  // namespace
 
 Tensor dft(Builder& b, const Tensor& z, int64_t axis, Direction direction, const Expr& kept) {
@@ -124,11 +147,10 @@ Tensor dft(Builder& b, const Tensor& z, int64_t axis, Direction direction, const
   const Expr& n = z.size(axis);
   b.assume(n > 0, "a Fourier transform needs at least one point");
   if (n.is(1)) return z;
-  const Tensor columns = reshape(b.emit(z), {element_count(part(z.shape(), 0, axis)), n,
-                                             element_count(part(z.shape(), axis + 1))});
-  const bool is_smooth = n.as_int() && radices_of(constant(n));
-  return reshape((is_smooth ? smooth_dft : bluestein)(b, columns, kept),
-                 with(z.shape(), axis, kept));
+  const Tensor columns = reshape(
+      z, {element_count(part(z.shape(), 0, axis)), n, element_count(part(z.shape(), axis + 1))});
+  const auto method = !n.as_int() ? dynamic_dft : radices_of(constant(n)) ? smooth_dft : bluestein;
+  return reshape(method(b, columns, kept), with(z.shape(), axis, kept));
 }
 
 Tensor hermitian_dft(Builder& b, const Tensor& z, int64_t axis, Direction direction,
