@@ -58,6 +58,29 @@ Tensor combine_by_planes(Builder& b, Combining op, const Tensors& in) {
   return {turn.shape(), cast(in[0].dtype(), polar(magnitude.element(), turn.element()))};
 }
 
+constexpr int64_t kDeepestInlined = 100;
+
+/// The complex maps whose one reader takes each element once, or once for each part. Fusion would
+/// store their planes, since it sees each of those read twice.
+ValueSet read_once(const Function& function) {
+  ByValue<int> uses = count_uses(function);
+  ValueSet plain, found;
+  for (const Node& node : function.nodes) {
+    const auto* map = node.as<Map>();
+    if (map == nullptr || !nodes_of(map->body, Kind::Reduce).empty()) continue;
+    for (const Value& x : node.inputs) {
+      const bool is_once = guess(element_count(map->shape)) <= 2 * guess(element_count(x.shape()));
+      if (plain.contains(x) && is_once && reads_of(formula_of(node), x).size() == 1)
+        found.insert(x);
+    }
+    if (is_complex_value(node.output()) && uses[node.output()] == 1) plain.insert(node.output());
+  }
+  for (const Value& result : function.results) {
+    if (plain.contains(result)) found.insert(result);
+  }
+  return found;
+}
+
 class ComplexLowering {
  public:
   /// Gives the real value that holds the same memory.
@@ -70,13 +93,18 @@ class ComplexLowering {
 
   /// Gives the function's results, as formulas over real values.
   Tensors lower_nodes(Builder& b, const Function& function) {
+    const ValueSet inlined = read_once(function);
     for (const Node& node : function.nodes) {
       b.set_origin(node.origin);
       const Tensors in = current(node.inputs);
       if (is_computation(node.op) &&
           std::ranges::any_of(joined(node.inputs, node.outputs), is_complex_value)) {
-        const Tensors planes = planes_of({lower_computation(b, node, in)});
-        define(node.outputs, mapped(planes, [&](const Tensor& x) { return b.emit(x); }));
+        const Tensor y = lower_computation(b, node, in);
+        if (inlined.contains(node.output()) && y.element()->depth < kDeepestInlined) {
+          formulas_.emplace(node.output(), y);
+        } else {
+          define(node.outputs, mapped(planes_of({y}), [&](const Tensor& x) { return b.emit(x); }));
+        }
         continue;
       }
       if (node.is<Call>() &&

@@ -76,6 +76,7 @@ class NestWriter {
     axes_ = split_and_coalesce(axes_);
     reductions_ = nodes_of(axes_.exprs[1], Kind::Reduce);
     put_cheapest_axis_last();
+    if (reductions_.empty()) take_pairs_as_one_axis();
     for (const Expr& k : axes_.counters) {
       const auto needs = [&](const Expr& reduction) { return depends_on(reduction, k); };
       (std::ranges::any_of(reductions_, needs) ? rows_ : columns_).push_back(k);
@@ -116,6 +117,24 @@ class NestWriter {
     if (cost(*cheapest) < cost(counters.back())) {
       std::rotate(cheapest, cheapest + 1, counters.end());
     }
+  }
+
+  /// A last axis of two, such as the parts of complex numbers, would leave most lanes idle. Where
+  /// the pairs read neighbouring elements, a shuffle gives a whole vector of them.
+  void take_pairs_as_one_axis() {
+    const int64_t last = std::ssize(axes_.counters) - 1;
+    if (last < 1 || !axes_.counters[last].extent().is(2)) return;
+    const Expr pair = axes_.counters[last - 1], side = axes_.counters[last];
+    const auto is_near = [&](const Expr& load) {
+      return std::ranges::all_of(Exprs{pair, side}, [&](const Expr& k) {
+        const std::optional<Expr> stride = stride_along(load.arg(1), k);
+        return stride && proved(0 <= *stride && *stride <= 2);
+      });
+    };
+    if (!std::ranges::all_of(nodes_of(axes_.exprs[1], Kind::Load), is_near)) return;
+    const Expr both = counter("i", 2 * pair.extent());
+    axes_ = {with(without(axes_.counters, last), last - 1, both),
+             bind(axes_.exprs, {pair, side}, {both / 2, both % 2})};
   }
 
   /// This sets the order of the sums, so it goes by the ranges of sizes and never by their hints.
