@@ -12,6 +12,38 @@ void expect_pass(const std::function<Module(Module)>& pass, std::string_view bef
   EXPECT_EQ(print(pass(parse_module(before))), print(parse_module(after)));
 }
 
+TEST(LowerComplex, LeavesPlanesInsideAndPairsAtThePorts) {
+  expect_pass([](Module module) { return cse_and_dce(lower_complex(std::move(module))); }, R"(
+    input "z" %z: c64[4]
+    main {
+      %s = scan(%z) {axis = 0}
+      return (%s)
+    })",
+              R"(
+    input "z" %z: f32[4, 2] complex
+    main {
+      %x = map(%z) {shape = [4], body = a0[i0, 0]}
+      %re = scan(%x) {axis = 0}
+      %y = map(%z) {shape = [4], body = a0[i0, 1]}
+      %im = scan(%y) {axis = 0}
+      %s = map(%re, %im) {shape = [4, 2], body = select(i1 == 0, a0[i0], a1[i0])}
+      return (%s)
+    }
+    outputs ["output_0"]
+    complex [0])");
+}
+
+TEST(LowerComplex, MakesOneMapOfAChain) {
+  const Module module = lower_complex(parse_module(R"(
+    input "z" %z: c64[4]
+    main {
+      %a = map(%z) {shape = [4], body = a0[i0] * a0[i0]}
+      %b = map(%a) {shape = [4], body = exp(a0[3 - i0])}
+      return (%b)
+    })"));
+  EXPECT_EQ(module.main.nodes.size(), 1);
+}
+
 TEST(CseAndDce, MergesTwinsAndDropsWhatIsUnused) {
   expect_pass(cse_and_dce, R"(
     constant "unused" %c: f32[1] = [1.0]

@@ -48,6 +48,13 @@ const std::vector<Program> kPrograms{
      {"[n, 37]", "[37]"},
      "%y = map(%0, %1) {shape = [n, 37], body = tanh(a0[i0, i1]) * a1[i1]}"},
     {"Transpose", {"[n, 37]"}, "%y = map(%0) {shape = [37, n], body = a0[i1, i0]}"},
+    {"Pairs",
+     {"[n, 21, 2]", "[21]"},
+     "%y = map(%0, %1) {shape = [n, 21, 2], body = select(i2 == 0, a1[i1], a0[i0, i1, 1 - i2])}"},
+    {"Experts",
+     {"[n, 140]", "[4, 140, 37]"},
+     "%e = map() {shape = [4], body = i64(i0 / 2 * n / 3 + i0 / 3 * n / 7)}"
+     "%y = grouped_matmul(%0, %1, %e)"},
     {"SoftmaxOfRows", {"[5, n]"}, "%y = softmax(%0) {axis = 1}"},
     {"SoftmaxOfColumns", {"[n, 41]"}, "%y = softmax(%0) {axis = 0}"},
     {"LayerNorm", {"[n, 70]", "[70]", "[70]"}, "%y = layer_norm(%0, %1, %2) {axes = [1]}"},

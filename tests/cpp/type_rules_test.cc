@@ -81,6 +81,27 @@ TEST(Contractions, RejectOperandsThatDoNotFit) {
               HasSubstr("3 heads cannot share 2 keys"));
 }
 
+TEST(Fft, RejectsALengthThatItsRadicesDoNotMake) {
+  const std::vector<std::string> types{"f32[1, 12, 3]", "f32[1, 12, 3]", "f32[2, 12]"};
+  EXPECT_THAT(complaint("fft", types, "radices = [4, 5]"), HasSubstr("not a product"));
+  EXPECT_THAT(complaint("fft", types, "radices = [6]"), HasSubstr("radix 6"));
+  EXPECT_THAT(complaint("fft", types, "radices = [2, 3], kept = 13"), HasSubstr("keep 13 of 12"));
+  EXPECT_THAT(complaint("fft", types, "radices = [2, 3], paired = true"), HasSubstr("f32[2, 24]"));
+}
+
+TEST(Factorisations, RejectWhatIsNoStackOfTheirMatrices) {
+  EXPECT_THAT(complaint("cholesky", {"f32[2, 1, 3, 4]"}, ""), HasSubstr("f32[2, 1, 3, 3]"));
+  EXPECT_THAT(complaint("cholesky", {"f32[2, 3, 4, 4]"}, ""), HasSubstr("parts"));
+  EXPECT_THAT(complaint("triangular_solve", {"f32[2, 1, 3, 3]", "f32[2, 2, 3, 5]"}, ""),
+              HasSubstr("f32[2, 2, 3, 3]"));
+  EXPECT_THAT(complaint("jacobi", {"f32[2, 1, 3, 4]"}, ""), HasSubstr("float64"));
+}
+
+TEST(Map, NeverDropsAnImaginaryPart) {
+  EXPECT_THAT(complaint("map", {"c64[3]"}, "shape = [3], body = f32(a0[i0])"),
+              HasSubstr("expected real numbers"));
+}
+
 TEST(Map, RejectsAReadOutsideItsOperand) {
   EXPECT_THAT(complaint("map", {"f32[3]"}, "shape = [4], body = a0[i0]"),
               HasSubstr("reads outside f32[3]"));

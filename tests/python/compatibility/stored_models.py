@@ -60,6 +60,18 @@ class Ranked(nn.Module):
         return x.flatten(1).topk(3)
 
 
+class Noisy(nn.Module):
+    """For version 2: ports of further dtypes, a random draw, and the later special functions."""
+
+    def forward(self, z, counts):
+        special = torch.special.erfcx(z.real), torch.special.zeta(z.abs() + 2, 1)
+        return torch.fft.fft(z), counts.flip(0), *special, torch.randint(2**32, z.shape)
+
+
+def noisy_inputs():
+    return torch.complex(waves(6), waves(6, phase=1)), torch.tensor([1, 60000]).to(torch.uint16)
+
+
 def decoder_weights():
     return waves(VOCABULARY, HEADS * WIDTH), waves(3 * HEADS * WIDTH, HEADS * WIDTH, phase=1) / 4
 
@@ -87,6 +99,7 @@ def write_all(folder):
     write("control", export(Control(), waves(5), torch.tensor([1, 2, 3])))
     write("state", Path(__file__).parents[2] / "artifacts" / "state.ir")
     write("ranked", export(Ranked(), waves(2, 5, 4, 3).movedim(3, 1)))
+    write("noisy", export(Noisy(), *noisy_inputs()))
     program = export(layers(), waves(2, 64))
     write("int8", program, quantize="int8")
     write("int4", program, quantize="int4")

@@ -28,6 +28,13 @@ def test_an_order_of_axes_and_a_sort():
     assert_same([model(x), model(x.contiguous())], [stored_models.Ranked()(x)] * 2)
 
 
+def test_further_dtypes_and_a_draw():
+    session = flambeau.load(ARTIFACTS / "version-2" / "noisy.flam").session(seed=0)
+    *results, drawn = session(*stored_models.noisy_inputs())
+    assert_same(results, stored_models.Noisy()(*stored_models.noisy_inputs())[:-1])
+    assert drawn[0] == 0x6627E8D5  # Philox's first word.
+
+
 def test_state_and_a_check_on_sizes(folder):
     model, x = flambeau.load(folder / "state.flam"), torch.arange(8.0).view(2, 4)
     assert_same([model(x), model(x)], [x.sin() + 1, x.sin() + 2])

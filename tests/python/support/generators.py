@@ -22,6 +22,15 @@ def scatter(x, rows):
     return x.index_add(0, (rows[:, 0] > 0).long(), rows)
 
 
+def factorise(a):
+    positive = a @ a.mT + torch.eye(9)
+    return torch.linalg.inv(positive), torch.linalg.cholesky(positive), torch.linalg.svdvals(a)
+
+
+def narrow(x):
+    return x.to(torch.float8_e5m2).float(), (x.abs() * 1e9).to(torch.uint32).long() % 7
+
+
 PROGRAMS = {
     "pointwise": lambda: (lambda x, y: F.gelu(x.t().half() * y.bfloat16()), (37, 9), (37,)),
     "softmax": lambda: (lambda x: x.softmax(1) + x.log_softmax(0), (70, 45)),
@@ -34,6 +43,9 @@ PROGRAMS = {
     "compaction": lambda: (lambda x: x.masked_select(x > 0), (7, 90)),
     "scatter": lambda: (scatter, (3, 40), (9, 40)),
     "sort": lambda: (lambda x: x.sort(1), (3, 300)),
+    "fft": lambda: (lambda x: (torch.fft.rfft(x), torch.fft.ifft(x, dim=0)), (19, 60)),
+    "factorisations": lambda: (factorise, (2, 9, 9)),
+    "storage": lambda: (narrow, (50,)),
     "special": lambda: (lambda x: (x.digamma(), x.tanh().erfinv(), x.double().sigmoid()), (50,)),
 }
 
