@@ -48,9 +48,7 @@ def main(path: str) -> None:
         noise = denoiser(images, time).sample
         first, second = (schedule.step(noise, time, images).prev_sample.numpy() for _ in range(2))
         apart, usual = (ours - first).std(), (second - first).std()
-        print(
-            f"At time {time} it is {apart:.3f} from diffusers, and diffusers {usual:.3f} from itself."
-        )
+        print(f"At time {time} it is {apart:.3f} from diffusers, which is {usual:.3f} from itself.")
         if not abs(apart - usual) <= 0.05 * usual + 1e-4:
             sys.exit("That is too much.")
 

@@ -49,15 +49,14 @@ def exported(
 @contextlib.contextmanager
 def _nms_may_keep_few() -> Iterator[None]:
     """torchvision tells an export that `nms` keeps at least two boxes, which calls then assert."""
-    if "torchvision" not in sys.modules:
-        yield
-        return
-    with torch.library._scoped_library("torchvision", "FRAGMENT") as library:
 
-        @torch.library.register_fake("torchvision::nms", lib=library, allow_override=True)
-        def _(boxes: torch.Tensor, scores: torch.Tensor, threshold: float) -> torch.Tensor:
-            return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.long)
+    def kept(boxes: torch.Tensor, scores: torch.Tensor, threshold: float) -> torch.Tensor:
+        return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.long)
 
+    with contextlib.ExitStack() as stack:
+        if "torchvision" in sys.modules:
+            library = stack.enter_context(torch.library._scoped_library("torchvision", "FRAGMENT"))
+            torch.library.register_fake("torchvision::nms", kept, lib=library, allow_override=True)
         yield
 
 

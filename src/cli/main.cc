@@ -64,8 +64,9 @@ std::vector<Module> read_programs(const std::vector<std::string>& given,
   }
   return as_methods(mapped(given, [&](const std::string& text) {
     const size_t sign = text.find('=');
-    if (sign == std::string::npos)
+    if (sign == std::string::npos) {
       throw CLI::ValidationError(text, "expected METHOD=FILE for each of several programs");
+    }
     return std::pair(text.substr(0, sign), read(text.substr(sign + 1)));
   }));
 }

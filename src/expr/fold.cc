@@ -92,8 +92,9 @@ std::optional<Expr> evaluate_constant(const ExprNode& node) {
   if (node.kind == Kind::Cast) return fold_cast(node.type, a);
   if (!is_float(a.type())) return fold_integers(node.kind, a.type(), a->value, b->value);
   const double x = a.as_real().value_or(0), y = b.as_real().value_or(0);
-  if (node.kind == Kind::Call)
+  if (node.kind == Kind::Call) {
     return floating(node.type, find_math_function(node.name)->call(x, y));
+  }
   return fold_reals(node.kind, a.type(), x, y);
 }
 

@@ -110,8 +110,9 @@ StoredTensor parse_npy(const Bytes& file) {
   const NpyHeader header = parse_npy_header(file.slice(8 + width, length).view);
   const DType dtype = dtype_named(kNumpyNames, header.type.substr(1));
   StoredTensor tensor = tensor_at(file, 8 + width + length, dtype, header.shape);
-  if (header.type[0] == '>')
+  if (header.type[0] == '>') {
     tensor.data = with_bytes_swapped(tensor.data, size_of(real_type(dtype)));
+  }
   tensor.is_column_major = header.is_column_major;
   return tensor;
 }

@@ -32,7 +32,7 @@ def describe(results: Sequence[Any], inputs: Sequence[Any]) -> tuple[list[Any], 
                 end = functools.reduce(torch.sym_max, map(_end, [y, *group]))
                 if any(_numbers(other) != _numbers(y) for other in group):
                     raise UnsupportedError(
-                        "a graph gives one tensor as two kinds of numbers; clone one before the break"
+                        "a graph gives one tensor as two dtypes, or conjugated too; clone one first"
                     )
                 bases.append(y.as_strided([end], [1], 0))
             owner = next((i for i in owners if bases[i] is y), owners[0])

@@ -164,8 +164,9 @@ Tensors singular_factors(Builder& b, Args& args, bool is_full) {
 
 Results primitive_svd(Builder& b, Args& args) {
   Tensors factors = singular_factors(b, args, args.flag("full_matrices"));
-  if (!args.flag("compute_uv", true))
+  if (!args.flag("compute_uv", true)) {
     factors[0] = factors[2] = full({0}, cast(factors[0].dtype(), 0));
+  }
   return factors;
 }
 

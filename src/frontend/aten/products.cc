@@ -57,8 +57,9 @@ Results grouped_product(Builder& b, Args& args) {
                weight = args.tensor(args.either({"weight", "mat2"}));
   const DType dtype = args.dtype("out_dtype").value_or(x.dtype());
   if (!args.has("offs")) return cast(dtype, matmul(b, x, weight));
-  if (x.rank() != 2 || weight.rank() != 3)
+  if (x.rank() != 2 || weight.rank() != 3) {
     refuse({"groups of rows, and a matrix for each", "other groups"});
+  }
   const Tensor ends = b.emit(cast(DType::I64, args.tensor("offs")));
   check_all(b,
             compute(ends.shape(),

@@ -124,8 +124,9 @@ MakeFootprints interpolating(const std::function<Taps(const Expr&)>& taps_at) {
     const auto table = [&](const Expr& e) { return b.emit(Tensor({r.to}, cast(DType::I64, e))); };
     const Tensor weights = compute({r.to, std::ssize(each)}, [&](const Index& i) {
       Expr sum = cast(r.real, 0);
-      for (const Tap& tap : each)
+      for (const Tap& tap : each) {
         sum = sum + select(eq(tap.position, each[0].position + i[1]), tap.weight, 0);
+      }
       return sum;
     });
     return Footprints{table(each.front().position), table(each.back().position + 1),
@@ -201,8 +202,9 @@ Convert separable(const MakeFootprints& footprints) {
     if (x.dtype() == DType::U8) resizes.at(0).real = resizes.at(1).real = DType::F64;
     const auto turned = [&](const Tensor& y) { return b.emit(Copy(), {transposed(y)}); };
     const Footprints down = footprints(b, resizes.at(0)), across = footprints(b, resizes.at(1));
-    if (x.dtype() == DType::U8)
+    if (x.dtype() == DType::U8) {
       return blend_bytes(b, turned(b.emit(blend_bytes(b, turned(x), 2, across))), 2, down);
+    }
     return cast(x.dtype(), transposed(b.emit(across.apply(turned(b.emit(down.apply(x, 2))), 2))));
   };
 }

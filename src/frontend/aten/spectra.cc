@@ -32,8 +32,9 @@ struct Transform {
     };
     if (halved == Halved::Result) whole(last, lengths.at(last) / 2 + 1);
     for (int64_t k = halved == Halved::Neither ? last : last - 1; k >= 0; --k) whole(k, lengths[k]);
-    if (halved == Halved::Argument)
+    if (halved == Halved::Argument) {
       z = hermitian_dft(b, z, axes.at(last), direction, lengths[last]);
+    }
     if (divisor == Divisor::One) return z;
     const Expr count = cast(DType::F64, element_count(lengths));
     const Expr scale = 1 / (divisor == Divisor::Count ? count : sqrt(count));

@@ -20,8 +20,9 @@ void GraphImporter::import_vmap(const pt2::Node& node) {
   const std::string_view function = function_of(node.origin.op);
   if (function == "lazy_load_decompositions") return;
   NamedArgs numbered;
-  for (const auto& [name, argument] : node.arguments)
+  for (const auto& [name, argument] : node.arguments) {
     numbered.emplace(cat(numbered.size()), evaluate(argument));
+  }
   Args args("", std::move(numbered));
   if (function == "_vmap_increment_nesting") {  // (count, randomness)
     vmaps_.push_back({{b_, args.number("0"), args.text("1") == "different"}});

@@ -14,8 +14,8 @@ class Matrix {
  public:
   using Element = std::function<Expr(const Expr& column)>;
 
-  Matrix(Writer& w, const Array& memory, Shape shape, Expr batch)
-      : w_(w), memory_(memory), shape_(std::move(shape)), batch_(std::move(batch)) {}
+  Matrix(Writer& w, Array memory, Shape shape, Expr batch)
+      : w_(w), memory_(std::move(memory)), shape_(std::move(shape)), batch_(std::move(batch)) {}
 
   const Expr& rows() const { return shape_[2]; }
   const Expr& columns() const { return shape_[3]; }

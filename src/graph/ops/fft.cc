@@ -238,8 +238,9 @@ void Fft::write(Writer& w, const Tensors& in, const Array& out) const {
     };
     // The rows lie far apart, so each asks for the next task's part of it.
     if (!transposed) {
-      for (const int64_t part : {0, 1})
+      for (const int64_t part : {0, 1}) {
         w.prefetch(substitute(element(part), {{column, 0}}), 2 * lanes);
+      }
     }
     w.store(element(0), real(z));
     w.store(element(1), imag(z));

@@ -70,8 +70,9 @@ ValueSet read_once(const Function& function) {
     if (map == nullptr || !nodes_of(map->body, Kind::Reduce).empty()) continue;
     for (const Value& x : node.inputs) {
       const bool is_once = guess(element_count(map->shape)) <= 2 * guess(element_count(x.shape()));
-      if (plain.contains(x) && is_once && reads_of(formula_of(node), x).size() == 1)
+      if (plain.contains(x) && is_once && reads_of(formula_of(node), x).size() == 1) {
         found.insert(x);
+      }
     }
     if (is_complex_value(node.output()) && uses[node.output()] == 1) plain.insert(node.output());
   }
@@ -196,8 +197,9 @@ Module lower_complex(Module module) {
   for (Parameter& parameter : module.parameters) {
     const Value& param = module.main.params[params.size()];
     parameter.is_complex |= is_complex_value(param);
-    if (parameter.initial && parameter.is_complex)
+    if (parameter.initial && parameter.is_complex) {
       parameter.initial = stored.at(*parameter.initial);
+    }
     params.push_back(lowering.interleaved(param));
   }
   Builder b;

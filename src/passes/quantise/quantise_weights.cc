@@ -65,8 +65,9 @@ class Quantiser {
       }
       if (weight.type().bytes().is(0)) return "it is empty";
     } else if (node.is<GroupedMatmul>()) {
-      if (weight.type().bytes().is(0) || node.output().type().bytes().is(0))
+      if (weight.type().bytes().is(0) || node.output().type().bytes().is(0)) {
         return "the product is empty";
+      }
       if (proved(weight.size(1) < kPanelWidth)) return kTooFewChannels;
     } else if (std::string reason = Layer::unsuited(node); !reason.empty()) {
       return reason;

@@ -10,7 +10,7 @@ DTYPES = [torch.float32, torch.float64, torch.complex64]
 
 
 def awkward(rows, columns, dtype):
-    """A batch with noise, zeros, a constant, a rank of two, an identity, and huge and tiny scales."""
+    """Noise, zeros, a constant, a rank of two, an identity, and huge and tiny scales."""
     noise = randn(rows, columns, dtype=dtype)
     low_rank = randn(rows, 2, dtype=dtype) @ randn(2, columns, dtype=dtype)
     extreme = torch.finfo(dtype).max ** 0.8

@@ -60,8 +60,9 @@ class Lifter {
       if (lifted_.contains(right) || right.rank() > 2) return b_.emit(*product, in);
       return product->transposed ? linear(b_, in[0], right) : matmul(b_, in[0], right);
     }
-    if (const auto* scan = node.as<Scan>())
+    if (const auto* scan = node.as<Scan>()) {
       return b_.emit(Scan{scan->combiner, scan->axis + 1}, in);
+    }
     if (const auto* sort = node.as<Argsort>()) {
       return b_.emit(Argsort{sort->axis + 1, sort->descending, sort->count}, in);
     }
@@ -128,8 +129,9 @@ Tensors BatchedRegion::finish(const Tensors& results) const {
       b_.append(std::move(node));
       continue;
     }
-    for (const Expr& name : joined(mapped(node.outputs, memory), bound_symbols(node.op)))
+    for (const Expr& name : joined(mapped(node.outputs, memory), bound_symbols(node.op))) {
       varying.insert(name);
+    }
     lifts = lifts && can_lift(node) && !any_varies(mentioned_symbols({Fused(), node.outputs}));
     nodes.push_back(std::move(node));
   }
