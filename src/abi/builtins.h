@@ -108,6 +108,20 @@ struct Sort {
   }
 };
 
+/// For each row of int32 or int64 keys, the positions of the least, in order. Equal keys are chosen
+/// and ordered as by PyTorch's `topk` on a CPU.
+template <class Side>
+struct TopK {
+  static constexpr Traits kTraits{.name = "flambeau.top_k", .is_pure = true};
+  Side::Input keys;
+  Side::Output positions;
+
+  void declare(auto& v) {
+    v.input(keys);
+    v.output(positions);
+  }
+};
+
 /// Gives two int64s that no other draw of the session has: a key for Philox, and the upper half of
 /// its counter. It is not pure, so a draw is never merged, folded or dropped.
 template <class Side>

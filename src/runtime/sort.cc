@@ -5,6 +5,7 @@
 #include "runtime/sort.h"
 
 #include <bit>
+#include <span>
 
 #include "runtime/devices/executor.h"
 
@@ -113,6 +114,30 @@ struct Row {
     write(items, 0, length);
   }
 
+  /// Whether another choice or order of the sorted positions would be as right.
+  bool has_ties() const {
+    const auto key_at = [&](int64_t position) { return keys[position]; };
+    const std::span chosen(positions, wanted.end);
+    return std::ranges::adjacent_find(chosen, {}, key_at) != chosen.end() ||
+           std::count(keys, keys + length, key_at(chosen.back())) > 1;
+  }
+
+  /// Ties decide which experts a token meets, so they must fall as in PyTorch. There they follow
+  /// from the standard library's selection, which is slower than the sort above.
+  void break_ties_as_pytorch(Item* items) const {
+    constexpr int64_t kLeastRatioForHeap = 64;
+    const auto precedes = [](const Item& a, const Item& b) { return a.key < b.key; };
+    for (int64_t i = 0; i < length; ++i) items[i] = {keys[i], i};
+    Item* last = items + wanted.end - 1;
+    if (wanted.end * kLeastRatioForHeap <= length) {
+      std::partial_sort(items, last + 1, items + length, precedes);
+    } else {
+      std::nth_element(items, last, items + length, precedes);
+      std::sort(items, last, precedes);
+    }
+    write(items, 0, length);
+  }
+
   /// Takes the items of the ranks [begin, end).
   void write(const Item* items, int64_t begin, int64_t end) const {
     for (int64_t rank = std::max(begin, wanted.begin); rank < std::min(end, wanted.end); ++rank) {
@@ -184,11 +209,13 @@ struct Row {
   }
 };
 
+/// With no `ranks`, it is `topk`.
 template <class Key>
-void sort_all(const builtin::Sort<InCall>& call, CallFrame& frame) {
+void sort_all(const TensorView& keys, const int64_t* ranks, const TensorView& positions,
+              CallFrame& frame) {
   constexpr int64_t kKeysForWorker = 4096;
-  const int64_t length = call.keys->shape.back(), count = call.positions->shape.back();
-  const int64_t rows = call.ranks->count();
+  const int64_t length = keys.shape.back(), count = positions.shape.back();
+  const int64_t rows = positions.count() / count;
   const auto workers =
       static_cast<int>(std::clamp<int64_t>(rows * length / kKeysForWorker, 1, frame.threads));
   // Threads take whole rows, unless those are few and long.
@@ -197,22 +224,31 @@ void sort_all(const builtin::Sort<InCall>& call, CallFrame& frame) {
                          : static_cast<int>(std::min<int64_t>(rows, workers));
   frame.scratch.reserve(across * 2 * length * int64_t{sizeof(Item)}, frame.device);
   for_each_in_parallel(rows, across, [&](int worker, int64_t r) {
-    const int64_t first =
-        std::clamp<int64_t>(static_cast<const int64_t*>(call.ranks->data)[r], 0, length - count);
-    const Row<Key> row{static_cast<const Key*>(call.keys->data) + r * length,
+    const int64_t first = ranks == nullptr ? 0 : std::clamp<int64_t>(ranks[r], 0, length - count);
+    const Row<Key> row{static_cast<const Key*>(keys.data) + r * length,
                        length,
                        {first, first + count},
-                       static_cast<int64_t*>(call.positions->data) + r * count};
-    row.sort(static_cast<Item*>(frame.scratch.data()) + worker * 2 * length,
-             across == 1 ? workers : 1);
+                       static_cast<int64_t*>(positions.data) + r * count};
+    Item* items = static_cast<Item*>(frame.scratch.data()) + worker * 2 * length;
+    row.sort(items, across == 1 ? workers : 1);
+    if (ranks == nullptr && row.has_ties()) row.break_ties_as_pytorch(items);
   });
+}
+
+void sort_any(const TensorView& keys, const int64_t* ranks, const TensorView& positions,
+              CallFrame& frame) {
+  if (positions.count() == 0) return;
+  (keys.dtype == DType::I32 ? sort_all<int32_t> : sort_all<int64_t>)(keys, ranks, positions, frame);
 }
 
 }  // namespace
 
 void sort_rows(const builtin::Sort<InCall>& call, CallFrame& frame) {
-  if (call.positions->count() == 0) return;
-  (call.keys->dtype == DType::I32 ? sort_all<int32_t> : sort_all<int64_t>)(call, frame);
+  sort_any(*call.keys, static_cast<const int64_t*>(call.ranks->data), *call.positions, frame);
+}
+
+void top_k_of_rows(const builtin::TopK<InCall>& call, CallFrame& frame) {
+  sort_any(*call.keys, nullptr, *call.positions, frame);
 }
 
 }  // namespace flambeau

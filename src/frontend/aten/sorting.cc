@@ -31,10 +31,12 @@ class Sorted {
                {axis_});
   }
 
-  /// The first values, and their positions.
-  Tensors first(const Expr& count) const {
-    const Tensor positions =
-        count == length() ? order() : window(full({}, cast(DType::I64, 0)), count);
+  Tensor top(const Expr& count) const {
+    return window(full({}, cast(DType::I64, 0)), count, /*is_top_k=*/true);
+  }
+
+  /// The values at some positions in each row, and those positions.
+  Tensors with_values(const Tensor& positions) const {
     const Tensors both{gather_along(x_, axis_, positions), positions};
     return given_.rank() == 0 ? mapped(both, [](const Tensor& t) { return reshape(t, {}); }) : both;
   }
@@ -52,8 +54,8 @@ class Sorted {
   }
 
  private:
-  Tensor window(const Tensor& ranks, const Expr& count) const {
-    return b_.emit(Argsort{axis_, descending_, count},
+  Tensor window(const Tensor& ranks, const Expr& count, bool is_top_k = false) const {
+    return b_.emit(Argsort{axis_, descending_, count, is_top_k},
                    {x_, expand(ranks, with(x_.shape(), axis_, 1))});
   }
 
@@ -68,7 +70,7 @@ class Sorted {
 
 Tensors sort_along(Builder& b, Args& args, int64_t default_axis) {
   const Sorted sorted(b, args, default_axis, args.flag("descending"));
-  return sorted.first(sorted.length());
+  return sorted.with_values(sorted.order());
 }
 
 Results top_k(Builder& b, Args& args) {
@@ -76,7 +78,7 @@ Results top_k(Builder& b, Args& args) {
   const Sorted sorted(b, args, -1, args.flag("largest", true));
   const Expr k = args.number("k");
   b.assume(0 <= k && k <= sorted.length(), "cannot take {} of {} elements", {k, sorted.length()});
-  return sorted.first(k);
+  return sorted.with_values(sorted.top(k));
 }
 
 Results kth_value(Builder& b, Args& args) {

@@ -28,11 +28,13 @@ struct Argsort {
   int64_t axis = 0;
   bool descending = false;
   Expr count = 0;
+  /// Every rank is 0, and ties may fall in any order. A CPU breaks them as PyTorch's `topk` does.
+  bool is_top_k = false;
 
   static constexpr std::string_view name = "argsort";
   static auto fields() {
     return std::tuple{Field{"axis", &Argsort::axis}, Field{"descending", &Argsort::descending},
-                      Field{"count", &Argsort::count}};
+                      Field{"count", &Argsort::count}, Field{"top_k", &Argsort::is_top_k}};
   }
   bool operator==(const Argsort&) const = default;
 

@@ -30,12 +30,15 @@ Module lower_sorts(Module module) {
     const Value keys = b.emit(transform(in_rows(widen(node.inputs[0])), [&](const Expr& x) {
       return sort->descending ? !key_of(x) : key_of(x);
     }));
-    const Tensor ranks = node.inputs.size() == 1
-                             ? full(with(keys.shape(), last, 1), cast(DType::I64, 0))
-                             : in_rows(node.inputs[1]);
     const Value positions(TensorType{DType::I64, in_rows(node.output()).shape()});
-    b.append(
-        call_node<builtin::Sort>({.keys = keys, .ranks = b.emit(ranks), .positions = positions}));
+    if (sort->is_top_k) {
+      b.append(call_node<builtin::TopK>({.keys = keys, .positions = positions}));
+    } else {
+      const Value ranks =
+          b.emit(node.inputs.size() == 1 ? full(with(keys.shape(), last, 1), cast(DType::I64, 0))
+                                         : in_rows(node.inputs[1]));
+      b.append(call_node<builtin::Sort>({.keys = keys, .ranks = ranks, .positions = positions}));
+    }
     return Values{b.emit(move_axis(positions, last, sort->axis))};
   });
   return module;

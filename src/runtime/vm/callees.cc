@@ -153,7 +153,8 @@ Callee find_callee(const stored::Call& call, Program* library) {
   for (const std::optional<Callee>& callee :
        {bind_builtin(call, print), bind_builtin(call, begin_step), bind_builtin(call, open_layer),
         bind_builtin(call, close_layer), bind_builtin(call, commit_step),
-        bind_builtin(call, sort_rows), bind_builtin(call, draw)}) {
+        bind_builtin(call, sort_rows), bind_builtin(call, top_k_of_rows),
+        bind_builtin(call, draw)}) {
     if (callee) return *callee;
   }
   const std::string name = call.function()->str();

@@ -6,7 +6,7 @@ import flambeau
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_same, check, compiled
+from support import TARGET, assert_same, check, compiled
 from torch import nn, randn
 
 
@@ -38,6 +38,17 @@ def test_sorts_are_stable_and_selections_agree(dtype):
         )
 
     check(order, *rows_to_sort(dtype), dynamic=True)
+
+
+@pytest.mark.skipif(TARGET in ("cuda", "opencl"), reason="a GPU keeps ties in their order")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int64], ids=str)
+def test_topk_breaks_ties_as_pytorch_does(dtype):
+    def choose(x):
+        some = (x.shape[1] + 2) // 3
+        constant = torch.zeros(4).topk(2)
+        return x.topk(2), x.topk(some, largest=False), x.t().topk(x.shape[1], dim=0), constant
+
+    check(choose, *rows_to_sort(dtype), dynamic=True)
 
 
 def test_a_large_set_is_searched():

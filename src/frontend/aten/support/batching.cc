@@ -64,7 +64,7 @@ class Lifter {
       return b_.emit(Scan{scan->combiner, scan->axis + 1}, in);
     }
     if (const auto* sort = node.as<Argsort>()) {
-      return b_.emit(Argsort{sort->axis + 1, sort->descending, sort->count}, in);
+      return b_.emit(Argsort{sort->axis + 1, sort->descending, sort->count, sort->is_top_k}, in);
     }
     if (const auto* scatter = node.as<Scatter>()) return scatter_all(*scatter, in);
     return stacked_over(
