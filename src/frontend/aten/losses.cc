@@ -9,7 +9,7 @@
 namespace flambeau::aten {
 namespace {
 
-constexpr int64_t kNone = 0, kMean = 1;
+constexpr int64_t kNone = 0, kMean = 1, kSum = 2;
 
 /// Applies the argument `reduction`. With `weights`, a mean divides by their sum.
 Tensor reduced(Builder& b, Args& args, const Tensor& losses, DType dtype,
@@ -131,6 +131,32 @@ Results cross_entropy(Builder& b, Args& args) {
                          x.dtype());
 }
 
+/// PyTorch takes the rows in chunks to save memory. Here the scores are stored whole.
+Tensor linear_cross_entropy(Builder& b, Args& args, int64_t reduction) {
+  for (const char* name : {"batch_chunk_size", "acc_policy", "acc_dtype"}) args.ignore(name);
+  const Tensor x = args.tensor("input");
+  NamedArgs layer{{"input", {widen(x)}}, {"weight", {widen(args.tensor("linear_weight"))}}};
+  if (args.has("linear_bias")) layer["bias"] = {widen(args.tensor("linear_bias"))};
+  const Tensor scores = b.emit(convert_as("linear", b, layer).tensor());
+  return cast(x.dtype(), convert_with("cross_entropy_loss", b, args,
+                                      {{"self", {scores}}, {"reduction", {Expr(reduction)}}})
+                             .tensor());
+}
+
+/// Its other results are gradients, which are empty unless they are asked for.
+Results reduced_linear_cross_entropy(Builder& b, Args& args) {
+  args.ignore("allow_retain_graph");
+  for (const char* name :
+       {"compute_input_grad", "compute_linear_weight_grad", "compute_linear_bias_grad"}) {
+    if (args.flag(name))
+      refuse({"a loss alone", "its gradients too", "export under torch.no_grad()"});
+  }
+  const Tensor loss =
+      linear_cross_entropy(b, args, args.text("reduction", "mean") == "mean" ? kMean : kSum);
+  const Expr zero = cast(loss.dtype(), 0);
+  return Tensors{loss, full({0, 0}, zero), full({0, 0}, zero), full({0}, zero)};
+}
+
 Results cosine_embedding(Builder& b, Args& args) {
   const Tensors in = broadcast(b, promoted({args.tensor("input1"), args.tensor("input2")}));
   const DType dtype = floating(in[0].dtype());
@@ -239,6 +265,9 @@ Converters losses() {
          return likelihood_loss(b, args, args.tensor("self"), args.tensor("self").dtype());
        }},
       {"cross_entropy_loss", cross_entropy},
+      {"torch_nn._linear_cross_entropy_batch_chunked", reduced_linear_cross_entropy},
+      {"torch_nn._linear_cross_entropy_batch_chunked_no_reduction",
+       [](Builder& b, Args& args) { return linear_cross_entropy(b, args, kNone); }},
       {"cosine_embedding_loss", cosine_embedding},
       {"triplet_margin_loss", triplet_margin},
       {"multi_margin_loss", multi_margin},

@@ -33,7 +33,7 @@ LEFT_OUT_PREFIXES = (
         "nn.functional.fractional",
     ),
 )
-LEFT_OUT_PARTS = ("dropout", "backward", "silu.complex", "cudnn", "chunked", "partial_views")
+LEFT_OUT_PARTS = ("dropout", "backward", "silu.complex", "cudnn", "partial_views")
 LEFT_OUT_PARTS += ("polynomial", "airy", ".bessel_", "bessel_k")
 LEFT_OUT = {
     *("bernoulli", "cauchy", "exponential", "geometric", "log_normal", "multinomial", "normal"),
