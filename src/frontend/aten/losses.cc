@@ -148,8 +148,9 @@ Results reduced_linear_cross_entropy(Builder& b, Args& args) {
   args.ignore("allow_retain_graph");
   for (const char* name :
        {"compute_input_grad", "compute_linear_weight_grad", "compute_linear_bias_grad"}) {
-    if (args.flag(name))
+    if (args.flag(name)) {
       refuse({"a loss alone", "its gradients too", "export under torch.no_grad()"});
+    }
   }
   const Tensor loss =
       linear_cross_entropy(b, args, args.text("reduction", "mean") == "mean" ? kMean : kSum);
