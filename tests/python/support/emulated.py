@@ -18,7 +18,7 @@ SERVER = Path(__file__).parents[3] / "build/aarch64/tests/runtime/serve"
 CODES = {
     **dict.fromkeys([torch.int8, torch.int16, torch.int32, torch.int64], 0),
     **dict.fromkeys([torch.float16, torch.float32, torch.float64], 2),
-    **{torch.uint8: 1, torch.bfloat16: 4, torch.bool: 6},
+    **{torch.uint8: 1, torch.bfloat16: 4, torch.complex64: 5, torch.bool: 6},
 }
 DTYPES = {(code, 8 * dtype.itemsize): dtype for dtype, code in CODES.items()}
 
@@ -47,6 +47,9 @@ class Session:
         command = ["qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", SERVER, self.file.name]
         self.server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         weakref.finalize(self, self.server.communicate)
+
+    def set_random(self, seed, draws):
+        assert (seed, draws) == (None, 0), "the server under qemu takes no seed"
 
     def run(self, function, arrays, as_numpy):
         assert function == 0
