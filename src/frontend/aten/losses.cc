@@ -2,6 +2,7 @@
 #include <numbers>
 
 #include "frontend/aten/families.h"
+#include "frontend/aten/products.h"
 #include "frontend/aten/support/promotion.h"
 #include "frontend/aten/support/scalars.h"
 #include "frontend/aten/support/statistics.h"
@@ -135,9 +136,9 @@ Results cross_entropy(Builder& b, Args& args) {
 Tensor linear_cross_entropy(Builder& b, Args& args, int64_t reduction) {
   for (const char* name : {"batch_chunk_size", "acc_policy", "acc_dtype"}) args.ignore(name);
   const Tensor x = args.tensor("input");
-  NamedArgs layer{{"input", {widen(x)}}, {"weight", {widen(args.tensor("linear_weight"))}}};
-  if (args.has("linear_bias")) layer["bias"] = {widen(args.tensor("linear_bias"))};
-  const Tensor scores = b.emit(convert_as("linear", b, layer).tensor());
+  std::optional<Tensor> bias = args.optional_tensor("linear_bias");
+  if (bias) bias = widen(*bias);
+  const Tensor scores = b.emit(linear(b, widen(x), widen(args.tensor("linear_weight")), bias));
   return cast(x.dtype(), convert_with("cross_entropy_loss", b, args,
                                       {{"self", {scores}}, {"reduction", {Expr(reduction)}}})
                              .tensor());
