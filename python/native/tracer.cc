@@ -11,6 +11,7 @@
 #include "frontend/trace/kv_cache.h"
 #include "frontend/trace/tracing.h"
 #include "io/tensor_files.h"
+#include "loops/views.h"
 
 namespace nb = nanobind;
 
@@ -147,6 +148,13 @@ void bind_builder(nb::module_& module) {
              b.set_origin(std::make_shared<const Origin>(Origin{op, path, location, ""}));
            })
       .def("print", print_when_run)
+      .def("paged_attention",
+           [](Builder& b, const Tensors& in, double scale, int64_t window, double softcap,
+              bool causal, bool has_bias, bool has_sinks) -> Tensor {
+             const PagedAttention op{scale, window, softcap, causal, has_bias, has_sinks};
+             const Tensor wide = b.emit(op, in);
+             return b.emit(cast(in.at(0).dtype(), wide));
+           })
       .def("call", [](Builder& b, const std::string& function, const Tensors& operands,
                       Types results, std::vector<std::string> objects) {
         return tensors_of(
@@ -156,11 +164,13 @@ void bind_builder(nb::module_& module) {
       .def(nb::init<Builder&, const Tensor&, const Tensor&, const Tensor&, const Expr&>())
       .def_prop_ro("positions",
                    [](const CacheStepCalls& step) -> Tensor { return step.positions(); })
-      .def("attend",
-           [](const CacheStepCalls& step, Builder& b, int64_t layer, const Tensors& in,
-              double scale, int64_t window, double softcap, const std::string& dtype) -> Tensor {
-             return step.attend(b, layer, in, {scale, window, softcap}, dtype_named(dtype));
-           });
+      .def("append",
+           [](const CacheStepCalls& step, Builder& b, int64_t layer, const Tensor& key,
+              const Tensor& value, int64_t window, const std::string& dtype) -> Tensor {
+             return step.append(b, layer, key, value, window, dtype_named(dtype));
+           })
+      .def("own_tables", &CacheStepCalls::own_tables)
+      .def("tables_of_sources", &CacheStepCalls::tables_of_sources);
   nb::class_<Method>(module, "Method")
       .def(nb::init<std::string>())
       .def_prop_ro("builder", &Method::builder)

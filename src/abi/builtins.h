@@ -54,6 +54,22 @@ struct BeginStep {
   }
 };
 
+/// Gives a block table and a table of tokens by which the new tokens of each of the step's
+/// sequences see the whole of another, its entry of `sources`. That is cross-attention.
+template <class Side>
+struct ReadSources {
+  static constexpr Traits kTraits{.name = "flambeau.cache.read", .lends = true};
+  Side::Input step, sources;
+  Side::Output block_table, token_table;
+
+  void declare(auto& v) {
+    v.input(step, kStepType);
+    v.input(sources);
+    v.output(block_table);
+    v.output(token_table);
+  }
+};
+
 /// Lends a layer's pool, for the model to write new keys of [tokens, heads, width] to.
 template <class Side>
 struct OpenLayer {

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from flambeau import _compiler
 from flambeau._errors import InputError
 from flambeau._objects import PagedCache
@@ -14,7 +16,7 @@ class CacheStep:
     """Adds `counts[i]` tokens to each of `sequences`, which is `tokens` in all, laid end to end.
 
     The sequences grow when the method returns. If it fails, they stay as they were. `dtype` is the
-    cache's.
+    cache's. For cross-attention, `sources` has another sequence of the cache for each one.
     """
 
     def __init__(
@@ -24,12 +26,19 @@ class CacheStep:
         counts: Tensor,
         tokens: Size,
         dtype: str = "float32",
+        *,
+        sources: Tensor | None = None,
     ) -> None:
         if not isinstance(cache, PagedCache) or cache._traced is None:
             raise InputError("the cache must be an argument of the method: spec.Object(PagedCache)")
         operands = cache._traced, sequences._native, counts._native, native_expr(tokens)
-        self._step = _compiler.CacheStep(builder_for("cache_step"), *operands)
+        builder = builder_for("cache_step")
+        self._step = _compiler.CacheStep(builder, *operands)
         self._dtype = dtype
+        self._pools: dict[int, _compiler.Tensor] = {}
+        self._sources = (
+            None if sources is None else self._step.tables_of_sources(builder, sources._native)
+        )
 
     @property
     def positions(self) -> Tensor:
@@ -46,13 +55,43 @@ class CacheStep:
         scale: float | None = None,
         window: int | None = None,
         softcap: float | None = None,
+        bias: Tensor | None = None,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """Stores the keys and values, and attends causally. Call it once for each layer.
 
         Each tensor is [tokens, heads, width]; neighbouring query heads share a key. A token sees
-        `window` tokens, itself included. `softcap` bounds the scores by tanh.
+        `window` tokens, itself included. `softcap` bounds the scores by tanh. `bias`, of [heads,
+        distances], is added by how far back a key lies, and its last entry serves all beyond.
+        `sinks`, of [heads], are one more score each, whose value is zero.
         """
-        scale = query.shape[-1] ** -0.5 if scale is None else scale
-        operands = [query._native, key._native, value._native]
-        settings = scale, window or 0, softcap or 0, self._dtype
-        return Tensor(self._step.attend(builder_for("attention"), layer, operands, *settings))
+        self._append(layer, key, value, window or 0)
+        extras = [x._native for x in (bias, sinks) if x is not None]
+        rest = [self._pools[layer], *self._step.own_tables(), *extras]
+        flags = True, bias is not None, sinks is not None
+        return _attend(query, rest, scale, window or 0, softcap or 0, *flags)
+
+    def append(self, layer: int, key: Tensor, value: Tensor) -> None:
+        """Only stores them, in place of `attention`. That makes a source."""
+        self._append(layer, key, value, 0)
+
+    def cross_attention(self, layer: int, query: Tensor, *, scale: float | None = None) -> Tensor:
+        """Each token attends to all of its sequence's source. Call it after `attention`."""
+        if self._sources is None or layer not in self._pools:
+            raise InputError(
+                "cross-attention needs `sources`, and comes after its layer's attention"
+            )
+        return _attend(
+            query, [self._pools[layer], *self._sources], scale, 0, 0, False, False, False
+        )
+
+    def _append(self, layer: int, key: Tensor, value: Tensor, window: int) -> None:
+        operands = layer, key._native, value._native, window, self._dtype
+        self._pools[layer] = self._step.append(builder_for("attention"), *operands)
+
+
+def _attend(
+    query: Tensor, rest: list[_compiler.Tensor], scale: float | None, *fields: Any
+) -> Tensor:
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    return Tensor(builder_for("attention").paged_attention([query._native, *rest], scale, *fields))

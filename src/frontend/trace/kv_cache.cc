@@ -42,31 +42,40 @@ CacheStepCalls::CacheStepCalls(Builder& b, const Tensor& cache, const Tensor& se
                                const Tensor& counts, const Expr& tokens)
     : begin_(begin_step(b, cache, sequences, counts, tokens)) {}
 
-Value CacheStepCalls::attend(Builder& b, int64_t layer, const Tensors& query_key_value,
-                             const PagedAttention& op, DType page_dtype) const {
-  const Tensor& query = query_key_value.at(Attention::kQuery);
-  const Tensor& key = query_key_value.at(Attention::kKey);
-  require(query.rank() == 3 && key.rank() == 3,
-          "expected queries and keys of [tokens, heads, width]");
-  const Tensor value = aten::with_shape(b, query_key_value.at(Attention::kValue), key.shape());
+Value CacheStepCalls::append(Builder& b, int64_t layer, const Tensor& key, const Tensor& value,
+                             int64_t window, DType page_dtype) const {
+  require(key.rank() == 3, "expected keys of [tokens, heads, width]");
+  const Tensor alike = aten::with_shape(b, value, key.shape());
   const Expr pages = symbol("pool_pages", {1, Interval::kMax});
   const Value lent(TensorType{page_dtype, {pages, 2, key.size(1), key.size(2) * kPageTokens}});
   b.append(call_node<builtin::OpenLayer>({.step = begin_.step,
                                           .layer = layer,
-                                          .window = op.window,
+                                          .window = window,
                                           .tokens = key.size(0),
                                           .heads = key.size(1),
                                           .width = key.size(2),
                                           .pool = lent},
                                          {pages}));
 
-  const Tensors tables{begin_.block_table, begin_.token_table, begin_.runs};
   const Tensor updates =
-      concat({unsqueeze(cast(page_dtype, key), 1), unsqueeze(cast(page_dtype, value), 1)}, 1);
-  const Tensor places = places_in_pool(joined({key, iota(lent.shape())}, tables), updates.shape());
+      concat({unsqueeze(cast(page_dtype, key), 1), unsqueeze(cast(page_dtype, alike), 1)}, 1);
+  const Tensor places =
+      places_in_pool(joined({key, iota(lent.shape())}, own_tables()), updates.shape());
   const Value pool = b.emit(Scatter{.parallel_axes = {0, 1, 2, 3}}, {lent, places, updates});
   b.append(call_node<builtin::CloseLayer>({.step = begin_.step, .pool = pool, .layer = layer}));
-  return b.emit(cast(query.dtype(), b.emit(op, joined({query, pool}, tables))));
+  return pool;
+}
+
+Tensors CacheStepCalls::tables_of_sources(Builder& b, const Tensor& sources) const {
+  require(sources.rank() == 1 && sources.dtype() == DType::I64, "sources must be an int64 vector");
+  const Expr most_pages = symbol("source_pages", {1, Interval::kMax});
+  const builtin::ReadSources<InGraph> read{
+      .step = begin_.step,
+      .sources = b.emit(sources),
+      .block_table = Value(TensorType{DType::I64, {begin_.block_table.size(0), most_pages}}),
+      .token_table = Value(begin_.token_table.type())};
+  b.append(call_node(read, {most_pages}));
+  return {read.block_table, read.token_table, begin_.runs};
 }
 
 void commit_cache_steps(Function& function) {

@@ -1,5 +1,5 @@
-// Lowers a step over the paged KV cache: built-in calls keep the block table, a scatter appends the
-// new keys and values in place, and a kernel attends.
+// Lowers a step over the paged KV cache: built-in calls keep the block table, and a scatter appends
+// the new keys and values in place. A PagedAttention then takes the pool and the tables.
 #pragma once
 
 #include "graph/builder.h"
@@ -14,9 +14,15 @@ class CacheStepCalls {
                  const Expr& tokens);
 
   const Value& positions() const { return begin_.positions; }
-  /// Each tensor is [tokens, heads, width]. Keys and values are stored as `page_dtype`.
-  Value attend(Builder& b, int64_t layer, const Tensors& query_key_value, const PagedAttention& op,
+  /// Stores a layer's new keys and values, of [tokens, heads, width], as `page_dtype`. Gives the
+  /// layer's pool. No attention over that may see more than `window` tokens.
+  Value append(Builder& b, int64_t layer, const Tensor& key, const Tensor& value, int64_t window,
                DType page_dtype) const;
+
+  /// The tables by which each token sees those before it.
+  Tensors own_tables() const { return {begin_.block_table, begin_.token_table, begin_.runs}; }
+  /// Those by which it sees all of its sequence's entry of `sources`.
+  Tensors tables_of_sources(Builder& b, const Tensor& sources) const;
 
  private:
   builtin::BeginStep<InGraph> begin_;

@@ -12,7 +12,8 @@ Expr below(const Expr& entry, const Expr& limit) {
 }  // namespace
 
 TensorType PagedAttention::infer(Operands& in) const {
-  in.require_count(5, 5);
+  const int64_t count = kBias + (has_bias ? 1 : 0) + (has_sinks ? 1 : 0);
+  in.require_count(count, count);
   require(in[kQuery].rank() == 3 && in[kPool].rank() == 4 && in[kBlockTable].rank() == 2 &&
               in[kRuns].rank() == 2,
           "expected queries, a pool and its tables, got ", join(in.types()));
@@ -26,13 +27,27 @@ TensorType PagedAttention::infer(Operands& in) const {
   in.assume_type(kBlockTable, "block table", {DType::I64, in[kBlockTable].shape});
   in.assume_type(kTokens, "table of tokens", {DType::I64, {query[0], 2}});
   in.assume_type(kRuns, "table of runs", {DType::I64, {in[kRuns].shape[0], 2}});
+  if (has_bias) {
+    require(in[kBias].rank() == 2, "expected a bias of [heads, distances], got ", in[kBias]);
+    in.assume_type(kBias, "bias", {DType::F32, {query[1], in[kBias].shape[1]}});
+    in.assume(in[kBias].shape[1] > 0, "the bias cannot be empty");
+  }
+  if (has_sinks) in.assume_type(count - 1, "sinks", {DType::F32, {query[1]}});
   in.assume(pool[0] > 0 && in[kBlockTable].shape[1] > 0,
             "the pool and the block table cannot be empty");
   return {DType::F32, query};
 }
 
-Expr PagedAttention::score(const Expr& product) const {
-  return softcap == 0 ? product * scale : call("tanh", {product * (scale / softcap)}) * softcap;
+Expr PagedAttention::score(const Tensors& in, const Expr& head, const Expr& distance,
+                           const Expr& product) const {
+  const Expr scaled =
+      softcap == 0 ? product * scale : call("tanh", {product * (scale / softcap)}) * softcap;
+  return has_bias ? scaled + in[kBias]({head, below(distance, in[kBias].size(1))}) : scaled;
+}
+
+Expr PagedAttention::divisor(const Tensors& in, const Expr& head, const Expr& maximum,
+                             const Expr& total) const {
+  return has_sinks ? total + exp(in.back()({head}) - maximum) : total;
 }
 
 Expr PagedAttention::first_key(const Expr& position) const {
@@ -43,7 +58,9 @@ Tensor PagedAttention::define(const Tensors& in) const {
   const PagedOperands x(in);
   return compute(x.query().shape(), [&](const Index& i) {
     const Expr position = x.position(i[0]), first = first_key(position);
-    const auto score_of = [&](const Expr& key) { return score(x.product(i[0], i[1], key)); };
+    const auto score_of = [&](const Expr& key) {
+      return score(in, i[1], position - key, x.product(i[0], i[1], key));
+    };
     const auto over_keys = [&](Combiner combiner, const std::function<Expr(const Expr&)>& term) {
       return reduce_over(combiner, {position + 1 - first},
                          [&](const Index& k) { return term(first + k[0]); });
@@ -53,7 +70,8 @@ Tensor PagedAttention::define(const Tensors& in) const {
     const auto weighted = [&](const Expr& key) {
       return weight(key) * x.value_for(i[0], i[1], key, i[2]);
     };
-    return over_keys(Combiner::Sum, weighted) / over_keys(Combiner::Sum, weight);
+    return over_keys(Combiner::Sum, weighted) /
+           divisor(in, i[1], maximum, over_keys(Combiner::Sum, weight));
   });
 }
 

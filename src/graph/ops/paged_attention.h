@@ -5,21 +5,31 @@
 
 namespace flambeau {
 
-/// (query [tokens, H, D], pool, block table, tokens, runs) to float32 [tokens, H, D]. The last four
-/// come from the cache, as abi/kv_cache_layout.h describes. A token sees those before it in its
-/// sequence, and itself; with a window, only so many of them.
+/// (query [tokens, H, D], pool, block table, tokens, runs, [bias [H, distances]], [sinks [H]]) to
+/// float32 [tokens, H, D]. The pool and the tables come from the cache, as abi/kv_cache_layout.h
+/// describes. A token sees the keys up to its position, that one included; with a window, only so
+/// many of them.
 struct PagedAttention {
-  enum Operand : uint8_t { kQuery, kPool, kBlockTable, kTokens, kRuns };
+  enum Operand : uint8_t { kQuery, kPool, kBlockTable, kTokens, kRuns, kBias };
 
   double scale = 1;
   int64_t window = 0;
   double softcap = 0;  ///< If not zero, tanh keeps the scores within this of zero.
+  /// Whether the positions in a run count up. In cross-attention they are all the same.
+  bool causal = true;
+  /// A bias is added to each score, by how far back its key lies. Its last entry serves all beyond.
+  bool has_bias = false;
+  /// A sink is one more score in the softmax, whose value is zero.
+  bool has_sinks = false;
 
   static constexpr std::string_view name = "paged_attention";
   static auto fields() {
     return std::tuple{Field{"scale", &PagedAttention::scale},
                       Field{"window", &PagedAttention::window},
-                      Field{"softcap", &PagedAttention::softcap}};
+                      Field{"softcap", &PagedAttention::softcap},
+                      Field{"causal", &PagedAttention::causal},
+                      Field{"has_bias", &PagedAttention::has_bias},
+                      Field{"has_sinks", &PagedAttention::has_sinks}};
   }
   bool operator==(const PagedAttention&) const = default;
 
@@ -31,7 +41,14 @@ struct PagedAttention {
   /// Its work depends on what the cache holds, and is left out.
   static Cost cost(const Tensors& in) { return {0, with(cost_of(0, in).reads, kPool, 0)}; }
 
-  Expr score(const Expr& product) const;
+  /// For a key that lies `distance` before the token's position.
+  Expr score(const Tensors& in, const Expr& head, const Expr& distance, const Expr& product) const;
+  /// What the weighted values are divided by, if weights relative to `maximum` add up to `total`.
+  Expr divisor(const Tensors& in, const Expr& head, const Expr& maximum, const Expr& total) const;
+  /// The position of a run's token `step`, from that of its first.
+  Expr position_in_run(const Expr& first, const Expr& step) const {
+    return causal ? first + step : first;
+  }
   Expr first_key(const Expr& position) const;
 };
 

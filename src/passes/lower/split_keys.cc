@@ -15,8 +15,9 @@ namespace {
 /// Dense attention with more queries than one vector holds is left whole.
 constexpr int64_t kMostQueriesToSplit = kPanelWidth;
 
-Value merge_parts(Builder& b, const Tensor& parts,
-                  const std::function<Expr(const Expr&)>& divisor) {
+using Divisor = std::function<Expr(const Index& at, const Expr& maximum, const Expr& total)>;
+
+Value merge_parts(Builder& b, const Tensor& parts, const Divisor& divisor) {
   const int64_t last = parts.rank() - 1, axis = last - 1;
   const Expr width = parts.size(last) - int64_t{KeyParts::kStatistics};
   const Tensor maxima = pick(parts, last, width + int64_t{KeyParts::kMaximum});
@@ -25,12 +26,22 @@ Value merge_parts(Builder& b, const Tensor& parts,
   const Expr weight = exp(maxima.element() - select(eq(highest, -INFINITY), 0, highest));
   const Tensor total =
       reduce(Combiner::Sum, Tensor(maxima.shape(), weight * totals.element()), {axis});
-  const Value factors = b.emit(Tensor(maxima.shape(), weight / divisor(total.element())));
+  const Value factors = b.emit(Tensor(
+      maxima.shape(), weight / divisor(coordinates(maxima.shape()), highest, total.element())));
   return b.emit(compute(with(maxima.shape(), axis, width), [&](const Index& i) {
     return reduce_over(Combiner::Sum, {parts.size(axis)}, [&](const Index& part) {
       return factors(with(i, axis, part[0])) * parts(inserted(i, axis, part[0]));
     });
   }));
+}
+
+Value split_paged(Builder& b, const PagedAttention& op, const Tensors& in) {
+  SplitPagedAttention split{op};
+  split.has_sinks = false;
+  const Value parts = b.emit(split, part(in, 0, std::ssize(in) - (op.has_sinks ? 1 : 0)));
+  return merge_parts(b, parts, [&](const Index& at, const Expr& maximum, const Expr& total) {
+    return op.divisor(in, at[1], maximum, total);
+  });
 }
 
 /// Few queries leave lanes empty, so the heads that share a key become queries of one head. The
@@ -61,7 +72,7 @@ Module split_keys(Module module) {
     const Tensors in = tensors_of(node.inputs);
     // A prompt is split as a lone token is, so that a token's bits do not depend on its step.
     if (const auto* paged = node.as<PagedAttention>(); paged != nullptr && paged->window == 0) {
-      return Values{merge_parts(b, b.emit(SplitPagedAttention{*paged}, in), std::identity())};
+      return Values{split_paged(b, *paged, in)};
     }
     const auto* dense = node.as<Attention>();
     if (dense == nullptr || dense->causal ||
@@ -69,8 +80,9 @@ Module split_keys(Module module) {
         KeyParts::count(in[Attention::kKey].size(1)).is(1)) {
       return std::nullopt;
     }
-    return Values{merge_parts(b, b.emit(SplitAttention{*dense}, in),
-                              std::bind_front(&Attention::divisor, dense))};
+    return Values{merge_parts(
+        b, b.emit(SplitAttention{*dense}, in),
+        [&](const Index&, const Expr&, const Expr& total) { return dense->divisor(total); })};
   });
   return module;
 }

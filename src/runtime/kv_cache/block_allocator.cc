@@ -2,20 +2,9 @@
 
 #include <utility>
 
-#include "abi/kv_cache_layout.h"
 #include "base/error.h"
 
 namespace flambeau {
-namespace {
-
-int64_t pages_for(int64_t tokens) { return (tokens + kPageTokens - 1) / kPageTokens; }
-
-}  // namespace
-
-BlockAllocator::BlockAllocator(int64_t pages, int64_t window)
-    : window_(window), users_(pages), free_(sequence(0, pages)) {
-  std::ranges::reverse(free_);
-}
 
 const BlockAllocator::Sequence& BlockAllocator::at(int64_t id) const {
   const auto found = sequences_.find(id);
@@ -83,14 +72,26 @@ std::optional<BlockAllocator::PageCopy> BlockAllocator::make_room(int64_t id, in
   return copy;
 }
 
+void BlockAllocator::attach(int64_t id, int64_t page) {
+  Sequence& sequence = change(id);
+  invariant(sequence.length == (sequence.dropped + std::ssize(sequence.pages)) * kPageTokens);
+  retain(page);
+  sequence.pages.push_back(page);
+  sequence.length += kPageTokens;
+}
+
 int64_t BlockAllocator::first_seen_page(int64_t position) const {
   return window_ == 0 ? 0 : std::max<int64_t>(position - window_ + 1, 0) / kPageTokens;
 }
 
 int64_t BlockAllocator::take_page() {
-  if (free_.empty()) {
-    throw InputError(cat("the cache is out of pages: it has ", users_.size(), ", of ", kPageTokens,
+  if (free_pages() == 0) {
+    throw InputError(cat("the cache is out of pages: it has ", pages_, ", of ", kPageTokens,
                          " tokens each; remove a sequence, or make a larger cache"));
+  }
+  if (free_.empty()) {
+    users_.push_back(1);
+    return std::ssize(users_) - 1;
   }
   const int64_t page = free_.back();
   free_.pop_back();

@@ -4,9 +4,12 @@
 #include <map>
 #include <optional>
 
+#include "abi/kv_cache_layout.h"
 #include "base/containers.h"
 
 namespace flambeau {
+
+inline int64_t pages_for(int64_t tokens) { return (tokens + kPageTokens - 1) / kPageTokens; }
 
 class BlockAllocator {
  public:
@@ -20,7 +23,7 @@ class BlockAllocator {
   };
 
   /// A token sees `window` tokens, itself included; zero means all.
-  BlockAllocator(int64_t pages, int64_t window);
+  BlockAllocator(int64_t pages, int64_t window) : pages_(pages), window_(window) {}
 
   /// Each throws an InputError, and changes nothing, if its sequence is unknown.
   const Sequence& at(int64_t id) const;
@@ -36,17 +39,23 @@ class BlockAllocator {
   /// copied. It may throw halfway, so call it on a trial.
   std::optional<PageCopy> make_room(int64_t id, int64_t tokens);
 
-  int64_t free_pages() const { return std::ssize(free_); }
+  /// A full page may have users that are no sequence. It is free when the last lets go.
+  void retain(int64_t page) { ++users_[page]; }
+  void release(const Ints& pages);
+  int64_t users(int64_t page) const { return users_[page]; }
+  /// Lengthens a sequence that ends with a full page by another, which it then shares.
+  void attach(int64_t id, int64_t page);
+
+  int64_t free_pages() const { return pages_ - std::ssize(users_) + std::ssize(free_); }
 
  private:
   Sequence& change(int64_t id) { return const_cast<Sequence&>(at(id)); }
   int64_t first_seen_page(int64_t position) const;
   int64_t take_page();
-  void release(const Ints& pages);
 
-  int64_t window_, next_id_ = 0;
+  int64_t pages_, window_, next_id_ = 0;
   std::map<int64_t, Sequence> sequences_;
-  Ints users_;  ///< Of each page.
+  Ints users_;  ///< Of each page that has ever been taken.
   Ints free_;   ///< The last is taken first, so that few pages are ever touched.
 };
 

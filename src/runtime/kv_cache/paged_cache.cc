@@ -71,7 +71,7 @@ CacheStep::CacheStep(ObjectRef cache, Ints sequences, Ints counts, int64_t token
   }
   cache_.use_on(device);
   make_room();
-  write_tables();
+  find_runs();
 }
 
 void CacheStep::make_room() {
@@ -85,29 +85,48 @@ void CacheStep::make_room() {
   cache_.allocator() = std::move(trial);
 }
 
-void CacheStep::write_tables() {
-  for (const int64_t id : sequences_) {
-    most_pages_ = std::max(most_pages_, std::ssize(cache_.allocator().at(id).pages));
-  }
-  for (int64_t row = 0; row < std::ssize(sequences_); ++row) {
-    const BlockAllocator::Sequence& sequence = cache_.allocator().at(sequences_[row]);
-    block_table_ = joined(std::move(block_table_), sequence.pages);
-    block_table_.resize((row + 1) * most_pages_);
+void CacheStep::find_runs() {
+  for (size_t row = 0; row < sequences_.size(); ++row) {
+    const int64_t length = cache_.allocator().at(sequences_[row]).length;
     for (int64_t i = 0; i < counts_[row]; ++i) {
       if (i % kRunTokens == 0) {
         runs_.insert(runs_.end(), {std::ssize(positions_), std::min(counts_[row] - i, kRunTokens)});
       }
-      positions_.push_back(sequence.length + i);
-      tokens_.insert(tokens_.end(), {row, positions_.back() - sequence.dropped * kPageTokens});
+      positions_.push_back(length + i);
     }
   }
 }
 
-CacheStep::Tables CacheStep::tables() {
-  return {TensorView{positions_.data(), DType::I64, {std::ssize(positions_)}},
-          TensorView{block_table_.data(), DType::I64, {std::ssize(sequences_), most_pages_}},
-          TensorView{tokens_.data(), DType::I64, {std::ssize(positions_), 2}},
-          TensorView{runs_.data(), DType::I64, {std::ssize(runs_) / 2, 2}}};
+CacheStep::Tables CacheStep::tables_of_sources(const Ints& sources) {
+  const auto is_whole = [&](int64_t id) {
+    const BlockAllocator::Sequence& source = cache_.allocator().at(id);
+    return source.length > 0 && source.dropped == 0;
+  };
+  if (sources.size() != sequences_.size() || !std::ranges::all_of(sources, is_whole)) {
+    throw InputError(cat("expected a source for each of ", sequences_.size(),
+                         " sequences, none of them empty or cut by the window; got [",
+                         join(sources), "]"));
+  }
+  return tables(sources, /*causal=*/false);
+}
+
+CacheStep::Tables CacheStep::tables(const Ints& seen, bool causal) {
+  int64_t most_pages = 1;
+  for (const int64_t id : seen) {
+    most_pages = std::max(most_pages, std::ssize(cache_.allocator().at(id).pages));
+  }
+  Ints &pages = tables_.emplace_back(), &tokens = tables_.emplace_back();
+  for (int64_t row = 0; row < std::ssize(seen); ++row) {
+    const BlockAllocator::Sequence& sequence = cache_.allocator().at(seen[row]);
+    pages = joined(std::move(pages), sequence.pages);
+    pages.resize((row + 1) * most_pages);
+    const int64_t end = sequence.length - sequence.dropped * kPageTokens;
+    for (int64_t i = 0; i < counts_[row]; ++i) {
+      tokens.insert(tokens.end(), {row, causal ? end + i : end - 1});
+    }
+  }
+  return {{pages.data(), DType::I64, {std::ssize(seen), most_pages}},
+          {tokens.data(), DType::I64, {std::ssize(positions_), 2}}};
 }
 
 TensorView CacheStep::open(int64_t layer, int64_t window, DType dtype, const Ints& shape) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <atomic>
+#include <deque>
 
 #include "abi/kv_cache_layout.h"
 #include "runtime/kv_cache/block_allocator.h"
@@ -59,11 +60,16 @@ class CacheStep : public FlambeauObject {
   /// `counts` must add up to `tokens`.
   CacheStep(ObjectRef cache, Ints sequences, Ints counts, int64_t tokens, Device& device);
 
-  /// Each new token's position in its sequence, and the tables of abi/kv_cache_layout.h.
-  struct Tables {
-    TensorView positions, block_table, tokens, runs;
-  };
-  Tables tables();
+  /// Each new token's position in its sequence.
+  TensorView positions() { return {positions_.data(), DType::I64, {std::ssize(positions_)}}; }
+  // The tables of abi/kv_cache_layout.h. They last as long as the step.
+  TensorView runs() { return {runs_.data(), DType::I64, {std::ssize(runs_) / 2, 2}}; }
+  /// The block table and the table of tokens.
+  using Tables = std::pair<TensorView, TensorView>;
+  Tables own_tables() { return tables(sequences_, /*causal=*/true); }
+  /// With these, each sequence's new tokens see the whole of its source.
+  Tables tables_of_sources(const Ints& sources);
+
   /// The pool of a layer that sees `window` tokens, and whose new keys are [tokens, heads, width].
   TensorView open(int64_t layer, int64_t window, DType dtype, const Ints& shape);
   /// Says that the new keys and values are in the pool.
@@ -72,12 +78,13 @@ class CacheStep : public FlambeauObject {
 
  private:
   void make_room();
-  void write_tables();
+  void find_runs();
+  Tables tables(const Ints& seen, bool causal);
 
   PagedCache::Lock cache_;
   Ints sequences_, counts_;
-  Ints positions_, block_table_, tokens_, runs_;
-  int64_t most_pages_ = 1;
+  Ints positions_, runs_;
+  std::deque<Ints> tables_;
   std::vector<bool> written_;  ///< For each layer.
 };
 

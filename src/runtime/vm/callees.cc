@@ -107,11 +107,15 @@ void begin_step(const builtin::BeginStep<InCall>& call, CallFrame& frame) {
   call.step->object =
       ObjectRef::make<CacheStep>(call.cache->object, integers_of(*call.sequences),
                                  integers_of(*call.counts), call.tokens, frame.device);
-  CacheStep::Tables tables = call.step->object.as<CacheStep>().tables();
-  *call.positions = std::move(tables.positions);
-  *call.block_table = std::move(tables.block_table);
-  *call.token_table = std::move(tables.tokens);
-  *call.runs = std::move(tables.runs);
+  auto& step = call.step->object.as<CacheStep>();
+  *call.positions = step.positions();
+  *call.runs = step.runs();
+  std::tie(*call.block_table, *call.token_table) = step.own_tables();
+}
+
+void read_sources(const builtin::ReadSources<InCall>& call, CallFrame& /*frame*/) {
+  std::tie(*call.block_table, *call.token_table) =
+      call.step->object.as<CacheStep>().tables_of_sources(integers_of(*call.sources));
 }
 
 void open_layer(const builtin::OpenLayer<InCall>& call, CallFrame& /*frame*/) {
@@ -151,10 +155,10 @@ Callee find_callee(const stored::Call& call, Program* library) {
     return *callee;
   }
   for (const std::optional<Callee>& callee :
-       {bind_builtin(call, print), bind_builtin(call, begin_step), bind_builtin(call, open_layer),
-        bind_builtin(call, close_layer), bind_builtin(call, commit_step),
-        bind_builtin(call, sort_rows), bind_builtin(call, top_k_of_rows),
-        bind_builtin(call, draw)}) {
+       {bind_builtin(call, print), bind_builtin(call, begin_step), bind_builtin(call, read_sources),
+        bind_builtin(call, open_layer), bind_builtin(call, close_layer),
+        bind_builtin(call, commit_step), bind_builtin(call, sort_rows),
+        bind_builtin(call, top_k_of_rows), bind_builtin(call, draw)}) {
     if (callee) return *callee;
   }
   const std::string name = call.function()->str();

@@ -26,6 +26,7 @@ class PagedWriter {
       : w_(tiling.w),
         op_(op),
         is_split_(is_split),
+        in_(tiling.in),
         x_(tiling.in),
         epilogue_(tiling.epilogue),
         most_rows_(x_.group() * kRunTokens),
@@ -46,8 +47,9 @@ class PagedWriter {
   }
 
  private:
+  Expr head_of(const Expr& row) const { return head_ * x_.group() + row % x_.group(); }
   Index query_at(const Expr& row, const Expr& d) const {
-    return {first_token_ + row / x_.group(), head_ * x_.group() + row % x_.group(), d};
+    return {first_token_ + row / x_.group(), head_of(row), d};
   }
   Index result_at(const Expr& row, const Expr& d) const {
     return is_split_ ? inserted(query_at(row, d), 2, part_) : query_at(row, d);
@@ -72,7 +74,8 @@ class PagedWriter {
     const Expr first_page = w_.let("first_page", op_.first_key(position) / kPageTokens);
     // From here on, keys count from the first page that the run sees, and within the part.
     position_ = position - first_page * kPageTokens;
-    keys_ = w_.let("keys", clamp(own_keys(position_ + count), 0, most_keys));
+    keys_ = w_.let("keys",
+                   clamp(own_keys(op_.position_in_run(position_, count - 1) + 1), 0, most_keys));
     rows_ = count * x_.group();
 
     pages_ = w_.allocate("pages", DType::I64, x_.most_pages() + 2 * tile_.panels);
@@ -131,14 +134,15 @@ class PagedWriter {
 
   /// Turns the row's products into weights, which are zero for the keys that it does not see.
   void exponentiate(const Expr& row) {
-    const Expr end = w_.let("end", clamp(own_keys(position_ + row / x_.group() + 1), 0, keys_));
+    const Expr position = op_.position_in_run(position_, row / x_.group());
+    const Expr end = w_.let("end", clamp(own_keys(position + 1), 0, keys_));
     const Expr begin = w_.let("begin", min(op_.first_key(end - 1), end));
     const auto seen = [&](const Expr& k) { return scores_[row * stride_ + begin + k]; };
     const auto update = [&](const Expr& first, const Expr& count,
-                            const std::function<Expr(const Expr&)>& change) {
+                            const std::function<Expr(const Expr& k, const Expr& old)>& change) {
       w_.vector_loop(count, 2 * kPanelWidth, [&](const Expr& start, const Expr& lane) {
         const Expr element = scores_[row * stride_ + first + start + lane];
-        w_.store(element, change(element));
+        w_.store(element, change(first + start + lane, element));
       });
     };
     const auto over_seen = [&](Combiner combiner) {
@@ -146,13 +150,17 @@ class PagedWriter {
           w_, reduce_over(combiner, {end - begin}, [&](const Index& k) { return seen(k[0]); }),
           Reductions::Vectorised);
     };
-    update(begin, end - begin, [&](const Expr& product) { return op_.score(product); });
+    update(begin, end - begin, [&](const Expr& k, const Expr& product) {
+      const Expr key = is_split_ ? KeyParts::position(part_, k) : k;
+      return op_.score(in_, head_of(row), position - key, product);
+    });
     const Expr maximum = over_seen(Combiner::Max);
     const Expr shift = w_.let("shift", select(eq(maximum, -INFINITY), 0, maximum));
-    update(begin, end - begin, [&](const Expr& score) { return softmax_weight(score - shift); });
+    update(begin, end - begin,
+           [&](const Expr&, const Expr& score) { return softmax_weight(score - shift); });
     w_.store(maxima_[row], maximum);
     w_.store(totals_[row], over_seen(Combiner::Sum));
-    const auto zero = [](const Expr&) { return cast(DType::F32, 0); };
+    const auto zero = [](const Expr&, const Expr&) { return cast(DType::F32, 0); };
     update(0, begin, zero);
     update(end, keys_ - end, zero);
   }
@@ -166,8 +174,9 @@ class PagedWriter {
     };
     const auto emit = [&](const Expr& first, const Expr& rows) {
       w_.loop("row", rows, [&](const Expr& r) {
-        const Expr factor =
-            is_split_ ? cast(DType::F32, 1) : w_.let("factor", 1 / totals_[first + r]);
+        const Expr divisor =
+            op_.divisor(in_, head_of(first + r), maxima_[first + r], totals_[first + r]);
+        const Expr factor = is_split_ ? cast(DType::F32, 1) : w_.let("factor", 1 / divisor);
         w_.vector_loop(min(x_.width() - first_column, tile_.nr()), kPanelWidth,
                        [&](const Expr& start, const Expr& lane) {
                          epilogue_(result_at(first + r, first_column + start + lane),
@@ -195,6 +204,7 @@ class PagedWriter {
   Writer& w_;
   const PagedAttention& op_;
   bool is_split_;
+  const Tensors& in_;
   PagedOperands x_;
   const Epilogue& epilogue_;
   Expr most_rows_;

@@ -37,8 +37,8 @@ struct Problem {
   Expr width, first_key, end_key;
   TileOperand::Read query, key, value;  ///< (query, d), (key, d) and (column, key).
   std::function<Expr(const Expr& query, const Expr& key, const Expr& product)> score;
-  std::function<void(const Expr& query, const Expr& column, const Expr& sum, const Expr& total)>
-      store;
+  std::function<Expr(const Expr& query, const Expr& maximum, const Expr& total)> divisor;
+  std::function<void(const Expr& query, const Expr& column, const Expr& result)> store;
 };
 
 class AttentionWriter {
@@ -64,8 +64,9 @@ class AttentionWriter {
     store_partials(Combiner::Sum, totals_);
     for_each_query([&](const Expr& r) {
       const Expr total = w_.let("total", gather(Combiner::Sum, r));
+      const Expr divisor = w_.let("divisor", problem_.divisor(tile_.row(r), maxima_(r, 0), total));
       w_.loop("c", sums_.columns, [&](const Expr& c) {
-        problem_.store(tile_.row(r), tile_.column(c), sums_(r, c), total);
+        problem_.store(tile_.row(r), tile_.column(c), sums_(r, c) / divisor);
       });
     });
   }
@@ -179,11 +180,11 @@ void write_tiled(const Attention& op, const Tiling& tiling) {
             return guard(first + q < queries,
                          op.score(tiling.in, {batch, head, first + q, k}, product), zero);
           },
+      .divisor = [&](const Expr&, const Expr&, const Expr& total) { return op.divisor(total); },
       .store =
-          [&](const Expr& q, const Expr& c, const Expr& sum, const Expr& total) {
-            w.branch(first + q < queries && first_column + c < columns, [&] {
-              tiling.epilogue({batch, first + q, head, first_column + c}, sum / op.divisor(total));
-            });
+          [&](const Expr& q, const Expr& c, const Expr& result) {
+            w.branch(first + q < queries && first_column + c < columns,
+                     [&] { tiling.epilogue({batch, first + q, head, first_column + c}, result); });
           }};
   AttentionWriter(w, id.thread, size, problem).write();
 }
@@ -211,7 +212,7 @@ void write_tiled(const PagedAttention& op, const Tiling& tiling) {
       .dtype = DType::F32,
       .width = x.width(),
       .first_key = op.first_key(first_position),
-      .end_key = select(step(0) < tokens, first_position + tokens, 0),
+      .end_key = select(step(0) < tokens, op.position_in_run(first_position, tokens - 1) + 1, 0),
       .query =
           [&](const Expr& q, const Expr& d) {
             return guard(step(q) < tokens, widen(x.query()({first_token + step(q), head(q), d})),
@@ -227,14 +228,16 @@ void write_tiled(const PagedAttention& op, const Tiling& tiling) {
           },
       .score =
           [&](const Expr& q, const Expr& k, const Expr& product) {
-            const Expr position = first_position + step(q);
-            return select(op.first_key(position) <= k && k <= position, op.score(product),
-                          -INFINITY);
+            const Expr position = op.position_in_run(first_position, step(q));
+            return select(op.first_key(position) <= k && k <= position,
+                          op.score(tiling.in, head(q), position - k, product), -INFINITY);
           },
+      .divisor = [&](const Expr& q, const Expr& maximum,
+                     const Expr& total) { return op.divisor(tiling.in, head(q), maximum, total); },
       .store =
-          [&](const Expr& q, const Expr& c, const Expr& sum, const Expr& total) {
+          [&](const Expr& q, const Expr& c, const Expr& result) {
             w.branch(step(q) < tokens && first_column + c < x.width(), [&] {
-              tiling.epilogue({first_token + step(q), head(q), first_column + c}, sum / total);
+              tiling.epilogue({first_token + step(q), head(q), first_column + c}, result);
             });
           }};
   AttentionWriter(w, id.thread, size, problem).write();

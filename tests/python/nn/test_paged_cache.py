@@ -58,6 +58,55 @@ def dense(q, kv, window):
     return np.einsum("lhqk,lkhd->lqhd", weights / weights.sum(-1, keepdims=True), kv[::-1])
 
 
+@pytest.mark.parametrize("target", [TARGET, GPU_TARGET])
+def test_a_bias_sinks_and_cross_attention(target):
+    random = np.random.default_rng(0)
+    bias, sinks = random.standard_normal((HEADS, 7), np.float32), np.float32([0, 3, -np.inf, 200])
+
+    def encode(cache, sequences, counts, kv):
+        step = nn.CacheStep(cache, sequences, counts, kv.shape[1])
+        for layer in range(LAYERS):
+            step.append(layer, kv[0], kv[1])
+
+    def forward(cache, sequences, counts, kv, q, sources, bias, sinks):
+        step = nn.CacheStep(cache, sequences, counts, q.shape[0], sources=sources)
+        own = [
+            step.attention(layer, q, kv[0], kv[1], window=window, bias=bias, sinks=sinks)
+            for layer, window in enumerate([None, 20])
+        ]
+        return *own, step.cross_attention(1, q)
+
+    def expected(q, kv, window=np.inf, is_own=True):
+        keys, values = kv.astype(np.float64).repeat(HEADS // KEY_HEADS, 2)
+        distance = np.arange(len(q))[:, None] - np.arange(len(keys))
+        weights = np.exp(np.einsum("qhd,khd->hqk", q, keys) / np.sqrt(WIDTH))
+        if is_own:
+            weights *= np.exp(bias[:, distance.clip(0, 6)]) * (distance >= 0) * (distance < window)
+        total = weights.sum(-1, keepdims=True) + is_own * np.exp(np.float64(sinks))[:, None, None]
+        return np.einsum("hqk,khd->qhd", weights / total, values)
+
+    module, vector = nn.Module(), spec.Tensor(["s"], "int64")
+    module.encode, module.forward = encode, forward
+    shared = {"cache": spec.Object(nn.PagedCache), "sequences": vector, "counts": vector}
+    shared["kv"] = spec.Tensor([2, "t", KEY_HEADS, WIDTH])
+    rest = {"q": spec.Tensor(["t", HEADS, WIDTH]), "sources": vector}
+    rest |= {"bias": spec.Tensor(bias.shape), "sinks": spec.Tensor([HEADS])}
+    model = nn.compile(module, {"encode": shared, "forward": shared | rest}, target=target)
+
+    cache = new_cache(40)
+    sources, targets = np.array([[cache.add() for _ in range(2)] for _ in range(2)])
+    (_, stored), (q, kv) = tokens(random, 251), tokens(random, 263)
+    arguments = cache, targets, np.array([260, 3]), kv, q, sources, bias, sinks
+    with pytest.raises(flambeau.InputError, match="none of them empty"):
+        model(*arguments)
+    model.encode(cache, sources, np.array([1, 250]), stored)
+    results = np.stack(model(*arguments))
+    for own, source in (slice(260), slice(1)), (slice(260, None), slice(1, None)):
+        right = [expected(q[own], kv[:, own], window) for window in (np.inf, 20)]
+        right.append(expected(q[own], stored[:, source], is_own=False))
+        np.testing.assert_allclose(results[:, own], right, atol=1e-5)
+
+
 @pytest.mark.parametrize(("window", "dtype"), [(None, "float32"), (21, "float32"), (40, "float16")])
 @pytest.mark.parametrize("seed", range(3))
 def test_random_operations_agree_with_a_dense_model(window, dtype, seed):

@@ -64,7 +64,7 @@ Cost SplitAttention::cost(const Tensors& in) const {
 }
 
 TensorType SplitPagedAttention::infer(Operands& in) const {
-  require(window == 0, "attention with a window cannot be split");
+  require(window == 0 && !has_sinks, "attention with a window or sinks cannot be split");
   const TensorType whole = PagedAttention::infer(in);
   return {whole.dtype, shape_of_parts(whole.shape, in[kBlockTable].shape[1] * kPageTokens)};
 }
@@ -75,7 +75,9 @@ Tensor SplitPagedAttention::define(const Tensors& in) const {
       shape_of_parts(x.query().shape(), x.most_pages() * kPageTokens), [&](const Index& i) {
         return partial_softmax(
             i[2], x.position(i[0]) + 1, i[3], x.width(),
-            [&](const Expr& key) { return score(x.product(i[0], i[1], key)); },
+            [&](const Expr& key) {
+              return score(in, i[1], x.position(i[0]) - key, x.product(i[0], i[1], key));
+            },
             [&](const Expr& key, const Expr& d) { return x.value_for(i[0], i[1], key, d); });
       });
 }

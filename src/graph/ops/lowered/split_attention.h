@@ -40,7 +40,7 @@ struct SplitAttention : Attention {
   Cost cost(const Tensors& in) const;
 };
 
-/// It has no window.
+/// It has no window. Sinks are left to the merging of the parts.
 struct SplitPagedAttention : PagedAttention {
   static constexpr std::string_view name = "split_paged_attention";
 
