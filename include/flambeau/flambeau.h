@@ -55,6 +55,10 @@ const char* flambeau_last_error(void);
 FlambeauStatus flambeau_model_load(const char* path, int threads, FlambeauModel** model);
 /* Reads all the weights, and holds them against their checksums. Loading checks the rest. */
 FlambeauStatus flambeau_model_verify(const FlambeauModel* model);
+/* Bytes that are stored with the model, such as "tokenizer.json". They are valid as long as the
+   model is, and do not end with a zero. */
+FlambeauStatus flambeau_model_asset(const FlambeauModel* model, const char* name, const char** data,
+                                    size_t* size);
 /* Its sessions stay valid. Null is allowed. */
 void flambeau_model_free(FlambeauModel* model);
 

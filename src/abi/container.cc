@@ -132,6 +132,9 @@ const stored::Artifact& read_header(const Bytes& file) {
     if (variant->images() == nullptr) continue;
     for (const stored::Extent* image : *variant->images()) read_checked(file, *image);
   }
+  if (header.assets() != nullptr) {
+    for (const stored::Asset* asset : *header.assets()) read_checked(file, *asset->data());
+  }
   for (const stored::Extent* weight : *header.weights()) locate(file, *weight);
   return header;
 }

@@ -28,7 +28,8 @@ class ContainerWriter {
 };
 
 bool looks_like_artifact(std::string_view file);
-/// Checks the frame, the code and the header, which points into `file`. Throws a FormatError.
+/// Checks the frame, the code, the assets and the header, which points into `file`. Throws a
+/// FormatError.
 const stored::Artifact& read_header(const Bytes& file);
 /// The same for the weights, all of which it reads.
 void verify_weights(const Bytes& file, const stored::Artifact& header);

@@ -162,6 +162,12 @@ void ArtifactWriter::add_weights() {
   }
 }
 
+void ArtifactWriter::add_asset(const std::string& name, std::string_view data) {
+  stored::AssetT& asset = *header_.assets.emplace_back(std::make_unique<stored::AssetT>());
+  asset.name = name;
+  asset.data = std::make_unique<stored::Extent>(container_.add(data));
+}
+
 void ArtifactWriter::finish() {
   container_.finish(header_);
   header_.variants.clear();

@@ -23,6 +23,10 @@ class ArtifactWriter {
                         const std::vector<std::string>& objects = {});
   /// Runs `prepare` for those that it computes.
   void add_weights();
+  void add_asset(const std::string& name, std::string_view data);
+  void set_generation(const stored::GenerationT& generation) {
+    header_.generation = std::make_unique<stored::GenerationT>(generation);
+  }
   /// Makes the file whole. It may then go on with other variants over the same weights.
   void finish();
 

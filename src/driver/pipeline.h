@@ -11,6 +11,10 @@
 
 namespace flambeau {
 
+namespace stored {
+struct GenerationT;
+}
+
 struct CompileOptions {
   std::vector<Target> targets = parse_targets("host");
   /// See driver/precision.h. It is recorded in the artifact.
@@ -28,6 +32,10 @@ struct CompileOptions {
   /// The contents of object files, with the C functions that the program calls.
   std::vector<std::string> objects = {};
   Progress progress = {};
+  /// Bytes to store with the model, by name.
+  std::map<std::string, std::string> assets = {};
+  /// Set for a language model.
+  std::shared_ptr<const stored::GenerationT> generation = nullptr;
 };
 
 enum class Stage : uint8_t { Imported, Graph, Loops, Llvm, Source, Assembly };

@@ -89,6 +89,14 @@ int Model::find_function(std::string_view name) const {
   throw InputError(cat("the model has no method '", name, "'; it has ", join(names)));
 }
 
+std::optional<std::string_view> Model::asset(std::string_view name) const {
+  if (header_.assets() == nullptr) return std::nullopt;
+  for (const stored::Asset* each : *header_.assets()) {
+    if (each->name()->string_view() == name) return locate(file_, *each->data());
+  }
+  return std::nullopt;
+}
+
 std::shared_ptr<const Model> Model::load(const std::filesystem::path& path, int threads,
                                          bool verify) {
   Bytes file = map_file(path);

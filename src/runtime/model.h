@@ -55,6 +55,7 @@ class Model {
   }
   /// Throws an InputError if none has that name.
   int find_function(std::string_view name) const;
+  std::optional<std::string_view> asset(std::string_view name) const;
   const Resident& resident() const;
   int threads() const { return threads_; }
   bool has_state() const { return header_.states()->size() != 0; }

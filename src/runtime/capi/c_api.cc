@@ -3,10 +3,6 @@
 #include "runtime/inputs.h"
 #include "runtime/vm/session.h"
 
-struct FlambeauModel {
-  std::shared_ptr<const flambeau::Model> model;
-};
-
 struct FlambeauSession {
   flambeau::Session session;
 };
@@ -108,6 +104,16 @@ FlambeauStatus flambeau_model_load(const char* path, int threads, FlambeauModel*
 
 FlambeauStatus flambeau_model_verify(const FlambeauModel* model) {
   return attempt([&] { non_null(model, "model")->model->verify_weights(); });
+}
+
+FlambeauStatus flambeau_model_asset(const FlambeauModel* model, const char* name, const char** data,
+                                    size_t* size) {
+  return attempt([&] {
+    const auto asset = non_null(model, "model")->model->asset(non_null(name, "name"));
+    if (!asset) throw flambeau::InputError(flambeau::cat("the model has no asset '", name, "'"));
+    *non_null(data, "data") = asset->data();
+    *non_null(size, "size") = asset->size();
+  });
 }
 
 void flambeau_model_free(FlambeauModel* model) { delete model; }

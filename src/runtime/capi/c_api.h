@@ -3,6 +3,11 @@
 
 #include "base/error.h"
 #include "flambeau/flambeau.h"
+#include "runtime/model.h"
+
+struct FlambeauModel {
+  std::shared_ptr<const flambeau::Model> model;
+};
 
 namespace flambeau {
 
