@@ -56,7 +56,7 @@ Module optimise(Module module, const CompileOptions& options) {
   if (options.reference && !quantises) return fuse_nothing(own_results(std::move(module)));
   module =
       lower_integer_layers(std::move(module), {formats_for("w8a8", {&target, 1}), quantises, keep});
-  module = move_slices_upstream(fold_constants(std::move(module)));
+  module = move_slices_upstream(fold_constants(defer_widening(std::move(module))));
   module = fold_constants(merge_projections(fold_constants(std::move(module)), keep));
   module = fold_constants(fold_batch_norms(std::move(module)));
   if (quantises) {
@@ -98,6 +98,7 @@ void compile(Module module, const CompileOptions& options, OutputFile& file) {
 
 void compile(std::vector<Module> modules, const CompileOptions& options, OutputFile& file) {
   ModulePatterns{options.keep}.require_used(modules);
+  if (modules.size() > 1 && !options.targets.at(0).is_gpu()) find_tied_weights(modules);
   for (Module& module : modules) module = optimise(std::move(module), options);
   write_artifact(modules, options, file);
 }
@@ -109,6 +110,8 @@ void write_artifact(std::span<const Module> modules, const CompileOptions& optio
     writer.add_variant(target, scheduler_for(target, options), options.objects);
   }
   writer.add_weights();
+  for (const auto& [name, data] : options.assets) writer.add_asset(name, data);
+  if (options.generation) writer.set_generation(*options.generation);
   writer.finish();
 }
 

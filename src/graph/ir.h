@@ -43,6 +43,8 @@ struct Constant {
   Bytes data;
   /// False for a buffer or a plain tensor, such as a mask or a table of sines.
   bool is_learned = true;
+  /// Whether some method of the artifact is known to multiply by its transpose, and so to pack it.
+  bool is_multiplied = false;
 };
 
 /// One parameter of the main function.

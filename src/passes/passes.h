@@ -14,6 +14,9 @@ Module cse_and_dce(Module module);
 /// The second half of `cse_and_dce`, for one function.
 Function eliminate_dead_code(Function function);
 
+/// Makes matmuls and lookups read the half weights that a program widens for them.
+Module defer_widening(Module module);
+
 /// Moves what depends on constants alone into `prepare`. What would be larger stored than its
 /// operands, such as a broadcast, stays in `main`.
 Module fold_constants(Module module);
@@ -84,6 +87,8 @@ Module lower_contractions(Module module, const ContractionPlan& plan = {});
 /// Makes the other readers of a weight that `prepare` packs read the packed copy, so that a tied
 /// embedding is stored once.
 Module share_packed_weights(Module module);
+/// Sets Constant::is_multiplied, so that this holds across the methods of one artifact too.
+void find_tied_weights(std::span<Module> methods);
 
 /// Turns the large products of a GPU into calls of cuBLASLt.
 Module use_cublas(Module module);

@@ -74,6 +74,26 @@ TEST(CseAndDce, KeepsAssertionsAndWhatTheyRead) {
   expect_pass(cse_and_dce, kText, kText);
 }
 
+TEST(DeferWidening, LeavesAWeightHalfForItsMatmulAndItsLookup) {
+  const std::string head = R"(
+    constant "w" %w: bf16[8, 4]
+    input "x" %x: f32[2, 8])";
+  expect_pass(defer_widening, head + R"(
+    main {
+      %wide = map(%w) {shape = [8, 4], body = f32(a0[i0, i1])}
+      %y = matmul(%x, %wide)
+      %row = map(%wide) {shape = [4], body = a0[3, i0]}
+      return (%y, %row)
+    })",
+              head + R"(
+    main {
+      %y = matmul(%x, %w)
+      %half = map(%w) {shape = [4], body = a0[3, i0]}
+      %row = map(%half) {shape = [4], body = f32(a0[i0])}
+      return (%y, %row)
+    })");
+}
+
 TEST(FoldConstants, MovesConstantWorkButNotABroadcast) {
   expect_pass(fold_constants, R"(
     constant "w" %w: f32[4]

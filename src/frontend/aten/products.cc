@@ -7,11 +7,18 @@
 namespace flambeau::aten {
 namespace {
 
+/// The graph lets float32 multiply a half type, and PyTorch does not.
+Value emit_product(Builder& b, const Op& op, const Tensors& in) {
+  require(in[0].dtype() == in[1].dtype(), "expected factors of one dtype, got ",
+          long_name(in[0].dtype()), " and ", long_name(in[1].dtype()));
+  return b.emit(op, in);
+}
+
 /// The leading axes of `x` become rows, so that there is one large product.
 Tensor by_matrix(Builder& b, const Tensor& x, const Tensor& matrix, bool transposed) {
   const Shape leading = without(x.shape(), x.rank() - 1);
-  const Tensor y =
-      b.emit(Matmul{transposed}, {reshape(x, {element_count(leading), x.size(-1)}), matrix});
+  const Tensor y = emit_product(b, Matmul{transposed},
+                                {reshape(x, {element_count(leading), x.size(-1)}), matrix});
   return reshape(y, joined(leading, {y.size(1)}));
 }
 
@@ -68,7 +75,7 @@ Results grouped_product(Builder& b, Args& args) {
                              as_index(ends(i)) <= x.size(0);
                     }),
             "expected offsets that do not fall, and that lie within the rows");
-  const Value y = b.emit(GroupedMatmul(), {x, weight, ends});
+  const Value y = emit_product(b, GroupedMatmul(), {x, weight, ends});
   return compute(y.shape(), [&](const Index& i) {
     return cast(dtype, select(i[0] < as_index(ends({ends.size(0) - 1})), y(i), 0));
   });
@@ -127,7 +134,8 @@ Labelled contract(Builder& b, Labelled x, Labelled y, const Ints& wanted) {
         broadcast_to(b, t.arranged(order), sizes(order)),
         joined(sizes(batch), {element_count(sizes(down)), element_count(sizes(across))}));
   };
-  const Tensor result = b.emit(Matmul(), {matrices(x, rows, depth), matrices(y, depth, columns)});
+  const Tensor result =
+      emit_product(b, Matmul(), {matrices(x, rows, depth), matrices(y, depth, columns)});
   const Ints labels = joined(joined(batch, rows), columns);
   return {reshape(cast(x.tensor.dtype(), result), sizes(labels)), labels};
 }
@@ -263,7 +271,7 @@ Tensor matmul(Builder& b, const Tensor& left, const Tensor& right) {
   const auto batched = [&](const Tensor& t) {
     return broadcast_to(b, t, joined(batch, {t.size(-2), t.size(-1)}));
   };
-  const Tensor y = b.emit(Matmul(), {batched(x), batched(right)});
+  const Tensor y = emit_product(b, Matmul(), {batched(x), batched(right)});
   return left.rank() == 1 ? squeeze(y, {y.rank() - 2}) : y;
 }
 

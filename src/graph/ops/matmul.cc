@@ -8,6 +8,10 @@ void require_matrices(const TensorType& x) {
   require(x.rank() >= 2 && x.dtype != DType::Bool, "expected matrices of numbers, got ", x);
 }
 
+DType factor_beside(DType left, DType right) {
+  return left == DType::F32 && is_half(right) ? right : left;
+}
+
 Exprs oriented(Exprs axes, bool transposed) {
   if (transposed) std::iter_swap(axes.end() - 1, axes.end() - 2);
   return axes;
@@ -20,7 +24,8 @@ TensorType Matmul::infer(Operands& in) const {
   const Shape& left = in[kLeft].shape;
   const Expr columns = oriented(in[kRight].shape, transposed).back();
   const Shape right = joined(part(left, 0, in[kLeft].rank() - 2), {left.back(), columns});
-  in.assume_type(kRight, "right operand", {in[kLeft].dtype, oriented(right, transposed)});
+  in.assume_type(kRight, "right operand",
+                 {factor_beside(in[kLeft].dtype, in[kRight].dtype), oriented(right, transposed)});
   return {widened(in[kLeft].dtype), with(left, in[kLeft].rank() - 1, columns)};
 }
 
@@ -46,7 +51,8 @@ TensorType GroupedMatmul::infer(Operands& in) {
   require_floating(in[kLeft]);
   require(in[kLeft].rank() == 2 && in[kRight].rank() == 3, "expected a matrix and a batch of them");
   const Shape &left = in[kLeft].shape, &right = in[kRight].shape;
-  in.assume_type(kRight, "right operand", {in[kLeft].dtype, with(right, 1, left[1])});
+  in.assume_type(kRight, "right operand",
+                 {factor_beside(in[kLeft].dtype, in[kRight].dtype), with(right, 1, left[1])});
   in.assume_type(kEnds, "table of ends", {DType::I64, {right[0]}});
   in.assume(right[0] > 0, "expected at least one group");
   return {widened(in[kLeft].dtype), {left[0], right[2]}};

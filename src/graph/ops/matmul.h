@@ -1,5 +1,5 @@
 // Matrix multiplication. Half operands give a float32 result, so that a bias can be added before
-// the one rounding.
+// the one rounding. The right operand may be half where the left is float32.
 #pragma once
 
 #include "graph/ops/rules.h"
@@ -41,6 +41,9 @@ struct GroupedMatmul {
 };
 
 void require_matrices(const TensorType& x);
+/// The dtype that a right operand must have: its own, if that is half beside float32, and otherwise
+/// the left's.
+DType factor_beside(DType left, DType right);
 
 /// A shape or an index, with its last two axes swapped if `transposed`.
 Exprs oriented(Exprs axes, bool transposed);

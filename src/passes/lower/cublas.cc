@@ -19,8 +19,8 @@ bool suits_library(const Node& node) {
   if (!node.is<Contraction>()) return false;
   const Contraction& op = *node.as<Contraction>();
   const Value& left = node.inputs[0];
-  if (!is_float(left.dtype()) || op.right.packing == Packing::Panels ||
-      !proved(left.size(-1) > 0)) {
+  if (!is_float(left.dtype()) || left.dtype() != node.inputs[1].dtype() ||
+      op.right.packing == Packing::Panels || !proved(left.size(-1) > 0)) {
     return false;
   }
   return asks_for_tf32(op) ||

@@ -27,6 +27,9 @@ class Quantiser {
   Quantiser(const Module& module, const QuantisePlan& plan, Weights& weights)
       : plan_(plan), weights_(weights), discretised_(discretised_values(module.main)) {
     for (const Value& value : constants_of(module)) prepared_.insert(value);
+    for (const Constant& constant : module.constants) {
+      if (constant.is_multiplied) multiplied_.insert(constant.value);
+    }
     study(module.main);
   }
 

@@ -70,7 +70,7 @@ class Matcher {
     const Node* node = sole_producer(x);
     if (node == nullptr || !has_all_scores(x) || x.dtype() != dtype()) return std::nullopt;
     if (node->is<Matmul>() && x.size(-2) == shape_[2] && x.size(-1) == shape_[3] &&
-        node->inputs[Matmul::kLeft].dtype() == dtype()) {
+        node->inputs[Matmul::kRight].dtype() == dtype()) {
       first_ = node;
       return product();
     }
@@ -131,6 +131,7 @@ Module find_attention(Module module) {
     const Value& weights = node.inputs[Matmul::kLeft];
     // Half types are rounded between the steps.
     const bool suits = contains(std::array{DType::F32, DType::F64}, weights.dtype()) &&
+                       node.inputs[Matmul::kRight].dtype() == weights.dtype() &&
                        !proved(weights.size(-2) < kFewestQueries) &&
                        !element_count(weights.shape()).is(0);
     return suits ? Matcher(b, uses, node).replacement() : std::nullopt;

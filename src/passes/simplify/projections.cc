@@ -96,8 +96,10 @@ Module merge_projections(Module module, const ModulePatterns& apart) {
   for (const Node& node : module.main.nodes) {
     if (apart.has(node)) continue;
     if (const std::optional<Projection> found = finder.projection_at(node)) {
-      groups[first_of.try_emplace(node.inputs[Matmul::kLeft], node.output()).first->second]
-          .push_back(*found);
+      std::vector<Projection>& group =
+          groups[first_of.try_emplace(node.inputs[Matmul::kLeft], node.output()).first->second];
+      if (group.empty() || group[0].weight.dtype() == found->weight.dtype())
+        group.push_back(*found);
     }
   }
   ByValue<Tensor> parts;

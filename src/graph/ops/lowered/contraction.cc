@@ -47,8 +47,8 @@ TensorType Contraction::infer(Operands& in) const {
           "expected floats on the left, got ", in[0]);
   const auto types = [&](const Encoding& side, const Shape& lines, int64_t first) {
     const bool is_narrow = side.block != 0 && in[first + 1].dtype == DType::BF16;
-    return side.types(with(lines, std::ssize(lines) - 1, depth), plain,
-                      is_narrow ? DType::BF16 : DType::F32);
+    return side.types(with(lines, std::ssize(lines) - 1, depth),
+                      factor_beside(plain, in[first].dtype), is_narrow ? DType::BF16 : DType::F32);
   };
   Types expected =
       joined(types(left, shape, 0),
