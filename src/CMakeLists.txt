@@ -19,7 +19,7 @@ add_custom_command(
   DEPENDS abi/artifact.fbs)
 
 # The runtime links nothing but the C and C++ libraries.
-sources_in(runtime_sources base abi runtime)
+sources_in(runtime_sources base abi runtime generate)
 add_library(runtime_objects OBJECT ${runtime_sources} ${generated}/artifact_generated.h)
 add_library(flambeau_runtime SHARED $<TARGET_OBJECTS:runtime_objects>)
 add_library(flambeau_runtime_static STATIC $<TARGET_OBJECTS:runtime_objects>)

@@ -8,3 +8,6 @@ target_link_libraries(embed_c PRIVATE Flambeau::runtime)
 
 add_executable(embed_cpp embed.cc)
 target_link_libraries(embed_cpp PRIVATE Flambeau::runtime_static)
+
+add_executable(generate generate.c)
+target_link_libraries(generate PRIVATE Flambeau::runtime)

@@ -10,6 +10,7 @@ add_test(NAME cpp COMMAND flambeau_tests)
 
 # Built here so that they are checked with the rest.
 add_library(users_code OBJECT ../../examples/embed/embed.c ../../examples/embed/embed.cc
+            ../../examples/embed/generate.c
             ../python/nn/without_torch/run.c ../python/nn/without_torch/tally.c)
 target_link_libraries(users_code PRIVATE flambeau_runtime)
 set_target_properties(users_code PROPERTIES UNITY_BUILD OFF)

@@ -1,0 +1,250 @@
+#include "generate/batcher.h"
+
+#include <unistd.h>
+
+#include "generate/speculation.h"
+#include "runtime/kv_cache/paged_cache.h"
+
+namespace flambeau {
+namespace {
+
+/// A step of up to so many tokens takes little longer than one of a single token, since its time
+/// goes to reading the weights. Drafts take only the room that is left.
+constexpr int64_t kCheapTokens = 8;
+
+/// By default, two sequences of the length that the model was made for.
+int64_t pages_in_cache(const Decoder& decoder, int64_t bytes) {
+  constexpr int64_t kLeastBytes = int64_t{256} << 20, kMostBytes = int64_t{8} << 30;
+  const int64_t page = std::max<int64_t>(decoder.page_bytes(), 1);
+  if (bytes == 0) {
+    const stored::GenerationT& model = decoder.settings();
+    const int64_t usual = 2 * (pages_for(model.context) + pages_for(model.source_positions)) * page;
+    const int64_t memory = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
+    bytes = std::min(std::clamp(usual, kLeastBytes, kMostBytes), memory / 2);
+  }
+  if (bytes < page) {
+    throw InputError(cat("a cache of ", bytes, " bytes is too small: one page takes ", page));
+  }
+  return bytes / page;
+}
+
+/// What goes wrong for one request must not end the others.
+void on_behalf_of(const Generation& g, const std::function<void()>& action) {
+  try {
+    action();
+  } catch (const std::exception&) {
+    g.request->end(Finish::Failed, std::current_exception());
+  }
+}
+
+}  // namespace
+
+Generation::Generation(Prompt prompt, RequestOptions given)
+    : options(std::move(given)),
+      tokens(std::move(prompt.tokens)),
+      source(std::move(prompt.source)),
+      sampler(options, tokens),
+      scaled_for(size()) {}
+
+Batcher::Batcher(std::shared_ptr<const Model> model, int64_t cache_bytes)
+    : decoder_(std::move(model)),
+      model_(decoder_.settings()),
+      pages_(pages_in_cache(decoder_, cache_bytes)),
+      cache_(decoder_.new_cache(pages_)),
+      allocator_(PagedCache::Lock(cache_).allocator()),  // Nothing else has this cache.
+      prefixes_(allocator_) {}
+
+int64_t Batcher::pages_needed(const Generation& g, int64_t tokens) const {
+  int64_t pages = pages_for(tokens);
+  if (model_.window != 0) {
+    const int64_t step = std::max(std::min(g.options.prefill_chunk, tokens), kCheapTokens);
+    pages = std::min(pages, pages_for(model_.window + step) + 1);
+  }
+  return pages + pages_for(decoder_.length_of(g.source));
+}
+
+void Batcher::add(Generations arrivals) {
+  for (const Generation& g : arrivals)
+    counts_.prompt_tokens += g.size() + std::ssize(g.source.tokens);
+  waiting_.splice(waiting_.end(), arrivals);
+}
+
+void Batcher::step() {
+  drop_finished();
+  fit_in_cache();
+  Plan plan;
+  for (Generation& g : running_) {
+    if (!g.request->has_finished()) add_row(g, plan);
+  }
+  if (plan.rows.empty()) return;
+  prefixes_.evict_until_free(plan.new_pages);
+  std::span<float> logits;
+  try {
+    logits = decoder_.step(cache_, plan.rows);
+  } catch (const std::exception&) {
+    for (const Generation* g : plan.members)
+      g->request->end(Finish::Failed, std::current_exception());
+    return;
+  }
+  ++counts_.steps;
+  for (size_t i = 0; i < plan.rows.size(); ++i) {
+    Generation& g = *plan.members[i];
+    const size_t own = plan.rows[i].wanted * model_.vocabulary;
+    on_behalf_of(g, [&] {
+      sample(g, plan.rows[i], logits.first(own));
+      keep_full_pages(g);
+    });
+    logits = logits.subspan(own);
+  }
+}
+
+void Batcher::drop_finished() {
+  waiting_.remove_if([](const Generation& g) { return g.request->has_finished(); });
+  for (auto g = running_.begin(); g != running_.end();) {
+    const bool goes = g->request->has_finished();
+    if (goes) stop(*g);
+    g = goes ? running_.erase(g) : std::next(g);
+  }
+}
+
+EngineStatistics Batcher::statistics() {
+  counts_.pages = pages_;
+  counts_.free_pages = allocator_.free_pages();
+  counts_.prefix_pages = prefixes_.size();
+  counts_.running = std::ssize(running_);
+  counts_.waiting = std::ssize(waiting_);
+  return counts_;
+}
+
+// Shared pages count for each of their users. So whatever else the cache holds can be evicted, and
+// the oldest request always goes on.
+void Batcher::fit_in_cache() {
+  const auto needed_now = [&](const Generation& g) {
+    return pages_needed(g, g.size() + std::min(g.tokens_to_come(), kCheapTokens) - 1);
+  };
+  int64_t needed = 0;
+  for (const Generation& g : running_) needed += needed_now(g);
+  for (; needed > pages_; ++counts_.preemptions) {
+    needed -= needed_now(running_.back());
+    stop(running_.back());
+    waiting_.splice(waiting_.begin(), running_, std::prev(running_.end()));
+  }
+  while (!waiting_.empty() && std::ssize(running_) < waiting_.front().options.max_batch) {
+    Generation& next = waiting_.front();
+    needed += needed_now(next);
+    if (needed > pages_) return;
+    running_.splice(running_.end(), waiting_, waiting_.begin());
+    on_behalf_of(next, [&] { start(next); });
+  }
+}
+
+void Batcher::start(Generation& g) {
+  g.sequence = allocator_.add();
+  g.cursor = root_of(g);
+  if (!decoder_.has_encoder()) return;
+  g.source_sequence = allocator_.add();
+  prefixes_.evict_until_free(pages_for(decoder_.length_of(g.source)));
+  decoder_.encode(cache_, g.source_sequence, g.source);
+}
+
+void Batcher::stop(Generation& g) {
+  prefixes_.touch(root_of(g), g.tokens);
+  allocator_.remove(g.sequence);
+  if (decoder_.has_encoder()) allocator_.remove(g.source_sequence);
+}
+
+PrefixCache::Cursor Batcher::root_of(const Generation& g) const {
+  if (model_.rotary == stored::Rotary::Fixed || g.scaled_for <= model_.rotary_length) {
+    return PrefixCache::root(0);
+  }
+  return PrefixCache::root(model_.rotary == stored::Rotary::Dynamic ? g.scaled_for : 1);
+}
+
+int64_t Batcher::restart_length(const Generation& g) const {
+  const bool is_to_come =
+      model_.rotary == stored::Rotary::LongFromStart && g.scaled_for <= model_.rotary_length;
+  return is_to_come ? model_.rotary_length + 1 : INT64_MAX;
+}
+
+// The last token is always computed, for its logits. What a decoder makes of a token depends on its
+// encoder's source too.
+bool Batcher::may_reuse_next_page(const Generation& g) const {
+  return !decoder_.has_encoder() && computed(g) == g.cursor.pages * kPageTokens &&
+         computed(g) + kPageTokens < g.size();
+}
+
+void Batcher::reuse_prefix(Generation& g) {
+  while (may_reuse_next_page(g)) {
+    const std::optional<int64_t> page = prefixes_.follow(g.cursor, g.tokens);
+    if (!page) break;
+    allocator_.attach(g.sequence, *page);
+    if (g.sampler.count() == 0)
+      g.reused_tokens = std::min(g.reused_tokens + kPageTokens, computed(g));
+    counts_.reused_tokens += kPageTokens;
+  }
+  allocator_.drop_unseen(g.sequence);
+}
+
+void Batcher::add_row(Generation& g, Plan& plan) {
+  if (g.size() >= restart_length(g)) {
+    stop(g);
+    g.scaled_for = g.size();
+    start(g);
+  }
+  reuse_prefix(g);
+  const int64_t first = computed(g), unread = g.size() - first;
+  Decoder::Row row{g.sequence, {}, 1, first, g.scaled_for, g.source_sequence};
+  if (unread == 1) {
+    const int64_t room = kCheapTokens - std::ssize(running_) - plan.drafted;
+    const int64_t most = std::min({room, g.tokens_to_come() - 1, restart_length(g) - 1 - g.size()});
+    const Ints draft = g.options.speculate && most > 0 ? draft_from_ngrams(g.tokens, most) : Ints();
+    row.tokens = joined({g.tokens.back()}, draft);
+    row.wanted = std::ssize(row.tokens);
+    plan.drafted += std::ssize(draft);
+  } else {
+    const int64_t count = std::min(unread, g.options.prefill_chunk - plan.prompt_tokens);
+    if (count <= 0) return;
+    // If another prompt is computing the same page, this one waits for that.
+    const bool is_first = (g.cursor.pages + 1) * kPageTokens > g.size() ||
+                          plan.begun.insert(PrefixCache::next_key(g.cursor, g.tokens)).second;
+    if (!is_first && may_reuse_next_page(g)) return;
+    row.tokens = part(g.tokens, first, first + count);
+    row.wanted = count == unread ? 1 : 0;
+    plan.prompt_tokens += count;
+  }
+  plan.new_pages += pages_for(first + std::ssize(row.tokens)) - pages_for(first);
+  plan.members.push_back(&g);
+  plan.rows.push_back(std::move(row));
+}
+
+void Batcher::sample(Generation& g, const Decoder::Row& row, std::span<float> logits) {
+  counts_.drafted_tokens += std::max<int64_t>(row.wanted - 1, 0);
+  for (int64_t i = 0; i < row.wanted; ++i) {
+    const bool is_forced = g.size() < std::ssize(model_.start_tokens);
+    Token token =
+        g.sampler.pick(logits.subspan(i * model_.vocabulary, model_.vocabulary),
+                       is_forced ? std::optional(model_.start_tokens[g.size()]) : std::nullopt);
+    const int64_t id = g.tokens.emplace_back(token.id);
+    const bool stops = g.options.stop_tokens ? contains(*g.options.stop_tokens, id)
+                                             : contains(model_.stop_tokens, id);
+    const Finish finish = stops && !is_forced       ? Finish::Stop
+                          : g.tokens_to_come() == 0 ? Finish::Length
+                                                    : Finish::NotYet;
+    g.request->add(std::move(token), finish, g.reused_tokens);
+    ++counts_.new_tokens;
+    if (finish != Finish::NotYet || i + 1 == row.wanted || id != row.tokens[i + 1]) {
+      return allocator_.roll_back(g.sequence, row.wanted - 1 - i);
+    }
+    ++counts_.accepted_tokens;
+  }
+}
+
+void Batcher::keep_full_pages(Generation& g) {
+  const BlockAllocator::Sequence& held = allocator_.at(g.sequence);
+  while (!decoder_.has_encoder() && (g.cursor.pages + 1) * kPageTokens <= held.length) {
+    prefixes_.insert(g.cursor, g.tokens, held.pages.at(g.cursor.pages - held.dropped));
+  }
+  allocator_.drop_unseen(g.sequence);
+}
+
+}  // namespace flambeau

@@ -1,0 +1,57 @@
+// Calls the methods of a compiled language model. Its `main` takes one step:
+//   ids        the new tokens of all sequences, end to end
+//   sequences  their numbers in the cache, and `counts`, how many of the tokens each one has
+//   keep       the places in `ids` whose logits are wanted
+//   lengths    for each token, the length that a rotary embedding is scaled for
+//   sources    for each sequence, the one that holds its encoder's keys and values
+//   cache
+// An encoder-decoder also has `encode(source, sequences, cache)`, which fills such a source.
+#pragma once
+
+#include "runtime/vm/session.h"
+
+namespace flambeau {
+
+/// What an encoder reads: tokens, or else a spectrogram of [mel bins, frames].
+struct Source {
+  Ints tokens = {};
+  std::vector<float> spectrogram = {};
+};
+
+class Decoder {
+ public:
+  /// One sequence's part in a step.
+  struct Row {
+    int64_t sequence;
+    Ints tokens;
+    int64_t wanted = 1;  ///< The logits of so many of the last tokens.
+    /// The first token's position, and the least length that any of them is scaled for.
+    int64_t position = 0, scaled_for = 0;
+    int64_t source = 0;
+  };
+
+  /// Throws an InputError if it is no language model.
+  explicit Decoder(std::shared_ptr<const Model> model);
+
+  const stored::GenerationT& settings() const { return settings_; }
+  Session& session() { return session_; }
+  bool has_encoder() const { return !settings_.start_tokens.empty(); }
+
+  int64_t page_bytes() const;
+  ObjectRef new_cache(int64_t pages) const;
+  /// The positions that it takes in the cache.
+  int64_t length_of(const Source& source) const;
+  /// For a model of speech.
+  int64_t mel_bins() const;
+
+  void encode(const ObjectRef& cache, int64_t sequence, const Source& source);
+  /// The wanted logits of each row in turn. They last until the next step.
+  std::span<float> step(const ObjectRef& cache, const std::vector<Row>& rows);
+
+ private:
+  Session session_;
+  stored::GenerationT settings_;
+  Allocation logits_;
+};
+
+}  // namespace flambeau

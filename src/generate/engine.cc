@@ -1,0 +1,125 @@
+#include "generate/engine.h"
+
+namespace flambeau {
+
+Engine::Engine(std::shared_ptr<const Model> model, int64_t cache_bytes)
+    : model_(std::move(model)), batcher_(model_, cache_bytes), statistics_(batcher_.statistics()) {}
+
+std::shared_ptr<Request> Engine::submit(Ints prompt, const RequestOptions& options) {
+  const stored::GenerationT& model = decoder().settings();
+  if (model.speech) throw InputError("this model takes speech: transcribe with it");
+  if (prompt.empty()) throw InputError("a prompt needs at least one token");
+  if (!decoder().has_encoder()) return submit(Prompt{std::move(prompt)}, options);
+  return submit(Prompt{{model.start_tokens[0]}, {std::move(prompt)}}, options);
+}
+
+std::shared_ptr<Request> Engine::submit(Prompt prompt, const RequestOptions& options) {
+  Generations arrival;
+  const Generation& g = arrival.emplace_back(std::move(prompt), options);
+  check(g);
+  const std::shared_ptr<Request> request = g.request;
+  if (options.max_new_tokens == 0) {
+    request->end(Finish::Length);
+  } else {
+    const std::scoped_lock lock(mutex_);
+    arrivals_.splice(arrivals_.end(), arrival);
+  }
+  return request;
+}
+
+void Engine::check(const Generation& g) const {
+  const stored::GenerationT& model = decoder().settings();
+  const RequestOptions& options = g.options;
+  options.check(model.vocabulary);
+  if (options.max_new_tokens < 0 || options.max_batch < 1 || options.prefill_chunk < 1) {
+    throw InputError("max_new_tokens cannot be negative, nor max_batch or prefill_chunk zero");
+  }
+  for (const int64_t token : joined(g.tokens, g.source.tokens)) {
+    if (token >= 0 && token < model.vocabulary) continue;
+    throw InputError(cat("expected token ids from 0 to ", model.vocabulary - 1, ", got ", token));
+  }
+  const int64_t source = decoder().length_of(g.source);
+  if (model.source_positions != 0 && source > model.source_positions) {
+    throw InputError(cat("the encoder has ", model.source_positions, " positions, too few for ",
+                         source, " tokens"));
+  }
+  // The last token of a reply is never read.
+  const int64_t most = g.size() + std::min(options.max_new_tokens, INT64_MAX / 4) - 1;
+  if (model.positions != 0 && most > model.positions) {
+    throw InputError(cat("the model has ", model.positions, " positions, too few for ", g.size(),
+                         " + ", options.max_new_tokens, " tokens"));
+  }
+  if (const int64_t pages = batcher_.pages_needed(g, most); pages > batcher_.pages()) {
+    throw InputError(cat("a request of ", g.size() + source, " + ", options.max_new_tokens,
+                         " tokens can never fit: it needs ", pages, " pages of ",
+                         decoder().page_bytes(), " bytes, and the cache has ", batcher_.pages(),
+                         "; ask for fewer tokens, or set a larger cache size"));
+  }
+}
+
+int64_t Engine::room_after(int64_t prompt_tokens) const {
+  const stored::GenerationT& model = decoder().settings();
+  const int64_t source = decoder().has_encoder() ? prompt_tokens : 0;
+  int64_t length = (batcher_.pages() - pages_for(source)) * kPageTokens + 1;
+  if (model.context != 0) {
+    length = model.window != 0 && length > model.window + 2 * RequestOptions().prefill_chunk
+                 ? model.context
+                 : std::min<int64_t>(length, model.context);
+  }
+  return std::max<int64_t>(length - (decoder().has_encoder() ? 1 : prompt_tokens), 0);
+}
+
+bool Engine::step() {
+  std::unique_lock lock(mutex_);
+  if (is_in_turn_) {
+    turn_ended_.wait(lock);
+  } else {
+    take_turn(lock, /*steps=*/true);
+  }
+  return statistics_.running + statistics_.waiting > 0 || !arrivals_.empty();
+}
+
+Request::News Engine::next(Request& request) {
+  while (!request.has_news()) step();
+  return request.take();
+}
+
+void Engine::cancel(Request& request) {
+  request.end(Finish::Cancelled);
+  std::unique_lock lock(mutex_);
+  has_cancelled_ = true;
+  if (!is_in_turn_) take_turn(lock, /*steps=*/false);
+}
+
+EngineStatistics Engine::statistics() const {
+  const std::scoped_lock lock(mutex_);
+  EngineStatistics now = statistics_;
+  now.waiting += std::ssize(arrivals_);
+  return now;
+}
+
+// A constraint may call Python, so none is run or destroyed while the lock is held.
+void Engine::take_turn(std::unique_lock<std::mutex>& lock, bool steps) {
+  is_in_turn_ = true;
+  std::exception_ptr failure;
+  do {
+    has_cancelled_ = false;
+    statistics_.waiting += std::ssize(arrivals_);
+    Generations arrivals = std::exchange(arrivals_, {});
+    lock.unlock();
+    try {
+      batcher_.add(std::move(arrivals));
+      if (std::exchange(steps, false)) batcher_.step();
+      batcher_.drop_finished();
+    } catch (const std::exception&) {
+      failure = std::current_exception();
+    }
+    lock.lock();
+    statistics_ = batcher_.statistics();
+  } while (has_cancelled_);
+  is_in_turn_ = false;
+  turn_ended_.notify_all();
+  if (failure) std::rethrow_exception(failure);
+}
+
+}  // namespace flambeau

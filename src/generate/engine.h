@@ -1,0 +1,53 @@
+// The engine that generates for all the callers of one language model.
+//
+// It has no thread of its own. Callers take turns to run a step, and each step serves them all. So
+// an engine that nobody waits for does nothing, and there is nothing to shut down.
+#pragma once
+
+#include <condition_variable>
+
+#include "generate/batcher.h"
+
+namespace flambeau {
+
+/// Any number of threads may use it at once.
+class Engine {
+ public:
+  /// With zero bytes, the cache has its default size.
+  Engine(std::shared_ptr<const Model> model, int64_t cache_bytes);
+
+  const std::shared_ptr<const Model>& model() const { return model_; }
+  const Decoder& decoder() const { return batcher_.decoder(); }
+
+  /// For an encoder-decoder, the prompt is the encoder's. Throws an InputError if it or an option
+  /// is wrong, or if the request could not fit in the cache even alone.
+  std::shared_ptr<Request> submit(Ints prompt, const RequestOptions& options);
+  std::shared_ptr<Request> submit(Prompt prompt, const RequestOptions& options);
+  /// The most new tokens that both the model's context and the cache leave after such a prompt.
+  int64_t room_after(int64_t prompt_tokens) const;
+
+  /// Takes a step, or waits for the one that another thread is taking. Gives whether any request is
+  /// left.
+  bool step();
+  /// Takes steps until the request has news, and gives those.
+  Request::News next(Request& request);
+  /// Its pages are free by the end of the step that is under way, or at once if none is.
+  void cancel(Request& request);
+
+  EngineStatistics statistics() const;
+
+ private:
+  void check(const Generation& g) const;
+  /// Uses the batcher with the lock released.
+  void take_turn(std::unique_lock<std::mutex>& lock, bool steps);
+
+  std::shared_ptr<const Model> model_;
+  Batcher batcher_;  ///< It belongs to the thread whose turn it is.
+  mutable std::mutex mutex_;
+  std::condition_variable turn_ended_;
+  bool is_in_turn_ = false, has_cancelled_ = false;
+  Generations arrivals_;
+  EngineStatistics statistics_;  ///< As the last turn left them.
+};
+
+}  // namespace flambeau

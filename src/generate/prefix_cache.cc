@@ -1,0 +1,50 @@
+#include "generate/prefix_cache.h"
+
+namespace flambeau {
+
+PrefixCache::Key PrefixCache::next_key(const Cursor& cursor, const Ints& tokens) {
+  Key key{cursor.node};
+  std::copy_n(tokens.begin() + cursor.pages * kPageTokens, kPageTokens, key.begin() + 1);
+  return key;
+}
+
+std::optional<int64_t> PrefixCache::follow(Cursor& cursor, const Ints& tokens) {
+  const auto found = nodes_.find(next_key(cursor, tokens));
+  if (found == nodes_.end()) return std::nullopt;
+  cursor = {found->second.id, cursor.pages + 1};
+  return found->second.page;
+}
+
+void PrefixCache::insert(Cursor& cursor, const Ints& tokens, int64_t page) {
+  if (follow(cursor, tokens)) return;
+  const Key key = next_key(cursor, tokens);
+  nodes_.emplace(key, Node{next_id_, page, by_age_.insert(by_age_.end(), key)});
+  allocator_.retain(page);
+  cursor = {next_id_++, cursor.pages + 1};
+}
+
+void PrefixCache::touch(Cursor cursor, const Ints& tokens) {
+  auto parent = by_age_.end();
+  while ((cursor.pages + 1) * kPageTokens <= std::ssize(tokens)) {
+    const Key key = next_key(cursor, tokens);
+    if (!follow(cursor, tokens)) return;
+    const auto age = nodes_.at(key).age;
+    by_age_.splice(parent, by_age_, age);
+    parent = age;
+  }
+}
+
+void PrefixCache::evict_until_free(int64_t pages) {
+  for (int64_t left = size(); left > 0 && allocator_.free_pages() < pages; --left) {
+    const auto oldest = nodes_.find(by_age_.front());
+    if (allocator_.users(oldest->second.page) > 1) {
+      by_age_.splice(by_age_.end(), by_age_, by_age_.begin());
+    } else {
+      allocator_.release({oldest->second.page});
+      nodes_.erase(oldest);
+      by_age_.pop_front();
+    }
+  }
+}
+
+}  // namespace flambeau

@@ -1,0 +1,73 @@
+// What a caller asks of the engine, and the tokens on their way back.
+#pragma once
+
+#include <exception>
+#include <mutex>
+
+#include "generate/decoder.h"
+#include "generate/sampler.h"
+
+namespace flambeau {
+
+/// docs/llm.md says what each does.
+struct RequestOptions : Sampling {
+  int64_t max_new_tokens = 64;
+  std::optional<Ints> stop_tokens = std::nullopt;  ///< By default, the model's.
+  int64_t max_batch = 32;                          ///< It waits while so many others run.
+  int64_t prefill_chunk = 512;  ///< It takes what others' prompts leave of so many tokens.
+  bool speculate = true;
+};
+
+struct Prompt {
+  Ints tokens;
+  Source source = {};  ///< For an encoder-decoder.
+};
+
+enum class Finish : uint8_t { NotYet, Stop, Length, Cancelled, Failed };
+
+/// Any thread may use it. Once it has finished, it takes nothing more.
+class Request {
+ public:
+  struct News {
+    std::vector<Token> tokens = {};
+    Finish finish = Finish::NotYet;
+    int64_t reused_tokens = 0;  ///< Those of the prompt that came from the prefix cache.
+  };
+
+  /// What has come since the last call. Throws what the request failed by, after its last token.
+  News take() {
+    const std::scoped_lock lock(mutex_);
+    if (failure_ && news_.tokens.empty()) std::rethrow_exception(failure_);
+    return {std::exchange(news_.tokens, {}), failure_ ? Finish::NotYet : news_.finish,
+            news_.reused_tokens};
+  }
+  bool has_news() const {
+    const std::scoped_lock lock(mutex_);
+    return !news_.tokens.empty() || news_.finish != Finish::NotYet;
+  }
+  bool has_finished() const {
+    const std::scoped_lock lock(mutex_);
+    return news_.finish != Finish::NotYet;
+  }
+
+  void add(Token token, Finish finish, int64_t reused_tokens) {
+    const std::scoped_lock lock(mutex_);
+    if (news_.finish != Finish::NotYet) return;
+    news_.tokens.push_back(std::move(token));
+    news_.finish = finish;
+    news_.reused_tokens = reused_tokens;
+  }
+  void end(Finish finish, const std::exception_ptr& failure = nullptr) {
+    const std::scoped_lock lock(mutex_);
+    if (news_.finish != Finish::NotYet) return;
+    news_.finish = finish;
+    failure_ = failure;
+  }
+
+ private:
+  mutable std::mutex mutex_;
+  News news_;
+  std::exception_ptr failure_;
+};
+
+}  // namespace flambeau

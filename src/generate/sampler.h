@@ -1,0 +1,70 @@
+// Picks a reply's next token from the logits. In order: the bias, the penalties, the constraint,
+// the temperature, top-k, top-p and min-p.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <random>
+#include <span>
+
+#include "base/containers.h"
+
+namespace flambeau {
+
+/// Sets the logits of the tokens that may not follow the reply so far to minus infinity. It is
+/// called once for each token, in order, on whichever thread takes the step.
+using Constraint = std::function<void(const Ints& reply, std::span<float> logits)>;
+
+/// For constraints.
+void forbid(std::span<float> logits);
+void allow_only(std::span<float> logits, std::span<const int> tokens);
+double log_sum_exp(std::span<const float> logits);
+
+/// docs/llm.md says what each does.
+struct Sampling {
+  double temperature = 0;
+  std::optional<int64_t> top_k = std::nullopt;
+  double top_p = 1, min_p = 0;
+  double repetition_penalty = 1, presence_penalty = 0, frequency_penalty = 0;
+  std::map<int64_t, double> logit_bias = {};
+  std::optional<uint64_t> seed = std::nullopt;
+  /// Replies to one prompt from one seed differ by this.
+  uint32_t choice = 0;
+  /// If set, a token comes with its log-probability, and with so many of the likeliest.
+  std::optional<int64_t> logprobs = std::nullopt;
+  Constraint constraint = {};
+
+  /// Throws an InputError that names what is out of range.
+  void check(int64_t vocabulary) const;
+};
+
+struct Token {
+  int64_t id = 0;
+  /// These are the model's own, from before any option changed them.
+  float logprob = 0;
+  std::vector<std::pair<int64_t, float>> likeliest = {};
+};
+
+/// Each reply has its own, and draws one number for each token, so a reply depends on nothing but
+/// its logits and its seed.
+class Sampler {
+ public:
+  Sampler(Sampling options, const Ints& prompt);
+
+  /// It changes the logits. If a token is `forced`, that is the one.
+  Token pick(std::span<float> logits, std::optional<int> forced = std::nullopt);
+  int64_t count() const { return std::ssize(reply_); }
+
+ private:
+  void adjust(std::span<float> logits) const;
+  int64_t draw(std::span<const float> logits, float highest);
+
+  Sampling options_;
+  Ints reply_;
+  /// How often each token is in the reply. Those of the prompt alone have a zero.
+  std::map<int64_t, int64_t> seen_;
+  std::mt19937_64 random_;
+};
+
+}  // namespace flambeau
