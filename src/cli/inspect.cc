@@ -93,6 +93,22 @@ const stored::VariantT& likely_variant(const stored::ArtifactT& header) {
   return found == header.variants.end() ? *item(header.variants, 0) : **found;
 }
 
+Json generation_json(const stored::GenerationT& model) {
+  const auto dtype = static_cast<DType>(model.page_dtype);
+  const char* kind = model.speech                 ? "speech"
+                     : model.start_tokens.empty() ? "decoder"
+                                                  : "encoder-decoder";
+  return {
+      {"kind", kind},
+      {"vocabulary", model.vocabulary},
+      {"context", model.context},
+      {"stop_tokens", model.stop_tokens},
+      {"layers", model.layers},
+      {"window", model.window},
+      {"cache_dtype", long_name(dtype)},
+      {"cache_bytes_per_token", checked_bytes(dtype, {model.layers, 2, model.heads, model.width})}};
+}
+
 Json report_on(const stored::ArtifactT& header, bool is_whole, const CallOptions& options) {
   const stored::VariantT& variant = likely_variant(header);
   const Shapes shapes = read_shapes(options);
@@ -109,6 +125,8 @@ Json report_on(const stored::ArtifactT& header, bool is_whole, const CallOptions
     report["weights"] = {{"count", distinct.size()}, {"bytes", weights}, {"state_bytes", state}};
     if (header.source_bytes > 0) report["weights"]["source_bytes"] = header.source_bytes;
     report["kernels"] = variant.kernels.size();
+    for (const auto& asset : header.assets) report["assets"][asset->name] = asset->data->size();
+    if (header.generation) report["generation"] = generation_json(*header.generation);
     for (const auto& note : header.weight_notes) {
       report["formats"].push_back(
           {{"weight", note->name}, {"format", note->format}, {"reason", note->reason}});
@@ -189,6 +207,16 @@ void print(const Json& report) {
     print_row("  growth", growth_text(weights));
     print_row("  formats", join(report.value("formats", Json::array()), "\n", format_text));
     print_row("kernels", text_of(report["kernels"]));
+  }
+  if (report.contains("assets")) {
+    print_row("assets", join(report["assets"].items(), "\n", [](const auto& asset) {
+                return cat(asset.key(), ": ", megabytes(asset.value()));
+              }));
+  }
+  if (report.contains("generation")) {
+    print_row("generates", join(report["generation"].items(), "\n", [](const auto& entry) {
+                return cat(entry.key(), ": ", text_of(entry.value()));
+              }));
   }
   for (const Json& method : report.value("methods", Json::array())) {
     print_row("method", method["name"]);

@@ -7,6 +7,7 @@
 #include <map>
 #include <nlohmann/json.hpp>
 
+#include "cli/step.h"
 #include "cli/terminal.h"
 #include "tools/profile/ideal_cores.h"
 #include "tools/profile/roofline.h"
@@ -20,9 +21,39 @@ double seconds_since(Clock::time_point start) {
   return std::chrono::duration<double>(Clock::now() - start).count();
 }
 
+/// What is measured: a call on tensors, or a step of a language model, which needs a cache.
+class Measured {
+ public:
+  Measured(std::shared_ptr<const Model> model, const CallOptions& options) {
+    const bool takes_cache = model->header().generation() != nullptr &&
+                             contains(std::array{"", "main", "encode"}, options.method);
+    if (!takes_cache) {
+      call_ = std::make_unique<CommandLineCall>(std::move(model), options);
+      return;
+    }
+    if (!options.named_inputs.empty() || !options.file_of_inputs.empty()) {
+      throw InputError("a language model is measured on made-up tokens: give only their --shape");
+    }
+    if (!options.method.empty()) model->find_function(options.method);
+    step_ = std::make_unique<RepeatedStep>(std::move(model), options.method == "encode",
+                                           read_shapes(options));
+  }
+
+  Session& session() { return call_ ? call_->session() : step_->session(); }
+  void run() { call_ ? void(call_->run()) : step_->run(); }
+  std::string describe_inputs() const {
+    return call_ ? call_->describe_inputs() : step_->describe();
+  }
+  int64_t tokens() const { return step_ ? step_->tokens() : 0; }
+
+ private:
+  std::unique_ptr<CommandLineCall> call_;
+  std::unique_ptr<RepeatedStep> step_;
+};
+
 /// The seconds that each call took. State is reset between calls, so that a cache never fills.
 std::vector<double> repeat(
-    CommandLineCall& call, double seconds, const std::function<void()>& before = [] {}) {
+    Measured& call, double seconds, const std::function<void()>& before = [] {}) {
   std::vector<double> times;
   const Clock::time_point first = Clock::now();
   ProgressBar bar;
@@ -83,8 +114,8 @@ void write_trace(const std::string& path, const Model& model,
 /// Calls on one thread take turns with modelled ones, since a machine's speed drifts.
 void profile_on_ideal_cores(const CallOptions& call_options, const MeasureOptions& options) {
   const auto model = Model::load(call_options.model, options.cores);
-  CommandLineCall call(model, call_options);
-  CommandLineCall alone(std::make_shared<const Model>(model->file(), 1), call_options);
+  Measured call(model, call_options);
+  Measured alone(std::make_shared<const Model>(model->file(), 1), call_options);
   call.run();
   // NOLINTNEXTLINE(misc-const-correctness): the session's launches change it.
   IdealCores cores(call.session());
@@ -134,7 +165,7 @@ void bench(const CallOptions& call_options, const MeasureOptions& options) {
   const Clock::time_point start = Clock::now();
   auto model = Model::load(call_options.model, call_options.threads);
   const double loading = seconds_since(start);
-  CommandLineCall call(model, call_options);
+  Measured call(model, call_options);
   const double first = repeat(call, 0)[0];
   const std::vector<double> times = repeat(call, options.seconds);
   rusage usage{};
@@ -146,15 +177,18 @@ void bench(const CallOptions& call_options, const MeasureOptions& options) {
   std::printf("latency      p50 %.3f ms, p90 %.3f ms, p99 %.3f ms, over %zu calls\n",
               percentile(times, 50) * 1e3, percentile(times, 90) * 1e3, percentile(times, 99) * 1e3,
               times.size());
-  std::printf("throughput   %.1f calls/s\n",
-              static_cast<double>(times.size()) / std::accumulate(times.begin(), times.end(), 0.0));
+  const double rate =
+      static_cast<double>(times.size()) / std::accumulate(times.begin(), times.end(), 0.0);
+  std::printf("throughput   %.1f calls/s", rate);
+  if (call.tokens() != 0) std::printf(", %.1f tokens/s", rate * static_cast<double>(call.tokens()));
+  std::printf("\n");
   std::printf("peak memory  %.1f MB\n", static_cast<double>(usage.ru_maxrss) * 1024 / 1e6);
 }
 
 void profile(const CallOptions& call_options, const MeasureOptions& options) {
   if (options.cores != 0) return profile_on_ideal_cores(call_options, options);
   const auto model = Model::load(call_options.model, call_options.threads);
-  CommandLineCall call(model, call_options);
+  Measured call(model, call_options);
   call.run();
   std::map<const stored::Launch*, Site> sites;
   std::vector<LaunchRecord> last_call;
