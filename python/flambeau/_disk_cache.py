@@ -6,14 +6,18 @@ import contextlib
 import functools
 import hashlib
 import os
+import re
+import shutil
 import tempfile
+import time
 from collections.abc import Callable
 from pathlib import Path
 
 from flambeau import _runtime
-from flambeau._errors import Error
+from flambeau._errors import Error, InputError
 
 _MANIFEST = "checksums.txt"
+_ABANDONED_SECONDS = 24 * 3600
 
 
 def cached_folder(key: object, fill: Callable[[Path], None]) -> Path:
@@ -21,10 +25,13 @@ def cached_folder(key: object, fill: Callable[[Path], None]) -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "flambeau")
     root = Path(os.environ.get("FLAMBEAU_CACHE") or default)
     folder = root / hashlib.sha256(repr((key, _build())).encode()).hexdigest()[:32]
+    limit = _limit()
     if _is_whole(folder):
+        with contextlib.suppress(OSError):  # The cache may be read-only.
+            os.utime(folder)
         return folder
     root.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=root, suffix=".partial") as work:
+    with tempfile.TemporaryDirectory(dir=root, prefix="flambeau-", suffix=".partial") as work:
         draft = Path(work, "new")
         draft.mkdir(mode=0o700)
         fill(draft)
@@ -37,7 +44,34 @@ def cached_folder(key: object, fill: Callable[[Path], None]) -> Path:
             except OSError:
                 if not _is_whole(folder):
                     raise
+    _evict(root, limit, keep=folder)
     return folder
+
+
+def _limit() -> float:
+    text = os.environ.get("FLAMBEAU_CACHE_GB") or "20"
+    with contextlib.suppress(ValueError):
+        if float(text) >= 0:
+            return float(text) * 1e9
+    raise InputError(f"expected FLAMBEAU_CACHE_GB to be a number of gigabytes, got {text!r}")
+
+
+def _evict(root: Path, limit: float, keep: Path) -> None:
+    """Removes the least recently used entries beyond the limit, and drafts that a killed process
+    left. It touches nothing else, since the folder may be the user's own."""
+    entries = []
+    for folder in root.iterdir():
+        with contextlib.suppress(OSError):  # Another process may be at it too.
+            used = folder.stat().st_mtime
+            if re.fullmatch("[0-9a-f]{32}", folder.name) and (folder / _MANIFEST).exists():
+                size = sum(file.stat().st_size for file in folder.iterdir())
+                entries.append((folder == keep, used, size, folder))
+            elif folder.match("flambeau-*.partial") and used < time.time() - _ABANDONED_SECONDS:
+                shutil.rmtree(folder)
+    for is_kept, _, size, folder in sorted(entries, reverse=True):
+        limit -= size
+        if limit < 0 and not is_kept:
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 def stamp(file: Path) -> tuple[str, int, int]:
@@ -51,7 +85,8 @@ def _build() -> list[tuple[str, int, int]]:
     """All that decides what the compiler makes: libraries, modules and Python source."""
     package, libraries = Path(_runtime.__file__).parent, _runtime.library_path().parent
     files = [*libraries.glob("libflambeau*.so*"), *package.glob("*.so"), *package.glob("*.py")]
-    return [stamp(file) for file in sorted([*files, *package.glob("*/*.py")])]
+    files += [*package.glob("*/*.py"), *package.glob("*/*/*.py")]
+    return [stamp(file) for file in sorted(files)]
 
 
 def _checksums(folder: Path) -> bytes:
