@@ -2,7 +2,7 @@ from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
 from typing import Any, TypeAlias
 
-from flambeau._runtime import Model, Session
+from flambeau._runtime import Generation, Model, Session
 
 Operators: TypeAlias = Mapping[str, Callable[[Builder, dict[str, Any]], list[Tensor]]]
 
@@ -19,6 +19,7 @@ class Options:
     ) -> None: ...
 
 class Module:
+    name: str
     def declare_object(self, input: str, type: str, /) -> None: ...
     def fingerprint(self) -> str: ...
     def measure_quantisation(
@@ -56,6 +57,14 @@ def read_module(path: str | PathLike[str], /) -> Module: ...
 def require_method_name(name: str, /) -> None: ...
 def as_methods(programs: list[tuple[str, Module]], /) -> list[Module]: ...
 def compile(methods: list[Module], options: Options, threads: int, /) -> Model: ...
+def write_language_model(
+    methods: list[Module],
+    options: Options,
+    generation: Generation,
+    assets: dict[str, str],
+    path: PathLike[str],
+    /,
+) -> None: ...
 def compile_with_late_weights(
     module: Module, weights: list[str], options: Options, threads: int, /
 ) -> Model: ...
@@ -99,6 +108,17 @@ class Builder:
     def assume(self, condition: Expr, message: str, /) -> None: ...
     def locate(self, op: str, module: str, location: str, /) -> None: ...
     def print(self, text: str, shown: list[Tensor], /) -> None: ...
+    def paged_attention(
+        self,
+        operands: list[Tensor],
+        scale: float,
+        window: int,
+        softcap: float,
+        causal: bool,
+        has_bias: bool,
+        has_sinks: bool,
+        /,
+    ) -> Tensor: ...
     def call(
         self, name: str, operands: list[Tensor], results: list[TensorType], objects: list[str], /
     ) -> list[Tensor]: ...
@@ -108,17 +128,11 @@ class CacheStep:
     def __init__(
         self, builder: Builder, cache: Tensor, sequences: Tensor, counts: Tensor, tokens: Expr, /
     ) -> None: ...
-    def attend(
-        self,
-        builder: Builder,
-        layer: int,
-        query_key_value: list[Tensor],
-        scale: float,
-        window: int,
-        softcap: float,
-        dtype: str,
-        /,
+    def append(
+        self, builder: Builder, layer: int, key: Tensor, value: Tensor, window: int, dtype: str, /
     ) -> Tensor: ...
+    def own_tables(self) -> list[Tensor]: ...
+    def tables_of_sources(self, builder: Builder, sources: Tensor, /) -> list[Tensor]: ...
 
 class Method:
     builder: Builder

@@ -1,3 +1,5 @@
+from collections.abc import Callable
+from enum import Enum
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -21,6 +23,7 @@ class Model:
     def load(path: str | PathLike[str], threads: int, verify: bool, /) -> Model: ...
     @staticmethod
     def from_bytes(data: bytes, threads: int, /) -> Model: ...
+    def asset(self, name: str, /) -> bytes | None: ...
     def to_bytes(self) -> bytes: ...
     def save(self, path: str | PathLike[str], /) -> None: ...
 
@@ -37,6 +40,76 @@ class Session:
 class Object:
     type: str
     address: int
+
+class Rotary(Enum):
+    FIXED = 0
+    DYNAMIC = 1
+    LONG = 2
+    LONG_FROM_START = 3
+
+class Speech:
+    frame_samples: int
+    hop: int
+    frames: int
+    languages: list[int]
+    transcribe: int
+    translate: int
+    no_timestamps: int
+    suppressed: list[int]
+    suppressed_at_start: list[int]
+    first_timestamps: int
+
+class Generation:
+    layers: int
+    heads: int
+    width: int
+    window: int
+    page_dtype: str
+    vocabulary: int
+    positions: int
+    context: int
+    stop_tokens: list[int]
+    rotary: Rotary
+    rotary_length: int
+    start_tokens: list[int]
+    source_positions: int
+    speech: Speech | None
+    @staticmethod
+    def of(model: Model, /) -> Generation | None: ...
+
+class RequestOptions:
+    max_new_tokens: int
+    logit_bias: dict[int, float]
+    seed: int | None
+    logprobs: int | None
+    stop_tokens: list[int] | None
+
+class Token:
+    id: int
+    logprob: float
+    likeliest: list[tuple[int, float]]
+
+class Request:
+    has_news: bool
+    def take(self) -> tuple[list[Token], str | None, int]: ...
+
+class Engine:
+    def __init__(self, model: Model, cache_bytes: int, /) -> None: ...
+    def submit(
+        self,
+        prompt: list[int],
+        options: RequestOptions,
+        choice: int,
+        mask: Callable[[int | None], bytes] | None,
+        /,
+    ) -> Request: ...
+    def room_after(self, prompt_tokens: int, /) -> int: ...
+    def step(self) -> bool: ...
+    def cancel(self, request: Request, /) -> None: ...
+    def statistics(self) -> dict[str, int]: ...
+    def transcribe(
+        self, samples: Any, language: int | None, translates: bool, max_new_tokens: int | None, /
+    ) -> list[int]: ...
 
 def library_path() -> Path: ...
 def checksum(path: str | PathLike[str], /) -> int: ...

@@ -27,6 +27,7 @@ foreach(part runtime compiler)
     LIBRARY_OUTPUT_DIRECTORY ${package} INSTALL_RPATH "$ORIGIN/lib")
   install(TARGETS _${part} LIBRARY DESTINATION .)
 endforeach()
+target_sources(_runtime PRIVATE generate.cc)
 target_sources(_compiler PRIVATE tracer.cc)
 install(FILES ${nanobind_ROOT}/../../nanobind-${nanobind_VERSION}.dist-info/licenses/LICENSE
   DESTINATION share/licenses RENAME nanobind OPTIONAL)

@@ -59,6 +59,18 @@ std::shared_ptr<const Model> compile_methods(const std::vector<Module*>& methods
   });
 }
 
+/// Straight to the disk, so that the weights are never all in memory.
+void write_language_model(const std::vector<Module*>& methods, CompileOptions options,
+                          const stored::GenerationT& generation,
+                          std::map<std::string, std::string> assets,
+                          const std::filesystem::path& path) {
+  options.generation = std::make_shared<const stored::GenerationT>(generation);
+  options.assets = std::move(assets);
+  OutputFile file(path);
+  compile(mapped(methods, [](Module* method) { return std::move(*method); }), options, file);
+  file.commit();
+}
+
 std::shared_ptr<const Model> compile_late(const Module& module,
                                           const std::vector<std::string>& weights,
                                           const CompileOptions& options, int threads) {
@@ -145,6 +157,7 @@ NB_MODULE(_compiler, module) {
            nb::arg("tuning").none(), nb::arg("quantize"), nb::arg("keep"), nb::arg("prefer"),
            nb::arg("objects"));
   nb::class_<Module>(module, "Module")
+      .def_rw("name", &Module::name)
       .def("declare_object", declare_object)
       .def("fingerprint", fingerprint)
       .def("measure_quantisation",
@@ -176,6 +189,8 @@ NB_MODULE(_compiler, module) {
   module.def("require_method_name", require_method_name);
   module.def("as_methods", as_methods);
   module.def("compile", compile_methods);
+  module.def("write_language_model", write_language_model,
+             nb::call_guard<nb::gil_scoped_release>());
   module.def("compile_with_late_weights", compile_late);
   module.def("is_supported", is_supported);
   bind_tracer(module);

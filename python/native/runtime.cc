@@ -12,6 +12,7 @@
 #include "arrays.h"
 #include "base/error.h"
 #include "base/target.h"
+#include "generate.h"
 #include "runtime/kv_cache/paged_cache.h"
 #include "runtime/vm/session.h"
 
@@ -38,18 +39,6 @@ nb::object to_capsule(OutputTensor output) {
     auto* tensor = static_cast<DLManagedTensor*>(PyCapsule_GetPointer(capsule, "dltensor"));
     tensor->deleter(tensor);
   }));
-}
-
-/// Lets Ctrl-C stop a long call. Taking the GIL may mean a wait, so it is done seldom.
-Session::Interrupt signal_checker() {
-  using Clock = std::chrono::steady_clock;
-  static constexpr std::chrono::milliseconds kInterval{200};
-  return [due = Clock::now() + kInterval]() mutable {
-    if (Clock::now() < due) return;
-    const nb::gil_scoped_acquire acquired;
-    if (PyErr_CheckSignals() != 0) throw nb::python_error();
-    due = Clock::now() + kInterval;
-  };
 }
 
 nb::list run(Session& session, int function, const nb::list& arrays, bool as_numpy) {
@@ -200,6 +189,11 @@ NB_MODULE(_runtime, module) {
           nb::call_guard<nb::gil_scoped_release>())
       .def_static("from_bytes", from_bytes)
       .def("to_bytes", [](const Model& model) { return to_bytes(model.file().view); })
+      .def("asset",
+           [](const Model& model, const std::string& name) -> nb::object {
+             const std::optional<std::string_view> data = model.asset(name);
+             return data ? nb::object(to_bytes(*data)) : nb::none();
+           })
       .def_prop_ro("functions", functions_of)
       .def_prop_ro("kernels",
                    [](const Model& model) {
@@ -208,6 +202,7 @@ NB_MODULE(_runtime, module) {
                    })
       .def_prop_ro("target", [](const Model& model) { return model.variant().target()->str(); })
       .def_prop_ro("has_state", &Model::has_state);
+  bind_generation(module);
   nb::class_<Session>(module, "Session")
       .def(nb::init<std::shared_ptr<const Model>>())
       .def("run", run)

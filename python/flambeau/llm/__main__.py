@@ -1,54 +1,81 @@
-"""Streams a language model's reply.
+"""Streams a language model's reply. With no prompt, it chats until the input ends.
 
 example: python -m flambeau.llm HuggingFaceTB/SmolLM2-135M-Instruct "Why is the sky blue?"
 """
 
 from __future__ import annotations
 
-import argparse
-import os
+import contextlib
 import sys
+from collections.abc import Iterator
+from typing import Any
 
-import flambeau
-from flambeau import llm
-from flambeau.llm._load import QUANTISATIONS
+from flambeau._errors import InputError
+from flambeau.llm._command import exit_status, open_model, parser_for
+from flambeau.llm._llm import LLM
+
+_OPTIONS = "max_new_tokens", "temperature", "top_k", "top_p", "seed"
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(
-        "python -m flambeau.llm", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("model", help="a name on the Hugging Face hub, or a folder")
-    parser.add_argument("prompt")
-    parser.add_argument("--quantize", choices=QUANTISATIONS)
+def main() -> None:
+    parser = parser_for("flambeau.llm", __doc__)
+    parser.add_argument("prompt", nargs="?")
+    parser.add_argument("--save", metavar="FILE", help="write the .flam file, and do not chat")
     parser.add_argument("--raw", action="store_true", help="do not apply the chat template")
     parser.add_argument("--max-new-tokens", type=int, default=256)
     parser.add_argument("--temperature", type=float, default=0, help="0, the default, is greedy")
     parser.add_argument("--top-k", type=int)
     parser.add_argument("--top-p", type=float, default=1)
     parser.add_argument("--seed", type=int)
-    parser.add_argument("--threads", type=int)
-    options = vars(parser.parse_args())
-    name, text, is_raw, quantize, threads = map(
-        options.pop, ("model", "prompt", "raw", "quantize", "threads")
-    )
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    try:
-        model = llm.compile(name, quantize, threads=threads)
-        is_chat = model.has_chat_template and not is_raw
-        for piece in model.stream(
-            [{"role": "user", "content": text}] if is_chat else text, **options
-        ):
-            print(piece, end="", flush=True)
-        print()
-    except flambeau.Error as error:
-        print(f"flambeau: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130
-    return 0
+    given = parser.parse_intermixed_args()
+    llm, options = open_model(given), {name: getattr(given, name) for name in _OPTIONS}
+    is_chat = llm.has_chat_template and not given.raw
+    if given.save:
+        llm.save(given.save)
+    if given.prompt is not None:
+        _answer(llm, [_said("user", given.prompt)] if is_chat else given.prompt, options, [])
+    elif not given.save:
+        _chat(llm, is_chat, options)
+
+
+def _said(role: str, text: str) -> dict[str, str]:
+    return {"role": role, "content": text}
+
+
+def _answer(llm: LLM, prompt: Any, options: dict[str, Any], pieces: list[str]) -> None:
+    for piece in llm.stream(prompt, **options):
+        pieces.append(piece)
+        print(piece, end="", flush=True)
+    print(flush=True)
+
+
+def _chat(llm: LLM, is_chat: bool, options: dict[str, Any]) -> None:
+    """Without a template, each line is a prompt of its own."""
+    history: list[dict[str, str]] = []
+    for line in filter(str.strip, _lines()):
+        asked = [*history, _said("user", line)]
+        pieces: list[str] = []
+        try:
+            _answer(llm, asked if is_chat else line, options, pieces)
+        except KeyboardInterrupt:  # It ends only the reply.
+            print()
+        except InputError as error:
+            if not sys.stdin.isatty():
+                raise
+            print(f"flambeau: {error}", file=sys.stderr)
+            continue
+        history = [*asked, _said("assistant", "".join(pieces))]
+
+
+def _lines() -> Iterator[str]:
+    if sys.stdin.isatty():
+        with contextlib.suppress(ImportError):
+            import readline  # noqa: F401 - It gives input() editing and a history.
+        print("Ctrl-C ends a reply, and Ctrl-D the chat.", file=sys.stderr)
+    with contextlib.suppress(EOFError):
+        while True:
+            yield input("> " if sys.stdin.isatty() else "")
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(exit_status(main))

@@ -1,7 +1,8 @@
 """The models in tests/artifacts, which stand for the files that users have stored.
 
-The release that brings a format version writes them once, by `python stored_models.py FOLDER`.
-Never write one again, and never change a model here.
+The release that brings a format version writes them once, from tests/python, by
+`python -m compatibility.stored_models FOLDER`. Never write one again, and never change a
+model here.
 """
 
 import subprocess
@@ -11,7 +12,9 @@ from pathlib import Path
 
 import flambeau
 import torch
+import transformers
 from flambeau.nn import spec
+from support.language import byte_tokenizer
 from torch import nn
 from torch.export import Dim
 
@@ -88,7 +91,32 @@ class Decoder(flambeau.nn.Module):
         return step.attention(0, x[:, 0], x[:, 1], x[:, 2])
 
 
+def language_models():
+    """For version 2: settings for generating, assets, and cross-attention."""
+    tokens = {"vocab_size": 257, "eos_token_id": None, "pad_token_id": 0}
+    llama = transformers.LlamaConfig(
+        **tokens, hidden_size=16, intermediate_size=16, num_hidden_layers=1, num_attention_heads=1
+    )
+    t5 = transformers.T5Config(
+        **tokens, d_model=16, d_kv=16, d_ff=16, num_layers=1, num_heads=1, decoder_start_token_id=0
+    )
+    return {
+        "language": filled(transformers.LlamaForCausalLM(llama)),
+        "translator": filled(transformers.T5ForConditionalGeneration(t5)),
+    }
+
+
+def write_language_models(folder):
+    for name, model in language_models().items():
+        with tempfile.TemporaryDirectory() as checkpoint:
+            model.save_pretrained(checkpoint)
+            byte_tokenizer().save_pretrained(checkpoint)
+            flambeau.llm.compile(checkpoint, target="x86-64-v3").save(folder / f"{name}.flam")
+
+
 def write_all(folder):
+    write_language_models(folder)
+
     def export(module, *example):
         return torch.export.export(module, example, dynamic_shapes=[{0: Dim.AUTO}] * len(example))
 

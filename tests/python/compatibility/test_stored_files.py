@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from stored_models import HEADS, WIDTH, waves
 from support import assert_same
+from support.language import byte_tokenizer, greedy
 
 ARTIFACTS = Path(__file__).parents[2] / "artifacts"
 
@@ -33,6 +34,14 @@ def test_further_dtypes_and_a_draw():
     *results, drawn = session(*stored_models.noisy_inputs())
     assert_same(results, stored_models.Noisy()(*stored_models.noisy_inputs())[:-1])
     assert drawn[0] == 0x6627E8D5  # Philox's first word.
+
+
+def test_language_models():
+    for name, model in stored_models.language_models().items():
+        llm = flambeau.llm.load(ARTIFACTS / "version-2" / f"{name}.flam")
+        ids = llm.encode([{"role": "user", "content": "hi"}])
+        assert ids == byte_tokenizer().encode("<user>hi<assistant>")
+        assert llm.generate(ids, 20) == greedy(model, ids, 20)
 
 
 def test_state_and_a_check_on_sizes(folder):
@@ -76,8 +85,8 @@ def test_a_paged_decoder(folder):
 
 def test_each_artifact_can_be_inspected(folder, cli):
     for path in folder.glob("*.flam"):
-        (method,) = json.loads(cli(f"inspect {path} --json --verify --graph m.dot"))["methods"]
-        assert method["call"]["working_bytes"] > 0
+        for method in json.loads(cli(f"inspect {path} --json --verify --graph m.dot"))["methods"]:
+            assert method["call"]["working_bytes"] > 0
 
 
 def test_tuning_records_still_find_their_kernels(folder, cli):

@@ -1,0 +1,56 @@
+"""What the two commands share: the arguments that choose a model, and how they end."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from flambeau._errors import Error, InputError
+from flambeau.llm._llm import LLM
+from flambeau.llm._load import QUANTISATIONS, compile, load
+
+
+def parser_for(command: str, description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        f"python -m {command}",
+        description=description,
+        formatter_class=argparse.RawTextHelpFormatter,
+    )
+    parser.add_argument("model", help="a name on the Hugging Face hub, a folder, or a .flam file")
+    parser.add_argument("--quantize", choices=QUANTISATIONS)
+    parser.add_argument("--revision", help="a branch, a tag or a commit on the hub")
+    parser.add_argument("--threads", type=int)
+    parser.add_argument("--cache-gb", type=float, help="the most that the KV cache takes")
+    return parser
+
+
+def open_model(given: argparse.Namespace) -> LLM:
+    size = None if given.cache_gb is None else given.cache_gb * 1e9
+    path = Path(given.model)
+    if path.is_file() or (path.suffix == ".flam" and not path.is_dir()):
+        if given.quantize or given.revision:
+            raise InputError(f"{path} is compiled already, and takes no --quantize or --revision")
+        return load(path, given.threads, cache_bytes=size)
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    return compile(
+        given.model,
+        given.quantize,
+        revision=given.revision,
+        threads=given.threads,
+        cache_bytes=size,
+    )
+
+
+def exit_status(main: Callable[[], None]) -> int:
+    try:
+        main()
+    except (Error, OSError) as error:
+        print(f"flambeau: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

@@ -1,0 +1,133 @@
+"""From an ordinary transformers model to an artifact over the paged cache.
+
+The model is not rewritten: transformers lets its attention be replaced by name. This package is
+all of `flambeau.llm` that needs torch.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.export import Dim
+
+from flambeau import _compiler, _export, nn
+from flambeau._build import Settings, options
+from flambeau._errors import FormatError, UnsupportedError
+from flambeau._runtime import Generation
+from flambeau.llm._convert import speech, weights
+from flambeau.llm._convert.caches import Lowering
+from flambeau.llm._convert.check import switch_to_cache
+from flambeau.llm._convert.checkpoint import first_line, library, load_model, text_assets
+from flambeau.llm._convert.methods import Encode, Step
+from flambeau.llm._hub import Checkpoint
+
+
+@torch.no_grad()
+def convert(
+    checkpoint: Checkpoint, dtype: str | None, page_dtype: str, settings: Settings, path: Path
+) -> None:
+    with _quiet():
+        model = load_model(checkpoint, dtype, path.parent)
+        assets = text_assets(checkpoint.folder)
+        if languages := speech.languages_of(model):
+            assets["languages.json"] = json.dumps(languages)
+        generation, routers = _settings_of(model, page_dtype), _watch_routers(model)
+        try:
+            methods = _methods_of(model, checkpoint.base or checkpoint.folder, generation)
+        except (OSError, MemoryError):
+            raise
+        except Exception as error:  # The model's own code runs, and may raise anything.
+            cause = first_line(error)
+            raise UnsupportedError(
+                f"cannot put {type(model).__name__} on the paged cache: {cause}"
+            ) from error
+    settings = dataclasses.replace(settings, keep=sorted(routers) if settings.quantize else None)
+    _compiler.write_language_model(methods, options(settings), generation, assets, path)
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """What transformers would warn of is either harmless here, or becomes an error of ours."""
+    level = library.logging.get_verbosity()
+    library.logging.disable_progress_bar()
+    library.logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        library.logging.set_verbosity(level)
+
+
+def _settings_of(model: Any, page_dtype: str) -> Generation:
+    config, given = model.config.get_text_config(decoder=True), model.generation_config
+    generation = Generation()
+    generation.page_dtype = page_dtype
+    stops = given.eos_token_id
+    generation.stop_tokens = [stops] if isinstance(stops, int) else list(stops or ())
+    longest = getattr(config, "max_position_embeddings", None) or 0
+    longest = min(max(getattr(config, "max_target_positions", longest), 0), 2**31 - 1)
+    generation.context = longest
+    generation.positions = 0 if getattr(config, "rope_parameters", None) else longest
+    if model.config.is_encoder_decoder:
+        start = given.decoder_start_token_id
+        start = given.bos_token_id if start is None else start
+        tokens = [x for x in (start, given.forced_bos_token_id) if x is not None]
+        if start is None or not all(0 <= token < config.vocab_size for token in tokens):
+            raise FormatError("the model's decoder_start_token_id is missing, or is no token of it")
+        generation.start_tokens = tokens
+        generation.context = longest or getattr(config, "n_positions", 512)
+        generation.source_positions = getattr(config, "max_source_positions", generation.positions)
+    return generation
+
+
+def _watch_routers(model: Any) -> set[str]:
+    """Gets the name of each router that runs. They are small, and rounding would change the experts
+    that they choose."""
+    names: set[str] = set()
+    for path, module in model.named_modules(prefix="model"):
+        for name in ("gate", "router") if hasattr(module, "experts") else ():
+            if isinstance(router := getattr(module, name, None), torch.nn.Module):
+                router.register_forward_pre_hook(lambda *_, full=f"{path}.{name}": names.add(full))
+    return names
+
+
+def _methods_of(model: Any, folder: Path, generation: Generation) -> list[_compiler.Module]:
+    others, source = [], None
+    if model.config.model_type == "whisper":
+        spectrogram = speech.Spectrogram(folder, model)
+        generation.speech = speech.settings_of(model, spectrogram)
+        source = spectrogram(spectrogram.example())
+        others.append(_imported("spectrogram", spectrogram, [spectrogram.example()], None, {}))
+    elif model.config.is_encoder_decoder:
+        source = torch.arange(3, 12)
+    biases = switch_to_cache(model, source, generation)
+    weights.unwrap(model)
+
+    def over_cache(name: str, module: Any, examples: list[Tensor], dynamic: list[Any]) -> Any:
+        operators = Lowering(generation.page_dtype).operators()
+        method = _imported(name, module, [*examples, torch.tensor(0)], [*dynamic, None], operators)
+        method.declare_object("cache", nn.PagedCache.type_name)
+        return method
+
+    any_size, cache = {0: Dim.DYNAMIC}, torch.ops.flambeau
+    if source is not None:
+        examples = [source, torch.zeros(1, dtype=torch.int64)]
+        dynamic = [None if generation.speech else any_size, None]
+        others.insert(0, over_cache("encode", Encode(model, cache), examples, dynamic))
+    examples = [torch.zeros(size, dtype=torch.int64) for size in (7, 2, 2, 3, 7, 2)]
+    return [over_cache("main", Step(model, cache, biases), examples, [any_size] * 6), *others]
+
+
+def _imported(
+    name: str, module: Any, examples: list[Tensor], dynamic: Any, operators: Any
+) -> _compiler.Module:
+    program = _export.exported(module, tuple(examples), None, dynamic)
+    method = _export.import_program(program, operators, [])
+    method.name = name
+    return method

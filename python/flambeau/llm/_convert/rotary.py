@@ -1,0 +1,70 @@
+"""Rotary embeddings that change with a sequence's length.
+
+transformers scales a whole call for its longest sequence, and remembers that. Here each token is
+told the length of its own sequence, so that it does not depend on the others in its step.
+"""
+
+from __future__ import annotations
+
+import copy
+from functools import partial
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from flambeau._errors import UnsupportedError
+from flambeau._runtime import Generation, Rotary
+from flambeau.llm._convert.attention import running
+
+
+def scale_by_token(model: Any, generation: Generation) -> None:
+    for module in model.modules():
+        kind = getattr(module, "rope_type", None)
+        if isinstance(kind, dict) and {"dynamic", "longrope"} & set(kind.values()):
+            raise UnsupportedError("its rotary embedding changes with the length in some layers")
+        if kind not in ("dynamic", "longrope"):
+            continue
+        config = module.config
+        if kind == "dynamic":
+            generation.rotary, threshold = Rotary.DYNAMIC, config.max_position_embeddings
+            generation.context = int(threshold * config.rope_parameters["factor"])
+        else:
+            # Phi-3 and its kin have a method of their own, which drops the cache at that length.
+            usual = transformers.GenerationMixin.prepare_inputs_for_generation
+            restarts = type(model).prepare_inputs_for_generation is not usual
+            generation.rotary = Rotary.LONG_FROM_START if restarts else Rotary.LONG
+            threshold = config.rope_parameters["original_max_position_embeddings"]
+        generation.rotary_length = threshold
+        _check(module, threshold)
+        module.forward = partial(_forward, module, threshold)
+
+
+def _forward(module: Any, threshold: int, x: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
+    return _embed(module, threshold, position_ids, running.get().lengths)
+
+
+def _embed(
+    module: Any, threshold: int, positions: Tensor, lengths: Tensor
+) -> tuple[Tensor, Tensor]:
+    lengths = lengths[:, None]
+    frequencies: Any = partial(ROPE_INIT_FUNCTIONS[module.rope_type], module.config)
+    long, _ = frequencies(seq_len=lengths if module.rope_type == "dynamic" else threshold + 1)
+    angles = positions[..., None] * torch.where(lengths > threshold, long, module.original_inv_freq)
+    angles = torch.cat([angles, angles], -1)
+    return angles.cos() * module.attention_scaling, angles.sin() * module.attention_scaling
+
+
+def _check(module: Any, threshold: int) -> None:
+    for length in (threshold, threshold + 1, 3 * threshold):
+        positions = torch.tensor([[0, 1, min(7, length - 1), length - 1]])
+        theirs = copy.deepcopy(module)(torch.zeros(1), positions)
+        ours = _embed(module, threshold, positions, torch.full((4,), length))
+        # The last position only sets the length. Its large angles show any rounding.
+        if not all(
+            a.shape == b.shape and torch.allclose(a[:, :-1], b[:, :-1], atol=1e-5)
+            for a, b in zip(ours, theirs, strict=False)
+        ):
+            raise UnsupportedError(f"its {module.rope_type} rotary embedding has a form of its own")

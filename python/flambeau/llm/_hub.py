@@ -1,0 +1,110 @@
+"""Finds a checkpoint's files, and downloads those that are needed."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple
+
+from flambeau._disk_cache import stamp
+from flambeau._errors import Error, FormatError, InputError
+
+_CONFIG, _ADAPTER = "config.json", "adapter_config.json"
+_WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_OPTIONAL = [
+    "generation_config.json",
+    "preprocessor_config.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
+    "tokenizer.json",
+    "tokenizer.model",
+    "spiece.model",
+    "vocab.json",
+    "merges.txt",
+]
+
+
+class Checkpoint(NamedTuple):
+    folder: Path
+    base: Path | None
+    """The model that it is a LoRA adapter for, if it is one."""
+
+    def stamps(self) -> list[object]:
+        files = [file for folder in self if folder for file in sorted(folder.iterdir())]
+        files += sorted(self.folder.glob("additional_chat_templates/*"))
+        return [stamp(file) for file in files if file.is_file() and file.suffix != ".flam"]
+
+
+def find(name_or_folder: str | os.PathLike[str], revision: str | None) -> Checkpoint:
+    folder = _fetch(name_or_folder, revision)
+    if not (folder / _ADAPTER).is_file():
+        return Checkpoint(folder, None)
+    try:
+        adapter = json.loads((folder / _ADAPTER).read_bytes())
+        base = Path(adapter["base_model_name_or_path"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise FormatError(f"{folder / _ADAPTER} names no base model: {error}") from None
+    if (folder / _CONFIG).exists() and not base.is_dir():
+        return Checkpoint(folder, None)
+    return Checkpoint(folder, _fetch(base, None if base.is_dir() else adapter.get("revision")))
+
+
+def weight_files(folder: Path) -> list[str]:
+    if (folder / _WEIGHTS).exists():
+        return [_WEIGHTS]
+    if not (folder / _INDEX).exists():
+        raise FormatError(f"{folder} has no {_WEIGHTS}; weights of other formats are not read")
+    try:
+        names = sorted(set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values()))
+        strays = [x for x in map(PurePosixPath, names) if x.is_absolute() or ".." in x.parts]
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise FormatError(f"{folder / _INDEX} is no index of weights: {error}") from None
+    if strays:
+        raise FormatError(f"{folder / _INDEX} names a file outside its folder: {strays[0]}")
+    return names
+
+
+def _fetch(name_or_folder: str | os.PathLike[str], revision: str | None) -> Path:
+    if Path(name_or_folder).is_file():
+        raise FormatError(f"{name_or_folder} is a file; flambeau.llm.load reads a saved model")
+    if Path(name_or_folder).is_dir():
+        if revision is not None:
+            raise InputError(f"{name_or_folder} is a folder, and has no revisions")
+        return Path(name_or_folder).resolve()
+    try:
+        return _download(os.fspath(name_or_folder), revision)
+    except Error:
+        raise
+    except Exception as error:  # The hub's errors have no common base.
+        cause = " ".join(str(error).split())
+        raise FormatError(
+            f"'{name_or_folder}' is no folder, and cannot be downloaded: {cause}"
+        ) from error
+
+
+def _download(name: str, revision: str | None) -> Path:
+    """By name, as transformers does, so that no second copy of the weights comes along."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    try:
+        folder = Path(hf_hub_download(name, _CONFIG, revision=revision)).parent
+    except EntryNotFoundError:
+        folder = Path(hf_hub_download(name, _ADAPTER, revision=revision)).parent
+
+    def fetch(file: str) -> None:
+        hf_hub_download(name, file, revision=folder.name)  # A snapshot is named for its commit.
+
+    for file in [*_OPTIONAL, _ADAPTER, _WEIGHTS, _INDEX]:
+        with contextlib.suppress(EntryNotFoundError):
+            fetch(file)
+    if (folder / _ADAPTER).exists():
+        fetch("adapter_model.safetensors")
+    for file in weight_files(folder) if (folder / _CONFIG).exists() else ():
+        fetch(file)
+    return folder

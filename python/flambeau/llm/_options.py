@@ -1,0 +1,87 @@
+"""The options of one call. The engine checks their ranges, and this their names and types."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from flambeau import _runtime
+from flambeau._errors import InputError
+
+_INTEGER, _NUMBER = (numbers.Integral, "an integer"), (numbers.Real, "a number")
+_OF_ENGINE: dict[str, tuple[Any, str]] = {
+    "max_new_tokens": _INTEGER,
+    "temperature": _NUMBER,
+    "top_k": _INTEGER,
+    "top_p": _NUMBER,
+    "min_p": _NUMBER,
+    "repetition_penalty": _NUMBER,
+    "presence_penalty": _NUMBER,
+    "frequency_penalty": _NUMBER,
+    "logit_bias": (Mapping, "a mapping of token ids to numbers"),
+    "seed": (numbers.Integral, "an integer that is not negative"),
+    "logprobs": _INTEGER,
+    "stop_tokens": (Collection, "token ids; `stop` takes strings"),
+    "max_batch": _INTEGER,
+    "prefill_chunk": _INTEGER,
+    "speculate": (bool, "True or False"),
+}
+_OF_TEXT: dict[str, tuple[Any, str]] = {
+    "n": (numbers.Integral, "an integer from 1 to 1024"),
+    "stop": (Collection, "a string or strings, none of them empty"),
+    "json_schema": (Mapping, "a mapping"),
+    "tools": (Collection, "a list"),
+    "documents": (Collection, "a list"),
+    "chat_template_kwargs": (Mapping, "a mapping of names to values"),
+}
+_KINDS = {**_OF_ENGINE, **_OF_TEXT}
+
+
+class Options:
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        """None stands for an option's default."""
+        if unknown := [name for name in options if name not in _KINDS]:
+            raise InputError(f"there is no option '{unknown[0]}'; there are {', '.join(_KINDS)}")
+        self.native = _runtime.RequestOptions()
+        self.n: int | None = None
+        self.stop: list[str] = []
+        self.json_schema: dict[str, Any] | None = None
+        self.variables: dict[str, Any] = {}
+        for name, value in options.items():
+            kind, expected = _KINDS[name]
+            try:
+                if value is None or (isinstance(value, kind) and self._set(name, value)):
+                    continue
+            except TypeError:  # An item has another type, or a number is too large.
+                pass
+            raise InputError(f"expected {name} to be {expected}, got {value!r:.80}")
+
+    def _set(self, name: str, value: Any) -> bool:
+        """Gives whether the value suits."""
+        match name:
+            case "n":
+                self.n = int(value)
+                return 1 <= self.n <= 1024
+            case "stop":
+                self.stop = [value] if isinstance(value, str) else list(value)
+                return all(isinstance(text, str) and text for text in self.stop)
+            case "json_schema":
+                self.json_schema = dict(value)
+            case "tools" | "documents":
+                self.variables[name] = value
+            case "chat_template_kwargs":
+                self.variables.update(**value)
+            case "seed":
+                self.native.seed = int(value) % 2**64
+                return int(value) >= 0
+            case "stop_tokens":
+                tokens = value.tolist() if hasattr(value, "tolist") else list(value)
+                self.native.stop_tokens = tokens
+                return all(isinstance(token, numbers.Integral) for token in tokens)
+            case "logit_bias":
+                self.native.logit_bias = dict(value)
+                return all(isinstance(token, numbers.Integral) for token in value)
+            case _:
+                setattr(self.native, name, value)
+        return True

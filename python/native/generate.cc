@@ -1,0 +1,184 @@
+#include "generate.h"
+
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <cmath>
+
+#include "generate/speech.h"
+
+namespace nb = nanobind;
+
+namespace flambeau {
+namespace {
+
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+/// `mask(last)` is given the reply's last token, or None. It gives a bit for each token that may
+/// follow.
+Constraint python_constraint(nb::callable mask) {
+  const std::shared_ptr<nb::callable> held(new nb::callable(std::move(mask)), [](nb::callable* f) {
+    const nb::gil_scoped_acquire acquired;
+    delete f;
+  });
+  return [held](const Ints& reply, std::span<float> logits) {
+    const nb::gil_scoped_acquire acquired;
+    const auto bits =
+        nb::cast<nb::bytes>((*held)(reply.empty() ? nb::none() : nb::cast(reply.back())));
+    const std::span bytes(static_cast<const uint8_t*>(bits.data()), bits.size());
+    for (size_t token = 0; token < logits.size(); ++token) {
+      if (token / 8 >= bytes.size() || (bytes[token / 8] >> token % 8 & 1) == 0)
+        logits[token] = -INFINITY;
+    }
+  };
+}
+
+void bind_settings(nb::module_& module) {
+  using S = stored::SpeechT;
+  using G = stored::GenerationT;
+  nb::enum_<stored::Rotary>(module, "Rotary")
+      .value("FIXED", stored::Rotary::Fixed)
+      .value("DYNAMIC", stored::Rotary::Dynamic)
+      .value("LONG", stored::Rotary::Long)
+      .value("LONG_FROM_START", stored::Rotary::LongFromStart);
+  nb::class_<S>(module, "Speech")
+      .def(nb::init<>())
+      .def_rw("frame_samples", &S::frame_samples)
+      .def_rw("hop", &S::hop)
+      .def_rw("frames", &S::frames)
+      .def_rw("languages", &S::languages)
+      .def_rw("transcribe", &S::transcribe)
+      .def_rw("translate", &S::translate)
+      .def_rw("no_timestamps", &S::no_timestamps)
+      .def_rw("suppressed", &S::suppressed)
+      .def_rw("suppressed_at_start", &S::suppressed_at_start)
+      .def_rw("first_timestamps", &S::first_timestamps);
+  nb::class_<G>(module, "Generation")
+      .def(nb::init<>())
+      .def_static("of",
+                  [](const Model& model) {
+                    const stored::Generation* stored = model.header().generation();
+                    return std::shared_ptr<G>(stored == nullptr ? nullptr : stored->UnPack());
+                  })
+      .def_rw("layers", &G::layers)
+      .def_rw("heads", &G::heads)
+      .def_rw("width", &G::width)
+      .def_rw("window", &G::window)
+      .def_prop_rw(
+          "page_dtype",
+          [](const G& g) { return std::string(long_name(static_cast<DType>(g.page_dtype))); },
+          [](G& g, const std::string& name) {
+            g.page_dtype = static_cast<uint8_t>(parse_dtype(name).value_or(DType::F32));
+          })
+      .def_rw("vocabulary", &G::vocabulary)
+      .def_rw("positions", &G::positions)
+      .def_rw("context", &G::context)
+      .def_rw("stop_tokens", &G::stop_tokens)
+      .def_rw("rotary", &G::rotary)
+      .def_rw("rotary_length", &G::rotary_length)
+      .def_rw("start_tokens", &G::start_tokens)
+      .def_rw("source_positions", &G::source_positions)
+      .def_prop_rw(
+          "speech", [](const G& g) { return g.speech.get(); },
+          [](G& g, const S& speech) { g.speech = std::make_unique<S>(speech); });
+}
+
+void bind_requests(nb::module_& module) {
+  using O = RequestOptions;
+  nb::class_<O>(module, "RequestOptions")
+      .def(nb::init<>())
+      .def_rw("max_new_tokens", &O::max_new_tokens)
+      .def_rw("temperature", &O::temperature)
+      .def_rw("top_k", &O::top_k)
+      .def_rw("top_p", &O::top_p)
+      .def_rw("min_p", &O::min_p)
+      .def_rw("repetition_penalty", &O::repetition_penalty)
+      .def_rw("presence_penalty", &O::presence_penalty)
+      .def_rw("frequency_penalty", &O::frequency_penalty)
+      .def_rw("logit_bias", &O::logit_bias)
+      .def_rw("seed", &O::seed)
+      .def_rw("logprobs", &O::logprobs)
+      .def_rw("stop_tokens", &O::stop_tokens)
+      .def_rw("max_batch", &O::max_batch)
+      .def_rw("prefill_chunk", &O::prefill_chunk)
+      .def_rw("speculate", &O::speculate);
+  nb::class_<Token>(module, "Token")
+      .def_ro("id", &Token::id)
+      .def_ro("logprob", &Token::logprob)
+      .def_ro("likeliest", &Token::likeliest);
+  nb::class_<Request>(module, "Request")
+      .def_prop_ro("has_news", &Request::has_news)
+      .def("take", [](Request& request) {
+        constexpr std::array<const char*, 4> kReasons{nullptr, "stop", "length", "cancelled"};
+        const Request::News news = request.take();
+        const char* reason = kReasons.at(static_cast<size_t>(news.finish));
+        return nb::make_tuple(news.tokens, reason == nullptr ? nb::none() : nb::cast(reason),
+                              news.reused_tokens);
+      });
+}
+
+std::map<std::string, int64_t> statistics_of(const Engine& engine) {
+  const EngineStatistics s = engine.statistics();
+  return {{"pages", s.pages},
+          {"free_pages", s.free_pages},
+          {"prefix_pages", s.prefix_pages},
+          {"running", s.running},
+          {"waiting", s.waiting},
+          {"steps", s.steps},
+          {"prompt_tokens", s.prompt_tokens},
+          {"reused_tokens", s.reused_tokens},
+          {"new_tokens", s.new_tokens},
+          {"drafted_tokens", s.drafted_tokens},
+          {"accepted_tokens", s.accepted_tokens},
+          {"preemptions", s.preemptions}};
+}
+
+std::shared_ptr<Request> submit(Engine& engine, Ints prompt, RequestOptions options,
+                                uint32_t choice, std::optional<nb::callable> mask) {
+  options.choice = choice;
+  if (mask) options.constraint = python_constraint(std::move(*mask));
+  return engine.submit(std::move(prompt), options);
+}
+
+using Samples = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+
+Ints transcribe_array(Engine& engine, const Samples& samples, std::optional<int64_t> language,
+                      bool translates, std::optional<int64_t> max_new_tokens) {
+  return transcribe(engine, {samples.data(), samples.size()},
+                    {language, translates, max_new_tokens, signal_checker()});
+}
+
+}  // namespace
+
+// Taking the GIL may mean a wait, so it is done seldom.
+std::function<void()> signal_checker() {
+  using Clock = std::chrono::steady_clock;
+  static constexpr std::chrono::milliseconds kInterval{200};
+  return [due = Clock::now() + kInterval]() mutable {
+    if (Clock::now() < due) return;
+    const nb::gil_scoped_acquire acquired;
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    due = Clock::now() + kInterval;
+  };
+}
+
+void bind_generation(nb::module_& module) {
+  bind_settings(module);
+  bind_requests(module);
+  nb::class_<Engine>(module, "Engine")
+      .def(nb::init<std::shared_ptr<const Model>, int64_t>())
+      .def("submit", submit, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def("room_after", &Engine::room_after)
+      .def("step", &Engine::step, WithoutGil())
+      .def("cancel", &Engine::cancel)
+      .def("statistics", statistics_of)
+      .def("transcribe", transcribe_array, nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none(),
+           WithoutGil());
+}
+
+}  // namespace flambeau
