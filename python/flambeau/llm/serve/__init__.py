@@ -1,0 +1,55 @@
+"""An OpenAI-compatible server for a language model. See docs/serving.md."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from flambeau.llm._llm import LLM
+from flambeau.llm.serve._errors import ApiError
+from flambeau.llm.serve._exchange import Exchange
+from flambeau.llm.serve._requests import Body, ChatBody, CompletionBody
+from flambeau.llm.serve._service import Limits, Service, error_response
+
+__all__ = ["create_app"]
+
+
+def create_app(llm: LLM, name: str, *, api_key: str | None = None, **limits: int) -> Starlette:
+    """The server as an ASGI application, whose model clients know as `name`.
+
+    With an `api_key`, the routes under /v1 ask for it. The limits are `max_batch`, `max_queue` and
+    `max_body_bytes`.
+    """
+    service = Service(llm, name, api_key, Limits(**limits))
+    routes = [
+        Route("/v1/chat/completions", _Completions(service, ChatBody), methods=["POST"]),
+        Route("/v1/completions", _Completions(service, CompletionBody), methods=["POST"]),
+        Route("/v1/models", service.models),
+        Route("/v1/models/{name:path}", service.models),
+        Route("/health", service.health),
+        Route("/metrics", service.show_metrics),
+    ]
+
+    async def refuse(_: Request, error: Exception) -> Response:
+        return error_response(ApiError.of(error))
+
+    return Starlette(routes=routes, exception_handlers={ApiError: refuse, HTTPException: refuse})
+
+
+@dataclass
+class _Completions:
+    """The ASGI application of one route."""
+
+    service: Service
+    kind: type[Body]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = Exchange(self.service, Request(scope, receive), send)
+        status = await exchange.run(self.kind)
+        self.service.metrics.requests.labels(status).inc()

@@ -1,0 +1,55 @@
+"""Takes the engine's steps on a thread, and wakes the coroutines whose replies have news."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+
+from flambeau import _runtime
+from flambeau.llm._reply import Reader, Reply
+
+
+class Driver:
+    """Everything here but `_take_steps` runs on the event loop."""
+
+    def __init__(self, engine: _runtime.Engine) -> None:
+        self._engine = engine
+        self._thread = ThreadPoolExecutor(1, "flambeau-engine")
+        self._waiting: dict[asyncio.Future[None], list[Reader]] = {}
+        self._is_driving = False
+
+    async def news(self, readers: list[Reader]) -> AsyncIterator[list[tuple[int, Reply]]]:
+        """The parts that have come, each after its reply's position, until all have ended."""
+        while not all(reader.has_finished for reader in readers):
+            if not any(reader.has_news for reader in readers):
+                woken = asyncio.get_running_loop().create_future()
+                self._waiting[woken] = readers
+                self._drive()
+                try:
+                    await woken
+                finally:
+                    del self._waiting[woken]
+            yield [(i, reader.read()) for i, reader in enumerate(readers) if reader.has_news]
+
+    def _drive(self) -> None:
+        if not self._is_driving:
+            self._is_driving, loop = True, asyncio.get_running_loop()
+            loop.run_in_executor(self._thread, self._take_steps, loop).add_done_callback(self._end)
+
+    def _take_steps(self, loop: asyncio.AbstractEventLoop) -> None:
+        while self._engine.step():
+            loop.call_soon_threadsafe(self._wake)
+
+    def _wake(self) -> None:
+        for woken, readers in self._waiting.items():
+            if not woken.done() and any(reader.has_news for reader in readers):
+                woken.set_result(None)
+
+    def _end(self, steps: asyncio.Future[None]) -> None:
+        """All are woken, since one may have come just as the engine found that it had no work."""
+        self._is_driving = False
+        for woken in self._waiting:
+            if not woken.done():
+                failure = steps.exception()
+                woken.set_exception(failure) if failure else woken.set_result(None)
