@@ -7,9 +7,10 @@ import json
 import re
 from typing import Any
 
+import tokenizers
 from tokenizers import Tokenizer
 
-from flambeau._errors import InputError
+from flambeau._errors import InputError, UnsupportedError
 from flambeau.llm import _template
 
 _BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
@@ -18,6 +19,8 @@ _BREAK = "\U000f0001"  # A character for private use, which keeps a special toke
 
 class Text:
     def __init__(self, tokenizer_json: bytes, settings_json: bytes) -> None:
+        if not tokenizers.__version__.startswith("0."):
+            raise UnsupportedError("tokenizers 1 has another interface; install 'tokenizers<1'")
         self.tokenizer = Tokenizer.from_buffer(tokenizer_json)
         self.tokenizer.no_truncation()
         self.tokenizer.no_padding()

@@ -53,6 +53,7 @@ class Body(_Strict):
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
     ignore_eos: bool | None = None
+    speculate: bool | None = None
 
     def prompts(self) -> list[Any]:
         raise NotImplementedError
@@ -70,6 +71,7 @@ class Body(_Strict):
             "logit_bias",
             "stop",
             "n",
+            "speculate",
         )
         return {
             **{name: getattr(self, name) for name in alike},
