@@ -10,7 +10,6 @@
 #include <cmath>
 
 #include "abi/kv_cache_layout.h"
-#include "loops/reduction.h"
 #include "loops/vector_math.h"
 #include "loops/views.h"
 #include "schedule/cpu/microkernel.h"
@@ -137,32 +136,47 @@ class PagedWriter {
     const Expr position = op_.position_in_run(position_, row / x_.group());
     const Expr end = w_.let("end", clamp(own_keys(position + 1), 0, keys_));
     const Expr begin = w_.let("begin", min(op_.first_key(end - 1), end));
-    const auto seen = [&](const Expr& k) { return scores_[row * stride_ + begin + k]; };
-    const auto update = [&](const Expr& first, const Expr& count,
-                            const std::function<Expr(const Expr& k, const Expr& old)>& change) {
-      w_.vector_loop(count, 2 * kPanelWidth, [&](const Expr& start, const Expr& lane) {
-        const Expr element = scores_[row * stride_ + first + start + lane];
-        w_.store(element, change(first + start + lane, element));
-      });
-    };
-    const auto over_seen = [&](Combiner combiner) {
-      return lower_reductions(
-          w_, reduce_over(combiner, {end - begin}, [&](const Index& k) { return seen(k[0]); }),
-          Reductions::Vectorised);
-    };
-    update(begin, end - begin, [&](const Expr& k, const Expr& product) {
-      const Expr key = is_split_ ? KeyParts::position(part_, k) : k;
-      return op_.score(in_, head_of(row), position - key, product);
-    });
-    const Expr maximum = over_seen(Combiner::Max);
+    const Expr maximum =
+        update_scores(row, begin, end, Combiner::Max, [&](const Expr& k, const Expr& product) {
+          const Expr key = is_split_ ? KeyParts::position(part_, k) : k;
+          return op_.score(in_, head_of(row), position - key, product);
+        });
     const Expr shift = w_.let("shift", select(eq(maximum, -INFINITY), 0, maximum));
-    update(begin, end - begin,
-           [&](const Expr&, const Expr& score) { return softmax_weight(score - shift); });
     w_.store(maxima_[row], maximum);
-    w_.store(totals_[row], over_seen(Combiner::Sum));
-    const auto zero = [](const Expr&, const Expr&) { return cast(DType::F32, 0); };
-    update(0, begin, zero);
-    update(end, keys_ - end, zero);
+    w_.store(totals_[row],
+             update_scores(row, begin, end, Combiner::Sum, [&](const Expr&, const Expr& score) {
+               return softmax_weight(score - shift);
+             }));
+    for (const Range& hidden : {Range{0, begin}, Range{end, keys_ - end}}) {
+      w_.vector_loop(hidden.count, kPanelWidth, [&](const Expr& first, const Expr& lane) {
+        w_.store(scores_[row * stride_ + hidden.first + first + lane], cast(DType::F32, 0));
+      });
+    }
+  }
+
+  /// Changes each score in [begin, end), and combines the new ones in the same pass. The maximum
+  /// passes over a NaN, which then spoils the sum.
+  Expr update_scores(const Expr& row, const Expr& begin, const Expr& end, Combiner combiner,
+                     const std::function<Expr(const Expr& k, const Expr& old)>& change) {
+    constexpr int64_t kLanes = 2 * kPanelWidth;
+    const Array partial = w_.allocate("partial", DType::F32, kLanes);
+    const auto add = [&](const Expr& lane, const Expr& term) {
+      w_.store(partial[lane], combiner == Combiner::Sum
+                                  ? partial[lane] + term
+                                  : select(term > partial[lane], term, partial[lane]));
+    };
+    w_.vector(kLanes, kLanes,
+              [&](const Expr& lane) { w_.store(partial[lane], identity(combiner, DType::F32)); });
+    w_.vector_loop(end - begin, kLanes, [&](const Expr& first, const Expr& lane) {
+      const Expr k = begin + first + lane, element = scores_[row * stride_ + k];
+      const Expr changed = w_.let("score", change(k, element));
+      w_.store(element, changed);
+      add(lane, changed);
+    });
+    for (int64_t half = kLanes / 2; half > 0; half /= 2) {
+      w_.vector(half, half, [&](const Expr& lane) { add(lane, partial[lane + half]); });
+    }
+    return w_.let("combined", partial[0]);
   }
 
   void accumulate(const Expr& first_column) {
