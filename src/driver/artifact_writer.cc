@@ -36,7 +36,7 @@ class ArtifactWriter::WeightSource {
   }
 
   stored::Extent write(const Value& weight, ContainerWriter& container) {
-    if (!session_ || stored_.contains(weight)) {
+    if (!model_ || stored_.contains(weight)) {
       const stored::Extent extent = container.add(stored_.at(weight).view);
       stored_.at(weight).evict();
       return extent;
@@ -47,7 +47,8 @@ class ArtifactWriter::WeightSource {
       return TensorView{const_cast<char*>(stored_.at(constant).view.data()), constant.dtype(),
                         mapped(constant.shape(), [](const Expr& size) { return size->value; })};
     });
-    const std::vector<OutputTensor> made = session_->run(inputs, function);
+    // A session keeps its working memory, so one for all weights would hold the most of each slot.
+    const std::vector<OutputTensor> made = Session(model_).run(inputs, function);
     for (const Value& constant : operands) stored_.at(constant).evict();
     return container.add(made[0].bytes());
   }
@@ -86,13 +87,13 @@ class ArtifactWriter::WeightSource {
       return cpu_schedule(body, host, usual);
     });
     writer.finish();
-    session_.emplace(std::make_shared<const Model>(file.map(), 0));
+    model_ = std::make_shared<const Model>(file.map(), 0);
   }
 
   ByValue<Bytes> stored_;
   ByValue<int> initialiser_of_;
   std::vector<Module> initialisers_;
-  std::optional<Session> session_;
+  std::shared_ptr<const Model> model_;
 };
 
 ArtifactWriter::ArtifactWriter(std::span<const Module> modules, OutputFile& file,

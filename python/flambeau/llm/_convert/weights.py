@@ -69,10 +69,13 @@ class MappedWeight(Tensor):
 
 
 def _multiply(left: Tensor, right: Tensor) -> Tensor:
-    if len(left) == 0:
-        return torch.empty(0, right.shape[1])
-    pieces = right.split(_PIECE // max(len(right), 1) + 1, dim=1)
-    return torch.cat([left.float() @ piece.float() for piece in pieces], dim=1)
+    """One buffer serves every piece. With one for each, the heap would grow to hold them all."""
+    product, step = torch.empty(len(left), right.shape[1]), _PIECE // max(len(right), 1) + 1
+    wide = torch.empty_like(right[:, :step], dtype=torch.float32)
+    for first in range(0, right.shape[1] if len(left) else 0, step):
+        piece = right[:, first : first + step]
+        product[:, first : first + step] = left.float() @ wide[:, : piece.shape[1]].copy_(piece)
+    return product
 
 
 def _on_disk(shape: Sequence[int], dtype: torch.dtype, scratch: Path) -> Tensor:
