@@ -26,7 +26,12 @@ int main(int argc, char** argv) {
   for (int i = 2; i < argc; ++i) prompt[i - 2] = strtoll(argv[i], NULL, 10);
   const FlambeauRequestOptions options[kReplies] = {
       {.size = sizeof options[0], .max_new_tokens = 24},
-      {.size = sizeof options[0], .max_new_tokens = 24, .temperature = 0.8, .top_p = 0.95, .seed = 1, .has_seed = 1}};
+      {.size = sizeof options[0],
+       .max_new_tokens = 24,
+       .temperature = 0.8,
+       .top_p = 0.95,
+       .seed = 1,
+       .has_seed = 1}};
 
   FlambeauModel* model = NULL;
   FlambeauEngine* engine = NULL;

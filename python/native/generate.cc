@@ -32,8 +32,9 @@ Constraint python_constraint(nb::callable mask) {
         nb::cast<nb::bytes>((*held)(reply.empty() ? nb::none() : nb::cast(reply.back())));
     const std::span bytes(static_cast<const uint8_t*>(bits.data()), bits.size());
     for (size_t token = 0; token < logits.size(); ++token) {
-      if (token / 8 >= bytes.size() || (bytes[token / 8] >> token % 8 & 1) == 0)
+      if (token / 8 >= bytes.size() || (bytes[token / 8] >> token % 8 & 1) == 0) {
         logits[token] = -INFINITY;
+      }
     }
   };
 }
@@ -148,9 +149,12 @@ std::shared_ptr<Request> submit(Engine& engine, Ints prompt, RequestOptions opti
 using Samples = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 
 Ints transcribe_array(Engine& engine, const Samples& samples, std::optional<int64_t> language,
-                      bool translates, std::optional<int64_t> max_new_tokens) {
+                      const std::string& task, std::optional<int64_t> max_new_tokens) {
+  const SpeechTask chosen = task == "transcribe"  ? SpeechTask::Transcribe
+                            : task == "translate" ? SpeechTask::Translate
+                                                  : SpeechTask::Unstated;
   return transcribe(engine, {samples.data(), samples.size()},
-                    {language, translates, max_new_tokens, signal_checker()});
+                    {language, chosen, max_new_tokens, signal_checker()});
 }
 
 }  // namespace

@@ -64,8 +64,9 @@ int64_t Batcher::pages_needed(const Generation& g, int64_t tokens) const {
 }
 
 void Batcher::add(Generations arrivals) {
-  for (const Generation& g : arrivals)
+  for (const Generation& g : arrivals) {
     counts_.prompt_tokens += g.size() + std::ssize(g.source.tokens);
+  }
   waiting_.splice(waiting_.end(), arrivals);
 }
 
@@ -82,8 +83,9 @@ void Batcher::step() {
   try {
     logits = decoder_.step(cache_, plan.rows);
   } catch (const std::exception&) {
-    for (const Generation* g : plan.members)
+    for (const Generation* g : plan.members) {
       g->request->end(Finish::Failed, std::current_exception());
+    }
     return;
   }
   ++counts_.steps;
@@ -178,8 +180,9 @@ void Batcher::reuse_prefix(Generation& g) {
     const std::optional<int64_t> page = prefixes_.follow(g.cursor, g.tokens);
     if (!page) break;
     allocator_.attach(g.sequence, *page);
-    if (g.sampler.count() == 0)
+    if (g.sampler.count() == 0) {
       g.reused_tokens = std::min(g.reused_tokens + kPageTokens, computed(g));
+    }
     counts_.reused_tokens += kPageTokens;
   }
   allocator_.drop_unseen(g.sequence);

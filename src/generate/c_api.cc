@@ -134,7 +134,8 @@ FlambeauStatus flambeau_engine_transcribe(FlambeauEngine* engine, const float* s
     DLManagedTensor*& result = *non_null(tokens, "tokens");
     flambeau::Ints ids = flambeau::transcribe(
         *non_null(engine, "engine")->engine, flambeau::span_of(samples, count, "samples"),
-        {language < 0 ? std::nullopt : std::optional(language), translates != 0});
+        {language < 0 ? std::nullopt : std::optional(language),
+         translates != 0 ? flambeau::SpeechTask::Translate : flambeau::SpeechTask::Transcribe});
     flambeau::OutputTensor output{{}, flambeau::DType::I64, {std::ssize(ids)}};
     output.memory.reserve(output.view().bytes());
     std::ranges::copy(ids, static_cast<int64_t*>(output.memory.data()));

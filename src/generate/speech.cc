@@ -109,15 +109,16 @@ struct Rules {
 /// What follows the start and the language in a prompt.
 std::vector<int> task_tokens(const stored::SpeechT& speech, const TranscriptionOptions& options,
                              bool has_timestamps) {
-  if (speech.languages.empty() && options.translates) {
+  const bool translates = options.task == SpeechTask::Translate;
+  if (speech.languages.empty() && translates) {
     throw InputError("this model knows one language, and cannot translate");
   }
   if (options.language && !contains(speech.languages, *options.language)) {
     throw InputError(cat("the token ", *options.language, " is none of the model's languages"));
   }
   std::vector<int> tokens;
-  if (!speech.languages.empty()) {
-    tokens.push_back(options.translates ? speech.translate : speech.transcribe);
+  if (!speech.languages.empty() && options.task != SpeechTask::Unstated) {
+    tokens.push_back(translates ? speech.translate : speech.transcribe);
   }
   if (!has_timestamps && speech.no_timestamps != 0) tokens.push_back(speech.no_timestamps);
   return tokens;

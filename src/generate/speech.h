@@ -5,9 +5,12 @@
 
 namespace flambeau {
 
+/// If none is stated, the prompt names none.
+enum class SpeechTask : uint8_t { Transcribe, Translate, Unstated };
+
 struct TranscriptionOptions {
   std::optional<int64_t> language = std::nullopt;  ///< A token. By default it is detected.
-  bool translates = false;
+  SpeechTask task = SpeechTask::Transcribe;
   std::optional<int64_t> max_new_tokens = std::nullopt;  ///< For each window.
   /// Is called between steps. It may throw to stop the work.
   std::function<void()> interrupt = {};

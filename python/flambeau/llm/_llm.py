@@ -98,15 +98,16 @@ class LLM:
         self,
         samples: ArrayLike,
         language: str | None = None,
-        task: str = "transcribe",
+        task: str | None = None,
         *,
         max_new_tokens: int | None = None,
         as_ids: bool = False,
     ) -> Any:
         """Whisper's text for mono float samples at 16 kHz, of any length.
 
-        `language` is a code or a name, such as "fr" or "French", and is detected by default. `task`
-        may be "translate", into English. `max_new_tokens` is for each 30 seconds.
+        `language` is a code or a name, such as "fr" or "French", and is detected unless the model
+        names one. `task` is "transcribe", or "translate", into English. `max_new_tokens` is for
+        each 30 seconds.
         """
         audio = np.asarray(samples)
         if audio.ndim != 1 or audio.dtype.kind != "f":
@@ -114,15 +115,20 @@ class LLM:
                 "expected one channel of float samples from -1 to 1, "
                 f"got {audio.dtype} {list(audio.shape)}"
             )
-        if task not in ("transcribe", "translate"):
+        if task not in (None, "transcribe", "translate"):
             raise InputError(f"expected task to be 'transcribe' or 'translate', got {task!r}")
         Options({"max_new_tokens": max_new_tokens})
-        token = None if language is None else self._language_token(str(language).lower())
+        if self._settings.speech is None:
+            raise InputError("this model takes no speech")
+        own = json.loads(self._model._native.asset("speech.json") or "")
+        name = str(language or own["language"] or "").lower()
+        if name and name not in (own["languages"] or ("en", "english")):
+            raise InputError(f"the model does not know the language {name!r}")
+        task = task or own["task"] or ("transcribe" if name else "")
         audio = np.ascontiguousarray(audio, np.float32)
-        ids = self._engine.transcribe(audio, token, task == "translate", max_new_tokens)
+        ids = self._engine.transcribe(audio, own["languages"].get(name), task, max_new_tokens)
         if as_ids:
             return ids
-        assert self._settings.speech is not None
         last_word = self._settings.speech.no_timestamps or self._settings.vocabulary
         return self._text.decode([token for token in ids if token < last_word])
 
@@ -190,12 +196,6 @@ class LLM:
         from flambeau.llm._grammar import Grammars
 
         return Grammars(self._text.tokenizer, self._settings.vocabulary, self._settings.stop_tokens)
-
-    def _language_token(self, name: str) -> int | None:
-        languages: dict[str, int] = json.loads(self._model._native.asset("languages.json") or "{}")
-        if name not in (languages or ("en", "english")):
-            raise InputError(f"the model does not know the language {name!r}")
-        return languages.get(name)
 
     def _start(self, prompts: list[Any], options: Options) -> list[Reader]:
         """One reader for each reply. If any is refused, none is left running."""

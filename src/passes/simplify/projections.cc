@@ -98,8 +98,9 @@ Module merge_projections(Module module, const ModulePatterns& apart) {
     if (const std::optional<Projection> found = finder.projection_at(node)) {
       std::vector<Projection>& group =
           groups[first_of.try_emplace(node.inputs[Matmul::kLeft], node.output()).first->second];
-      if (group.empty() || group[0].weight.dtype() == found->weight.dtype())
+      if (group.empty() || group[0].weight.dtype() == found->weight.dtype()) {
         group.push_back(*found);
+      }
     }
   }
   ByValue<Tensor> parts;

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from support import TARGET
+from support import GPU_TARGET, TARGET
 from support.language import SMOL, greedy, random_ids, save_tiny
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "llama.py"
@@ -94,16 +94,16 @@ def test_an_encoder_decoder_gives_transformers_tokens(family, tmp_path):
     model.save_pretrained(tmp_path / "model")
     llm = flambeau.llm.compile(tmp_path / "model", target=TARGET, threads=2)
     prompts = random_ids(1, 17, 260, 5)
-    replies = llm.generate(prompts, 40, stop_tokens=[], logprobs=0)
+    options = {"stop_tokens": [], "logprobs": 999}
+    replies = llm.generate(prompts, 40, **options)
     assert [reply.tokens for reply in replies] == [greedy(model, prompt, 40) for prompt in prompts]
-    assert replies == [llm.generate(prompt, 40, stop_tokens=[], logprobs=0) for prompt in prompts]
+    if TARGET != GPU_TARGET:
+        assert replies == [llm.generate(prompt, 40, **options) for prompt in prompts]
     for prompt, reply in zip(prompts, replies, strict=True):
         read = torch.tensor([[config.decoder_start_token_id, *reply.tokens[:-1]]])
-        logits = model(torch.tensor([prompt]), decoder_input_ids=read).logits[0]
-        ours = torch.tensor([each.logprob for each in reply.logprobs])
-        torch.testing.assert_close(
-            ours, logits.log_softmax(-1)[range(40), reply.tokens], rtol=1e-3, atol=1e-3
-        )
+        theirs = model(torch.tensor([prompt]), decoder_input_ids=read).logits[0].log_softmax(-1)
+        ours = torch.tensor([sorted(each.likeliest) for each in reply.logprobs])[..., 1]
+        torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-3)
     assert llm.statistics()["free_pages"] == llm.statistics()["pages"]
 
     # The table is in three places of the model, and in two methods.

@@ -58,7 +58,7 @@ def test_a_tiny_whisper_gives_transformers_tokens_for_audio_of_any_length(tmp_pa
         audio[: RATE + 777],
         audio,
     ):
-        for options in ({"task": "transcribe"}, {"task": "translate", "language": "French"}):
+        for options in ({}, {"task": "transcribe"}, {"task": "translate", "language": "French"}):
             expected = transformers_tokens(model, extractor, samples, **options)
             assert llm.transcribe(samples, **options, as_ids=True) == expected
     assert llm.statistics()["free_pages"] == llm.statistics()["pages"]

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import json
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -36,10 +35,10 @@ def convert(
     with _quiet():
         model = load_model(checkpoint, dtype, path.parent)
         assets = text_assets(checkpoint.folder)
-        if languages := speech.languages_of(model):
-            assets["languages.json"] = json.dumps(languages)
         generation, routers = _settings_of(model, page_dtype), _watch_routers(model)
         try:
+            if model.config.model_type == "whisper":
+                assets["speech.json"] = speech.speech_asset(model)
             methods = _methods_of(model, checkpoint.base or checkpoint.folder, generation)
         except (OSError, MemoryError):
             raise

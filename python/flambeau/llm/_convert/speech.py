@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,25 @@ def languages_of(model: Any) -> dict[str, int]:
     codes = {name[2:-2]: token for name, token in tokens.items()}
     names = {name: codes[code] for name, code in TO_LANGUAGE_CODE.items() if code in codes}
     return {**tokens, **codes, **names}
+
+
+def speech_asset(model: Any) -> str:
+    """The languages, and the one and the task that transformers takes if it is given neither."""
+    given, languages = model.generation_config.to_dict(), languages_of(model)
+    language, task = given.get("language"), given.get("task")
+    if language is None and task is None:
+        forced = given.get("forced_decoder_ids") or getattr(
+            model.config, "forced_decoder_ids", None
+        )
+        tokens = {token for _, token in forced or ()} - {None, given.get("no_timestamps_token_id")}
+        tasks = given.get("task_to_id") or {}
+        if tokens - {*languages.values(), *tasks.values()}:
+            raise UnsupportedError(
+                "its generation_config.json does not name the tokens that it forces"
+            )
+        language = next((name for name, token in languages.items() if token in tokens), None)
+        task = next((name for name, token in tasks.items() if token in tokens), None)
+    return json.dumps({"languages": languages, "language": language, "task": task})
 
 
 def settings_of(model: Any, spectrogram: Spectrogram) -> Speech:
