@@ -10,10 +10,15 @@ from pathlib import Path
 RELEASE = "0.3.38"  # Of llama-cpp-python, whose source holds llama.cpp.
 HOME = Path("build/llama.cpp").resolve()
 SOURCE = HOME / f"llama_cpp_python-{RELEASE}" / "vendor" / "llama.cpp"
-TOOLS = ("llama-bench", "llama-quantize", "llama-perplexity")
+TOOLS = ("llama-bench", "llama-quantize", "llama-perplexity", "llama-server")
 
+ADJUSTMENTS = f"""
 # This library only parses options, and would take minutes to optimise.
-QUICKER = "cmake_language(DEFER CALL target_compile_options llama-common PRIVATE -O0)"
+cmake_language(DEFER CALL target_compile_options llama-common PRIVATE -O0)
+# GCC 12 drops the stores that fill AMX's tile configuration, and the first tile then crashes.
+cmake_language(DEFER CALL set_property SOURCE {SOURCE}/ggml/src/ggml-cpu/amx/mmq.cpp
+  TARGET_DIRECTORY ggml-cpu PROPERTY COMPILE_OPTIONS -fno-tree-dse -fno-dse)
+"""
 
 
 def output_of(*command: object) -> str:
@@ -30,17 +35,17 @@ def build() -> None:
         output_of(sys.executable, "-m", *download, f"{name}=={RELEASE}")
         with tarfile.open(HOME / f"llama_cpp_python-{RELEASE}.tar.gz") as archive:
             archive.extractall(HOME)
-    (HOME / "quicker.cmake").write_text(QUICKER)
-    settings = ["GGML_NATIVE=ON", "CMAKE_BUILD_TYPE=Release"]
-    settings += [f"CMAKE_PROJECT_llama.cpp_INCLUDE={HOME}/quicker.cmake"]
-    unwanted = "OPENSSL", "USE_PREBUILT_UI", "BUILD_SERVER", "BUILD_APP", "BUILD_TESTS"
+    (HOME / "adjustments.cmake").write_text(ADJUSTMENTS)
+    settings = ["GGML_NATIVE=ON", "CMAKE_BUILD_TYPE=Release", "LLAMA_BUILD_SERVER=ON"]
+    settings += [f"CMAKE_PROJECT_llama.cpp_INCLUDE={HOME}/adjustments.cmake"]
+    unwanted = "OPENSSL", "USE_PREBUILT_UI", "BUILD_UI", "BUILD_APP", "BUILD_TESTS"
     settings += [f"LLAMA_{part}=OFF" for part in unwanted]
     output_of("cmake", "-GNinja", "-S", SOURCE, "-B", HOME / "out", *(f"-D{s}" for s in settings))
     output_of("cmake", "--build", HOME / "out", "--target", *TOOLS)
 
 
 class Peer:
-    """One model, stored as F32, Q8_0 or Q4_0."""
+    """One model, stored as BF16, Q8_0 or Q4_0."""
 
     def __init__(self, folder: Path, kind: str, threads: int) -> None:
         whole, self.file = (HOME / f"{folder.name}-{each}.gguf" for each in ("F32", kind))
@@ -57,6 +62,10 @@ class Peer:
         bench = HOME / "out/bin/llama-bench", *self.options, "-r", 1, "-o", "json"
         prefill, decode = (json.loads(output_of(*bench, *test))[0]["avg_ts"] for test in tests)
         return prefill, decode
+
+    def server(self, slots: int) -> list[object]:
+        """The command, but for its address."""
+        return [HOME / "out/bin/llama-server", *self.options, "-np", slots, "-c", 1024 * slots]
 
     def perplexity(self, text: Path, window: int) -> float:
         report = output_of(

@@ -13,20 +13,19 @@ import numpy as np
 import torch
 import transformers
 from flambeau.llm import LLM
-from huggingface_hub import snapshot_download
 from tables import heading, quieten, table
 from tokenizers import Tokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = Path("/usr/share/common-licenses/GPL-3")
 THREADS, PROMPT, NEW = 2, 512, 128
-WIDTHS = {None: "F32", "int8": "Q8_0", "int4": "Q4_0"}
+WIDTHS = {None: "BF16", "int8": "Q8_0", "int4": "Q4_0"}
 
 
 def tokens_per_second(llm: LLM, sequences: int = 1) -> tuple[float, float]:
-    """Of the prompts, and of the new tokens after the first of each."""
-    prompts = np.random.default_rng(0).integers(100, 9999, (sequences, PROMPT)).tolist()
-    options = {"stop_tokens": [], "prefill_chunk": sequences * PROMPT}
+    """Of the prompts, which are new each time, and of the tokens after the first of each."""
+    prompts = np.random.default_rng().integers(100, 9999, (sequences, PROMPT)).tolist()
+    options = {"stop_tokens": [], "speculate": False, "prefill_chunk": sequences * PROMPT}
     start = time.perf_counter()
     times = [time.perf_counter() for _ in llm.stream(prompts, NEW + 1, **options)]
     started = times[sequences - 1]
@@ -54,12 +53,12 @@ def compare(folder: Path, quantize: str | None, rounds: int) -> list[str]:
     turns = [
         (tokens_per_second(ours), theirs.tokens_per_second(PROMPT, NEW)) for _ in range(rounds)
     ]
-    row = [f"{quantize or 'float32'} / {WIDTHS[quantize]}"]
+    row = [f"{quantize or 'bfloat16'} / {WIDTHS[quantize]}"]
     for phase in (0, 1):
         a, b = np.array(turns)[:, :, phase].T
         row.append(f"{median(a):.0f} / {median(b):.0f}, {median(a / b):.2f}x")
     with tempfile.NamedTemporaryFile() as file:
-        ours._model.save(file.name)
+        ours.save(file.name)
         sizes = [path.stat().st_size / 1e6 for path in (Path(file.name), theirs.file)]
     scores = perplexity(ours, folder), theirs.perplexity(TEXT, PROMPT)
     return [*row, "{:.0f} / {:.0f}".format(*sizes), "{:.2f} / {:.2f}".format(*scores)]
@@ -68,7 +67,7 @@ def compare(folder: Path, quantize: str | None, rounds: int) -> list[str]:
 def batching(folder: Path) -> str:
     llm = flambeau.llm.compile(folder, threads=THREADS)
     gain = median(tokens_per_second(llm, 8)[1] / tokens_per_second(llm)[1] for _ in range(3))
-    return f"At float32, eight sequences together decode {gain:.1f}x the tokens a second of one."
+    return f"At bfloat16, eight sequences together decode {gain:.1f}x the tokens a second of one."
 
 
 def windowed_memory() -> str:
@@ -76,15 +75,15 @@ def windowed_memory() -> str:
     with tempfile.TemporaryDirectory() as folder:
         config = transformers.MistralConfig(**sizes, num_attention_heads=8, sliding_window=256)
         transformers.MistralForCausalLM(config).save_pretrained(folder)
-        llm = flambeau.llm.compile(folder, threads=THREADS)
+        llm = flambeau.llm.compile(folder, threads=THREADS, cache_bytes=4_000_000)
     pages = [
         int(Path("/proc/self/statm").read_text().split()[1])
         for _ in llm.stream([1], 10_000, stop_tokens=[])
     ]
     growth = (pages[-1] - pages[1000]) * resource.getpagesize() / 1e6
     return (
-        f"From token 1,000 to token 10,000 of a small Mistral with a window of 256, memory grew by "
-        f"{growth:.1f} MB. The keys and values of those tokens take 74 MB."
+        f"From token 1,000 to token 10,000 of a small Mistral with a window of 256 and a cache "
+        f"of 4 MB, memory grew by {growth:.1f} MB. The keys and values of those tokens take 74 MB."
     )
 
 
@@ -95,9 +94,7 @@ def main() -> None:
     options = parser.parse_args()
     quieten()
     llama_cpp.build()
-    folder = Path(
-        snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "merges.txt"])
-    )
+    folder = flambeau.llm._hub.find(MODEL, None).folder
     rows = [["Flambeau / llama.cpp", "Prefill, tokens/s", "Decode, tokens/s", "MB", "Perplexity"]]
     for quantize in WIDTHS:
         rows.append(compare(folder, quantize, options.rounds))
