@@ -29,15 +29,18 @@ class PagedWriter {
         x_(tiling.in),
         epilogue_(tiling.epilogue),
         most_rows_(x_.group() * kRunTokens),
-        tile_(Tile::fitting(tiling, DType::F32, most_rows_, x_.width(), {})),
-        stride_((x_.most_pages() + tile_.panels) * kPageTokens) {}
+        key_tile_(Tile::fitting(tiling, DType::F32, most_rows_, KeyParts::kBlockKeys,
+                                {.most_panels = 3})),
+        value_tile_(Tile::fitting(tiling, DType::F32, most_rows_, x_.width(), {})),
+        stride_(most_own_keys() + key_tile_.nr()) {}
 
   void write() {
     start();
-    w_.loop("pages", ceil_div(keys_, tile_.nr()), [&](const Expr& i) { score(i * tile_.panels); });
+    w_.loop("pages", ceil_div(keys_, key_tile_.nr()),
+            [&](const Expr& i) { score(i * key_tile_.panels); });
     w_.loop("row", rows_, [&](const Expr& row) { exponentiate(row); });
-    w_.loop("columns", ceil_div(x_.width(), tile_.nr()),
-            [&](const Expr& i) { accumulate(i * tile_.nr()); });
+    w_.loop("columns", ceil_div(x_.width(), value_tile_.nr()),
+            [&](const Expr& i) { accumulate(i * value_tile_.nr()); });
     if (!is_split_) return;
     w_.loop("row", rows_, [&](const Expr& row) {
       epilogue_(result_at(row, x_.width() + int64_t{KeyParts::kMaximum}), maxima_[row]);
@@ -54,6 +57,11 @@ class PagedWriter {
     return is_split_ ? inserted(query_at(row, d), 2, part_) : query_at(row, d);
   }
 
+  /// The first part has the most.
+  Expr most_own_keys() const {
+    const Expr keys = x_.most_pages() * kPageTokens;
+    return is_split_ ? KeyParts::keys_in(0, keys) : keys;
+  }
   /// How many of the first `keys` keys are the running task's.
   Expr own_keys(const Expr& keys) const {
     return is_split_ ? KeyParts::keys_in(part_, keys) : keys;
@@ -73,12 +81,12 @@ class PagedWriter {
     const Expr first_page = w_.let("first_page", op_.first_key(position) / kPageTokens);
     // From here on, keys count from the first page that the run sees, and within the part.
     position_ = position - first_page * kPageTokens;
-    keys_ = w_.let("keys",
-                   clamp(own_keys(op_.position_in_run(position_, count - 1) + 1), 0, most_keys));
+    keys_ = w_.let(
+        "keys", clamp(own_keys(op_.position_in_run(position_, count - 1) + 1), 0, most_own_keys()));
     rows_ = count * x_.group();
 
-    pages_ = w_.allocate("pages", DType::I64, x_.most_pages() + 2 * tile_.panels);
-    w_.loop("page", ceil_div(keys_, kPageTokens) + 2 * tile_.panels, [&](const Expr& page) {
+    pages_ = w_.allocate("pages", DType::I64, x_.most_pages() + 2 * key_tile_.panels);
+    w_.loop("page", ceil_div(keys_, kPageTokens) + 2 * key_tile_.panels, [&](const Expr& page) {
       // Past the last page that it needs, a tile reads that one again.
       const Expr key = min(page, max(keys_ - 1, 0) / kPageTokens) * kPageTokens;
       const Expr number = (is_split_ ? KeyParts::position(part_, key) : key) / kPageTokens;
@@ -88,7 +96,7 @@ class PagedWriter {
     scores_ = w_.allocate("scores", DType::F32, most_rows_ * stride_);
     maxima_ = w_.allocate("maxima", DType::F32, most_rows_);
     totals_ = w_.allocate("totals", DType::F32, most_rows_);
-    sums_ = w_.allocate("weighted", DType::F32, tile_.mr * tile_.nr());
+    sums_ = w_.allocate("weighted", DType::F32, value_tile_.mr * value_tile_.nr());
     w_.loop("row", rows_, [&](const Expr& row) {
       w_.vector_loop(x_.width(), kPanelWidth, [&](const Expr& first, const Expr& lane) {
         w_.store(queries_[row * x_.width() + first + lane],
@@ -99,22 +107,46 @@ class PagedWriter {
 
   Expr page(const Expr& number) const { return cast(DType::Index, pages_[number]); }
 
+  /// Widening halves takes the ports of the multiply-adds, so for many rows it is done once, first.
+  /// The product has at most `depth` steps.
+  void multiply(const Tile& tile, const Expr& depth, const Microkernel& product) {
+    const auto as_stored = [&] { write_tiles(w_, tile, product); };
+    if (in_[PagedAttention::kPool].dtype() == DType::F32) return as_stored();
+    w_.branch(rows_ <= 2 * tile.mr, as_stored, [&] {
+      const Array wide = w_.allocate("widened", DType::F32, depth * tile.nr());
+      Microkernel over_wide = product;
+      over_wide.b = [&](const Index& k, int64_t panel, const Expr& lane) {
+        return wide[k[0] * tile.nr() + panel * kPanelWidth + lane];
+      };
+      over_wide.prefetch = {};
+      w_.vector(kPanelWidth, kPanelWidth, [&](const Expr& lane) {
+        w_.loops(product.k, [&](const Index& k) {
+          if (product.prefetch) product.prefetch(0, k, 1);
+          for (const int64_t panel : sequence(0, tile.panels)) {
+            w_.store(over_wide.b(k, panel, lane), widen(product.b(k, panel, lane)));
+          }
+        });
+      });
+      write_tiles(w_, tile, over_wide);
+    });
+  }
+
   void score(const Expr& first_page) {
-    const Exprs pages = mapped(sequence(0, 2 * tile_.panels),
+    const Exprs pages = mapped(sequence(0, 2 * key_tile_.panels),
                                [&](int64_t p) { return w_.let("page", page(first_page + p)); });
     // Pages lie anywhere, so the first tile asks for the next keys, and for these pages' values.
     const auto prefetch = [&](const Expr& first_row, const Index& d, int64_t steps) {
       w_.branch(eq(first_row, 0), [&] {
-        for (const int64_t p : sequence(0, tile_.panels)) {
+        for (const int64_t p : sequence(0, key_tile_.panels)) {
           for (const int64_t step : sequence(0, steps)) {
-            w_.prefetch(x_.key(pages[tile_.panels + p], head_, 0, d[0] + step));
+            w_.prefetch(x_.key(pages[key_tile_.panels + p], head_, 0, d[0] + step));
             w_.prefetch(x_.value(pages[p], head_, 0, (d[0] + step) * kPageTokens));
           }
         }
       });
     };
-    write_tiles(
-        w_, tile_,
+    multiply(
+        key_tile_, x_.width(),
         {
             .dtype = DType::F32,
             .m = rows_,
@@ -191,15 +223,15 @@ class PagedWriter {
         const Expr divisor =
             op_.divisor(in_, head_of(first + r), maxima_[first + r], totals_[first + r]);
         const Expr factor = is_split_ ? cast(DType::F32, 1) : w_.let("factor", 1 / divisor);
-        w_.vector_loop(min(x_.width() - first_column, tile_.nr()), kPanelWidth,
+        w_.vector_loop(min(x_.width() - first_column, value_tile_.nr()), kPanelWidth,
                        [&](const Expr& start, const Expr& lane) {
                          epilogue_(result_at(first + r, first_column + start + lane),
-                                   sums_[r * tile_.nr() + start + lane] * factor);
+                                   sums_[r * value_tile_.nr() + start + lane] * factor);
                        });
       });
     };
-    write_tiles(
-        w_, tile_,
+    multiply(
+        value_tile_, stride_,
         {
             .dtype = DType::F32,
             .m = rows_,
@@ -209,7 +241,7 @@ class PagedWriter {
             .b = value,
             .store =
                 [&](const Expr& row, const Expr& column, const Expr& sum, const Index&) {
-                  w_.store(sums_[row % tile_.mr * tile_.nr() + column], sum);
+                  w_.store(sums_[row % value_tile_.mr * value_tile_.nr() + column], sum);
                 },
             .epilogue = emit,
         });
@@ -222,7 +254,7 @@ class PagedWriter {
   PagedOperands x_;
   const Epilogue& epilogue_;
   Expr most_rows_;
-  Tile tile_;
+  Tile key_tile_, value_tile_;
   Expr stride_;  ///< Between rows of scores.
   // Of the running task.
   Expr head_, part_, first_token_, position_, keys_, rows_;
