@@ -253,7 +253,7 @@ def test_the_disk_caches_key_holds_the_whole_compiler():
         "libflambeau_runtime",
         "_compiler",
         "_export",
-        "_bridge",
+        "rotary",
     } <= names
 
 
