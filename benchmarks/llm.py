@@ -75,15 +75,15 @@ def windowed_memory() -> str:
     with tempfile.TemporaryDirectory() as folder:
         config = transformers.MistralConfig(**sizes, num_attention_heads=8, sliding_window=256)
         transformers.MistralForCausalLM(config).save_pretrained(folder)
-        llm = flambeau.llm.compile(folder, threads=THREADS, cache_bytes=4_000_000)
+        llm = flambeau.llm.compile(folder, threads=THREADS)
     pages = [
         int(Path("/proc/self/statm").read_text().split()[1])
         for _ in llm.stream([1], 10_000, stop_tokens=[])
     ]
     growth = (pages[-1] - pages[1000]) * resource.getpagesize() / 1e6
     return (
-        f"From token 1,000 to token 10,000 of a small Mistral with a window of 256 and a cache "
-        f"of 4 MB, memory grew by {growth:.1f} MB. The keys and values of those tokens take 74 MB."
+        f"From token 1,000 to token 10,000 of a small Mistral with a window of 256, memory grew by "
+        f"{growth:.1f} MB. The keys and values of those tokens take 74 MB."
     )
 
 

@@ -63,6 +63,11 @@ int64_t Batcher::pages_needed(const Generation& g, int64_t tokens) const {
   return pages + pages_for(decoder_.length_of(g.source));
 }
 
+int64_t Batcher::longest_chunk() const {
+  const int64_t room = (pages_ - 1) * kPageTokens - model_.window;
+  return model_.window != 0 && room >= kCheapTokens ? room : INT64_MAX;
+}
+
 void Batcher::add(Generations arrivals) {
   for (const Generation& g : arrivals) {
     counts_.prompt_tokens += g.size() + std::ssize(g.source.tokens);
@@ -112,7 +117,7 @@ void Batcher::drop_finished() {
 EngineStatistics Batcher::statistics() {
   counts_.pages = pages_;
   counts_.free_pages = allocator_.free_pages();
-  counts_.prefix_pages = prefixes_.size();
+  counts_.prefix_pages = prefixes_.pages();
   counts_.running = std::ssize(running_);
   counts_.waiting = std::ssize(waiting_);
   return counts_;
@@ -143,6 +148,7 @@ void Batcher::fit_in_cache() {
 void Batcher::start(Generation& g) {
   g.sequence = allocator_.add();
   g.cursor = root_of(g);
+  g.reply_pages.clear();
   if (!decoder_.has_encoder()) return;
   g.source_sequence = allocator_.add();
   prefixes_.evict_until_free(pages_for(decoder_.length_of(g.source)));
@@ -176,16 +182,28 @@ bool Batcher::may_reuse_next_page(const Generation& g) const {
 }
 
 void Batcher::reuse_prefix(Generation& g) {
-  while (may_reuse_next_page(g)) {
-    const std::optional<int64_t> page = prefixes_.follow(g.cursor, g.tokens);
+  if (!may_reuse_next_page(g)) return;
+  // It can go on from any page before which all that the next token sees is still there.
+  Ints found;
+  int64_t usable = 0, last_gap = -1;
+  for (PrefixCache::Cursor at = g.cursor; (at.pages + 1) * kPageTokens < g.size();) {
+    const std::optional<int64_t> page = prefixes_.follow(at, g.tokens);
     if (!page) break;
-    allocator_.attach(g.sequence, *page);
-    if (g.sampler.count() == 0) {
-      g.reused_tokens = std::min(g.reused_tokens + kPageTokens, computed(g));
-    }
-    counts_.reused_tokens += kPageTokens;
+    if (found.emplace_back(*page) == PrefixCache::kForgotten) last_gap = at.pages - 1;
+    if (last_gap >= allocator_.first_seen_page(at.pages * kPageTokens)) continue;
+    usable = std::ssize(found);
+    g.cursor = at;
+    g.reply_pages.clear();
+  }
+  for (const int64_t page : part(found, 0, usable)) {
+    page == PrefixCache::kForgotten ? allocator_.skip_page(g.sequence)
+                                    : allocator_.attach(g.sequence, page);
   }
   allocator_.drop_unseen(g.sequence);
+  counts_.reused_tokens += usable * kPageTokens;
+  if (g.sampler.count() == 0) {
+    g.reused_tokens = std::min(g.reused_tokens + usable * kPageTokens, computed(g));
+  }
 }
 
 void Batcher::add_row(Generation& g, Plan& plan) {
@@ -242,12 +260,22 @@ void Batcher::sample(Generation& g, const Decoder::Row& row, std::span<float> lo
   }
 }
 
+// A prompt's pages may serve any caller. Of a reply, the next turn needs only what the window still
+// sees, so a long one takes no more memory than a short one.
 void Batcher::keep_full_pages(Generation& g) {
   const BlockAllocator::Sequence& held = allocator_.at(g.sequence);
   while (!decoder_.has_encoder() && (g.cursor.pages + 1) * kPageTokens <= held.length) {
+    if (model_.window != 0 && g.cursor.pages * kPageTokens >= g.size() - g.sampler.count()) {
+      g.reply_pages.push_back(PrefixCache::next_key(g.cursor, g.tokens));
+    }
     prefixes_.insert(g.cursor, g.tokens, held.pages.at(g.cursor.pages - held.dropped));
   }
   allocator_.drop_unseen(g.sequence);
+  // The next turn goes on from the last full page, whose window may start one page sooner.
+  const int64_t seen = g.cursor.pages - allocator_.first_seen_page(g.cursor.pages * kPageTokens);
+  for (; std::ssize(g.reply_pages) > seen; g.reply_pages.pop_front()) {
+    prefixes_.forget(g.reply_pages.front());
+  }
 }
 
 }  // namespace flambeau

@@ -8,6 +8,7 @@
 // A token's logits have the same bits in any step, so none of this changes a reply.
 #pragma once
 
+#include <deque>
 #include <set>
 
 #include "generate/prefix_cache.h"
@@ -41,6 +42,8 @@ struct Generation {
   // While it runs.
   int64_t sequence = -1, source_sequence = -1;
   PrefixCache::Cursor cursor{0};
+  /// For a model with a window: the last pages before the cursor, as far as they are the reply's.
+  std::deque<PrefixCache::Key> reply_pages;
 };
 using Generations = std::list<Generation>;
 
@@ -53,6 +56,9 @@ class Batcher {
   int64_t pages() const { return pages_; }
   /// The most that it holds at once, until so many of its tokens are computed.
   int64_t pages_needed(const Generation& g, int64_t tokens) const;
+
+  /// The most tokens of one sequence that a step may take, if a window is to fit in the cache.
+  int64_t longest_chunk() const;
 
   void add(Generations arrivals);
   void step();

@@ -15,7 +15,8 @@ std::shared_ptr<Request> Engine::submit(Ints prompt, const RequestOptions& optio
 
 std::shared_ptr<Request> Engine::submit(Prompt prompt, const RequestOptions& options) {
   Generations arrival;
-  const Generation& g = arrival.emplace_back(std::move(prompt), options);
+  Generation& g = arrival.emplace_back(std::move(prompt), options);
+  g.options.prefill_chunk = std::min(options.prefill_chunk, batcher_.longest_chunk());
   check(g);
   const std::shared_ptr<Request> request = g.request;
   if (options.max_new_tokens == 0) {
@@ -62,9 +63,8 @@ int64_t Engine::room_after(int64_t prompt_tokens) const {
   const int64_t source = decoder().has_encoder() ? prompt_tokens : 0;
   int64_t length = (batcher_.pages() - pages_for(source)) * kPageTokens + 1;
   if (model.context != 0) {
-    length = model.window != 0 && length > model.window + 2 * RequestOptions().prefill_chunk
-                 ? model.context
-                 : std::min<int64_t>(length, model.context);
+    const bool fits_any = batcher_.longest_chunk() != INT64_MAX;
+    length = fits_any ? model.context : std::min<int64_t>(length, model.context);
   }
   return std::max<int64_t>(length - (decoder().has_encoder() ? 1 : prompt_tokens), 0);
 }

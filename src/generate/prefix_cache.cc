@@ -1,5 +1,7 @@
 #include "generate/prefix_cache.h"
 
+#include <utility>
+
 namespace flambeau {
 
 PrefixCache::Key PrefixCache::next_key(const Cursor& cursor, const Ints& tokens) {
@@ -16,11 +18,21 @@ std::optional<int64_t> PrefixCache::follow(Cursor& cursor, const Ints& tokens) {
 }
 
 void PrefixCache::insert(Cursor& cursor, const Ints& tokens, int64_t page) {
-  if (follow(cursor, tokens)) return;
-  const Key key = next_key(cursor, tokens);
-  nodes_.emplace(key, Node{next_id_, page, by_age_.insert(by_age_.end(), key)});
-  allocator_.retain(page);
-  cursor = {next_id_++, cursor.pages + 1};
+  const auto [entry, is_new] = nodes_.try_emplace(next_key(cursor, tokens));
+  Node& node = entry->second;
+  if (is_new) node = {next_id_++, kForgotten, by_age_.insert(by_age_.end(), entry->first)};
+  if (node.page == kForgotten) {
+    allocator_.retain(node.page = page);
+    ++pages_;
+  }
+  cursor = {node.id, cursor.pages + 1};
+}
+
+void PrefixCache::forget(const Key& key) {
+  const auto found = nodes_.find(key);
+  if (found == nodes_.end() || found->second.page == kForgotten) return;
+  allocator_.release({std::exchange(found->second.page, kForgotten)});
+  --pages_;
 }
 
 void PrefixCache::touch(Cursor cursor, const Ints& tokens) {
@@ -35,12 +47,13 @@ void PrefixCache::touch(Cursor cursor, const Ints& tokens) {
 }
 
 void PrefixCache::evict_until_free(int64_t pages) {
-  for (int64_t left = size(); left > 0 && allocator_.free_pages() < pages; --left) {
+  for (int64_t left = std::ssize(nodes_); left > 0 && allocator_.free_pages() < pages; --left) {
     const auto oldest = nodes_.find(by_age_.front());
-    if (allocator_.users(oldest->second.page) > 1) {
+    if (const int64_t page = oldest->second.page;
+        page != kForgotten && allocator_.users(page) > 1) {
       by_age_.splice(by_age_.end(), by_age_, by_age_.begin());
     } else {
-      allocator_.release({oldest->second.page});
+      forget(oldest->first);
       nodes_.erase(oldest);
       by_age_.pop_front();
     }

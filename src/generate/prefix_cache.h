@@ -18,6 +18,8 @@ class PrefixCache {
   };
   using Key = std::array<int64_t, kPageTokens + 1>;
 
+  static constexpr int64_t kForgotten = -1;
+
   explicit PrefixCache(BlockAllocator& allocator) : allocator_(allocator) {}
 
   /// Equal tokens have equal keys and values only within one `family`, which is not negative.
@@ -25,16 +27,19 @@ class PrefixCache {
   /// Of the page of `tokens` that follows the cursor, which must be full.
   static Key next_key(const Cursor& cursor, const Ints& tokens);
 
-  /// Gives that page and moves the cursor past it, if it is here.
+  /// Gives that page and moves the cursor past it, if it is here. It may be kForgotten.
   std::optional<int64_t> follow(Cursor& cursor, const Ints& tokens);
   /// Keeps `page` as that one, unless there is one already, and moves the cursor past it.
   void insert(Cursor& cursor, const Ints& tokens, int64_t page);
+  /// Frees a page but keeps its node, so that the pages after it are still found. A model with a
+  /// window can go on from those.
+  void forget(const Key& key);
   /// Marks the path of `tokens` as just used. Its last page will be the first of them to go.
   void touch(Cursor cursor, const Ints& tokens);
   /// Evicts the least recently used pages that no sequence holds, until so many are free.
   void evict_until_free(int64_t pages);
 
-  int64_t size() const { return std::ssize(nodes_); }
+  int64_t pages() const { return pages_; }
 
  private:
   struct Node {
@@ -46,7 +51,7 @@ class PrefixCache {
   /// An id is never used again, so a node whose parent is gone is never found, and ages away.
   std::map<Key, Node> nodes_;
   std::list<Key> by_age_;  ///< The oldest first.
-  int64_t next_id_ = 0;
+  int64_t next_id_ = 0, pages_ = 0;
 };
 
 }  // namespace flambeau

@@ -51,6 +51,7 @@ void BlockAllocator::roll_back(int64_t id, int64_t tokens) {
 void BlockAllocator::drop_unseen(int64_t id) {
   Sequence& sequence = change(id);
   const int64_t count = first_seen_page(sequence.length) - sequence.dropped;
+  if (count == 0) return;
   release(part(sequence.pages, 0, count));
   sequence.pages = part(sequence.pages, count);
   sequence.dropped += count;
@@ -78,6 +79,13 @@ void BlockAllocator::attach(int64_t id, int64_t page) {
   retain(page);
   sequence.pages.push_back(page);
   sequence.length += kPageTokens;
+}
+
+void BlockAllocator::skip_page(int64_t id) {
+  Sequence& sequence = change(id);
+  release(std::exchange(sequence.pages, {}));
+  sequence.length += kPageTokens;
+  sequence.dropped = sequence.length / kPageTokens;
 }
 
 int64_t BlockAllocator::first_seen_page(int64_t position) const {

@@ -45,12 +45,14 @@ class BlockAllocator {
   int64_t users(int64_t page) const { return users_[page]; }
   /// Lengthens a sequence that ends with a full page by another, which it then shares.
   void attach(int64_t id, int64_t page);
+  /// The same for a page that the window will have left behind, with all before it.
+  void skip_page(int64_t id);
+  int64_t first_seen_page(int64_t position) const;
 
   int64_t free_pages() const { return pages_ - std::ssize(users_) + std::ssize(free_); }
 
  private:
   Sequence& change(int64_t id) { return const_cast<Sequence&>(at(id)); }
-  int64_t first_seen_page(int64_t position) const;
   int64_t take_page();
 
   int64_t pages_, window_, next_id_ = 0;

@@ -10,7 +10,7 @@ import flambeau
 import numpy as np
 import pytest
 import torch
-from support.language import END, greedy, random_ids
+from support.language import END, greedy, random_ids, save_tiny
 
 PAGE_BYTES = 2 * 2 * 2 * 16 * 16 * 4  # Layers, keys and values, heads, tokens, width, float32.
 EXACT = {"stop_tokens": [], "logprobs": 2}  # Equal replies then have logits of equal bits.
@@ -91,6 +91,25 @@ def test_a_full_cache_makes_requests_wait_and_loses_none(tiny):
     assert is_idle(llm)
     with pytest.raises(flambeau.InputError, match="too small: one page takes 8192"):
         flambeau.llm.load(tiny.file, cache_bytes=100)
+
+
+def test_a_window_bounds_a_replys_pages_and_the_next_turn_goes_on_from_them(tmp_path):
+    model = save_tiny(tmp_path, "mistral", sliding_window=40)
+    llm, (prompt,) = flambeau.llm.compile(tmp_path, threads=2), random_ids(70)
+    reply = llm.generate(prompt, 500)
+    assert reply[:60] == greedy(model, prompt, 60)
+    assert llm.statistics()["prefix_pages"] == 5 + 3
+
+    # It has room for the window, and not for a whole chunk beside that.
+    small = flambeau.llm.compile(tmp_path, threads=2, cache_bytes=6 * PAGE_BYTES)
+    for length, reused in (500, 560), (300, 80), (-20, 368):
+        later, before = [*prompt, *reply[:length], 3, 4], llm.statistics()["reused_tokens"]
+        assert llm.generate(later, 30, **EXACT) == small.generate(later, 30, **EXACT)
+        assert llm.statistics()["reused_tokens"] - before == reused
+    prompts = random_ids(3, 200, 50)
+    assert small.generate(prompts, 99) == llm.generate(prompts, 99)
+    assert is_idle(llm)
+    assert is_idle(small)
 
 
 @pytest.mark.parametrize("temperature", [0, 0.4])
@@ -179,7 +198,9 @@ def test_a_reply_is_held_to_a_json_schema(tiny):
         "type": "object",
         "additionalProperties": False,
     }
-    replies = tiny.llm.generate("x", 99, json_schema=schema, n=12, temperature=5, seed=0)
+    replies = tiny.llm.generate(
+        "x", 99, json_schema=schema, n=12, temperature=5, seed=0, stop_tokens=[]
+    )
     values = {tuple(json.loads(reply).values()) for reply in replies}
     assert len(values) > 2
     assert values <= {(a, b) for a in (True, False) for b in ("small", "große")}
