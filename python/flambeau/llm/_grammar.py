@@ -21,6 +21,7 @@ class Grammars:
     def __init__(self, tokenizer: Any, vocabulary: int, stop_tokens: list[int]) -> None:
         if not stop_tokens:
             raise InputError("the model has no stop token to end a JSON value with")
+        self.stop_tokens = stop_tokens  # One of them follows the value.
         size = max(vocabulary, tokenizer.get_vocab_size())
         try:
             self._tokenizer = llguidance.LLTokenizer(tokenizer.to_str(), size, stop_tokens)

@@ -21,7 +21,7 @@ from flambeau.llm._options import Options
 from flambeau.llm._reply import Reader, Reply, extend
 
 if TYPE_CHECKING:
-    from flambeau.llm._grammar import Grammars
+    from flambeau.llm._grammar import Grammars, Mask
     from flambeau.llm._text import Text
 
 
@@ -195,7 +195,9 @@ class LLM:
     def _grammars(self) -> Grammars:
         from flambeau.llm._grammar import Grammars
 
-        return Grammars(self._text.tokenizer, self._settings.vocabulary, self._settings.stop_tokens)
+        own = self._text.tokenizer.token_to_id(self._text.variables.get("eos_token", ""))
+        stops = self._settings.stop_tokens or ([] if own is None else [own])
+        return Grammars(self._text.tokenizer, self._settings.vocabulary, stops)
 
     def _start(self, prompts: list[Any], options: Options) -> list[Reader]:
         """One reader for each reply. If any is refused, none is left running."""
@@ -217,8 +219,11 @@ class LLM:
         vocabulary, n = self._settings.vocabulary, options.n or 1
         if strays := [token for token in ids if not 0 <= token < vocabulary]:
             raise InputError(f"expected token ids from 0 to {vocabulary - 1}, got {strays[0]}")
-        schema = options.json_schema
-        masks = [None] * n if schema is None else self._grammars.masks(schema, n)
+        masks: Sequence[Mask | None] = [None] * n
+        if options.json_schema is not None:
+            masks = self._grammars.masks(options.json_schema, n)
+            stops = {*(options.native.stop_tokens or ()), *self._grammars.stop_tokens}
+            options.native.stop_tokens = list(stops)
         text = self._text if self._has_tokenizer or options.stop else None
         if text and continues:
             continues = not self._settings.start_tokens and text.decode(ids[-8:]) != ""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from contextvars import copy_context
 from pathlib import Path
 
 from flambeau import _api, _runtime
@@ -46,7 +47,8 @@ def compile(
     def fill(folder: Path) -> None:
         from flambeau.llm._convert import convert
 
-        convert(checkpoint, dtype, page_dtype, settings, folder / "model.flam")
+        # In a context of its own, which would otherwise keep the model's last pass alive.
+        copy_context().run(convert, checkpoint, dtype, page_dtype, settings, folder / "model.flam")
 
     key = "llm", checkpoint.stamps(), targets, quantize, dtype, page_dtype
     return load(cached_folder(key, fill) / "model.flam", threads, cache_bytes=cache_bytes)
