@@ -10,7 +10,4 @@ using HigherOrder = Bindings (*)(GraphImporter&, const pt2::Node&);
 /// Null if `op` is not one.
 HigherOrder find_higher_order(std::string_view op);
 
-/// Whether torch.autocast casts the operands of `op` to the dtype of its result.
-bool autocasts(std::string_view op);
-
 }  // namespace flambeau

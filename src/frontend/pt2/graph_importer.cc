@@ -3,6 +3,7 @@
 #include <ranges>
 
 #include "frontend/aten/support/shapes.h"
+#include "frontend/pt2/autocast.h"
 #include "frontend/pt2/control_flow.h"
 #include "frontend/pt2/effects.h"
 #include "frontend/pt2/python.h"
@@ -255,14 +256,13 @@ Results GraphImporter::call_converter(const pt2::Node& node, const Conversion& c
 
 Bindings GraphImporter::convert(const pt2::Node& node, const Conversion& conversion) {
   const std::vector<pt2::Argument> outputs = flattened(node.outputs);
-  // Autocast records no casts, only the dtype that each operator then gave.
   std::optional<DType> precision;
   const std::vector<pt2::Argument> targets =
       conversion.in_place ? std::vector{node.arguments.at(0).second} : outs_of(node);
   const bool plain = targets.empty() && conversion.aliasing == Aliasing::Never;
-  if (autocast_ && plain && !outputs.empty() && is_tensor(outputs[0]) &&
-      autocasts(node.origin.op)) {
-    precision = meta_of(outputs[0]).dtype;
+  if (autocast_ && plain && !outputs.empty() && is_tensor(outputs[0])) {
+    const std::optional<DType> result = meta_of(outputs[0]).dtype;
+    if (result && autocasts(node.origin.op, *result)) precision = result;
   }
   Bindings bindings;
   Args args = arguments_of(node, precision);
