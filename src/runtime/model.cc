@@ -61,6 +61,12 @@ Resident::Resident(const Bytes& file, const stored::Artifact& header,
   for (const stored::Extent* weight : *header.weights()) place(locate(file, *weight));
 }
 
+Resident::~Resident() {
+  device_.drain();  // Any stream may still be reading the weights.
+  uploaded_.clear();
+  device_.drain();
+}
+
 void Resident::place(std::string_view weight) {
   // Kernels only read it.
   if (device_.is_host()) return weights_.push_back(const_cast<char*>(weight.data()));

@@ -18,6 +18,9 @@ class Resident {
  public:
   /// Throws an UnsupportedError if this machine cannot run the variant.
   Resident(const Bytes& file, const stored::Artifact& header, const stored::Variant& variant);
+  Resident(const Resident&) = delete;
+  Resident& operator=(const Resident&) = delete;
+  ~Resident();
 
   Device& device() const { return device_; }
   void* weight(size_t position) const { return weights_[position]; }

@@ -46,6 +46,10 @@ void copy_in(const TensorView& tensor, Device& device, void* row_major, int thre
 
 void copy_out(const TensorView& tensor, Device& device, void* row_major, int threads) {
   if (device.is_host() || tensor.count() == 0) return tensor.copy_from(row_major, threads);
+  if (tensor.is_row_major()) {
+    return tensor.on_device ? device.copy(tensor.data, 0, row_major, 0, tensor.bytes())
+                            : device.download(tensor.data, row_major, tensor.bytes());
+  }
   const Mirror mirror(tensor, device);
   mirror.view().copy_from(download(device, row_major, tensor.bytes()).data(), threads);
   mirror.write_back();

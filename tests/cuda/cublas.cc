@@ -120,7 +120,7 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDe
   static_assert(sizeof *results == 96 && offsetof(cublasLtMatmulHeuristicResult_t, algo) == 0);
   *results = {};
   *found = 1;
-  return CUBLAS_STATUS_SUCCESS;
+  return static_cast<cublasStatus_t>(mock_log().status_of_choosing);
 }
 
 cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t handle, const void* alpha,
@@ -135,8 +135,9 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t handle, con
   const bool transposed = product.transpose == CUBLAS_OP_T;
   if (std::pair(a.rows, a.columns) !=
           (transposed ? std::pair(b.rows, d.rows) : std::pair(d.rows, b.rows)) ||
-      b.columns != d.columns || a.count != d.count || b.count != d.count || a.type != b.type ||
-      *static_cast<const float*>(alpha) != 1 || *static_cast<const float*>(beta) != 0) {
+      b.columns != d.columns || a.count != d.count || d.count > 65535 || b.count != d.count ||
+      a.type != b.type || *static_cast<const float*>(alpha) != 1 ||
+      *static_cast<const float*>(beta) != 0) {
     return valid_if(false);
   }
   const std::map<cublasComputeType_t, std::string> names{{CUBLAS_COMPUTE_32F, "32F"},

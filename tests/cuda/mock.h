@@ -15,6 +15,12 @@ struct MockLog {
   std::vector<std::string> compute_types;    ///< Of each product.
   size_t uploaded = 0, downloaded = 0;       ///< Bytes.
   int refused_images = 0;
+  /// The streams with work that nothing has waited for, and how often memory was freed beside one.
+  std::set<const void*> busy;
+  int unordered_frees = 0;
+
+  // What they are to fail with.
+  int status_of_allocating = 0, status_of_loading = 0, status_of_choosing = 0;
 };
 
 MockLog& mock_log();

@@ -1,4 +1,7 @@
 // What the runtime asks of NVIDIA's libraries.
+#include <cublasLt.h>
+#include <cuda.h>
+
 #include "mock.h"
 #include "runtime/inputs.h"
 #include "support.h"
@@ -42,7 +45,7 @@ TEST_F(Cuda, WeightsGoToTheDeviceOnceAndTheBiasIsAnEpilogue) {
   }
   EXPECT_EQ(mock_log().uploaded, (9 + 3 * 4) * sizeof(float));
   EXPECT_THAT(mock_log().first_arguments, testing::IsEmpty());
-  EXPECT_EQ(mock_log().refused_images, 2);
+  EXPECT_EQ(mock_log().refused_images, 4);
 }
 
 TEST_F(Cuda, TensorsOnTheDeviceAreNotCopiedAndWorkGoesOnTheCallersStream) {
@@ -58,6 +61,61 @@ TEST_F(Cuda, TensorsOnTheDeviceAreNotCopiedAndWorkGoesOnTheCallersStream) {
   EXPECT_THAT(mock_log().first_arguments, ElementsAre(x.data()));
   EXPECT_THAT(mock_log().streams, ElementsAre(&session));
   EXPECT_EQ(mock_log().uploaded + mock_log().downloaded, 0);
+}
+
+TEST_F(Cuda, WeightsAreNotFreedWhileAnotherStreamMayReadThem) {
+  {
+    Session session(for_cuda(kLinear));
+    std::vector<float> x(4);
+    session.set_stream(&session);
+    session.run({{on_device(x, {2, 2})}});
+    EXPECT_THAT(mock_log().busy, ElementsAre(&session));
+  }
+  EXPECT_EQ(mock_log().unordered_frees, 0);
+}
+
+TEST_F(Cuda, OutputsOnTheDeviceDoNotGoThroughTheHost) {
+  Session session(for_cuda(kLinear, "high"));
+  std::vector<float> x{1, 0, 1, 1}, y(6);
+  mock_log().uploaded = 0;
+  session.run_into({{on_device(x, {2, 2})}}, {{on_device(y, {2, 3})}});
+  EXPECT_THAT(y, ElementsAre(11, 23, 35, 13, 27, 41));
+  EXPECT_EQ(mock_log().uploaded + mock_log().downloaded, 0);
+}
+
+TEST_F(Cuda, EachFailureIsToldAsWhatItIs) {
+  const auto model = for_cuda(kLinear, "high");
+  std::vector<float> x(4);
+  const auto message_with = [&](int& status, int failure) {
+    status = failure;
+    const std::string message = message_of([&] { Session(model).run({{view_of(x, {2, 2})}}); });
+    status = 0;
+    return message;
+  };
+  MockLog& mock = mock_log();
+  EXPECT_THAT(message_with(mock.status_of_loading, CUDA_ERROR_UNSUPPORTED_PTX_VERSION),
+              HasSubstr("a driver as new as"));
+  EXPECT_THAT(message_with(mock.status_of_loading, CUDA_ERROR_OUT_OF_MEMORY),
+              HasSubstr("failed to load"));
+  EXPECT_THAT(message_with(mock.status_of_allocating, CUDA_ERROR_OUT_OF_MEMORY),
+              HasSubstr("out of memory"));
+  EXPECT_THAT(message_with(mock.status_of_allocating, CUDA_ERROR_ILLEGAL_ADDRESS),
+              HasSubstr("an illegal address"));
+  EXPECT_THAT(message_with(mock.status_of_choosing, CUBLAS_STATUS_NOT_SUPPORTED),
+              HasSubstr("cannot multiply float32 [1, 2, 2] by [1, 3, 2]"));
+}
+
+TEST_F(Cuda, ALongBatchOfProductsIsCutUp) {
+  constexpr int64_t kCount = 70'000;
+  std::vector<float> a =
+      mapped(sequence(0, kCount), [](int64_t i) { return static_cast<float>(i); });
+  std::vector<float> b(kCount * 16, 2);
+  Session session(for_cuda(R"(input "a" %a: f32[70000, 1, 1] input "b" %b: f32[70000, 1, 16]
+    main { %y = matmul(%a, %b) return (%y) })",
+                           "high"));
+  const auto y =
+      floats_of(session.run({{view_of(a, {kCount, 1, 1}), view_of(b, {kCount, 1, 16})}})[0]);
+  for (const int64_t i : {1, 65'534, 65'535, 69'999}) EXPECT_EQ(y[16 * i + 15], 2 * i);
 }
 
 TEST_F(Cuda, ATensorOnTheDeviceMayHaveAnyStrides) {

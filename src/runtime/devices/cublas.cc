@@ -15,6 +15,10 @@ constexpr int kCompute32 = 68, kCompute64 = 70, kComputeTf32 = 77;
 constexpr int kTransposeFirst = 3, kEpilogue = 7, kBias = 8, kEpilogueWithBias = 4;
 constexpr int kBatchCount = 5, kBatchStride = 6;
 constexpr int kMostWorkspace = 1, kFirstAlignment = 5;
+constexpr int kNotSupported = 15;
+
+/// Some releases take no more in a batch.
+constexpr int64_t kMostMatrices = 65'535;
 
 /// What NVIDIA advises for sm_90.
 constexpr size_t kWorkspaceBytes = size_t{32} << 20;
@@ -123,6 +127,26 @@ Descriptor preference_for(const Api& api, const std::array<const TensorView*, 4>
   return preference;
 }
 
+void multiply(const Api& api, const Descriptor& product, const TensorView& left,
+              const TensorView& right, const TensorView& result, CallFrame& frame) {
+  const Descriptor a = layout_of(api, right), b = layout_of(api, left), d = layout_of(api, result);
+  Heuristic best{};
+  int found = 0;
+  const int status =
+      api.choose(api.handle, product.get(), a.get(), b.get(), d.get(), d.get(),
+                 preference_for(api, {&right, &left, &result, &result}).get(), 1, &best, &found);
+  if (status != kNotSupported) check(status);
+  require(status == 0 && found != 0, "cuBLASLt cannot multiply ", long_name(left.dtype), " [",
+          join(left.shape), "] by [", join(right.shape), "]");
+  const float single_one = 1;
+  const double double_one = 1, zero = 0;
+  const void* one =
+      result.dtype == DType::F64 ? static_cast<const void*>(&double_one) : &single_one;
+  check(api.multiply(api.handle, product.get(), one, right.data, a.get(), left.data, b.get(), &zero,
+                     result.data, d.get(), result.data, d.get(), &best.algorithm,
+                     frame.scratch.data(), kWorkspaceBytes, frame.device.stream()));
+}
+
 const Api& loaded_api() {
   static const Api& api = *new Api;
   return api;
@@ -134,25 +158,21 @@ void load_cublas() { loaded_api(); }
 
 void cublas_matmul(const builtin::LibraryMatmul<InCall>& call, CallFrame& frame) {
   const Api& api = loaded_api();
-  const TensorView &left = *call.left, &right = *call.right, &result = *call.result;
-  if (result.count() == 0) return;
+  if (call.result->count() == 0) return;
   frame.scratch.reserve(kWorkspaceBytes, frame.device);
   const InCudaContext context;
-  const Descriptor product = product_of(api, call), a = layout_of(api, right),
-                   b = layout_of(api, left), d = layout_of(api, result);
-  Heuristic best{};
-  int found = 0;
-  check(api.choose(api.handle, product.get(), a.get(), b.get(), d.get(), d.get(),
-                   preference_for(api, {&right, &left, &result, &result}).get(), 1, &best, &found));
-  require(found != 0, "cuBLASLt cannot multiply ", long_name(left.dtype), " [", join(left.shape),
-          "] by [", join(right.shape), "]");
-  const float single_one = 1;
-  const double double_one = 1, zero = 0;
-  const void* one =
-      result.dtype == DType::F64 ? static_cast<const void*>(&double_one) : &single_one;
-  check(api.multiply(api.handle, product.get(), one, right.data, a.get(), left.data, b.get(), &zero,
-                     result.data, d.get(), result.data, d.get(), &best.algorithm,
-                     frame.scratch.data(), kWorkspaceBytes, frame.device.stream()));
+  const Descriptor product = product_of(api, call);
+  const Ints& shape = call.result->shape;
+  const int64_t count = call.result->count() / (shape.end()[-2] * shape.back());
+  for (int64_t first = 0; first < count; first += kMostMatrices) {
+    const auto some = [&](const TensorView* x) {
+      const int64_t rows = x->shape.end()[-2], columns = x->shape.back();
+      return TensorView{static_cast<char*>(x->data) + first * rows * columns * size_of(x->dtype),
+                        x->dtype,
+                        {std::min(count - first, kMostMatrices), rows, columns}};
+    };
+    multiply(api, product, some(call.left), some(call.right), some(call.result), frame);
+  }
 }
 
 }  // namespace flambeau

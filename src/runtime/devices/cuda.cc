@@ -1,13 +1,19 @@
 // The first NVIDIA GPU, with one Device for each stream that it is used on.
+#include <array>
 #include <map>
 #include <mutex>
 
+#include "base/containers.h"
 #include "base/error.h"
 #include "runtime/devices/cuda_driver.h"
 #include "runtime/devices/device.h"
 
 namespace flambeau {
 namespace {
+
+constexpr int kOutOfMemory = 2;
+/// An invalid image, none for this GPU, invalid PTX, no compiler for PTX, and PTX that is too new.
+constexpr std::array kUnsuitableImage{200, 209, 218, 221, 222};
 
 Device& device_on(void* stream);
 
@@ -38,7 +44,10 @@ class Cuda : public Device {
   void* allocate(int64_t bytes) override {
     const InCudaContext context;
     void* memory = nullptr;
-    return cu_.allocate(&memory, bytes, stream_) == 0 ? memory : nullptr;
+    const int status = cu_.allocate(&memory, bytes, cu_.pool, stream_);
+    if (status == kOutOfMemory) return nullptr;
+    cu_.check(status, "allocate memory");  // An earlier kernel's fault may show here.
+    return memory;
   }
   void release(void* memory) noexcept override {
     const InCudaContext context(cu_);
@@ -74,6 +83,7 @@ class Cuda : public Device {
       void* module = nullptr;
       status = cu_.load_module(&module, std::string(image).c_str());  // PTX must end in a zero.
       if (status == 0) return std::make_unique<CudaProgram>(module);
+      if (!contains(kUnsuitableImage, status)) cu_.check(status, "load the model's code");
     }
     throw UnsupportedError(
         cat("this GPU and its driver cannot run the model's code (CUDA error ", status,
@@ -99,6 +109,12 @@ class Cuda : public Device {
   void synchronise() override {
     const InCudaContext context;
     cu_.check(cu_.synchronise(stream_), "finish its work");
+  }
+
+  void drain() noexcept override {
+    const InCudaContext context(cu_);
+    cu_.synchronise_all();
+    cu_.trim_pool(cu_.pool, 0);
   }
 
   Device& on_stream(void* stream) override { return stream == stream_ ? *this : device_on(stream); }

@@ -1,5 +1,6 @@
 #include "runtime/devices/cuda_driver.h"
 
+#include <array>
 #include <cstdint>
 
 #include "base/error.h"
@@ -7,7 +8,14 @@
 namespace flambeau {
 namespace {
 
-constexpr int kReleaseThreshold = 4;  // CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+constexpr int kReleaseThreshold = 4;        // CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
+constexpr int kMemoryPoolsSupported = 115;  // CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED
+
+/// CUmemPoolProps, for plain memory of the first device.
+struct PoolProperties {
+  int allocation_type = 1, handle_types = 0, location_type = 1, location = 0;
+  std::array<uint64_t, 9> rest{};
+};
 
 std::string describe(const CudaDriver& driver, int status) {
   const char* text = nullptr;
@@ -31,14 +39,28 @@ void* CudaDriver::open_first_device() const {
     throw UnsupportedError("there is no CUDA device to use: " + describe(*this, status));
   }
   int device = 0;
-  void *primary = nullptr, *pool = nullptr;
+  int has_pools = 0;
+  void* primary = nullptr;
   check(get_device(&device, 0), "find a device");
+  check(get_attribute(&has_pools, kMemoryPoolsSupported, device), "describe its device");
+  if (has_pools == 0) {
+    throw UnsupportedError(
+        "this CUDA device has no stream-ordered memory pools, which a model needs");
+  }
   check(retain_context(&primary, device), "make a context");
-  // Otherwise the memory of freed outputs would go back to the system at each wait.
-  uint64_t kept_bytes = uint64_t{1} << 30;
-  check(default_pool(&pool, device), "find its pool of memory");
-  check(set_pool_attribute(pool, kReleaseThreshold, &kept_bytes), "set up its pool of memory");
   return primary;
+}
+
+void* CudaDriver::make_pool() const {
+  const InCudaContext current(*this);
+  const PoolProperties properties;
+  void* made = nullptr;
+  check(create_pool(&made, &properties), "make a pool of memory");
+  // The threshold counts the weights too. Beyond it, freed outputs would go back to the system at
+  // each wait.
+  uint64_t kept_bytes = UINT64_MAX;
+  check(set_pool_attribute(made, kReleaseThreshold, &kept_bytes), "set up its pool of memory");
+  return made;
 }
 
 }  // namespace flambeau

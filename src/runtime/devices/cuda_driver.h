@@ -22,9 +22,11 @@ struct CudaDriver {
   int (*retain_context)(void**, int device) = library["cuDevicePrimaryCtxRetain"];
   int (*push_context)(void*) = library["cuCtxPushCurrent_v2"];
   int (*pop_context)(void**) = library["cuCtxPopCurrent_v2"];
-  int (*default_pool)(void**, int device) = library["cuDeviceGetDefaultMemPool"];
+  int (*get_attribute)(int*, int attribute, int device) = library["cuDeviceGetAttribute"];
+  int (*create_pool)(void**, const void* properties) = library["cuMemPoolCreate"];
+  int (*trim_pool)(void*, size_t kept_bytes) = library["cuMemPoolTrimTo"];
   int (*set_pool_attribute)(void*, int, void*) = library["cuMemPoolSetAttribute"];
-  int (*allocate)(void**, size_t, void* stream) = library["cuMemAllocAsync"];
+  int (*allocate)(void**, size_t, void* pool, void* stream) = library["cuMemAllocFromPoolAsync"];
   int (*release)(void*, void* stream) = library["cuMemFreeAsync"];
   int (*upload)(void*, const void*, size_t, void* stream) = library["cuMemcpyHtoDAsync_v2"];
   int (*download)(void*, const void*, size_t, void* stream) = library["cuMemcpyDtoHAsync_v2"];
@@ -36,12 +38,16 @@ struct CudaDriver {
                 unsigned shared_bytes, void* stream, void** arguments,
                 void**) = library["cuLaunchKernel"];
   int (*synchronise)(void* stream) = library["cuStreamSynchronize"];
+  int (*synchronise_all)() = library["cuCtxSynchronize"];
 
   /// The first device's primary context, which PyTorch uses too.
   void* context = open_first_device();
+  /// Our own, since the default pool's settings are the whole process's.
+  void* pool = make_pool();
 
  private:
   void* open_first_device() const;
+  void* make_pool() const;
 };
 
 /// Makes that context the thread's own, and then puts the caller's back.

@@ -46,7 +46,7 @@ class Device {
   Backend backend() const { return backend_; }
   bool is_host() const { return backend_ == Backend::Cpu; }
 
-  /// Null if there is not enough. Earlier work may go on using memory that is released.
+  /// Null if there is not enough. Earlier work of this queue may go on using what is released.
   virtual void* allocate(int64_t bytes) = 0;
   virtual void release(void* memory) noexcept = 0;
 
@@ -60,6 +60,8 @@ class Device {
   virtual std::unique_ptr<Program> load(std::span<const std::string_view> images) = 0;
   virtual void launch(const KernelCall& call) = 0;
   virtual void synchronise() = 0;
+  /// Waits for all the processor's queues, and gives what was released back to the system.
+  virtual void drain() noexcept {}
 
   /// The same processor, with a CUDA stream for its queue.
   virtual Device& on_stream(void* /*stream*/) { return *this; }
