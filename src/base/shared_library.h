@@ -1,6 +1,7 @@
 // Libraries that only some users have, and that are therefore opened when they are first needed.
 #pragma once
 
+#include <filesystem>
 #include <string>
 #include <vector>
 
@@ -15,6 +16,8 @@ class SharedLibrary {
 
   /// A library of the CUDA toolkit, such as "nvrtc".
   static SharedLibrary of_cuda_toolkit(const std::string& name);
+
+  std::filesystem::path folder() const;
 
   /// Becomes whatever pointer to a function it is assigned to.
   struct Symbol {

@@ -11,7 +11,9 @@ namespace flambeau {
 namespace {
 
 /// A later GPU's driver compiles the PTX of the last.
-constexpr std::array kArchitectures{"sm_90", "sm_80"};
+constexpr std::array kArchitectures{"sm_120", "sm_100", "sm_90", "sm_80"};
+/// The first two need this release of NVRTC.
+constexpr std::pair kFirstForBlackwell{12, 8};
 
 struct Nvrtc {
   /// Something that a program holds.
@@ -41,6 +43,15 @@ struct Nvrtc {
   Part log{library["nvrtcGetProgramLogSize"], library["nvrtcGetProgramLog"]};
   Part cubin{library["nvrtcGetCUBINSize"], library["nvrtcGetCUBIN"]};
   Part ptx{library["nvrtcGetPTXSize"], library["nvrtcGetPTX"]};
+  int (*get_version)(int* major, int* minor) = library["nvrtcVersion"];
+  std::pair<int, int> version;
+
+  Nvrtc() {
+    get_version(&version.first, &version.second);
+    // It opens this by its bare name, which finds one that is open already wherever that lies.
+    const std::string builtins = cat("libnvrtc-builtins.so.", version.first, ".", version.second);
+    SharedLibrary({library.folder() / builtins, builtins}, "NVRTC needs that beside it");
+  }
 };
 
 struct Compiled {
@@ -64,9 +75,11 @@ Compiled compile_for(const Nvrtc& nvrtc, const std::string& source, const char* 
 std::vector<Compiled> compile_for_all(std::span<const Kernel> kernels) {
   static const Nvrtc nvrtc;
   const std::string source = gpu_source(kernels, Backend::Cuda);
-  auto pending = mapped(kArchitectures, [&](const char* architecture) {
-    return std::async([&, architecture] { return compile_for(nvrtc, source, architecture); });
-  });
+  auto pending = mapped(
+      std::span(kArchitectures).subspan(nvrtc.version < kFirstForBlackwell ? 2 : 0),
+      [&](const char* architecture) {
+        return std::async([&, architecture] { return compile_for(nvrtc, source, architecture); });
+      });
   std::vector<Compiled> all;
   all.reserve(pending.size());
   for (std::future<Compiled>& each : pending) all.push_back(each.get());

@@ -3,6 +3,7 @@
 import copy
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +15,7 @@ import torch.nn.functional as F
 from support import ERRORS, GPU_TARGET, assert_same, check, export, relative_error
 from support.generators import PROGRAMS, program
 from torch import nn
+from torch._subclasses import FakeTensorMode
 
 
 def listing(cli, exported, options):
@@ -89,6 +91,27 @@ def test_medium_precision_multiplies_bfloat16(layer, shape):
     assert_same(model(x), theirs(x.bfloat16().float()))
 
 
+def test_cudas_autocast_raises_and_lowers_what_its_own_lists_say(monkeypatch):
+    """The export is of fake CUDA tensors, and the answer has the casts spelled out."""
+
+    def steps(x, w, lower, widen):
+        y = widen(F.linear(lower(x), lower(w)))
+        norms = F.layer_norm(y, [8], w[0]), F.rms_norm(y, [8]), F.group_norm(y, 2), y.norm(dim=1)
+        curves = y.exp(), y.pow(3), F.softplus(y), y.softmax(1), y.log_softmax(1)
+        return *norms, *curves, y.sum(1), y.cumsum(1), torch.mv(lower(x), lower(w[0]))
+
+    def under_autocast(x, w):
+        with torch.autocast("cuda"):
+            return steps(x, w, lambda x: x, lambda x: x)
+
+    monkeypatch.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
+    with FakeTensorMode():
+        fakes = torch.empty(3, 8, device="cuda"), torch.empty(8, 8, device="cuda")
+    x, w = torch.randint(-4, 5, (3, 8)) / 4, torch.randint(-4, 5, (8, 8)) / 4  # No sum is rounded.
+    model = flambeau.compile(export(under_autocast, *fakes))
+    assert_same(model(x, w), steps(x, w, torch.Tensor.half, torch.Tensor.float))
+
+
 @pytest.mark.parametrize("target", ["cuda", "opencl", "x86-64-v4-bf16"])
 def test_only_the_policy_decides_the_compute_type(cli, target):
     halves = torch.randn(300, 300).half(), torch.randn(300, 300).half()
@@ -118,7 +141,7 @@ def test_matmuls_and_convolutions_have_policies_of_their_own(cli):
 def test_cuda_kernels_compile_without_spills(cli, name):
     function, inputs = program(name)
     ptx = listing(cli, export(function, *inputs), "--target cuda --emit asm")
-    assert set(re.findall(r"for '(sm_\d+)'", ptx)) == {"sm_80", "sm_90"}
+    assert set(re.findall(r"for '(sm_\d+)'", ptx)) == {"sm_80", "sm_90", "sm_100", "sm_120"}
     assert set(re.findall(r"(\d+) bytes spill", ptx)) == {"0"}
     if name in ("matmul", "attention"):  # Their tiles are in registers.
         assert set(re.findall(r"(\d+) bytes stack frame", ptx)) == {"0"}
@@ -130,6 +153,38 @@ def test_dynamic_sizes_bring_no_spills(cli):
     exported = export(layer, torch.randn(3, 9, 64), dynamic=True)
     ptx = listing(cli, exported, "--target cuda --emit asm")
     assert set(re.findall(r"(\d+) bytes spill", ptx)) == {"0"}
+
+
+@pytest.mark.parametrize("place", ["pip's, beside the package", "pip's, by name", "a toolkit"])
+def test_nvrtc_is_found_without_torch_or_the_loaders_cache(place, tmp_path):
+    packages, toolkit = Path(torch.__file__).parents[1] / "nvidia", Path("/usr/local/cuda")
+    if not list((toolkit if place == "a toolkit" else packages).glob("**/libnvrtc.so.13")):
+        pytest.skip("that NVRTC is not installed")
+    own = tmp_path / "flambeau/lib"
+    own.mkdir(parents=True)
+    shutil.copy(flambeau._runtime.library_path(), own)
+    loader = "/lib64/ld-linux-x86-64.so.2", "--inhibit-cache", "--library-path", own
+    program = Path(__file__).parents[3] / "examples/softmax.ir"
+    command = [
+        *loader,
+        shutil.which("flambeau"),
+        "compile",
+        program,
+        "--target",
+        "cuda",
+        "-o",
+        own / "m",
+    ]
+
+    def compile_with(home):
+        return subprocess.run(command, env={"CUDA_HOME": str(home)}, capture_output=True, text=True)
+
+    assert "in CUDA_HOME" in compile_with(tmp_path).stderr
+    home = {"pip's, by name": packages / "cu13", "a toolkit": toolkit}.get(place, tmp_path)
+    if home == tmp_path:
+        (tmp_path / "nvidia").symlink_to(packages)
+    done = compile_with(home)
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.usefixtures("_nvrtc")
