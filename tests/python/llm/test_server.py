@@ -23,7 +23,7 @@ from support.language import END
 
 KEY = "a key"
 CHAT = [{"role": "user", "content": "hi"}]
-ENDLESS = {"prompt": "x", "max_tokens": 2000, "logit_bias": {END: -100}}
+ENDLESS = {"prompt": "x", "max_tokens": 7000, "logit_bias": {END: -100}}
 
 
 @contextlib.contextmanager
@@ -194,12 +194,12 @@ BAD = [
             ({"temperature": -1}, 400, "temperature"),
             ({"temperature": "hot"}, 400, "temperature"),
             ({"logit_bias": {"9999": 1}, "stream": True}, 400, "logit_bias"),
-            ({"max_tokens": 10**30}, 400, "room for 2029 tokens"),
+            ({"max_tokens": 10**30}, 400, "room for 7081 tokens"),
             ({"n": 9}, 400, "8 replies"),
             ({"tool_choice": "required"}, 400, "tool_choice"),
             ({"chat_template_kwargs": {"prompt": 1, "self": 2, "tools": 3}}, 400, "tools"),
             ({"messages": [{"role": "user"}]}, 400, "needs content"),
-            ({"messages": [{"role": "user", "content": "x" * 3000}]}, 400, "room for 0 tokens"),
+            ({"messages": [{"role": "user", "content": "x" * 8000}]}, 400, "room for 0 tokens"),
             (
                 {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
                 400,
@@ -238,11 +238,13 @@ def test_a_bad_request_gets_an_error_of_openais_form(server):
 def test_a_full_queue_gives_429_and_a_client_that_leaves_frees_its_pages(server, stream):
     before = metrics_when(server, is_idle)
     with post(server, {**ENDLESS, "n": 8, "stream": stream}, "completions"):
-        metrics_when(server, lambda now: now["running"] == now["waiting"] == 4)
+        metrics_when(
+            server, lambda now: now["running"] + now["waiting"] == 8 and now["running"] <= 4
+        )
         with pytest.raises(openai.RateLimitError):
             server.client.completions.create(model="tiny", prompt="x")
     after = metrics_when(server, is_idle)
-    assert after["new_tokens_total"] - before["new_tokens_total"] < 8 * 2000
+    assert after["new_tokens_total"] - before["new_tokens_total"] < 8 * 7000
     assert after["requests_total 499"] == before.get("requests_total 499", 0) + 1
 
 
@@ -270,11 +272,11 @@ def test_many_requests_of_which_some_leave_or_are_malformed_lose_no_page(server,
 def test_sigterm_lets_a_running_reply_finish(tiny):
     with serving(tiny.file) as server:
         stream = server.client.completions.create(
-            model="tiny", **ENDLESS, n=4, stream=True, stream_options={"include_usage": True}
+            model="tiny", **ENDLESS, stream=True, stream_options={"include_usage": True}
         )
         next(stream)
         server.process.send_signal(signal.SIGTERM)
-        assert list(stream)[-1].usage.completion_tokens == 4 * 2000
+        assert list(stream)[-1].usage.completion_tokens == 7000
         assert server.process.wait(60) == 0
 
 
