@@ -113,15 +113,24 @@ const std::vector<Program> kPrograms{
      "%y = attention(%0, %1, %2, %3) {scale = 0.5}"},
 };
 
+/// The numbers [first, end) of a seed. They are kept, since drawing takes longer than most kernels.
+std::vector<float> random_numbers(int64_t seed, int64_t first, int64_t end) {
+  static std::map<int64_t, std::pair<std::mt19937, std::vector<float>>> streams;
+  auto& [random, drawn] = streams.try_emplace(seed, seed, 0).first->second;
+  while (std::ssize(drawn) < end) {
+    drawn.push_back(std::uniform_real_distribution<float>(-1, 1)(random));
+  }
+  return part(drawn, first, end);
+}
+
 std::vector<float> run(const std::shared_ptr<const Model>& model, const Program& program,
                        int64_t n) {
-  std::mt19937 random(n);
+  int64_t used = 0;
   std::vector<std::vector<float>> data;
   const auto inputs = mapped(parse_module(program.text()).main.params, [&](const Value& param) {
-    std::vector<float>& values = data.emplace_back(guess(element_count(param.shape()), n));
-    std::ranges::generate(values,
-                          [&] { return std::uniform_real_distribution<float>(-1, 1)(random); });
-    return view_of(values, mapped(param.shape(), [&](const Expr& size) { return guess(size, n); }));
+    const int64_t first = std::exchange(used, used + guess(element_count(param.shape()), n));
+    return view_of(data.emplace_back(random_numbers(n, first, used)),
+                   mapped(param.shape(), [&](const Expr& size) { return guess(size, n); }));
   });
   return floats_of(Session(model).run(inputs)[0]);
 }
