@@ -36,9 +36,7 @@ class LLM:
         settings = _runtime.Generation.of(model._native)
         assert settings is not None
         self._model, self._settings, self._cache_bytes = model, settings, cache_bytes
-        self._engines = {
-            os.getpid(): _runtime.Engine(model._native, check_cache_bytes(cache_bytes))
-        }
+        self._engines = {os.getpid(): self._new_engine()}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LLM, (self._model, self._cache_bytes)
@@ -174,9 +172,11 @@ class LLM:
     def _engine(self) -> _runtime.Engine:
         """A fork may cut off a step, so a child process has an engine of its own."""
         if os.getpid() not in self._engines:
-            engine = _runtime.Engine(self._model._native, self._cache_bytes or 0)
-            self._engines.setdefault(os.getpid(), engine)
+            self._engines.setdefault(os.getpid(), self._new_engine())
         return self._engines[os.getpid()]
+
+    def _new_engine(self) -> _runtime.Engine:
+        return _runtime.Engine(self._model._native, check_cache_bytes(self._cache_bytes))
 
     @functools.cached_property
     def _has_tokenizer(self) -> bool:

@@ -158,6 +158,15 @@ def test_a_pickle_and_a_forked_child_generate_too(tiny):
     assert os.waitpid(child, 0)[1] == 0
 
 
+def test_a_child_process_has_a_cache_of_the_same_size(tiny, monkeypatch):
+    llm = flambeau.llm.load(tiny.file, threads=2, cache_bytes=2.5e6)
+    fresh = llm.statistics()
+    llm.generate("hi", 2)
+    monkeypatch.setattr(os, "getpid", lambda: -1)
+    assert llm.statistics() == fresh
+    assert pickle.loads(pickle.dumps(llm)).statistics() == fresh
+
+
 def test_penalties_and_logprobs_are_as_their_definitions_say(tiny):
     (prompt,) = random_ids(30)
     theirs = greedy(tiny.model, prompt, 30, repetition_penalty=1.7)
