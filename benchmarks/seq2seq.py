@@ -14,9 +14,10 @@ import ctranslate2
 import flambeau
 import numpy as np
 import transformers
+from figures import THREADS, seconds_of
 from tables import heading, quieten, table
 
-THREADS, RATE = 2, 16_000
+RATE = 16_000
 WHISPER, T5 = "openai/whisper-tiny", "google/flan-t5-small"
 WIDTHS = [(None, "float32"), ("int8", "int8"), ("w8a8", "int8")]
 TEXT = (
@@ -78,9 +79,7 @@ def t5(llm: flambeau.llm.LLM, folder: Path, width: str) -> tuple[Run, Run]:
 
 def seconds(run: Run) -> float:
     time.sleep(0.3)  # The other engine's threads spin for a while.
-    start = time.perf_counter()
-    run()
-    return time.perf_counter() - start
+    return seconds_of(run)
 
 
 def compare(name: str, quantize: str | None, width: str, rounds: int) -> list[str]:

@@ -10,7 +10,7 @@ from flambeau import _runtime
 from flambeau._errors import InputError
 
 _INTEGER, _NUMBER = (numbers.Integral, "an integer"), (numbers.Real, "a number")
-_OF_ENGINE: dict[str, tuple[Any, str]] = {
+_KINDS: dict[str, tuple[Any, str]] = {
     "max_new_tokens": _INTEGER,
     "temperature": _NUMBER,
     "top_k": _INTEGER,
@@ -26,8 +26,6 @@ _OF_ENGINE: dict[str, tuple[Any, str]] = {
     "max_batch": _INTEGER,
     "prefill_chunk": _INTEGER,
     "speculate": (bool, "True or False"),
-}
-_OF_TEXT: dict[str, tuple[Any, str]] = {
     "n": (numbers.Integral, "an integer from 1 to 1024"),
     "stop": (Collection, "a string or strings, none of them empty"),
     "json_schema": (Mapping, "a mapping"),
@@ -35,7 +33,6 @@ _OF_TEXT: dict[str, tuple[Any, str]] = {
     "documents": (Collection, "a list"),
     "chat_template_kwargs": (Mapping, "a mapping of names to values"),
 }
-_KINDS = {**_OF_ENGINE, **_OF_TEXT}
 
 
 class Options:

@@ -101,8 +101,9 @@ def _methods_of(model: Any, folder: Path, generation: Generation) -> list[_compi
     if model.config.model_type == "whisper":
         spectrogram = speech.Spectrogram(folder, model)
         generation.speech = speech.settings_of(model, spectrogram)
-        source = spectrogram(spectrogram.example())
-        others.append(_imported("spectrogram", spectrogram, [spectrogram.example()], None, {}))
+        samples = spectrogram.example()
+        source = spectrogram(samples)
+        others.append(_imported("spectrogram", spectrogram, [samples], None, {}))
     elif model.config.is_encoder_decoder:
         source = torch.arange(3, 12)
     biases = switch_to_cache(model, source, generation)
