@@ -18,7 +18,8 @@ struct Traits {
   bool lends = false;     ///< Its results lie in memory that it owns, and it gives their sizes.
   bool writable = false;  ///< The model may update that memory in place.
   bool is_pure = false;   ///< It does nothing but compute its results.
-  /// Otherwise its tensors are in the host's memory, and are copied if the model's are not.
+  /// Otherwise its tensors are in the host's memory, and are copied if the model's are not. One
+  /// that takes a device's memory gives the device work only if it is pure.
   bool takes_device_memory = false;
 };
 

@@ -140,6 +140,7 @@ KernelSet ArtifactWriter::add_variant(const Target& target, const Scheduler& sch
   std::string library;
   if (target.is_gpu()) {
     progress_("generating code");
+    variant->has_copier = target.backend == Backend::Cuda;
     for (const std::string& image : compile_for_gpu(kernels.all(), target.backend)) {
       variant->images.push_back(container_.add(image));
     }

@@ -81,7 +81,8 @@ Module optimise(Module module, const CompileOptions& options) {
   module = own_results(hoist_checks(std::move(module)));
   module = fuse(std::move(module));
   module = choose_layouts(std::move(module));
-  if (!target.is_gpu()) module = chain_kernels(fuse_quantisers(std::move(module)), target.l2_bytes);
+  module = target.is_gpu() ? defer_checks(std::move(module))
+                           : chain_kernels(fuse_quantisers(std::move(module)), target.l2_bytes);
   verify(module);
   return module;
 }

@@ -117,6 +117,9 @@ Module fuse(Module module);
 /// Puts every computation into a Fused node of its own.
 Module fuse_nothing(Module module);
 
+/// Gathers the checks on data where a GPU's host must know their outcome, so that it waits once.
+Module defer_checks(Module module);
+
 /// Stores each kernel's result with its axes in the order that the kernel's main operand has
 /// them. What follows a convolution therefore stays channels-last, and transposes cost nothing.
 Module choose_layouts(Module module);

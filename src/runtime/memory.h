@@ -19,8 +19,9 @@ class Allocation {
   /// may differ from the last only in its stream.
   void reserve(int64_t bytes, Device& device = host_device()) {
     data_.get_deleter().device = &device;
-    if (data_ == nullptr || bytes > capacity_) grow(bytes);
+    if (!holds(bytes)) grow(bytes);
   }
+  bool holds(int64_t bytes) const { return data_ != nullptr && bytes <= capacity_; }
 
  private:
   void grow(int64_t bytes);

@@ -1,5 +1,6 @@
 #include "runtime/model.h"
 
+#include "abi/kernel.h"
 #include "base/containers.h"
 #include "base/error.h"
 #include "base/processors.h"
@@ -59,6 +60,8 @@ Resident::Resident(const Bytes& file, const stored::Artifact& header,
     }
   }
   for (const stored::Extent* weight : *header.weights()) place(locate(file, *weight));
+  if (device_code_ && variant.has_copier()) copier_ = device_code_->find(kCopierName);
+  device_.synchronise();  // Any stream may now read the weights.
 }
 
 Resident::~Resident() {

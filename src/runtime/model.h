@@ -25,6 +25,8 @@ class Resident {
   Device& device() const { return device_; }
   void* weight(size_t position) const { return weights_[position]; }
   void* kernel(int position) const { return kernels_[position]; }
+  /// The kernel of abi/kernel.h that copies between any strides, or null.
+  void* copier() const { return copier_; }
   const Callee& callee(const stored::Call& call) const { return callees_.at(&call); }
 
  private:
@@ -34,6 +36,7 @@ class Resident {
   std::unique_ptr<Program> library_, device_code_;
   std::vector<Allocation> uploaded_;
   std::vector<void*> weights_, kernels_;
+  void* copier_ = nullptr;
   std::map<const stored::Call*, Callee> callees_;
 };
 

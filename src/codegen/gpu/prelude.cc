@@ -40,6 +40,20 @@ FUNCTION ushort to_f16(float x) {
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(bits) : "f"(x));
   return bits;
 }
+
+KERNEL(256) void strided_copy(char* to, const char* from, const long* axes, long rank, long count,
+                              long bytes, char* scratch, long first_task) {
+  long rest = (first_task + BLOCK) * 256 + THREAD;
+  if (rest >= count) return;
+  for (const long* axis = axes + 3 * (rank - 1); axis >= axes; rest /= axis[0], axis -= 3) {
+    to += rest % axis[0] * axis[1];
+    from += rest % axis[0] * axis[2];
+  }
+  if (bytes == 1) *to = *from;
+  if (bytes == 2) *(short*)to = *(const short*)from;
+  if (bytes == 4) *(int*)to = *(const int*)from;
+  if (bytes == 8) *(long*)to = *(const long*)from;
+}
 )c";
 
 // Its compilers unroll what they must by themselves.

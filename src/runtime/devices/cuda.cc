@@ -1,11 +1,12 @@
 // The first NVIDIA GPU, with one Device for each stream that it is used on.
 #include <array>
+#include <cstring>
 #include <map>
 #include <mutex>
 
 #include "base/containers.h"
 #include "base/error.h"
-#include "runtime/devices/cuda_driver.h"
+#include "runtime/devices/cuda_staging.h"
 #include "runtime/devices/device.h"
 
 namespace flambeau {
@@ -14,6 +15,16 @@ namespace {
 constexpr int kOutOfMemory = 2;
 /// An invalid image, none for this GPU, invalid PTX, no compiler for PTX, and PTX that is too new.
 constexpr std::array kUnsuitableImage{200, 209, 218, 221, 222};
+
+constexpr unsigned kNonBlocking = 1;   // CU_STREAM_NON_BLOCKING
+constexpr int kCaptureThisThread = 1;  // CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+
+/// A larger upload waits for the stream, since staging it would copy it twice.
+constexpr int64_t kMostStagedBytes = StagingBuffer::kBytes * StagingBuffer::kBuffersInPool / 4;
+
+/// While a thread records, its work goes on this stream. The default stream cannot be captured, and
+/// other threads may be using the caller's.
+thread_local void* capturing_stream = nullptr;
 
 Device& device_on(void* stream);
 
@@ -41,6 +52,12 @@ class Cuda : public Device {
  public:
   explicit Cuda(void* stream) : Device(Backend::Cuda), stream_(stream) {}
 
+  std::string name() const override {
+    std::array<char, 256> text{};
+    cu_.check(cu_.get_name(text.data(), text.size(), 0), "describe its device");
+    return text.data();
+  }
+
   void* allocate(int64_t bytes) override {
     const InCudaContext context;
     void* memory = nullptr;
@@ -54,25 +71,52 @@ class Cuda : public Device {
     cu_.release(memory, stream_);
   }
 
-  // The driver stages ordinary memory before it returns, but reads pinned memory later.
   void upload(void* to, const void* from, int64_t bytes) override {
-    if (bytes <= 0) return;
     const InCudaContext context;
-    cu_.check(cu_.upload(to, from, bytes, stream_), "copy to the device");
-    synchronise();
+    if (bytes > kMostStagedBytes) {
+      cu_.check(cu_.upload(to, from, bytes, stream_), "copy to the device");
+      return synchronise();  // If the caller's memory is pinned, it is read later.
+    }
+    for (int64_t done = 0; done < bytes; done += StagingBuffer::kBytes) {
+      const StagingBuffer buffer(stream_);
+      const int64_t piece = std::min(bytes - done, StagingBuffer::kBytes);
+      std::memcpy(buffer.data(), static_cast<const char*>(from) + done, piece);
+      cu_.check(cu_.upload(static_cast<char*>(to) + done, buffer.data(), piece, stream_),
+                "copy to the device");
+    }
   }
   void download(void* to, const void* from, int64_t bytes) override {
-    if (bytes <= 0) return;
+    if (bytes > 0) download_all({{{to, from, bytes}}});
+  }
+  // A copy to ordinary memory waits, so those come last, and the small ones are staged.
+  void download_all(std::span<const Download> downloads) override {
     const InCudaContext context;
-    cu_.check(cu_.download(to, from, bytes, stream_), "copy from the device");
+    const StagingBuffer buffer(stream_);
+    const auto start = [&](void* to, const Download& each) {
+      if (each.bytes <= 0) return;
+      cu_.check(cu_.download(to, each.from, each.bytes, stream_), "copy from the device");
+    };
+    std::vector<Download> staged, direct;
+    int64_t used = 0;
+    for (const Download& each : downloads) {
+      if (each.bytes <= 0 || used + each.bytes > StagingBuffer::kBytes) {
+        direct.push_back(each);
+        continue;
+      }
+      start(buffer.data() + used, each);
+      staged.push_back({each.to, buffer.data() + used, each.bytes});
+      used += each.bytes;
+    }
+    for (const Download& each : direct) start(each.to, each);
     synchronise();
+    for (const auto& [to, from, bytes] : staged) std::memcpy(to, from, bytes);
   }
   void copy(void* to, int64_t to_offset, const void* from, int64_t from_offset,
             int64_t bytes) override {
     if (bytes <= 0) return;
     const InCudaContext context;
     cu_.check(cu_.copy(static_cast<char*>(to) + to_offset,
-                       static_cast<const char*>(from) + from_offset, bytes, stream_),
+                       static_cast<const char*>(from) + from_offset, bytes, stream()),
               "copy on the device");
   }
 
@@ -101,9 +145,21 @@ class Cuda : public Device {
     const InCudaContext context;
     for (; first < call.tasks; first += call.workers) {
       cu_.check(cu_.launch(call.kernel, std::min(call.workers, call.tasks - first), 1, 1,
-                           call.block_threads, 1, 1, 0, stream_, arguments.data(), nullptr),
+                           call.block_threads, 1, 1, 0, stream(), arguments.data(), nullptr),
                 "launch a kernel");
     }
+  }
+
+  double time(const KernelCall& call) override {
+    const InCudaContext context;
+    const CudaEvent start(/*keeps_time=*/true), end(/*keeps_time=*/true);
+    start.record(stream_);
+    launch(call);
+    end.record(stream_);
+    end.synchronise();
+    float milliseconds = 0;
+    cu_.check(cu_.time_events(&milliseconds, start.get(), end.get()), "time a kernel");
+    return milliseconds / 1e3;
   }
 
   void synchronise() override {
@@ -117,10 +173,66 @@ class Cuda : public Device {
     cu_.trim_pool(cu_.pool, 0);
   }
 
-  Device& on_stream(void* stream) override { return stream == stream_ ? *this : device_on(stream); }
-  void* stream() const override { return stream_; }
+  Device& on_stream(void* stream) override {
+    const InCudaContext context;
+    int status = 0;
+    cu_.check(cu_.is_capturing(stream, &status), "use the stream");
+    if (status != 0) {
+      throw UnsupportedError(
+          "a model cannot be called while its stream is being captured, as by torch.cuda.graph; "
+          "it replays CUDA graphs of its own");
+    }
+    return stream == stream_ ? *this : device_on(stream);
+  }
+  void* stream() const override { return capturing_stream != nullptr ? capturing_stream : stream_; }
+
+  void follow(Device& other) override {
+    const InCudaContext context;
+    const CudaEvent event;
+    event.record(other.stream());
+    cu_.check(cu_.wait_for_event(stream_, event.get(), 0), "order two streams");
+  }
+
+  bool records() const override { return true; }
+  Recording record(const std::function<void()>& work) override {
+    const InCudaContext context;
+    void* instance = nullptr;
+    cu_.check(cu_.instantiate(&instance, capture(work).get(), 0), "prepare a graph");
+    const std::shared_ptr<void> kept(instance, [&cu = cu_](void* unused) {
+      const InCudaContext current(cu);
+      cu.destroy_instance(unused);  // The driver lets its launches finish.
+    });
+    return [&cu = cu_, kept](void* stream) {
+      const InCudaContext current(cu);
+      cu.check(cu.launch_instance(kept.get(), stream), "launch a graph");
+    };
+  }
 
  private:
+  std::unique_ptr<void, int (*)(void*)> capture(const std::function<void()>& work) {
+    static std::mutex mutex;
+    static void* own_stream = nullptr;
+    const std::scoped_lock lock(mutex);
+    if (own_stream == nullptr) {
+      cu_.check(cu_.create_stream(&own_stream, kNonBlocking), "make a stream");
+    }
+    cu_.check(cu_.begin_capture(own_stream, kCaptureThisThread), "capture a graph");
+    capturing_stream = own_stream;
+    std::exception_ptr failure;
+    try {
+      work();
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    capturing_stream = nullptr;
+    void* handle = nullptr;
+    const int status = cu_.end_capture(own_stream, &handle);
+    std::unique_ptr<void, int (*)(void*)> graph(handle, cu_.destroy_graph);
+    if (failure) std::rethrow_exception(failure);
+    cu_.check(status, "capture a graph");
+    return graph;
+  }
+
   const CudaDriver& cu_ = CudaDriver::get();
   void* stream_;
 };

@@ -10,6 +10,7 @@ namespace {
 
 constexpr int kReleaseThreshold = 4;        // CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
 constexpr int kMemoryPoolsSupported = 115;  // CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED
+constexpr unsigned kDisableTiming = 2;      // CU_EVENT_DISABLE_TIMING
 
 /// CUmemPoolProps, for plain memory of the first device.
 struct PoolProperties {
@@ -61,6 +62,10 @@ void* CudaDriver::make_pool() const {
   uint64_t kept_bytes = UINT64_MAX;
   check(set_pool_attribute(made, kReleaseThreshold, &kept_bytes), "set up its pool of memory");
   return made;
+}
+
+CudaEvent::CudaEvent(bool keeps_time) {
+  cu_.check(cu_.create_event(&handle_, keeps_time ? 0 : kDisableTiming), "make an event");
 }
 
 }  // namespace flambeau

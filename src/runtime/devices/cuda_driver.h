@@ -19,6 +19,7 @@ struct CudaDriver {
   int (*error_string)(int, const char**) = library["cuGetErrorString"];
   int (*init)(unsigned) = library["cuInit"];
   int (*get_device)(int*, int ordinal) = library["cuDeviceGet"];
+  int (*get_name)(char*, int bytes, int device) = library["cuDeviceGetName"];
   int (*retain_context)(void**, int device) = library["cuDevicePrimaryCtxRetain"];
   int (*push_context)(void*) = library["cuCtxPushCurrent_v2"];
   int (*pop_context)(void**) = library["cuCtxPopCurrent_v2"];
@@ -28,6 +29,7 @@ struct CudaDriver {
   int (*set_pool_attribute)(void*, int, void*) = library["cuMemPoolSetAttribute"];
   int (*allocate)(void**, size_t, void* pool, void* stream) = library["cuMemAllocFromPoolAsync"];
   int (*release)(void*, void* stream) = library["cuMemFreeAsync"];
+  int (*allocate_pinned)(void**, size_t, unsigned flags) = library["cuMemHostAlloc"];
   int (*upload)(void*, const void*, size_t, void* stream) = library["cuMemcpyHtoDAsync_v2"];
   int (*download)(void*, const void*, size_t, void* stream) = library["cuMemcpyDtoHAsync_v2"];
   int (*copy)(void*, const void*, size_t, void* stream) = library["cuMemcpyDtoDAsync_v2"];
@@ -39,6 +41,23 @@ struct CudaDriver {
                 void**) = library["cuLaunchKernel"];
   int (*synchronise)(void* stream) = library["cuStreamSynchronize"];
   int (*synchronise_all)() = library["cuCtxSynchronize"];
+
+  int (*create_stream)(void**, unsigned flags) = library["cuStreamCreate"];
+  int (*create_event)(void**, unsigned flags) = library["cuEventCreate"];
+  int (*destroy_event)(void*) = library["cuEventDestroy_v2"];
+  int (*record_event)(void*, void* stream) = library["cuEventRecord"];
+  int (*synchronise_event)(void*) = library["cuEventSynchronize"];
+  int (*time_events)(float* milliseconds, void* start, void* end) = library["cuEventElapsedTime"];
+  int (*wait_for_event)(void* stream, void*, unsigned flags) = library["cuStreamWaitEvent"];
+
+  int (*is_capturing)(void* stream, int* status) = library["cuStreamIsCapturing"];
+  int (*begin_capture)(void* stream, int mode) = library["cuStreamBeginCapture_v2"];
+  int (*end_capture)(void* stream, void** graph) = library["cuStreamEndCapture"];
+  int (*destroy_graph)(void*) = library["cuGraphDestroy"];
+  int (*instantiate)(void**, void* graph,
+                     unsigned long long flags) = library["cuGraphInstantiateWithFlags"];
+  int (*launch_instance)(void*, void* stream) = library["cuGraphLaunch"];
+  int (*destroy_instance)(void*) = library["cuGraphExecDestroy"];
 
   /// The first device's primary context, which PyTorch uses too.
   void* context = open_first_device();
@@ -65,6 +84,24 @@ class InCudaContext {
 
  private:
   const CudaDriver& driver_;
+};
+
+/// A point in a stream's work. It is made, used and destroyed in the context.
+class CudaEvent {
+ public:
+  explicit CudaEvent(bool keeps_time = false);
+  CudaEvent(const CudaEvent&) = delete;
+  CudaEvent& operator=(const CudaEvent&) = delete;
+  ~CudaEvent() { cu_.destroy_event(handle_); }
+
+  void* get() const { return handle_; }
+  void record(void* stream) const { cu_.check(cu_.record_event(handle_, stream), "mark a stream"); }
+  /// It returns at once if the event was never recorded.
+  void synchronise() const { cu_.check(cu_.synchronise_event(handle_), "finish its work"); }
+
+ private:
+  const CudaDriver& cu_ = CudaDriver::get();
+  void* handle_ = nullptr;
 };
 
 }  // namespace flambeau

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
+#include <string>
 #include <string_view>
 
 #include "base/target.h"
@@ -35,6 +37,15 @@ struct KernelCall {
   int64_t first_task = 0;  ///< Only the host is ever given another.
 };
 
+struct Download {
+  void* to;
+  const void* from;
+  int64_t bytes;
+};
+
+/// Work that has been recorded, such as a CUDA graph. Calling it puts all of it on a stream.
+using Recording = std::function<void(void* stream)>;
+
 /// A processor, with a queue of work that it does in order. Any thread may use it, and it lasts as
 /// long as the process. Only the host's memory can be read directly; another's `void*` is a handle.
 class Device {
@@ -45,20 +56,27 @@ class Device {
 
   Backend backend() const { return backend_; }
   bool is_host() const { return backend_ == Backend::Cpu; }
+  /// For people to read.
+  virtual std::string name() const = 0;
 
   /// Null if there is not enough. Earlier work of this queue may go on using what is released.
   virtual void* allocate(int64_t bytes) = 0;
   virtual void release(void* memory) noexcept = 0;
 
-  /// These two are done with the host's memory when they return.
+  /// These three are done with the host's memory when they return.
   virtual void upload(void* to, const void* from, int64_t bytes) = 0;
   virtual void download(void* to, const void* from, int64_t bytes) = 0;
+  virtual void download_all(std::span<const Download> downloads) {
+    for (const auto& [to, from, bytes] : downloads) download(to, from, bytes);
+  }
   virtual void copy(void* to, int64_t to_offset, const void* from, int64_t from_offset,
                     int64_t bytes) = 0;
 
   /// Loads the first of the images that suits the processor.
   virtual std::unique_ptr<Program> load(std::span<const std::string_view> images) = 0;
   virtual void launch(const KernelCall& call) = 0;
+  /// Launches it alone, and gives the seconds that it took.
+  virtual double time(const KernelCall& call);
   virtual void synchronise() = 0;
   /// Waits for all the processor's queues, and gives what was released back to the system.
   virtual void drain() noexcept {}
@@ -66,6 +84,13 @@ class Device {
   /// The same processor, with a CUDA stream for its queue.
   virtual Device& on_stream(void* /*stream*/) { return *this; }
   virtual void* stream() const { return nullptr; }
+  /// Has later work wait for what is in another queue of the processor now. The host does not wait.
+  virtual void follow(Device& /*other*/) {}
+
+  /// Whether `record` may be called.
+  virtual bool records() const { return false; }
+  /// Notes what `work` puts in the queue, which is not done now. It may only launch and copy.
+  virtual Recording record(const std::function<void()>& /*work*/) { return {}; }
 
  protected:
   explicit Device(Backend backend) : backend_(backend) {}

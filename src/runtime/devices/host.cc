@@ -27,6 +27,8 @@ class Host : public Device {
  public:
   Host() : Device(Backend::Cpu) {}
 
+  std::string name() const override { return "cpu"; }
+
   void* allocate(int64_t bytes) override {
     const size_t size = round_up(bytes, kCacheLine);
     void* memory = std::aligned_alloc(kCacheLine, size);

@@ -71,6 +71,8 @@ class OpenCl : public Device {
     check(status, "make a queue");
   }
 
+  std::string name() const override { return "opencl"; }
+
   void* allocate(int64_t bytes) override {
     return cl_.create_buffer(context_, CL_MEM_READ_WRITE, bytes, nullptr, nullptr);
   }

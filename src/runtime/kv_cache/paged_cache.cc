@@ -1,5 +1,6 @@
 #include "runtime/kv_cache/paged_cache.h"
 
+#include <bit>
 #include <set>
 
 namespace flambeau {
@@ -38,7 +39,7 @@ void PagedCache::Lock::use_on(Device& device) const {
     if (last->backend() != device.backend()) {
       throw InputError("the cache is in the memory of another device than the model's");
     }
-    last->synchronise();
+    device.follow(*last);
   }
   cache_.device_ = &device;
   cache_.pools_.resize(settings().layers);
@@ -115,6 +116,8 @@ CacheStep::Tables CacheStep::tables(const Ints& seen, bool causal) {
   for (const int64_t id : seen) {
     most_pages = std::max(most_pages, std::ssize(cache_.allocator().at(id).pages));
   }
+  // A GPU records its work anew for each width of the table.
+  if (!cache_.is_on_host()) most_pages = static_cast<int64_t>(std::bit_ceil<uint64_t>(most_pages));
   Ints &pages = tables_.emplace_back(), &tokens = tables_.emplace_back();
   for (int64_t row = 0; row < std::ssize(seen); ++row) {
     const BlockAllocator::Sequence& sequence = cache_.allocator().at(seen[row]);

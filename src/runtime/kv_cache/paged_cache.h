@@ -34,6 +34,7 @@ class PagedCache : public FlambeauObject {
     BlockAllocator& allocator() const { return cache_.allocator_; }
     /// Gives the pools their memory, which stays on the first device that uses them.
     void use_on(Device& device) const;
+    bool is_on_host() const { return cache_.device_->is_host(); }
     void* pool(int64_t layer) const { return cache_.pools_.at(layer).data(); }
     void copy_page(int64_t to, int64_t from) const;
 

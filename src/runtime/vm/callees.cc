@@ -80,7 +80,7 @@ std::optional<Callee> bind_builtin(const stored::Call& call,
     operands.declare(binder);
     function(operands, frame);
   };
-  return Callee{bound, kTraits.takes_device_memory};
+  return Callee{bound, kTraits.takes_device_memory, kTraits.is_pure};
 }
 
 Ints integers_of(const TensorView& x) {

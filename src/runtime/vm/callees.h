@@ -27,6 +27,7 @@ struct Callee {
   std::function<void(CallFrame&)> function;
   /// Otherwise its tensors are in the host's memory, and are copied if the model's are not.
   bool takes_device_memory = false;
+  bool is_pure = false;
 };
 
 /// A name that starts with "flambeau." is built in, and any other is in the library. Throws a

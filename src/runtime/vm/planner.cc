@@ -1,5 +1,6 @@
 #include "runtime/vm/planner.h"
 
+#include <array>
 #include <optional>
 
 #include "runtime/vm/bytecode.h"
@@ -45,10 +46,7 @@ class Interpreter {
         if (r_[a] != 0) break;
         list_.message = function_.messages()->Get(b);
         return Exit::Failed;
-      case Opcode::Read:
-        list_.slot = b;
-        list_.awaited = {a};
-        return Exit::Read;
+      case Opcode::Read: return read();
       case Opcode::Reserve: add(command::Reserve{a, r_[b]}); break;
       case Opcode::Copy: add(command::Copy{a, b, r_[c]}); break;
       case Opcode::Swap: add(command::Swap{a, b}); break;
@@ -61,6 +59,37 @@ class Interpreter {
   }
 
   void add(Command command) { list_.commands.push_back(std::move(command)); }
+
+  /// Takes the reads that follow too, so that one wait serves them all.
+  Exit read() {
+    const auto& code = *function_.code();
+    for (--list_.next; list_.next < code.size() && code[list_.next]->opcode() == Opcode::Read;
+         ++list_.next) {
+      list_.awaited.push_back(code[list_.next]->a());
+      list_.slots.push_back(code[list_.next]->b());
+    }
+    if (!resident_.device().is_host()) list_.finished_outputs = finished_outputs();
+    return Exit::Read;
+  }
+
+  /// Follows each output back through the rest of the code, unless that may write to a slot.
+  std::vector<int> finished_outputs() const {
+    std::vector<int> slots =
+        mapped(*function_.outputs(), [](const stored::Port* port) { return port->slot(); });
+    for (uint32_t at = function_.code()->size(); at-- > list_.next;) {
+      const stored::Instruction& later = *function_.code()->Get(at);
+      const Opcode opcode = later.opcode();
+      if (contains(std::array{Opcode::Copy, Opcode::Launch, Opcode::JumpUnless}, opcode) ||
+          (opcode == Opcode::Call && function_.calls()->Get(later.a())->outputs()->size() != 0)) {
+        return {};
+      }
+      if (opcode != Opcode::Swap) continue;
+      for (int& slot : slots) {
+        slot = slot == later.a() ? later.b() : slot == later.b() ? later.a() : slot;
+      }
+    }
+    return slots;
+  }
 
   Ints values_of(const flatbuffers::Vector<int>& registers) const {
     return mapped(registers, [&](int position) { return r_[position]; });

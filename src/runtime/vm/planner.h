@@ -48,20 +48,23 @@ struct CommandList {
   enum class Exit : uint8_t {
     Stop,    ///< It has come to the instruction that it was to stop at.
     Full,    ///< It is as long as a list may be.
-    Read,    ///< The next list depends on the number in `slot`.
+    Read,    ///< The next list depends on the number in each of `slots`.
     Lend,    ///< The next list depends on the sizes that the last command, a call, gives.
     Failed,  ///< A check failed, with `message`.
   };
 
   std::vector<Command> commands;
   Exit exit = Exit::Stop;
-  int slot = 0;
+  std::vector<int> slots;
+  /// If only checks and commits follow the reading, the slot that each output is in by now. A GPU
+  /// can then hand those over in the same wait.
+  std::vector<int> finished_outputs;
   const stored::Message* message = nullptr;
 
   // The state of the bytecode at the end.
   Ints registers;
   uint32_t next = 0;
-  std::vector<int> awaited;  ///< The registers that take the number or the sizes.
+  std::vector<int> awaited;  ///< The registers that take the numbers or the sizes.
   int64_t id = 0;
 };
 

@@ -1,11 +1,9 @@
 #include "runtime/vm/session.h"
 
-#include <chrono>
 #include <utility>
 
 #include "base/error.h"
 #include "runtime/inputs.h"
-#include "runtime/transfer.h"
 
 namespace flambeau {
 
@@ -38,7 +36,7 @@ void Session::reset() {
   for (const int weight : *header.states()) {
     const auto bytes = static_cast<int64_t>(header.weights()->Get(weight)->size());
     Slot& slot = slots_[next++];
-    slot.reserve(bytes, *device_);
+    reserve(slot, bytes);
     device_->copy(slot.data, 0, resident_.weight(weight), 0, bytes);
   }
   state_is_dirty_ = false;
@@ -48,7 +46,7 @@ void Session::reset() {
 void Session::set_stream(void* stream) {
   Device& next = device_->on_stream(stream);
   if (&next == device_) return;
-  device_->synchronise();
+  next.follow(*device_);
   device_ = &next;
   for (Slot& slot : slots_) {
     if (slot.own.data() != nullptr) slot.own.reserve(0, next);  // To be freed in the new order.
@@ -119,12 +117,16 @@ void Session::run_into(std::span<const TensorView> inputs, std::span<const Tenso
     if (ports[i]->made_in() >= 0 && can_borrow(outputs[i], *device_)) {
       lent_.emplace_back(ports[i]->made_in(), outputs[i].data);
     }
+    if (device_->is_host()) continue;
+    const bool is_plain = !outputs[i].on_device && outputs[i].is_row_major();
+    early_outputs_.push_back({is_plain ? outputs[i].data : nullptr, nullptr, outputs[i].bytes()});
   }
   replay(function, planner_.after(function, *start, {}, end), end);
   commit(called, inputs);
   for (size_t i = 0; i < ports.size(); ++i) {
     void* data = slots_[ports[i]->slot()].data;
-    if (data != outputs[i].data) copy_out(outputs[i], *device_, data, model_->threads());
+    const bool is_there = !early_outputs_.empty() && early_outputs_[i].from != nullptr;
+    if (data != outputs[i].data && !is_there) transfer().copy_out(outputs[i], data);
   }
 }
 
@@ -132,6 +134,7 @@ void Session::begin(const stored::Function& function, std::span<const TensorView
   require_whole_state();
   check_inputs(function, inputs, device_->backend());
   random_in_call_ = random_;
+  ++calls_;
   for (size_t i = 0; i < inputs.size(); ++i) {
     const stored::Port& port = *function.inputs()->Get(i);
     if (const auto* order = port.order()) {
@@ -143,14 +146,13 @@ void Session::begin(const stored::Function& function, std::span<const TensorView
 }
 
 void Session::commit(const stored::Function& function, std::span<const TensorView> inputs) {
+  submitted();
   state_is_dirty_ = false;
   random_ = random_in_call_;
   for (size_t i = 0; i < inputs.size(); ++i) {
     const stored::Port& port = *function.inputs()->Get(i);
     void* data = slots_[port.slot()].data;
-    if (port.written() && data != inputs[i].data) {
-      copy_out(inputs[i], *device_, data, model_->threads());
-    }
+    if (port.written() && data != inputs[i].data) transfer().copy_out(inputs[i], data);
   }
 }
 
@@ -161,146 +163,49 @@ OutputTensor Session::take_output(const stored::Port& port, Ints shape, bool to_
           view.dtype, std::move(view.shape), std::move(view.object)};
 }
 
-int64_t Session::read(int slot) const {
-  int64_t number = 0;
-  device_->download(&number, slots_[slot].data, sizeof number);
-  return number;
-}
-
-TensorView Session::view_of(const stored::Port& port, Ints shape) const {
+TensorView Session::view_of(const stored::Port& port, Ints shape) {
   const Slot& slot = slots_[port.slot()];
   TensorView view{slot.data, static_cast<DType>(port.dtype()), std::move(shape)};
   if (port.object() != nullptr) {
-    view.object = objects_.at(slot.object >= 0 ? slot.object : read(port.slot()));
+    int64_t place = slot.object;
+    if (place < 0) submitted().download(&place, slot.data, sizeof place);
+    view.object = objects_.at(place);
   }
   return view;
 }
 
 void Session::set_object(const stored::Port& port, ObjectRef object) {
   Slot& slot = slots_[port.slot()];
-  slot.reserve(sizeof slot.object, *device_);
+  reserve(slot, sizeof slot.object);
   slot.object = std::ssize(objects_);
-  device_->upload(slot.data, &slot.object, sizeof slot.object);
+  submitted().upload(slot.data, &slot.object, sizeof slot.object);
   objects_.push_back(std::move(object));
 }
 
 void Session::bind(const stored::Port& port, const TensorView& input) {
   if (port.object() != nullptr) return set_object(port, input.object);
   Slot& slot = slots_[port.slot()];
-  if (can_borrow(input, *device_)) {
-    slot.data = input.data;
-  } else {
-    slot.reserve(input.bytes(), *device_);
-    copy_in(input, *device_, slot.data, model_->threads());
-  }
+  if (can_borrow(input, *device_)) return borrow(slot, input.data);
+  reserve(slot, input.bytes());
+  transfer().copy_in(input, slot.data);
+  if (!port.written() && can_borrow(input, host_device())) slot.on_host = input.data;
 }
 
-Planner::List Session::replay(int function, Planner::List list, uint32_t stop) {
-  using enum CommandList::Exit;
-  while (true) {
-    awaited_.clear();
-    for (const Command& command : list->commands) {
-      std::visit([this](const auto& each) { execute(each); }, command);
-    }
-    if (list->exit == Stop) return list;
-    if (list->exit == Failed) fail(*list);
-    if (list->exit == Read) awaited_.push_back(read(list->slot));
-    poll();
-    list = planner_.after(function, *list, awaited_, stop);
+void Session::reserve(Slot& slot, int64_t bytes) {
+  if (!slot.own.holds(bytes)) {
+    if (slot.own.data() != nullptr) submitted();  // Work that is held back may use the old memory.
+    slot.own.reserve(bytes, *device_);
+    slot.moved_in = calls_;
   }
+  slot.data = slot.own.data();
+  slot.object = -1;
+  slot.on_host = nullptr;
 }
 
-void Session::execute(const command::Reserve& reserve) {
-  const auto lent = std::ranges::find(lent_, reserve.slot, &std::pair<int, void*>::first);
-  if (lent == lent_.end()) return slots_[reserve.slot].reserve(reserve.bytes, *device_);
-  slots_[reserve.slot].data = lent->second;
-}
-
-void Session::execute(const command::Copy& copy) {
-  device_->copy(slots_[copy.to].data, 0, slots_[copy.from].data, 0, copy.bytes);
-}
-
-void Session::execute(const command::Launch& launch) {
-  buffers_.clear();
-  for (const int slot : launch.slots) buffers_.push_back(slots_[slot].data);
-  scratch_.reserve(launch.all_scratch_bytes, *device_);
-  KernelCall call = launch.call;
-  call.buffers = buffers_;
-  call.scalars = launch.scalars;
-  call.scratch = scratch_.data();
-  if (launcher_) return launcher_(*launch.site, call);
-  if (call.workers > 1 && device_->is_host() && !caller_) caller_.emplace();
-  if (!observer_) return launch_in_slices(call, launch.work);
-  using Clock = std::chrono::steady_clock;
-  device_->synchronise();
-  const Clock::time_point start = Clock::now();
-  device_->launch(call);
-  device_->synchronise();
-  observer_({launch.site, &call, start, std::chrono::duration<double>(Clock::now() - start).count(),
-             launch.operations, launch.bytes});
-}
-
-void Session::launch_in_slices(KernelCall& call, int64_t work) {
-  constexpr int64_t kWorkInSlice = int64_t{1} << 31;  // About a tenth of a second of a matmul.
-  constexpr int64_t kTasksForWorker = 16;  // With fewer, waiting for the last would show.
-  const int64_t all = call.tasks;
-  const int64_t slices = interrupt_ && device_->is_host() ? work / kWorkInSlice + 1 : 1;
-  const int64_t step = std::max((all + slices - 1) / slices, kTasksForWorker * call.workers);
-  for (; call.first_task < all; call.first_task += step) {
-    poll();
-    call.tasks = std::min(step, all - call.first_task);
-    device_->launch(call);
-  }
-}
-
-void Session::execute(const command::Call& call) {
-  const stored::Call& site = *call.site;
-  const Callee& callee = resident_.callee(site);
-  const bool is_staged = !device_->is_host() && !callee.takes_device_memory;
-  std::vector<Allocation> copies;
-  const auto operand = [&](const stored::Port& port, const Ints& shape) {
-    TensorView view = view_of(port, shape);
-    if (is_staged && port.object() == nullptr) {
-      view.data = copies.emplace_back(download(*device_, view.data, view.bytes())).data();
-    }
-    return view;
-  };
-  CallFrame frame{{},       {},       call.numbers,      site.text()->string_view(),
-                  *device_, scratch_, model_->threads(), random_in_call_};
-  for (const stored::Port* port : *site.inputs()) {
-    frame.inputs.push_back(operand(*port, call.input_shapes[frame.inputs.size()]));
-  }
-  for (const stored::Port* port : *site.outputs()) {
-    const bool has_memory = !site.lends() && port->object() == nullptr;
-    frame.outputs.push_back(has_memory ? operand(*port, call.output_shapes[frame.outputs.size()])
-                                       : TensorView{.dtype = static_cast<DType>(port->dtype())});
-  }
-  callee.function(frame);
-  for (size_t i = 0; i < frame.outputs.size(); ++i) {
-    take_result(site, *site.outputs()->Get(i), frame.outputs[i], is_staged);
-  }
-}
-
-void Session::take_result(const stored::Call& call, const stored::Port& port,
-                          const TensorView& result, bool is_staged) {
-  if (port.object() != nullptr) {
-    if (result.object.type() != port.object()->string_view()) {
-      throw InputError(cat(call.function()->str(), " should give ", describe(port), ", but gave ",
-                           result.object.type()));
-    }
-    result.object.set_home(model_);
-    return set_object(port, result.object);
-  }
-  for (size_t axis = 0; call.lends() && axis < port.sizes()->size(); ++axis) {
-    awaited_.push_back(result.shape.at(axis));
-  }
-  Slot& slot = slots_[port.slot()];
-  if (is_staged) {
-    slot.reserve(result.bytes(), *device_);
-    device_->upload(slot.data, result.data, result.bytes());
-  } else {
-    slot.data = result.data;
-  }
+void Session::borrow(Slot& slot, void* memory) const {
+  slot.data = memory;
+  slot.moved_in = calls_;
+  slot.on_host = nullptr;
 }
 
 std::string Session::with_advice(const std::string& text) const {

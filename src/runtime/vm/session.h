@@ -1,15 +1,16 @@
 // A caller's working memory and state, and the second half of the VM, which replays the planner's
-// lists of commands.
+// lists of commands. session.cc begins and ends a call, and replay.cc has what lies between.
 #pragma once
 
 #include <chrono>
 #include <functional>
+#include <optional>
 #include <span>
 
-#include <optional>
 #include "runtime/devices/executor.h"
-#include "runtime/memory.h"
+#include "runtime/transfer.h"
 #include "runtime/vm/planner.h"
+#include "runtime/vm/recorder.h"
 
 namespace flambeau {
 
@@ -64,12 +65,10 @@ class Session {
     void* data = nullptr;
     Allocation own;
     int64_t object = -1;  ///< What it holds, if the VM put it there. Spares a wait for the device.
-
-    void reserve(int64_t bytes, Device& device) {
-      own.reserve(bytes, device);
-      data = own.data();
-      object = -1;
-    }
+    /// So does this: the caller's own copy of an input that was uploaded, and that is only read.
+    void* on_host = nullptr;
+    /// The call that last gave it other memory. The next call is likely to do so again.
+    int64_t moved_in = 0;
   };
 
   /// Lets go of what a call holds, however it ends.
@@ -77,6 +76,8 @@ class Session {
     void operator()(Session* session) const {
       session->objects_.clear();
       session->lent_.clear();
+      session->early_outputs_.clear();
+      session->recorder_.discard();
       session->caller_.reset();
     }
   };
@@ -87,14 +88,26 @@ class Session {
   /// Ends a call that has succeeded, and updates the written inputs that had to be copied.
   void commit(const stored::Function& function, std::span<const TensorView> inputs);
   void bind(const stored::Port& port, const TensorView& input);
+  void reserve(Slot& slot, int64_t bytes);
+  void borrow(Slot& slot, void* memory) const;
+  /// The device, with all the work so far in its queue.
+  Device& submitted();
+  Transfer transfer() { return {submitted(), model_->threads(), resident_.copier()}; }
+  /// Whether work on these slots is worth holding back for a graph.
+  bool can_record(std::span<const int> slots) const;
+
   /// Replays `list` and those that follow it, up to the instruction `stop`. Gives the last.
   Planner::List replay(int function, Planner::List list, uint32_t stop);
-  void execute(const command::Reserve& reserve);
+  void execute(const command::Reserve& command);
   void execute(const command::Copy& copy);
   void execute(const command::Swap& swap) { std::swap(slots_[swap.first], slots_[swap.second]); }
   void execute(const command::MarkDirty& /*mark*/) { state_is_dirty_ = true; }
   void execute(const command::Launch& launch);
   void execute(const command::Call& call);
+  /// Holds a launch on `buffers_` back.
+  void record(const command::Launch& launch);
+  /// Holds a pure call on the device's memory back, if `can_record` allows it.
+  bool try_to_record(const stored::Call& site, const CallFrame& frame);
   /// Polls between the slices of a long launch.
   void launch_in_slices(KernelCall& call, int64_t work);
   void poll() const {
@@ -103,9 +116,10 @@ class Session {
   void take_result(const stored::Call& call, const stored::Port& port, const TensorView& result,
                    bool is_staged);
   OutputTensor take_output(const stored::Port& port, Ints shape, bool to_host);
-  int64_t read(int slot) const;
+  /// Finds the numbers that the list awaits.
+  void read(const CommandList& list);
   /// What a port holds now.
-  TensorView view_of(const stored::Port& port, Ints shape) const;
+  TensorView view_of(const stored::Port& port, Ints shape);
   void set_object(const stored::Port& port, ObjectRef object);
   /// Adds that the state needs a reset, if it does.
   std::string with_advice(const std::string& text) const;
@@ -120,6 +134,11 @@ class Session {
   std::vector<ObjectRef> objects_;  ///< Those that the running call has met.
   /// The slots for which the running call has memory of the caller's, to make outputs in.
   std::vector<std::pair<int, void*>> lent_;
+  /// The caller's memory on the host for each output that a GPU has still to hand over, or else
+  /// null.
+  std::vector<Download> early_outputs_;
+  Recorder recorder_;
+  int64_t calls_ = 0;
   bool state_is_dirty_ = false;
   RandomStream random_, random_in_call_;
   std::optional<ActiveCaller>
