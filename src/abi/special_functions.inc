@@ -1,5 +1,6 @@
 // The functions that the C library lacks, with PyTorch's values at their poles and edges. This text
-// is compiled as C++, as CUDA C and as OpenCL C. Its reader defines FUNCTION and log_gamma.
+// is compiled as C++, as CUDA C and as OpenCL C. Its reader defines FUNCTION and log_gamma, and may
+// define double as float.
 
 #define PI 3.14159265358979323846
 #define MOST_STEPS 100000
@@ -94,7 +95,7 @@ FUNCTION double special_i0(double x) { return special_scaled_bessel_i(0, x) * ex
 
 // exp(x^2) erfc(x), by its asymptotic series where those two leave the range.
 FUNCTION double special_erfcx(double x) {
-  if (x < 25) return exp(x * x) * erfc(x);
+  if (x < (sizeof x == 8 ? 25 : 5)) return exp(x * x) * erfc(x);
   double term = 1, sum = 1;
   for (int k = 1; k < 9; ++k) sum += term *= (1 - 2 * k) / (2 * x * x);
   return sum / (x * sqrt(PI));

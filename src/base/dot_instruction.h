@@ -16,11 +16,13 @@ enum class DotForm : uint8_t {
   /// Words have 64 bits. Two on the left are multiplied by one on the right, and their two int32
   /// sums share a word, as in ARM's `smmla`.
   TwoRows,
+  /// A GPU's tensor cores, whose float32s are TF32. This is no `dot`, but loop IR's statement Mma.
+  Tile,
 };
 inline constexpr std::array<std::string_view, 3> kDotNames{"dot", "dot_small_pairs",
                                                            "dot_two_rows"};
 
-/// What the words hold: bfloat16s, int16s or bytes.
+/// What the words hold: floats, int16s or bytes.
 struct DotTypes {
   DType left, right;
   DotForm form = DotForm::Plain;
@@ -42,7 +44,7 @@ struct DotInstruction {
 
   DotTypes types;
   int lanes;
-  std::string_view intrinsic;  ///< LLVM's name for it.
+  std::string_view intrinsic;  ///< LLVM's name for it, or PTX's.
   Gives gives = kNewSum;
 };
 

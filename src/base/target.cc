@@ -41,6 +41,10 @@ Target arm(const char* name, const char* features, IsaExtensions needs,
           .dots = std::move(dots)};
 }
 
+DotInstruction tensor_cores(DType factors, std::string_view instruction) {
+  return {{factors, factors, DotForm::Tile}, 32, instruction};
+}
+
 /// The most capable first.
 std::vector<Target> make_targets() {
   using enum DotInstruction::Gives;
@@ -67,7 +71,12 @@ std::vector<Target> make_targets() {
           {{kTwoRows, 2, "llvm.aarch64.neon.smmla"}, sdot}),
       arm("aarch64-dotprod", "+neon,+dotprod", kDotProd, {sdot}),
       arm("aarch64", "+neon", kNeon, {}),
-      {.name = "cuda", .backend = Backend::Cuda},
+      {.name = "cuda",
+       .vector_bytes = 16,
+       .dots = {tensor_cores(DType::F16, "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"),
+                tensor_cores(DType::BF16, "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"),
+                tensor_cores(DType::F32, "mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32")},
+       .backend = Backend::Cuda},
       {.name = "opencl", .backend = Backend::OpenCl},
   };
 }

@@ -17,7 +17,7 @@ struct Target {
   std::string name;
   std::string processor, features;  ///< As LLVM spells them.
   IsaExtensions needs = 0;
-  int vector_bytes = 0;
+  int vector_bytes = 0;  ///< On a GPU, those of a thread's widest load, if our code spells one.
   int vector_registers = 0;
   /// The data caches of one core, on the smallest processors in common use that have this target.
   int64_t l1_bytes = 0, l2_bytes = 0;
@@ -26,6 +26,8 @@ struct Target {
   Backend backend = Backend::Cpu;
 
   bool is_gpu() const { return backend != Backend::Cpu; }
+  /// Whether loop IR's Shuffle may be used.
+  bool has_warps() const { return backend == Backend::Cuda; }
   bool is_arm() const { return (needs & kNeon) != 0; }
   /// Null if there is none.
   const DotInstruction* find_dot(DotTypes types) const;

@@ -9,14 +9,16 @@
 
 namespace flambeau {
 
-/// CUDA C or OpenCL C, with each kernel under its name, as abi/kernel.h describes.
-std::string gpu_source(std::span<const Kernel> kernels, Backend backend);
+/// CUDA C or OpenCL C, with each kernel under its name, as abi/kernel.h describes. With
+/// `soft_float`, it is for an OpenCL device that has no float64.
+std::string gpu_source(std::span<const Kernel> kernels, const Target& target,
+                       bool soft_float = false);
 
 /// What a driver loads, the most specific first. For CUDA it throws an UnsupportedError if there is
 /// no NVRTC.
-std::vector<std::string> compile_for_gpu(std::span<const Kernel> kernels, Backend backend);
+std::vector<std::string> compile_for_gpu(std::span<const Kernel> kernels, const Target& target);
 
 /// PTX, after the assembler's report of registers and spills for each architecture.
-std::string ptx_listing(std::span<const Kernel> kernels);
+std::string ptx_listing(std::span<const Kernel> kernels, const Target& target);
 
 }  // namespace flambeau

@@ -141,7 +141,7 @@ KernelSet ArtifactWriter::add_variant(const Target& target, const Scheduler& sch
   if (target.is_gpu()) {
     progress_("generating code");
     variant->has_copier = target.backend == Backend::Cuda;
-    for (const std::string& image : compile_for_gpu(kernels.all(), target.backend)) {
+    for (const std::string& image : compile_for_gpu(kernels.all(), target)) {
       variant->images.push_back(container_.add(image));
     }
     if (!objects.empty()) library = compile_kernels({}, parse_targets("host")[0], objects);

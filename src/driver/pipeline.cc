@@ -11,6 +11,9 @@
 namespace flambeau {
 namespace {
 
+/// An OpenCL device need take only 128 arguments, and each operand may bring a size of its own.
+constexpr int64_t kMostGpuOperands = 60;
+
 /// A level is an allowance: a target that gains nothing from it computes in full.
 const NumberFormat* format_for(Precision::Level level, const Target& target) {
   using enum Precision::Level;
@@ -23,10 +26,9 @@ const NumberFormat* format_for(Precision::Level level, const Target& target) {
 
 Scheduler scheduler_for(const Target& target, const CompileOptions& options) {
   if (options.reference) return reference_schedule;
-  if (target.is_gpu()) return gpu_schedule;
   return [&](const Function& body) {
     Knobs knobs = options.tuning.knobs_for(target, print(body));
-    return cpu_schedule(body, target, knobs);
+    return schedule_for(body, target, knobs);
   };
 }
 
@@ -75,11 +77,14 @@ Module optimise(Module module, const CompileOptions& options) {
                                format_for(precision.conv, target), options.prefer == "size"});
   module = share_packed_weights(fold_constants(std::move(module)));
   if (target.backend == Backend::Cuda) module = use_cublas(std::move(module));
-  if (!target.is_gpu()) module = lower_sorts(split_keys(std::move(module)));
+  module = split_keys(std::move(module));
+  if (!target.is_gpu()) module = lower_sorts(std::move(module));
   module = split_reductions(std::move(module), target.is_gpu());
   options.progress("fusing");
   module = own_results(hoist_checks(std::move(module)));
-  module = fuse(std::move(module));
+  module = target.is_gpu()
+               ? fuse(limit_operands(std::move(module), kMostGpuOperands), kMostGpuOperands)
+               : fuse(std::move(module));
   module = choose_layouts(std::move(module));
   module = target.is_gpu() ? defer_checks(std::move(module))
                            : chain_kernels(fuse_quantisers(std::move(module)), target.l2_bytes);
@@ -126,9 +131,9 @@ std::string listing(Module module, const CompileOptions& options, Stage stage) {
   if (stage == Stage::Loops) {
     return join(kernels.all(), "\n", [](const Kernel& kernel) { return print(kernel); });
   }
-  if (stage == Stage::Source && target.is_gpu()) return gpu_source(kernels.all(), target.backend);
+  if (stage == Stage::Source && target.is_gpu()) return gpu_source(kernels.all(), target);
   if (stage == Stage::Assembly && target.backend == Backend::Cuda) {
-    return ptx_listing(kernels.all());
+    return ptx_listing(kernels.all(), target);
   }
   if (stage == Stage::Source || target.is_gpu()) {
     throw UnsupportedError(cat("code for ", target.name,

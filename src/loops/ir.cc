@@ -26,7 +26,6 @@ class Checker {
     }
     require(kernel.thread.is_counter() && kernel.thread.extent().as_int() > 0,
             "a block has a fixed number of threads");
-    require(kernel.threads() == 1 || kernel.scratch.empty(), "threads cannot share scratch");
     for (const Allocate& shared : kernel.shared) scope_.bound.insert(shared.memory);
     scope_.bound.insert({kernel.task, kernel.thread});
     if (kernel.threads() > 1) scope_.by_thread = {kernel.thread};
@@ -106,6 +105,32 @@ class Checker {
 
   void check(const Barrier& /*barrier*/) const {
     require(!scope_.has_diverged, "some threads may not reach a barrier");
+  }
+
+  void check(const Shuffle& shuffle) {
+    require(!scope_.has_diverged, "some threads may not reach a shuffle");
+    require(0 < shuffle.mask && shuffle.mask < kWarpLanes, "a shuffle must stay in its warp");
+    check(Let{shuffle.name, shuffle.value});
+    scope_.by_thread.push_back(shuffle.name);
+  }
+
+  void check(const Mma& mma) {
+    require(!scope_.has_diverged, "some threads may not reach an mma");
+    require(mma.sums.size() == 4 && mma.left.size() == 4 && mma.right.size() == 2,
+            "an mma takes four sums, and four and two words");
+    for (const Expr& sum : mma.sums) check(Store{sum, cast(DType::F32, 0)});
+    for (const Expr& word : joined(mma.left, mma.right)) {
+      require(word.type() == DType::I32, "a word of an mma is an int32");
+      use(word);
+    }
+  }
+
+  void check(const WideCopy& copy) {
+    require(copy.from.kind() == Kind::Load, "only elements can be copied");
+    require(copy.count <= 16 && copy.count > 0 &&
+                contains(Ints{4, 8, 16}, copy.count * size_of(copy.from.type())),
+            "a wide copy takes 4, 8 or 16 bytes");
+    check(Store{copy.to, copy.from});
   }
 
   bool differs_by_thread(const Expr& e) const {

@@ -48,15 +48,41 @@ struct Prefetch {
   Expr element;
 };
 
-/// Waits for all threads of the block, whose stores to shared memory can then be read. They must
-/// all reach it.
+/// Waits for all threads of the block, whose stores to shared memory and scratch can then be read.
+/// They must all reach it.
 struct Barrier {};
 
-struct Stmt {
-  std::variant<For, If, Let, Allocate, Store, Prefetch, Barrier> node;
+/// The threads that go in step on a GPU, if its target has warps.
+inline constexpr int64_t kWarpLanes = 32;
+
+/// Binds `name` to the `value` of the thread whose number is ours XOR `mask`, in the same warp.
+struct Shuffle {
+  Expr name, value;
+  int64_t mask;
 };
 
-/// Uninitialised memory that each running task has to itself.
+/// A warp adds the product of two matrices, of 16 rows and of 8 columns, to float32 sums. They are
+/// 8 words deep, and a word is an int32 that holds `factors`. Lane 4g + t gives
+///   left    the word t of the rows g and g + 8, and then their word t + 4
+///   right   the words t and t + 4 of the column g
+///   sums    the columns 2t and 2t + 1 of the row g, and then of the row g + 8. They are Loads
+struct Mma {
+  DType factors;
+  Exprs sums, left, right;
+};
+
+/// Copies `count` elements by one load or store of 4, 8 or 16 bytes, between a GPU thread's own
+/// array and other memory. The offset in that must be a multiple of the count. Both are Loads.
+struct WideCopy {
+  Expr to, from;
+  int64_t count;
+};
+
+struct Stmt {
+  std::variant<For, If, Let, Allocate, Store, Prefetch, Barrier, Shuffle, Mma, WideCopy> node;
+};
+
+/// Uninitialised memory that each running task has to itself. A block's threads share it.
 struct Scratch {
   Expr memory, count;
 };

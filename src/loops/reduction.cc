@@ -101,9 +101,12 @@ Expr lower_reductions(Writer& w, const Expr& e, Reductions style) {
 }
 
 DType accumulator_type(const Expr& reduction, const Expr& chain) {
-  const bool is_long = combiner_of(reduction) == Combiner::Sum && reduction.type() == DType::F32 &&
-                       !proved(chain <= kLongestSingleChain);
-  return is_long ? DType::F64 : reduction.type();
+  return combiner_of(reduction) == Combiner::Sum ? sum_type(reduction.type(), chain)
+                                                 : reduction.type();
+}
+
+DType sum_type(DType terms, const Expr& chain) {
+  return terms == DType::F32 && !proved(chain <= kLongestSingleChain) ? DType::F64 : terms;
 }
 
 bool can_vectorise(const Expr& e, const Expr& lane) {

@@ -18,6 +18,8 @@ Expr lower_reductions(Writer& w, const Expr& e, Reductions style);
 
 /// The type to combine a chain of so many of a reduction's terms in.
 DType accumulator_type(const Expr& reduction, const Expr& chain);
+/// The same for a sum of terms of this type.
+DType sum_type(DType terms, const Expr& chain);
 
 /// Whether the inner loops of `e` are the same for every value of `lane`.
 bool can_vectorise(const Expr& e, const Expr& lane);

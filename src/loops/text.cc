@@ -74,6 +74,20 @@ class KernelPrinter {
   }
   void print(const Prefetch& prefetch) { out_ << "prefetch " << exprs_.print(prefetch.element); }
   void print(const Barrier& /*barrier*/) { out_ << "barrier"; }
+  void print(const Shuffle& shuffle) {
+    out_ << "shuffle " << exprs_.declare(shuffle.name) << " = " << exprs_.print(shuffle.value)
+         << " by " << shuffle.mask;
+  }
+  void print(const Mma& mma) {
+    out_ << "mma " << mma.factors;
+    for (const Exprs* list : {&mma.sums, &mma.left, &mma.right}) {
+      out_ << " [" << join(*list, ", ", [&](const Expr& e) { return exprs_.print(e); }) << "]";
+    }
+  }
+  void print(const WideCopy& copy) {
+    out_ << "copy " << copy.count << " of ";
+    print(Store{copy.to, copy.from});
+  }
 
   ExprPrinter exprs_;
   std::ostringstream out_;
@@ -134,11 +148,28 @@ class KernelParser {
     if (lexer_.accept("prefetch")) return {Prefetch{exprs_.expr()}};
     if (lexer_.accept("barrier")) return {Barrier()};
     if (lexer_.accept("allocate")) return {allocation()};
-    const bool is_let = lexer_.accept("let");
-    const Expr left = is_let ? exprs_.declaration() : exprs_.expr();
-    lexer_.expect("=");
-    const Expr value = exprs_.expr();
-    return is_let ? Stmt{Let{left, value}} : Stmt{Store{left, value}};
+    if (lexer_.accept("let")) return {Let{exprs_.declaration(), after("=")}};
+    if (lexer_.accept("shuffle")) {
+      const Expr name = exprs_.declaration(), value = after("=");
+      lexer_.expect("by");
+      return {Shuffle{name, value, lexer_.integer()}};
+    }
+    if (lexer_.accept("mma")) return {Mma{exprs_.dtype(), list(), list(), list()}};
+    if (lexer_.accept("copy")) {
+      const int64_t count = lexer_.integer();
+      return {WideCopy{after("of"), after("="), count}};
+    }
+    return {Store{exprs_.expr(), after("=")}};
+  }
+
+  Expr after(std::string_view token) {
+    lexer_.expect(token);
+    return exprs_.expr();
+  }
+
+  Exprs list() {
+    lexer_.expect("[");
+    return lexer_.list("]", [&] { return exprs_.expr(); });
   }
 
   Lexer lexer_;

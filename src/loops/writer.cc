@@ -23,6 +23,12 @@ Array Writer::shared(const std::string& name, DType type, int64_t count) {
   return {kernel_.shared.emplace_back(Allocate{buffer(name, type), count}).memory};
 }
 
+Expr Writer::shuffle(const Expr& value, int64_t mask) {
+  Expr named = value.type() == DType::Index ? symbol("other", {}) : variable("other", value.type());
+  kernel_.body.push_back({Shuffle{named, value, mask}});
+  return named;
+}
+
 Block Writer::nested(const Body& body) {
   Block outer = std::exchange(kernel_.body, {});
   if (body) body();
@@ -103,13 +109,15 @@ Expr Writer::let(const std::string& name, const Expr& value) {
 }
 
 Array Writer::allocate(const std::string& name, DType type, const Expr& count) {
+  const auto fixed = count.as_int();
+  if (!fixed || *fixed * size_of(type) > largest_stack_bytes_) return scratch(name, type, count);
   const Expr memory = buffer(name, type);
-  if (const auto fixed = count.as_int(); fixed && *fixed * size_of(type) <= largest_stack_bytes_) {
-    kernel_.body.push_back({Allocate{memory, std::max<int64_t>(*fixed, 1)}});
-  } else {
-    kernel_.scratch.push_back({memory, count});
-  }
+  kernel_.body.push_back({Allocate{memory, std::max<int64_t>(*fixed, 1)}});
   return {memory};
+}
+
+Array Writer::scratch(const std::string& name, DType type, const Expr& count) {
+  return {kernel_.scratch.emplace_back(Scratch{buffer(name, type), count}).memory};
 }
 
 Expr Writer::cell(const std::string& name, const Expr& initial) {

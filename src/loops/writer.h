@@ -34,6 +34,8 @@ class Writer {
   Expr threads(int64_t count);
   Array shared(const std::string& name, DType type, int64_t count);
   void barrier() { kernel_.body.emplace_back(Barrier()); }
+  Expr shuffle(const Expr& value, int64_t mask);
+  void mma(Mma product) { kernel_.body.push_back({std::move(product)}); }
 
   void loop(const std::string& name, const Expr& extent, const LoopBody& body);
   void loops(const Shape& extents, const NestBody& body);
@@ -54,6 +56,7 @@ class Writer {
   Expr let(const std::string& name, const Expr& value);
   /// On the stack if the count is a small constant, and otherwise in the task's scratch.
   Array allocate(const std::string& name, DType type, const Expr& count);
+  Array scratch(const std::string& name, DType type, const Expr& count);
   /// An element that can be stored to.
   Expr cell(const std::string& name, const Expr& initial);
   void store(const Expr& element, const Expr& value);

@@ -30,7 +30,8 @@ bool is_plain_read(const Expr& e) {
 
 class Fuser {
  public:
-  explicit Fuser(const Function& function) : function_(function), facts_(function.nodes.size()) {
+  Fuser(const Function& function, int64_t most_operands)
+      : function_(function), most_operands_(most_operands), facts_(function.nodes.size()) {
     for (size_t i = 0; i < facts_.size(); ++i) {
       if (updates_base(node(i).op)) updates_.emplace(node(i).inputs[0], i);
     }
@@ -70,6 +71,7 @@ class Fuser {
     /// The root of each kernel that it is computed in, and how that kernel reads it.
     std::map<size_t, Access> kernels;
     int depth = 0;
+    ValueSet operands;  ///< If it is a root, those of its kernel so far.
   };
 
   const Node& node(size_t i) const { return function_.nodes[i]; }
@@ -84,6 +86,7 @@ class Fuser {
       producer.escapes |= !is_computation(n.op);
     }
     for (const Value& output : n.outputs) producers_.emplace(output, i);
+    facts.operands.insert(n.inputs.begin(), n.inputs.end());
     facts.anchors = is_tiled(n.op);
     if (is_tiled(n.op) || !has_formula(n.op)) return;
     const Expr element = facts.formula.emplace(formula_of(n)).element();
@@ -128,11 +131,15 @@ class Fuser {
                               })}};
     std::vector<size_t> run{anchor};
     std::set<size_t> waiting = facts_[anchor].consumers;
+    ValueSet operands = facts_[anchor].operands;
     size_t length = 1;
     while (!waiting.empty() && !facts_[run.back()].escapes && std::ssize(run) < kLongestChain) {
       const size_t next = waiting.extract(waiting.begin()).value();
       const std::optional<Index> position = position_in(next, positions, is_tiled(node(anchor).op));
-      if (!position) break;
+      for (const Value& input : node(next).inputs) {
+        if (!positions.contains(input)) operands.insert(input);
+      }
+      if (!position || std::ssize(operands) > most_operands_) break;
       positions.emplace(node(next).output(), *position);
       run.push_back(next);
       // A view at the end is free for its readers to inline.
@@ -142,6 +149,14 @@ class Fuser {
     for (size_t k = 0; k < length; ++k) {
       facts_[run[k]].kernels = {{run[length - 1], Access::Aligned}};
     }
+    for (size_t k = length - 1; k-- > 0;) take_operands(run[length - 1], run[k]);
+  }
+
+  /// Notes that a kernel computes node `i` itself.
+  void take_operands(size_t root, size_t i) {
+    ValueSet& operands = facts_[root].operands;
+    operands.erase(node(i).output());
+    operands.insert(node(i).inputs.begin(), node(i).inputs.end());
   }
 
   /// Where node `i` puts the element that its inputs have at `positions`, if they all agree.
@@ -183,10 +198,17 @@ class Fuser {
     if (facts.is_view) tolerated = Access::Hot;
     const bool duplicates_work = facts.kernels.size() != 1 && tolerated < Access::Repeated;
     const bool is_late = facts.kernels.lower_bound(facts.deadline) != facts.kernels.end();
-    if (worst > tolerated || duplicates_work || is_late || facts.depth > kLongestChain) {
+    const bool is_too_wide = std::ranges::any_of(facts.kernels, [&](const auto& kernel) {
+      return std::ssize(facts_[kernel.first].operands) + std::ssize(facts.operands) - 1 >
+             most_operands_;
+    });
+    if (worst > tolerated || duplicates_work || is_late || is_too_wide ||
+        facts.depth > kLongestChain) {
       facts.kernels = {{i, Access::Aligned}};
       facts.depth = 0;
+      return;
     }
+    for (const auto& [root, access] : facts.kernels) take_operands(root, i);
   }
 
   Access access(size_t consumer, const Value& value) const {
@@ -216,21 +238,22 @@ class Fuser {
   }
 
   const Function& function_;
+  int64_t most_operands_;
   std::vector<Facts> facts_;
   ByValue<size_t> producers_;
   ByValue<size_t>
       updates_;  ///< For each base of a scatter and each whole view of one, the scatter.
 };
 
-Function fuse_function(const Function& function, bool alone) {
+Function fuse_function(const Function& function, bool alone, int64_t most_operands = 0) {
   std::map<size_t, std::vector<size_t>> kernels;
-  if (!alone) kernels = Fuser(function).groups();
+  if (!alone) kernels = Fuser(function, most_operands).groups();
   Function fused{function.params, {}, function.results};
   for (size_t i = 0; i < function.nodes.size(); ++i) {
     Node node = function.nodes[i];
     if (!is_computation(node.op)) {
       for (Function& region : node.regions) {
-        if (!node.is<Fused>()) region = fuse_function(region, alone);
+        if (!node.is<Fused>()) region = fuse_function(region, alone, most_operands);
       }
       fused.nodes.push_back(std::move(node));
     } else if (alone) {
@@ -272,8 +295,8 @@ Node make_kernel(std::vector<Node> nodes) {
   return kernel;
 }
 
-Module fuse(Module module) {
-  module.main = fuse_function(module.main, false);
+Module fuse(Module module, int64_t most_operands) {
+  module.main = fuse_function(module.main, false, most_operands);
   return module;
 }
 

@@ -96,11 +96,14 @@ Module use_cublas(Module module);
 /// Turns sorts and selections into calls of the runtime, for a CPU.
 Module lower_sorts(Module module);
 
-/// Splits the keys of attention with few queries among tasks, for a CPU.
+/// Splits the keys of attention with few queries among tasks.
 Module split_keys(Module module);
 
 /// Cuts long reductions into pieces that run in parallel, and for a GPU long scans too.
 Module split_reductions(Module module, bool for_gpu);
+
+/// Cuts up each formula that reads more tensors than that.
+Module limit_operands(Module module, int64_t most);
 
 // Passes that make kernels. passes/bufferize.h then gives their results memory.
 
@@ -112,8 +115,9 @@ Module own_results(Module module);
 
 /// A Fused node that does what `nodes` do, over values of its own.
 Node make_kernel(std::vector<Node> nodes);
-/// Puts every computation into a Fused node, with as many others as is profitable.
-Module fuse(Module module);
+/// Puts every computation into a Fused node, with as many others as is profitable. No fusion
+/// gives a kernel more than `most_operands`.
+Module fuse(Module module, int64_t most_operands = INT64_MAX);
 /// Puts every computation into a Fused node of its own.
 Module fuse_nothing(Module module);
 

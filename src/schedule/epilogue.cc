@@ -21,9 +21,10 @@ void Epilogue::operator()(const Index& at, const Expr& element) const {
 
 void Epilogue::write_block(const std::function<Element(const Expr&)>& element) const {
   const Expr first = offset_and_value(element(0)).first;
-  quantiser_->write_block(
-      w_, outs_, first / quantiser_->depth, first % quantiser_->depth / quantiser_->block,
-      [&](const Expr& place) { return offset_and_value(element(place)).second; });
+  quantiser_->write_block(w_, quantiser_->in_vectors(w_), outs_, first / quantiser_->depth,
+                          first % quantiser_->depth / quantiser_->block, [&](const Expr& place) {
+                            return offset_and_value(element(place)).second;
+                          });
 }
 
 Exprs Epilogue::accesses(const Index& at) const {

@@ -8,6 +8,7 @@
 #include "schedule/cpu/chain.h"
 #include "schedule/cpu/generators.h"
 #include "schedule/gpu/generators.h"
+#include "schedule/gpu/wide_copies.h"
 
 namespace flambeau {
 namespace {
@@ -146,25 +147,28 @@ Kernel cpu_band(const Function& body, const Band& band, const Target& target, Kn
   return kernel.finish();
 }
 
-// What has no generator, such as a sort, runs its own loops in blocks of one thread.
-Kernel gpu_schedule(const Function& body) {
+// What has no generator, such as a factorisation, runs its own loops in blocks of one thread.
+Kernel gpu_schedule(const Function& body, const Target& target, Knobs& knobs) {
   constexpr int64_t kLargestPrivateBytes = 1024;
   KernelWriter kernel(body, Writer(kLargestPrivateBytes));
-  const Node& last = kernel.last();
-  const auto in_parallel = [&](const auto& op) {
-    gpu::write_parallel(op, kernel.w, kernel.operands_of(last), kernel.out());
-    return kernel.finish();
-  };
-  if (const auto* scan = last.as<Scan>()) return in_parallel(*scan);
-  if (const auto* scatter = last.as<Scatter>()) return in_parallel(*scatter);
-  return kernel.write([&] {
+  const gpu::Context context{kernel.w, target, knobs};
+  const auto by_formula = [&] {
     const Node* tiled = kernel.tiled_node();
-    if (tiled == nullptr) return gpu::write_rows(kernel.w, kernel.result(), kernel.out());
+    if (tiled == nullptr) return gpu::write_rows(context, kernel.result(), kernel.out());
     const Tensors in = kernel.operands_of(*tiled);
     const Epilogue epilogue = kernel.epilogue_after(*tiled);
-    const gpu::Tiling tiling{kernel.w, in, epilogue};
+    const gpu::Tiling tiling{context, in, epilogue};
     if (!try_tiled(tiled->op, tiling)) gpu::write_untiled(define(tiled->op, in), tiling);
-  });
+  };
+  const auto write = [&](const auto& op) {
+    if constexpr (requires { gpu::write_parallel(op, context, {}, {}); }) {
+      gpu::write_parallel(op, context, kernel.operands_of(kernel.last()), kernel.outs);
+      return kernel.finish();
+    } else {
+      return kernel.write(by_formula);
+    }
+  };
+  return gpu::use_wide_copies(std::visit(write, kernel.last().op), target);
 }
 
 }  // namespace flambeau

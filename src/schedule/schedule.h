@@ -20,8 +20,13 @@ Kernel reference_samples(const Function& body, int64_t count);
 /// Tiled, parallel and vectorised, by the generator for the kernel's anchor.
 Kernel cpu_schedule(const Function& body, const Target& target, Knobs& knobs);
 
-/// In blocks of threads, the same for every GPU.
-Kernel gpu_schedule(const Function& body);
+/// In blocks of threads.
+Kernel gpu_schedule(const Function& body, const Target& target, Knobs& knobs);
+
+/// Whichever of those two suits the target.
+inline Kernel schedule_for(const Function& body, const Target& target, Knobs& knobs) {
+  return (target.is_gpu() ? gpu_schedule : cpu_schedule)(body, target, knobs);
+}
 
 /// Some of a kernel's rows, and the memory that it works on as a part of a chain.
 struct Band {

@@ -12,6 +12,8 @@ void expect_pass(const std::function<Module(Module)>& pass, std::string_view bef
   EXPECT_EQ(print(pass(parse_module(before))), print(parse_module(after)));
 }
 
+Module fuse_freely(Module module) { return fuse(std::move(module)); }
+
 TEST(LowerComplex, LeavesPlanesInsideAndPairsAtThePorts) {
   expect_pass([](Module module) { return cse_and_dce(lower_complex(std::move(module))); }, R"(
     input "z" %z: c64[4]
@@ -42,6 +44,23 @@ TEST(LowerComplex, MakesOneMapOfAChain) {
       return (%b)
     })"));
   EXPECT_EQ(module.main.nodes.size(), 1);
+}
+
+TEST(DeferChecks, MovesThemToTheNextNumberThatIsNeededAndToTheEnd) {
+  const auto with = [](const std::string& nodes) {
+    return R"(symbol a: index symbol b: index symbol n: index in 0..9 input "i" %i: i64[]
+      main { %x = map(%i) {shape = [], body = -a0[]} )" +
+           nodes + " return (%z) }";
+  };
+  const std::string read_a = "item(%x) {symbol = a} ",
+                    check_a = R"(assert() {condition = 0 < a, message = "a"} )",
+                    y = "%y = map(%x) {shape = [], body = a0[] * a0[]} ",
+                    read_n = "item(%y) {symbol = n} ",
+                    b = R"(item(%i) {symbol = b} assert() {condition = 0 < b, message = "b"} )",
+                    z = "%z = map() {shape = [n], body = f32(1.0)} ";
+  EXPECT_EQ(
+      print(defer_checks(fuse_nothing(parse_module(with(read_a + check_a + y + read_n + b + z))))),
+      print(fuse_nothing(parse_module(with(y + read_a + read_n + check_a + z + b)))));
 }
 
 TEST(CseAndDce, MergesTwinsAndDropsWhatIsUnused) {
@@ -313,7 +332,7 @@ TEST(LowerContractions, ChoosesByTheHintOfADynamicSize) {
 
 TEST(Fuse, JoinsAnEpilogueButStoresAHotOperand) {
   const std::string head = R"(input "x" %x: f32[5, 8] input "w" %w: f32[2, 8, 16] main {)";
-  expect_pass(fuse, head + R"(
+  expect_pass(fuse_freely, head + R"(
       %e = map(%x) {shape = [5, 8], body = exp(a0[i0, i1])}
       %y = contraction(%e, %w) {columns = 20}
       %z = map(%y) {shape = [5, 20], body = abs(a0[i0, i1])}

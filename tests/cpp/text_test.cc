@@ -87,6 +87,24 @@ TEST(LoopText, HasBlocksOfThreads) {
   }
 }
 
+TEST(LoopText, HasWarpsAndWideCopies) {
+  const auto kernel = [](const std::string& body) {
+    return print(parse_kernel(
+        "kernel k(a: f32[], w: i32[]) parallel b < 2 threads t < 32 { allocate c: f32[] of 4 " +
+        body + "}"));
+  };
+  const std::string shuffle = "shuffle x: f32 = c[0] by 16 a[t] = x ",
+                    mma = "mma f16 [c[0], c[1], c[2], c[3]] [w[0], w[1], w[2], w[3]] [w[4], w[5]] ";
+  const std::string text = kernel("copy 4 of c[0] = a[4 * t] " + mma + shuffle);
+  EXPECT_EQ(print(parse_kernel(text)), text);
+  EXPECT_THAT(text,
+              AllOf(HasSubstr("copy 4 of c[0]"), HasSubstr("mma f16 [c[0], "), HasSubstr("by 16")));
+  for (const std::string& body : {shuffle, mma}) {
+    EXPECT_THAT(message_of([&] { kernel("if t < 4 {" + body + "}"); }), HasSubstr("may not reach"));
+  }
+  EXPECT_THAT(message_of([&] { kernel("copy 3 of c[0] = a[0]"); }), HasSubstr("4, 8 or 16 bytes"));
+}
+
 TEST(LoopText, IsVerified) {
   const auto complaint = [](const std::string& body) {
     return message_of([&] { parse_kernel("kernel k(a: f32[]) parallel t < 1 {" + body + "}"); });

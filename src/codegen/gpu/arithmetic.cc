@@ -48,7 +48,7 @@ class Arithmetic {
         return cat("as_", memory_type(e_.type()), "((", memory_type(type_), ")", a_, ")");
       case Kind::Select:
       case Kind::Guard: return cat(a_, " ? ", args_[1], " : ", b_);
-      case Kind::Call: return call();
+      case Kind::Call: return c_call(e_->name, args_);
       case Kind::Eq: return join(args_, " == ");
       case Kind::Lt: return join(args_, " < ");
       case Kind::Le: return join(args_, " <= ");
@@ -69,11 +69,6 @@ class Arithmetic {
   std::string choose(const char* better) const {
     return cat(b_, better, a_, is_float(type_) ? cat(" || ", b_, " != ", b_) : "", " ? ", b_, " : ",
                a_);
-  }
-
-  std::string call() const {
-    if (is_built_in(e_->name)) return apply(e_->name);
-    return cat("special_", e_->name, "(", as("double", ", "), ")");
   }
 
   std::string on_reals() const {
@@ -195,6 +190,10 @@ std::string c_constant(const Expr& e) {
   const char* suffix = is_narrow(e) ? "" : "L";
   // The lowest number has no literal of its own.
   return e->value < 0 ? cat("(", e->value + 1, suffix, " - 1)") : cat(e->value, suffix);
+}
+
+std::string c_call(const std::string& function, const std::vector<std::string>& args) {
+  return cat(is_built_in(function) ? "" : "special_", function, "(", join(args), ")");
 }
 
 std::string c_operation(const Expr& e, const std::vector<std::string>& args) {

@@ -14,6 +14,8 @@ std::string memory_type(DType type);
 std::string register_type(const Expr& e);
 
 std::string c_constant(const Expr& e);
+/// Of a function of abi/math_library.h.
+std::string c_call(const std::string& function, const std::vector<std::string>& args);
 /// `args` name the values of the operands. The result is still to be converted to its own type.
 std::string c_operation(const Expr& e, const std::vector<std::string>& args);
 

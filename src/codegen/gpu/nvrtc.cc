@@ -72,9 +72,8 @@ Compiled compile_for(const Nvrtc& nvrtc, const std::string& source, const char* 
   return {nvrtc.cubin.of(program), nvrtc.ptx.text_of(program), nvrtc.log.text_of(program)};
 }
 
-std::vector<Compiled> compile_for_all(std::span<const Kernel> kernels) {
+std::vector<Compiled> compile_for_all(const std::string& source) {
   static const Nvrtc nvrtc;
-  const std::string source = gpu_source(kernels, Backend::Cuda);
   auto pending = mapped(
       std::span(kArchitectures).subspan(nvrtc.version < kFirstForBlackwell ? 2 : 0),
       [&](const char* architecture) {
@@ -88,14 +87,20 @@ std::vector<Compiled> compile_for_all(std::span<const Kernel> kernels) {
 
 }  // namespace
 
-std::vector<std::string> compile_for_gpu(std::span<const Kernel> kernels, Backend backend) {
-  if (backend == Backend::OpenCl) return {gpu_source(kernels, backend)};
-  const std::vector<Compiled> all = compile_for_all(kernels);
+std::vector<std::string> compile_for_gpu(std::span<const Kernel> kernels, const Target& target) {
+  const std::string source = gpu_source(kernels, target);
+  if (target.backend == Backend::OpenCl) {
+    // The incomplete gamma functions would lose their digits in float32.
+    const bool can_imitate = source.find("= special_igamma") == std::string::npos;
+    return can_imitate ? std::vector{source, gpu_source(kernels, target, true)}
+                       : std::vector{source};
+  }
+  const std::vector<Compiled> all = compile_for_all(source);
   return joined(mapped(all, [](const Compiled& each) { return each.cubin; }), {all.back().ptx});
 }
 
-std::string ptx_listing(std::span<const Kernel> kernels) {
-  const std::vector<Compiled> all = compile_for_all(kernels);
+std::string ptx_listing(std::span<const Kernel> kernels, const Target& target) {
+  const std::vector<Compiled> all = compile_for_all(gpu_source(kernels, target));
   return cat("/*\n", join(all, "\n", [](const Compiled& each) { return each.log; }), "*/\n",
              all.back().ptx);
 }

@@ -1,6 +1,7 @@
 #include "codegen/gpu/prelude.h"
 
 #include "base/text.h"
+#include "codegen/gpu/soft_float.h"
 #include "special_functions_text.h"
 
 namespace flambeau {
@@ -11,10 +12,11 @@ constexpr const char* kCuda = R"c(
 #define KERNEL(threads) extern "C" __global__ __launch_bounds__(threads, 1)
 #define FUNCTION static __device__
 #define GLOBAL
-#define SHARED __shared__
+#define SHARED __shared__ __align__(16)
 #define BLOCK blockIdx.x
 #define THREAD threadIdx.x
 #define BARRIER __syncthreads()
+#define GLOBAL_BARRIER __syncthreads()
 #define UNROLLED _Pragma("unroll")
 #define as_int __float_as_int
 #define as_uint __float_as_uint
@@ -41,6 +43,16 @@ FUNCTION ushort to_f16(float x) {
   return bits;
 }
 
+template <class Vector> FUNCTION void load_wide(void* own, const void* memory) {
+  const Vector loaded = *(const Vector*)memory;
+  memcpy(own, &loaded, sizeof loaded);
+}
+template <class Vector> FUNCTION void store_wide(void* memory, const void* own) {
+  Vector stored;
+  memcpy(&stored, own, sizeof stored);
+  *(Vector*)memory = stored;
+}
+
 KERNEL(256) void strided_copy(char* to, const char* from, const long* axes, long rank, long count,
                               long bytes, char* scratch, long first_task) {
   long rest = (first_task + BLOCK) * 256 + THREAD;
@@ -58,7 +70,6 @@ KERNEL(256) void strided_copy(char* to, const char* from, const long* axes, long
 
 // Its compilers unroll what they must by themselves.
 constexpr const char* kOpenCl = R"c(
-#pragma OPENCL EXTENSION cl_khr_fp64 : enable
 #pragma OPENCL FP_CONTRACT OFF
 #define KERNEL(threads) __kernel __attribute__((reqd_work_group_size(threads, 1, 1)))
 #define FUNCTION static
@@ -67,6 +78,7 @@ constexpr const char* kOpenCl = R"c(
 #define BLOCK get_group_id(0)
 #define THREAD get_local_id(0)
 #define BARRIER barrier(CLK_LOCAL_MEM_FENCE)
+#define GLOBAL_BARRIER barrier(CLK_LOCAL_MEM_FENCE | CLK_GLOBAL_MEM_FENCE)
 #define UNROLLED
 
 FUNCTION float from_f16(ushort bits) { return vload_half(0, (const half*)&bits); }
@@ -98,11 +110,20 @@ FLOOR_DIVISION(long)
 #define log_gamma lgamma
 )c";
 
+constexpr const char* kInSingles = R"c(
+#define double float
+#undef DBL_EPSILON
+#define DBL_EPSILON FLT_EPSILON
+)c";
+
 }  // namespace
 
-std::string prelude(Backend backend, bool with_special_functions) {
-  return cat(backend == Backend::Cuda ? kCuda : kOpenCl, kCommon,
-             with_special_functions ? kSpecialFunctionsText : "");
+std::string prelude(Backend backend, bool with_special_functions, bool soft_float) {
+  const char* special = with_special_functions ? kSpecialFunctionsText : "";
+  if (backend == Backend::Cuda) return cat(kCuda, kCommon, special);
+  if (soft_float)
+    return cat(kOpenCl, kCommon, kInSingles, special, "#undef double", kSoftFloatText);
+  return cat("#pragma OPENCL EXTENSION cl_khr_fp64 : enable", kOpenCl, kCommon, special);
 }
 
 bool is_built_in(std::string_view function) {

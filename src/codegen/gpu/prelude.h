@@ -7,10 +7,11 @@
 
 namespace flambeau {
 
-std::string prelude(Backend backend, bool with_special_functions);
+std::string prelude(Backend backend, bool with_special_functions, bool soft_float);
 
 /// Whether both dialects have this function of abi/math_library.h, for float and for double. The
-/// others are special: they take doubles, and their names begin with "special_".
+/// others are special: they take doubles, or floats where float64 is imitated, and their names
+/// begin with "special_".
 bool is_built_in(std::string_view function);
 
 }  // namespace flambeau

@@ -4,6 +4,7 @@
 #include "codegen/gpu.h"
 #include "codegen/gpu/arithmetic.h"
 #include "codegen/gpu/prelude.h"
+#include "codegen/gpu/soft_float.h"
 #include "expr/dot.h"
 #include "expr/traverse.h"
 #include "loops/vector_math.h"
@@ -11,11 +12,12 @@
 namespace flambeau {
 namespace {
 
-constexpr int64_t kLongestUnrolledLoop = 16;
+constexpr int64_t kLongestUnrolledLoop = 32;
 
 class SourcePrinter {
  public:
-  explicit SourcePrinter(const Kernel& kernel) {
+  SourcePrinter(const Kernel& kernel, const Target& target, bool soft_float)
+      : target_(target), soft_float_(soft_float), has_scratch_(!kernel.scratch.empty()) {
     print_head(kernel);
     print(kernel.body);
     text_ += "}\n";
@@ -122,7 +124,33 @@ class SourcePrinter {
     line(element(store.element), " = ", stored, ";");
   }
   void print(const Prefetch& /*prefetch*/) {}
-  void print(const Barrier& /*barrier*/) { line("BARRIER;"); }
+  void print(const Barrier& /*barrier*/) { line(has_scratch_ ? "GLOBAL_BARRIER;" : "BARRIER;"); }
+
+  void print(const Shuffle& shuffle) {
+    require(target_.has_warps(), target_.name, " has no shuffles");
+    define(shuffle.name,
+           cat("__shfl_xor_sync(0xFFFFFFFF, ", value(shuffle.value), ", ", shuffle.mask, ")"));
+  }
+
+  void print(const Mma& mma) {
+    const DotInstruction* instruction = target_.find_dot({mma.factors, mma.factors, DotForm::Tile});
+    require(instruction != nullptr, target_.name, " has no tensor cores for ", mma.factors);
+    const std::string words = join(joined(mma.left, mma.right), ", ", [&](const Expr& word) {
+      return cat("\"r\"(", value(word), ")");
+    });
+    const std::string sums =
+        join(mma.sums, ", ", [&](const Expr& sum) { return cat("\"+f\"(", element(sum), ")"); });
+    line("asm volatile(\"", instruction->intrinsic,
+         " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};\" : ", sums, " : ",
+         words, ");");
+  }
+
+  void print(const WideCopy& copy) {
+    require(target_.vector_bytes != 0, target_.name, " has no wide copies");
+    const std::string to = element(copy.to), from = element(copy.from);
+    line(contains(registers_, copy.to.arg(0)) ? "load" : "store", "_wide<uint",
+         copy.count * size_of(copy.to.type()) / 4, ">(&", to, ", &", from, ");");
+  }
 
   std::string element(const Expr& read) {
     if (contains(registers_, read.arg(0))) {
@@ -133,23 +161,27 @@ class SourcePrinter {
 
   std::string value(const Expr& e) {
     if (e.kind() == Kind::Var) return names_.at(e);
-    if (e.kind() == Kind::Const) return c_constant(e);
+    const bool is_soft = soft_float_ && e.type() == DType::F64;
+    if (e.kind() == Kind::Const)
+      return is_soft ? cat(static_cast<uint64_t>(e->value), "UL") : c_constant(e);
     if (const auto known = values_.find(e); known != values_.end()) return known->second.name;
     if (e.kind() == Kind::Dot || e.kind() == Kind::MulHigh) return value(imitate(e));
     require(e.kind() != Kind::Word, "a GPU cannot read a word of elements");
     // Drivers lack these two, and the special functions would work in float64.
-    if (e.kind() == Kind::Call && !is_built_in(e->name)) {
+    if (e.kind() == Kind::Call && (!is_built_in(e->name) || is_soft)) {
       const std::optional<InlineCall> formula = inline_call(e);
       if (formula && proved(formula->holds)) return value(formula->value);
+      if (formula && is_soft) {
+        const Exprs singles = mapped(e.args(), [](const Expr& a) { return cast(DType::F32, a); });
+        return value(
+            guard(formula->holds, formula->value, cast(DType::F64, call(e->name, singles))));
+      }
     }
     const std::string name = fresh("v");
     if (e.kind() == Kind::Guard) {
       print_guard(e, name);
     } else {
-      const std::string computed =
-          e.kind() == Kind::Load
-              ? element(e)
-              : c_operation(e, mapped(e.args(), [&](const Expr& a) { return value(a); }));
+      const std::string computed = e.kind() == Kind::Load ? element(e) : operation(e);
       line("const ", register_type(e), " ", name, " = ", computed, ";");
     }
     const bool reads =
@@ -157,6 +189,12 @@ class SourcePrinter {
         std::ranges::any_of(e.args(), [&](const Expr& a) { return reads_memory(a); });
     values_[e] = {name, reads};
     return name;
+  }
+
+  std::string operation(const Expr& e) {
+    const std::vector<std::string> args = mapped(e.args(), [&](const Expr& a) { return value(a); });
+    const std::optional<std::string> soft = soft_float_ ? soft_operation(e, args) : std::nullopt;
+    return soft ? *soft : c_operation(e, args);
   }
 
   bool reads_memory(const Expr& printed) const {
@@ -183,6 +221,8 @@ class SourcePrinter {
     bool reads_memory;  ///< If so, it lasts for one statement.
   };
 
+  const Target& target_;
+  bool soft_float_, has_scratch_;
   std::string text_;
   size_t depth_ = 1;
   int64_t count_ = 0;
@@ -194,10 +234,12 @@ class SourcePrinter {
 
 }  // namespace
 
-std::string gpu_source(std::span<const Kernel> kernels, Backend backend) {
-  const std::string text =
-      join(kernels, "\n", [](const Kernel& kernel) { return SourcePrinter(kernel).text(); });
-  return cat(prelude(backend, text.find("special_") != std::string::npos), "\n", text);
+std::string gpu_source(std::span<const Kernel> kernels, const Target& target, bool soft_float) {
+  const std::string text = join(kernels, "\n", [&](const Kernel& kernel) {
+    return SourcePrinter(kernel, target, soft_float).text();
+  });
+  return cat(prelude(target.backend, text.find("special_") != std::string::npos, soft_float), "\n",
+             text);
 }
 
 }  // namespace flambeau

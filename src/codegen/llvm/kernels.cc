@@ -62,6 +62,7 @@ class StmtEmitter {
   void emit(const Store& store) { exprs_.store(store.element, store.value); }
 
   void emit(const Barrier& /*barrier*/) {}  // A task has one thread.
+  void emit(const auto& /*other*/) { throw Error("only a GPU has shuffles, mma and wide copies"); }
 
   void emit(const Prefetch& prefetch) {
     constexpr int kRead = 0, kSecondLevel = 2, kData = 1;

@@ -98,6 +98,16 @@ TensorType Argsort::infer(Operands& in) const {
   return {DType::I64, with(in[0].shape, axis, count)};
 }
 
+Expr Argsort::precedes(const Expr& a, const Expr& b) const {
+  return descending ? sorts_below(b, a) : sorts_below(a, b);
+}
+
+Range Argsort::wanted(const Tensors& in, const Index& row) const {
+  const Expr& length = in[0].size(axis);
+  if (in.size() == 1) return {0, length};
+  return {clamp(cast(DType::Index, in[1](inserted(row, axis, 0))), 0, length - count), count};
+}
+
 // A bottom-up merge sort, two levels to a round so that the positions end where they began.
 void Argsort::write(Writer& w, const Tensors& in, const Array& out) const {
   constexpr int kMostRounds = 24;
@@ -107,9 +117,7 @@ void Argsort::write(Writer& w, const Tensors& in, const Array& out) const {
   const Array keys = w.allocate("keys", x.dtype(), length);
   const Array order = w.allocate("order", DType::Index, length);
   const Array spare = w.allocate("spare", DType::Index, length);
-  const auto precedes = [&](const Expr& a, const Expr& b) {
-    return descending ? sorts_below(keys[b], keys[a]) : sorts_below(keys[a], keys[b]);
-  };
+  const auto by_keys = [&](const Expr& a, const Expr& b) { return precedes(keys[a], keys[b]); };
   w.loop("k", length, [&](const Expr& k) {
     w.store(keys[k], x(inserted(row, axis, k)));
     w.store(order[k], k);
@@ -117,16 +125,14 @@ void Argsort::write(Writer& w, const Tensors& in, const Array& out) const {
   w.loop("level", kMostRounds, [&](const Expr& level) {
     const Expr width = w.let("width", max(Expr(1) << (2 * level), 1));
     w.branch(width < length, [&] {
-      merge_runs(w, order, spare, length, width, precedes);
-      merge_runs(w, spare, order, length, 2 * width, precedes);
+      merge_runs(w, order, spare, length, width, by_keys);
+      merge_runs(w, spare, order, length, 2 * width, by_keys);
     });
   });
-  const bool is_whole = in.size() == 1;
-  const Shape shape = is_whole ? x.shape() : with(x.shape(), axis, count);
-  const Expr first =
-      is_whole ? 0 : clamp(cast(DType::Index, in[1](inserted(row, axis, 0))), 0, length - count);
+  const Range ranks = wanted(in, row);
+  const Shape shape = with(x.shape(), axis, ranks.count);
   w.loop("k", shape[axis], [&](const Expr& k) {
-    w.store(out[flatten(inserted(row, axis, k), shape)], cast(DType::I64, order[first + k]));
+    w.store(out[flatten(inserted(row, axis, k), shape)], cast(DType::I64, order[ranks.first + k]));
   });
 }
 

@@ -40,6 +40,11 @@ struct Argsort {
 
   TensorType infer(Operands& in) const;
   void write(Writer& w, const Tensors& in, const Array& out) const;
+
+  /// Whether the key `a` goes strictly before `b`.
+  Expr precedes(const Expr& a, const Expr& b) const;
+  /// The ranks that are wanted of a row.
+  Range wanted(const Tensors& in, const Index& row) const;
 };
 
 /// (base, int64 offsets, updates): the base with each update put at its row-major offset, or

@@ -14,13 +14,23 @@ constexpr int64_t kFewestProducts = int64_t{1} << 24, kFewestRows = 16;
 
 bool asks_for_tf32(const Contraction& op) { return op.left.format == &number_format("tf32"); }
 
-/// Only the library reaches the tensor cores, so it takes whatever asks for them.
-bool suits_library(const Node& node) {
+/// The library needs its operands in memory, and a convolution's windows overlap. Our own kernel
+/// gathers them as it goes.
+bool unfolds(const Builder& b, const Value& operand) {
+  const Node* view = b.producer(operand);
+  if (view == nullptr || !view->is<Map>() || view->inputs.size() != 1) return false;
+  const Expr element = formula_of(*view).element();
+  const auto moves = [&](const Expr& i) { return i.is(0) || depends_on(element, i); };
+  return element.kind() == Kind::Load && std::ranges::all_of(coordinates(operand.shape()), moves) &&
+         guess(element_count(operand.shape())) > guess(element_count(view->inputs[0].shape()));
+}
+
+bool suits_library(const Builder& b, const Node& node) {
   if (!node.is<Contraction>()) return false;
   const Contraction& op = *node.as<Contraction>();
   const Value& left = node.inputs[0];
   if (!is_float(left.dtype()) || left.dtype() != node.inputs[1].dtype() ||
-      op.right.packing == Packing::Panels || !proved(left.size(-1) > 0)) {
+      op.right.packing == Packing::Panels || !proved(left.size(-1) > 0) || unfolds(b, left)) {
     return false;
   }
   return asks_for_tf32(op) ||
@@ -54,7 +64,7 @@ class BiasFolder {
     const Expr read = through_views(sum.arg(0));
     const Node* product = sole_source(read);
     const Value bias(sum.arg(1).arg(0));
-    if (product == nullptr || !suits_library(*product) ||
+    if (product == nullptr || !suits_library(b_, *product) ||
         product->inputs[0].dtype() != DType::F32 ||
         bias.shape() != Shape{product->output().size(-1)} ||
         sum.arg(1).arg(1) != read.args().back()) {
@@ -94,7 +104,7 @@ Module use_cublas(Module module) {
     return folded;
   });
   module.main = rewrite(module.main, [](Builder& b, const Node& node) -> std::optional<Values> {
-    if (!suits_library(node)) return std::nullopt;
+    if (!suits_library(b, node)) return std::nullopt;
     return Values{multiply(b, node, {})};
   });
   return cse_and_dce(std::move(module));

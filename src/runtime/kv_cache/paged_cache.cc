@@ -12,8 +12,8 @@ PagedCache::Settings checked(const PagedCache::Settings& s) {
         "a cache needs at least one layer, head, element of width and page, and a window that is "
         "not negative");
   }
-  if (s.dtype != DType::F32 && s.dtype != DType::F16) {
-    throw InputError(cat("a cache holds float32 or float16, not ", long_name(s.dtype)));
+  if (widened(s.dtype) != DType::F32 || is_float8(s.dtype)) {
+    throw InputError(cat("a cache holds float32, float16 or bfloat16, not ", long_name(s.dtype)));
   }
   checked_bytes(s.dtype, {s.pages, s.layers, 2, s.heads, kPageTokens, s.width});
   return s;

@@ -1,68 +1,90 @@
-// GEMM through shared memory. Narrow operands are decoded as they are loaded.
-//   a block for each 64 x 64 tile of the result
-//     for each slice of K           both operands go through shared memory
-//       each thread                 4 x 4 sums in registers
+// GEMM through shared memory. Narrow operands are decoded as they are loaded, and so are a
+// convolution's windows gathered: that is an implicit GEMM.
+//   a block for each tile of the result
+//     for each stage of K           both operands go through shared memory
+//       each thread                 its sums in registers, on tensor cores if the types allow
 //     epilogue
-// A GEMV, of a few rows, cannot fill a tile and need only read the right operand fast, so it goes
-// to the generator for rows.
-#include "loops/views.h"
-#include "schedule/gpu/generators.h"
-#include "schedule/gpu/rows.h"
+// With a few rows it is a GEMV. If their number is dynamic, the kernel has both.
+#include "expr/traverse.h"
+#include "schedule/gpu/gemv.h"
 #include "schedule/gpu/tile.h"
 
 namespace flambeau::gpu {
 namespace {
 
-constexpr int64_t kFragmentSide = 4, kTileSide = kFragmentSide * kSide;
-constexpr int64_t kMostRowsOfGemv = 4;
+/// With fewer blocks than this, a large GPU has processors to spare.
+constexpr int64_t kEnoughBlocks = 256;
 
-Shape tiles_of(const Shape& result) {
-  const int64_t batch = std::ssize(result) - 2;
-  return joined(part(result, 0, batch),
-                {ceil_div(result[batch], kTileSide), ceil_div(result.back(), kTileSide)});
-}
+class Gemm {
+ public:
+  Gemm(const Tiling& tiling, const Factors& factors)
+      : tiling_(tiling),
+        batch_(factors.batch),
+        left_(factors.left.decoded()),
+        right_(factors.right.decoded()),
+        shape_(TileShape::choose(
+            tiling.target, left_.dtype() == right_.dtype() ? left_.dtype() : widened(left_.dtype()),
+            &factors.left.format() == &number_format("tf32"))) {
+    if (proved(left_.size(-2) <= Gemv::kMostRows)) return;
+    const Ints sides = size_of(shape_.sums()) > 4 ? Ints{32, 64} : Ints{32, 64, 128};
+    Ints heights = sides;
+    std::erase_if(heights, [&](int64_t rows) { return rows < shape_.least_rows(); });
+    columns_ = guess(right_.size(-2)) <= sides[0] ? sides[0] : sides[1];
+    if (guess(left_.size(-2)) <= heights[0]) shape_.rows = heights[0];
+    if (guess(blocks()) >= 2 * kEnoughBlocks && guess(left_.size(-2)) >= heights.back()) {
+      shape_.rows = heights.back();
+    }
+    shape_.rows = tiling.knobs.choose("tile_rows", shape_.rows, heights);
+    columns_ = tiling.knobs.choose("tile_columns", columns_, sides);
+  }
 
-/// The operands are [batch..., lines, depth].
-void write_tile(const Tiling& tiling, const ThreadId& id, const Shape& result, const Tensor& left,
-                const Tensor& right) {
-  Writer& w = tiling.w;
-  const Index which = unflatten(id.block, tiles_of(result));
-  const Index batch = part(which, 0, left.rank() - 2);
-  const Expr first_row = which.end()[-2] * kTileSide, first_column = which.back() * kTileSide;
-  const auto lines_from = [&](const Tensor& x, const Expr& first) {
-    return TileOperand::in_order([&](const Expr& line, const Expr& k) {
-      return guard(first + line < x.size(-2), x(joined(batch, {first + line, k})),
-                   cast(x.dtype(), 0));
+  int64_t threads() const { return shape_.threads; }
+  Expr blocks() const { return element_count(tiles()); }
+
+  void write(const ThreadId& id) const {
+    const Index which = unflatten(id.block, tiles()), batch = part(which, 0, std::ssize(batch_));
+    const Expr first_row = which.end()[-2] * shape_.rows, first_column = which.back() * columns_;
+    const auto lines_from = [&](const Tensor& x, const Expr& first) {
+      const auto read = [&](const Expr& line, const Expr& k) {
+        return x(joined(batch, {first + line, k}));
+      };
+      return TileOperand{read, x.size(-2) - first, x.size(-1)};
+    };
+    const std::unique_ptr<Tile> tile = make_tile(tiling_, id.thread, shape_);
+    const Fragment sums = tile->zeros("sums", columns_);
+    tile->accumulate(sums, left_.size(-1), lines_from(left_, first_row),
+                     lines_from(right_, first_column));
+    tile->for_each(sums, [&](const Expr& r, const Expr& c) {
+      const Expr row = first_row + tile->row(r), column = first_column + tile->column(c);
+      tiling_.w.branch(row < left_.size(-2) && column < right_.size(-2),
+                       [&] { tiling_.epilogue(joined(batch, {row, column}), sums(r, c)); });
     });
-  };
-  const Tile tile(w, id.thread, left.dtype(), kFragmentSide, kFragmentSide);
-  const Fragment sums = tile.zeros("sums", kFragmentSide);
-  tile.accumulate(sums, left.size(-1), lines_from(left, first_row),
-                  lines_from(right, first_column));
-  tile.for_each(sums, [&](const Expr& r, const Expr& c) {
-    const Expr row = first_row + tile.row(r), column = first_column + tile.column(c);
-    w.branch(row < left.size(-2) && column < right.size(-2),
-             [&] { tiling.epilogue(joined(batch, {row, column}), sums(r, c)); });
-  });
-}
+  }
 
-void write_product(const Tiling& tiling, const Tensor& left, const Tensor& right) {
-  const Tensor result = Matmul{true}.define({left, right});
-  const Rows gemv(result, std::identity());
-  const Expr is_short = left.size(-2) <= kMostRowsOfGemv;
-  const ThreadId id =
-      launch(tiling.w, select(is_short, gemv.blocks(), element_count(tiles_of(result.shape()))));
-  tiling.w.branch(
-      is_short, [&] { gemv.write(tiling.w, id, tiling.epilogue); },
-      [&] { write_tile(tiling, id, result.shape(), widen(left), widen(right)); });
-}
+ private:
+  Shape tiles() const {
+    return joined(batch_,
+                  {ceil_div(left_.size(-2), shape_.rows), ceil_div(right_.size(-2), columns_)});
+  }
+
+  const Tiling& tiling_;
+  Shape batch_;
+  Tensor left_, right_;  ///< [batch..., lines, depth]
+  TileShape shape_;
+  int64_t columns_ = 64;
+};
 
 }  // namespace
 
 void write_tiled(const Contraction& op, const Tiling& tiling) {
   if (op.grouped) return write_untiled(op.define(tiling.in), tiling);
   const Factors factors(op, tiling.in);
-  write_product(tiling, factors.left.decoded(), factors.right.decoded());
+  const Gemm gemm(tiling, factors);
+  const Gemv gemv(tiling, factors, gemm.threads());
+  const Expr is_short = factors.left.lines() <= Gemv::kMostRows;
+  const ThreadId id =
+      launch(tiling.w, select(is_short, gemv.blocks(), gemm.blocks()), gemm.threads());
+  tiling.w.branch(is_short, [&] { gemv.write(id); }, [&] { gemm.write(id); });
 }
 
 }  // namespace flambeau::gpu

@@ -49,10 +49,11 @@ Expr block_reduce(ThreadGroup& group, const Expr& reduction) {
   const Combiner combiner = combiner_of(reduction);
   const Terms terms(reduction.arg(0), counters_of(reduction));
   const Expr total = w.cell("total", identity(combiner, accumulator_for(group, reduction, terms)));
-  group.stride_loop(terms.count(), [&](const Expr& position) {
-    const Expr term = lower_reductions(w, terms[position], Reductions::Serial);
-    w.store(total, combine(combiner, total, cast(total.type(), term)));
-  });
+  group.stride_loop(terms.count(), group.neighbours_for(reduction, terms.count()),
+                    [&](const Expr& position) {
+                      const Expr term = lower_reductions(w, terms[position], Reductions::Serial);
+                      w.store(total, combine(combiner, total, cast(total.type(), term)));
+                    });
   return cast(reduction.type(), group.combine_all(combiner, total));
 }
 
@@ -85,11 +86,12 @@ ExprMap block_moments(ThreadGroup& group, const Moments& moments) {
   Writer& w = group.writer();
   const Terms x(moments.x, counters_of(moments.squares));
   const DType type = accumulator_for(group, moments.squares, x);
-  const Expr zero = cast(type, 0), has_terms = group.lane() < x.count();
-  const Expr pivot = w.let("pivot", guard(has_terms, cast(type, x[group.lane()]), zero));
+  const int64_t neighbours = group.neighbours_for(moments.x, x.count());
+  const Expr zero = cast(type, 0), start = group.lane() * neighbours, has_terms = start < x.count();
+  const Expr pivot = w.let("pivot", guard(has_terms, cast(type, x[start]), zero));
   const Expr sum = w.cell("sum", cast(accumulator_for(group, moments.sum, x), 0));
   const Expr first = w.cell("first", zero), second = w.cell("second", zero);
-  group.stride_loop(x.count(), [&](const Expr& position) {
+  group.stride_loop(x.count(), neighbours, [&](const Expr& position) {
     const Expr term = w.let("term", cast(type, x[position])), distance = term - pivot;
     w.store(sum, sum + cast(sum.type(), term));
     w.store(first, first + distance);
@@ -97,7 +99,8 @@ ExprMap block_moments(ThreadGroup& group, const Moments& moments) {
   });
   const Expr total = cast(moments.sum.type(), group.combine_all(Combiner::Sum, sum));
   const Expr shift = pivot - cast(type, substitute(moments.centre, {{moments.sum, total}}));
-  const Expr moved = second + shift * (first * 2 + cast(type, group.iterations(x.count())) * shift);
+  const Expr moved =
+      second + shift * (first * 2 + cast(type, group.share_of(x.count(), neighbours)) * shift);
   const Expr squares =
       group.combine_all(Combiner::Sum, select(has_terms && ne(second, INFINITY), moved, second));
   return {{moments.sum, total}, {moments.squares, cast(moments.squares.type(), squares)}};

@@ -1,75 +1,56 @@
-// The threads of a block that work on one row together: grid-stride loops, and block reductions.
+// The threads of a block that work on one row together, in grid-stride loops.
 #pragma once
 
-#include <map>
-
-#include "loops/writer.h"
+#include "schedule/gpu/lanes.h"
 
 namespace flambeau::gpu {
 
-inline constexpr int64_t kBlockThreads = 256;
-
-/// Where a thread stands in its launch.
-struct ThreadId {
-  Expr block, thread;
-};
-
-/// Declares the kernel's blocks and their threads.
-ThreadId launch(Writer& w, const Expr& blocks);
+/// The least power of two that is no less, within the threads of a block.
+int64_t lanes_for(int64_t least);
 
 struct GroupShape {
   int64_t lanes = 1;  ///< The threads of one thread group: a power of two.
   /// Whether neighbouring threads take neighbouring rows, and not neighbouring lanes of one row.
   bool across_rows = false;
+  int64_t threads = kBlockThreads;  ///< Of the block.
 
   /// The layout in which neighbouring threads read neighbouring memory, for a `value` with these
   /// counters for its rows, each of which then has `columns` results.
   static GroupShape choose(const Expr& value, const Exprs& rows, const Expr& columns = 1);
 
-  int64_t rows_in_block() const { return kBlockThreads / lanes; }
+  int64_t rows_in_block() const { return threads / lanes; }
   Expr blocks(const Shape& rows) const { return ceil_div(element_count(rows), rows_in_block()); }
 };
 
 /// The last block may have thread groups to spare. They repeat the last row, so that every thread
 /// reaches every barrier, and must store nothing.
-class ThreadGroup {
+class ThreadGroup : public Lanes {
  public:
-  ThreadGroup(Writer& w, const ThreadId& id, const Shape& rows, GroupShape layout);
+  ThreadGroup(const Context& context, const ThreadId& id, const Shape& rows, GroupShape layout);
+  /// For a kernel that has nothing else: this declares its blocks.
+  ThreadGroup(const Context& context, const Shape& rows, GroupShape layout)
+      : ThreadGroup(context, launch(context.w, layout.blocks(rows), layout.threads), rows, layout) {
+  }
 
-  Writer& writer() const { return w_; }
   const Index& row() const { return row_; }
   const Expr& has_row() const { return has_row_; }
-  const Expr& lane() const { return lane_; }
-  int64_t lanes() const { return layout_.lanes; }
+  /// Its place among the rows of its block.
+  const Expr& local_row() const { return local_row_; }
 
-  /// Deals the positions below `count` out to the lanes in turn.
-  void stride_loop(const Expr& count, const Writer::LoopBody& body) const;
+  /// How many of `count` positions a lane should take at once, to read `e` by wide loads.
+  int64_t neighbours_for(const Expr& e, const Expr& count) const;
+  /// Deals the positions below `count` out to the lanes in turn, so many `neighbours` at a time.
+  void stride_loop(const Expr& count, int64_t neighbours, const Writer::LoopBody& body) const;
   /// How many of them this lane gets.
-  Expr iterations(const Expr& count) const { return ceil_div(count - lane_, lanes()); }
-
-  /// Combines the `partial` of every lane, or of those before this one. All threads of the block
-  /// must make the call.
-  Expr combine_all(Combiner combiner, const Expr& partial);
-  Expr combine_earlier(Combiner combiner, const Expr& partial);
+  Expr share_of(const Expr& count, int64_t neighbours) const {
+    return ceil_div(count / neighbours - lane(), lanes()) * neighbours;
+  }
 
  private:
-  struct Exchange {
-    Array lanes, runs;
-  };
-
-  /// Stores each lane's partial result, and then that of each group of neighbouring lanes.
-  const Exchange& store_partials(Combiner combiner, const Expr& partial);
-  Expr combine_run(Combiner combiner, const Array& from, const Expr& first,
-                   const Expr& count) const;
-  /// The thread that has this lane of our row.
-  Expr thread_of(const Expr& lane) const;
-
-  Writer& w_;
+  const Target& target_;
   GroupShape layout_;
-  int64_t run_;  ///< Lanes in a group: about the square root of all.
-  Expr lane_, local_row_, has_row_;
+  Expr local_row_, has_row_;
   Index row_;
-  std::map<DType, Exchange> exchanges_;
 };
 
 }  // namespace flambeau::gpu

@@ -1,13 +1,11 @@
-// A product of matrices through shared memory. The block's threads stand in a square, and each
-// keeps in its registers every kSide-th row and column of the result.
+// A product of matrices through shared memory. Each of a block's threads keeps some rows and
+// columns of the result in its registers. fma_tile.cc multiplies element by element, and
+// mma_tile.cc on tensor cores.
 #pragma once
 
-#include "schedule/gpu/thread_group.h"
+#include "schedule/gpu/lanes.h"
 
 namespace flambeau::gpu {
-
-inline constexpr int64_t kSide = 16;
-static_assert(kSide * kSide == kBlockThreads);
 
 /// A thread's part of a matrix.
 struct Fragment {
@@ -17,54 +15,93 @@ struct Fragment {
   Expr operator()(const Expr& r, const Expr& c) const { return elements[r * columns + c]; }
 };
 
+/// A line is a row of the left operand, or a column of the right.
+using ReadElement = std::function<Expr(const Expr& line, const Expr& k)>;
+
+/// Whether neighbours along K lie closer together in memory than those in neighbouring lines.
+bool lies_along_depth(const ReadElement& read);
+
+/// A matrix in memory. Beyond its lines and its depth it is not read, and counts as zero.
 struct TileOperand {
-  /// A line is a row of the left operand, or a column of the right.
-  using Read = std::function<Expr(const Expr& line, const Expr& k)>;
+  ReadElement read;
+  Expr lines, depth;
+};
 
-  Read read;
-  /// Whether neighbouring threads read along the depth. Each then reads the lines that are its own
-  /// rows, at the depths that are its own columns.
-  bool along_depth;
+/// The left operand may also be one that the threads hold, as they do a result.
+using LeftOperand = std::variant<TileOperand, Fragment>;
 
-  /// Read in whichever direction is contiguous.
-  static TileOperand in_order(Read read);
+struct TileShape {
+  DType factors;  ///< What the operands are rounded to. On tensor cores, float32 is TF32.
+  bool on_tensor_cores;
+  int64_t rows, threads;
+
+  /// On tensor cores if the target has them for this type, and `may_round` or nothing is lost.
+  static TileShape choose(const Target& target, DType factors, bool may_round);
+
+  DType sums() const { return widened(factors); }
+  int64_t lanes_in_row() const { return on_tensor_cores ? 4 : 16; }
+  /// The rows and columns must be multiples of these.
+  int64_t least_rows() const { return on_tensor_cores ? threads / 2 : threads / lanes_in_row(); }
+  int64_t least_columns() const { return on_tensor_cores ? 8 : lanes_in_row(); }
 };
 
 class Tile {
  public:
-  /// The counts are those of a fragment.
-  Tile(Writer& w, Expr thread, DType dtype, int64_t rows, int64_t most_columns);
+  Tile(const Tile&) = delete;
+  Tile& operator=(const Tile&) = delete;
+  virtual ~Tile() = default;
 
   /// Where a fragment's row or column is in the whole.
-  Expr row(const Expr& r) const { return r * kSide + thread_ / kSide; }
-  Expr column(const Expr& c) const { return c * kSide + thread_ % kSide; }
+  virtual Expr row(const Expr& r) const = 0;
+  virtual Expr column(const Expr& c) const = 0;
+  /// The threads that hold parts of the same rows.
+  Lanes& lanes_of_row() { return lanes_; }
 
+  /// A thread's part of a matrix of the tile's rows, and so many columns in all.
   Fragment zeros(const std::string& name, int64_t columns) const;
   void for_each(const Fragment& fragment,
                 const std::function<void(const Expr& r, const Expr& c)>& body) const;
 
+  /// The best form for a left operand that is used many times.
+  virtual LeftOperand keep(const TileOperand& operand) { return operand; }
   /// Adds the product to `sums`. All threads of the block must make the call.
-  void accumulate(const Fragment& sums, const Expr& depth, const TileOperand& left,
-                  const TileOperand& right) const;
+  virtual void accumulate(const Fragment& sums, const Expr& depth, const LeftOperand& left,
+                          const TileOperand& right) = 0;
 
- private:
-  /// kSide steps of an operand.
-  struct Stage {
-    Array elements;
-    int64_t pitch;
+ protected:
+  Tile(const Context& context, const Expr& thread, const TileShape& shape);
 
-    Stage(Writer& w, const std::string& name, DType dtype, int64_t lines);
-    Expr operator()(const Expr& line, const Expr& k) const { return elements[k * pitch + line]; }
+  /// The elements that one thread brings to shared memory at once.
+  struct Piece {
+    Expr line, k;       ///< Where it starts in its stage.
+    Fragment elements;  ///< Its rows are lines.
   };
-
-  void fill(const Stage& stage, int64_t lines, const TileOperand& operand, const Expr& first,
-            const Expr& depth) const;
+  /// A stage is so many `lines` of an operand, over a range of its depth. A piece has at least
+  /// `least_depth`, and lies along whichever direction is contiguous.
+  void for_each_piece(const TileOperand& operand, int64_t lines, const Range& stage,
+                      int64_t least_depth, const std::function<void(const Piece&)>& store) const;
+  /// Shared memory. The same arguments give the same array.
+  const Array& stage_memory(const std::string& name, DType type, int64_t count);
 
   Writer& w_;
+  const Target& target_;
   Expr thread_;
-  DType dtype_;
-  int64_t rows_;
-  Stage left_, right_;
+  TileShape shape_;
+  int64_t fragment_rows_;
+
+ private:
+  Lanes lanes_;
+  std::map<std::pair<std::string, int64_t>, Array> stages_;
 };
+
+std::unique_ptr<Tile> make_fma_tile(const Context& context, const Expr& thread,
+                                    const TileShape& shape);
+std::unique_ptr<Tile> make_mma_tile(const Context& context, const Expr& thread,
+                                    const TileShape& shape);
+
+inline std::unique_ptr<Tile> make_tile(const Context& context, const Expr& thread,
+                                       const TileShape& shape) {
+  return (shape.on_tensor_cores ? make_mma_tile : make_fma_tile)(context, thread, shape);
+}
 
 }  // namespace flambeau::gpu

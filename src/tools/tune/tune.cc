@@ -70,8 +70,7 @@ class Tuner {
  private:
   static Target runnable_target(const CompileOptions& options) {
     for (const Target& target : options.targets) {
-      if (target.is_gpu()) throw UnsupportedError("a GPU's kernels have no knobs to tune");
-      if (host_supports(target.name)) return target;
+      if (target.is_gpu() || host_supports(target.name)) return target;
     }
     throw UnsupportedError("this processor cannot run that target, so it cannot tune for it");
   }
@@ -125,8 +124,9 @@ class Tuner {
     return mapped(call(build, observer), [](const OutputTensor& y) { return checksum(y.bytes()); });
   }
 
-  /// Each changed kernel is held against the reference, and the model must keep its bits.
+  /// The model must keep its bits. On a CPU, each changed kernel is held against the reference too.
   bool is_right(Build& trial, const ByKernel<Change>& changes) {
+    if (target_.is_gpu()) return outputs_of(trial) == expected_;
     std::set<std::string> seen;
     bool passes = true;
     const auto check = [&](const LaunchRecord& launch) {

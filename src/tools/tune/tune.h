@@ -21,6 +21,6 @@ using TunedScheduler = std::function<Kernel(const Function& body, const Target&,
 /// asked for another.
 void tune(Module module, const CompileOptions& options, int threads, const Workload& workload,
           TuningRecords& records, const std::function<bool(const TuningStatus&)>& go_on,
-          const TunedScheduler& scheduler = cpu_schedule);
+          const TunedScheduler& scheduler = schedule_for);
 
 }  // namespace flambeau

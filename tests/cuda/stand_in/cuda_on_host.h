@@ -3,6 +3,7 @@
 #pragma once
 
 #include <math.h>
+#include <string.h>
 
 #include "threads.h"
 
@@ -25,12 +26,16 @@ inline double __longlong_as_double(long long x) { return __builtin_bit_cast(doub
 
 /// A GPU faults where the address of a vector is not a multiple of its size.
 template <int kBytes>
-struct Vector {
-  void operator=(const Vector& other) {
-    if (((unsigned long)this | (unsigned long)&other) % kBytes)
-      stand_in::fault("a misaligned vector");
-    __builtin_memcpy(this, &other, kBytes);
+struct alignas(kBytes) Vector {
+  Vector() = default;
+  Vector(const Vector& other) { *this = other; }
+  [[gnu::noinline]] void operator=(const Vector& other) {
+    const volatile unsigned long addresses = (unsigned long)this | (unsigned long)&other;
+    if (addresses % kBytes != 0) stand_in::fault("a misaligned vector");
+    __builtin_memcpy(bytes, other.bytes, kBytes);
   }
+
+  char bytes[kBytes];
 };
 using uint1 = Vector<4>;
 using uint2 = Vector<8>;

@@ -68,7 +68,7 @@ std::string for_host(const char* source) {
   std::ostringstream text, table;
   int barriers = 0;
   for (std::string line; std::getline(lines, line);) {
-    if (line.ends_with(" BARRIER;") && barriers++ == log().missing_barrier) continue;
+    if (line.ends_with("BARRIER;") && barriers++ == log().missing_barrier) continue;
     if (std::smatch found; line.starts_with("KERNEL") && std::regex_search(line, found, head)) {
       table << found.format(R"(extern "C" const auto host_$2 = describe<$2>($2, $1);)") << "\n";
     }

@@ -6,6 +6,7 @@ import itertools
 import flambeau
 import numpy as np
 import pytest
+import torch
 from flambeau import nn
 from flambeau.nn import spec
 from support import GPU_TARGET, TARGET
@@ -214,6 +215,33 @@ def test_a_wrong_step_names_its_cause_and_changes_nothing(cache, sequences, coun
 def test_a_tensor_is_no_cache():
     with pytest.raises(flambeau.InputError, match=r"expected a flambeau\.PagedCache, got a tensor"):
         feed(attention(), np.array(0), {0: 1}, *tokens(np.random.default_rng(0), 1))
+
+
+@pytest.mark.parametrize("target", [TARGET, GPU_TARGET])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_queries_and_pages_in_halves(dtype, target):
+    def forward(cache, sequences, counts, q, kv):
+        step = nn.CacheStep(cache, sequences, counts, q.shape[0], dtype)
+        return [step.attention(i, q, kv[i], kv[1 - i], window=None) for i in range(LAYERS)]
+
+    module, vector = nn.Module(), spec.Tensor(["s"], "int64")
+    module.forward = forward
+    specs = {"cache": spec.Object(nn.PagedCache), "sequences": vector, "counts": vector}
+    specs["q"] = spec.Tensor(["t", HEADS, WIDTH], dtype)
+    specs["kv"] = spec.Tensor([2, "t", KEY_HEADS, WIDTH], dtype)
+    model, cache = nn.compile(module, {"forward": specs}, target=target), new_cache(20, dtype=dtype)
+    q, kv = (
+        torch.tensor(x).to(getattr(torch, dtype)) for x in tokens(np.random.default_rng(0), 251)
+    )
+    sequence = torch.tensor([cache.add()])
+    steps = [
+        torch.stack(model(cache, sequence, torch.tensor([len(q[part])]), q[part], kv[:, part]))
+        for part in (slice(250), slice(250, None))
+    ]
+    expected = dense(q.double().numpy(), kv.double().numpy(), None)
+    np.testing.assert_allclose(
+        torch.cat(steps, 1).double(), expected, atol=2 * torch.finfo(q.dtype).eps
+    )
 
 
 def test_forks_on_a_gpu():

@@ -1,42 +1,18 @@
-"""A program for each GPU generator: on OpenCL, under Oclgrind, and through NVRTC."""
+"""Each GPU generator, on OpenCL or else on the tests' target, cuda."""
 
 import copy
-import os
 import re
-import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import flambeau
 import pytest
 import torch
 import torch.nn.functional as F
 from support import ERRORS, GPU_TARGET, assert_same, check, export, relative_error
-from support.generators import PROGRAMS, program
+from support.gpu_programs import ALL_PROGRAMS, program
 from torch import nn
-from torch._subclasses import FakeTensorMode
 
 
-def listing(cli, exported, options):
-    torch.export.save(exported, "m.pt2")
-    return cli(f"compile m.pt2 {options}")
-
-
-def run_python(*arguments, **environment):
-    command = [sys.executable, *arguments]
-    return subprocess.run(command, env=os.environ | environment, capture_output=True, text=True)
-
-
-@pytest.fixture(scope="module")
-def _nvrtc():
-    try:
-        flambeau.compile(export(torch.neg, torch.ones(1)), target="cuda")
-    except flambeau.UnsupportedError as error:
-        pytest.skip(f"CUDA code is not compiled here: {error}")
-
-
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("name", ALL_PROGRAMS)
 def test_each_generator_agrees_with_pytorch(name):
     check(*program(name), target=GPU_TARGET)
 
@@ -46,6 +22,55 @@ def test_sizes_may_change(name):
     function, inputs = program(name)
     fewer = inputs[0][..., :3, :] if name == "matmul" else inputs[0][:, :3]
     check(function, inputs, (fewer.contiguous(), *inputs[1:]), dynamic=True, target=GPU_TARGET)
+
+
+def test_orders_keep_ties_and_put_nan_last_at_any_length():
+    def orders(x):
+        return x.sort(dim=1, stable=True), x.topk(2).values, x.kthvalue(2).values
+
+    def values(length):
+        special = torch.tensor([0.0, -0.0, 1, torch.inf, -torch.inf, torch.nan])
+        return special[torch.randint(6, (3, length))]
+
+    check(orders, *map(values, (5, 2, 33, 4097)), dynamic=True, target=GPU_TARGET)
+
+
+def test_attention_in_halves_gives_equal_values_exactly_and_survives_outliers():
+    q, k = torch.randn(2, 1, 2, 90, 32).bfloat16()
+    q[0, 0, 3, 0], k[0, 1, 70, 5] = 1e15, -3e18
+    v = torch.full_like(k, 1.9921875)
+    assert check(F.scaled_dot_product_attention, (q, k, v), target=GPU_TARGET)(q, k, v).equal(v)
+
+
+def test_no_kernel_takes_more_arguments_than_every_device_allows(cli):
+    def wide(*parts):
+        level = parts[:150]
+        while len(level) > 1:  # A tree, all of which could be fused.
+            level = [*map(torch.add, level[::2], level[1::2]), *level[len(level) // 2 * 2 :]]
+        return torch.stack(parts), level[0]
+
+    parts = tuple(torch.randn(3) for _ in range(200))
+    check(wide, parts, target=GPU_TARGET)
+    torch.export.save(export(wide, *parts), "m.pt2")
+    heads = re.findall(
+        r"void \w+_\d+\((.*)\)", cli(f"compile m.pt2 --target {GPU_TARGET} --emit source")
+    )
+    assert 50 < max(len(head.split(",")) for head in heads) <= 128
+
+
+def test_a_failed_check_leaves_the_state_as_it_was():
+    class Tally(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("counts", torch.zeros(4))
+
+        def forward(self, i):
+            return self.counts.index_add_(0, i, torch.ones(2)) + 0
+
+    model = flambeau.compile(Tally(), (torch.tensor([0, 1]),), target=GPU_TARGET)
+    with pytest.raises(flambeau.InputError, match="out of bounds"):
+        model(torch.tensor([0, 4]))
+    assert model(torch.tensor([3, 3])).tolist() == [0, 0, 0, 2]
 
 
 def test_a_failed_check_on_the_device_is_an_input_error():
@@ -91,125 +116,9 @@ def test_medium_precision_multiplies_bfloat16(layer, shape):
     assert_same(model(x), theirs(x.bfloat16().float()))
 
 
-def test_cudas_autocast_raises_and_lowers_what_its_own_lists_say(monkeypatch):
-    """The export is of fake CUDA tensors, and the answer has the casts spelled out."""
-
-    def steps(x, w, lower, widen):
-        y = widen(F.linear(lower(x), lower(w)))
-        norms = F.layer_norm(y, [8], w[0]), F.rms_norm(y, [8]), F.group_norm(y, 2), y.norm(dim=1)
-        curves = y.exp(), y.pow(3), F.softplus(y), y.softmax(1), y.log_softmax(1)
-        return *norms, *curves, y.sum(1), y.cumsum(1), torch.mv(lower(x), lower(w[0]))
-
-    def under_autocast(x, w):
-        with torch.autocast("cuda"):
-            return steps(x, w, lambda x: x, lambda x: x)
-
-    monkeypatch.setattr(torch.cuda.amp.common, "amp_definitely_not_available", lambda: False)
-    with FakeTensorMode():
-        fakes = torch.empty(3, 8, device="cuda"), torch.empty(8, 8, device="cuda")
-    x, w = torch.randint(-4, 5, (3, 8)) / 4, torch.randint(-4, 5, (8, 8)) / 4  # No sum is rounded.
-    model = flambeau.compile(export(under_autocast, *fakes))
-    assert_same(model(x, w), steps(x, w, torch.Tensor.half, torch.Tensor.float))
-
-
-@pytest.mark.parametrize("target", ["cuda", "opencl", "x86-64-v4-bf16"])
-def test_only_the_policy_decides_the_compute_type(cli, target):
-    halves = torch.randn(300, 300).half(), torch.randn(300, 300).half()
-    spellings = (
-        export(lambda a, b: a.float() @ b.float(), *halves),
-        export(lambda a, b: a.to(dtype=torch.float32) @ b.to(dtype=torch.float32), *halves),
-    )
-    high = "tf32" if target == "cuda" else "full"
-    for policy, expected in {"highest": "full", "high": high, "medium": "bf16"}.items():
-        for stage in ("loops", "graph"):
-            options = f"--target {target} --precision {policy} --emit {stage}"
-            first, second = (listing(cli, each, options) for each in spellings)
-            assert first == second
-        assert re.findall(r'(?:left = |text = ")(full|tf32|bf16)', first) == [expected]
-
-
-def test_matmuls_and_convolutions_have_policies_of_their_own(cli):
-    layers = nn.Sequential(nn.Conv2d(64, 64, 3), nn.Flatten(2), nn.Linear(900, 512))
-    exported = export(layers, torch.randn(1, 64, 32, 32))
-    for policy, types in {"conv=high": ["tf32", "full"], "matmul=high": ["full", "tf32"]}.items():
-        graph = listing(cli, exported, f"--target cuda --precision {policy} --emit graph")
-        assert re.findall(r'call\(%\d+, %\d+, %\d+\).*cublas.*text = "(\w+)"', graph) == types
-
-
-@pytest.mark.usefixtures("_nvrtc")
-@pytest.mark.parametrize("name", PROGRAMS)
-def test_cuda_kernels_compile_without_spills(cli, name):
-    function, inputs = program(name)
-    ptx = listing(cli, export(function, *inputs), "--target cuda --emit asm")
-    assert set(re.findall(r"for '(sm_\d+)'", ptx)) == {"sm_80", "sm_90", "sm_100", "sm_120"}
-    assert set(re.findall(r"(\d+) bytes spill", ptx)) == {"0"}
-    if name in ("matmul", "attention"):  # Their tiles are in registers.
-        assert set(re.findall(r"(\d+) bytes stack frame", ptx)) == {"0"}
-
-
-@pytest.mark.usefixtures("_nvrtc")
-def test_dynamic_sizes_bring_no_spills(cli):
-    layer = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
-    exported = export(layer, torch.randn(3, 9, 64), dynamic=True)
-    ptx = listing(cli, exported, "--target cuda --emit asm")
-    assert set(re.findall(r"(\d+) bytes spill", ptx)) == {"0"}
-
-
-@pytest.mark.parametrize("place", ["pip's, beside the package", "pip's, by name", "a toolkit"])
-def test_nvrtc_is_found_without_torch_or_the_loaders_cache(place, tmp_path):
-    packages, toolkit = Path(torch.__file__).parents[1] / "nvidia", Path("/usr/local/cuda")
-    if not list((toolkit if place == "a toolkit" else packages).glob("**/libnvrtc.so.13")):
-        pytest.skip("that NVRTC is not installed")
-    own = tmp_path / "flambeau/lib"
-    own.mkdir(parents=True)
-    shutil.copy(flambeau._runtime.library_path(), own)
-    loader = "/lib64/ld-linux-x86-64.so.2", "--inhibit-cache", "--library-path", own
-    program = Path(__file__).parents[3] / "examples/softmax.ir"
-    command = [
-        *loader,
-        shutil.which("flambeau"),
-        "compile",
-        program,
-        "--target",
-        "cuda",
-        "-o",
-        own / "m",
-    ]
-
-    def compile_with(home):
-        return subprocess.run(command, env={"CUDA_HOME": str(home)}, capture_output=True, text=True)
-
-    assert "in CUDA_HOME" in compile_with(tmp_path).stderr
-    home = {"pip's, by name": packages / "cu13", "a toolkit": toolkit}.get(place, tmp_path)
-    if home == tmp_path:
-        (tmp_path / "nvidia").symlink_to(packages)
-    done = compile_with(home)
-    assert done.returncode == 0, done.stderr
-
-
-@pytest.mark.usefixtures("_nvrtc")
-@pytest.mark.skipif(torch.cuda.is_available(), reason="this machine has a GPU")
-def test_a_cuda_model_is_saved_without_a_gpu_but_does_not_load(tmp_path):
-    model = flambeau.compile(export(torch.neg, torch.ones(3)), target="cuda")
-    model.save(tmp_path / "m.flam")
-    for action in (lambda: model(torch.ones(3)), lambda: flambeau.load(tmp_path / "m.flam")):
-        with pytest.raises(flambeau.UnsupportedError, match=r"NVIDIA's driver|no CUDA device"):
-            action()
-
-
-def test_no_opencl_device_is_a_clear_error(tmp_path):
-    flambeau.compile(export(torch.neg, torch.ones(3)), target="opencl").save(tmp_path / "m.flam")
-    code = f"import flambeau; flambeau.load('{tmp_path}/m.flam')"
-    message = run_python("-c", code, OCL_ICD_VENDORS=str(tmp_path)).stderr
-    assert re.search(r"UnsupportedError: .*(no OpenCL device|needs an OpenCL driver)", message)
-
-
-def test_a_gpu_shares_no_file_with_a_cpu():
-    with pytest.raises(flambeau.UnsupportedError, match="cannot share a file"):
-        flambeau.compile(export(torch.neg, torch.ones(3)), target="x86-64-v3,opencl")
-
-
-@pytest.mark.skipif(GPU_TARGET != "cuda", reason="it needs an NVIDIA card")
+@pytest.mark.skipif(
+    GPU_TARGET != "cuda" or not torch.cuda.is_available(), reason="it needs an NVIDIA card"
+)
 def test_cuda_tensors_stay_on_the_device_and_on_their_stream():
     layer, x = nn.Linear(512, 512), torch.randn(512, 512)
     model = flambeau.compile(layer, (x,), target="cuda")
@@ -217,17 +126,9 @@ def test_cuda_tensors_stay_on_the_device_and_on_their_stream():
         y = model(x.cuda() * 2), model(x.cuda().t())
         assert y[0].is_cuda
         assert_same([each.cpu() for each in y], [layer(x * 2), layer(x.t())])
-
-
-@pytest.mark.slow
-def test_oclgrind_finds_no_race_and_no_stray_access(tmp_path):
-    (driver,) = Path("/usr/lib").glob("**/liboclgrind-rt-icd.so")
-    log, here = tmp_path / "log", Path(__file__)
-    done = run_python(
-        *("-m", "pytest", f"{here}::test_each_generator_agrees_with_pytorch"),
-        f"{here.parents[1] / 'nn/test_paged_cache.py'}::test_forks_on_a_gpu",
-        OCL_ICD_VENDORS=str(driver),
-        OCLGRIND_DATA_RACES="1",
-        OCLGRIND_LOG=str(log),
-    )
-    assert (done.returncode, log.read_text()) == (0, ""), done.stdout
+        assert torch.cuda.memory_allocated() >= 2 * x.nbytes  # So `record_stream` knows them.
+    with (
+        pytest.raises(flambeau.UnsupportedError, match="being captured"),
+        torch.cuda.graph(torch.cuda.CUDAGraph()),
+    ):
+        model(y[0])

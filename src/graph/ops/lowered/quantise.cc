@@ -28,21 +28,22 @@ Exprs hadamard(Exprs values) {
   return values;
 }
 
-void rotate_in_place(Writer& w, const Array& values, int64_t block, int64_t pieces) {
+void rotate_in_place(Writer& w, const Quantise::Walk& walk, int64_t block, int64_t pieces) {
   if (pieces == 1) return;
   const int64_t length = block / pieces;
-  w.vector_loop(length, kPanelWidth, [&](const Expr& first, const Expr& lane) {
+  walk.for_places(length, [&](const Expr& k) {
     const Exprs places =
-        mapped(sequence(0, pieces), [&](int64_t p) { return values[p * length + first + lane]; });
+        mapped(sequence(0, pieces), [&](int64_t p) { return walk.values[p * length + k]; });
     const Exprs mixed = hadamard(mapped(places, [&](const Expr& x) { return w.let("piece", x); }));
     for (const int64_t p : sequence(0, pieces)) w.store(places[p], mixed[p]);
   });
 }
 
 /// The smallest scale that the format allows for a block, or NaN.
-Expr least_scale(Writer& w, const NumberFormat& format, const Array& values, int64_t block) {
+Expr least_scale(const Quantise::Walk& walk, const NumberFormat& format, int64_t block) {
+  const Array& values = walk.values;
   const auto over = [&](Combiner combiner, int64_t count, const Formula& term) {
-    return lower_reductions(w, reduce_over(combiner, {count}, term), Reductions::Vectorised);
+    return walk.lower(reduce_over(combiner, {count}, term));
   };
   // Magnitudes are compared by their bits, which is faster, and puts NaN above every number.
   const auto largest = [&](int64_t count, const Formula& term) {
@@ -93,21 +94,28 @@ void Quantise::write(Writer& w, const Tensors& in, const Arrays& out) const {
   const Expr element =
       lower_reductions(w, reshape(in[0], {count / depth, depth})({row, k}), Reductions::Vectorised);
   w.loop("block", blocks_in_row(), [&](const Expr& which) {
-    write_block(w, out, row, which, [&](const Expr& place) {
+    write_block(w, in_vectors(w), out, row, which, [&](const Expr& place) {
       return lower_reductions(w, substitute(element, {{k, which * block + place}}),
                               Reductions::Vectorised);
     });
   });
 }
 
-void Quantise::write_block(Writer& w, const Arrays& out, const Expr& row, const Expr& which,
-                           const std::function<Expr(const Expr&)>& element) const {
-  const Array &integers = out[0], &scales = out[1];
-  const Array values = w.allocate("values", DType::F32, block);
-  const auto for_places = [&](const Expr& count, const Writer::LoopBody& body) {
+Quantise::Walk Quantise::in_vectors(Writer& w) const {
+  const auto for_places = [&w](const Expr& count, const Writer::LoopBody& body) {
     w.vector_loop(count, kPanelWidth,
                   [&](const Expr& first, const Expr& lane) { body(first + lane); });
   };
+  return {w.allocate("values", DType::F32, block), for_places,
+          [&w](const Expr& e) { return lower_reductions(w, e, Reductions::Vectorised); }};
+}
+
+void Quantise::write_block(Writer& w, const Walk& walk, const Arrays& out, const Expr& row,
+                           const Expr& which,
+                           const std::function<Expr(const Expr&)>& element) const {
+  const Array &integers = out[0], &scales = out[1];
+  const Array& values = walk.values;
+  const auto& for_places = walk.for_places;
   const bool is_whole = depth % block == 0;
   if (!is_whole) for_places(block, [&](const Expr& k) { w.store(values[k], cast(DType::F32, 0)); });
   for_places(is_whole ? block : min(depth - which * block, block), [&](const Expr& k) {
@@ -115,11 +123,11 @@ void Quantise::write_block(Writer& w, const Arrays& out, const Expr& row, const 
     if (keeps_operand) w.store(out[2][row * depth + which * block + k], x);
     w.store(values[k], widen(x));
   });
-  rotate_in_place(w, values, block, rotated_pieces(*format, block));
+  rotate_in_place(w, walk, block, rotated_pieces(*format, block));
 
   const Expr place = row * blocks_in_row() + which;
   const Expr scale =
-      w.let("scale", usable_scale(least_scale(w, *format, values, block), scales.memory.type()));
+      w.let("scale", usable_scale(least_scale(walk, *format, block), scales.memory.type()));
   const Expr reciprocal = w.let("reciprocal", 1 / max(widen(scale), kSmallestScale));
   w.store(scales[place], scale);
   // Adding this leaves the nearest integer in the low bits of a float32.

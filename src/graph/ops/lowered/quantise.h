@@ -39,9 +39,16 @@ struct Quantise {
   void write(Writer& w, const Tensors& in, const Arrays& out) const;
 
   int64_t blocks_in_row() const { return (depth + block - 1) / block; }
+  /// How a block's places are shared out: among a vector's lanes, or a GPU's threads.
+  struct Walk {
+    Array values;  ///< Room for the block, in float32.
+    std::function<void(const Expr& count, const Writer::LoopBody& body)> for_places;
+    std::function<Expr(const Expr& reduction)> lower;
+  };
+  Walk in_vectors(Writer& w) const;
   /// Writes the results for one block. `element` gives the operand by its place in the block.
-  void write_block(Writer& w, const Arrays& out, const Expr& row, const Expr& which,
-                   const std::function<Expr(const Expr&)>& element) const;
+  void write_block(Writer& w, const Walk& walk, const Arrays& out, const Expr& row,
+                   const Expr& which, const std::function<Expr(const Expr&)>& element) const;
 };
 
 /// The pieces of a block that the rotation mixes: one if the format has none. Each rotation also
