@@ -9,7 +9,7 @@ from types import ModuleType
 
 from flambeau._api import compile, decompose, load
 from flambeau._errors import Error, FormatError, InputError, UnsupportedError
-from flambeau._model import Model, Session
+from flambeau._model import Model, Session, device_name
 from flambeau._verify import Difference, QuantisationReport, verify
 
 __all__ = [
@@ -23,6 +23,7 @@ __all__ = [
     "UnsupportedError",
     "compile",
     "decompose",
+    "device_name",
     "load",
     "verify",
 ]

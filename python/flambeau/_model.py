@@ -59,7 +59,7 @@ class Session(_Methods):
         self._signatures = model._signatures
         self._lock = threading.RLock()
         self._is_busy = self._is_poisoned = False
-        self._is_cuda = model._native.target == "cuda"
+        self._is_cuda = model._is_cuda
         _sessions.add(self)
 
     def reset(self) -> None:
@@ -154,7 +154,8 @@ class Model(_Methods):
         }
         self._has_state = native.has_state
         self._shared: list[Session] = []  # The first call makes it, since it needs the device.
-        self._idle: list[Session] = []
+        self._is_cuda = native.target == "cuda"
+        self._idle: dict[int, list[Session]] = {}  # By stream, so that none waits for another.
 
     def session(self, seed: int | None = None) -> Session:
         """A new session, whose state starts from the exported values.
@@ -189,14 +190,20 @@ class Model(_Methods):
     def _run(self, signature: Signature, arrays: list[Any], as_numpy: bool) -> list[Any]:
         if self._has_state:
             return self._shared_session()._run(signature, arrays, as_numpy)
+        idle = self._idle.setdefault(_current_stream() if self._is_cuda else 0, [])
         try:
-            session = self._idle.pop()
+            session = idle.pop()
         except IndexError:
             session = Session(self)
         try:
             return session._run(signature, arrays, as_numpy)
         finally:
-            self._idle.append(session)
+            idle.append(session)
+
+
+def device_name(model: Model) -> str:
+    """What the model runs on: "cpu", or the name that the GPU's driver gives it."""
+    return model._native.device
 
 
 def functions_of(model: Model) -> list[_runtime.Function]:

@@ -18,6 +18,7 @@ class Model:
     functions: list[Function]
     kernels: list[str]
     target: str
+    device: str
     has_state: bool
     @staticmethod
     def load(path: str | PathLike[str], threads: int, verify: bool, /) -> Model: ...

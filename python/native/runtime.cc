@@ -201,6 +201,7 @@ NB_MODULE(_runtime, module) {
                                    [](const flatbuffers::String* name) { return name->str(); });
                    })
       .def_prop_ro("target", [](const Model& model) { return model.variant().target()->str(); })
+      .def_prop_ro("device", [](const Model& model) { return model.resident().device().name(); })
       .def_prop_ro("has_state", &Model::has_state);
   bind_generation(module);
   nb::class_<Session>(module, "Session")

@@ -173,6 +173,9 @@ void bench(const CallOptions& call_options, const MeasureOptions& options) {
   std::printf("inputs       %s\n", call.describe_inputs().c_str());
   std::printf("target       %s, %d threads\n", model->variant().target()->c_str(),
               model->threads());
+  if (const Device& device = model->resident().device(); !device.is_host()) {
+    std::printf("device       %s\n", device.name().c_str());
+  }
   std::printf("load         %.3f ms\nfirst call   %.3f ms\n", loading * 1e3, first * 1e3);
   std::printf("latency      p50 %.3f ms, p90 %.3f ms, p99 %.3f ms, over %zu calls\n",
               percentile(times, 50) * 1e3, percentile(times, 90) * 1e3, percentile(times, 99) * 1e3,

@@ -29,6 +29,24 @@ Device& device_for(const stored::Artifact& header, const stored::Variant& varian
           ", which this processor cannot run; compile it again with --target host"));
 }
 
+/// Imitated float64 serves a model's own sums and sizes, but its functions are not all as exact as
+/// a float64 result should be. A Python number is a float64 of no axes.
+void require_float64_for_ports(const stored::Variant& variant, const Device& device) {
+  if (device.has_float64()) return;
+  for (const stored::Function* function : *variant.functions()) {
+    for (const auto* ports : {function->inputs(), function->outputs()}) {
+      for (const stored::Port* port : *ports) {
+        if (real_type(static_cast<DType>(port->dtype())) != DType::F64 ||
+            port->sizes()->size() == 0)
+          continue;
+        throw UnsupportedError(
+            cat("'", port->name()->str(), "' holds float64, which ", device.name(),
+                " lacks; use float32, or choose another with FLAMBEAU_OPENCL_DEVICE"));
+      }
+    }
+  }
+}
+
 int choose_threads(int wanted) {
   if (wanted < 0 || wanted > kMostThreads) {
     throw InputError(cat("expected between 1 and ", kMostThreads, " threads, got ", wanted));
@@ -41,6 +59,7 @@ int choose_threads(int wanted) {
 Resident::Resident(const Bytes& file, const stored::Artifact& header,
                    const stored::Variant& variant)
     : device_(device_for(header, variant)) {
+  require_float64_for_ports(variant, device_);
   const std::string_view library = locate(file, *variant.library());
   if (device_.is_host() || !library.empty()) library_ = host_device().load({&library, 1});
   if (!device_.is_host()) {

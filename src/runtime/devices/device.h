@@ -58,6 +58,7 @@ class Device {
   bool is_host() const { return backend_ == Backend::Cpu; }
   /// For people to read.
   virtual std::string name() const = 0;
+  virtual bool has_float64() const { return true; }
 
   /// Null if there is not enough. Earlier work of this queue may go on using what is released.
   virtual void* allocate(int64_t bytes) = 0;
