@@ -74,8 +74,7 @@ class Signature:
 
     def nest(self, results: list[Any], as_numpy: bool) -> Any:
         if not as_numpy:
-            to_torch = sys.modules["torch"]._C._from_dlpack
-            results = [x if isinstance(x, _runtime.Object) else to_torch(x) for x in results]
+            results = [x if isinstance(x, _runtime.Object) else _to_torch(x) for x in results]
         return _build(self._outputs, iter(results))
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
@@ -135,6 +134,12 @@ class _Arrays:
             array = array.astype(array.dtype.newbyteorder())
             array.flags.writeable = False  # A write to the copy would be lost.
         return array
+
+
+def _to_torch(capsule: Any) -> Any:
+    """A CUDA tensor moves to PyTorch's own memory, since `record_stream` ignores any other."""
+    tensor = sys.modules["torch"]._C._from_dlpack(capsule)
+    return tensor.clone() if tensor.is_cuda else tensor
 
 
 def _number(value: Any, path: str) -> Any:
