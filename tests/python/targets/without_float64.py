@@ -16,7 +16,7 @@ def test_sizes_numbers_and_special_functions():
     def function(x):
         special = torch.special
         curves = x.digamma(), x.i0(), special.erfcx(x * 9), special.ndtri((-9 * x.abs()).exp())
-        sums = x.logcumsumexp(0), torch.linspace(0, 1, x.size(0)) * x.size(0) ** -0.5
+        sums = x.logcumsumexp(0), x.cumsum(0) * x.size(0) ** -0.5
         return *curves, *sums
 
     check(function, torch.randn(50), torch.randn(7), dynamic=True, target="opencl")
