@@ -10,6 +10,7 @@ import torch
 from flambeau import nn
 from flambeau.nn import spec
 from support import GPU_TARGET, TARGET
+from support.gpu_programs import paged_attention
 
 LAYERS, HEADS, KEY_HEADS, WIDTH, PAGE = 2, 4, 2, 24, nn.PagedCache.PAGE_TOKENS
 
@@ -220,16 +221,10 @@ def test_a_tensor_is_no_cache():
 @pytest.mark.parametrize("target", [TARGET, GPU_TARGET])
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_queries_and_pages_in_halves(dtype, target):
-    def forward(cache, sequences, counts, q, kv):
-        step = nn.CacheStep(cache, sequences, counts, q.shape[0], dtype)
-        return [step.attention(i, q, kv[i], kv[1 - i], window=None) for i in range(LAYERS)]
-
-    module, vector = nn.Module(), spec.Tensor(["s"], "int64")
-    module.forward = forward
-    specs = {"cache": spec.Object(nn.PagedCache), "sequences": vector, "counts": vector}
-    specs["q"] = spec.Tensor(["t", HEADS, WIDTH], dtype)
-    specs["kv"] = spec.Tensor([2, "t", KEY_HEADS, WIDTH], dtype)
-    model, cache = nn.compile(module, {"forward": specs}, target=target), new_cache(20, dtype=dtype)
+    model, cache = (
+        paged_attention(dtype, target, HEADS, KEY_HEADS, WIDTH),
+        new_cache(20, dtype=dtype),
+    )
     q, kv = (
         torch.tensor(x).to(getattr(torch, dtype)) for x in tokens(np.random.default_rng(0), 251)
     )

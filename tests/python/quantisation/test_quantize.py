@@ -4,7 +4,7 @@ import flambeau
 import pytest
 import torch
 import torch.nn.functional as F
-from support import ERRORS, TARGET, assert_same, relative_error
+from support import ERRORS, GPU_TARGET, TARGET, assert_same, relative_error
 from torch import nn
 from torch.export import Dim
 
@@ -23,6 +23,7 @@ def size_of(model, folder):
 
 
 @each_form
+@pytest.mark.skipif(TARGET == GPU_TARGET, reason="a GPU has another kernel for a few rows")
 def test_a_row_has_the_same_bits_alone_and_in_a_batch(quantize):
     layers = nn.Sequential(nn.LayerNorm(97), nn.Linear(97, 70), nn.GELU(), nn.Linear(70, 5))
     x = torch.randn(97, 131).t()

@@ -1,5 +1,6 @@
 """Programs that reach the paths which only a GPU's generators have."""
 
+import flambeau
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -18,6 +19,25 @@ def attend_with_mask(q, k, v):
         torch.arange(k.size(2)) % 5 > torch.arange(q.size(2))[:, None] % 6
     )  # Some rows are empty.
     return F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True)
+
+
+def paged_attention(dtype, target, heads, key_heads, width):
+    """Two layers, whose queries are of the pages' type. The second has keys and values swapped."""
+
+    def forward(cache, sequences, counts, q, kv):
+        step = flambeau.nn.CacheStep(cache, sequences, counts, q.shape[0], dtype)
+        return [step.attention(i, q, kv[i], kv[1 - i]) for i in range(2)]
+
+    module, spec = flambeau.nn.Module(), flambeau.nn.spec
+    module.forward = forward
+    specs = {
+        "cache": spec.Object(flambeau.nn.PagedCache),
+        "sequences": spec.Tensor(["s"], "int64"),
+        "counts": spec.Tensor(["s"], "int64"),
+        "q": spec.Tensor(["t", heads, width], dtype),
+        "kv": spec.Tensor([2, "t", key_heads, width], dtype),
+    }
+    return flambeau.nn.compile(module, {"forward": specs}, target=target)
 
 
 def norms(x):

@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import assert_same, export
-from support.gpu_programs import ALL_PROGRAMS, program
+from support.gpu_programs import ALL_PROGRAMS, paged_attention, program
 from torch import nn
 from torch._subclasses import FakeTensorMode
 
@@ -45,19 +45,24 @@ def test_cuda_kernels_compile_without_spills(cli, name):
 
 
 @pytest.mark.usefixtures("_nvrtc")
-def test_the_machine_code_of_attention_is_for_tensor_cores(tmp_path):
+@pytest.mark.parametrize("is_paged", [False, True])
+def test_the_machine_code_of_attention_is_for_tensor_cores(is_paged, tmp_path):
     tools = Path(torch.__file__).parents[1] / "triton/backends/nvidia/bin"
     if not (tools / "nvdisasm").exists():
         pytest.skip("there is no disassembler")
     function, inputs = program("bfloat16_attention")
-    flambeau.compile(export(function, *inputs), target="cuda").save(tmp_path / "m.flam")
+    if is_paged:
+        paged_attention("bfloat16", "cuda", 8, 2, 128).save(tmp_path / "m.flam")
+    else:
+        flambeau.compile(export(function, *inputs), target="cuda").save(tmp_path / "m.flam")
     cubins = (tmp_path / "m.flam").read_bytes().split(b"\x7fELF")[1:]
     assert len(cubins) == 4
     for cubin in cubins:
         (tmp_path / "cubin").write_bytes(b"\x7fELF" + cubin)
-        assert b"HMMA.16816.F32.BF16" in subprocess.check_output(
-            [tools / "nvdisasm", tmp_path / "cubin"]
-        )
+        code = subprocess.check_output([tools / "nvdisasm", tmp_path / "cubin"], text=True)
+        assert "HMMA.16816.F32.BF16" in code
+        assert " STL" not in code  # Nothing spills.
+        assert not is_paged or "LDG.E.128" in code
 
 
 @pytest.mark.usefixtures("_nvrtc")
