@@ -6,6 +6,7 @@ import re
 
 import flambeau
 import torch
+from support import TARGET
 
 from fuzz.data import huge
 from fuzz.generate import Generator
@@ -148,7 +149,7 @@ def judge(program, kernels):
     except Exception as error:
         raise NotExportedError from error
     try:
-        model = flambeau.compile(exported, threads=2)
+        model = flambeau.compile(exported, target=TARGET, threads=2)
         kernels.update(name.rpartition("_")[0] for name in model._native.kernels)
         calls = [program.arguments(0), program.arguments(1)]
         if fault := difference(program, model, calls[:1]):
