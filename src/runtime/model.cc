@@ -37,8 +37,9 @@ void require_float64_for_ports(const stored::Variant& variant, const Device& dev
     for (const auto* ports : {function->inputs(), function->outputs()}) {
       for (const stored::Port* port : *ports) {
         if (real_type(static_cast<DType>(port->dtype())) != DType::F64 ||
-            port->sizes()->size() == 0)
+            port->sizes()->size() == 0) {
           continue;
+        }
         throw UnsupportedError(
             cat("'", port->name()->str(), "' holds float64, which ", device.name(),
                 " lacks; use float32, or choose another with FLAMBEAU_OPENCL_DEVICE"));

@@ -121,8 +121,9 @@ constexpr const char* kInSingles = R"c(
 std::string prelude(Backend backend, bool with_special_functions, bool soft_float) {
   const char* special = with_special_functions ? kSpecialFunctionsText : "";
   if (backend == Backend::Cuda) return cat(kCuda, kCommon, special);
-  if (soft_float)
+  if (soft_float) {
     return cat(kOpenCl, kCommon, kInSingles, special, "#undef double", kSoftFloatText);
+  }
   return cat("#pragma OPENCL EXTENSION cl_khr_fp64 : enable", kOpenCl, kCommon, special);
 }
 

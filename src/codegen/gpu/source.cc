@@ -162,8 +162,9 @@ class SourcePrinter {
   std::string value(const Expr& e) {
     if (e.kind() == Kind::Var) return names_.at(e);
     const bool is_soft = soft_float_ && e.type() == DType::F64;
-    if (e.kind() == Kind::Const)
+    if (e.kind() == Kind::Const) {
       return is_soft ? cat(static_cast<uint64_t>(e->value), "UL") : c_constant(e);
+    }
     if (const auto known = values_.find(e); known != values_.end()) return known->second.name;
     if (e.kind() == Kind::Dot || e.kind() == Kind::MulHigh) return value(imitate(e));
     require(e.kind() != Kind::Word, "a GPU cannot read a word of elements");

@@ -41,8 +41,9 @@ std::vector<OpenClDevice> all_devices(const OpenClDriver& cl) {
   platforms.resize(std::min(count, kMost));
   for (cl_platform_id platform : platforms) {
     std::vector<cl_device_id> ids(kMost);
-    if (cl.get_devices(platform, CL_DEVICE_TYPE_ALL, kMost, ids.data(), &count) != CL_SUCCESS)
+    if (cl.get_devices(platform, CL_DEVICE_TYPE_ALL, kMost, ids.data(), &count) != CL_SUCCESS) {
       continue;
+    }
     for (cl_uint i = 0; i < std::min(count, kMost); ++i) {
       OpenClDevice device = describe_device(cl, ids[i]);
       (device.is_gpu ? gpus : others).push_back(std::move(device));
@@ -55,8 +56,9 @@ std::vector<OpenClDevice> all_devices(const OpenClDriver& cl) {
 
 OpenClDevice choose_opencl_device(const OpenClDriver& cl) {
   const std::vector<OpenClDevice> all = all_devices(cl);
-  if (all.empty())
+  if (all.empty()) {
     throw UnsupportedError("there is no OpenCL device; install a driver for your GPU, or PoCL");
+  }
   const char* setting = std::getenv("FLAMBEAU_OPENCL_DEVICE");
   const std::string wanted = setting == nullptr || *setting == '\0' ? "0" : setting;
   const bool is_number = wanted.find_first_not_of("0123456789") == std::string::npos;
@@ -67,8 +69,9 @@ OpenClDevice choose_opencl_device(const OpenClDriver& cl) {
   const auto found = std::ranges::find_if(numbers, [&](int64_t i) {
     return is_number ? cat(i) == wanted : all[i].name.find(wanted) != std::string::npos;
   });
-  if (found == numbers.end())
+  if (found == numbers.end()) {
     throw UnsupportedError(cat("there is no OpenCL device '", wanted, "'", advice));
+  }
   const OpenClDevice& chosen = all[*found];
   if (chosen.most_threads < kNeededThreads) {
     throw UnsupportedError(cat(chosen.name, " takes groups of ", chosen.most_threads,

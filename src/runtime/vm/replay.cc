@@ -123,8 +123,9 @@ void Session::execute(const command::Call& call) {
     if (view.data == nullptr) {
       copies.emplace_back().reserve(view.bytes());
       view.data = copies.back().data();
-      if (is_input && view.count() != 0)
+      if (is_input && view.count() != 0) {
         downloads.push_back({view.data, slots_[port.slot()].data, view.bytes()});
+      }
     }
     return view;
   };
@@ -152,8 +153,9 @@ void Session::execute(const command::Call& call) {
 
 bool Session::try_to_record(const stored::Call& site, const CallFrame& frame) {
   const auto slot = [](const stored::Port* port) { return port->slot(); };
-  if (!can_record(joined(mapped(*site.inputs(), slot), mapped(*site.outputs(), slot))))
+  if (!can_record(joined(mapped(*site.inputs(), slot), mapped(*site.outputs(), slot)))) {
     return false;
+  }
   recorder_.depends_on(&site);
   for (const TensorView& x : joined(frame.inputs, frame.outputs)) {
     recorder_.depends_on(x.data);

@@ -89,8 +89,9 @@ void Gemv::write(const ThreadId& id) const {
   w.branch(group.has_row(), [&] {
     group.stride_loop(min(left_.size(-2), rows_) * columns_, 1, [&](const Expr& i) {
       Expr total = totals[0];  // An index that varies would put the array in memory.
-      for (const int64_t each : sequence(1, count))
+      for (const int64_t each : sequence(1, count)) {
         total = select(eq(i, each), totals[each], total);
+      }
       const Index batch = part(group.row(), 0, std::ssize(batch_));
       tiling_.epilogue(joined(batch, {i / columns_, group.row().back() * columns_ + i % columns_}),
                        w.let("total", total));

@@ -18,7 +18,7 @@ constexpr int64_t kMostSteps = 2, kMostStepsOfRight = 5;
 /// The hardware drops the last 13 bits, so they are rounded first. A NaN must not carry.
 Expr tf32_word(const Expr& x) {
   return select(is_nan(x), bitcast(DType::I32, cast(DType::F32, NAN)),
-                bitcast(DType::I32, x) + 0x1000);
+                (bitcast(DType::I32, x) + 0x1000) & ~0x1FFF);
 }
 
 class MmaTile : public Tile {

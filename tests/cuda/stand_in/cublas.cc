@@ -216,12 +216,14 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t handle, con
                                                  ? "TF32"
                                              : a.type == CUDA_R_16BF ? "16BF"
                                                                      : "full");
-  if (stand_in::log().transposes_operand)
+  if (stand_in::log().transposes_operand) {
     product.transpose = transposed ? CUBLAS_OP_N : CUBLAS_OP_T;
+  }
   return valid_if(stand_in::enqueue(stream, [=] {
-                    if (is_double)
+                    if (is_double) {
                       return multiply(product, {first, a}, {second, b},
                                       static_cast<double*>(result), d);
+                    }
                     multiply(product, {first, a}, {second, b}, static_cast<float*>(result), d);
                   }) == CUDA_SUCCESS);
 }

@@ -118,8 +118,9 @@ CUresult cuEventDestroy(CUevent event) {
 }
 CUresult cuEventRecord(CUevent event, CUstream stream) {
   const auto held = lock();
-  if (event->keeps_time)
+  if (event->keeps_time) {
     enqueue(stream, [event] { event->time = std::chrono::steady_clock::now(); });
+  }
   event->stream = stream;
   event->position = streams()[stream].end();
   return in_context();
