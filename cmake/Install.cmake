@@ -24,15 +24,10 @@ endif()
 install(TARGETS flambeau_compiler LIBRARY DESTINATION lib)
 set_target_properties(flambeau_compiler PROPERTIES INSTALL_RPATH "$ORIGIN")
 
+set_target_properties(flambeau PROPERTIES INSTALL_RPATH "$ORIGIN/../lib")
+install(TARGETS flambeau RUNTIME DESTINATION bin)
+
+# In a wheel the prefix is the Python package. Only Python knows where that lies from the scripts.
 if(SKBUILD)
-  # In a wheel the prefix is the Python package, and the command goes among the scripts.
-  string(REGEX MATCH "^[0-9]+\\.[0-9]+" release ${FLAMBEAU_PYTHON_VERSION})
-  set(homes lib/python${release}/site-packages lib64/python${release}/site-packages
-            lib/python${release}/dist-packages .)
-  list(TRANSFORM homes REPLACE "(.+)" "$ORIGIN/../\\1/flambeau/lib")
-  set_target_properties(flambeau PROPERTIES INSTALL_RPATH "${homes}")
-  install(TARGETS flambeau RUNTIME DESTINATION ${SKBUILD_SCRIPTS_DIR})
-else()
-  set_target_properties(flambeau PROPERTIES INSTALL_RPATH "$ORIGIN/../lib")
-  install(TARGETS flambeau RUNTIME DESTINATION bin)
+  install(PROGRAMS python/launcher.py DESTINATION ${SKBUILD_SCRIPTS_DIR} RENAME flambeau)
 endif()
