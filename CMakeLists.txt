@@ -4,6 +4,7 @@ project(Flambeau VERSION 0.1.0 LANGUAGES C CXX)
 option(FLAMBEAU_COMPILER "Build the compiler and the command, which need LLVM, as well as the runtime" ON)
 option(FLAMBEAU_TESTS "Build the C++ tests" OFF)
 option(FLAMBEAU_PYTHON "Build the Python modules" OFF)
+set(FLAMBEAU_OLD_LIBRARIES "" CACHE PATH "For the wheels: a folder with an old libstdc++ and libgcc_s to link")
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -12,6 +13,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_LINK_DEPENDS_NO_SHARED ON)
 add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fno-semantic-interposition)
+add_link_options(-pthread)  # Before glibc 2.34, threads are in a library of their own.
 
 set(CMAKE_CXX_FLAGS_RELEASE "-O2")
 
@@ -20,6 +22,9 @@ set(STANDARD_HEADERS <algorithm> <array> <cmath> <deque> <filesystem> <functiona
     <numeric> <optional> <ranges> <sstream> <unordered_map> <unordered_set> <variant> <vector>)
 
 include(cmake/Dependencies.cmake)
+if(FLAMBEAU_OLD_LIBRARIES)
+  include(cmake/Manylinux.cmake)
+endif()
 
 add_subdirectory(src)
 if(FLAMBEAU_PYTHON)

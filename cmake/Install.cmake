@@ -12,11 +12,19 @@ install(FILES ${PROJECT_BINARY_DIR}/flambeau.pc DESTINATION lib/pkgconfig)
 
 # Our licence, and those of the libraries that are linked in or travel with a wheel.
 install(FILES LICENSE DESTINATION share/licenses)
-foreach(package libdlpack-dev libflatbuffers-dev libxxhash-dev llvm-22-dev nlohmann-json3-dev
-        libcli11-dev libzip-dev libzstd-dev libbz2-1.0 libssl3)
-  file(REAL_PATH /usr/share/doc/${package}/copyright notice)
-  install(FILES ${notice} DESTINATION share/licenses RENAME ${package} OPTIONAL)
-endforeach()
+if(FLAMBEAU_CONDA_TOOLS)
+  foreach(package dlpack flatbuffers xxhash opencl-headers llvmdev lld nlohmann_json cli11 libzip
+          zstd bzip2 openssl)
+    install(DIRECTORY ${FLAMBEAU_CONDA_TOOLS}/licenses/${package} DESTINATION share/licenses)
+  endforeach()
+  install(DIRECTORY ${FLAMBEAU_CONDA_TOOLS}/share/licenses/libstdc++ DESTINATION share/licenses)
+else()
+  foreach(package libdlpack-dev libflatbuffers-dev libxxhash-dev llvm-22-dev nlohmann-json3-dev
+          libcli11-dev libzip-dev libzstd-dev libbz2-1.0 libssl3)
+    file(REAL_PATH /usr/share/doc/${package}/copyright notice)
+    install(FILES ${notice} DESTINATION share/licenses RENAME ${package} OPTIONAL)
+  endforeach()
+endif()
 if(NOT FLAMBEAU_COMPILER)
   return()
 endif()
