@@ -4,6 +4,7 @@ import importlib.metadata
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -16,7 +17,7 @@ pytestmark = pytest.mark.installed
 PACKAGE = Path(flambeau.__file__).parent
 EXAMPLES = Path(__file__).parents[3] / "examples"
 EXPECTED = "output_0: 0.0321 0.0871 0.2369 0.6439\n"
-SYSTEM = {"libc", "libm", "libstdc++", "libgcc_s"}
+SYSTEM = {"libc", "libm", "libdl", "libpthread", "libstdc++", "libgcc_s"}
 
 
 def shell(line, **environment):
@@ -31,6 +32,31 @@ def outside_libraries(path):
 def test_it_has_types_and_licences():
     files = {file.name for file in importlib.metadata.files("flambeau")}
     assert {"py.typed", "_runtime.pyi", "_compiler.pyi", "LICENSE"} <= files
+
+
+def test_it_has_the_licence_of_all_that_it_links_or_bundles():
+    bundled = {file.name.split("-")[0] for file in PACKAGE.with_suffix(".libs").iterdir()}
+    owners = {"libzip": "libzip", "libzstd": "zstd", "libbz2": "bzip2", "libcrypto": "openssl"}
+    linked = ["llvmdev", "lld", "flatbuffers", "nlohmann_json", "cli11", "dlpack", "xxhash"]
+    licences = PACKAGE / "share/licenses"
+    for name in [*linked, "libstdc++", *(owners[library] for library in bundled)]:
+        assert any(file.is_file() for file in (licences / name).rglob("*")), name
+    for name in "nanobind", "robin-map":
+        assert "Copyright" in (licences / name).read_text()
+
+
+def test_no_file_looks_for_libraries_where_it_was_built():
+    files = [*PACKAGE.parent.glob("flambeau*/**/*.so*"), PACKAGE / "bin/flambeau"]
+    paths = re.findall(r"path: \[(.*)\]", shell(f"readelf -d {' '.join(map(str, files))}"))
+    assert {place.split("/")[0] for path in paths for place in path.split(":")} == {"$ORIGIN"}
+
+
+def test_the_command_ends_quietly_when_its_reader_has_gone():
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run(["flambeau", "--help"], stdout=writer)
+    os.close(writer)
+    assert done.returncode == -signal.SIGPIPE
 
 
 def test_it_needs_only_the_systems_own_libraries():
