@@ -92,7 +92,6 @@ void* compile(const char* source) {
                                          "-march=x86-64-v3",
                                          "-ffp-contract=off",
                                          "-fno-strict-aliasing",
-                                         "-fbracket-depth=2048",
                                          "-w",
                                          "-shared",
                                          "-fPIC",
