@@ -1,3 +1,4 @@
+import gc
 import shlex
 import subprocess
 
@@ -8,6 +9,14 @@ from torch import nn
 
 if TARGET == "aarch64":
     emulated.install()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # What the imports made would slow every later collection.
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()
 
 
 @pytest.fixture(autouse=True)

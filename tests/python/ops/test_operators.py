@@ -13,6 +13,7 @@ import pytest
 import torch
 from flambeau import _rewrite
 from support import TARGET, assert_same, export
+from torch.testing._internal import common_utils
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
@@ -147,6 +148,8 @@ CASES = [
 @pytest.mark.parametrize(("op", "number"), CASES)
 def test_agrees_with_pytorch(op, number, monkeypatch):
     monkeypatch.setattr(_rewrite, "decompose", lambda program, operators: program)
+    # For each list of samples, it would search the stack for a test of PyTorch's own, slowly.
+    monkeypatch.setattr(common_utils, "extract_test_fn", lambda: None)
     for label, make, dynamic in draws(op, random.Random(f"{op.full_name} {number} {SEED}"), number):
         try:
             call, inputs = make()
