@@ -211,7 +211,7 @@ TEST_F(Cuda, ThePoolKeepsAllThatIsFreed) {
 }
 
 // The loader's path has a real one of 13 too, if this was built with its headers.
-TEST_F(Cuda, ADriverForTwelveGetsThatReleasesLibraries) {
+TEST_F(Cuda, ALibraryThatTheProcessHasIsTakenFirst) {
   int major = 0, minor = 0;
   int (*version)(int*, int*) = SharedLibrary::of_cuda_toolkit("nvrtc")["nvrtcVersion"];
   version(&major, &minor);

@@ -1,5 +1,6 @@
 """Compiling for CUDA, with the real NVRTC. Nothing here runs a kernel."""
 
+import math
 import os
 import re
 import shutil
@@ -124,6 +125,15 @@ def test_matmuls_and_convolutions_have_policies_of_their_own(cli):
         assert re.findall(r'call\(%\d+, %\d+, %\d+\).*cublas.*text = "(\w+)"', graph) == types[1:]
 
 
+@pytest.mark.parametrize("padding", [0, 1])
+def test_no_policy_unfolds_a_convolution_into_memory(cli, padding):
+    exported = export(nn.Conv2d(64, 64, 3, padding=padding), torch.randn(2, 64, 32, 32))
+    for policy in ("highest", "high", "medium"):
+        graph = listing(cli, exported, f"--target cuda --precision {policy} --emit graph")
+        stored = re.findall(r"^  %\d+: \w+\[(.*?)\] =", graph.split("main {")[1], re.MULTILINE)
+        assert max(math.prod(map(int, shape.split(","))) for shape in stored) <= 2 * 64 * 34 * 34
+
+
 @pytest.mark.usefixtures("_nvrtc")
 def test_dynamic_sizes_bring_no_spills(cli):
     layer = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
@@ -162,6 +172,36 @@ def test_nvrtc_is_found_without_torch_or_the_loaders_cache(place, tmp_path):
         (tmp_path / "nvidia").symlink_to(packages)
     done = compile_with(home)
     assert done.returncode == 0, done.stderr
+
+
+def test_a_driver_for_twelve_gets_that_nvrtc_though_there_is_a_newer(tmp_path):
+    """The stand-in is both the driver and the older NVRTC, whose cubins are only text."""
+    root, newer = Path(__file__).parents[3], Path("/usr/local/cuda/lib64/libnvrtc.so.13")
+    stand_in = root / "build/default/tests/cuda/stand_in/libcuda.so.1"
+    if not (stand_in.exists() and newer.exists()):
+        pytest.skip("it needs the stand-in, and a toolkit of 13")
+    (tmp_path / "lib64").symlink_to(newer.parent)
+    (tmp_path / "lib").mkdir()
+    for name in ("libnvrtc.so.12", "libnvrtc-builtins.so.12.8"):
+        shutil.copy(stand_in, tmp_path / "lib" / name)
+
+    def kinds_of_cubin():
+        loader = "/lib64/ld-linux-x86-64.so.2", "--inhibit-cache", "--library-path", tmp_path
+        arguments = (
+            "compile",
+            root / "examples/softmax.ir",
+            "--target",
+            "cuda",
+            "-o",
+            tmp_path / "m",
+        )
+        command = [*loader, shutil.which("flambeau"), *arguments]
+        subprocess.run(command, env={"CUDA_HOME": str(tmp_path)}, check=True)
+        return set(re.findall(b"\x7fELF|// A cubin", (tmp_path / "m").read_bytes()))
+
+    assert kinds_of_cubin() == {b"\x7fELF"}
+    shutil.copy(stand_in, tmp_path)
+    assert kinds_of_cubin() == {b"// A cubin"}
 
 
 @pytest.mark.usefixtures("_nvrtc")
