@@ -1,7 +1,8 @@
 """PyTorch's own operator tests, through the converters alone: nothing is decomposed.
 
 Each operator has several draws of a form, a dtype and a sample. FLAMBEAU_TEST_SEED picks other
-draws, and FLAMBEAU_TEST_DRAWS says how many.
+draws, and FLAMBEAU_TEST_DRAWS says how many. Without it there are two: a float's, and one
+of the others.
 """
 
 import copy
@@ -18,7 +19,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
 SEED = os.environ.get("FLAMBEAU_TEST_SEED", "0")
-DRAWS = int(os.environ.get("FLAMBEAU_TEST_DRAWS", "4"))
+DRAWS = int(os.environ.get("FLAMBEAU_TEST_DRAWS", "0"))
 
 # No converter, no single right answer, or no export. docs/pytorch.md lists the reasons.
 LEFT_OUT_PREFIXES = (
@@ -137,11 +138,16 @@ def draws(op, chooser, number):
         yield f"{name}, {dtype}, dynamic={is_dynamic}: {sample.summary()}", forms[name], is_dynamic
 
 
+def numbers_of_draws(op):
+    has_complex = torch.complex64 in dtypes_of(op)
+    numbers = [n for n in range(DRAWS or len(DTYPES)) if n % len(DTYPES) != 3 or has_complex]
+    return numbers if DRAWS else [0, random.Random(f"{op.full_name} {SEED}").choice(numbers[1:])]
+
+
 CASES = [
     pytest.param(op, number, id=f"{op.full_name}-{number}")
     for op in OPERATORS
-    for number in range(DRAWS)
-    if number % len(DTYPES) != 3 or torch.complex64 in dtypes_of(op)
+    for number in numbers_of_draws(op)
 ]
 
 

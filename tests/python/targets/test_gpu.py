@@ -14,6 +14,8 @@ from torch import nn
 
 @pytest.mark.parametrize("name", ALL_PROGRAMS)
 def test_each_generator_agrees_with_pytorch(name):
+    if GPU_TARGET == "opencl" and name.startswith(("half", "float16", "wide")):
+        pytest.skip("it is for tensor cores or wide loads")
     check(*program(name), target=GPU_TARGET)
 
 

@@ -71,7 +71,7 @@ def test_oclgrind_finds_no_race_and_no_stray_access(tmp_path):
     log = tmp_path / "log"
     done = run_python(
         *("-m", "pytest", f"{HERE}/test_gpu.py::test_each_generator_agrees_with_pytorch"),
-        *("-k", "not (half or float16 or wide_rows or decoding)"),
+        *("-k", "not (bfloat16 or decoding)"),
         f"{HERE.parent / 'nn/test_paged_cache.py'}::test_forks_on_a_gpu",
         OCL_ICD_VENDORS=str(driver),
         OCLGRIND_DATA_RACES="1",
