@@ -85,7 +85,6 @@ Resident::Resident(const Bytes& file, const stored::Artifact& header,
 }
 
 Resident::~Resident() {
-  device_.drain();  // Any stream may still be reading the weights.
   uploaded_.clear();
   device_.drain();
 }

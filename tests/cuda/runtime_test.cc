@@ -114,6 +114,15 @@ TEST_F(Cuda, EachFailureIsToldAsWhatItIs) {
               HasSubstr("cannot multiply float32 [1, 2, 2] by [1, 3, 2]"));
 }
 
+TEST_F(Cuda, AnImageThatSuitsIsFoundHoweverTheDriverRefusesTheOthers) {
+  std::vector<float> x{1, 0, 1, 1};
+  for (const int status : {CUDA_ERROR_INVALID_SOURCE, CUDA_ERROR_NOT_SUPPORTED}) {
+    log.status_of_foreign_image = status;
+    EXPECT_THAT(floats_of(Session(for_cuda(kLinear)).run({{view_of(x, {2, 2})}})[0]),
+                ElementsAre(11, 23, 35, 13, 27, 41));
+  }
+}
+
 TEST_F(Cuda, ALongBatchOfProductsIsCutUp) {
   constexpr int64_t kCount = 70'000;
   std::vector<float> a = mapped(sequence(0, kCount), [](int64_t i) {
@@ -152,13 +161,14 @@ TEST_F(Cuda, ASliceThatIsNotAlignedForWideLoadsIsCopiedOnTheDevice) {
 }
 
 TEST_F(Cuda, AWarmCallReplaysAGraphBetweenItsEndsAndNeverWaits) {
-  Session session(for_cuda(kLayers, "high")), on_cpu(compile_text(kLayers));
+  Session session(for_cuda(kLayers)), on_cpu(compile_text(kLayers));
   for (int call = 0; call < 5; ++call) {
     std::vector<float> x{1, 0, 3, static_cast<float>(call)}, y(4);
     static_cast<stand_in::Counts&>(log) = {};
     session.set_stream(call % 2 == 0 ? nullptr : &session);
     session.run_into({{on_device(x, {2, 2})}}, {{on_device(y, {2, 2})}});
     EXPECT_EQ(log.waits, 0);
+    EXPECT_EQ(log.captures, 0);  // Another thread's wait for the whole device would spoil one.
     if (call >= 3) EXPECT_EQ(std::pair(log.graphs, log.kernels), std::pair(1L, 2L));
     finish(call % 2 == 0 ? nullptr : &session);
     EXPECT_THAT(y, testing::Pointwise(testing::FloatNear(2e-3),

@@ -14,6 +14,8 @@ namespace {
 constexpr std::array kArchitectures{"sm_120", "sm_100", "sm_90", "sm_80"};
 /// The first two need this release of NVRTC.
 constexpr std::pair kFirstForBlackwell{12, 8};
+/// From this release on it uses the driver's cache, and a hit there leaves the log empty.
+constexpr std::pair kFirstWithCache{12, 9};
 
 struct Nvrtc {
   /// Something that a program holds.
@@ -58,26 +60,27 @@ struct Compiled {
   std::string cubin, ptx, log;
 };
 
-Compiled compile_for(const Nvrtc& nvrtc, const std::string& source, const char* architecture) {
+Compiled compile_for(const Nvrtc& nvrtc, const std::string& source, const char* architecture,
+                     bool needs_log) {
   void* program = nullptr;
   require(nvrtc.create(&program, source.c_str(), "kernels.cu", 0, nullptr, nullptr) == 0,
           "NVRTC cannot start");
   const std::unique_ptr<void*, int (*)(void**)> owner(&program, nvrtc.destroy);
   const std::string choice = cat("--gpu-architecture=", architecture);
   // Only the multiply-adds that the IR spells are fused.
-  const std::array options{choice.c_str(), "--fmad=false", "--disable-warnings",
-                           "--ptxas-options=-v"};
-  const int status = nvrtc.compile(program, options.size(), options.data());
+  std::vector options{choice.c_str(), "--fmad=false", "--disable-warnings", "--ptxas-options=-v"};
+  if (needs_log && nvrtc.version >= kFirstWithCache) options.push_back("--no-cache");
+  const int status = nvrtc.compile(program, static_cast<int>(options.size()), options.data());
   require(status == 0, "NVRTC cannot compile the model's code:\n", nvrtc.log.text_of(program));
   return {nvrtc.cubin.of(program), nvrtc.ptx.text_of(program), nvrtc.log.text_of(program)};
 }
 
-std::vector<Compiled> compile_for_all(const std::string& source) {
+std::vector<Compiled> compile_for_all(const std::string& source, bool needs_log) {
   static const Nvrtc nvrtc;
   auto pending = mapped(
       std::span(kArchitectures).subspan(nvrtc.version < kFirstForBlackwell ? 2 : 0),
       [&](const char* architecture) {
-        return std::async([&, architecture] { return compile_for(nvrtc, source, architecture); });
+        return std::async([&, architecture] { return compile_for(nvrtc, source, architecture, needs_log); });
       });
   std::vector<Compiled> all;
   all.reserve(pending.size());
@@ -95,12 +98,12 @@ std::vector<std::string> compile_for_gpu(std::span<const Kernel> kernels, const 
     return can_imitate ? std::vector{source, gpu_source(kernels, target, true)}
                        : std::vector{source};
   }
-  const std::vector<Compiled> all = compile_for_all(source);
+  const std::vector<Compiled> all = compile_for_all(source, /*needs_log=*/false);
   return joined(mapped(all, [](const Compiled& each) { return each.cubin; }), {all.back().ptx});
 }
 
 std::string ptx_listing(std::span<const Kernel> kernels, const Target& target) {
-  const std::vector<Compiled> all = compile_for_all(gpu_source(kernels, target));
+  const std::vector<Compiled> all = compile_for_all(gpu_source(kernels, target), /*needs_log=*/true);
   return cat("/*\n", join(all, "\n", [](const Compiled& each) { return each.log; }), "*/\n",
              all.back().ptx);
 }

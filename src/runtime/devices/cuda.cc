@@ -6,6 +6,7 @@
 
 #include "base/containers.h"
 #include "base/error.h"
+#include "runtime/devices/cuda_graph.h"
 #include "runtime/devices/cuda_staging.h"
 #include "runtime/devices/device.h"
 
@@ -13,18 +14,12 @@ namespace flambeau {
 namespace {
 
 constexpr int kOutOfMemory = 2;
-/// An invalid image, none for this GPU, invalid PTX, no compiler for PTX, and PTX that is too new.
-constexpr std::array kUnsuitableImage{200, 209, 218, 221, 222};
-
-constexpr unsigned kNonBlocking = 1;   // CU_STREAM_NON_BLOCKING
-constexpr int kCaptureThisThread = 1;  // CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
+/// An invalid image, none for this GPU, invalid PTX, no compiler for PTX, PTX that is too new, and
+/// an invalid source.
+constexpr std::array kUnsuitableImage{200, 209, 218, 221, 222, 300};
 
 /// A larger upload waits for the stream, since staging it would copy it twice.
 constexpr int64_t kMostStagedBytes = StagingBuffer::kBytes * StagingBuffer::kBuffersInPool / 4;
-
-/// While a thread records, its work goes on this stream. The default stream cannot be captured, and
-/// other threads may be using the caller's.
-thread_local void* capturing_stream = nullptr;
 
 Device& device_on(void* stream);
 
@@ -116,38 +111,33 @@ class Cuda : public Device {
     if (bytes <= 0) return;
     const InCudaContext context;
     cu_.check(cu_.copy(static_cast<char*>(to) + to_offset,
-                       static_cast<const char*>(from) + from_offset, bytes, stream()),
+                       static_cast<const char*>(from) + from_offset, bytes, stream_),
               "copy on the device");
   }
 
   std::unique_ptr<Program> load(std::span<const std::string_view> images) override {
     const InCudaContext context;
-    int status = 0;
+    // Drivers differ in how they refuse another GPU's image, so no failure ends the search.
+    int status = 0, other_failure = 0;
     for (const std::string_view image : images) {
       void* module = nullptr;
       status = cu_.load_module(&module, std::string(image).c_str());  // PTX must end in a zero.
       if (status == 0) return std::make_unique<CudaProgram>(module);
-      if (!contains(kUnsuitableImage, status)) cu_.check(status, "load the model's code");
+      if (!contains(kUnsuitableImage, status)) other_failure = status;
     }
+    cu_.check(other_failure, "load the model's code");
     throw UnsupportedError(
         cat("this GPU and its driver cannot run the model's code (CUDA error ", status,
             "): it needs sm_80 or later, and a driver as new as the toolkit that compiled it"));
   }
 
   void launch(const KernelCall& call) override {
-    int64_t first = 0;
-    std::vector<void*> arguments;
-    const auto pass = [&](const void* value) { arguments.push_back(const_cast<void*>(value)); };
-    for (void* const& memory : call.buffers) pass(static_cast<const void*>(&memory));
-    for (const int64_t& scalar : call.scalars) pass(&scalar);
-    pass(static_cast<const void*>(&call.scratch));
-    pass(&first);
     const InCudaContext context;
-    for (; first < call.tasks; first += call.workers) {
-      cu_.check(cu_.launch(call.kernel, std::min(call.workers, call.tasks - first), 1, 1,
-                           call.block_threads, 1, 1, 0, stream(), arguments.data(), nullptr),
+    for_each_grid(call, [&](unsigned blocks, void** arguments) {
+      cu_.check(cu_.launch(call.kernel, blocks, 1, 1, call.block_threads, 1, 1, 0, stream_,
+                           arguments, nullptr),
                 "launch a kernel");
-    }
+    });
   }
 
   double time(const KernelCall& call) override {
@@ -169,7 +159,7 @@ class Cuda : public Device {
 
   void drain() noexcept override {
     const InCudaContext context(cu_);
-    cu_.synchronise_all();
+    cu_.synchronise(stream_);
     cu_.trim_pool(cu_.pool, 0);
   }
 
@@ -184,7 +174,7 @@ class Cuda : public Device {
     }
     return stream == stream_ ? *this : device_on(stream);
   }
-  void* stream() const override { return capturing_stream != nullptr ? capturing_stream : stream_; }
+  void* stream() const override { return stream_; }
 
   void follow(Device& other) override {
     const InCudaContext context;
@@ -194,45 +184,9 @@ class Cuda : public Device {
   }
 
   bool records() const override { return true; }
-  Recording record(const std::function<void()>& work) override {
-    const InCudaContext context;
-    void* instance = nullptr;
-    cu_.check(cu_.instantiate(&instance, capture(work).get(), 0), "prepare a graph");
-    const std::shared_ptr<void> kept(instance, [&cu = cu_](void* unused) {
-      const InCudaContext current(cu);
-      cu.destroy_instance(unused);  // The driver lets its launches finish.
-    });
-    return [&cu = cu_, kept](void* stream) {
-      const InCudaContext current(cu);
-      cu.check(cu.launch_instance(kept.get(), stream), "launch a graph");
-    };
-  }
+  Recording record(const Work& work) override { return record_cuda_graph(work); }
 
  private:
-  std::unique_ptr<void, int (*)(void*)> capture(const std::function<void()>& work) {
-    static std::mutex mutex;
-    static void* own_stream = nullptr;
-    const std::scoped_lock lock(mutex);
-    if (own_stream == nullptr) {
-      cu_.check(cu_.create_stream(&own_stream, kNonBlocking), "make a stream");
-    }
-    cu_.check(cu_.begin_capture(own_stream, kCaptureThisThread), "capture a graph");
-    capturing_stream = own_stream;
-    std::exception_ptr failure;
-    try {
-      work();
-    } catch (...) {
-      failure = std::current_exception();
-    }
-    capturing_stream = nullptr;
-    void* handle = nullptr;
-    const int status = cu_.end_capture(own_stream, &handle);
-    std::unique_ptr<void, int (*)(void*)> graph(handle, cu_.destroy_graph);
-    if (failure) std::rethrow_exception(failure);
-    cu_.check(status, "capture a graph");
-    return graph;
-  }
-
   const CudaDriver& cu_ = CudaDriver::get();
   void* stream_;
 };

@@ -40,9 +40,7 @@ struct CudaDriver {
                 unsigned shared_bytes, void* stream, void** arguments,
                 void**) = library["cuLaunchKernel"];
   int (*synchronise)(void* stream) = library["cuStreamSynchronize"];
-  int (*synchronise_all)() = library["cuCtxSynchronize"];
 
-  int (*create_stream)(void**, unsigned flags) = library["cuStreamCreate"];
   int (*create_event)(void**, unsigned flags) = library["cuEventCreate"];
   int (*destroy_event)(void*) = library["cuEventDestroy_v2"];
   int (*record_event)(void*, void* stream) = library["cuEventRecord"];
@@ -51,8 +49,11 @@ struct CudaDriver {
   int (*wait_for_event)(void* stream, void*, unsigned flags) = library["cuStreamWaitEvent"];
 
   int (*is_capturing)(void* stream, int* status) = library["cuStreamIsCapturing"];
-  int (*begin_capture)(void* stream, int mode) = library["cuStreamBeginCapture_v2"];
-  int (*end_capture)(void* stream, void** graph) = library["cuStreamEndCapture"];
+  int (*create_graph)(void**, unsigned flags) = library["cuGraphCreate"];
+  int (*add_kernel_node)(void**, void* graph, void* const* dependencies, size_t count,
+                         const void* kernel) = library["cuGraphAddKernelNode_v2"];
+  int (*add_copy_node)(void**, void* graph, void* const* dependencies, size_t count,
+                       const void* copy, void* context) = library["cuGraphAddMemcpyNode"];
   int (*destroy_graph)(void*) = library["cuGraphDestroy"];
   int (*instantiate)(void**, void* graph,
                      unsigned long long flags) = library["cuGraphInstantiateWithFlags"];

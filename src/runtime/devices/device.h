@@ -43,17 +43,27 @@ struct Download {
   int64_t bytes;
 };
 
+/// Takes work in order: a device does it, and a CUDA graph writes it down.
+class Queue {
+ public:
+  Queue() = default;
+  Queue(const Queue&) = delete;
+  Queue& operator=(const Queue&) = delete;
+  virtual ~Queue() = default;
+
+  virtual void launch(const KernelCall& call) = 0;
+  virtual void copy(void* to, int64_t to_offset, const void* from, int64_t from_offset,
+                    int64_t bytes) = 0;
+};
+
+using Work = std::function<void(Queue&)>;
 /// Work that has been recorded, such as a CUDA graph. Calling it puts all of it on a stream.
 using Recording = std::function<void(void* stream)>;
 
 /// A processor, with a queue of work that it does in order. Any thread may use it, and it lasts as
 /// long as the process. Only the host's memory can be read directly; another's `void*` is a handle.
-class Device {
+class Device : public Queue {
  public:
-  Device(const Device&) = delete;
-  Device& operator=(const Device&) = delete;
-  virtual ~Device() = default;
-
   Backend backend() const { return backend_; }
   bool is_host() const { return backend_ == Backend::Cpu; }
   /// For people to read.
@@ -70,16 +80,13 @@ class Device {
   virtual void download_all(std::span<const Download> downloads) {
     for (const auto& [to, from, bytes] : downloads) download(to, from, bytes);
   }
-  virtual void copy(void* to, int64_t to_offset, const void* from, int64_t from_offset,
-                    int64_t bytes) = 0;
 
   /// Loads the first of the images that suits the processor.
   virtual std::unique_ptr<Program> load(std::span<const std::string_view> images) = 0;
-  virtual void launch(const KernelCall& call) = 0;
-  /// Launches it alone, and gives the seconds that it took.
+  /// Launches a kernel alone, and gives the seconds that it took.
   virtual double time(const KernelCall& call);
   virtual void synchronise() = 0;
-  /// Waits for all the processor's queues, and gives what was released back to the system.
+  /// Waits for this queue, and gives what was released back to the system.
   virtual void drain() noexcept {}
 
   /// The same processor, with a CUDA stream for its queue.
@@ -90,8 +97,8 @@ class Device {
 
   /// Whether `record` may be called.
   virtual bool records() const { return false; }
-  /// Notes what `work` puts in the queue, which is not done now. It may only launch and copy.
-  virtual Recording record(const std::function<void()>& /*work*/) { return {}; }
+  /// Writes the work down, and does none of it now.
+  virtual Recording record(const Work& /*work*/) { return {}; }
 
  protected:
   explicit Device(Backend backend) : backend_(backend) {}

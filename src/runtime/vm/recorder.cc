@@ -11,11 +11,11 @@ constexpr size_t kMostKeptNumbers = size_t{1} << 19;
 }  // namespace
 
 void Recorder::submit(Device& device, const void* scratch) {
-  const auto take_steps = [&] {
-    for (const Step& step : steps_) step();
+  const auto take_steps = [&](Queue& queue) {
+    for (const Work& step : steps_) step(queue);
   };
   if (steps_.size() < kFewestSteps) {
-    take_steps();
+    take_steps(device);
     return discard();
   }
   depends_on(scratch);
@@ -24,7 +24,7 @@ void Recorder::submit(Device& device, const void* scratch) {
     known->second(device.stream());
     return discard();
   }
-  take_steps();
+  take_steps(device);
   if (kept_numbers_ + key_.size() > kMostKeptNumbers) {
     runs_.clear();
     kept_numbers_ = 0;

@@ -13,15 +13,13 @@ namespace flambeau {
 
 class Recorder {
  public:
-  using Step = std::function<void()>;
-
   /// Notes one thing that the next step's work depends on.
   void depends_on(const void* address) { key_.push_back(reinterpret_cast<intptr_t>(address)); }
   void depends_on(std::span<const int64_t> numbers) {
     key_.insert(key_.end(), numbers.begin(), numbers.end());
   }
   /// A step that has been done once must allocate nothing when it is done again.
-  void add(Step step) { steps_.push_back(std::move(step)); }
+  void add(Work step) { steps_.push_back(std::move(step)); }
 
   /// Puts the steps in the device's queue. They all depend on `scratch`.
   void submit(Device& device, const void* scratch);
@@ -29,7 +27,7 @@ class Recorder {
 
  private:
   Ints key_;
-  std::vector<Step> steps_;
+  std::vector<Work> steps_;
   std::map<Ints, Recording> runs_;  ///< Empty for one that has been met once.
   size_t kept_numbers_ = 0;
 };

@@ -63,7 +63,8 @@ void Session::execute(const command::Copy& copy) {
   if (!can_record({{copy.to, copy.from}})) return submitted().copy(to, 0, from, 0, copy.bytes);
   for (const void* memory : {to, from}) recorder_.depends_on(memory);
   recorder_.depends_on({&copy.bytes, 1});
-  recorder_.add([this, to, from, bytes = copy.bytes] { device_->copy(to, 0, from, 0, bytes); });
+  recorder_.add(
+      [to, from, bytes = copy.bytes](Queue& queue) { queue.copy(to, 0, from, 0, bytes); });
 }
 
 void Session::execute(const command::Launch& launch) {
@@ -88,12 +89,12 @@ void Session::record(const command::Launch& launch) {
   recorder_.depends_on(launch.scalars);
   recorder_.depends_on({{launch.call.tasks, launch.call.scratch_bytes}});
   recorder_.add([this, call = launch.call, buffers = buffers_, scalars = launch.scalars,
-                 scratch_bytes = launch.all_scratch_bytes]() mutable {
+                 scratch_bytes = launch.all_scratch_bytes](Queue& queue) mutable {
     scratch_.reserve(scratch_bytes, *device_);
     call.buffers = buffers;
     call.scalars = scalars;
     call.scratch = scratch_.data();
-    device_->launch(call);
+    queue.launch(call);
   });
 }
 
@@ -140,31 +141,12 @@ void Session::execute(const command::Call& call) {
                                 ? operand(*port, call.output_shapes[frame.outputs.size()], false)
                                 : TensorView{.dtype = static_cast<DType>(port->dtype())});
   }
-  if (is_staged || callee.is_pure) {
-    if (!is_staged && device_->records() && try_to_record(site, frame)) return;
-    submitted();
-  }
+  if (is_staged || callee.is_pure) submitted();
   if (!downloads.empty()) device_->download_all(downloads);
   callee.function(frame);
   for (size_t i = 0; i < frame.outputs.size(); ++i) {
     take_result(site, *site.outputs()->Get(i), frame.outputs[i], is_staged);
   }
-}
-
-bool Session::try_to_record(const stored::Call& site, const CallFrame& frame) {
-  const auto slot = [](const stored::Port* port) { return port->slot(); };
-  if (!can_record(joined(mapped(*site.inputs(), slot), mapped(*site.outputs(), slot)))) {
-    return false;
-  }
-  recorder_.depends_on(&site);
-  for (const TensorView& x : joined(frame.inputs, frame.outputs)) {
-    recorder_.depends_on(x.data);
-    recorder_.depends_on(x.shape);
-  }
-  recorder_.depends_on(frame.numbers);
-  recorder_.add(
-      [&callee = resident_.callee(site), own = frame]() mutable { callee.function(own); });
-  return true;
 }
 
 void Session::take_result(const stored::Call& call, const stored::Port& port,

@@ -30,6 +30,14 @@ Session::Session(std::shared_ptr<const Model> model)
   reset();
 }
 
+// The weights are freed in the order of the model's own queue, so that must follow this one.
+Session::~Session() {
+  try {
+    move_to(resident_.device());
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the device has failed, and runs nothing.
+  }
+}
+
 void Session::reset() {
   const stored::Artifact& header = model_->header();
   size_t next = header.weights()->size();
@@ -43,8 +51,9 @@ void Session::reset() {
   random_.draws = 0;
 }
 
-void Session::set_stream(void* stream) {
-  Device& next = device_->on_stream(stream);
+void Session::set_stream(void* stream) { move_to(device_->on_stream(stream)); }
+
+void Session::move_to(Device& next) {
   if (&next == device_) return;
   next.follow(*device_);
   device_ = &next;

@@ -27,6 +27,9 @@ class Session {
  public:
   /// Throws an UnsupportedError if this machine cannot run the model.
   explicit Session(std::shared_ptr<const Model> model);
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+  ~Session();
 
   /// After an InputError the session still works, unless the error says that it needs a reset.
   /// The outputs stay on a GPU if any input is there, and are then ready in the stream's order.
@@ -82,6 +85,8 @@ class Session {
     }
   };
 
+  /// Later work goes in that queue, after all the work so far.
+  void move_to(Device& next);
   void require_whole_state() const;
   /// Checks the inputs, and binds them to their slots.
   void begin(const stored::Function& function, std::span<const TensorView> inputs);
@@ -106,8 +111,6 @@ class Session {
   void execute(const command::Call& call);
   /// Holds a launch on `buffers_` back.
   void record(const command::Launch& launch);
-  /// Holds a pure call on the device's memory back, if `can_record` allows it.
-  bool try_to_record(const stored::Call& site, const CallFrame& frame);
   /// Polls between the slices of a long launch.
   void launch_in_slices(KernelCall& call, int64_t work);
   void poll() const {

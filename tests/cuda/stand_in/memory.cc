@@ -55,11 +55,11 @@ bool is_pinned(const void* address) {
          byte < std::prev(after)->first + std::prev(after)->second;
 }
 
-CUresult copy(void* to, const void* from, size_t bytes, CUstream stream) {
-  return enqueue(stream, [=] {
+std::function<void()> copying(void* to, const void* from, size_t bytes) {
+  return [=] {
     touch(from);
     std::memcpy(to, from, bytes);
-  });
+  };
 }
 
 }  // namespace
@@ -138,17 +138,27 @@ CUresult cuMemHostAlloc(void** pointer, size_t bytes, unsigned) {
 CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t bytes, CUstream stream) {
   const auto held = lock();
   log().uploaded += static_cast<int64_t>(bytes);
-  const CUresult status = copy(address(to), from, bytes, stream);
+  const CUresult status = enqueue(stream, copying(address(to), from, bytes));
   return is_pinned(from) ? status : cuStreamSynchronize(stream);
 }
 CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, size_t bytes, CUstream stream) {
   const auto held = lock();
   log().downloaded += static_cast<int64_t>(bytes);
-  const CUresult status = copy(to, address(from), bytes, stream);
+  const CUresult status = enqueue(stream, copying(to, address(from), bytes));
   return is_pinned(to) ? status : cuStreamSynchronize(stream);
 }
 CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, size_t bytes, CUstream stream) {
   const auto held = lock();
-  return copy(address(to), address(from), bytes, stream);
+  return enqueue(stream, copying(address(to), address(from), bytes));
+}
+CUresult cuGraphAddMemcpyNode(CUgraphNode* node, CUgraph graph, const CUgraphNode* dependencies,
+                              size_t count, const CUDA_MEMCPY3D* given, CUcontext) {
+  const auto held = lock();
+  const CUDA_MEMCPY3D& p = *given;
+  const bool is_one_row = p.srcMemoryType == CU_MEMORYTYPE_DEVICE &&
+                          p.dstMemoryType == CU_MEMORYTYPE_DEVICE && p.Height * p.Depth == 1;
+  if (!is_one_row) return CUDA_ERROR_INVALID_VALUE;
+  return add_node(node, graph, {dependencies, count},
+                  copying(address(p.dstDevice), address(p.srcDevice), p.WidthInBytes));
 }
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)

@@ -113,6 +113,26 @@ void* compile(const char* source) {
   return library;
 }
 
+/// Empty if a driver would refuse the launch.
+std::function<void()> work_of(CUfunction function, unsigned blocks, unsigned threads,
+                              void** given) {
+  constexpr int kMostArguments = 4096 / 8;
+  const HostKernel& kernel = *function->kernel;
+  if (blocks == 0 || threads == 0 ||
+      std::cmp_greater(threads, std::min(kernel.most_threads, 1024)) ||
+      kernel.arguments > kMostArguments) {
+    return {};
+  }
+  std::vector<long> arguments(kernel.arguments);
+  for (int i = 0; i < kernel.arguments; ++i) std::memcpy(&arguments[i], given[i], sizeof(long));
+  log().first_arguments.push_back(std::bit_cast<void*>(arguments[0]));
+  return [=, &kernel] {
+    for (const long argument : arguments) touch(std::bit_cast<void*>(argument));
+    function->spoil_shared_memory();
+    for (unsigned block = blocks; block-- > 0;) run_block(kernel, arguments.data(), block, threads);
+  };
+}
+
 nvrtcResult give_size(const std::string& text, size_t* bytes) {
   *bytes = text.size() + 1;
   return NVRTC_SUCCESS;
@@ -162,7 +182,7 @@ CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   const auto* text = static_cast<const char*>(image);
   if (!std::string_view(text).starts_with("// .target sm_80")) {
     ++log().refused_images;
-    return CUDA_ERROR_NO_BINARY_FOR_GPU;
+    return static_cast<CUresult>(log().status_of_foreign_image);
   }
   void* library = compile(text);
   if (library == nullptr) return CUDA_ERROR_INVALID_SOURCE;
@@ -185,22 +205,19 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char* 
 
 CUresult cuLaunchKernel(CUfunction function, unsigned blocks, unsigned, unsigned, unsigned threads,
                         unsigned, unsigned, unsigned, CUstream stream, void** given, void**) {
-  constexpr int kMostArguments = 4096 / 8;
   const auto held = lock();
-  const HostKernel& kernel = *function->kernel;
-  if (blocks == 0 || threads == 0 ||
-      std::cmp_greater(threads, std::min(kernel.most_threads, 1024)) ||
-      kernel.arguments > kMostArguments) {
-    return CUDA_ERROR_INVALID_VALUE;
-  }
-  std::vector<long> arguments(kernel.arguments);
-  for (int i = 0; i < kernel.arguments; ++i) std::memcpy(&arguments[i], given[i], sizeof(long));
-  log().first_arguments.push_back(std::bit_cast<void*>(arguments[0]));
-  if (!is_captured(stream)) ++log().kernels;
-  return enqueue(stream, [=, &kernel] {
-    for (const long argument : arguments) touch(std::bit_cast<void*>(argument));
-    function->spoil_shared_memory();
-    for (unsigned block = blocks; block-- > 0;) run_block(kernel, arguments.data(), block, threads);
-  });
+  ++log().kernels;
+  const std::function<void()> work = work_of(function, blocks, threads, given);
+  return work ? enqueue(stream, work) : CUDA_ERROR_INVALID_VALUE;
+}
+CUresult cuGraphAddKernelNode(CUgraphNode* node, CUgraph graph, const CUgraphNode* dependencies,
+                              size_t count, const CUDA_KERNEL_NODE_PARAMS* given) {
+  const auto held = lock();
+  const CUDA_KERNEL_NODE_PARAMS& p = *given;
+  const bool is_plain = p.gridDimY * p.gridDimZ * p.blockDimY * p.blockDimZ == 1 &&
+                        p.extra == nullptr && p.kern == nullptr && p.ctx == nullptr;
+  const std::function<void()> work = work_of(p.func, p.gridDimX, p.blockDimX, p.kernelParams);
+  return work && is_plain ? add_node(node, graph, {dependencies, count}, work)
+                          : CUDA_ERROR_INVALID_VALUE;
 }
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)

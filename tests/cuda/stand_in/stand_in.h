@@ -29,9 +29,10 @@ struct Log : Counts {
   std::set<const void*> streams;
   std::vector<const void*> first_arguments;  ///< Of each launch.
   std::vector<std::string> compute_types;    ///< Of each product.
-  int refused_images = 0;
+  int refused_images = 0, captures = 0;
 
   int status_of_allocating = 0, status_of_loading = 0, status_of_choosing = 0;
+  int status_of_foreign_image = 209;  ///< CUDA_ERROR_NO_BINARY_FOR_GPU
 
   // With one of these, it acts as if its caller had made that mistake.
   bool transposes_operand = false, frees_on_default_stream = false;

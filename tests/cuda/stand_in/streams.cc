@@ -1,6 +1,7 @@
 // Streams, events and graphs. Like PyTorch's, no stream waits for the default one.
 #include "streams.h"
 
+#include <bit>
 #include <chrono>
 #include <deque>
 #include <map>
@@ -76,6 +77,16 @@ CUresult enqueue(CUstream stream, std::function<void()> work, bool eager) {
   return in_context();
 }
 
+CUresult add_node(CUgraphNode* node, CUgraph graph, std::span<const CUgraphNode> dependencies,
+                  std::function<void()> work) {
+  const auto last = [&] { return std::bit_cast<CUgraphNode>(graph->work.size()); };
+  const bool follows_last = dependencies.size() == 1 && dependencies[0] == last();
+  if (graph->work.empty() ? !dependencies.empty() : !follows_last) return CUDA_ERROR_INVALID_VALUE;
+  graph->work.push_back(std::move(work));
+  *node = last();
+  return in_context();
+}
+
 bool is_captured(CUstream stream) { return streams()[stream].capture.has_value(); }
 
 void wait_for(CUstream stream) { streams()[stream].wait_until(streams()[stream].end()); }
@@ -89,19 +100,10 @@ void wait_for_all() {
 using namespace stand_in;
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
-CUresult cuStreamCreate(CUstream* stream, unsigned flags) {
-  *stream = reinterpret_cast<CUstream>(new char);
-  return flags == CU_STREAM_NON_BLOCKING ? in_context() : CUDA_ERROR_INVALID_VALUE;
-}
 CUresult cuStreamSynchronize(CUstream stream) {
   const auto held = lock();
   if (is_captured(stream)) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
   wait_for(stream);
-  return in_context();
-}
-CUresult cuCtxSynchronize() {
-  const auto held = lock();
-  wait_for_all();
   return in_context();
 }
 
@@ -151,11 +153,10 @@ CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* status) {
   *status = is_captured(stream) ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
   return in_context();
 }
-CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
   const auto held = lock();
-  if (stream == nullptr || is_captured(stream) || mode != CU_STREAM_CAPTURE_MODE_THREAD_LOCAL) {
-    return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
-  }
+  if (stream == nullptr || is_captured(stream)) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+  ++log().captures;
   streams()[stream].capture.emplace();
   return CUDA_SUCCESS;
 }
@@ -164,6 +165,10 @@ CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
   std::optional<CUgraph_st> captured = std::exchange(streams()[stream].capture, std::nullopt);
   if (!captured) return CUDA_ERROR_ILLEGAL_STATE;
   *graph = new CUgraph_st(std::move(*captured));
+  return CUDA_SUCCESS;
+}
+CUresult cuGraphCreate(CUgraph* graph, unsigned) {
+  *graph = new CUgraph_st;
   return CUDA_SUCCESS;
 }
 CUresult cuGraphDestroy(CUgraph graph) {

@@ -5,6 +5,7 @@
 
 #include <functional>
 #include <mutex>
+#include <span>
 
 namespace stand_in {
 
@@ -16,6 +17,9 @@ CUresult in_context();
 
 /// Work that is `eager` is done as soon as nothing is before it, which is the worst time to free.
 CUresult enqueue(CUstream stream, std::function<void()> work, bool eager = false);
+/// Only a chain is taken: each node must depend on the one before it.
+CUresult add_node(CUgraphNode* node, CUgraph graph, std::span<const CUgraphNode> dependencies,
+                  std::function<void()> work);
 bool is_captured(CUstream stream);
 void wait_for(CUstream stream);
 /// Does all the work of every stream.
