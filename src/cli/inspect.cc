@@ -4,7 +4,7 @@
 #include <iostream>
 #include <nlohmann/json.hpp>
 
-#include "base/processors.h"
+#include "base/resources.h"
 #include "cli/terminal.h"
 #include "frontend/pt2/archive.h"
 #include "frontend/pt2/import.h"

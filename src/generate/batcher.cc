@@ -1,7 +1,5 @@
 #include "generate/batcher.h"
 
-#include <unistd.h>
-
 #include "generate/speculation.h"
 #include "runtime/kv_cache/paged_cache.h"
 
@@ -12,20 +10,31 @@ namespace {
 /// goes to reading the weights. Drafts take only the room that is left.
 constexpr int64_t kCheapTokens = 8;
 
+/// What the cache may take of the device's memory. The rest is for the steps' own tensors.
+int64_t room_for_cache(const Model& model, bool is_default) {
+  const Device& device = model.resident().device();
+  int64_t free = device.free_bytes();
+  if (device.is_host() && model.file().is_mapped) free -= std::ssize(model.file().view);
+  return is_default ? free / 2 : free / 10 * 9;
+}
+
 /// By default, two sequences of the length that the model was made for.
-int64_t pages_in_cache(const Decoder& decoder, int64_t bytes) {
+int64_t pages_in_cache(const Decoder& decoder, int64_t wanted_bytes) {
   constexpr int64_t kLeastBytes = int64_t{256} << 20, kMostBytes = int64_t{8} << 30;
   const int64_t page = std::max<int64_t>(decoder.page_bytes(), 1);
-  if (bytes == 0) {
+  const int64_t room = room_for_cache(decoder.model(), /*is_default=*/wanted_bytes == 0);
+  if (wanted_bytes == 0) {
     const stored::GenerationT& model = decoder.settings();
     const int64_t usual = 2 * (pages_for(model.context) + pages_for(model.source_positions)) * page;
-    const int64_t memory = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-    bytes = std::min(std::clamp(usual, kLeastBytes, kMostBytes), memory / 2);
+    wanted_bytes = std::clamp(usual, kLeastBytes, kMostBytes);
   }
-  if (bytes < page) {
-    throw InputError(cat("a cache of ", bytes, " bytes is too small: one page takes ", page));
+  if (wanted_bytes < page) {
+    throw InputError(
+        cat("a cache of ", wanted_bytes, " bytes is too small: one page takes ", page));
   }
-  return bytes / page;
+  require(room >= page, "out of memory: the weights leave no room for a KV cache; use quantize, ",
+          "or raise the limit on memory");
+  return std::min(wanted_bytes, room) / page;
 }
 
 /// What goes wrong for one request must not end the others.

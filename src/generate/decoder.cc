@@ -14,7 +14,7 @@ TensorView object_of(const ObjectRef& object) { return {.shape = {}, .object = o
 }  // namespace
 
 Decoder::Decoder(std::shared_ptr<const Model> model) : session_(std::move(model)) {
-  const stored::Generation* stored = session_.model().header().generation();
+  const stored::Generation* stored = this->model().header().generation();
   if (stored == nullptr) throw InputError("this is no language model; make one with flambeau.llm");
   stored->UnPackTo(&settings_);
 }
@@ -35,8 +35,7 @@ int64_t Decoder::length_of(const Source& source) const {
 }
 
 int64_t Decoder::mel_bins() const {
-  const Model& model = session_.model();
-  return model.function(model.find_function("encode")).inputs()->Get(0)->example()->Get(0);
+  return model().function(model().find_function("encode")).inputs()->Get(0)->example()->Get(0);
 }
 
 void Decoder::encode(const ObjectRef& cache, int64_t sequence, const Source& source) {
@@ -47,7 +46,7 @@ void Decoder::encode(const ObjectRef& cache, int64_t sequence, const Source& sou
                                             DType::F32,
                                             {mel_bins(), settings_.speech->frames}};
   session_.run(std::array{input, vector_of(sequences), object_of(cache)},
-               session_.model().find_function("encode"));
+               model().find_function("encode"));
 }
 
 std::span<float> Decoder::step(const ObjectRef& cache, const std::vector<Row>& rows) {

@@ -34,6 +34,7 @@ class Decoder {
   explicit Decoder(std::shared_ptr<const Model> model);
 
   const stored::GenerationT& settings() const { return settings_; }
+  const Model& model() const { return session_.model(); }
   Session& session() { return session_; }
   bool has_encoder() const { return !settings_.start_tokens.empty(); }
 

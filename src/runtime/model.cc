@@ -3,7 +3,7 @@
 #include "abi/kernel.h"
 #include "base/containers.h"
 #include "base/error.h"
-#include "base/processors.h"
+#include "base/resources.h"
 #include "base/target.h"
 #include "runtime/devices/executor.h"
 

@@ -215,6 +215,11 @@ TEST_F(Cuda, AStreamThatIsBeingCapturedIsRefused) {
   cuGraphDestroy(graph);
 }
 
+TEST_F(Cuda, TellsWhatIsFreeOnTheCard) {
+  log.free_bytes = 12'345;
+  EXPECT_EQ(cuda_device().free_bytes(), 12'345);
+}
+
 TEST_F(Cuda, ThePoolKeepsAllThatIsFreed) {
   cuda_device();
   EXPECT_EQ(stand_in::release_threshold(), UINT64_MAX);

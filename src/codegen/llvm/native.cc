@@ -22,7 +22,7 @@
 #include "base/containers.h"
 #include "base/error.h"
 #include "base/file.h"
-#include "base/processors.h"
+#include "base/resources.h"
 #include "codegen/llvm/emit.h"
 
 LLD_HAS_DRIVER(elf)

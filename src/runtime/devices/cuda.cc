@@ -53,6 +53,13 @@ class Cuda : public Device {
     return text.data();
   }
 
+  int64_t free_bytes() const override {
+    const InCudaContext context;
+    size_t free = 0, all = 0;
+    cu_.check(cu_.get_memory(&free, &all), "describe its memory");
+    return static_cast<int64_t>(free);
+  }
+
   void* allocate(int64_t bytes) override {
     const InCudaContext context;
     void* memory = nullptr;

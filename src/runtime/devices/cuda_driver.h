@@ -24,6 +24,7 @@ struct CudaDriver {
   int (*push_context)(void*) = library["cuCtxPushCurrent_v2"];
   int (*pop_context)(void**) = library["cuCtxPopCurrent_v2"];
   int (*get_attribute)(int*, int attribute, int device) = library["cuDeviceGetAttribute"];
+  int (*get_memory)(size_t* free, size_t* all) = library["cuMemGetInfo_v2"];
   int (*create_pool)(void**, const void* properties) = library["cuMemPoolCreate"];
   int (*trim_pool)(void*, size_t kept_bytes) = library["cuMemPoolTrimTo"];
   int (*set_pool_attribute)(void*, int, void*) = library["cuMemPoolSetAttribute"];

@@ -70,6 +70,8 @@ class Device : public Queue {
   virtual std::string name() const = 0;
   virtual bool has_float64() const { return true; }
 
+  /// About how much more it can allocate.
+  virtual int64_t free_bytes() const = 0;
   /// Null if there is not enough. Earlier work of this queue may go on using what is released.
   virtual void* allocate(int64_t bytes) = 0;
   virtual void release(void* memory) noexcept = 0;

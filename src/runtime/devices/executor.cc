@@ -16,7 +16,7 @@
 #include <thread>
 
 #include <utility>
-#include "base/processors.h"
+#include "base/resources.h"
 
 namespace flambeau {
 namespace {

@@ -5,6 +5,7 @@
 
 #include "base/arithmetic.h"
 #include "base/containers.h"
+#include "base/resources.h"
 #include "runtime/devices/device.h"
 #include "runtime/devices/executor.h"
 #include "runtime/devices/library.h"
@@ -28,6 +29,8 @@ class Host : public Device {
   Host() : Device(Backend::Cpu) {}
 
   std::string name() const override { return "cpu"; }
+
+  int64_t free_bytes() const override { return usable_memory(); }
 
   void* allocate(int64_t bytes) override {
     const size_t size = round_up(bytes, kCacheLine);

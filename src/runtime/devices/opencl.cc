@@ -1,4 +1,5 @@
 // An OpenCL 1.2 device, with one queue for the process.
+#include <atomic>
 #include <mutex>
 #include <utility>
 
@@ -47,15 +48,27 @@ class OpenCl : public Device {
   std::string name() const override { return device_.name; }
   bool has_float64() const override { return device_.has_float64; }
 
+  // OpenCL does not tell what is free, so this counts only our own buffers.
+  int64_t free_bytes() const override {
+    const int64_t left = static_cast<int64_t>(device_.memory_bytes) - allocated_bytes_;
+    return device_.is_gpu ? left : std::min(left, host_device().free_bytes());
+  }
+
   void* allocate(int64_t bytes) override {
     cl_mem made = cl_.create_buffer(context_, CL_MEM_READ_WRITE, bytes, nullptr, nullptr);
     if (made == nullptr && std::cmp_greater(bytes, device_.largest_buffer)) {
       throw UnsupportedError(cat("a tensor needs ", bytes, " bytes, but one buffer of ",
                                  device_.name, " holds at most ", device_.largest_buffer));
     }
+    if (made != nullptr) allocated_bytes_ += bytes;
     return made;
   }
-  void release(void* memory) noexcept override { cl_.release_buffer(buffer(memory)); }
+  void release(void* memory) noexcept override {
+    size_t bytes = 0;
+    cl_.get_buffer_info(buffer(memory), CL_MEM_SIZE, sizeof bytes, &bytes, nullptr);
+    allocated_bytes_ -= static_cast<int64_t>(bytes);
+    cl_.release_buffer(buffer(memory));
+  }
 
   void upload(void* to, const void* from, int64_t bytes) override {
     if (bytes <= 0) return;
@@ -143,6 +156,7 @@ class OpenCl : public Device {
   OpenClDevice device_;
   cl_context context_ = nullptr;
   cl_command_queue queue_ = nullptr;
+  std::atomic<int64_t> allocated_bytes_ = 0;
   std::mutex arguments_mutex_;  ///< A kernel holds its arguments until it is in the queue.
 };
 

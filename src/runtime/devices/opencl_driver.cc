@@ -28,7 +28,8 @@ OpenClDevice describe_device(const OpenClDriver& cl, cl_device_id id) {
               (number(CL_DEVICE_SINGLE_FP_CONFIG) & CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT) != 0,
           .most_threads = number(CL_DEVICE_MAX_WORK_GROUP_SIZE),
           .most_argument_bytes = number(CL_DEVICE_MAX_PARAMETER_SIZE),
-          .largest_buffer = number(CL_DEVICE_MAX_MEM_ALLOC_SIZE)};
+          .largest_buffer = number(CL_DEVICE_MAX_MEM_ALLOC_SIZE),
+          .memory_bytes = number(CL_DEVICE_GLOBAL_MEM_SIZE)};
 }
 
 /// The GPUs come first.

@@ -17,6 +17,7 @@ struct OpenClDriver {
   decltype(clCreateContext)* create_context = library["clCreateContext"];
   decltype(clCreateCommandQueue)* create_queue = library["clCreateCommandQueue"];
   decltype(clCreateBuffer)* create_buffer = library["clCreateBuffer"];
+  decltype(clGetMemObjectInfo)* get_buffer_info = library["clGetMemObjectInfo"];
   decltype(clReleaseMemObject)* release_buffer = library["clReleaseMemObject"];
   decltype(clEnqueueWriteBuffer)* write_buffer = library["clEnqueueWriteBuffer"];
   decltype(clEnqueueReadBuffer)* read_buffer = library["clEnqueueReadBuffer"];
@@ -36,7 +37,7 @@ struct OpenClDevice {
   cl_device_id id;
   std::string name;
   bool is_gpu, has_float64, divides_exactly;
-  uint64_t most_threads, most_argument_bytes, largest_buffer;
+  uint64_t most_threads, most_argument_bytes, largest_buffer, memory_bytes;
 };
 
 /// The one that FLAMBEAU_OPENCL_DEVICE gives the number of, or a part of the name of. Without that

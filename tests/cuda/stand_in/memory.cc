@@ -79,6 +79,10 @@ void touch(const void* address) {
 using namespace stand_in;
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
+CUresult cuMemGetInfo(size_t* free, size_t* all) {
+  *free = *all = log().free_bytes;
+  return in_context();
+}
 CUresult cuMemPoolCreate(CUmemoryPool*, const CUmemPoolProps* given) {
   static_assert(sizeof *given == 88);
   const bool is_plain = given->allocType == CU_MEM_ALLOCATION_TYPE_PINNED &&

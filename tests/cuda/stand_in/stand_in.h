@@ -31,6 +31,7 @@ struct Log : Counts {
   std::vector<std::string> compute_types;    ///< Of each product.
   int refused_images = 0, captures = 0;
 
+  size_t free_bytes = size_t{8} << 30;
   int status_of_allocating = 0, status_of_loading = 0, status_of_choosing = 0;
   int status_of_foreign_image = 209;  ///< CUDA_ERROR_NO_BINARY_FOR_GPU
 

@@ -1,4 +1,4 @@
-#include "base/processors.h"
+#include "base/resources.h"
 
 #include <unistd.h>
 
@@ -9,16 +9,21 @@
 namespace flambeau {
 namespace {
 
-int quota_with(const std::map<std::string, std::string>& files) {
+using Files = std::map<std::string, std::string>;
+
+int64_t limit_with(const Files& files, auto limit) {
   const auto root = std::filesystem::temp_directory_path() / cat("flambeau-cgroups-", getpid());
   for (const auto& [name, text] : files) {
     create_directories((root / name).parent_path());
     write_file(root / name, text);
   }
-  const int quota = cgroup_quota(root);
+  const int64_t found = limit(root);
   remove_all(root);
-  return quota;
+  return found;
 }
+
+int64_t quota_with(const Files& files) { return limit_with(files, cgroup_quota); }
+int64_t memory_with(const Files& files) { return limit_with(files, cgroup_memory_limit); }
 
 TEST(CgroupQuota, IsTheTightestOnThePathToOurGroup) {
   EXPECT_EQ(quota_with({{"proc/self/cgroup", "0::/system.slice/a.service\n"},
@@ -36,6 +41,18 @@ TEST(CgroupQuota, IsFoundInAContainerOfVersionOne) {
 }
 
 TEST(CgroupQuota, MayBeAbsent) { EXPECT_EQ(quota_with({{"proc/self/cgroup", "0::/\n"}}), INT_MAX); }
+
+TEST(CgroupMemory, IsTheTightestLimitOfEitherVersion) {
+  EXPECT_EQ(memory_with({{"proc/self/cgroup", "0::/pod/box\n"},
+                         {"sys/fs/cgroup/pod/memory.max", "3000000000\n"},
+                         {"sys/fs/cgroup/pod/box/memory.high", "4000000000\n"},
+                         {"sys/fs/cgroup/pod/box/memory.max", "max\n"}}),
+            3'000'000'000);
+  EXPECT_EQ(memory_with({{"proc/self/cgroup", "4:cpu:/other\n3:memory:/docker/abc\n"},
+                         {"sys/fs/cgroup/memory/memory.limit_in_bytes", "536870912\n"}}),
+            536'870'912);
+  EXPECT_EQ(memory_with({{"proc/self/cgroup", "0::/\n"}}), INT64_MAX);
+}
 
 }  // namespace
 }  // namespace flambeau
