@@ -45,15 +45,28 @@ typedef struct {
   int is_float16;
 } FlambeauCacheSettings;
 
+/* Start from {.size = sizeof options}: any other field that is zero has its default. */
+typedef struct {
+  size_t size;
+  int threads;
+  int no_verify; /* Leaves the weights unchecked, which saves reading them all. */
+  /* Maps the weights, so that processes share one copy. The file may then be replaced or deleted,
+     but must not be written to in place, as `cp` does. */
+  int mmap;
+} FlambeauLoadOptions;
+
 /* NOLINTEND(modernize-use-using, performance-enum-size) */
 
 /* The message of this thread's last failure, valid until its next. */
 const char* flambeau_last_error(void);
 
 /* With 0 threads, uses as many as the process can keep busy. The file holds native code: load only
-   what you would trust as a shared library. It may be replaced or deleted afterwards. */
+   what you would trust as a shared library. All of it is read and checked for damage, and it is not
+   used afterwards. */
 FlambeauStatus flambeau_model_load(const char* path, int threads, FlambeauModel** model);
-/* Reads all the weights, and holds them against their checksums. Loading checks the rest. */
+FlambeauStatus flambeau_model_load_with(const char* path, const FlambeauLoadOptions* options,
+                                        FlambeauModel** model);
+/* Holds the weights against their checksums, as loading does unless `no_verify` is set. */
 FlambeauStatus flambeau_model_verify(const FlambeauModel* model);
 /* Bytes that are stored with the model, such as "tokenizer.json". They are valid as long as the
    model is, and do not end with a zero. */

@@ -41,9 +41,11 @@ using Object = std::unique_ptr<FlambeauObject, Release>;
 /// Immutable: any number of threads may share one. Copies share it too.
 class Model {
  public:
-  explicit Model(const std::string& path, int threads = 0) {
+  explicit Model(const std::string& path, int threads = 0)
+      : Model(path, FlambeauLoadOptions{sizeof(FlambeauLoadOptions), threads, 0, 0}) {}
+  Model(const std::string& path, const FlambeauLoadOptions& options) {
     FlambeauModel* model = nullptr;
-    check(flambeau_model_load(path.c_str(), threads, &model));
+    check(flambeau_model_load_with(path.c_str(), &options, &model));
     model_.reset(model, Release());
   }
 

@@ -73,13 +73,19 @@ def compile(
 
 
 def load(
-    path: str | os.PathLike[str], threads: int | None = None, *, verify: bool = False
+    path: str | os.PathLike[str],
+    threads: int | None = None,
+    *,
+    verify: bool = True,
+    mmap: bool = False,
 ) -> Model:
     """Loads a `.flam` file, which holds native code: load only what you trust.
 
-    Its header and code are always checked for damage. With `verify`, all its weights are too.
+    All of it is read into memory and checked for damage. With `verify=False`, the weights are not
+    checked. With `mmap=True` they stay in the file, so that processes share one copy; the file may
+    then be replaced or deleted, but must not be written to in place, as `cp` does.
     """
-    return Model(_runtime.Model.load(path, thread_count(threads), verify), threads)
+    return Model(_runtime.Model.load(path, thread_count(threads), verify, mmap), threads)
 
 
 def decompose(program: ExportedProgram) -> ExportedProgram:

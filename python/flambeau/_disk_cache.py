@@ -13,11 +13,19 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from flambeau import _runtime
+from flambeau import _api, _runtime
 from flambeau._errors import Error, InputError
+from flambeau._model import Model
 
-_MANIFEST = "checksums.txt"
+_MANIFEST, _MODEL = "checksums.txt", "model.flam"
 _ABANDONED_SECONDS = 24 * 3600
+
+
+def cached_model(key: object, write: Callable[[Path], None], threads: int | None) -> Model:
+    """`write` makes its file, unless the cache has a whole one for this key."""
+    path = cached_folder(key, lambda folder: write(folder / _MODEL)) / _MODEL
+    # It has just been checked, and an entry is only ever replaced whole.
+    return _api.load(path, threads, verify=False, mmap=True)
 
 
 def cached_folder(key: object, fill: Callable[[Path], None]) -> Path:

@@ -92,14 +92,6 @@ struct FunctionInfo {
   bool draws;  ///< Random numbers.
 };
 
-bool draws(const stored::Function& function) {
-  const auto is_draw = [](const stored::Call* call) {
-    return call->function()->string_view() == builtin::Draw<InCall>::kTraits.name;
-  };
-  const auto* calls = function.calls();
-  return calls != nullptr && std::any_of(calls->begin(), calls->end(), is_draw);
-}
-
 std::vector<FunctionInfo> functions_of(const Model& model) {
   return mapped(*model.variant().functions(), [](const stored::Function* f) {
     return FunctionInfo{
@@ -108,7 +100,7 @@ std::vector<FunctionInfo> functions_of(const Model& model) {
         names_of(*f->inputs()),
         names_of(*f->outputs()),
         mapped(*f->inputs(), [](const stored::Port* port) { return port->written(); }),
-        draws(*f)};
+        draws_random_numbers(*f)};
   });
 }
 
@@ -117,7 +109,9 @@ nb::bytes to_bytes(std::string_view data) { return nb::bytes(data.data(), data.s
 std::shared_ptr<const Model> from_bytes(const nb::bytes& data, int threads) {
   OutputFile file;  // For its alignment, and its huge pages.
   file.append({data.c_str(), data.size()});
-  return std::make_shared<const Model>(file.take(), threads);
+  auto model = std::make_shared<const Model>(file.take(), threads);
+  model->verify_weights();
+  return model;
 }
 
 /// The file of the runtime's shared library.
@@ -180,7 +174,12 @@ NB_MODULE(_runtime, module) {
       .def_ro("written", &FunctionInfo::written)
       .def_ro("draws", &FunctionInfo::draws);
   nb::class_<Model>(module, "Model")
-      .def_static("load", &Model::load, nb::call_guard<nb::gil_scoped_release>())
+      .def_static(
+          "load",
+          [](const std::filesystem::path& path, int threads, bool verify, bool mmap) {
+            return Model::load(path, {threads, verify, mmap});
+          },
+          nb::call_guard<nb::gil_scoped_release>())
       .def(
           "save",
           [](const Model& model, const std::filesystem::path& path) {

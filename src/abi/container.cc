@@ -14,7 +14,7 @@ namespace {
 
 constexpr std::string_view kMagic = "FLAMBEAU";
 constexpr size_t kAlignment = 64;
-constexpr size_t kLeadBytes = kMagic.size() + sizeof(kFormatVersion);
+static_assert(kLeadBytes == kMagic.size() + sizeof(kFormatVersion));
 constexpr size_t kTrailerBytes = sizeof(stored::Extent) + kMagic.size();
 
 template <class T>
@@ -110,7 +110,7 @@ void ContainerWriter::finish(const stored::ArtifactT& header) {
 
 bool looks_like_artifact(std::string_view file) { return file.starts_with(kMagic); }
 
-const stored::Artifact& read_header(const Bytes& file) {
+void check_lead(const Bytes& file) {
   if (!looks_like_artifact(file.view)) refuse_foreign(file.view);
   const auto version = read_at<uint32_t>(file, kMagic.size());
   if (version < 1 || version > kFormatVersion) {
@@ -118,6 +118,10 @@ const stored::Artifact& read_header(const Bytes& file) {
                           ", and this release reads versions 1 to ", kFormatVersion,
                           "; upgrade Flambeau"));
   }
+}
+
+const stored::Artifact& read_header(const Bytes& file) {
+  check_lead(file);
   if (file.view.size() < kLeadBytes + kTrailerBytes || !file.view.ends_with(kMagic)) {
     throw FormatError("the file is truncated; copy or compile it again");
   }

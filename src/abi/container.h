@@ -10,6 +10,8 @@
 namespace flambeau {
 
 inline constexpr uint32_t kFormatVersion = 2;
+/// The magic word and the version, with which a file starts.
+inline constexpr size_t kLeadBytes = 12;
 
 uint64_t checksum(std::string_view data);
 
@@ -28,6 +30,8 @@ class ContainerWriter {
 };
 
 bool looks_like_artifact(std::string_view file);
+/// Throws a FormatError unless the file starts as an artifact of a version that this release reads.
+void check_lead(const Bytes& file);
 /// Checks the frame, the code, the assets and the header, which points into `file`. Throws a
 /// FormatError.
 const stored::Artifact& read_header(const Bytes& file);

@@ -1,10 +1,12 @@
 #include "base/file.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <mutex>
 #include <set>
@@ -16,7 +18,33 @@
 namespace flambeau {
 namespace {
 
+constexpr std::string_view kTemporaryPrefix = ".flambeau-", kDraftExtension = ".partial";
+
 std::string last_error() { return std::generic_category().message(errno); }
+
+class InputFile {
+ public:
+  explicit InputFile(const std::filesystem::path& path)
+      : descriptor_(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK)) {
+    if (descriptor_ < 0) {
+      throw FormatError(cat("cannot open ", path.string(), ": ", last_error(), "; check the path"));
+    }
+    if (fstat(descriptor_, &status_) != 0 || !S_ISREG(status_.st_mode)) {
+      close(descriptor_);
+      throw FormatError(cat(path.string(), " is a folder or a device: name a file"));
+    }
+  }
+  InputFile(const InputFile&) = delete;
+  InputFile& operator=(const InputFile&) = delete;
+  ~InputFile() { close(descriptor_); }
+
+  int descriptor() const { return descriptor_; }
+  size_t size() const { return status_.st_size; }
+
+ private:
+  int descriptor_;
+  struct stat status_{};
+};
 
 /// With no descriptor, the memory is new and writable.
 Bytes map_descriptor(int descriptor, size_t size) {
@@ -50,6 +78,26 @@ void sync_folder(const std::filesystem::path& folder) {
   close(descriptor);
 }
 
+/// False if `remove_abandoned_drafts` came first. Some file systems have no locks.
+bool lock_new_file(int descriptor) {
+  struct stat status{};
+  if (flock(descriptor, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) return false;
+  return fstat(descriptor, &status) != 0 || status.st_nlink != 0;
+}
+
+void remove_abandoned_drafts(const std::filesystem::path& folder) {
+  std::error_code failure;
+  for (std::filesystem::directory_iterator entry(folder / ".", failure), end; entry != end;
+       entry.increment(failure)) {
+    const std::string name = entry->path().filename();
+    if (!name.starts_with(kTemporaryPrefix) || !name.ends_with(kDraftExtension)) continue;
+    const int descriptor = open(entry->path().c_str(), O_RDWR | O_CLOEXEC | O_NOFOLLOW);
+    if (descriptor < 0) continue;
+    if (flock(descriptor, LOCK_EX | LOCK_NB) == 0) unlink(entry->path().c_str());
+    close(descriptor);
+  }
+}
+
 struct TemporaryFiles {
   std::mutex mutex;
   std::set<std::filesystem::path> paths;
@@ -62,13 +110,14 @@ TemporaryFiles& temporary_files() {
 
 }  // namespace
 
-TemporaryFile::TemporaryFile(const std::filesystem::path& folder) {
+TemporaryFile::TemporaryFile(const std::filesystem::path& folder, std::string_view extension) {
   const std::scoped_lock lock(temporary_files().mutex);
   static int count = 0;
   do {
-    path_ = folder / cat(".flambeau-", getpid(), "-", count++, ".partial");
+    if (descriptor_ >= 0) close(descriptor_);
+    path_ = folder / cat(kTemporaryPrefix, getpid(), "-", count++, extension);
     descriptor_ = open(path_.c_str(), O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
-  } while (descriptor_ < 0 && errno == EEXIST);
+  } while (descriptor_ < 0 ? errno == EEXIST : !lock_new_file(descriptor_));
   if (descriptor_ < 0) {
     throw Error(
         cat("cannot write in ", folder.empty() ? "." : folder.string(), ": ", last_error()));
@@ -108,17 +157,21 @@ void Bytes::evict() const {
 }
 
 Bytes map_file(const std::filesystem::path& path) {
-  int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-  if (descriptor < 0) {
-    throw FormatError(cat("cannot open ", path.string(), ": ", last_error(), "; check the path"));
+  const InputFile file(path);
+  return map_descriptor(file.descriptor(), file.size());
+}
+
+Bytes read_file(const std::filesystem::path& path, size_t most) {
+  const InputFile file(path);
+  Bytes bytes = map_descriptor(-1, std::min(file.size(), most));
+  for (std::string_view rest = bytes.view; !rest.empty();) {
+    const ssize_t count = read(file.descriptor(), const_cast<char*>(rest.data()), rest.size());
+    if (count < 0 && errno == EINTR) continue;
+    require(count >= 0, "cannot read ", path.string(), ": ", last_error());
+    if (count == 0) return bytes.slice(0, bytes.view.size() - rest.size());  // It has shrunk.
+    rest.remove_prefix(count);
   }
-  const std::unique_ptr<int, void (*)(const int*)> closer(&descriptor,
-                                                          [](const int* d) { close(*d); });
-  struct stat status{};
-  if (fstat(descriptor, &status) != 0 || !S_ISREG(status.st_mode)) {
-    throw FormatError(cat(path.string(), " is a folder or a device: name a file"));
-  }
-  return map_descriptor(descriptor, status.st_size);
+  return bytes;
 }
 
 OutputFile::OutputFile()
@@ -133,7 +186,8 @@ OutputFile::OutputFile(const std::filesystem::path& destination)
   if (replaces && !S_ISREG(old.st_mode)) {
     throw Error(cat("cannot write ", destination.string(), ": it is a folder or a device"));
   }
-  descriptor_ = temporary_.emplace(destination_.parent_path()).descriptor();
+  remove_abandoned_drafts(destination_.parent_path());
+  descriptor_ = temporary_.emplace(destination_.parent_path(), kDraftExtension).descriptor();
   if (!replaces) return;
   // Only root may give a file away, and some file systems have neither owners nor modes.
   std::ignore = fchown(descriptor_, geteuid() == 0 ? old.st_uid : -1, old.st_gid);

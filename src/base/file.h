@@ -1,7 +1,7 @@
-// Mapped input, and output that appears whole or not at all.
+// Input that is mapped or read, and output that appears whole or not at all.
 #pragma once
 
-#include <cstddef>
+#include <cstdint>
 #include <filesystem>
 #include <memory>
 #include <optional>
@@ -25,11 +25,14 @@ struct Bytes {
 
 /// The path is not used again, so the file may then be replaced or deleted.
 Bytes map_file(const std::filesystem::path& path);
+/// Its first `most` bytes, in private memory, so the file may then be overwritten too.
+Bytes read_file(const std::filesystem::path& path, size_t most = SIZE_MAX);
 
-/// A new, open file, which is removed with this object unless it has been renamed.
+/// A new, open file, which is removed with this object unless it has been renamed. It is locked
+/// meanwhile, so one with no lock was left by a process that was killed.
 class TemporaryFile {
  public:
-  explicit TemporaryFile(const std::filesystem::path& folder);
+  TemporaryFile(const std::filesystem::path& folder, std::string_view extension);
   TemporaryFile(const TemporaryFile&) = delete;
   TemporaryFile& operator=(const TemporaryFile&) = delete;
   ~TemporaryFile();

@@ -157,7 +157,7 @@ void add_run(CLI::App& app) {
   command.add_option("-o,--output", *output, "The safetensors file to write")->required();
   command.callback([options, output] {
     require_distinct(options->model, *output);
-    CommandLineCall call(Model::load(options->model, options->threads), *options);
+    CommandLineCall call(Model::load(options->model, {options->threads}), *options);
     call.save(call.run(), *output);
   });
 }

@@ -113,7 +113,7 @@ void write_trace(const std::string& path, const Model& model,
 
 /// Calls on one thread take turns with modelled ones, since a machine's speed drifts.
 void profile_on_ideal_cores(const CallOptions& call_options, const MeasureOptions& options) {
-  const auto model = Model::load(call_options.model, options.cores);
+  const auto model = Model::load(call_options.model, {options.cores});
   Measured call(model, call_options);
   Measured alone(std::make_shared<const Model>(model->file(), 1), call_options);
   call.run();
@@ -163,7 +163,7 @@ void profile_on_ideal_cores(const CallOptions& call_options, const MeasureOption
 
 void bench(const CallOptions& call_options, const MeasureOptions& options) {
   const Clock::time_point start = Clock::now();
-  auto model = Model::load(call_options.model, call_options.threads);
+  auto model = Model::load(call_options.model, {call_options.threads});
   const double loading = seconds_since(start);
   Measured call(model, call_options);
   const double first = repeat(call, 0)[0];
@@ -190,7 +190,7 @@ void bench(const CallOptions& call_options, const MeasureOptions& options) {
 
 void profile(const CallOptions& call_options, const MeasureOptions& options) {
   if (options.cores != 0) return profile_on_ideal_cores(call_options, options);
-  const auto model = Model::load(call_options.model, call_options.threads);
+  const auto model = Model::load(call_options.model, {call_options.threads});
   Measured call(model, call_options);
   call.run();
   std::map<const stored::Launch*, Site> sites;

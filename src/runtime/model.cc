@@ -125,17 +125,27 @@ std::optional<std::string_view> Model::asset(std::string_view name) const {
   return std::nullopt;
 }
 
-std::shared_ptr<const Model> Model::load(const std::filesystem::path& path, int threads,
-                                         bool verify) {
-  Bytes file = map_file(path);
+std::shared_ptr<const Model> Model::load(const std::filesystem::path& path,
+                                         const LoadOptions& options) {
+  const Bytes lead = read_file(path, kLeadBytes);
   try {
-    auto model = std::make_shared<const Model>(std::move(file), threads);
-    if (verify) model->verify_weights();
+    check_lead(lead);  // Before a large file of another kind is read whole.
+    auto model = std::make_shared<const Model>(options.mmap ? map_file(path) : read_file(path),
+                                               options.threads);
+    if (options.verify) model->verify_weights();
     model->resident();
     return model;
   } catch (const FormatError& error) {
     throw FormatError(cat(path.string(), ": ", error.what()));
   }
+}
+
+bool draws_random_numbers(const stored::Function& function) {
+  const auto is_draw = [](const stored::Call* call) {
+    return call->function()->string_view() == builtin::Draw<InCall>::kTraits.name;
+  };
+  const auto* calls = function.calls();
+  return calls != nullptr && std::any_of(calls->begin(), calls->end(), is_draw);
 }
 
 }  // namespace flambeau

@@ -40,15 +40,22 @@ class Resident {
   std::map<const stored::Call*, Callee> callees_;
 };
 
+struct LoadOptions {
+  int threads = 0;
+  bool verify = true;  ///< Whether the weights are held against their checksums.
+  /// Whether the weights stay in the file, which processes then share, and which must not change.
+  bool mmap = false;
+};
+
 /// Immutable, so any number of sessions on any threads may share it.
 class Model {
  public:
   /// Zero threads means as many as the process can keep busy. It needs no device until it runs, so
   /// a model for another machine can be compiled and saved.
   Model(Bytes file, int threads);
-  /// Also makes it resident, and verifies the weights if asked.
-  static std::shared_ptr<const Model> load(const std::filesystem::path& path, int threads,
-                                           bool verify = false);
+  /// Also makes it resident.
+  static std::shared_ptr<const Model> load(const std::filesystem::path& path,
+                                           const LoadOptions& options);
 
   void verify_weights() const { flambeau::verify_weights(file_, header_); }
 
@@ -74,5 +81,7 @@ class Model {
   mutable std::mutex mutex_;
   mutable std::unique_ptr<const Resident> resident_;
 };
+
+bool draws_random_numbers(const stored::Function& function);
 
 }  // namespace flambeau

@@ -146,6 +146,21 @@ TEST(CApi, RunsAModelAndReportsEachFailure) {
   output->deleter(output);
 }
 
+TEST(CApi, ChecksTheWeightsUnlessToldNotTo) {
+  OutputFile whole, damaged;
+  compile(parse_module(kAccumulator), {}, whole);
+  std::string bytes(whole.map().view);
+  bytes[read_header(whole.map()).weights()->Get(0)->offset()] ^= 1;
+  damaged.append(bytes);
+  const std::string path = damaged.handle_path();
+  FlambeauModel* model = nullptr;
+  EXPECT_EQ(flambeau_model_load(path.c_str(), 0, &model), FLAMBEAU_FORMAT_ERROR);
+  const FlambeauLoadOptions options{.size = sizeof options, .no_verify = 1, .mmap = 1};
+  ASSERT_EQ(flambeau_model_load_with(path.c_str(), &options, &model), FLAMBEAU_OK);
+  EXPECT_EQ(flambeau_model_verify(model), FLAMBEAU_FORMAT_ERROR);
+  flambeau_model_free(model);
+}
+
 TEST(CApi, FillsTheCallersOutputs) {
   OutputFile file;
   compile(parse_module(kAccumulator), {}, file);

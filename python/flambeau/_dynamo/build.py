@@ -5,14 +5,13 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import weakref
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from flambeau import _api, _compiler, _export, _runtime
+from flambeau import _compiler, _export, _runtime
 from flambeau._build import Settings, options, thread_count
-from flambeau._disk_cache import cached_folder
+from flambeau._disk_cache import cached_model
 from flambeau._dynamo import aliases, wrapper
 from flambeau._model import Model, call_with_capsules, functions_of
 from flambeau._progress import progress
@@ -103,13 +102,10 @@ def _compile(
         threads = thread_count(settings.threads)
         return _compiler.compile_with_late_weights(module, weights, options(settings), threads)
 
-    def fill(folder: Path) -> None:
-        compile_anew().save(folder / "model.flam")
-
     if is_kept:
         targets = _runtime.resolve_targets(settings.target)
         numbers = settings.precision, settings.quantize
         key = "torch.compile", module.fingerprint(), weights, targets, numbers
         with contextlib.suppress(OSError):  # A service may have nowhere to write.
-            return _api.load(cached_folder(key, fill) / "model.flam", settings.threads)
+            return cached_model(key, lambda path: compile_anew().save(path), settings.threads)
     return Model(compile_anew(), settings.threads)

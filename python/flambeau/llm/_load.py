@@ -8,7 +8,7 @@ from pathlib import Path
 
 from flambeau import _api, _runtime
 from flambeau._build import Settings
-from flambeau._disk_cache import cached_folder
+from flambeau._disk_cache import cached_model
 from flambeau._errors import FormatError, InputError
 from flambeau._progress import progress
 from flambeau.llm import _hub
@@ -44,24 +44,30 @@ def compile(
     checkpoint = _hub.find(name_or_folder, revision)
 
     @progress("compiling")
-    def fill(folder: Path) -> None:
+    def write(path: Path) -> None:
         from flambeau.llm._convert import convert
 
         # In a context of its own, which would otherwise keep the model's last pass alive.
-        copy_context().run(convert, checkpoint, dtype, page_dtype, settings, folder / "model.flam")
+        copy_context().run(convert, checkpoint, dtype, page_dtype, settings, path)
 
     key = "llm", checkpoint.stamps(), targets, quantize, dtype, page_dtype
-    return load(cached_folder(key, fill) / "model.flam", threads, cache_bytes=cache_bytes)
+    return LLM(cached_model(key, write, threads), cache_bytes)
 
 
 def load(
-    path: str | os.PathLike[str], threads: int | None = None, *, cache_bytes: int | None = None
+    path: str | os.PathLike[str],
+    threads: int | None = None,
+    *,
+    cache_bytes: int | None = None,
+    verify: bool = True,
+    mmap: bool = False,
 ) -> LLM:
     """Loads what `LLM.save` wrote, with neither torch nor transformers.
 
-    The file holds native code: load only what you trust.
+    The file holds native code: load only what you trust. `verify` and `mmap` are as for
+    `flambeau.load`.
     """
-    model = _api.load(path, threads)
+    model = _api.load(path, threads, verify=verify, mmap=mmap)
     if _runtime.Generation.of(model._native) is None:
         raise FormatError(f"{path} holds no language model; flambeau.load reads it")
     return LLM(model, cache_bytes)

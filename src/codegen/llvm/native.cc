@@ -179,7 +179,8 @@ std::string link(const std::vector<std::string>& objects) {
     args.push_back(inputs.back().handle_path());
   }
   const char* folder = std::getenv("TMPDIR");
-  const TemporaryFile library(folder == nullptr ? "/tmp" : folder);  // lld writes to no other kind.
+  // lld writes to no other kind of file.
+  const TemporaryFile library(folder == nullptr ? "/tmp" : folder, ".so");
   args.insert(args.end(), {"-o", library.path()});
   std::string messages;
   llvm::raw_string_ostream out(messages);

@@ -96,9 +96,17 @@ using flambeau::non_null;
 const char* flambeau_last_error() { return flambeau::last_error.c_str(); }
 
 FlambeauStatus flambeau_model_load(const char* path, int threads, FlambeauModel** model) {
+  const FlambeauLoadOptions options{.size = sizeof options, .threads = threads};
+  return flambeau_model_load_with(path, &options, model);
+}
+
+FlambeauStatus flambeau_model_load_with(const char* path, const FlambeauLoadOptions* options,
+                                        FlambeauModel** model) {
   return attempt([&] {
     FlambeauModel*& result = *non_null(model, "model");
-    result = new FlambeauModel{flambeau::Model::load(non_null(path, "path"), threads)};
+    const FlambeauLoadOptions given = flambeau::whole_options(options);
+    result = new FlambeauModel{flambeau::Model::load(
+        non_null(path, "path"), {given.threads, given.no_verify == 0, given.mmap != 0})};
   });
 }
 

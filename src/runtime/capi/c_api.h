@@ -1,6 +1,8 @@
 // What the files of the C API share.
 #pragma once
 
+#include <cstring>
+
 #include "base/error.h"
 #include "flambeau/flambeau.h"
 #include "runtime/model.h"
@@ -29,6 +31,19 @@ template <class T>
 T* non_null(T* pointer, std::string_view name) {
   if (pointer == nullptr) throw InputError(cat(name, " is null"));
   return pointer;
+}
+
+/// A caller's struct of options, which starts with its own size. One from an earlier release is
+/// shorter, and the fields that it lacks are zero.
+template <class Options>
+Options whole_options(const Options* given, size_t first_size = sizeof(Options)) {
+  const size_t size = non_null(given, "options")->size;
+  if (size != first_size && size != sizeof(Options)) {
+    throw InputError("set the options' `size` to the size of their struct");
+  }
+  Options options{};
+  std::memcpy(&options, given, size);
+  return options;
 }
 
 }  // namespace flambeau

@@ -150,7 +150,7 @@ def test_input_past_a_limit_is_refused(cli, layer):
         assert message in cli("run m.flam --inputs x -o out", status=1)
 
 
-def test_damage_is_found_in_any_variants_code_and_on_request_in_weights(cli, layer):
+def test_damage_is_found_in_any_variants_code_and_in_weights(cli, layer):
     cli("compile m.pt2 -o m.flam --target x86-64-v3,aarch64")
     whole = Path("m.flam").read_bytes()
 
@@ -164,9 +164,11 @@ def test_damage_is_found_in_any_variants_code_and_on_request_in_weights(cli, lay
     for position in whole.index(b"\x7fELF"), whole.rindex(b"\x7fELF"), len(whole) - 99:
         with pytest.raises(flambeau.FormatError, match="damaged"):
             flambeau.load(damaged(position))
-    flambeau.load(damaged(whole.index(layer.linear.bias.numpy().tobytes())))
-    with pytest.raises(flambeau.FormatError, match=r"bad\.flam: the file is damaged"):
-        flambeau.load("bad.flam", verify=True)
+    flambeau.load(damaged(whole.index(layer.linear.bias.numpy().tobytes())), verify=False)
+    for mmap in (False, True):
+        with pytest.raises(flambeau.FormatError, match=r"bad\.flam: the file is damaged"):
+            flambeau.load("bad.flam", mmap=mmap)
+    assert "damaged" in cli("bench bad.flam", status=1)
     assert "damaged" in cli("inspect bad.flam --verify", status=1)
     Path("short.flam").write_bytes(whole[:-1])
     with pytest.raises(flambeau.FormatError, match="truncated"):

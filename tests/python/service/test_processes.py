@@ -1,11 +1,13 @@
 """A model in a service: other processes, many threads, many calls, and failures around it."""
 
 import concurrent.futures
+import fcntl
 import multiprocessing
 import os
 import pickle
 import re
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -171,14 +173,14 @@ def test_an_idle_model_has_only_sleeping_threads(product, tmp_path):
     assert {thread[0][0] for thread in seen} == {"S"}
 
 
-def test_two_processes_share_one_copy_of_the_weights(tmp_path):
+def test_two_processes_that_map_a_file_share_one_copy_of_the_weights(tmp_path):
     path, x = tmp_path / "m.flam", randn(1, 2048)
     compiled(nn.Linear(2048, 2048), x).save(path)
-    model = flambeau.load(path)
+    model = flambeau.load(path, mmap=True)
     model(x)
     script = f"""if True:
         import flambeau, numpy
-        model = flambeau.load("{path}")
+        model = flambeau.load("{path}", mmap=True)
         model(numpy.ones((1, 2048), "float32"))
         print(open("/proc/self/smaps").read().partition("{path}")[2])
     """
@@ -188,11 +190,45 @@ def test_two_processes_share_one_copy_of_the_weights(tmp_path):
     assert own_share < 0.55 * resident
 
 
-def test_replacing_the_file_does_no_harm(cli, layer):
-    model, x = flambeau.load("m.flam"), randn(3, 4)
+def test_replacing_a_mapped_file_does_no_harm(cli, layer):
+    model, x = flambeau.load("m.flam", mmap=True), randn(3, 4)
     torch.export.save(export(torch.neg, x), "other.pt2")
     cli("compile other.pt2 -o m.flam")
     assert_same((model(x), flambeau.load("m.flam")(x)), (layer(x), -x))
+
+
+@pytest.mark.parametrize("outputs", [512, 4], ids=["other weights", "a shorter file"])
+def test_copying_over_a_loaded_file_does_no_harm(tmp_path, outputs):
+    layer, x = nn.Linear(512, 512), randn(1, 512)
+    compiled(layer, x).save(tmp_path / "live.flam")
+    compiled(nn.Linear(512, outputs), x).save(tmp_path / "new.flam")
+    model = flambeau.load(tmp_path / "live.flam")
+    shutil.copyfile(tmp_path / "new.flam", tmp_path / "live.flam")
+    assert_same(model(x), layer(x))
+
+
+def test_a_damaged_pickle_is_refused():
+    data = bytearray(pickle.dumps(compiled(nn.Linear(512, 512), randn(1, 512))))
+    data[len(data) // 2] ^= 0x40
+    with pytest.raises(flambeau.FormatError, match="damaged"):
+        pickle.loads(data)
+
+
+def test_a_save_removes_what_a_killed_one_left_but_not_one_under_way(layer):
+    script = """if True:
+        import flambeau, resource, signal
+        model = flambeau.load("m.flam")
+        signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (999, 999))
+        model.save("killed.flam")
+    """
+    assert subprocess.run([sys.executable, "-c", script]).returncode == -signal.SIGXFSZ
+    assert len(list(Path().glob(".*.partial"))) == 1
+    with Path(".flambeau-1-0.partial").open("w") as under_way:
+        fcntl.flock(under_way, fcntl.LOCK_EX)
+        flambeau.load("m.flam").save("copy.flam")
+    assert sorted(os.listdir()) == [".flambeau-1-0.partial", "copy.flam", "m.flam", "m.pt2"]
 
 
 def test_a_failed_allocation_leaves_the_model_usable():
