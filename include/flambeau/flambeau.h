@@ -23,7 +23,8 @@ typedef enum {
 
 /* Immutable: any number of threads may share one. */
 typedef struct FlambeauModel FlambeauModel;
-/* Working memory and state. It runs one call at a time. */
+/* Working memory and state. Any number of threads may share one. Their calls run at once, or in
+   turn if the model has state or draws random numbers. */
 typedef struct FlambeauSession FlambeauSession;
 
 /* An input of a method: the object if that is not null, and otherwise the tensor. */

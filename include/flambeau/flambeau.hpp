@@ -64,7 +64,7 @@ class Model {
   std::shared_ptr<FlambeauModel> model_;
 };
 
-/// Working memory and state. It runs one call at a time, and may outlive its Model.
+/// Working memory and state. Threads may share it, and it may outlive its Model.
 class Session {
  public:
   explicit Session(const Model& model) : output_count_(flambeau_model_output_count(model.get())) {

@@ -13,7 +13,7 @@ extern "C" {
 /* One queue, one batch and one KV cache. Any number of threads may use it at once. It has no
    thread of its own: a caller that waits for a token takes the steps, which serve all requests. */
 typedef struct FlambeauEngine FlambeauEngine;
-/* One reply. It is read by one thread at a time, and any may cancel it. */
+/* One reply. Any thread may read or cancel it, and each token is given once. */
 typedef struct FlambeauRequest FlambeauRequest;
 
 /* Start from {.size = sizeof options, .max_new_tokens = n}: any other field that is zero has its

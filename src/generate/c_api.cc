@@ -12,6 +12,7 @@ struct FlambeauEngine {
 struct FlambeauRequest {
   std::shared_ptr<flambeau::Engine> engine;
   std::shared_ptr<flambeau::Request> request;
+  std::mutex reading = {};
   flambeau::Request::News news = {};
   size_t read = 0;  ///< Of the news' tokens.
   std::vector<FlambeauLogprob> likeliest = {};
@@ -23,11 +24,6 @@ namespace {
 static_assert(FLAMBEAU_FINISHED_BY_STOP == static_cast<int>(Finish::Stop) &&
               FLAMBEAU_FINISHED_BY_LENGTH == static_cast<int>(Finish::Length) &&
               FLAMBEAU_CANCELLED == static_cast<int>(Finish::Cancelled));
-
-template <class T>
-std::span<const T> span_of(const T* items, size_t count, std::string_view name) {
-  return {count == 0 ? items : non_null(items, name), count};
-}
 
 RequestOptions options_from(const FlambeauRequestOptions& given) {
   if (given.size != sizeof given) {
@@ -60,6 +56,7 @@ RequestOptions options_from(const FlambeauRequestOptions& given) {
 }
 
 FlambeauToken next_token(FlambeauRequest& r) {
+  const std::scoped_lock lock(r.reading);
   if (r.read == r.news.tokens.size()) {
     r.news = r.engine->next(*r.request);
     r.read = 0;

@@ -1,10 +1,10 @@
 #include "runtime/capi/c_api.h"
 #include "base/error.h"
 #include "runtime/inputs.h"
-#include "runtime/vm/session.h"
+#include "runtime/vm/shared_session.h"
 
 struct FlambeauSession {
-  flambeau::Session session;
+  flambeau::SharedSession shared;
 };
 
 namespace flambeau {
@@ -78,6 +78,10 @@ void run_into(Session& session, std::span<const DLTensor> inputs,
                    views_of(outputs, *function.outputs(), "output"));
 }
 
+FlambeauStatus with_session(FlambeauSession* session, const std::function<void(Session&)>& action) {
+  return attempt([&] { non_null(session, "session")->shared.use(action); });
+}
+
 }  // namespace
 
 FlambeauStatus status_of(const std::exception& error) {
@@ -92,6 +96,9 @@ FlambeauStatus status_of(const std::exception& error) {
 
 using flambeau::attempt;
 using flambeau::non_null;
+using flambeau::Session;
+using flambeau::span_of;
+using flambeau::with_session;
 
 const char* flambeau_last_error() { return flambeau::last_error.c_str(); }
 
@@ -147,54 +154,48 @@ const char* flambeau_model_output_name(const FlambeauModel* model, size_t positi
 FlambeauStatus flambeau_session_create(const FlambeauModel* model, FlambeauSession** session) {
   return attempt([&] {
     FlambeauSession*& result = *non_null(session, "session");
-    result = new FlambeauSession{flambeau::Session(non_null(model, "model")->model)};
+    result = new FlambeauSession{flambeau::SharedSession(non_null(model, "model")->model)};
   });
 }
 
 void flambeau_session_free(FlambeauSession* session) { delete session; }
 
 FlambeauStatus flambeau_session_reset(FlambeauSession* session) {
-  return attempt([&] { non_null(session, "session")->session.reset(); });
+  return with_session(session, &Session::reset);
 }
 
 FlambeauStatus flambeau_session_seed(FlambeauSession* session, uint64_t seed) {
-  return attempt([&] { non_null(session, "session")->session.set_random({seed}); });
+  return with_session(session, [&](Session& own) { own.set_random({seed}); });
 }
 
 FlambeauStatus flambeau_session_set_stream(FlambeauSession* session, void* stream) {
-  return attempt([&] { non_null(session, "session")->session.set_stream(stream); });
+  return attempt([&] { non_null(session, "session")->shared.set_stream(stream); });
 }
 
 FlambeauStatus flambeau_session_run(FlambeauSession* session, const DLTensor* inputs,
                                     size_t input_count, DLManagedTensor** outputs,
                                     size_t output_count) {
-  return attempt([&] {
-    if (input_count != 0) non_null(inputs, "inputs");
-    if (output_count != 0) non_null(outputs, "outputs");
-    flambeau::run(non_null(session, "session")->session, {inputs, input_count},
-                  {outputs, output_count});
+  return with_session(session, [&](Session& own) {
+    flambeau::run(own, span_of(inputs, input_count, "inputs"),
+                  span_of(outputs, output_count, "outputs"));
   });
 }
 
 FlambeauStatus flambeau_session_run_into(FlambeauSession* session, const DLTensor* inputs,
                                          size_t input_count, const DLTensor* outputs,
                                          size_t output_count) {
-  return attempt([&] {
-    if (input_count != 0) non_null(inputs, "inputs");
-    if (output_count != 0) non_null(outputs, "outputs");
-    flambeau::run_into(non_null(session, "session")->session, {inputs, input_count},
-                       {outputs, output_count});
+  return with_session(session, [&](Session& own) {
+    flambeau::run_into(own, span_of(inputs, input_count, "inputs"),
+                       span_of(outputs, output_count, "outputs"));
   });
 }
 
 FlambeauStatus flambeau_session_call(FlambeauSession* session, const char* method,
                                      const FlambeauArgument* inputs, size_t input_count,
                                      FlambeauResult* outputs, size_t output_count) {
-  return attempt([&] {
-    if (input_count != 0) non_null(inputs, "inputs");
-    if (output_count != 0) non_null(outputs, "outputs");
-    flambeau::Session& inner = non_null(session, "session")->session;
-    flambeau::call(inner, inner.model().find_function(non_null(method, "method")),
-                   {inputs, input_count}, {outputs, output_count});
+  return with_session(session, [&](Session& own) {
+    flambeau::call(own, own.model().find_function(non_null(method, "method")),
+                   span_of(inputs, input_count, "inputs"),
+                   span_of(outputs, output_count, "outputs"));
   });
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstring>
+#include <span>
 
 #include "base/error.h"
 #include "flambeau/flambeau.h"
@@ -31,6 +32,11 @@ template <class T>
 T* non_null(T* pointer, std::string_view name) {
   if (pointer == nullptr) throw InputError(cat(name, " is null"));
   return pointer;
+}
+
+template <class T>
+std::span<T> span_of(T* items, size_t count, std::string_view name) {
+  return {count == 0 ? items : non_null(items, name), count};
 }
 
 /// A caller's struct of options, which starts with its own size. One from an earlier release is

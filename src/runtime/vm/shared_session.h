@@ -1,0 +1,30 @@
+// A session that any number of threads may call. If the model has no state, calls run at once, each
+// in working memory of its own. If it has state or draws random numbers, they take turns.
+#pragma once
+
+#include <condition_variable>
+#include <list>
+
+#include "runtime/vm/session.h"
+
+namespace flambeau {
+
+class SharedSession {
+ public:
+  explicit SharedSession(std::shared_ptr<const Model> model);
+
+  /// Gives `action` a session that no other thread is using.
+  void use(const std::function<void(Session&)>& action);
+  /// As Session::set_stream, for the calls of all threads.
+  void set_stream(void* stream);
+
+ private:
+  std::shared_ptr<const Model> model_;
+  bool takes_turns_;
+  std::mutex mutex_;
+  std::condition_variable returned_;
+  std::list<Session> idle_;  ///< The one that was used last comes first, since it is warm.
+  void* stream_ = nullptr;
+};
+
+}  // namespace flambeau
