@@ -36,6 +36,7 @@ typedef struct {
   int64_t likeliest_count; /* With logprobs: so many alternatives for each token. */
   int64_t max_batch, prefill_chunk;
   int no_speculation;
+  const char* cache_salt; /* Only requests with equal salts share cached prefixes. */
 } FlambeauRequestOptions;
 
 typedef enum {

@@ -101,13 +101,18 @@ void bind_requests(nb::module_& module) {
       .def_rw("repetition_penalty", &O::repetition_penalty)
       .def_rw("presence_penalty", &O::presence_penalty)
       .def_rw("frequency_penalty", &O::frequency_penalty)
-      .def_rw("logit_bias", &O::logit_bias)
+      .def_prop_rw(
+          "logit_bias", [](const O& o) { return *o.logit_bias; },
+          [](O& o, LogitBias bias) {
+            o.logit_bias = std::make_shared<const LogitBias>(std::move(bias));
+          })
       .def_rw("seed", &O::seed)
       .def_rw("logprobs", &O::logprobs)
       .def_rw("stop_tokens", &O::stop_tokens)
       .def_rw("max_batch", &O::max_batch)
       .def_rw("prefill_chunk", &O::prefill_chunk)
-      .def_rw("speculate", &O::speculate);
+      .def_rw("speculate", &O::speculate)
+      .def_rw("cache_salt", &O::cache_salt);
   nb::class_<Token>(module, "Token")
       .def_ro("id", &Token::id)
       .def_ro("logprob", &Token::logprob)

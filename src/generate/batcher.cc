@@ -107,7 +107,13 @@ void Batcher::step() {
     Generation& g = *plan.members[i];
     const size_t own = plan.rows[i].wanted * model_.vocabulary;
     on_behalf_of(g, [&] {
-      sample(g, plan.rows[i], logits.first(own));
+      try {
+        sample(g, plan.rows[i], logits.first(own));
+      } catch (const NotFiniteError& error) {
+        if (static_cast<DType>(model_.page_dtype) != DType::F16) throw;
+        throw Error(cat(error.what(), "; its keys or values may be too large for a float16 KV ",
+                        "cache, so compile it with cache_dtype=\"float32\""));
+      }
       keep_full_pages(g);
     });
     logits = logits.subspan(own);
@@ -171,10 +177,11 @@ void Batcher::stop(Generation& g) {
 }
 
 PrefixCache::Cursor Batcher::root_of(const Generation& g) const {
-  if (model_.rotary == stored::Rotary::Fixed || g.scaled_for <= model_.rotary_length) {
-    return PrefixCache::root(0);
+  int64_t family = 0;
+  if (model_.rotary != stored::Rotary::Fixed && g.scaled_for > model_.rotary_length) {
+    family = model_.rotary == stored::Rotary::Dynamic ? g.scaled_for : 1;
   }
-  return PrefixCache::root(model_.rotary == stored::Rotary::Dynamic ? g.scaled_for : 1);
+  return PrefixCache::root(family, g.options.cache_salt);
 }
 
 int64_t Batcher::restart_length(const Generation& g) const {

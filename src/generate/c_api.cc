@@ -25,10 +25,9 @@ static_assert(FLAMBEAU_FINISHED_BY_STOP == static_cast<int>(Finish::Stop) &&
               FLAMBEAU_FINISHED_BY_LENGTH == static_cast<int>(Finish::Length) &&
               FLAMBEAU_CANCELLED == static_cast<int>(Finish::Cancelled));
 
-RequestOptions options_from(const FlambeauRequestOptions& given) {
-  if (given.size != sizeof given) {
-    throw InputError("set the options' `size` to the size of their struct");
-  }
+RequestOptions options_from(const FlambeauRequestOptions* callers) {
+  const FlambeauRequestOptions given =
+      whole_options(callers, offsetof(FlambeauRequestOptions, cache_salt));
   RequestOptions options;
   const auto set = [](auto& option, auto value) {
     if (value != 0) option = value;
@@ -45,13 +44,16 @@ RequestOptions options_from(const FlambeauRequestOptions& given) {
   set(options.prefill_chunk, given.prefill_chunk);
   const std::span biased = span_of(given.biased_tokens, given.bias_count, "biased_tokens");
   const std::span biases = span_of(given.biases, given.bias_count, "biases");
-  for (size_t i = 0; i < biased.size(); ++i) options.logit_bias[biased[i]] += biases[i];
+  LogitBias bias;
+  for (size_t i = 0; i < biased.size(); ++i) bias[biased[i]] += biases[i];
+  options.logit_bias = std::make_shared<const LogitBias>(std::move(bias));
   if (given.stop_tokens != nullptr) {
     options.stop_tokens.emplace(given.stop_tokens, given.stop_tokens + given.stop_count);
   }
   if (given.has_seed != 0) options.seed = given.seed;
   if (given.wants_logprobs != 0) options.logprobs = given.likeliest_count;
   options.speculate = given.no_speculation == 0;
+  if (given.cache_salt != nullptr) options.cache_salt = given.cache_salt;
   return options;
 }
 
@@ -104,7 +106,7 @@ FlambeauStatus flambeau_engine_submit(FlambeauEngine* engine, const int64_t* pro
     const std::span tokens = flambeau::span_of(prompt, count, "prompt");
     result = new FlambeauRequest{
         inner, inner->submit(flambeau::Ints(tokens.begin(), tokens.end()),
-                             flambeau::options_from(*non_null(options, "options")))};
+                             flambeau::options_from(options))};
   });
 }
 

@@ -2,18 +2,24 @@
 
 #include <utility>
 
+#include "abi/container.h"
+
 namespace flambeau {
 
+PrefixCache::Cursor PrefixCache::root(int64_t family, std::string_view salt) {
+  return {-1 - family, static_cast<int64_t>(checksum(salt))};
+}
+
 PrefixCache::Key PrefixCache::next_key(const Cursor& cursor, const Ints& tokens) {
-  Key key{cursor.node};
-  std::copy_n(tokens.begin() + cursor.pages * kPageTokens, kPageTokens, key.begin() + 1);
+  Key key{cursor.node, cursor.owner};
+  std::copy_n(tokens.begin() + cursor.pages * kPageTokens, kPageTokens, key.begin() + 2);
   return key;
 }
 
 std::optional<int64_t> PrefixCache::follow(Cursor& cursor, const Ints& tokens) {
   const auto found = nodes_.find(next_key(cursor, tokens));
   if (found == nodes_.end()) return std::nullopt;
-  cursor = {found->second.id, cursor.pages + 1};
+  cursor = {found->second.id, cursor.owner, cursor.pages + 1};
   return found->second.page;
 }
 
@@ -25,7 +31,7 @@ void PrefixCache::insert(Cursor& cursor, const Ints& tokens, int64_t page) {
     allocator_.retain(node.page = page);
     ++pages_;
   }
-  cursor = {node.id, cursor.pages + 1};
+  cursor = {node.id, cursor.owner, cursor.pages + 1};
 }
 
 void PrefixCache::forget(const Key& key) {

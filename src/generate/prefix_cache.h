@@ -14,16 +14,19 @@ class PrefixCache {
   /// A place in the tree, so many pages from its root.
   struct Cursor {
     int64_t node;
+    int64_t owner = 0;
     int64_t pages = 0;
   };
-  using Key = std::array<int64_t, kPageTokens + 1>;
+  /// The node before a page, its owner, and its tokens.
+  using Key = std::array<int64_t, kPageTokens + 2>;
 
   static constexpr int64_t kForgotten = -1;
 
   explicit PrefixCache(BlockAllocator& allocator) : allocator_(allocator) {}
 
   /// Equal tokens have equal keys and values only within one `family`, which is not negative.
-  static Cursor root(int64_t family) { return {-1 - family}; }
+  /// Pages are found only under the salt that they were kept under.
+  static Cursor root(int64_t family, std::string_view salt = {});
   /// Of the page of `tokens` that follows the cursor, which must be full.
   static Key next_key(const Cursor& cursor, const Ints& tokens);
 

@@ -16,6 +16,7 @@ struct RequestOptions : Sampling {
   int64_t max_batch = 32;                          ///< It waits while so many others run.
   int64_t prefill_chunk = 512;  ///< It takes what others' prompts leave of so many tokens.
   bool speculate = true;
+  std::string cache_salt = {};
 };
 
 struct Prompt {

@@ -109,9 +109,9 @@ void Sampling::check(int64_t vocabulary) const {
   expect(std::abs(presence_penalty) < kLargest, "a finite presence_penalty", presence_penalty);
   expect(std::abs(frequency_penalty) < kLargest, "a finite frequency_penalty", frequency_penalty);
   expect(logprobs.value_or(0) >= 0, "logprobs of at least 0", logprobs.value_or(0));
-  for (const auto& [token, bias] : logit_bias) {
-    expect(token >= 0 && token < vocabulary,
-           cat("the tokens of logit_bias to be from 0 to ", vocabulary - 1), token);
+  const std::string tokens = cat("the tokens of logit_bias to be from 0 to ", vocabulary - 1);
+  for (const auto& [token, bias] : *logit_bias) {
+    expect(token >= 0 && token < vocabulary, tokens, token);
     expect(bias < kLargest, "a logit_bias that is finite, or minus infinity", bias);
   }
 }
@@ -126,7 +126,9 @@ Sampler::Sampler(Sampling options, const Ints& prompt) : options_(std::move(opti
 }
 
 Token Sampler::pick(std::span<float> logits, std::optional<int> forced) {
-  require(std::isfinite(highest_of(logits)), "the model gave logits that are not finite");
+  if (!std::isfinite(highest_of(logits))) {
+    throw NotFiniteError("the model gave logits that are not finite");
+  }
   const std::vector<float> own(logits.begin(), options_.logprobs ? logits.end() : logits.begin());
   adjust(logits);
   if (forced) allow_only(logits, {&*forced, 1});
@@ -145,7 +147,7 @@ Token Sampler::pick(std::span<float> logits, std::optional<int> forced) {
 
 void Sampler::adjust(std::span<float> logits) const {
   const Sampling& o = options_;
-  for (const auto& [token, bias] : o.logit_bias) logits[token] += static_cast<float>(bias);
+  for (const auto& [token, bias] : *o.logit_bias) logits[token] += static_cast<float>(bias);
   if (o.repetition_penalty != 1 || o.presence_penalty != 0 || o.frequency_penalty != 0) {
     const auto factor = static_cast<float>(o.repetition_penalty);
     for (const auto& [token, count] : seen_) {

@@ -4,11 +4,13 @@
 
 #include <functional>
 #include <map>
+#include <memory>
 #include <optional>
 #include <random>
 #include <span>
 
 #include "base/containers.h"
+#include "base/error.h"
 
 namespace flambeau {
 
@@ -21,13 +23,16 @@ void forbid(std::span<float> logits);
 void allow_only(std::span<float> logits, std::span<const int> tokens);
 double log_sum_exp(std::span<const float> logits);
 
+using LogitBias = std::map<int64_t, double>;
+
 /// docs/llm.md says what each does.
 struct Sampling {
   double temperature = 0;
   std::optional<int64_t> top_k = std::nullopt;
   double top_p = 1, min_p = 0;
   double repetition_penalty = 1, presence_penalty = 0, frequency_penalty = 0;
-  std::map<int64_t, double> logit_bias = {};
+  /// It may name every token, so the replies to one request share it.
+  std::shared_ptr<const LogitBias> logit_bias = std::make_shared<const LogitBias>();
   std::optional<uint64_t> seed = std::nullopt;
   /// Replies to one prompt from one seed differ by this.
   uint32_t choice = 0;
@@ -37,6 +42,10 @@ struct Sampling {
 
   /// Throws an InputError that names what is out of range.
   void check(int64_t vocabulary) const;
+};
+
+struct NotFiniteError : Error {
+  using Error::Error;
 };
 
 struct Token {
@@ -52,7 +61,8 @@ class Sampler {
  public:
   Sampler(Sampling options, const Ints& prompt);
 
-  /// It changes the logits. If a token is `forced`, that is the one.
+  /// It changes the logits. If a token is `forced`, that is the one. Throws a NotFiniteError if
+  /// the model has overflowed.
   Token pick(std::span<float> logits, std::optional<int> forced = std::nullopt);
   int64_t count() const { return std::ssize(reply_); }
 

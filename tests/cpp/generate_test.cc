@@ -70,14 +70,15 @@ TEST(PrefixCache, EvictsNoPageThatASequenceHolds) {
   prefixes.evict_until_free(3);
   EXPECT_EQ(pages.free_pages(), 1);
 
-  const auto found = [&](int64_t family, const Ints& asked) {
-    PrefixCache::Cursor at = PrefixCache::root(family);
+  const auto found = [&](int64_t family, const Ints& asked, std::string_view salt = {}) {
+    PrefixCache::Cursor at = PrefixCache::root(family, salt);
     while (prefixes.follow(at, asked)) continue;
     return at.pages;
   };
   EXPECT_EQ(found(0, tokens), 2);
   EXPECT_EQ(found(0, with(tokens, 2 * kPageTokens - 1, 0)), 1);
   EXPECT_EQ(found(1, tokens), 0);
+  EXPECT_EQ(found(0, tokens, "another caller"), 0);
 }
 
 }  // namespace

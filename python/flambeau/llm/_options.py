@@ -26,6 +26,7 @@ _KINDS: dict[str, tuple[Any, str]] = {
     "max_batch": _INTEGER,
     "prefill_chunk": _INTEGER,
     "speculate": (bool, "True or False"),
+    "cache_salt": (str, "a string"),
     "n": (numbers.Integral, "an integer from 1 to 1024"),
     "stop": (Collection, "a string or strings, none of them empty"),
     "json_schema": (Mapping, "a mapping"),
