@@ -48,7 +48,8 @@ int64_t tightest_limit(const std::filesystem::path& root, const std::string& con
                                               std::getline(lines, controllers, ':') &&
                                               std::getline(lines, path);) {
     const bool is_version_1 = !controllers.empty();
-    if (is_version_1 && cat(",", controllers, ",").find(cat(",", controller, ",")) == std::string::npos) {
+    if (is_version_1 &&
+        cat(",", controllers, ",").find(cat(",", controller, ",")) == std::string::npos) {
       continue;
     }
     std::filesystem::path group = root / "sys/fs/cgroup" / (is_version_1 ? controller : "");

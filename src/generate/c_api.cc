@@ -104,9 +104,8 @@ FlambeauStatus flambeau_engine_submit(FlambeauEngine* engine, const int64_t* pro
     FlambeauRequest*& result = *non_null(request, "request");
     const auto& inner = non_null(engine, "engine")->engine;
     const std::span tokens = flambeau::span_of(prompt, count, "prompt");
-    result = new FlambeauRequest{
-        inner, inner->submit(flambeau::Ints(tokens.begin(), tokens.end()),
-                             flambeau::options_from(options))};
+    result = new FlambeauRequest{inner, inner->submit(flambeau::Ints(tokens.begin(), tokens.end()),
+                                                      flambeau::options_from(options))};
   });
 }
 

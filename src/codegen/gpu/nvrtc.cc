@@ -77,11 +77,13 @@ Compiled compile_for(const Nvrtc& nvrtc, const std::string& source, const char* 
 
 std::vector<Compiled> compile_for_all(const std::string& source, bool needs_log) {
   static const Nvrtc nvrtc;
-  auto pending = mapped(
-      std::span(kArchitectures).subspan(nvrtc.version < kFirstForBlackwell ? 2 : 0),
-      [&](const char* architecture) {
-        return std::async([&, architecture] { return compile_for(nvrtc, source, architecture, needs_log); });
-      });
+  auto pending =
+      mapped(std::span(kArchitectures).subspan(nvrtc.version < kFirstForBlackwell ? 2 : 0),
+             [&](const char* architecture) {
+               return std::async([&, architecture] {
+                 return compile_for(nvrtc, source, architecture, needs_log);
+               });
+             });
   std::vector<Compiled> all;
   all.reserve(pending.size());
   for (std::future<Compiled>& each : pending) all.push_back(each.get());
@@ -103,7 +105,8 @@ std::vector<std::string> compile_for_gpu(std::span<const Kernel> kernels, const 
 }
 
 std::string ptx_listing(std::span<const Kernel> kernels, const Target& target) {
-  const std::vector<Compiled> all = compile_for_all(gpu_source(kernels, target), /*needs_log=*/true);
+  const std::vector<Compiled> all =
+      compile_for_all(gpu_source(kernels, target), /*needs_log=*/true);
   return cat("/*\n", join(all, "\n", [](const Compiled& each) { return each.log; }), "*/\n",
              all.back().ptx);
 }

@@ -34,7 +34,7 @@ Session::Session(std::shared_ptr<const Model> model)
 Session::~Session() {
   try {
     move_to(resident_.device());
-  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): the device has failed, and runs nothing.
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a failed device runs nothing.
   }
 }
 
