@@ -16,6 +16,9 @@ add_compile_options(-Wall -Wextra -Wno-missing-field-initializers -fno-semantic-
 add_link_options(-pthread)  # Before glibc 2.34, threads are in a library of their own.
 
 set(CMAKE_CXX_FLAGS_RELEASE "-O2")
+if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "None leaves the choice to CMAKE_CXX_FLAGS" FORCE)
+endif()
 
 # Parsing these is a third of the build, so they are precompiled.
 set(STANDARD_HEADERS <algorithm> <array> <cmath> <deque> <filesystem> <functional> <map> <memory>
