@@ -84,6 +84,7 @@ class RequestOptions:
     seed: int | None
     logprobs: int | None
     stop_tokens: list[int] | None
+    caller: int
 
 class Token:
     id: int
@@ -92,7 +93,8 @@ class Token:
 
 class Request:
     has_news: bool
-    def take(self) -> tuple[list[Token], str | None, int]: ...
+    has_finished: bool
+    def take(self, most: int, /) -> tuple[list[Token], str | None, int]: ...
 
 class Engine:
     def __init__(self, model: Model, cache_bytes: int, /) -> None: ...

@@ -112,16 +112,18 @@ void bind_requests(nb::module_& module) {
       .def_rw("max_batch", &O::max_batch)
       .def_rw("prefill_chunk", &O::prefill_chunk)
       .def_rw("speculate", &O::speculate)
-      .def_rw("cache_salt", &O::cache_salt);
+      .def_rw("cache_salt", &O::cache_salt)
+      .def_rw("caller", &O::caller);
   nb::class_<Token>(module, "Token")
       .def_ro("id", &Token::id)
       .def_ro("logprob", &Token::logprob)
       .def_ro("likeliest", &Token::likeliest);
   nb::class_<Request>(module, "Request")
       .def_prop_ro("has_news", &Request::has_news)
-      .def("take", [](Request& request) {
+      .def_prop_ro("has_finished", &Request::has_finished)
+      .def("take", [](Request& request, int64_t most) {
         constexpr std::array<const char*, 4> kReasons{nullptr, "stop", "length", "cancelled"};
-        const Request::News news = request.take();
+        const Request::News news = request.take(most);
         const char* reason = kReasons.at(static_cast<size_t>(news.finish));
         return nb::make_tuple(news.tokens, reason == nullptr ? nb::none() : nb::cast(reason),
                               news.reused_tokens);

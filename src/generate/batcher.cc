@@ -146,17 +146,35 @@ void Batcher::fit_in_cache() {
   };
   int64_t needed = 0;
   for (const Generation& g : running_) needed += needed_now(g);
-  for (; needed > pages_; ++counts_.preemptions) {
-    needed -= needed_now(running_.back());
-    stop(running_.back());
-    waiting_.splice(waiting_.begin(), running_, std::prev(running_.end()));
-  }
-  while (!waiting_.empty() && std::ssize(running_) < waiting_.front().options.max_batch) {
-    Generation& next = waiting_.front();
-    needed += needed_now(next);
-    if (needed > pages_) return;
-    running_.splice(running_.end(), waiting_, waiting_.begin());
-    on_behalf_of(next, [&] { start(next); });
+  const auto running_beside = [&](const Generation& g) -> int64_t {
+    if (g.options.caller == 0) return 0;
+    return std::ranges::count_if(running_, [&](const Generation& other) {
+      return &other != &g && other.options.caller == g.options.caller;
+    });
+  };
+  // The youngest request of the caller that runs the most.
+  const auto greediest = [&] {
+    return std::prev(
+        std::ranges::max_element(running_.rbegin(), running_.rend(), {}, running_beside).base());
+  };
+  const auto preempt = [&](Generations::iterator g) {
+    needed -= needed_now(*g);
+    stop(*g);
+    waiting_.splice(waiting_.begin(), running_, g);
+    ++counts_.preemptions;
+  };
+  while (needed > pages_) preempt(greediest());
+  while (!waiting_.empty()) {
+    const auto next = std::ranges::min_element(waiting_, {}, running_beside);
+    if (std::ssize(running_) < next->options.max_batch && needed + needed_now(*next) <= pages_) {
+      needed += needed_now(*next);
+      running_.splice(running_.end(), waiting_, next);
+      on_behalf_of(*next, [&] { start(*next); });
+    } else if (!running_.empty() && running_beside(*greediest()) > running_beside(*next)) {
+      preempt(greediest());
+    } else {
+      return;
+    }
   }
 }
 

@@ -1,6 +1,7 @@
 // Continuous batching: requests join and leave one batch, which takes a step at a time.
 //   admit     requests in their order, while the pages of all that run fit in the cache
-//   preempt   the youngest when they no longer do. It waits again, and is later computed anew
+//   preempt   the youngest when they no longer do. It waits again, and is later computed anew.
+//             A caller that runs many requests also gives way to one that runs fewer
 //   plan      a token and perhaps a draft for each reply, and a chunk of the prompts that the
 //             prefix cache does not have
 //   step      the model, once for all

@@ -17,6 +17,9 @@ struct RequestOptions : Sampling {
   int64_t prefill_chunk = 512;  ///< It takes what others' prompts leave of so many tokens.
   bool speculate = true;
   std::string cache_salt = {};
+  /// Requests with the same number, other than 0, are one caller's. Callers share the batch and the
+  /// cache evenly, however many requests each has.
+  int64_t caller = 0;
 };
 
 struct Prompt {
@@ -35,12 +38,16 @@ class Request {
     int64_t reused_tokens = 0;  ///< Those of the prompt that came from the prefix cache.
   };
 
-  /// What has come since the last call. Throws what the request failed by, after its last token.
-  News take() {
+  /// What has come since the last call, up to `most` tokens. Throws what the request failed by,
+  /// after its last token.
+  News take(int64_t most = INT64_MAX) {
     const std::scoped_lock lock(mutex_);
     if (failure_ && news_.tokens.empty()) std::rethrow_exception(failure_);
-    return {std::exchange(news_.tokens, {}), failure_ ? Finish::NotYet : news_.finish,
-            news_.reused_tokens};
+    const auto end = news_.tokens.begin() + std::min(most, std::ssize(news_.tokens));
+    std::vector taken(std::move_iterator(news_.tokens.begin()), std::move_iterator(end));
+    news_.tokens.erase(news_.tokens.begin(), end);
+    const bool has_more = failure_ || !news_.tokens.empty();
+    return {std::move(taken), has_more ? Finish::NotYet : news_.finish, news_.reused_tokens};
   }
   bool has_news() const {
     const std::scoped_lock lock(mutex_);

@@ -74,7 +74,8 @@ def _lines() -> Iterator[str]:
         print("Ctrl-C ends a reply, and Ctrl-D the chat.", file=sys.stderr)
     with contextlib.suppress(EOFError):
         while True:
-            yield input("> " if sys.stdin.isatty() else "")
+            line = input("> " if sys.stdin.isatty() else "")
+            yield line.removeprefix("\ufeff").removesuffix("\r")  # As Windows saves a file.
 
 
 if __name__ == "__main__":

@@ -24,6 +24,9 @@ def parser_for(command: str, description: str | None) -> argparse.ArgumentParser
     parser.add_argument("--revision", help="a branch, a tag or a commit on the hub")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--cache-gb", type=float, help="the most that the KV cache takes")
+    parser.add_argument(
+        "--mmap", action="store_true", help="map a .flam file, so that processes share its memory"
+    )
     return parser
 
 
@@ -33,7 +36,7 @@ def open_model(given: argparse.Namespace) -> LLM:
     if path.is_file() or (path.suffix == ".flam" and not path.is_dir()):
         if given.quantize or given.revision:
             raise InputError(f"{path} is compiled already, and takes no --quantize or --revision")
-        return load(path, given.threads, cache_bytes=size)
+        return load(path, given.threads, cache_bytes=size, mmap=given.mmap)
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     return compile(

@@ -2,27 +2,20 @@
 
 from __future__ import annotations
 
-import dataclasses
-import functools
 import json
-import numbers
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from flambeau import _runtime
 from flambeau._errors import InputError
 from flambeau._model import Model
 from flambeau._objects import PagedCache
+from flambeau.llm._engine import TextEngine, is_ids, is_prompt
 from flambeau.llm._options import Options
-from flambeau.llm._reply import Reader, Reply, extend
-
-if TYPE_CHECKING:
-    from flambeau.llm._grammar import Grammars, Mask
-    from flambeau.llm._text import Text
+from flambeau.llm._reply import Reply, ReplyStream, extend
 
 
 class LLM:
@@ -33,10 +26,9 @@ class LLM:
     """
 
     def __init__(self, model: Model, cache_bytes: int | None = None) -> None:
-        settings = _runtime.Generation.of(model._native)
-        assert settings is not None
-        self._model, self._settings, self._cache_bytes = model, settings, cache_bytes
-        self._engines = {os.getpid(): self._new_engine()}
+        self._model, self._cache_bytes = model, cache_bytes
+        self.engine = TextEngine(model, cache_bytes)
+        self._settings = self.engine.settings
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LLM, (self._model, self._cache_bytes)
@@ -47,25 +39,25 @@ class LLM:
 
     @property
     def has_chat_template(self) -> bool:
-        return self._has_tokenizer and "default" in self._text.templates
+        return self.engine.has_tokenizer and "default" in self.engine.text.templates
 
     def generate(self, prompts: Any, max_new_tokens: int = 64, **options: Any) -> Any:
         """The reply to a prompt, or a list for a list: new ids for ids, and else new text.
 
         With `logprobs` a reply is a `Reply`, and with `n` each prompt has a list of them.
         """
-        if _is_prompt(prompts):
+        if is_prompt(prompts):
             return self.generate([prompts], max_new_tokens, **options)[0]
         prompts, chosen = _listed(prompts), Options({"max_new_tokens": max_new_tokens, **options})
-        readers = self._start(prompts, chosen)
-        replies = [Reply() for _ in readers]
-        for position, part in self._parts(readers):
+        streams = self._start(prompts, chosen)
+        replies = [Reply() for _ in streams]
+        for position, part in self._parts(streams):
             extend(replies[position], part)
         n, results = chosen.n or 1, []
         for position, prompt in enumerate(prompts):
             own: list[Any] = replies[position * n : (position + 1) * n]
             if chosen.native.logprobs is None:
-                own = [reply.tokens if _is_ids(prompt) else reply.text for reply in own]
+                own = [reply.tokens if is_ids(prompt) else reply.text for reply in own]
             results.append(own if chosen.n else own[0])
         return results
 
@@ -76,12 +68,12 @@ class LLM:
         dropping the iterator cancels what is left.
         """
         chosen = Options({"max_new_tokens": max_new_tokens, **options})
-        is_single = _is_prompt(prompt)
+        is_single = is_prompt(prompt)
         prompts = [prompt] if is_single else _listed(prompt)
-        are_ids = list(map(_is_ids, prompts))
+        are_ids = list(map(is_ids, prompts))
 
-        def items(readers: list[Reader]) -> Iterator[Any]:
-            for position, part in self._parts(readers):
+        def items(streams: list[ReplyStream]) -> Iterator[Any]:
+            for position, part in self._parts(streams):
                 pieces: list[Any] = [part.text] if part.text else []
                 if chosen.native.logprobs is not None:
                     pieces = [part]
@@ -124,28 +116,20 @@ class LLM:
             raise InputError(f"the model does not know the language {name!r}")
         task = task or own["task"] or ("transcribe" if name else "")
         audio = np.ascontiguousarray(audio, np.float32)
-        ids = self._engine.transcribe(audio, own["languages"].get(name), task, max_new_tokens)
+        ids = self.engine.native.transcribe(audio, own["languages"].get(name), task, max_new_tokens)
         if as_ids:
             return ids
         last_word = self._settings.speech.no_timestamps or self._settings.vocabulary
-        return self._text.decode([token for token in ids if token < last_word])
+        detokeniser = self.engine.text.detokeniser
+        return detokeniser.decode([x for x in ids if x < last_word], hidden=detokeniser.special)
 
     def encode(self, prompt: Any, **variables: Any) -> list[int]:
         """A chat's template also sees `variables`, such as `tools`."""
-        return self._encode(prompt, variables)
-
-    def _encode(self, prompt: Any, variables: dict[str, Any]) -> list[int]:
-        if not _is_prompt(prompt):
-            raise InputError(f"expected a text, token ids or chat messages, got {prompt!r:.80}")
-        if _is_ids(prompt):
-            return list(map(int, prompt))
-        if isinstance(prompt, str):
-            return self._text.encode(prompt)
-        return self._text.encode_chat(prompt, variables)
+        return self.engine.encode(prompt, variables)
 
     def statistics(self) -> dict[str, int]:
         """The KV cache's pages, the requests that run and wait, and counts of tokens so far."""
-        return self._engine.statistics()
+        return self.engine.native.statistics()
 
     def new_cache(self, pages: int) -> PagedCache:
         """For `forward`, to fork and roll back sequences yourself."""
@@ -168,124 +152,43 @@ class LLM:
         )
         return logits
 
-    @property
-    def _engine(self) -> _runtime.Engine:
-        """A fork may cut off a step, so a child process has an engine of its own."""
-        if os.getpid() not in self._engines:
-            self._engines.setdefault(os.getpid(), self._new_engine())
-        return self._engines[os.getpid()]
-
-    def _new_engine(self) -> _runtime.Engine:
-        return _runtime.Engine(self._model._native, check_cache_bytes(self._cache_bytes))
-
-    @functools.cached_property
-    def _has_tokenizer(self) -> bool:
-        return self._model._native.asset("text.json") is not None
-
-    @functools.cached_property
-    def _text(self) -> Text:
-        tokenizer, settings = map(self._model._native.asset, ("tokenizer.json", "text.json"))
-        if tokenizer is None or settings is None:
-            raise InputError("the model has no tokenizer; it works only in token ids")
-        from flambeau.llm._text import Text
-
-        return Text(tokenizer, settings)
-
-    @functools.cached_property
-    def _grammars(self) -> Grammars:
-        from flambeau.llm._grammar import Grammars
-
-        own = self._text.tokenizer.token_to_id(self._text.variables.get("eos_token", ""))
-        stops = self._settings.stop_tokens or ([] if own is None else [own])
-        return Grammars(self._text.tokenizer, self._settings.vocabulary, stops)
-
-    def _start(self, prompts: list[Any], options: Options) -> list[Reader]:
-        """One reader for each reply. If any is refused, none is left running."""
-        readers: list[Reader] = []
-        try:
-            for prompt in prompts:
-                ids = self._encode(prompt, options.variables)
-                readers += self._submit(
-                    ids, options, continues=isinstance(prompt, str) or _is_ids(prompt)
-                )
-        except BaseException:
-            for reader in readers:
-                reader.cancel()
-            raise
-        return readers
-
-    def _submit(self, ids: list[int], options: Options, continues: bool) -> list[Reader]:
-        """`continues` says whether the reply goes on from the prompt's text."""
-        vocabulary, n = self._settings.vocabulary, options.n or 1
-        if strays := [token for token in ids if not 0 <= token < vocabulary]:
-            raise InputError(f"expected token ids from 0 to {vocabulary - 1}, got {strays[0]}")
-        masks: Sequence[Mask | None] = [None] * n
+    def _start(self, prompts: list[Any], options: Options) -> list[ReplyStream]:
+        """One stream for each reply. If any is refused, none is left running."""
+        engine, grammar = self.engine, None
         if options.json_schema is not None:
-            masks = self._grammars.masks(options.json_schema, n)
-            stops = {*(options.native.stop_tokens or ()), *self._grammars.stop_tokens}
-            options.native.stop_tokens = list(stops)
-        text = self._text if self._has_tokenizer or options.stop else None
-        if text and continues:
-            continues = not self._settings.start_tokens and text.decode(ids[-8:]) != ""
-        return [
-            Reader(
-                self._engine,
-                self._engine.submit(ids, options.native, choice, mask),
-                len(ids),
-                text.stream(continues) if text else None,
-                options.stop,
-            )
-            for choice, mask in enumerate(masks)
-        ]
+            from flambeau.llm._grammar import schema_text
 
-    def _parts(self, readers: list[Reader]) -> Iterator[tuple[int, Reply]]:
+            grammar = engine.grammars.of(schema_text(options.json_schema))
+        streams: list[ReplyStream] = []
+        try:
+            for prompt in [engine.prompt_of(each, options) for each in prompts]:
+                for choice in range(options.n or 1):
+                    streams.append(engine.submit(prompt, options, grammar, choice))
+        except BaseException:
+            for stream in streams:
+                stream.cancel()
+            raise
+        return streams
+
+    def _parts(self, streams: list[ReplyStream]) -> Iterator[tuple[int, Reply]]:
         """Takes the engine's steps in turn with other threads, until these replies have ended."""
-        unfinished = dict(enumerate(readers))
+        unfinished = dict(enumerate(streams))
         try:
             while unfinished:
-                ready = [position for position, reader in unfinished.items() if reader.has_news]
+                ready = [position for position, stream in unfinished.items() if stream.has_news]
                 if not ready:
-                    self._engine.step()
+                    self.engine.native.step()
                 for position in ready:
-                    yield position, readers[position].read()
-                    if readers[position].has_finished:
-                        del unfinished[position]
+                    part = streams[position].read()
+                    if part.finish_reason:
+                        unfinished.pop(position).check()
+                    yield position, part
         finally:
-            for reader in unfinished.values():
-                reader.cancel()
-
-
-def check_cache_bytes(size: Any) -> int:
-    is_number = isinstance(size, numbers.Real)
-    if size is not None and not (is_number and 1 <= size < 2**62):
-        raise InputError(f"expected cache_bytes to be a positive number, got {size!r}")
-    return int(size or 0)
+            for stream in unfinished.values():
+                stream.cancel()
 
 
 def _listed(prompts: Any) -> list[Any]:
     if not isinstance(prompts, Iterable) or isinstance(prompts, Mapping):
         raise InputError(f"expected a prompt or a list of them, got {prompts!r:.80}")
     return list(prompts)
-
-
-def _is_prompt(value: Any) -> bool:
-    """As opposed to a list of prompts."""
-    return isinstance(value, str) or _is_ids(value) or _holds_only(value, _is_message)
-
-
-def _is_ids(value: Any) -> bool:
-    items = value.tolist() if hasattr(value, "tolist") else value
-    return _holds_only(items, lambda item: isinstance(item, numbers.Integral))
-
-
-def _is_message(value: Any) -> bool:
-    """A mapping, a dataclass or a pydantic model."""
-    return (
-        isinstance(value, Mapping)
-        or dataclasses.is_dataclass(value)
-        or hasattr(value, "model_dump")
-    )
-
-
-def _holds_only(value: Any, test: Callable[[Any], bool]) -> bool:
-    return isinstance(value, Sequence) and len(value) > 0 and all(map(test, value))

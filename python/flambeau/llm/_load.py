@@ -12,7 +12,8 @@ from flambeau._disk_cache import cached_model
 from flambeau._errors import FormatError, InputError
 from flambeau._progress import progress
 from flambeau.llm import _hub
-from flambeau.llm._llm import LLM, check_cache_bytes
+from flambeau.llm._engine import check_cache_bytes
+from flambeau.llm._llm import LLM
 
 QUANTISATIONS = ("int16", "int8", "int4", "w8a8")
 

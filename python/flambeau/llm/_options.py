@@ -29,11 +29,16 @@ _KINDS: dict[str, tuple[Any, str]] = {
     "cache_salt": (str, "a string"),
     "n": (numbers.Integral, "an integer from 1 to 1024"),
     "stop": (Collection, "a string or strings, none of them empty"),
+    "skip_special_tokens": (bool, "True or False"),
     "json_schema": (Mapping, "a mapping"),
     "tools": (Collection, "a list"),
     "documents": (Collection, "a list"),
     "chat_template_kwargs": (Mapping, "a mapping of names to values"),
 }
+
+
+class ContextError(InputError):
+    """The prompt and the reply do not fit in the model's context, or in the KV cache."""
 
 
 class Options:
@@ -44,6 +49,8 @@ class Options:
         self.native = _runtime.RequestOptions()
         self.n: int | None = None
         self.stop: list[str] = []
+        self.skips_special_tokens = False
+        self.stop_tokens: list[int] | None = None
         self.json_schema: dict[str, Any] | None = None
         self.variables: dict[str, Any] = {}
         for name, value in options.items():
@@ -64,6 +71,8 @@ class Options:
             case "stop":
                 self.stop = [value] if isinstance(value, str) else list(value)
                 return all(isinstance(text, str) and text for text in self.stop)
+            case "skip_special_tokens":
+                self.skips_special_tokens = value
             case "json_schema":
                 self.json_schema = dict(value)
             case "tools" | "documents":
@@ -75,7 +84,7 @@ class Options:
                 return int(value) >= 0
             case "stop_tokens":
                 tokens = value.tolist() if hasattr(value, "tolist") else list(value)
-                self.native.stop_tokens = tokens
+                self.stop_tokens = self.native.stop_tokens = tokens
                 return all(isinstance(token, numbers.Integral) for token in tokens)
             case "logit_bias":
                 self.native.logit_bias = dict(value)

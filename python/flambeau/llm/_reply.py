@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from flambeau import _runtime
 
 if TYPE_CHECKING:
-    from flambeau.llm._text import TextStream
+    from flambeau.llm._detokeniser import TextStream
+    from flambeau.llm._options import Options
+
+_MOST_TOKENS_IN_A_PART = 64  # A reader that has fallen behind catches up in small steps.
 
 
 class Logprob(NamedTuple):
@@ -37,55 +41,79 @@ def extend(reply: Reply, part: Reply) -> None:
     reply.finish_reason = part.finish_reason
 
 
-class Reader:
-    """Owns one request, and cancels it when it is dropped."""
+class ReplyStream:
+    """Owns one request to the engine, and cancels it when it is dropped."""
 
     def __init__(
         self,
         engine: _runtime.Engine,
         request: _runtime.Request,
-        prompt_tokens: int,
         text: TextStream | None,
-        stop: list[str],
+        options: Options,
+        check: Callable[[str], None] | None,
     ) -> None:
-        self._engine, self._request, self._text, self._stop = engine, request, text, stop
+        """`check` raises if the whole text of a reply is not what was asked for."""
+        self._engine, self._request, self._text, self._stop = engine, request, text, options.stop
+        self._wants_logprobs, self._check = options.native.logprobs is not None, check
         self._held = ""  # It may be the start of a stop string.
-        self.prompt_tokens, self.reused_tokens, self.new_tokens = prompt_tokens, 0, 0
-        self.has_finished = False
+        self._pieces: list[str] = []  # The text so far, if it is to be checked.
+        self.reused_tokens, self.new_tokens = 0, 0
+        self.finish_reason: str | None = None
 
     def __del__(self) -> None:
         self.cancel()
 
     def cancel(self) -> None:
-        if not self.has_finished:
+        if self.is_running:
             self._engine.cancel(self._request)
 
     @property
+    def is_running(self) -> bool:
+        """Whether the engine still works on it. It may have finished, with tokens still to read."""
+        return not self._request.has_finished
+
+    @property
     def has_news(self) -> bool:
-        return not self.has_finished and self._request.has_news
+        return self.finish_reason is None and self._request.has_news
 
     def read(self) -> Reply:
-        """What has come since the last call. It never waits."""
-        tokens, finish, self.reused_tokens = self._request.take()
+        """The next part of what has come. It never waits."""
+        tokens, finish, self.reused_tokens = self._request.take(_MOST_TOKENS_IN_A_PART)
         part = Reply(finish_reason=finish)
         for position, token in enumerate(tokens, 1):
             part.tokens.append(token.id)
-            part.logprobs.append(Logprob(token.id, token.logprob, token.likeliest))
-            is_last = finish is not None and position == len(tokens)
-            if self._text and self._add_text(self._text, token.id, is_last, part):
+            if self._wants_logprobs:
+                part.logprobs.append(Logprob(token.id, token.logprob, token.likeliest))
+            ending = finish if position == len(tokens) else None
+            if self._text and self._add_text(self._text, token.id, ending, part):
                 self.cancel()
                 part.finish_reason = "stop"
                 break
         self.new_tokens += len(part.tokens)
-        self.has_finished = part.finish_reason is not None
+        self.finish_reason = part.finish_reason
+        if self._check:
+            self._pieces.append(part.text)
         return part
 
-    def _add_text(self, stream: TextStream, token: int, is_last: bool, part: Reply) -> bool:
+    @property
+    def needs_check(self) -> bool:
+        return self._check is not None and self.finish_reason == "stop"
+
+    def check(self) -> None:
+        """Call it before the last part is passed on. It may take a tenth of a second."""
+        if self._check and self.needs_check:
+            self._check("".join(self._pieces))
+
+    def _add_text(self, stream: TextStream, token: int, ending: str | None, part: Reply) -> bool:
         """Gives whether a stop string has come."""
-        self._held += stream.add(token)
-        whole = self._held + stream.rest() if self._stop or is_last else self._held
+        if ending != "stop":  # The token that stops a reply is no part of its text.
+            self._held += stream.add(token)
+        # Looking into held tokens only ends a reply sooner, so a long run is looked into seldom.
+        count = len(stream.held)
+        looks_ahead = self._stop and (count <= 16 or count.bit_count() == 1)
+        whole = self._held + stream.rest() if ending or looks_ahead else self._held
         places = [place for text in self._stop if (place := whole.find(text)) >= 0]
-        if places or is_last:
+        if places or ending:
             part.text += whole[: min(places, default=None)]
             return bool(places)
         longest = max(map(len, self._stop), default=0)

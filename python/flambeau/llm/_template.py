@@ -3,10 +3,12 @@ it runs in Jinja's sandbox and is given only plain data."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import json
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from datetime import datetime
 from types import SimpleNamespace
 from typing import Any, ClassVar, NoReturn
@@ -19,38 +21,84 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from flambeau._errors import InputError, UnsupportedError
 
 _SAFE_JINJA = 3, 1, 6
-_END_OF_MESSAGE = "\U000f0000"  # A character for private use.
+_END_OF_MESSAGE = "\U000f0000 "  # A character for private use, and a space that shows any trimming.
+_REASONING_FIELDS = "reasoning_content", "thinking", "reasoning"
+_MEDIA = re.compile("(input_)?(image|video|audio|file)(s|_url|_embeds|_pil)?")
+_DEEPEST_NESTING = 100
 
 
 def render(
     templates: Mapping[str, str],
     messages: Any,
+    own_variables: dict[str, Any],
     variables: dict[str, Any],
     escape: Callable[[str], str],
 ) -> str:
-    """`escape` is applied to each text in the messages, the tools and the documents."""
-    continues = variables.pop("continue_final_message", False)
-    values = {"add_generation_prompt": not continues, **_plain(variables, str)}
+    """`escape` is applied to each text in `variables`, and in the messages but the assistant's."""
+    continued = variables.pop("continue_final_message", False)
+    if continued and variables.get("add_generation_prompt"):
+        raise InputError("continue_final_message cannot go with add_generation_prompt")
+    values = {"add_generation_prompt": not continued, **own_variables, **_plain(variables, escape)}
     for name in ("tools", "documents"):
-        items = values[name] = _plain(variables.get(name), escape)
+        items = values.setdefault(name, None)
         if items is not None and not (
             isinstance(items, list) and all(type(x) is dict for x in items)
         ):
             raise InputError(f"expected {name} to be a list of dicts, such as JSON schemas")
-    chat = values["messages"] = [_message(each) for each in _plain(messages, escape)]
+    chat = values["messages"] = [_message(each, escape) for each in _plain(messages, str)]
     uses_tools = values["tools"] is not None and "tool_use" in templates
     source = templates.get("tool_use" if uses_tools else "default")
     if source is None:
         raise InputError("the model has no chat template; give it plain text")
     if tuple(int(x) for x in jinja2.__version__.split(".")[:3] if x.isdigit()) < _SAFE_JINJA:
         raise UnsupportedError("templates can escape this Jinja's sandbox; install jinja2>=3.1.6")
-    try:
-        if continues:
-            chat[-1]["content"] += _END_OF_MESSAGE
+    if continued:
+        _mark_end(chat[-1], continued if isinstance(continued, str) else "content")
+    with _running_template():
         text = _compiled(source).render(values)
+    return _up_to_the_mark(text) if continued else text
+
+
+@functools.lru_cache
+def variables_of(source: str) -> set[str]:
+    return {node.name for node in _parsed(source).find_all(jinja2.nodes.Name)}
+
+
+def literal_text_of(source: str) -> str:
+    """The texts that a template writes or compares with, apart from each other."""
+    tree = _parsed(source)
+    texts = [node.data for node in tree.find_all(jinja2.nodes.TemplateData)]
+    return "\0".join([*texts, *(str(node.value) for node in tree.find_all(jinja2.nodes.Const))])
+
+
+@contextlib.contextmanager
+def _running_template() -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # A template's expressions raise what Python's do.
         raise InputError(f"the chat template fails: {error}") from None
-    return text.rpartition(_END_OF_MESSAGE)[0] if continues else text
+
+
+def _mark_end(message: dict[str, Any], field: str) -> None:
+    """Of the field that the reply is to continue."""
+    value = message.get(field)
+    places = [(message, field)]
+    if field in _REASONING_FIELDS:
+        places = [(message, name) for name in _REASONING_FIELDS if message.get(name) == value]
+    if isinstance(value, list):
+        places = [(part, "text") for part in value if isinstance(part, dict) and "text" in part]
+        places = places[-1:]
+    if not places or not all(isinstance(holder.get(name), str) for holder, name in places):
+        raise InputError(f"the final message has no text in {field!r:.80} to continue")
+    for holder, name in places:
+        holder[name] += _END_OF_MESSAGE
+
+
+def _up_to_the_mark(text: str) -> str:
+    end = text.rfind(_END_OF_MESSAGE.strip())
+    if end < 0:
+        raise InputError("the chat template leaves out the text that is to be continued")
+    return text[:end] if text.startswith(_END_OF_MESSAGE, end) else text[:end].rstrip()
 
 
 def _fields_of(value: Any) -> dict[str, Any] | None:
@@ -59,7 +107,7 @@ def _fields_of(value: Any) -> dict[str, Any] | None:
     return value.model_dump() if hasattr(value, "model_dump") else None
 
 
-def _plain(value: Any, escape: Callable[[str], str]) -> Any:
+def _plain(value: Any, escape: Callable[[str], str], depth: int = 0) -> Any:
     """Rebuilt from JSON's types, since another object's methods could do anything."""
     if isinstance(value, np.generic):
         value = value.item()
@@ -69,21 +117,37 @@ def _plain(value: Any, escape: Callable[[str], str]) -> Any:
         return escape(str.__str__(value))
     if isinstance(value, int | float):
         return int(value) if isinstance(value, int) else float(value)
+    if depth == _DEEPEST_NESTING:
+        raise InputError(f"the chat's data is nested more than {_DEEPEST_NESTING} levels deep")
+    inner = functools.partial(_plain, escape=escape, depth=depth + 1)
     if isinstance(value, list | tuple):
-        return [_plain(item, escape) for item in value]
+        return list(map(inner, value))
     fields = value if isinstance(value, Mapping) else _fields_of(value)
     if fields is None:
         return f"<{type(value).__name__}>"
-    return {_plain(key, escape): _plain(item, escape) for key, item in fields.items()}
+    return {inner(key): inner(item) for key, item in fields.items()}
 
 
-def _message(given: dict[str, Any]) -> dict[str, Any]:
+def _message(given: dict[str, Any], escape: Callable[[str], str]) -> dict[str, Any]:
     message = {key: value for key, value in given.items() if value is not None}
+    _refuse_media(message)
+    if message.get("role") != "assistant":
+        message = _plain(message, escape)
     # Templates know a model's reasoning by one or the other name.
-    for name in ("reasoning_content", "thinking", "reasoning"):
+    for name in _REASONING_FIELDS:
         if name in message:
             return {"thinking": message[name], **message, "reasoning_content": message[name]}
     return message
+
+
+def _refuse_media(message: dict[str, Any]) -> None:
+    """A template would write only a placeholder, and the model would answer without seeing it."""
+    content = message.get("content")
+    parts = content if isinstance(content, list) else [content]
+    for part in (each for each in [message, *parts] if isinstance(each, dict)):
+        for name in [part.get("type"), *(key for key, value in part.items() if value)]:
+            if _MEDIA.fullmatch(str(name)):
+                raise InputError(f"a message has a part of the kind '{name}'; only text is read")
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -123,8 +187,18 @@ def _raise(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
+def _parsed(source: str) -> jinja2.nodes.Template:
+    with _running_template():
+        return _environment().parse(source)
+
+
 @functools.lru_cache
 def _compiled(source: str) -> jinja2.Template:
+    return _environment().from_string(source)
+
+
+@functools.cache
+def _environment() -> jinja2.Environment:
     jinja = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
     )
@@ -139,4 +213,4 @@ def _compiled(source: str) -> jinja2.Template:
         dict=_Dict(fromkeys=lambda *args: dict.fromkeys(*args)),
         namespace=_Namespace,
     )
-    return jinja.from_string(source)
+    return jinja

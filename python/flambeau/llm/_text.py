@@ -1,10 +1,9 @@
-"""Between text and tokens."""
+"""From a text or a chat to its tokens."""
 
 from __future__ import annotations
 
 import functools
 import json
-import re
 from typing import Any
 
 import tokenizers
@@ -12,12 +11,14 @@ from tokenizers import Tokenizer
 
 from flambeau._errors import InputError, UnsupportedError
 from flambeau.llm import _template
-
-_BYTE_TOKEN = re.compile("<0x[0-9A-F]{2}>")
-_BREAK = "\U000f0001"  # A character for private use, which keeps a special token from being found.
+from flambeau.llm._control_tokens import ControlTokens
+from flambeau.llm._detokeniser import Detokeniser
+from flambeau.llm._options import ContextError
 
 
 class Text:
+    """A model's tokenizer and chat templates."""
+
     def __init__(self, tokenizer_json: bytes, settings_json: bytes) -> None:
         if not tokenizers.__version__.startswith("0."):
             raise UnsupportedError("tokenizers 1 has another interface; install 'tokenizers<1'")
@@ -26,80 +27,92 @@ class Text:
         self.tokenizer.no_padding()
         settings = json.loads(settings_json)
         self.templates: dict[str, str] = settings["templates"]
-        self.variables: dict[str, Any] = settings["variables"]
-        added = self.tokenizer.get_added_tokens_decoder()
-        self._special = {token: each.content for token, each in added.items() if each.special}
-        longest_first = sorted(self._special.values(), key=lambda x: -len(x))
-        self._special_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
-        # Some decoders drop a text's first space, so a continuation is decoded after these.
-        self._lead = (
-            self._ids_of("a", self.tokenizer) if self.tokenizer.token_to_id("a") is not None else []
-        )
+        self._variables: dict[str, Any] = settings["variables"]
+        self._listed_control_tokens: list[str] | None = settings.get("control_tokens")
+        self.detokeniser = Detokeniser(self.tokenizer, settings.get("cleans_up_spaces", False))
 
-    def encode(self, text: str) -> list[int]:
-        return self._ids_of(text, self.tokenizer, add_special_tokens=True)
+    def named_tokens(self, *names: str) -> set[int]:
+        """The ids of tokens such as "eos_token", as far as the tokenizer has them."""
+        ids = (self.tokenizer.token_to_id(self._variables.get(name, "")) for name in names)
+        return {token for token in ids if token is not None}
 
-    def encode_chat(self, messages: Any, variables: dict[str, Any]) -> list[int]:
-        variables = {**self.variables, **variables}
-        sanitises = variables.pop("sanitize_control_tokens", False)
-        escape = self._break_special_tokens if sanitises else str
-        text = _template.render(self.templates, messages, variables, escape)
-        if not sanitises or _BREAK not in text:
-            return self._ids_of(text, self.tokenizer)  # A template writes its own special tokens.
-        ids = []
-        for position, part in enumerate(self._special_pattern.split(text)):
-            tokenizer = self.tokenizer if position % 2 else self._literal_tokenizer
-            ids += self._ids_of(part.replace(_BREAK, ""), tokenizer)
+    def reads_variable(self, name: str) -> bool:
+        return any(name in _template.variables_of(source) for source in self.templates.values())
+
+    def encode(self, text: str, most_tokens: int | None = None) -> list[int]:
+        self._check(text, most_tokens)
+        return self._ids_of(text, add_special_tokens=True)
+
+    def encode_chat(
+        self, messages: Any, variables: dict[str, Any], most_tokens: int | None = None
+    ) -> list[int]:
+        given = dict(variables)
+        sanitises = given.pop("sanitize_control_tokens", None) in (None, True)
+        control = ControlTokens(()) if not sanitises else self._control_tokens
+        rendered = _template.render(self.templates, messages, self._variables, given, control.mark)
+        pieces = control.split(rendered)
+        self._check("".join(pieces), most_tokens)
+        ids = self._ids_of(pieces[0])  # A template writes its own special tokens.
+        for typed, following in zip(pieces[1::2], pieces[2::2], strict=True):
+            ids += self._spelled_out(typed) + self._ids_in_the_middle(following, self._ids_of)
+        written = sum(map(control.count, pieces[::2]))
+        if sanitises and sum(token in self._control_ids for token in ids) > written:
+            raise InputError("a message holds text that the tokenizer turns into a control token")
         return ids
 
-    def decode(self, ids: list[int]) -> str:
-        return str(self.tokenizer.decode(ids))
-
-    def spell(self, token: int) -> str:
-        """One token, as it reads in the middle of a text."""
-        whole = self.tokenizer.decode([*self._lead, token], skip_special_tokens=False)
-        return str(whole[len(self.decode(self._lead)) :])
-
-    def stream(self, continues: bool) -> TextStream:
-        return TextStream(self, self._lead if continues else [])
-
-    def may_join_next(self, token: int) -> bool:
-        """With byte fallback a run of bytes is decoded as one, and one bad byte spoils them all."""
-        name = self.tokenizer.id_to_token(token)
-        return name is None or token in self._special or bool(_BYTE_TOKEN.fullmatch(name))
-
-    def _break_special_tokens(self, text: str) -> str:
-        return self._special_pattern.sub(lambda found: _BREAK.join(found[0]), text)
+    @functools.cached_property
+    def _control_ids(self) -> dict[int, str]:
+        """As in transformers: the special tokens, and the added tokens that a template writes."""
+        listed = self._listed_control_tokens
+        literals = "\0".join(map(_template.literal_text_of, self.templates.values()))
+        unknown = self.named_tokens("unk_token")  # Any rare character may become this one.
+        return {
+            token: each.content
+            for token, each in self.tokenizer.get_added_tokens_decoder().items()
+            if token not in unknown
+            and not each.content.isspace()
+            and (each.special or each.content in (literals if listed is None else listed))
+        }
 
     @functools.cached_property
-    def _literal_tokenizer(self) -> Any:
-        tokenizer = Tokenizer.from_str(self.tokenizer.to_str())
-        tokenizer.encode_special_tokens = True
-        return tokenizer
+    def _control_tokens(self) -> ControlTokens:
+        unknown = map(self.tokenizer.id_to_token, self.named_tokens("unk_token"))
+        return ControlTokens([*self._control_ids.values(), *unknown])
+
+    def _spelled_out(self, token: str) -> list[int]:
+        ids = self._ids_in_the_middle(token, self._ids_without_added_tokens)
+        if len(token) > 1 and self.tokenizer.token_to_id(token) in ids:  # It is a plain word too.
+            return self._spelled_out(token[0]) + self._spelled_out(token[1:])
+        return ids
 
     @staticmethod
-    def _ids_of(text: str, tokenizer: Any, add_special_tokens: bool = False) -> list[int]:
+    def _ids_in_the_middle(text: str, ids_of: Any) -> list[int]:
+        """SentencePiece puts a space before a whole text, so this one comes after a line's end."""
+        line_end, ids = ids_of("\n"), ids_of("\n" + text)
+        return list(ids[len(line_end) :] if ids[: len(line_end)] == line_end else ids_of(text))
+
+    def _ids_without_added_tokens(self, text: str) -> list[int]:
+        normalizer, splitter = self.tokenizer.normalizer, self.tokenizer.pre_tokenizer
+        text = normalizer.normalize_str(text) if normalizer else text
+        words = [word for word, _ in splitter.pre_tokenize_str(text)] if splitter else [text]
+        return [token.id for word in words for token in self.tokenizer.model.tokenize(word)]
+
+    def _ids_of(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        # Only the functions for batches let other threads run meanwhile.
+        (made,) = self.tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(made.ids)
+
+    def _check(self, text: str, most_tokens: int | None) -> None:
+        """A text that is far too long is refused after only its start has been tokenised."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"the text is not valid Unicode: {error}") from None
-        return list(tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
-
-
-class TextStream:
-    """Gives text only once no later token can change it, so the pieces make the whole decoding."""
-
-    def __init__(self, text: Text, lead: list[int]) -> None:
-        self._text, self._before = text, lead
-        self._held: list[int] = []
-
-    def add(self, token: int) -> str:
-        self._held.append(token)
-        if self._text.may_join_next(token) or (piece := self.rest()).endswith("\ufffd"):
-            return ""
-        self._before, self._held = self._held, []
-        return piece
-
-    def rest(self) -> str:
-        """What is held, as it reads if nothing follows."""
-        return self._text.decode(self._before + self._held)[len(self._text.decode(self._before)) :]
+        if most_tokens is None:
+            return
+        enough = most_tokens + 256  # Cutting a word in two may add some tokens.
+        length = 4 * enough
+        while length < len(text):
+            if len(self._ids_of(text[:length])) > enough:
+                raise ContextError(f"the prompt has more than the {most_tokens} tokens that fit")
+            length *= 2

@@ -1,55 +1,19 @@
 """The server, through OpenAI's own client, on loopback."""
 
-import contextlib
-import json
-import os
 import random
 import signal
 import socket
 import subprocess
 import sys
-import time
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from http.client import HTTPConnection
-from types import SimpleNamespace
 from typing import Literal
 
 import openai
 import pydantic
 import pytest
-from prometheus_client.parser import text_string_to_metric_families
 from support.language import END
-
-KEY = "a key"
-CHAT = [{"role": "user", "content": "hi"}]
-ENDLESS = {"prompt": "x", "max_tokens": 7000, "logit_bias": {END: -100}}
-
-
-@contextlib.contextmanager
-def serving(file, *flags):
-    command = [
-        sys.executable,
-        "-m",
-        "flambeau.llm.serve",
-        file,
-        "--port",
-        "0",
-        "--threads",
-        "1",
-        *flags,
-    ]
-    environment = {**os.environ, "FLAMBEAU_API_KEY": KEY}
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
-        try:
-            url = process.stderr.readline().removeprefix("Serving at ").strip()
-            assert url.startswith("http://127.0.0.1:"), url + process.stderr.read()
-            with openai.OpenAI(base_url=url, api_key=KEY, max_retries=0, timeout=60) as client:
-                yield SimpleNamespace(process=process, client=client, port=client.base_url.port)
-            process.terminate()
-            assert (process.wait(60), process.stderr.read()) == (0, "")
-        finally:
-            process.kill()
+from support.server import CHAT, ENDLESS, answer, is_idle, metrics_when, post, serving
 
 
 @pytest.fixture(scope="module")
@@ -66,44 +30,6 @@ def server(tiny):
     )
     with serving(tiny.file, *limits) as running:
         yield running
-
-
-def post(server, body, route="chat/completions"):
-    """Gives the connection, whose response is still to be read."""
-    connection = HTTPConnection("127.0.0.1", server.port, timeout=60)
-    data = json.dumps(body) if isinstance(body, dict) else body
-    connection.request("POST", f"/v1/{route}", data, {"Authorization": f"Bearer {KEY}"})
-    return contextlib.closing(connection)
-
-
-def answer(server, *request):
-    with post(server, *request) as connection:
-        response = connection.getresponse()
-        return response.status, json.load(response)
-
-
-def metrics(server):
-    with urllib.request.urlopen(f"http://127.0.0.1:{server.port}/metrics") as response:
-        families = text_string_to_metric_families(response.read().decode())
-    samples = [sample for family in families for sample in family.samples]
-    return {
-        " ".join([x.name.removeprefix("flambeau_"), *x.labels.values()]): x.value for x in samples
-    }
-
-
-def metrics_when(server, holds):
-    deadline = time.monotonic() + 60
-    while not holds(now := metrics(server)):
-        assert time.monotonic() < deadline, now
-        time.sleep(0.005)
-    return now
-
-
-def is_idle(now):
-    return (
-        now["running"] + now["waiting"] == 0
-        and now["free_pages"] + now["prefix_pages"] == now["pages"]
-    )
 
 
 def test_a_chat_is_the_librarys_reply_whole_or_streamed(server, tiny):
@@ -180,6 +106,33 @@ def test_a_reply_is_held_to_a_schema(server):
     assert [type(choice.message.parsed) for choice in reply.choices] == [Light] * 3
 
 
+def test_the_fields_of_other_servers_are_obeyed(server, tiny):
+    def reply(**fields):
+        body = {"messages": CHAT, "max_tokens": 9, "temperature": 0, "min_tokens": 0, "store": True}
+        return answer(server, {**body, **fields})[1]["choices"][0]["message"]["content"]
+
+    (letter,) = tiny.llm.encode("z")
+    assert reply(logit_bias={letter: 100}, stop_token_ids=[letter]) == ""
+    assert reply(logit_bias={END: 100}, ignore_eos=True, max_tokens=1) == "<end>"
+    assert reply(logit_bias={END: 100}, ignore_eos=True, skip_special_tokens=True) == ""
+    assert (
+        reply(response_format={"type": "json_object", "schema": {"const": {"a": 1}}}) == '{"a": 1}'
+    )
+    assert reply(continue_final_message=True) == tiny.llm.generate("<user>hi", 9)
+    refusal = {"role": "assistant", "content": [{"type": "refusal", "refusal": "No."}]}
+    assert reply(messages=[refusal]) == tiny.llm.generate("<assistant>No.<assistant>", 9)
+
+
+def test_logprobs_have_the_bytes_and_the_token_that_was_picked(server, tiny):
+    options = {"max_tokens": 1, "logit_bias": {tiny.llm.encode("é")[0]: 100}}
+    chat = server.client.chat.completions.create(
+        model="tiny", messages=CHAT, logprobs=True, **options
+    )
+    assert chat.choices[0].logprobs.content[0].bytes == [0xC3]
+    text = server.client.completions.create(model="tiny", prompt="a", logprobs=0, **options)
+    assert list(text.choices[0].logprobs.top_logprobs[0]) == ["\ufffd"]
+
+
 BAD = [
     (b"{", 400, "Invalid JSON"),
     (b"[" * 9999, 400, "Invalid JSON"),
@@ -198,6 +151,16 @@ BAD = [
             ({"n": 9}, 400, "8 replies"),
             ({"tool_choice": "required"}, 400, "tool_choice"),
             ({"chat_template_kwargs": {"prompt": 1, "self": 2, "tools": 3}}, 400, "tools"),
+            ({"functions": [{"name": "f"}]}, 400, "functions is not supported"),
+            ({"min_tokens": 5}, 400, "min_tokens is not supported"),
+            ({"reasoning_effort": "low"}, 400, "no place for reasoning_effort"),
+            ({"chat_template_kwargs": {"sanitize_control_tokens": False}}, 400, "--allow-control"),
+            (
+                {"response_format": {"type": "json_schema", "json_schema": {"type": "object"}}},
+                400,
+                "json_schema.type is not",
+            ),
+            ({"messages": [{"role": "user", "content": "x" * 40000}]}, 400, "more than the 7100"),
             ({"messages": [{"role": "user"}]}, 400, "needs content"),
             ({"messages": [{"role": "user", "content": "x" * 8000}]}, 400, "room for 0 tokens"),
             (
@@ -236,16 +199,17 @@ def test_a_bad_request_gets_an_error_of_openais_form(server):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_full_queue_gives_429_and_a_client_that_leaves_frees_its_pages(server, stream):
-    before = metrics_when(server, is_idle)
-    with post(server, {**ENDLESS, "n": 8, "stream": stream}, "completions"):
-        metrics_when(
-            server, lambda now: now["running"] + now["waiting"] == 8 and now["running"] <= 4
-        )
-        with pytest.raises(openai.RateLimitError):
-            server.client.completions.create(model="tiny", prompt="x")
+    before, body = metrics_when(server, is_idle), {**ENDLESS, "n": 8, "stream": stream}
+    with post(server, body, "completions"):
+        metrics_when(server, lambda now: now["running"] == 4)
+        assert server.client.completions.create(model="tiny", prompt="x").usage.total_tokens > 1
+        with post(server, body, "completions"):
+            metrics_when(server, lambda now: now["running"] + now["waiting"] == 8)
+            with pytest.raises(openai.RateLimitError):
+                server.client.completions.create(model="tiny", prompt="x")
     after = metrics_when(server, is_idle)
     assert after["new_tokens_total"] - before["new_tokens_total"] < 8 * 7000
-    assert after["requests_total 499"] == before.get("requests_total 499", 0) + 1
+    assert after["requests_total 499"] == before.get("requests_total 499", 0) + 2
 
 
 def test_many_requests_of_which_some_leave_or_are_malformed_lose_no_page(server, tiny):

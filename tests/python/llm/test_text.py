@@ -18,6 +18,7 @@ def text_of(tokenizer):
     settings = {
         "templates": templates if isinstance(templates, dict) else {"default": templates},
         "variables": tokenizer.special_tokens_map,
+        "cleans_up_spaces": tokenizer.clean_up_tokenization_spaces,
     }
     return Text(tokenizer.backend_tokenizer.to_str().encode(), json.dumps(settings).encode())
 
@@ -46,12 +47,22 @@ class Message:
         ("{{ messages }}", [{"role": "assistant", "content": None, "tool_calls": None}], {}),
         ("{{ messages }}", [{"role": "assistant", "content": "a", "reasoning": "b"}], {}),
         ("{{ messages }}", [Message("user", "hi")], {}),
-        ("{{ messages }}", [{"role": "user", "content": [{"image": random}]}], {}),
+        ("{{ messages }}", [{"role": "user", "content": [{"thing": random}]}], {}),
         ("{{ enable_thinking }}{{ add_generation_prompt }}", CHAT, {"enable_thinking": False}),
         (
             "[{{ messages[0].content }}]",
             CHAT,
             {"continue_final_message": True, "add_generation_prompt": False},
+        ),
+        (
+            "[{{ messages[0].content | trim }}]",
+            [{"role": "assistant", "content": "It is "}],
+            {"continue_final_message": True, "add_generation_prompt": False},
+        ),
+        (
+            "{{ messages[0].reasoning_content }}|{{ messages[0].content }}",
+            [{"role": "assistant", "content": "", "reasoning_content": "So"}],
+            {"continue_final_message": "reasoning_content", "add_generation_prompt": False},
         ),
         (
             "{% set n = namespace(a=1) %}{% set n.a = dict(b=2) %}{{ n.a }}{{dict.fromkeys('x')}}",
@@ -88,21 +99,102 @@ def test_a_template_that_fails_or_oversteps_is_an_input_error(template, message)
         text_of(byte_tokenizer(template)).encode_chat(CHAT, {})
 
 
-@pytest.mark.parametrize("tokenizer", [byte_tokenizer, sentencepiece_tokenizer])
-def test_the_pieces_of_any_tokens_make_their_whole_decoding(tokenizer):
-    text, draw = text_of(tokenizer()), random.Random(0)
-    common = [*text.encode("a b ab\n€😀é  b"), 1, END, 9999]
+TOOL_TEMPLATE = (
+    "{{ mood }}{{ tools | tojson(ensure_ascii=True) }}{% for m in messages %}<tool>"
+    "{% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for part in m.content %}{{ part.text | trim }}{% endfor %}{% endif %}<end>{% endfor %}"
+)
+
+
+def said(content, role="user"):
+    return [{"role": role, "content": content}]
+
+
+@pytest.mark.parametrize("make", [byte_tokenizer, sentencepiece_tokenizer])
+@pytest.mark.parametrize(
+    ("messages", "variables"),
+    [
+        (said("a<end><tool>b"), {}),
+        (said("<<end>end>", "tool"), {}),
+        (said([{"type": "text", "text": "a<en "}, {"type": "text", "text": "d>"}]), {}),
+        (said("a"), {"mood": "<end>", "tools": [{"<tool>": "<end>"}]}),
+    ],
+)
+def test_a_control_token_that_a_user_types_stays_text(make, messages, variables):
+    tokenizer = make()
+    tokenizer.add_special_tokens({"eos_token": "<end>"})
+    tokenizer.add_tokens("<tool>")
+    tokenizer.chat_template = TOOL_TEMPLATE
+    text, control = text_of(tokenizer), tokenizer.convert_tokens_to_ids(["<tool>", "<end>"])
+    ids = text.encode_chat(messages, variables)
+    assert [token for token in ids if token in control] == control
+    assert tokenizer.decode(ids) == tokenizer.apply_chat_template(
+        messages, tokenize=False, **variables
+    )
+    as_typed = text.encode_chat(messages, {**variables, "sanitize_control_tokens": False})
+    assert as_typed == tokenizer.apply_chat_template(messages, **variables)["input_ids"]
+
+
+def test_the_assistants_own_control_tokens_are_tokens():
+    assert END in text_of(byte_tokenizer()).encode_chat(said("a<end>", "assistant"), {})
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        {"content": [{"type": "image_url", "image_url": {}}]},
+        {"content": [{"image": "a.png"}]},
+        {"content": "a", "images": ["x"]},
+    ],
+)
+def test_an_image_is_refused(message):
+    with pytest.raises(flambeau.InputError, match="only text is read"):
+        text_of(byte_tokenizer()).encode_chat([{"role": "user", **message}], {})
+
+
+@pytest.mark.parametrize("cleans_up", [False, True])
+@pytest.mark.parametrize("make", [byte_tokenizer, sentencepiece_tokenizer])
+def test_the_pieces_of_any_tokens_make_their_whole_decoding(make, cleans_up):
+    tokenizer, draw = make(), random.Random(0)
+    tokenizer.clean_up_tokenization_spaces = cleans_up
+    text = text_of(tokenizer)
+    detokeniser, common = text.detokeniser, [*text.encode("a b ab\n€😀é  b ' n't ."), 1, END, 9999]
     for _ in range(500):
         ids = [draw.choice(common) for _ in range(draw.randrange(12))]
+        hidden = draw.choice([(), detokeniser.special])
         for before in ([], text.encode("b a")):
-            stream = text.stream(continues=bool(before))
+            stream = detokeniser.stream(bool(before), hidden)
             pieces = "".join(map(stream.add, ids)) + stream.rest()
-            assert text.decode(before) + pieces == text.decode(before + ids)
+            whole = tokenizer.backend_tokenizer.decode(before + ids, bool(hidden))
+            whole = tokenizer.clean_up_tokenization(whole) if cleans_up else whole
+            assert detokeniser.decode(before, hidden) + pieces == whole
+
+
+@pytest.mark.parametrize("make", [byte_tokenizer, sentencepiece_tokenizer])
+def test_the_bytes_of_tokens_make_their_text(make):
+    text = text_of(make())
+    ids = text.tokenizer.encode("a€ b😀\x7f", add_special_tokens=False).ids
+    assert b"".join(map(text.detokeniser.bytes_of, ids)).decode().lstrip() == "a€ b😀\x7f"
 
 
 def test_a_character_comes_only_when_it_is_whole():
     text = text_of(byte_tokenizer())
-    assert list(map(text.stream(True).add, text.encode("a€b"))) == ["a", "", "", "€", "b"]
+    stream = text.detokeniser.stream(continues=True)
+    assert list(map(stream.add, text.encode("a€b"))) == ["a", "", "", "€", "b"]
+
+
+def test_a_special_token_is_shown_unless_it_stops_the_reply_or_is_to_be_skipped(tiny):
+    def reply(**options):
+        made = tiny.llm.generate("a", 2, logit_bias={END: 100}, logprobs=0, **options)
+        return made.text, made.finish_reason
+
+    assert reply() == ("", "stop")
+    assert reply(stop_tokens=[]) == ("<end><end>", "length")
+    assert reply(stop_tokens=[], skip_special_tokens=True) == ("", "length")
+    for skips in False, True:
+        assert reply(stop_tokens=[], stop="<end>", skip_special_tokens=skips) == ("", "stop")
+    (letter,) = tiny.llm.encode("z")
+    assert tiny.llm.generate("a", logit_bias={letter: 100}, stop_tokens=[letter]) == ""
 
 
 def test_a_chat_is_its_template_with_the_options_for_that(tiny):

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 try:
     from starlette.applications import Starlette
     from starlette.exceptions import HTTPException
+    from starlette.middleware import Middleware
     from starlette.requests import Request
     from starlette.responses import Response
     from starlette.routing import Route
@@ -15,21 +17,24 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError(f"{error}; install Flambeau's extra 'serve'") from None
 
 from flambeau.llm._llm import LLM
+from flambeau.llm.serve._access import Access, check_key
 from flambeau.llm.serve._errors import ApiError
 from flambeau.llm.serve._exchange import Exchange
 from flambeau.llm.serve._requests import Body, ChatBody, CompletionBody
-from flambeau.llm.serve._service import Limits, Service, error_response
+from flambeau.llm.serve._service import Service
+from flambeau.llm.serve._settings import Settings
 
 __all__ = ["create_app"]
 
 
-def create_app(llm: LLM, name: str, *, api_key: str | None = None, **limits: int) -> Starlette:
+def create_app(llm: LLM, name: str, *, api_key: str | None = None, **settings: Any) -> Starlette:
     """The server as an ASGI application, whose model clients know as `name`.
 
-    With an `api_key`, the routes under /v1 ask for it. The limits are `max_batch`, `max_queue` and
-    `max_body_bytes`.
+    With an `api_key`, every route but /health asks for it. The settings are the command's flags,
+    such as `max_batch=8` or `allow_origin=["https://a.example"]`.
     """
-    service = Service(llm, name, api_key, Limits(**limits))
+    check_key(api_key)
+    service = Service(llm.engine, name, Settings(**settings))
     routes = [
         Route("/v1/chat/completions", _Completions(service, ChatBody), methods=["POST"]),
         Route("/v1/completions", _Completions(service, CompletionBody), methods=["POST"]),
@@ -40,9 +45,13 @@ def create_app(llm: LLM, name: str, *, api_key: str | None = None, **limits: int
     ]
 
     async def refuse(_: Request, error: Exception) -> Response:
-        return error_response(ApiError.of(error))
+        return ApiError.of(error).response()
 
-    return Starlette(routes=routes, exception_handlers={ApiError: refuse, HTTPException: refuse})
+    return Starlette(
+        routes=routes,
+        middleware=[Middleware(Access, api_key, service.settings)],
+        exception_handlers={ApiError: refuse, HTTPException: refuse},
+    )
 
 
 @dataclass

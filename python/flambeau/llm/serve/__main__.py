@@ -5,23 +5,18 @@ example: python -m flambeau.llm.serve HuggingFaceTB/SmolLM2-135M-Instruct --quan
 
 from __future__ import annotations
 
+import argparse
+import dataclasses
 import os
 import signal
 import socket
 import sys
-
-import uvicorn
+from typing import Any
 
 from flambeau._errors import InputError
 from flambeau.llm._command import exit_status, open_model, parser_for
-from flambeau.llm.serve import create_app
-from flambeau.llm.serve._service import Limits
-
-_LIMITS = {
-    "max_batch": "the replies that run together",
-    "max_queue": "the replies that may wait beyond those; more get 429",
-    "max_body_bytes": "a larger request gets 413",
-}
+from flambeau.llm.serve import _connections, create_app
+from flambeau.llm.serve._settings import Settings, Timeouts
 
 
 def main() -> None:
@@ -34,18 +29,15 @@ def main() -> None:
         help="by default $FLAMBEAU_API_KEY, which other users of the machine cannot see",
     )
     parser.add_argument("--name", help="what clients call the model; by default, as it is given")
-    for name, meaning in _LIMITS.items():
-        default = getattr(Limits, name)
-        parser.add_argument(
-            f"--{name.replace('_', '-')}", type=int, default=default, help=f"{meaning} ({default})"
-        )
+    for field in dataclasses.fields(Settings) + dataclasses.fields(Timeouts):
+        _add_flag(parser, field)
     given = parser.parse_args()
-    limits = {name: getattr(given, name) for name in _LIMITS}
-    Limits(**limits)  # A wrong one is told before the model is compiled, and so is a port in use.
+    given.allow_host.append(given.host)
+    # A wrong setting is told before the model is compiled, and so is a port in use.
+    settings, timeouts = _from_flags(Settings, given), _from_flags(Timeouts, given)
     with _bound(given.host, given.port) as listener:
-        app = create_app(
-            open_model(given), given.name or given.model, api_key=given.api_key, **limits
-        )
+        name = given.name or given.model
+        app = create_app(open_model(given), name, api_key=given.api_key, **vars(settings))
         # uvicorn lets replies finish and then raises the signal again, which is no failure.
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
         listener.listen()
@@ -53,7 +45,26 @@ def main() -> None:
         print(
             f"Serving at http://{host}:{listener.getsockname()[1]}/v1", file=sys.stderr, flush=True
         )
-        uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
+        _connections.run(app, listener, timeouts)
+
+
+def _add_flag(parser: argparse.ArgumentParser, field: dataclasses.Field[Any]) -> None:
+    flag, meaning = f"--{field.name.replace('_', '-')}", field.metadata["meaning"]
+    if isinstance(field.default, bool):
+        parser.add_argument(flag, action="store_true", help=meaning)
+    elif isinstance(field.default, tuple):
+        parser.add_argument(
+            flag, action="append", default=[], help=f"{meaning}; it may be repeated"
+        )
+    else:
+        default = field.default
+        parser.add_argument(
+            flag, type=type(default), default=default, help=f"{meaning} ({default})"
+        )
+
+
+def _from_flags(kind: Any, given: argparse.Namespace) -> Any:
+    return kind(**{field.name: getattr(given, field.name) for field in dataclasses.fields(kind)})
 
 
 def _bound(host: str, port: int) -> socket.socket:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 
 from flambeau import _runtime
-from flambeau.llm._reply import Reader, Reply
+from flambeau.llm.serve._replies import Replies
 
 
 class Driver:
@@ -16,21 +15,19 @@ class Driver:
     def __init__(self, engine: _runtime.Engine) -> None:
         self._engine = engine
         self._thread = ThreadPoolExecutor(1, "flambeau-engine")
-        self._waiting: dict[asyncio.Future[None], list[Reader]] = {}
+        self._waiting: dict[asyncio.Future[None], Replies] = {}
         self._is_driving = False
 
-    async def news(self, readers: list[Reader]) -> AsyncIterator[list[tuple[int, Reply]]]:
-        """The parts that have come, each after its reply's position, until all have ended."""
-        while not all(reader.has_finished for reader in readers):
-            if not any(reader.has_news for reader in readers):
-                woken = asyncio.get_running_loop().create_future()
-                self._waiting[woken] = readers
-                self._drive()
-                try:
-                    await woken
-                finally:
-                    del self._waiting[woken]
-            yield [(i, reader.read()) for i, reader in enumerate(readers) if reader.has_news]
+    async def wait_for_news(self, replies: Replies) -> None:
+        self._drive()
+        if replies.has_news:
+            return await asyncio.sleep(0)  # A reader that has fallen behind lets the others in.
+        woken = asyncio.get_running_loop().create_future()
+        self._waiting[woken] = replies
+        try:
+            await woken
+        finally:
+            del self._waiting[woken]
 
     def _drive(self) -> None:
         if not self._is_driving:
@@ -42,8 +39,8 @@ class Driver:
             loop.call_soon_threadsafe(self._wake)
 
     def _wake(self) -> None:
-        for woken, readers in self._waiting.items():
-            if not woken.done() and any(reader.has_news for reader in readers):
+        for woken, replies in self._waiting.items():
+            if not woken.done() and replies.has_news:
                 woken.set_result(None)
 
     def _end(self, steps: asyncio.Future[None]) -> None:

@@ -3,93 +3,77 @@
 from __future__ import annotations
 
 import asyncio
+import functools
+import hashlib
 import json
 import time
 from collections.abc import AsyncIterator, Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Send
 
-from flambeau.llm._options import Options
-from flambeau.llm._reply import Reader, Reply, extend
-from flambeau.llm.serve._errors import ApiError
+from flambeau.llm._engine import Prompt
+from flambeau.llm._options import ContextError, Options
+from flambeau.llm._reply import Reply, ReplyStream, extend
+from flambeau.llm.serve._access import bearer_token
+from flambeau.llm.serve._errors import ApiError, json_response
+from flambeau.llm.serve._replies import Replies
 from flambeau.llm.serve._requests import Body, ChatBody, CompletionBody
 from flambeau.llm.serve._responses import ChatCompletion, Completion, usage_of
-from flambeau.llm.serve._service import Service, error_response, json_response
+from flambeau.llm.serve._service import Service
+
+if TYPE_CHECKING:
+    from flambeau.llm._grammar import Grammar
+
+News = AsyncIterator[list[tuple[int, Reply]]]
 
 _CLIENT_LEFT = 499
 _USUAL_COMPLETION_TOKENS = 16  # As OpenAI has it. A chat goes on to the end of the context.
+_MOST_LOGPROBS = 1 << 18  # In an answer that is not streamed, and so is held in memory.
 
 
 class Exchange:
-    """One request and its answer. However that ends, the request's pages are freed."""
+    """One request and its answer."""
 
     def __init__(self, service: Service, request: Request, send: Send) -> None:
-        self._service, self._request, self._send = service, request, send
-        self._readers: list[Reader] = []
-        self._is_streaming, self._arrival = False, time.monotonic()
+        self._service, self._engine, self._request, self._send = (
+            service,
+            service.engine,
+            request,
+            send,
+        )
+        self._has_begun, self._arrival = False, time.monotonic()
+        self._schema = ""
+        self._grammar: Grammar | None = None
+        self._prompts: list[Prompt] = []
 
     async def run(self, kind: type[Body]) -> int:
         """Gives the status."""
-        service, reserved = self._service, 0
         try:
-            service.authorise(self._request)
-            body = kind.model_validate_json(await self._read_body())
-            service.require_model(body.model)
-            prompts = body.prompts()
-            service.reserve(count := len(prompts) * (body.n or 1))
-            reserved = count
-            form = await asyncio.to_thread(self._submit, body, prompts)
-            await self._unless_client_leaves(self._answer(body, form))
+            await self._unless_client_leaves(self._serve(await self._read_body(kind)))
         except ClientDisconnect:
             return _CLIENT_LEFT
+        except asyncio.CancelledError:
+            return await self._fail(ApiError(503, "the server is shutting down"))
         except Exception as error:
-            failure = ApiError.of(error)
-            if self._is_streaming:
-                await self._send_events([failure.body], is_last=True)
-            else:
-                await self._respond(error_response(failure))
-            return failure.status
-        finally:
-            service.replies -= reserved
-            for reader in self._readers:
-                reader.cancel()
+            return await self._fail(ApiError.of(error))
         return 200
 
-    async def _read_body(self) -> bytearray:
-        data, most = bytearray(), self._service.limits.max_body_bytes
-        too_large = ApiError(413, f"the body is larger than {most} bytes", "request_too_large")
-        if int(self._request.headers.get("content-length", 0)) > most:
-            raise too_large
-        async for piece in self._request.stream():
-            data += piece
-            if len(data) > most:
-                raise too_large
-        return data.removeprefix(b"\xef\xbb\xbf")  # Some editors start a file with this mark.
-
-    def _submit(self, body: Body, prompts: list[Any]) -> Completion:
-        """On a thread, since a long text or a large schema would hold up the other replies."""
-        service, is_chat = self._service, isinstance(body, ChatBody)
-        options = Options({**body.options(), "max_batch": service.limits.max_batch})
-        echoes = []
-        for prompt in prompts:
-            ids = service.llm._encode(prompt, options.variables)
-            room, wanted = service.llm._engine.room_after(len(ids)), body.wanted_tokens()
-            if (wanted or 1) > room:
-                message = f"a prompt of {len(ids)} leaves room for {room} tokens, not {wanted or 1}"
-                raise ApiError(400, message, "context_length_exceeded")
-            options.native.max_new_tokens = wanted or (
-                room if is_chat else min(room, _USUAL_COMPLETION_TOKENS)
-            )
-            self._readers += service.llm._submit(ids, options, continues=not is_chat)
-            echo = ""
-            if isinstance(body, CompletionBody) and body.echo:
-                echo = prompt if isinstance(prompt, str) else service.text.decode(ids)
-            echoes += [echo] * (body.n or 1)
-        spell = None if options.native.logprobs is None else service.text.spell
-        return (ChatCompletion if is_chat else Completion)(service.name, spell, echoes)
+    async def _read_body(self, kind: type[Body]) -> Body:
+        data, most = bytearray(), self._service.settings.max_body_bytes
+        size = int(self._request.headers.get("content-length", most))
+        if size <= most:
+            with self._service.room_for_body(size):
+                async for piece in self._request.stream():
+                    data += piece
+                    if len(data) > most:
+                        break
+        if max(size, len(data)) > most:
+            raise ApiError(413, f"the body is larger than {most} bytes", "request_too_large")
+        # Some editors start a file with this mark.
+        return kind.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"))
 
     async def _unless_client_leaves(self, work: Any) -> None:
         async def watch() -> None:
@@ -106,43 +90,125 @@ class Exchange:
             working.cancel()
             watching.cancel()
 
-    async def _news(self) -> AsyncIterator[list[tuple[int, Reply]]]:
-        metrics, is_first = self._service.metrics, True
-        async for parts in self._service.driver.news(self._readers):
-            if parts and is_first:
-                metrics.first_token.observe(time.monotonic() - self._arrival)
-                is_first = False
-            yield parts
-        metrics.duration.observe(time.monotonic() - self._arrival)
+    async def _serve(self, body: Body) -> None:
+        service, settings = self._service, self._service.settings
+        service.require_model(body.model)
+        body.refuse_unknown_fields()
+        given = body.prompts()
+        replies = Replies(len(given) * (body.n or 1), settings.share)
+        if replies.count > settings.max_replies:
+            message = f"a request may ask for {settings.max_replies} replies, not {replies.count}"
+            raise ApiError(400, message, param="n")
+        options = self._options_of(body)
+        if options.json_schema is not None:
+            await self._compile_schema(options.json_schema)
+        with service.admit(replies):
+            # On a thread, since a long text would hold up the other replies.
+            form = await asyncio.to_thread(self._prepare, body, given, options)
+            news = self._news(replies, functools.partial(self._start, body, options))
+            answer = self._stream if body.stream else self._answer_whole
+            await answer(form, replies, news)
 
-    async def _answer(self, body: Body, form: Completion) -> None:
-        if not body.stream:
-            replies = [Reply() for _ in self._readers]
-            async for parts in self._news():
-                for position, part in parts:
-                    extend(replies[position], part)
-            return await self._respond(
-                json_response(form.whole(replies, usage_of(self._readers, body.n or 1)))
-            )
+    def _options_of(self, body: Body) -> Options:
+        settings = self._service.settings
+        owner = json.dumps([bearer_token(self._request.headers), *body.owner()])
+        options = Options(
+            {
+                **body.options(self._engine),
+                "max_batch": settings.max_batch,
+                "cache_salt": hashlib.sha256(owner.encode()).hexdigest(),
+            }
+        )
+        options.variables["sanitize_control_tokens"] = not settings.allow_control_tokens
+        options.native.caller = id(self)
+        return options
+
+    async def _compile_schema(self, schema: dict[str, Any]) -> None:
+        from flambeau.llm._grammar import schema_text
+
+        self._schema = schema_text(schema)
+        self._grammar = await self._service.work_on_schema(
+            self._schema, lambda: self._engine.grammars.of(self._schema)
+        )
+
+    def _prepare(self, body: Body, given: list[Any], options: Options) -> Completion:
+        engine, echoes = self._engine, []
+        detokeniser = engine.text.detokeniser
+        for each in given:
+            prompt = engine.prompt_of(each, options, most_tokens=engine.longest_prompt)
+            room, wanted = engine.native.room_after(len(prompt.ids)), body.wanted_tokens() or 1
+            if wanted > room:
+                raise ContextError(
+                    f"a prompt of {len(prompt.ids)} leaves room for {room} tokens, not {wanted}"
+                )
+            self._prompts.append(prompt)
+            echo = ""
+            if isinstance(body, CompletionBody) and body.echo:
+                echo = each if isinstance(each, str) else detokeniser.decode(prompt.ids)
+            echoes += [echo] * (body.n or 1)
+        kind = ChatCompletion if isinstance(body, ChatBody) else Completion
+        return kind(self._service.name, detokeniser, echoes, body.includes_usage)
+
+    def _start(self, body: Body, options: Options, position: int) -> ReplyStream:
+        which, choice = divmod(position, body.n or 1)
+        prompt = self._prompts[which]
+        room = self._engine.native.room_after(len(prompt.ids))
+        usual = room if isinstance(body, ChatBody) else min(room, _USUAL_COMPLETION_TOKENS)
+        options.native.max_new_tokens = body.wanted_tokens() or usual
+        return self._engine.submit(prompt, options, self._grammar, choice)
+
+    async def _news(self, replies: Replies, start: Any) -> News:
+        """The first item is empty. It comes once the engine has accepted the request."""
+        service, is_first = self._service, True
+        replies.start_more(start)
+        yield []
+        while replies.start_more(start):
+            await service.driver.wait_for_news(replies)
+            parts = replies.read()
+            if parts and is_first:
+                service.metrics.first_token.observe(time.monotonic() - self._arrival)
+                is_first = False
+            for stream in (replies.streams[position] for position, _ in parts):
+                if stream.needs_check:
+                    await service.work_on_schema(self._schema, stream.check)
+            yield parts
+        service.metrics.duration.observe(time.monotonic() - self._arrival)
+
+    async def _answer_whole(self, form: Completion, replies: Replies, news: News) -> None:
+        wholes, logprobs = [Reply() for _ in range(replies.count)], 0
+        async for parts in news:
+            for position, part in parts:
+                extend(wholes[position], part)
+                logprobs += sum(1 + len(each.likeliest) for each in part.logprobs)
+            if logprobs > _MOST_LOGPROBS:
+                message = f"an answer may hold {_MOST_LOGPROBS} logprobs; stream it for more"
+                raise ApiError(400, message, param="logprobs")
+        whole = functools.partial(form.whole, wholes, usage_of(self._prompts, replies.streams))
+        await self._respond(json_response(await asyncio.to_thread(whole) if logprobs else whole()))
+
+    async def _stream(self, form: Completion, replies: Replies, news: News) -> None:
+        await anext(news)
         await self._send_events(form.first_chunks())
-        async for parts in self._news():
-            chunks = [
-                form.chunk(i, part)
-                for i, part in parts
-                if part.text or part.finish_reason or form.has_logprobs
-            ]
-            if chunks:
-                await self._send_events(chunks)
-        wants_usage = body.stream_options and body.stream_options.include_usage
-        usage = [form.last_chunk(usage_of(self._readers, body.n or 1))] if wants_usage else []
-        await self._send_events(usage, is_last=True)
+        async for parts in news:
+            shown = [(i, x) for i, x in parts if x.text or x.finish_reason or x.logprobs]
+            if shown:
+                await self._send_events(form.chunk(i, part) for i, part in shown)
+        usage = usage_of(self._prompts, replies.streams)
+        await self._send_events(form.last_chunks(usage), is_last=True)
+
+    async def _fail(self, failure: ApiError) -> int:
+        if self._has_begun:
+            await self._send_events([failure.body], is_last=True)
+        else:
+            await self._respond(failure.response())
+        return failure.status
 
     async def _respond(self, response: Response) -> None:
         await response(self._request.scope, self._request.receive, self._send)
 
     async def _send_events(self, events: Iterable[Any], is_last: bool = False) -> None:
-        if not self._is_streaming:
-            self._is_streaming = True
+        if not self._has_begun:
+            self._has_begun = True
             headers = [
                 (b"content-type", b"text/event-stream"),
                 (b"cache-control", b"no-cache"),

@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, Pro
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from flambeau.llm._llm import LLM
+from flambeau.llm._engine import TextEngine
 
 _GAUGES = {
     "pages": "Pages of the KV cache, of 16 tokens each.",
@@ -29,8 +29,8 @@ _COUNTERS = {
 
 
 class Metrics(Collector):
-    def __init__(self, llm: LLM) -> None:
-        self._llm, self.registry = llm, CollectorRegistry()
+    def __init__(self, engine: TextEngine) -> None:
+        self._engine, self.registry = engine, CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
         self.requests = Counter(
@@ -49,7 +49,7 @@ class Metrics(Collector):
         )
 
     def collect(self) -> Iterator[Metric]:
-        now = self._llm.statistics()
+        now = self._engine.native.statistics()
         for family, meanings in (GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS):
             for name, meaning in meanings.items():
                 yield family(f"flambeau_{name}", meaning, now[name])

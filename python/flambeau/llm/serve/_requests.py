@@ -1,39 +1,85 @@
-"""The bodies of requests, and what each asks of the model. Other fields are ignored."""
+"""The bodies of requests, and what each asks of the model."""
 
 from __future__ import annotations
 
 import contextlib
 import json
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
+from flambeau.llm._engine import TextEngine
 from flambeau.llm.serve._errors import ApiError
 
+_Item = TypeVar("_Item")
+# A record of every wrong item could take gigabytes.
+_List = Annotated[list[_Item], Field(fail_fast=True)]
 _Stop = Annotated[str, Field(min_length=1, max_length=256)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Likeliest = Annotated[int, Field(ge=0, le=20)]
 _Count = Annotated[int, Field(ge=1)]
+
+# Fields of OpenAI's API and of other servers that cannot change an answer.
+_HARMLESS = {
+    *("metadata", "store", "service_tier", "prompt_cache_retention", "prediction", "request_id"),
+    *("parallel_tool_calls", "priority", "cache_prompt", "id_slot", "keep_alive"),
+}
+# Fields that are not implemented, each with the value at which it does nothing.
+_NEUTRAL: dict[str, Any] = {
+    **dict.fromkeys(("best_of", "length_penalty", "typical_p", "tfs_z", "repeat_penalty"), 1),
+    **dict.fromkeys(("min_tokens", "mirostat", "top_a", "dry_multiplier", "xtc_probability"), 0),
+    **dict.fromkeys(("echo", "use_beam_search", "include_stop_str_in_output"), False),
+    "function_call": "none",
+    "modalities": ["text"],
+    "verbosity": "medium",
+}
 
 
 class _Strict(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
 
-class _Schema(_Strict):
-    definition: dict[str, Any] = Field(alias="schema", default={})
+class _Closed(_Strict):
+    """A field that is not known might change the answer, so it is refused."""
+
+    model_config = ConfigDict(extra="allow")
+
+    def refuse_unknown_fields(self, prefix: str = "") -> None:
+        for name, value in (self.model_extra or {}).items():
+            if name not in _HARMLESS and value not in (None, "", [], {}, _NEUTRAL.get(name)):
+                field = f"{prefix}{name:.80}"
+                raise ApiError(400, f"{field} is not supported", "unsupported_parameter", field)
+        for name in type(self).model_fields:
+            if isinstance(part := getattr(self, name), _Closed):
+                part.refuse_unknown_fields(f"{prefix}{name}.")
 
 
-class _Format(_Strict):
+class _Schema(_Closed):
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None
+    definition: dict[str, Any] | None = Field(None, alias="schema")
+
+
+class _Format(_Closed):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _Schema | None = None
+    definition: dict[str, Any] | None = Field(None, alias="schema")  # As llama-server has it.
+
+    def wanted_schema(self) -> dict[str, Any] | None:
+        definition = self.json_schema.definition if self.json_schema else self.definition
+        if self.type == "text" and definition is None:
+            return None
+        if self.type == "json_schema" and self.json_schema is None and definition is None:
+            raise ApiError(400, "response_format lacks its json_schema", param="response_format")
+        return {"type": "object"} if definition is None else definition
 
 
 class _StreamOptions(_Strict):
     include_usage: bool | None = None
 
 
-class Body(_Strict):
+class Body(_Closed):
     """What both routes take."""
 
     model: str | None = None
@@ -45,15 +91,29 @@ class Body(_Strict):
     repetition_penalty: float | None = None
     presence_penalty: _Penalty | None = None
     frequency_penalty: _Penalty | None = None
-    logit_bias: dict[int, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    logit_bias: dict[str, Any] | None = None
     seed: int | None = None
-    stop: _Stop | Annotated[list[_Stop], Field(max_length=16)] | None = None
+    stop: _Stop | Annotated[_List[_Stop], Field(max_length=16)] | None = None
+    stop_token_ids: Annotated[_List[int], Field(max_length=256)] | None = None
     n: _Count | None = None
     response_format: _Format | None = None
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
     ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = None
     speculate: bool | None = None
+    user: str | None = None
+    safety_identifier: str | None = None
+    prompt_cache_key: str | None = None
+    cache_salt: str | None = None
+
+    def owner(self) -> list[str | None]:
+        """Only requests that agree in these share cached prefixes."""
+        return [self.user, self.safety_identifier, self.prompt_cache_key, self.cache_salt]
+
+    @property
+    def includes_usage(self) -> bool:
+        return bool(self.stream_options and self.stream_options.include_usage)
 
     def prompts(self) -> list[Any]:
         raise NotImplementedError
@@ -61,14 +121,14 @@ class Body(_Strict):
     def wanted_tokens(self) -> int | None:
         return self.max_tokens
 
-    def options(self) -> dict[str, Any]:
+    def options(self, engine: TextEngine) -> dict[str, Any]:
         """Those of `LLM.generate`."""
         alike = (
             "min_p",
             "repetition_penalty",
             "presence_penalty",
             "frequency_penalty",
-            "logit_bias",
+            "skip_special_tokens",
             "stop",
             "n",
             "speculate",
@@ -81,30 +141,37 @@ class Body(_Strict):
             if self.top_k in (0, -1)
             else self.top_k,  # Other servers' ways to say none.
             "seed": None if self.seed is None else self.seed % 2**64,
-            "stop_tokens": [] if self.ignore_eos else None,
+            "logit_bias": self._biases(),
+            "stop_tokens": [
+                *(self.stop_token_ids or ()),
+                *(() if self.ignore_eos else engine.end_tokens),
+            ],
             "json_schema": self._schema(),
         }
 
+    def _biases(self) -> dict[int, float]:
+        biases = {}
+        for token, bias in (self.logit_bias or {}).items():
+            is_id = token.isdecimal() and len(token) < 10
+            if not (is_id and type(bias) in (int, float) and abs(bias) <= 100):
+                message = "logit_bias maps token ids to numbers from -100 to 100"
+                raise ApiError(
+                    400, f"{message}, got {token!r:.40}: {bias!r:.40}", param="logit_bias"
+                )
+            biases[int(token)] = bias
+        return biases
+
     def _schema(self) -> dict[str, Any] | None:
-        wanted = self.response_format
-        if wanted is None or wanted.type == "text":
-            return None
-        if self.ignore_eos:
+        schema = self.response_format.wanted_schema() if self.response_format else None
+        if schema is not None and self.ignore_eos:
             raise ApiError(400, "ignore_eos cannot go with JSON", param="ignore_eos")
-        if wanted.type == "json_object":
-            return {"type": "object"}
-        if wanted.json_schema is None:
-            raise ApiError(400, "response_format lacks its json_schema", param="response_format")
-        return wanted.json_schema.definition
+        return schema
 
 
 class CompletionBody(Body):
-    prompt: str | list[str] | list[int] | list[list[int]]
+    prompt: str | _List[str] | _List[int] | _List[_List[int]]
     logprobs: _Likeliest | None = None
     echo: bool | None = None
-    # These are named only so that a request for them is refused.
-    suffix: Literal[""] | None = None
-    best_of: Literal[1] | None = None
 
     def prompts(self) -> list[Any]:
         if self.prompt == []:
@@ -112,25 +179,25 @@ class CompletionBody(Body):
         is_single = isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
         return [self.prompt] if is_single else list(self.prompt)
 
-    def options(self) -> dict[str, Any]:
+    def options(self, engine: TextEngine) -> dict[str, Any]:
         if self.echo and self.logprobs is not None:
             raise ApiError(
                 400, "there are no logprobs for a prompt, so none with echo", param="echo"
             )
-        return {**super().options(), "logprobs": self.logprobs}
+        return {**super().options(engine), "logprobs": self.logprobs}
 
 
 class _TextPart(_Strict):
-    type: Literal["text"]
-    text: str
+    type: Literal["text", "refusal"]
+    text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
 class _Message(_Strict):
     model_config = ConfigDict(extra="allow")
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | list[_TextPart] | None = None
-    tool_calls: list[dict[str, Any]] | None = None
+    content: str | _List[_TextPart] | None = None
+    tool_calls: _List[dict[str, Any]] | None = None
 
     def for_template(self) -> dict[str, Any]:
         """Templates know a system's role, plain text, and a call's arguments as values."""
@@ -140,6 +207,9 @@ class _Message(_Strict):
         message["role"] = "system" if self.role == "developer" else self.role
         if isinstance(self.content, list):
             message["content"] = "\n".join(part.text for part in self.content)
+        message["content"] = (
+            message["content"] or message.pop("refusal", None) or message["content"]
+        )
         for call in message["tool_calls"] or ():
             with contextlib.suppress(KeyError, TypeError, ValueError, RecursionError):
                 call["function"]["arguments"] = json.loads(call["function"]["arguments"])
@@ -147,14 +217,17 @@ class _Message(_Strict):
 
 
 class ChatBody(Body):
-    messages: Annotated[list[_Message], Field(min_length=1)]
+    messages: Annotated[_List[_Message], Field(min_length=1, max_length=10_000)]
     max_completion_tokens: _Count | None = None
     logprobs: bool | None = None
     top_logprobs: _Likeliest | None = None
-    tools: list[dict[str, Any]] | None = None
+    tools: _List[dict[str, Any]] | None = None
     tool_choice: Literal["auto", "none"] | None = None
-    documents: list[dict[str, Any]] | None = None
+    documents: _List[dict[str, Any]] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: str | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
 
     def prompts(self) -> list[Any]:
         return [[message.for_template() for message in self.messages]]
@@ -162,13 +235,34 @@ class ChatBody(Body):
     def wanted_tokens(self) -> int | None:
         return self.max_completion_tokens or self.max_tokens
 
-    def options(self) -> dict[str, Any]:
+    def options(self, engine: TextEngine) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
         return {
-            **super().options(),
+            **super().options(engine),
             "logprobs": self.top_logprobs or 0 if self.logprobs else None,
-            "tools": None if self.tool_choice == "none" else self.tools or None,
-            "documents": self.documents,
-            "chat_template_kwargs": self.chat_template_kwargs,
+            "chat_template_kwargs": self._variables(engine),
         }
+
+    def _variables(self, engine: TextEngine) -> dict[str, Any]:
+        variables = dict(self.chat_template_kwargs or {})
+        if variables.get("sanitize_control_tokens", True) is not True:
+            message = "only --allow-control-tokens can turn sanitize_control_tokens off"
+            raise ApiError(400, message, param="chat_template_kwargs")
+        for name in ("add_generation_prompt", "continue_final_message"):
+            if getattr(self, name) is not None:
+                variables[name] = getattr(self, name)
+        tools = None if self.tool_choice == "none" else self.tools
+        wanted = {
+            "tools": tools,
+            "documents": self.documents,
+            "reasoning_effort": self.reasoning_effort,
+        }
+        for name, value in wanted.items():
+            if value and not engine.text.reads_variable(name):
+                raise ApiError(
+                    400, f"the model's chat template has no place for {name}", param=name
+                )
+            if value:
+                variables[name] = value
+        return variables

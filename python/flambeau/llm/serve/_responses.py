@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import time
 import uuid
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
-from flambeau.llm._reply import Logprob, Reader, Reply
+from flambeau.llm._engine import Prompt
+from flambeau.llm._reply import Logprob, Reply, ReplyStream
+
+if TYPE_CHECKING:
+    from flambeau.llm._detokeniser import Detokeniser
 
 Json = dict[str, Any]
-Spell = Callable[[int], str]
 
 
 class Completion:
@@ -18,14 +21,16 @@ class Completion:
 
     _PREFIX, _WHOLE, _CHUNK = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, model: str, spell: Spell | None, echoes: list[str]) -> None:
-        """With `spell` there are logprobs. `echoes` has the text that starts each choice."""
+    def __init__(
+        self, model: str, detokeniser: Detokeniser, echoes: list[str], streams_usage: bool
+    ) -> None:
+        """`echoes` has the text that starts each choice."""
         self._head = {
             "id": f"{self._PREFIX}-{uuid.uuid4().hex}",
             "created": int(time.time()),
             "model": model,
         }
-        self._spell, self._echoes, self.has_logprobs = spell, echoes, spell is not None
+        self._detokeniser, self._echoes, self._streams_usage = detokeniser, echoes, streams_usage
         self._offsets = [0] * len(echoes)
 
     def whole(self, replies: list[Reply], usage: Json) -> Json:
@@ -41,18 +46,15 @@ class Completion:
     def chunk(self, index: int, part: Reply) -> Json:
         return self._chunk_of([self._choice(index, part, self._next_text(part.text))])
 
-    def last_chunk(self, usage: Json) -> Json:
-        return {**self._chunk_of([]), "usage": usage}
+    def last_chunks(self, usage: Json) -> list[Json]:
+        return [{**self._chunk_of([]), "usage": usage}] if self._streams_usage else []
 
     def _chunk_of(self, choices: list[Json]) -> Json:
-        return {**self._head, "object": self._CHUNK, "choices": choices}
+        usage = {"usage": None} if self._streams_usage else {}
+        return {**self._head, "object": self._CHUNK, "choices": choices, **usage}
 
     def _choice(self, index: int, reply: Reply, text: Json) -> Json:
-        logprobs = (
-            self._logprobs(index, reply.logprobs, self._spell)
-            if self._spell and reply.logprobs
-            else None
-        )
+        logprobs = self._logprobs(index, reply.logprobs) if reply.logprobs else None
         return {"index": index, **text, "logprobs": logprobs, "finish_reason": reply.finish_reason}
 
     def _whole_text(self, text: str) -> Json:
@@ -61,8 +63,9 @@ class Completion:
     def _next_text(self, text: str) -> Json:
         return {"text": text}
 
-    def _logprobs(self, index: int, entries: list[Logprob], spell: Spell) -> Json:
-        tokens, offsets = [spell(entry.token) for entry in entries], []
+    def _logprobs(self, index: int, entries: list[Logprob]) -> Json:
+        text_of = self._detokeniser.text_of
+        tokens, offsets = [text_of(entry.token) for entry in entries], []
         for token in tokens:
             offsets.append(self._offsets[index])
             self._offsets[index] += len(token)
@@ -71,7 +74,7 @@ class Completion:
             "token_logprobs": [_finite(entry.logprob) for entry in entries],
             # Where two tokens are spelled alike, the likelier one stands.
             "top_logprobs": [
-                {spell(token): _finite(x) for token, x in reversed(entry.likeliest)}
+                {text_of(token): _finite(x) for token, x in [entry[:2], *reversed(entry.likeliest)]}
                 for entry in entries
             ],
             "text_offset": offsets,
@@ -91,11 +94,11 @@ class ChatCompletion(Completion):
     def _next_text(self, text: str) -> Json:
         return {"delta": {"content": text} if text else {}}
 
-    def _logprobs(self, index: int, entries: list[Logprob], spell: Spell) -> Json:
+    def _logprobs(self, index: int, entries: list[Logprob]) -> Json:
         def described(token: int, logprob: float) -> Json:
-            text = spell(token)
-            data = None if "\ufffd" in text else list(text.encode())
-            return {"token": text, "logprob": _finite(logprob), "bytes": data}
+            data = self._detokeniser.bytes_of(token)
+            text = data.decode(errors="replace")
+            return {"token": text, "logprob": _finite(logprob), "bytes": list(data)}
 
         content = [
             {**described(token, logprob), "top_logprobs": [described(*x) for x in likeliest]}
@@ -104,14 +107,15 @@ class ChatCompletion(Completion):
         return {"content": content, "refusal": None}
 
 
-def usage_of(readers: list[Reader], n: int) -> Json:
+def usage_of(prompts: list[Prompt], streams: list[ReplyStream]) -> Json:
     """A prompt counts once, however many replies it has."""
-    prompt, new = sum(x.prompt_tokens for x in readers[::n]), sum(x.new_tokens for x in readers)
+    prompt, new = sum(len(x.ids) for x in prompts), sum(x.new_tokens for x in streams)
+    firsts = streams[:: len(streams) // len(prompts)]
     return {
         "prompt_tokens": prompt,
         "completion_tokens": new,
         "total_tokens": prompt + new,
-        "prompt_tokens_details": {"cached_tokens": sum(x.reused_tokens for x in readers[::n])},
+        "prompt_tokens_details": {"cached_tokens": sum(x.reused_tokens for x in firsts)},
     }
 
 

@@ -2,81 +2,85 @@
 
 from __future__ import annotations
 
-import json
-import secrets
+import asyncio
+import contextlib
 import time
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePath
-from typing import Any
+from typing import TypeVar
 
 import prometheus_client
 from starlette.requests import Request
 from starlette.responses import Response
 
 from flambeau._errors import InputError
-from flambeau.llm._llm import LLM
+from flambeau.llm._engine import TextEngine
 from flambeau.llm.serve._driver import Driver
-from flambeau.llm.serve._errors import ApiError
+from flambeau.llm.serve._errors import ApiError, json_response
 from flambeau.llm.serve._metrics import Metrics
+from flambeau.llm.serve._replies import Replies
+from flambeau.llm.serve._settings import Settings
 
+Result = TypeVar("Result")
 
-@dataclass(frozen=True)
-class Limits:
-    max_batch: int = 32
-    max_queue: int = 128
-    max_body_bytes: int = 2 << 20
-
-    def __post_init__(self) -> None:
-        if min(self.max_batch, self.max_queue + 1, self.max_body_bytes) < 1:
-            raise InputError(
-                "max_batch and max_body_bytes must be positive, and max_queue not negative"
-            )
-
-
-def json_response(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    return Response(json.dumps(body), status, headers, "application/json")
-
-
-def error_response(error: ApiError) -> Response:
-    return json_response(error.body, error.status, error.headers)
+_SMALL_BODY_BYTES = 64 << 10  # A body of up to this size is always read.
+_MOST_LARGE_BODIES = 64  # All others together may take so many times `max_body_bytes`.
+_SMALL_SCHEMA_BYTES = 16 << 10
 
 
 class Service:
-    def __init__(self, llm: LLM, name: str, api_key: str | None, limits: Limits) -> None:
-        if llm._settings.speech or not llm._has_tokenizer:
+    def __init__(self, engine: TextEngine, name: str, settings: Settings) -> None:
+        if engine.settings.speech or not engine.has_tokenizer:
             raise InputError("the server needs a model of text, with its tokenizer")
-        if api_key == "":
-            raise InputError("the API key is empty")
-        self.llm, self.name, self.limits, self.text = llm, name, limits, llm._text
-        self.driver, self.metrics = Driver(llm._engine), Metrics(llm)
-        self.replies = 0  # Those that run or wait.
-        self._key, self._created = api_key, int(time.time())
-
-    def authorise(self, request: Request) -> None:
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        if self._key and not (
-            scheme.lower() == "bearer"
-            and secrets.compare_digest(given.strip().encode("latin-1"), self._key.encode())
-        ):
-            raise ApiError(401, "the API key is missing or wrong", "invalid_api_key")
+        self.engine, self.name, self.settings = engine, name, settings
+        self.driver, self.metrics = Driver(engine.native), Metrics(engine)
+        self._admitted: set[Replies] = set()
+        self._body_bytes = self._schemas = 0
+        self._schema_threads = [ThreadPoolExecutor(1, "flambeau-schemas") for _ in range(2)]
+        self._created = int(time.time())
 
     def require_model(self, name: str | None) -> None:
         if name and name not in (self.name, PurePath(self.name).name, PurePath(self.name).stem):
             message = f"there is no model {name!r:.80}; this server has {self.name!r}"
             raise ApiError(404, message, "model_not_found", "model")
 
-    def reserve(self, replies: int) -> None:
-        most = self.limits.max_batch + self.limits.max_queue
-        if replies > most:
-            raise ApiError(400, f"a request may ask for {most} replies, not {replies}", param="n")
-        if self.replies + replies > most:
-            raise ApiError(
-                429, f"the queue is full: the server holds {most} replies at most", "queue_full"
-            )
-        self.replies += replies
+    @contextlib.contextmanager
+    def admit(self, replies: Replies) -> Iterator[None]:
+        """However the request ends, its places and its pages are freed."""
+        most = self.settings.max_replies
+        if sum(each.places for each in self._admitted) + replies.places > most:
+            raise _busy(f"the queue is full: the server holds {most} replies at most")
+        self._admitted.add(replies)
+        try:
+            yield
+        finally:
+            self._admitted.remove(replies)
+            replies.cancel()
+
+    @contextlib.contextmanager
+    def room_for_body(self, size: int) -> Iterator[None]:
+        size = size if size > _SMALL_BODY_BYTES else 0
+        if self._body_bytes + size > _MOST_LARGE_BODIES * self.settings.max_body_bytes:
+            raise _busy("too many large requests are being read")
+        self._body_bytes += size
+        try:
+            yield
+        finally:
+            self._body_bytes -= size
+
+    async def work_on_schema(self, schema: str, work: Callable[[], Result]) -> Result:
+        """Large schemas have a thread of their own, so that they do not hold up the small ones."""
+        if self._schemas >= self.settings.max_replies:
+            raise _busy("too many JSON schemas are waiting to be compiled")
+        self._schemas += 1
+        try:
+            thread = self._schema_threads[len(schema) > _SMALL_SCHEMA_BYTES]
+            return await asyncio.wrap_future(thread.submit(work))
+        finally:
+            self._schemas -= 1
 
     async def models(self, request: Request) -> Response:
-        self.authorise(request)
         self.require_model(request.path_params.get("name"))
         model = {
             "id": self.name,
@@ -94,3 +98,7 @@ class Service:
     async def show_metrics(self, _: Request) -> Response:
         text = prometheus_client.generate_latest(self.metrics.registry)
         return Response(text, media_type=prometheus_client.CONTENT_TYPE_LATEST)
+
+
+def _busy(message: str) -> ApiError:
+    return ApiError(429, message, "queue_full")

@@ -1,0 +1,159 @@
+"""The native engine, with text on both sides. `LLM` and the server are both built on it."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import numbers
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from flambeau import _runtime
+from flambeau._errors import InputError
+from flambeau._model import Model
+from flambeau.llm._options import Options
+from flambeau.llm._reply import ReplyStream
+
+if TYPE_CHECKING:
+    from flambeau.llm._grammar import Grammar, Grammars
+    from flambeau.llm._text import Text
+
+
+class Prompt(NamedTuple):
+    ids: list[int]
+    stop_tokens: list[int]
+    continues: bool
+    """Whether the reply goes on from the prompt's text, and so keeps its first space."""
+
+
+class TextEngine:
+    def __init__(self, model: Model, cache_bytes: int | None) -> None:
+        settings = _runtime.Generation.of(model._native)
+        assert settings is not None
+        self.settings, self._model = settings, model._native
+        self._cache_bytes = check_cache_bytes(cache_bytes)
+        self._natives = {os.getpid(): _runtime.Engine(self._model, self._cache_bytes)}
+
+    @property
+    def native(self) -> _runtime.Engine:
+        """A fork may cut off a step, so a child process has an engine of its own."""
+        if os.getpid() not in self._natives:
+            self._natives.setdefault(os.getpid(), _runtime.Engine(self._model, self._cache_bytes))
+        return self._natives[os.getpid()]
+
+    @functools.cached_property
+    def has_tokenizer(self) -> bool:
+        return self._model.asset("text.json") is not None
+
+    @functools.cached_property
+    def text(self) -> Text:
+        tokenizer, settings = map(self._model.asset, ("tokenizer.json", "text.json"))
+        if tokenizer is None or settings is None:
+            raise InputError("the model has no tokenizer; it works only in token ids")
+        from flambeau.llm._text import Text
+
+        return Text(tokenizer, settings)
+
+    @functools.cached_property
+    def end_tokens(self) -> list[int]:
+        """With the tokenizer's, since a fine-tuned model often lists only its base model's."""
+        return sorted({*self.settings.stop_tokens, *self.text.named_tokens("eos_token")})
+
+    @functools.cached_property
+    def grammars(self) -> Grammars:
+        from flambeau.llm._grammar import Grammars
+
+        return Grammars(self.text.tokenizer, self.settings.vocabulary, self.end_tokens)
+
+    @property
+    def longest_prompt(self) -> int:
+        """No prompt of more tokens fits, in the context or in the cache."""
+        if self.settings.start_tokens:  # An encoder reads it.
+            return self.settings.source_positions or 16 * self.native.statistics()["pages"]
+        return self.native.room_after(0)
+
+    def encode(
+        self, prompt: Any, variables: dict[str, Any], most_tokens: int | None = None
+    ) -> list[int]:
+        if not is_prompt(prompt):
+            raise InputError(f"expected a text, token ids or chat messages, got {prompt!r:.80}")
+        if is_ids(prompt):
+            return list(map(int, prompt))
+        if isinstance(prompt, str):
+            return self.text.encode(prompt, most_tokens)
+        return self.text.encode_chat(prompt, variables, most_tokens)
+
+    def prompt_of(self, given: Any, options: Options, most_tokens: int | None = None) -> Prompt:
+        ids, vocabulary = (
+            self.encode(given, options.variables, most_tokens),
+            self.settings.vocabulary,
+        )
+        if strays := [token for token in ids if not 0 <= token < vocabulary]:
+            raise InputError(f"expected token ids from 0 to {vocabulary - 1}, got {strays[0]}")
+        stop_tokens = options.stop_tokens
+        if stop_tokens is None:
+            stop_tokens = self.settings.stop_tokens if is_ids(given) else self.end_tokens
+        is_open = not _holds_only(given, _is_message) or options.variables.get(
+            "continue_final_message"
+        )
+        continues = False
+        if is_open and self.has_tokenizer and not self.settings.start_tokens:
+            detokeniser = self.text.detokeniser
+            continues = detokeniser.decode(ids[-8:], detokeniser.special) != ""
+        return Prompt(ids, stop_tokens, continues)
+
+    def submit(
+        self, prompt: Prompt, options: Options, grammar: Grammar | None, choice: int
+    ) -> ReplyStream:
+        """Starts one reply. `choice` tells apart the replies to one prompt."""
+        text, stop_tokens = None, [*prompt.stop_tokens, *(grammar.stop_tokens if grammar else ())]
+        if self.has_tokenizer or options.stop:
+            hidden = self._hidden_tokens(options)
+            text = self.text.detokeniser.stream(prompt.continues, hidden)
+            # A stop string that spells a hidden token would never be seen in the text.
+            stop_tokens += hidden.intersection(map(self.text.tokenizer.token_to_id, options.stop))
+        options.native.stop_tokens = stop_tokens
+        mask, check = (grammar.new_mask(), grammar.check) if grammar else (None, None)
+        request = self.native.submit(prompt.ids, options.native, choice, mask)
+        return ReplyStream(self.native, request, text, options, check)
+
+    def _hidden_tokens(self, options: Options) -> set[int]:
+        special = self.text.detokeniser.special
+        if options.skips_special_tokens:
+            return special
+        if not self.settings.start_tokens:
+            return set()
+        # An encoder-decoder's reply is framed by these.
+        named = self.text.named_tokens("bos_token", "eos_token", "pad_token", "unk_token")
+        return special & named.union(self.settings.start_tokens)
+
+
+def check_cache_bytes(size: Any) -> int:
+    is_number = isinstance(size, numbers.Real)
+    if size is not None and not (is_number and 1 <= size < 2**62):
+        raise InputError(f"expected cache_bytes to be a positive number, got {size!r}")
+    return int(size or 0)
+
+
+def is_prompt(value: Any) -> bool:
+    """As opposed to a list of prompts."""
+    return isinstance(value, str) or is_ids(value) or _holds_only(value, _is_message)
+
+
+def is_ids(value: Any) -> bool:
+    items = value.tolist() if hasattr(value, "tolist") else value
+    return _holds_only(items, lambda item: isinstance(item, numbers.Integral))
+
+
+def _is_message(value: Any) -> bool:
+    """A mapping, a dataclass or a pydantic model."""
+    return (
+        isinstance(value, Mapping)
+        or dataclasses.is_dataclass(value)
+        or hasattr(value, "model_dump")
+    )
+
+
+def _holds_only(value: Any, test: Callable[[Any], bool]) -> bool:
+    return isinstance(value, Sequence) and len(value) > 0 and all(map(test, value))

@@ -1,0 +1,98 @@
+"""A program that does the work on a JSON schema that could take any time, memory or stack.
+
+It reads {"schema": ...} and writes the grammar, or reads {"schema": ..., "reply": ...} and checks
+the reply. It imports nothing of Flambeau, so that it starts quickly.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+import resource
+import sys
+import threading
+from typing import Any
+
+MOST_SECONDS, MOST_BYTES = 5, 768 << 20
+_STACK_BYTES = 2 << 20  # A quarter of a usual thread's, so what passes here is safe to repeat.
+
+_LARGEST_EXACT = 2**53  # llguidance holds a number as a float64.
+_BOUNDS = "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"
+_MAPS_OF_SCHEMAS = "properties", "patternProperties", "$defs", "definitions", "dependentSchemas"
+_DATA = "const", "enum", "default", "examples"
+_IRREGULAR = re.compile(r"\(\?<?[=!]|\\[1-9bB]")  # A look-around, a back-reference or a boundary.
+_STYLE: Any = {
+    "whitespace_flexible": False,  # Free white space would let a model write nothing else.
+    "item_separator": ", ",
+    "key_separator": ": ",
+    "lenient": True,
+    "coerce_one_of": True,
+}
+
+
+def _grammar_for(schema: Any) -> dict[str, Any]:
+    from llguidance import LLMatcher
+
+    loose: list[str] = []
+    grammar = LLMatcher.grammar_from_json_schema(json.dumps(_relaxed(schema, loose)), _STYLE)
+    has_failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
+    if has_failed:
+        return {"error": messages[0]}
+    loose += [text for text in messages if not text.startswith("Unknown format")]  # Only a note.
+    return {"grammar": grammar, "is_exact": not loose}
+
+
+def _relaxed(schema: Any, loose: list[str]) -> Any:
+    """Without the keywords that llguidance refuses. `loose` gets those that it may not enforce."""
+    if isinstance(schema, list):
+        return [_relaxed(each, loose) for each in schema]
+    if not isinstance(schema, dict):
+        return schema
+    kept = {}
+    for key, value in schema.items():
+        if (key == "pattern" and _IRREGULAR.search(str(value))) or (
+            key in _BOUNDS and _has_long_integer(value)
+        ):
+            loose.append(key)
+        elif key in ("const", "enum") and _has_long_integer(value):
+            raise ValueError(f"its {key} has an integer beyond 2**53")
+        elif key in _MAPS_OF_SCHEMAS and isinstance(value, dict):
+            kept[key] = {name: _relaxed(each, loose) for name, each in value.items()}
+        elif key != "x-guidance":
+            kept[key] = value if key in _DATA else _relaxed(value, loose)
+        if key.startswith("exclusive") and schema.get("type") != "integer":
+            loose.append(key)  # It may let the bound itself through.
+    return kept
+
+
+def _has_long_integer(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_has_long_integer, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int) and abs(value) > _LARGEST_EXACT
+
+
+def _verdict_on(schema: Any, reply: str) -> dict[str, Any]:
+    import jsonschema
+    import referencing
+
+    kind = jsonschema.validators.validator_for(schema)
+    validator = kind(schema, registry=referencing.Registry())  # An empty one fetches nothing.
+    error = jsonschema.exceptions.best_match(validator.iter_errors(json.loads(reply)))
+    return {"error": f"{error.validator} at {error.json_path}: {error.message}"} if error else {}
+
+
+def _answer() -> None:
+    try:
+        task = json.load(sys.stdin)
+        answer = _verdict_on(**task) if "reply" in task else _grammar_for(**task)
+    except Exception as error:  # The two libraries' errors have no common base.
+        answer = {"error": str(error) or type(error).__name__}
+    json.dump(answer, sys.stdout)
+
+
+if __name__ == "__main__":
+    limits = {resource.RLIMIT_CPU: MOST_SECONDS, resource.RLIMIT_AS: MOST_BYTES}
+    for limit, most in {**limits, resource.RLIMIT_CORE: 0}.items():
+        resource.setrlimit(limit, (most, most))
+    threading.stack_size(_STACK_BYTES)
+    threading.Thread(target=_answer).start()

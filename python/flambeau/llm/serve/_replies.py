@@ -1,0 +1,44 @@
+"""The replies that one request asks for, of which only its share is in the engine at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from flambeau.llm._reply import Reply, ReplyStream
+
+
+class Replies:
+    def __init__(self, count: int, share: int) -> None:
+        self.count, self._share = count, share
+        self.streams: list[ReplyStream] = []  # Those that have been started, in their order.
+        self._unfinished: dict[int, ReplyStream] = {}
+
+    @property
+    def places(self) -> int:
+        """In the batch and the queue. A reply that waits only for its client to read takes none."""
+        if not self.streams:
+            return min(self.count, self._share)
+        return sum(stream.is_running for stream in self._unfinished.values())
+
+    @property
+    def has_news(self) -> bool:
+        return any(stream.has_news for stream in self._unfinished.values())
+
+    def start_more(self, start: Callable[[int], ReplyStream]) -> bool:
+        """`start` is given a reply's position. Gives whether any reply is still to be read."""
+        while len(self.streams) < self.count and len(self._unfinished) < self._share:
+            position = len(self.streams)
+            self.streams.append(self._unfinished.setdefault(position, start(position)))
+        return bool(self._unfinished)
+
+    def read(self) -> list[tuple[int, Reply]]:
+        """The parts that have come, each after its reply's position."""
+        parts = [(i, stream.read()) for i, stream in self._unfinished.items() if stream.has_news]
+        for position, part in parts:
+            if part.finish_reason:
+                del self._unfinished[position]
+        return parts
+
+    def cancel(self) -> None:
+        for stream in self._unfinished.values():
+            stream.cancel()

@@ -1,0 +1,55 @@
+"""What an operator may set. Each field is a flag of the command, and an argument of create_app."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from flambeau._errors import InputError
+
+
+def _setting(default: Any, meaning: str) -> Any:
+    return dataclasses.field(default=default, metadata={"meaning": meaning})
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    max_batch: int = _setting(32, "the replies that run together")
+    max_queue: int = _setting(128, "the replies that may wait beyond those; more get 429")
+    max_body_bytes: int = _setting(2 << 20, "a larger request gets 413")
+    allow_origin: Sequence[str] = _setting(
+        (), "a web page that may call, such as https://a.example"
+    )
+    allow_host: Sequence[str] = _setting((), "a public name of this server, if it has no key")
+    allow_control_tokens: bool = _setting(False, "let a message's text become control tokens")
+
+    def __post_init__(self) -> None:
+        if min(self.max_batch, self.max_queue + 1, self.max_body_bytes) < 1:
+            raise InputError(
+                "max_batch and max_body_bytes must be positive, and max_queue not negative"
+            )
+        if isinstance(self.allow_origin, str) or isinstance(self.allow_host, str):
+            raise InputError("expected allow_origin and allow_host to be lists of strings")
+
+    @property
+    def max_replies(self) -> int:
+        return self.max_batch + self.max_queue
+
+    @property
+    def share(self) -> int:
+        """How many replies of one request may run or wait at a time. The others follow in turn."""
+        return max(min(self.max_batch, self.max_replies // 2), 1)
+
+
+@dataclasses.dataclass(frozen=True)
+class Timeouts:
+    """In seconds. They are the command's alone, since another ASGI server has its own."""
+
+    silence_seconds: float = _setting(10.0, "a connection that sends nothing for so long is closed")
+    stall_seconds: float = _setting(30.0, "and so is one that reads nothing of its answer")
+    drain_seconds: float = _setting(25.0, "how long replies may go on after SIGTERM")
+
+    def __post_init__(self) -> None:
+        if not all(seconds > 0 for seconds in dataclasses.astuple(self)):
+            raise InputError("a timeout must be positive")
