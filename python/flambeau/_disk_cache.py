@@ -82,19 +82,19 @@ def _evict(root: Path, limit: float, keep: Path) -> None:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def stamp(file: Path) -> tuple[str, int, int]:
-    """Changes when the file does."""
+def stamp(file: Path) -> tuple[object, ...]:
+    """Changes when the file does. A program can set a file's mtime, but not its ctime."""
     status = file.stat()
-    return str(file), status.st_size, status.st_mtime_ns
+    return str(file), status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino
 
 
 @functools.cache
-def _build() -> list[tuple[str, int, int]]:
+def _build() -> list[tuple[str, int]]:
     """All that decides what the compiler makes: libraries, modules and Python source."""
     package, libraries = Path(_runtime.__file__).parent, _runtime.library_path().parent
     files = [*libraries.glob("libflambeau*.so*"), *package.glob("*.so"), *package.glob("*.py")]
     files += [*package.glob("*/*.py"), *package.glob("*/*/*.py")]
-    return [stamp(file) for file in sorted(files)]
+    return [(str(file), _runtime.checksum(file)) for file in sorted(files)]
 
 
 def _checksums(folder: Path) -> bytes:

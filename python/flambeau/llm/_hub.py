@@ -12,6 +12,7 @@ from flambeau._disk_cache import stamp
 from flambeau._errors import Error, FormatError, InputError
 
 _CONFIG, _ADAPTER = "config.json", "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _OPTIONAL = [
     "generation_config.json",
@@ -35,9 +36,10 @@ class Checkpoint(NamedTuple):
     """The model that it is a LoRA adapter for, if it is one."""
 
     def stamps(self) -> list[object]:
-        files = [file for folder in self if folder for file in sorted(folder.iterdir())]
-        files += sorted(self.folder.glob("additional_chat_templates/*"))
-        return [stamp(file) for file in files if file.is_file() and file.suffix != ".flam"]
+        patterns, weights = ("*", "additional_chat_templates/*"), self.base or self.folder
+        files = {file for folder in self if folder for x in patterns for file in folder.glob(x)}
+        files.update(weights / name for name in weight_files(weights))
+        return [stamp(file) for file in sorted(files) if file.is_file() and file.suffix != ".flam"]
 
 
 def find(name_or_folder: str | os.PathLike[str], revision: str | None) -> Checkpoint:
@@ -89,22 +91,22 @@ def _fetch(name_or_folder: str | os.PathLike[str], revision: str | None) -> Path
 
 def _download(name: str, revision: str | None) -> Path:
     """By name, as transformers does, so that no second copy of the weights comes along."""
-    from huggingface_hub import hf_hub_download
-    from huggingface_hub.errors import EntryNotFoundError
+    from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import EntryNotFoundError, RemoteEntryNotFoundError
 
     try:
         folder = Path(hf_hub_download(name, _CONFIG, revision=revision)).parent
     except EntryNotFoundError:
         folder = Path(hf_hub_download(name, _ADAPTER, revision=revision)).parent
+    commit = folder.name  # A snapshot is named for it.
 
-    def fetch(file: str) -> None:
-        hf_hub_download(name, file, revision=folder.name)  # A snapshot is named for its commit.
-
-    for file in [*_OPTIONAL, _ADAPTER, _WEIGHTS, _INDEX]:
-        with contextlib.suppress(EntryNotFoundError):
-            fetch(file)
-    if (folder / _ADAPTER).exists():
-        fetch("adapter_model.safetensors")
-    for file in weight_files(folder) if (folder / _CONFIG).exists() else ():
-        fetch(file)
+    # Only the hub's own answer shows that a file is absent. An outage must not leave one out.
+    absent = EntryNotFoundError if constants.HF_HUB_OFFLINE else RemoteEntryNotFoundError
+    for file in [*_OPTIONAL, _CONFIG, _ADAPTER, _WEIGHTS, _INDEX]:
+        if try_to_load_from_cache(name, file, revision=commit) is None:  # It was never asked for.
+            with contextlib.suppress(absent):
+                hf_hub_download(name, file, revision=commit)
+    needed = [ADAPTER_WEIGHTS] if (folder / _ADAPTER).exists() else []
+    for file in needed + (weight_files(folder) if (folder / _CONFIG).exists() else []):
+        hf_hub_download(name, file, revision=commit)
     return folder

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import Mock
 
 import flambeau
 import huggingface_hub
@@ -16,9 +17,10 @@ import torch
 import transformers
 from flambeau._disk_cache import cached_folder
 from flambeau.llm import _hub
-from support.language import random_ids, save_tiny, tiny_decoder
+from support.language import greedy, random_ids, save_tiny, tiny_decoder
 
 ROOT = Path(__file__).parents[3]
+LAYER = "model.layers.0.mlp.up_proj"
 
 
 def without_torch(*arguments, **options):
@@ -45,7 +47,7 @@ def test_the_command_chats_from_the_saved_file(tiny):
     second = tiny.llm.generate(
         [said("user", "hi"), said("assistant", first), said("user", "go")], 9
     )
-    done = without_torch(tiny.file, input=b"hi\n\ngo\n", check=True)
+    done = without_torch(tiny.file, input=b"hi\r\n\ngo\n", check=True)
     assert done.stdout.decode() == f"{first}\n{second}\n"
     assert b"compiled already" in without_torch(tiny.file, "--quantize", "int8").stderr
 
@@ -129,10 +131,10 @@ def edit_config(folder, **changes):
     file.write_text(json.dumps(json.loads(file.read_text()) | changes))
 
 
-def edit_weights(folder, change):
-    weights = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+def edit_weights(folder, change, file="model.safetensors"):
+    weights = safetensors.torch.load((folder / file).read_bytes())
     change(weights)
-    safetensors.torch.save_file(weights, folder / "model.safetensors")
+    safetensors.torch.save_file(weights, folder / file)
 
 
 @pytest.mark.parametrize(
@@ -161,6 +163,16 @@ def edit_weights(folder, change):
             "Unsupported",
             "by awq",
         ),
+        (
+            lambda x: edit_weights(x, lambda w: w.update({f"{LAYER}.weight_scale": torch.ones(1)})),
+            "Unsupported",
+            "no place for: model.layers.0.mlp.up_proj.weight_scale",
+        ),
+        (
+            lambda x: edit_config(x, num_hidden_layers=1),
+            "Unsupported",
+            "no place for: model.layers.1",
+        ),
         (lambda x: edit_config(x, model_type="vit"), "Unsupported", "does not generate text"),
     ],
 )
@@ -174,14 +186,16 @@ def test_a_checkpoint_that_cannot_be_loaded_is_refused_in_a_line(
 
 
 def test_only_the_shards_of_one_revision_are_downloaded(tmp_path, monkeypatch):
-    snapshot, asked = tmp_path / "c0ffee", []
+    snapshot, asked, unreachable = tmp_path / "c0ffee", [], []
     tiny_decoder("llama").save_pretrained(snapshot, max_shard_size="200KB")
     (snapshot / "consolidated.safetensors").touch()
 
     def download(name, file, revision):
         asked.append((file, revision))
         if not (snapshot / file).exists():
-            raise huggingface_hub.errors.LocalEntryNotFoundError(file)
+            raise huggingface_hub.errors.RemoteEntryNotFoundError(file, response=Mock())
+        if file in unreachable:
+            raise huggingface_hub.errors.LocalEntryNotFoundError(f"no answer for {file}")
         return snapshot / file
 
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
@@ -191,6 +205,10 @@ def test_only_the_shards_of_one_revision_are_downloaded(tmp_path, monkeypatch):
         file for file, _ in asked if file.endswith(".safetensors") and (snapshot / file).exists()
     ]
     assert weights == sorted(file.name for file in snapshot.glob("model-*"))
+    unreachable.append("generation_config.json")
+    with pytest.raises(flambeau.FormatError, match="no answer for generation_config"):
+        _hub.find("some/model", None)
+    unreachable.clear()
     (snapshot / weights[1]).unlink()
     with pytest.raises(flambeau.FormatError, match=weights[1]):
         _hub.find("some/model", None)
@@ -205,6 +223,62 @@ def test_an_adapters_entry_in_the_disk_cache_follows_its_base_model(tmp_path):
             save_tiny(base, "llama", num_hidden_layers=layers)
         keys.append(_hub.find(adapter, None).stamps())
     assert keys[0] == keys[1] != keys[2]
+
+
+def test_tensors_that_text_does_not_pass_through_are_left_out(tiny, tmp_path):
+    names = "v_head.summary.weight", "model.layers.0.self_attn.rotary_emb.inv_freq"
+    folder = shutil.copytree(tiny.folder, tmp_path / "model")
+    edit_weights(folder, lambda weights: weights.update({name: torch.ones(2) for name in names}))
+    assert flambeau.llm.compile(folder).generate([5, 6], 9) == tiny.llm.generate([5, 6], 9)
+
+
+@pytest.mark.parametrize("use_dora", [False, True])
+def test_an_adapter_is_applied_whole_with_its_bases_tokenizer_or_refused(tiny, tmp_path, use_dora):
+    import peft  # The other tests also run where it is not installed.
+
+    base = transformers.AutoModelForCausalLM.from_pretrained(tiny.folder)
+    config = peft.LoraConfig(target_modules=["up_proj"], use_dora=use_dora)
+    model, folder = peft.get_peft_model(base, config).eval(), tmp_path / "adapter"
+    for weight in (x for x in model.parameters() if x.requires_grad):
+        weight += torch.randn_like(weight) / 4
+    model.save_pretrained(folder)
+    llm = flambeau.llm.compile(folder)
+    ids = llm.encode("hello")
+    assert llm.generate(ids, 9, stop_tokens=[]) == greedy(model.base_model.model, ids, 9)
+
+    def rename(weights):
+        weights.update({name.replace("layers", "blocks"): weights.pop(name) for name in [*weights]})
+
+    edit_weights(folder, rename, "adapter_model.safetensors")
+    with pytest.raises(flambeau.UnsupportedError, match=r"no place for: .*blocks"):
+        flambeau.llm.compile(folder)
+
+
+def test_the_disk_cache_sees_a_shard_of_the_same_size_and_time_in_a_subfolder(tmp_path):
+    shard, stamps = tmp_path / "shards" / "one.safetensors", []
+    shard.parent.mkdir()
+    index = {"weight_map": {"weight": "shards/one.safetensors"}}
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps(index))
+    for data in b"old", b"new":
+        shard.with_name("next").write_bytes(data)
+        os.utime(shard.with_name("next").replace(shard), (1, 1))
+        stamps.append(_hub.find(tmp_path, None).stamps())
+    assert stamps[0] != stamps[1]
+
+
+@pytest.mark.parametrize("kind", ["linear", "yarn"])
+def test_scaled_rope_lengthens_the_context(tmp_path, kind):
+    rope = {"rope_type": kind, "factor": 4.0, "rope_theta": 1e4}
+    save_tiny(tmp_path, "llama", max_position_embeddings=128, rope_parameters=rope)
+    assert flambeau.llm.compile(tmp_path).engine.longest_prompt == 512
+
+
+def test_values_too_large_for_a_float16_cache_name_the_remedy(tmp_path):
+    model = tiny_decoder("llama")
+    model.model.layers[0].self_attn.v_proj.weight.mul_(2.0**17)
+    model.save_pretrained(tmp_path)
+    with pytest.raises(flambeau.Error, match='cache_dtype="float32"'):
+        flambeau.llm.compile(tmp_path, cache_dtype="float16").generate([5, 6, 7])
 
 
 def test_the_disk_cache_evicts_the_least_recently_used_and_nothing_else(tmp_path, monkeypatch):

@@ -20,7 +20,7 @@ from flambeau import _compiler, _export, nn
 from flambeau._build import Settings, options
 from flambeau._errors import FormatError, UnsupportedError
 from flambeau._runtime import Generation
-from flambeau.llm._convert import speech, weights
+from flambeau.llm._convert import rotary, speech, weights
 from flambeau.llm._convert.caches import Lowering
 from flambeau.llm._convert.check import switch_to_cache
 from flambeau.llm._convert.checkpoint import first_line, library, load_model, text_assets
@@ -34,7 +34,7 @@ def convert(
 ) -> None:
     with _quiet():
         model = load_model(checkpoint, dtype, path.parent)
-        assets = text_assets(checkpoint.folder)
+        assets = text_assets(checkpoint)
         generation, routers = _settings_of(model, page_dtype), _watch_routers(model)
         try:
             if model.config.model_type == "whisper":
@@ -71,8 +71,9 @@ def _settings_of(model: Any, page_dtype: str) -> Generation:
     generation.stop_tokens = [stops] if isinstance(stops, int) else list(stops or ())
     longest = getattr(config, "max_position_embeddings", None) or 0
     longest = min(max(getattr(config, "max_target_positions", longest), 0), 2**31 - 1)
-    generation.context = longest
-    generation.positions = 0 if getattr(config, "rope_parameters", None) else longest
+    rope = getattr(config, "rope_parameters", None)
+    generation.context = min(rotary.scaled_context(rope or {}, longest), 2**31 - 1)
+    generation.positions = 0 if rope else longest
     if model.config.is_encoder_decoder:
         start = given.decoder_start_token_id
         start = given.bos_token_id if start is None else start

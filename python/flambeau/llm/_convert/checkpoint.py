@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import json
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,19 @@ import transformers
 
 from flambeau._errors import Error, FormatError, UnsupportedError
 from flambeau.llm._convert.weights import MappedWeight, stored_as
-from flambeau.llm._hub import Checkpoint, weight_files
+from flambeau.llm._hub import ADAPTER_WEIGHTS, Checkpoint, weight_files
 
 library: Any = transformers  # Its annotations do not cover these calls.
+
+# Heads for other tasks, and the towers of other senses, which text does not pass through.
+_OTHER_PART = re.compile(
+    r"(model\.)?(\w+_head|score|classifier|pooler|mtp|connector|visual|multi_modal_projector"
+    r"|(embed_)?(vision|audio)\w*)(?=\.)"
+)
+# Older versions of transformers saved these masks and tables, which a model makes for itself.
+_STORED_BUFFER = re.compile(
+    r"\.((attn|attention)\.(masked_)?bias|causal_mask|inv_freq|position_ids|_float_tensor|version)$"
+)
 
 
 def first_line(error: Exception) -> str:
@@ -56,16 +67,50 @@ def load_model(checkpoint: Checkpoint, dtype: str | None, scratch: Path) -> Any:
         )
         if (folder / "generation_config.json").exists():
             model.generation_config = library.GenerationConfig.from_pretrained(folder)
+    _require_all_fit(report, folder, "config.json")
+    _require_all_used(model, report["unexpected_keys"], folder)
+    if checkpoint.base or (folder / ADAPTER_WEIGHTS).exists():
+        _add_adapter(model, checkpoint.folder)
+    return model.eval().requires_grad_(False)
+
+
+def _add_adapter(model: Any, folder: Path) -> None:
+    if not library.utils.is_peft_available():
+        raise UnsupportedError(f"the adapter in {folder} needs peft: pip install peft")
+    with _reading(f"the adapter in {folder}"):
+        stored = safetensors.torch.load_file(folder / ADAPTER_WEIGHTS)
+        # peft saves DoRA's magnitudes under a shorter name than transformers looks for.
+        weights = {
+            re.sub("(magnitude_vector)$", r"\1.weight", name): x for name, x in stored.items()
+        }
+        report = model.load_adapter(
+            str(folder), adapter_state_dict=weights, ignore_mismatched_sizes=True
+        ).to_dict()
+    if getattr(model.peft_config["default"], "alora_invocation_tokens", None):
+        raise UnsupportedError(f"the adapter in {folder} applies only after its invocation tokens")
+    _require_all_used(model, report["unexpected_keys"], folder)
+    _require_all_fit(report, folder, "adapter_config.json")
+
+
+def _require_all_fit(report: dict[str, Any], folder: Path, config: str) -> None:
     if misfits := sorted(name for name, *_ in report["mismatched_keys"]):
-        raise FormatError(f"{folder}: the shapes of {_some(misfits)} do not fit config.json")
+        raise FormatError(f"{folder}: the shapes of {_some(misfits)} do not fit {config}")
     if report["missing_keys"]:
         raise FormatError(f"{folder} lacks the weights {_some(sorted(report['missing_keys']))}")
-    if (checkpoint.folder / "adapter_config.json").exists() and (
-        checkpoint.base or library.utils.is_peft_available()
-    ):
-        with _reading(f"the adapter in {checkpoint.folder}"):
-            model.load_adapter(str(checkpoint.folder))
-    return model.eval().requires_grad_(False)
+
+
+def _require_all_used(model: Any, unused: Iterable[str], folder: Path) -> None:
+    """A tensor that is left out, such as a scale or a bias, would change the answers."""
+    modules = dict(model.named_modules())
+
+    def is_harmless(name: str) -> bool:
+        part = _OTHER_PART.match(name)
+        return bool(part and part[0] not in modules) or bool(_STORED_BUFFER.search(name))
+
+    if names := sorted(name for name in unused if not is_harmless(name)):
+        raise UnsupportedError(
+            f"{folder} has tensors that {type(model).__name__} has no place for: {_some(names)}"
+        )
 
 
 def _some(names: list[str]) -> str:
@@ -101,22 +146,27 @@ def _mapped(x: torch.Tensor, dtype: str | None, scratch: Path) -> torch.Tensor:
     return MappedWeight(x if x.dtype == wanted else stored_as(x, wanted, scratch), scratch)
 
 
-def text_assets(folder: Path) -> dict[str, str]:
-    """The JSON of the `tokenizers` library, and what a chat template needs; or nothing."""
+def text_assets(checkpoint: Checkpoint) -> dict[str, str]:
+    """The JSON of the `tokenizers` library, and what a chat template needs; or nothing.
+
+    An adapter that has no tokenizer takes its base model's.
+    """
     names = "tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json"
-    if not any((folder / name).exists() for name in names):
+    folders = [x for x in checkpoint if x and any((x / name).exists() for name in names)]
+    if not folders:
         return {}
+    folder = folders[0]
     with _reading(f"the tokenizer in {folder}"):
         tokenizer = library.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
     if not hasattr(tokenizer, "backend_tokenizer"):
         return {}
     templates = tokenizer.chat_template or {}
-    variables = dict(tokenizer.special_tokens_map)
-    if getattr(tokenizer, "sanitize_control_tokens", False):
-        variables["sanitize_control_tokens"] = True
+    is_bpe = type(tokenizer.backend_tokenizer.model).__name__ == "BPE"
     settings = {
         "templates": {"default": templates} if isinstance(templates, str) else templates,
-        "variables": variables,
+        "variables": dict(tokenizer.special_tokens_map),
+        "control_tokens": getattr(tokenizer, "chat_control_tokens", None),
+        "cleans_up_spaces": bool(tokenizer.clean_up_tokenization_spaces) and not is_bpe,
     }
     return {
         "tokenizer.json": tokenizer.backend_tokenizer.to_str(),

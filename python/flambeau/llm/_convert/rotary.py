@@ -20,6 +20,15 @@ from flambeau._runtime import Generation, Rotary
 from flambeau.llm._convert.attention import running
 
 
+def scaled_context(rope: dict[str, Any], longest: int) -> int:
+    """The context that RoPE's scaling gives a model whose configuration states `longest`."""
+    kind, factor = rope.get("rope_type"), rope.get("factor") or 1
+    unscaled = rope.get("original_max_position_embeddings", longest) if kind == "yarn" else longest
+    return (
+        max(longest, int(unscaled * factor)) if kind in ("linear", "dynamic", "yarn") else longest
+    )
+
+
 def scale_by_token(model: Any, generation: Generation) -> None:
     for module in model.modules():
         kind = getattr(module, "rope_type", None)
@@ -30,7 +39,6 @@ def scale_by_token(model: Any, generation: Generation) -> None:
         config = module.config
         if kind == "dynamic":
             generation.rotary, threshold = Rotary.DYNAMIC, config.max_position_embeddings
-            generation.context = int(threshold * config.rope_parameters["factor"])
         else:
             # Phi-3 and its kin have a method of their own, which drops the cache at that length.
             usual = transformers.GenerationMixin.prepare_inputs_for_generation
