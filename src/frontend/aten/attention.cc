@@ -93,7 +93,9 @@ Tensors multi_head(Builder& b, Args& args, const Tensors& given, const Expr& hea
   const Expr width = args.number("embed_dim");
   Tensors in = mapped(sequence(0, 3), [&](int64_t k) {
     const auto own = [&](const char* name) {
-      return slice(args.tensor(name), 0, k * width, width);
+      const Tensor all = args.tensor(name);
+      const Shape shape = with(Shape(all.rank(), width), 0, 3 * width);
+      return slice(with_shape(b, all, shape), 0, k * width, width);
     };
     const Tensor y =
         cast(given[k].dtype(), linear(b, given[k], own("qkv_weight"), own("qkv_bias")));

@@ -18,17 +18,25 @@ Results suppress(Builder& b, Args& args) {
   return take_along(order, 0, true_offsets(b, kept));
 }
 
-/// What the two kinds of pooling share. A region is its image's number, and then a box.
+/// In position-sensitive pooling, each bin reads channels of its own.
+enum class Channels : uint8_t { Shared, ByBin };
+
+/// What all kinds of pooling share. A region is its image's number, and then a box.
 class Regions {
  public:
-  Regions(Builder& b, Args& args)
+  Regions(Builder& b, Args& args, Channels kind)
       : dtype_(args.tensor("input").dtype()),
         images_(channels_last(b, widen(args.tensor("input")))),
-        rois_(widen(args.tensor("rois"))),
+        rois_(with_shape(b, widen(args.tensor("rois")), {args.tensor("rois").size(0), 5})),
         numbers_(
             b.emit(checked_positions(b, cast(DType::I64, pick(rois_, 1, 0)), images_.size(0)))),
         scale_(args.real("spatial_scale")),
-        bins_{args.number("pooled_height"), args.number("pooled_width")} {}
+        bins_{args.number("pooled_height"), args.number("pooled_width")},
+        kind_(kind) {
+    b.assume(size(0) > 0 && size(1) > 0, "cannot pool an image with no pixels");
+    b.assume(eq(images_.size(1) % channels_in_group(), 0),
+             "expected a multiple of as many channels as there are bins");
+  }
 
   // An index is into the result: [region, channel, row, column]. Axis 0 runs down, and 1 across.
 
@@ -38,24 +46,32 @@ class Regions {
   Expr bins(int64_t axis) const { return cast(rois_.dtype(), bins_[axis]); }
   const Expr& size(int64_t axis) const { return images_.size(2 + axis); }
   Expr pixel(const Index& i, const Expr& row, const Expr& column) const {
-    return read_clamped(images_, {as_index(numbers_({i[0]})), i[1], row, column});
+    const Expr bin = kind_ == Channels::ByBin ? flatten(part(i, 2), bins_) : 0;
+    return read_clamped(
+        images_, {as_index(numbers_({i[0]})), i[1] * channels_in_group() + bin, row, column});
   }
   Tensor pool(Builder& b, const Formula& bin) const {
-    return cast(dtype_,
-                channels_last(b, compute(joined({rois_.size(0), images_.size(1)}, bins_), bin)));
+    return cast(
+        dtype_,
+        channels_last(
+            b,
+            compute(joined({rois_.size(0), images_.size(1) / channels_in_group()}, bins_), bin)));
   }
 
  private:
+  Expr channels_in_group() const { return kind_ == Channels::ByBin ? element_count(bins_) : 1; }
+
   DType dtype_;
   Tensor images_, rois_, numbers_;
   double scale_;
   Shape bins_;
+  Channels kind_;
 };
 
-Results align_regions(Builder& b, Args& args) {
-  const Regions regions(b, args);
+Results align_regions(Channels kind, Builder& b, Args& args) {
+  const Regions regions(b, args, kind);
   const int64_t ratio = args.integer("sampling_ratio");
-  const bool is_aligned = args.flag("aligned");
+  const bool is_aligned = kind == Channels::ByBin || args.flag("aligned");
   return regions.pool(b, [&](const Index& i) {
     Exprs starts, steps, counts;
     for (const int64_t axis : {0, 1}) {
@@ -82,13 +98,13 @@ Results align_regions(Builder& b, Args& args) {
       });
       return select(is_near, sample, 0);
     });
-    return sum / as(sum, max(element_count(counts), 1));
+    return sum / as(sum, max(element_count(counts), kind == Channels::Shared ? 1 : 0));
   });
 }
 
 // It passes over NaN, and an empty bin gives zero.
 Results pool_regions(Builder& b, Args& args) {
-  const Regions regions(b, args);
+  const Regions regions(b, args, Channels::Shared);
   return regions.pool(b, [&](const Index& i) {
     Exprs starts, counts;
     for (const int64_t axis : {0, 1}) {
@@ -114,23 +130,36 @@ Results pool_regions(Builder& b, Args& args) {
 // The samples of each window become the channels of a convolution of one pixel.
 Results deformable_convolution(Builder& b, Args& args) {
   const Tensor x = channels_last(b, args.tensor("input")), weight = args.tensor("weight");
-  const Tensor offsets = widen(args.tensor("offset")), mask = widen(args.tensor("mask"));
-  const int64_t groups = args.integer("groups");
-  const Expr channels_for_offset = x.size(1) / args.integer("offset_groups");
-  const Shape pixels{x.size(0), offsets.size(2), offsets.size(3)}, window = part(weight.shape(), 2);
-  const Expr depth = element_count(part(weight.shape(), 1));
+  const int64_t groups = args.integer("groups"), offset_groups = args.integer("offset_groups");
+  require(groups > 0 && offset_groups > 0, "expected at least one group");
+  b.assume(eq(x.size(1), groups * weight.size(1)) && eq(x.size(1) % offset_groups, 0),
+           "expected the image's channels to suit the weight and the groups of offsets");
+  const auto setting = [&](const char* name, int64_t axis) {
+    return args.number(cat(name, "_", "hw"[axis]));
+  };
+  const Shape window = part(weight.shape(), 2);
+  const Shape space = mapped(sequence(0, 2), [&](int64_t axis) {
+    const Expr span = setting("dilation", axis) * (window[axis] - 1) + 1;
+    return (x.size(2 + axis) + 2 * setting("pad", axis) - span) / setting("stride", axis) + 1;
+  });
+  const auto for_each_tap = [&](const char* name, int64_t count) {
+    const Shape leading{x.size(0), count * offset_groups * element_count(window)};
+    return with_shape(b, widen(args.tensor(name)), joined(leading, space));
+  };
   const bool is_masked = args.flag("use_mask");
+  const Tensor offsets = for_each_tap("offset", 2);
+  const Tensor mask = is_masked ? for_each_tap("mask", 1) : args.tensor("mask");
+  const Shape pixels = joined({x.size(0)}, space);
+  const Expr channels_for_offset = x.size(1) / offset_groups;
+  const Expr depth = element_count(part(weight.shape(), 1));
   // [image, row, column, tap, channel]
   const Tensor samples =
       b.emit(compute(joined(pixels, {element_count(window), x.size(1)}), [&](const Index& i) {
         const Expr tap = i[4] / channels_for_offset * element_count(window) + i[3];
         const std::vector<Taps> taps = mapped(sequence(0, 2), [&](int64_t axis) {
-          const auto setting = [&](const char* name) {
-            return args.number(cat(name, "_", "hw"[axis]));
-          };
           const Expr shift = offsets({i[0], 2 * tap + axis, i[1], i[2]});
-          const Expr plain = i[1 + axis] * setting("stride") - setting("pad") +
-                             unflatten(i[3], window)[axis] * setting("dilation");
+          const Expr plain = i[1 + axis] * setting("stride", axis) - setting("pad", axis) +
+                             unflatten(i[3], window)[axis] * setting("dilation", axis);
           return linear_taps(clamp(as(shift, plain) + shift, -2, as(shift, x.size(2 + axis))));
         });
         const Expr sample = weighted(taps[0], [&](const Expr& row) {
@@ -155,7 +184,8 @@ Results deformable_convolution(Builder& b, Args& args) {
 Converters detection() {
   return {
       {"torchvision.nms", suppress},
-      {"torchvision.roi_align", align_regions},
+      {"torchvision.roi_align", std::bind_front(align_regions, Channels::Shared)},
+      {"torchvision.ps_roi_align", std::bind_front(align_regions, Channels::ByBin)},
       {"torchvision.roi_pool", pool_regions},
       {"torchvision.deform_conv2d", deformable_convolution},
   };

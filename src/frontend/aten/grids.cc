@@ -62,6 +62,7 @@ Results grid_sample(Builder& b, Args& args) {
   const Tensor x = args.tensor("input");
   const Expr pixels = element_count(part(x.shape(), 2)),
              samples = element_count(part(args.tensor("grid").shape(), 1, x.rank() - 1));
+  b.assume(pixels > 0, "cannot sample an image with no pixels");
   if (guess(x.size(1)) < kFewestChannels || guess(samples) < guess(pixels) / 4) {
     return GridSampler(args, x).result();
   }

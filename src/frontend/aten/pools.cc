@@ -30,14 +30,15 @@ Sweeps sliding(Builder& b, Args& args, const Shape& space) {
     const Expr count = args.flag("ceil_mode")
                            ? min(ceil_div(room, stride), (space[d] + margin - 1) / stride) + 1
                            : room / stride + 1;
-    b.assume(count > 0, "the window is larger than the data");
+    b.assume(count > 0 && space[d] > 0, "the window is larger than the data");
     return Sweep{count, [=](const Expr& i) { return i * stride - margin; },
                  [=](const Expr&) { return taps; }, dilations[d], margin};
   });
 }
 
-Sweeps adaptive(Builder& /*b*/, Args& args, const Shape& space) {
+Sweeps adaptive(Builder& b, Args& args, const Shape& space) {
   const Shape counts = args.numbers("output_size");
+  b.assume(element_count(space) > 0 || eq(element_count(counts), 1), "cannot pool no elements");
   return mapped(sequence(0, std::ssize(space)), [&](int64_t d) {
     const Expr &count = counts.at(counts.size() == 1 ? 0 : d), &size = space[d];
     const auto first = [=](const Expr& i) { return i * size / count; };

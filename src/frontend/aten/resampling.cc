@@ -33,19 +33,26 @@ struct Resize {
 /// The element at `i`, from a function that reads the source along the same axis.
 using Filter = std::function<Expr(const Resize&, const Expr& i, const Unary& read)>;
 
-/// `keeps_multiples` says that a size which stays or doubles is taken for a factor of 1 or 2.
-Filter nearest(double offset, const Expr& keeps_multiples = false) {
-  return [=](const Resize& r, const Expr& i, const Unary& read) {
-    for (const int64_t times : {1, 2, 4, 8}) {
-      if (r.to == r.from * times && (!r.factor || *r.factor == static_cast<double>(times))) {
-        return read(i / times);
-      }
-    }
-    const Expr scaled = as_index(floor(cast(DType::F32, (cast(r.real, i) + offset) * r.scale())));
-    return read(select(keeps_multiples && eq(r.to, r.from), i,
-                       select(keeps_multiples && eq(r.to, 2 * r.from), i / 2, scaled)));
-  };
-}
+/// The source pixel that nearest resizing takes. PyTorch has two kernels for it, which differ in
+/// rare cases. One serves small images and channels-last ones, and the other all the rest.
+struct Nearest {
+  Expr of_small, of_large;
+
+  /// The kernels differ where a fractional factor leaves a size as it is, or doubles it.
+  static Nearest by_corner(const Resize& r, const Expr& i) {
+    const Expr scaled = below(cast(r.real, i) * r.scale());
+    if (!r.factor || *r.factor == std::floor(*r.factor)) return {scaled, scaled};
+    return {select(eq(r.to, r.from), i, select(eq(r.to, 2 * r.from), i / 2, scaled)), scaled};
+  }
+
+  /// They round differently where a pixel's centre lies on the edge between two others.
+  static Nearest by_centre(const Resize& r, const Expr& i) {
+    const Expr centre = (cast(DType::F64, i) + 0.5) * cast(DType::F64, r.scale());
+    return {below(centre), below(cast(DType::F64, max(cast(r.real, centre - 0.5), 0)) + 0.5)};
+  }
+
+  static Expr below(const Expr& position) { return as_index(floor(cast(DType::F32, position))); }
+};
 
 Expr two_nearest(const Resize& r, const Expr& i, const Unary& read) {
   return select(eq(r.from, r.to), widen(read(i)), weighted(linear_taps(max(r.source(i), 0)), read));
@@ -173,6 +180,7 @@ std::vector<Resize> resizes_of(Builder& b, Args& args, const Tensor& x) {
                                                            : factors.at(axis - 2).as_real();
     const Expr size =
         sizes.empty() ? scaled_size(b, x.size(axis), factors.at(axis - 2)) : sizes.at(axis - 2);
+    b.assume(x.size(axis) > 0, "cannot resize an image with no pixels");
     return Resize{x.size(axis), size, factor, args.flag("align_corners"),
                   x.dtype() == DType::F64 ? DType::F64 : DType::F32};
   });
@@ -223,23 +231,34 @@ Results refuse_bytes(Builder& /*b*/, Args& args) {
           "convert it to float32 first"});
 }
 
-// PyTorch has two kernels, which differ where a fractional factor leaves a size as it is or doubles
-// it. One serves small images and channels-last ones, and the other all the rest.
-Results resize_by_nearest(Builder& b, Args& args) {
-  constexpr int64_t kSmallImage = 128, kFewestChannels = 4;
-  const Tensor x = image_of(args);
-  const std::vector<Resize> resizes = resizes_of(b, args, x);
-  Expr kernels_differ = false;
-  for (const Resize& r : resizes) {
-    if (!r.factor || *r.factor == std::floor(*r.factor)) continue;
-    kernels_differ = kernels_differ || (r.from > 1 && (eq(r.to, r.from) || eq(r.to, 2 * r.from)));
-  }
-  const Expr is_small =
-      resizes.size() == 2 && resizes.front().to + resizes.back().to <= kSmallImage;
-  const Expr layout_chooses = resizes.size() > 1 && x.size(1) >= kFewestChannels && !is_small;
-  if (proved(kernels_differ && layout_chooses)) args.depend_on_strides();
-  const Expr keeps_multiples = is_small || (layout_chooses && args.flag("self_is_channels_last"));
-  return resize_by(b, x, resizes, nearest(0, !refuted(kernels_differ) && keeps_multiples));
+Convert resize_by_nearest(Nearest (*nearest)(const Resize&, const Expr& i)) {
+  return [=](Builder& b, Args& args) {
+    constexpr int64_t kSmallImage = 128, kFewestChannels = 4;
+    const Tensor x = image_of(args);
+    const std::vector<Resize> resizes = resizes_of(b, args, x);
+    const Expr is_small =
+        resizes.size() == 2 && resizes.front().to + resizes.back().to <= kSmallImage;
+    const Expr layout_chooses = resizes.size() > 1 && x.size(1) >= kFewestChannels && !is_small;
+    const auto kernels_differ = [&](const Resize& r) {
+      return std::ranges::any_of(sequence(0, r.to.as_int().value_or(0)), [&](int64_t i) {
+        const auto [small, large] = nearest(r, i);
+        return proved(ne(min(small, r.from - 1), min(large, r.from - 1)));
+      });
+    };
+    if (proved(layout_chooses) && std::ranges::any_of(resizes, kernels_differ)) {
+      args.depend_on_strides();
+    }
+    const Expr as_small = is_small || (layout_chooses && args.flag("self_is_channels_last"));
+    return resize_by(b, x, resizes, [&](const Resize& r, const Expr& i, const Unary& read) {
+      for (const int64_t times : {1, 2, 4, 8}) {
+        if (r.to == r.from * times && (!r.factor || *r.factor == static_cast<double>(times))) {
+          return read(i / times);
+        }
+      }
+      const auto [small, large] = nearest(r, i);
+      return read(select(as_small, small, large));
+    });
+  };
 }
 
 // As OpenCV does it: by overlap if neither axis grows, and else between two neighbours. Its weights
@@ -278,9 +297,10 @@ Converters resampling() {
         select(abs(t) < 3, 3 * call("sin", {angle}) * call("sin", {angle / 3}) / square(angle), 0));
   };
   return {
-      {"upsample_nearest1d upsample_nearest2d upsample_nearest3d", resize_by_nearest},
+      {"upsample_nearest1d upsample_nearest2d upsample_nearest3d",
+       resize_by_nearest(Nearest::by_corner)},
       {"_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d",
-       resize(nearest(0.5))},
+       resize_by_nearest(Nearest::by_centre)},
       {"upsample_linear1d upsample_trilinear3d", resize(two_nearest, refuse_bytes)},
       {"upsample_bilinear2d", resize(two_nearest, separable(interpolating([](const Expr& at) {
                                        return linear_taps(max(at, 0));

@@ -155,7 +155,17 @@ Results segment_reduce(Builder& b, Args& args) {
                            ? args.tensor("offsets")
                            : pad(b.emit(running(b, Combiner::Sum, args.tensor("lengths"), axis)),
                                  with(Exprs(axis + 1), axis, 1), Exprs(axis + 1), 0);
-  const Tensor offsets = b.emit(checked_positions(b, given, x.size(axis) + 1));
+  const Shape shape = joined(part(x.shape(), 0, axis), {given.size(-1)});
+  const Tensor offsets =
+      b.emit(checked_positions(b, with_shape(b, given, shape), x.size(axis) + 1));
+  check_all(b, transform(steps_of(b, offsets, axis), [](const Expr& n) { return n >= 0; }),
+            "a segment has a negative length");
+  if (!args.has("offsets") && !args.flag("unsafe")) {
+    check_all(b,
+              transform(pick(offsets, axis, offsets.size(axis) - 1),
+                        [&](const Expr& end) { return eq(as_index(end), x.size(axis)); }),
+              "the lengths do not add up to the size of the data");
+  }
   const auto edge = [&](int64_t next) {
     return [&, next](const Index& i) {
       return as_index(offsets(joined(part(i, 0, axis), {i[axis] + next})));
@@ -186,6 +196,7 @@ Results embedding_bag(Builder& b, Args& args) {
                ids = checked_positions(b, args.tensor("indices"), weight.size(0));
   const Tensor offsets = checked_positions(b, args.tensor("offsets"), ids.size(0) + 1),
                rows = widen(take_along(weight, 0, ids));
+  check_all(b, Tensor({}, eq(read_or(offsets, {0}, 0), 0)), "expected a first offset of 0");
   const Expr bags = offsets.size(0) - (args.flag("include_last_offset") ? 1 : 0),
              padding = args.number("padding_idx", -1);
   const Segments segments{{bags, weight.size(1)},

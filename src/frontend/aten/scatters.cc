@@ -72,6 +72,7 @@ Convert put_rows(const std::string& how, Negatives negatives = Negatives::Refuse
         take_along(iota(x.shape()), axis,
                    checked_positions(b, flattened(args.tensor("index")), x.size(axis), negatives));
     Tensor source = args.operand(args.either({"value", "source"})).tensor;
+    if (args.has("source")) source = with_shape(b, at_least(1, source), offsets.shape());
     if (args.has("alpha")) {
       source = elementwise(b, {source, Operand(args.number("alpha"))}, x.dtype(),
                            [](const Exprs& e) { return e[0] * e[1]; });
@@ -118,8 +119,8 @@ Results put_flat(Builder& b, Args& args) {
 Convert put_through(const char* view) {
   return [=](Builder& b, Args& args) {
     const Tensor x = args.tensor("self");
-    return put(b, x, convert_with(view, b, args, {{"self", {iota(x.shape())}}}).tensor(),
-               args.tensor("src"));
+    const Tensor offsets = convert_with(view, b, args, {{"self", {iota(x.shape())}}}).tensor();
+    return put(b, x, offsets, with_shape(b, args.tensor("src"), offsets.shape()));
   };
 }
 

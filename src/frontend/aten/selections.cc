@@ -127,7 +127,8 @@ Results bincount(Builder& b, Args& args) {
   const Tensor x = cast(DType::I64, args.tensor("self"));
   const Expr bins =
       max(max(b.item(reduce(Combiner::Max, x, {0})), -1) + 1, args.number("minlength", 0));
-  const Tensor weights = args.optional_tensor("weights").value_or(full({}, cast(DType::I64, 1)));
+  const Tensor weights = args.has("weights") ? with_shape(b, args.tensor("weights"), x.shape())
+                                             : full({}, cast(DType::I64, 1));
   const bool widens = args.has("weights") && weights.dtype() != DType::F32;
   return count_into(b, bins, checked_positions(b, x, bins),
                     widens ? cast(DType::F64, weights) : weights);

@@ -120,6 +120,7 @@ Results mode(Builder& b, Args& args) {
 Convert quantile(bool skips_nan) {
   return [=](Builder& b, Args& args) {
     const Sorted sorted(b, args, std::nullopt);
+    b.assume(sorted.length() > 0, "there is no quantile of no elements");
     const Tensor x = b.emit(sorted.values()), numbers = b.emit(sorted.numbers()),
                  shares = cast(x.dtype(), args.operand("q").tensor);
     check_all(b, transform(shares, [](const Expr& q) { return q >= 0 && q <= 1; }),

@@ -115,3 +115,22 @@ def test_bytes_resize_by_a_factor(antialias):
         return F.interpolate(x, scale_factor=(0.37, 1.7), mode="bicubic", antialias=antialias)
 
     check(function, photograph(50, 21), target=GPU_TARGET)
+
+
+@pytest.mark.parametrize("ratio", [-1, 2])
+def test_position_sensitive_pooling(ratio):
+    given = torch.tensor([[0, 0.5, 1, 5, 6.5], [1, 2, 2, 4, 12], [1, -3, -2, 1, 1]])
+    check(lambda x, r: ops.ps_roi_align(x, r, (2, 3), 0.75, ratio), (randn(2, 12, 9, 7), given))
+
+
+@pytest.mark.parametrize(
+    ("shape", "size"),
+    [
+        ((1, 2, 16), (328,)),
+        ((1, 1, 2, 6), (41, 141)),
+        ((1, 1, 2, 2), (3, 41)),
+        ((1, 1, 1, 2, 6), (2, 41, 141)),
+    ],
+)
+def test_exact_nearest_resizing_where_a_centre_lies_on_an_edge(shape, size):
+    check(lambda x: F.interpolate(x, size, mode="nearest-exact"), randn(shape))
