@@ -35,10 +35,24 @@ struct Transform {
     if (halved == Halved::Argument) {
       z = hermitian_dft(b, z, axes.at(last), direction, lengths[last]);
     }
+    if (!is_complex(x.dtype()) && is_complex(z.dtype())) z = with_real_bins(z);
     if (divisor == Divisor::One) return z;
     const Expr count = cast(DType::F64, element_count(lengths));
     const Expr scale = 1 / (divisor == Divisor::Count ? count : sqrt(count));
     return transform(z, [&](const Expr& e) { return e * cast(real_type(e.type()), scale); });
+  }
+
+  /// A real signal's first and middle frequencies are real. Rounding noise in their imaginary part
+  /// would turn a phase of pi into -pi.
+  Tensor with_real_bins(const Tensor& z) const {
+    return compute(z.shape(), [&](const Index& i) {
+      Expr is_real = true;
+      for (size_t k = 0; k < axes.size(); ++k) {
+        is_real = is_real && (eq(i[axes[k]], 0) || eq(2 * i[axes[k]], lengths[k]));
+      }
+      const double zero = direction == Direction::Forward ? 0.0 : -0.0;
+      return complex(real(z(i)), select(is_real, zero, imag(z(i))));
+    });
   }
 };
 
@@ -159,6 +173,7 @@ Results inverse_short_time_transform(Builder& b, Args& args) {
   constexpr double kLeastEnvelope = 1e-11;
   const Tensor given = args.tensor("self"), z = at_least(3, given);
   const Framing f(b, args, z.dtype());
+  b.assume(z.size(2) > 0, "expected at least one frame");
   const bool gives_complex = args.flag("return_complex");
   args.ignore("onesided");  // The count of frequencies says it, and the export has checked that.
   const Tensor frames = b.emit(Transform{Direction::Inverse,

@@ -86,3 +86,13 @@ def test_windows_that_leave_a_gap_are_an_input_error():
     model = check(lambda z, w: torch.istft(z, 16, 8, window=w), (spectrum, torch.ones(16)))
     with pytest.raises(flambeau.InputError, match="uncovered"):
         model(spectrum, torch.zeros(16))
+
+
+@pytest.mark.parametrize("length", [510, 16000, 34])
+def test_the_real_bins_of_a_real_signal_have_a_phase_of_zero_or_pi(length):
+    check(lambda x: fft.rfft(x).angle()[:, :: length // 2], randn(12, length))
+
+
+def test_the_real_bins_of_an_image_have_no_imaginary_part():
+    x = randn(6, 34, 38)
+    assert not compiled(lambda x: fft.rfft2(x).imag, x)(x)[:, ::17, ::19].any()
