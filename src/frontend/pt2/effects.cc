@@ -26,8 +26,14 @@ bool has_effect(const pt2::Node& node) {
   const bool updates_statistics = std::ranges::any_of(node.arguments, [](const auto& each) {
     return each.first.starts_with("running_") && !each.second.names().empty();
   });
-  return !op.starts_with("aten.") || is_in_place(op) || takes_out(op) || gives_nothing ||
-         updates_statistics;
+  // A program may call one of these only for its error.
+  constexpr auto kChecksMatrix = std::to_array<std::string_view>(
+      {"linalg_cholesky", "cholesky", "linalg_inv", "inverse", "linalg_solve"});
+  const bool checks_matrix =
+      contains(kChecksMatrix, base_name(op)) ||
+      std::ranges::any_of(node.arguments, [](const auto& x) { return x.first == "check_errors"; });
+  return !op.starts_with("aten.") || checks_matrix || is_in_place(op) || takes_out(op) ||
+         gives_nothing || updates_statistics;
 }
 
 }  // namespace

@@ -147,3 +147,16 @@ def test_a_nan_has_no_singular_values():
 def test_the_exponential_of_large_and_small_matrices():
     a = randn(4, 4, dtype=torch.float64)
     check(linalg.matrix_exp, torch.stack([a * 0, a / 100, a * 3, (a - a.t()) * 500]))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.complex64])
+def test_a_product_of_reflections(dtype):
+    reflections, factors = torch.geqrf(randn(2, 6, 4, dtype=dtype))
+    check(linalg.householder_product, (reflections.clone(), factors[:, :3].clone()))
+
+
+@pytest.mark.parametrize("function", [linalg.cholesky, linalg.inv])
+def test_a_factorisation_whose_result_is_unused_still_checks_its_matrix(function):
+    model = check(lambda a: (function(a), a + 1)[1], torch.eye(3))
+    with pytest.raises(flambeau.InputError, match="the matrix is"):
+        model(torch.zeros(3, 3))
