@@ -68,7 +68,38 @@ bool TensorView::overlaps(const TensorView& other) const {
   if (count() == 0 || other.count() == 0) return false;
   const intptr_t apart = reinterpret_cast<intptr_t>(other.data) - reinterpret_cast<intptr_t>(data);
   const auto ours = reach(), theirs = other.reach();
-  return ours.first < theirs.second + apart && theirs.first + apart < ours.second;
+  if (ours.first >= theirs.second + apart || theirs.first + apart >= ours.second) return false;
+  if (&other == this) return true;
+  // They may interleave, as the chunks of one tensor do. Two bytes meet if `apart` is a sum of
+  // multiples of the strides, each within its range.
+  struct Multiples {
+    int64_t least = 0, most = 0;
+  };
+  std::map<int64_t, Multiples, std::greater<>> terms{
+      {1, {1 - size_of(other.dtype), size_of(dtype) - 1}}};
+  for (const TensorView* view : {this, &other}) {
+    for (size_t axis = 0; axis < view->shape.size(); ++axis) {
+      const int64_t step = view->stride(axis) * size_of(view->dtype) * (view == this ? 1 : -1);
+      if (step > 0) terms[step].most += view->shape[axis] - 1;
+      if (step < 0) terms[-step].least -= view->shape[axis] - 1;
+    }
+  }
+  int tries_left = 10'000;  // Then they are taken to overlap.
+  const auto can_make = [&](const auto& self, auto term, int64_t wanted) -> bool {
+    if (term == terms.end()) return wanted == 0;
+    int64_t least = 0, most = 0;  // Of the smaller terms together.
+    for (auto rest = std::next(term); rest != terms.end(); ++rest) {
+      least += rest->first * rest->second.least;
+      most += rest->first * rest->second.most;
+    }
+    const auto& [step, range] = *term;
+    for (int64_t n = std::max(range.least, (wanted - most) / step);
+         n <= range.most && n * step <= wanted - least; ++n) {
+      if (--tries_left < 0 || self(self, std::next(term), wanted - n * step)) return true;
+    }
+    return false;
+  };
+  return can_make(can_make, terms.begin(), apart);
 }
 
 TensorView TensorView::permuted(const Ints& order) const {

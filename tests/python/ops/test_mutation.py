@@ -178,3 +178,15 @@ def test_batch_norm_in_training_updates_its_statistics():
         return torch.nn.functional.batch_norm(x, mean, variance, training=True)
 
     check(function, (randn(5, 3, 2), randn(3), torch.rand(3)))
+
+
+def test_a_written_input_may_interleave_with_another_that_it_does_not_meet():
+    model = compiled(lambda x, y: x.add_(y), randn(3, 4), randn(3, 4))
+    for split in (lambda z: z.chunk(2, 1)), (lambda z: (z[:, ::2], z[:, 1::2])):
+        ours = randn(3, 8)
+        theirs = ours.clone()
+        model(*split(ours))
+        torch.Tensor.add_(*split(theirs))
+        assert_same(ours, theirs)
+    with pytest.raises(flambeau.InputError, match="shares memory"):
+        model(ours[:, :4], ours[:, 3:7])
