@@ -72,7 +72,7 @@ void write_language_model(const std::vector<Module*>& methods, CompileOptions op
 }
 
 std::shared_ptr<const Model> compile_late(const Module& module,
-                                          const std::vector<std::string>& weights,
+                                          const std::map<std::string, bool>& weights,
                                           const CompileOptions& options, int threads) {
   return in_memory(threads, [&](OutputFile& file) {
     compile_with_late_weights(module, weights, options, file);

@@ -92,4 +92,22 @@ std::optional<DType> parse_dtype(std::string_view name) {
 
 std::ostream& operator<<(std::ostream& out, DType t) { return out << short_name(t); }
 
+double lowest_value(DType t) {
+  return is_float(t) ? -highest_value(t) : static_cast<double>(lowest_integer(t));
+}
+
+double highest_value(DType t) {
+  switch (t) {
+    case DType::F8E4M3: return 448;
+    case DType::F8E4M3Z: return 240;
+    case DType::F8E5M2:
+    case DType::F8E5M2Z: return 57344;
+    case DType::F16: return 65504;
+    case DType::BF16: return 0x1.FEp127;
+    case DType::F32: return std::numeric_limits<float>::max();
+    case DType::F64: return std::numeric_limits<double>::max();
+    default: return static_cast<double>(highest_integer(t));
+  }
+}
+
 }  // namespace flambeau

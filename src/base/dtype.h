@@ -43,6 +43,9 @@ int64_t size_of(DType t);
 /// The limits of a type that is not floating, as far as an int64 holds them.
 int64_t lowest_integer(DType t);
 int64_t highest_integer(DType t);
+/// The limits of any real type; those of a float are finite.
+double lowest_value(DType t);
+double highest_value(DType t);
 
 /// The nearest value that the floating type `t` holds.
 double round_to(DType t, double value);

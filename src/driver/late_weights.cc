@@ -7,7 +7,7 @@
 
 namespace flambeau {
 
-void compile_with_late_weights(Module module, const std::vector<std::string>& weights,
+void compile_with_late_weights(Module module, const std::map<std::string, bool>& weights,
                                const CompileOptions& options, OutputFile& file) {
   module = lower_complex(std::move(module));
   const Values params = module.main.params;
@@ -15,12 +15,14 @@ void compile_with_late_weights(Module module, const std::vector<std::string>& we
   module.main.params.clear();
   Module initialiser{.name = "prepare"};
   for (size_t i = 0; i < params.size(); ++i) {
-    const bool is_late = contains(weights, parameters[i].name) && !parameters[i].written &&
+    const bool is_late = weights.contains(parameters[i].name) && !parameters[i].written &&
                          params[i].type().bytes().as_int() && !options.targets.at(0).is_gpu();
     Module& taker = is_late ? initialiser : module;
     taker.main.params.push_back(params[i]);
     taker.parameters.push_back(parameters[i]);
-    if (is_late) module.constants.push_back({params[i], parameters[i].name, {}});
+    if (is_late)
+      module.constants.push_back(
+          {params[i], parameters[i].name, {}, weights.at(parameters[i].name)});
   }
 
   module = optimise(std::move(module), options);

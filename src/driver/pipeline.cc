@@ -56,8 +56,8 @@ Module optimise(Module module, const CompileOptions& options) {
   const ModulePatterns keep{options.keep};
   const bool quantises = !options.quantize.empty();
   if (options.reference && !quantises) return fuse_nothing(own_results(std::move(module)));
-  module =
-      lower_integer_layers(std::move(module), {formats_for("w8a8", {&target, 1}), quantises, keep});
+  module = lower_integer_layers(std::move(module),
+                                {formats_for("w8a8", options.targets), quantises, keep});
   module = move_slices_upstream(fold_constants(defer_widening(std::move(module))));
   module = fold_constants(merge_projections(fold_constants(std::move(module)), keep));
   module = fold_constants(fold_batch_norms(std::move(module)));

@@ -13,6 +13,7 @@ from flambeau import _compiler, _export, _runtime
 from flambeau._build import Settings, options, thread_count
 from flambeau._disk_cache import cached_model
 from flambeau._dynamo import aliases, wrapper
+from flambeau._errors import UnsupportedError
 from flambeau._model import Model, call_with_capsules, functions_of
 from flambeau._progress import progress
 
@@ -38,14 +39,20 @@ class Build:
         program = wrapper.export(graph, arguments, inputs, constants)
         specs = [s for s in program.graph_signature.input_specs if s.kind.name == "USER_INPUT"]
         positions = {spec.arg.name: i for i, spec in enumerate(specs)}
-        weights = [
-            name
-            for name, i in positions.items()
-            if freeze and arguments.are_weights[i] and _has_version(inputs[i])
-        ]
+        given = {name: inputs[i] for name, i in positions.items() if arguments.are_weights[i]}
+        if settings.quantize and any(x.is_inference() for x in given.values()):
+            raise UnsupportedError(
+                "quantize cannot freeze weights that were made in inference mode; make the module "
+                "outside it, or use flambeau.compile"
+            )
+        weights = {
+            name: bool(settings.quantize) and _is_learned(x)
+            for name, x in given.items()
+            if freeze and _has_version(x)
+        }
         module = _export.import_program(program, {}, [])
         # A float that keeps changing would leave an entry on the disk for each value.
-        self.model = _compile(module, weights, settings, is_kept=not constants)
+        self.model = _compile(module, weights, settings, is_kept=float not in map(type, constants))
         main, prepare = functions_of(self.model)
         self._weights = [positions[name] for name in prepare.inputs]
         self._has_work, self._draws = bool(prepare.outputs), main.draws
@@ -78,6 +85,11 @@ class Build:
         return list(map(torch._C._to_dlpack, entry[1]))
 
 
+def _is_learned(x: torch.Tensor) -> bool:
+    """A buffer, or a weight with an infinity, may be a mask or a table, and is never rounded."""
+    return isinstance(x, torch.nn.Parameter) and bool(x.isfinite().all())
+
+
 def _has_version(x: Any) -> bool:
     """Whether it counts the writes to it, and is one dense run of the CPU's memory."""
     return (
@@ -96,7 +108,7 @@ def _stamp(x: torch.Tensor) -> tuple[int, int, Any]:
 
 
 def _compile(
-    module: _compiler.Module, weights: list[str], settings: Settings, is_kept: bool
+    module: _compiler.Module, weights: dict[str, bool], settings: Settings, is_kept: bool
 ) -> Model:
     def compile_anew() -> _runtime.Model:
         threads = thread_count(settings.threads)

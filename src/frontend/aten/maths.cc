@@ -50,10 +50,7 @@ Results logit(Builder& b, Args& args) {
 
 Results nan_to_num(Builder& b, Args& args) {
   const Tensor x = args.tensor("self");
-  const double largest = x.dtype() == DType::F16              ? 65504
-                         : x.dtype() == DType::BF16           ? 0x1.FEp127
-                         : real_type(x.dtype()) == DType::F32 ? FLT_MAX
-                                                              : DBL_MAX;
+  const double largest = highest_value(is_whole(x.dtype()) ? DType::F64 : real_type(x.dtype()));
   const double nan = args.real("nan", 0), high = args.real("posinf", largest),
                low = args.real("neginf", -largest);
   if (is_whole(x.dtype())) return x;

@@ -21,8 +21,8 @@ struct Levels {
   double least, most;
 
   Levels(Args& args, DType dtype)
-      : least(args.real("quant_min", lowest_integer(dtype))),
-        most(args.real("quant_max", highest_integer(dtype))) {}
+      : least(args.real("quant_min", lowest_value(dtype))),
+        most(args.real("quant_max", highest_value(dtype))) {}
   Expr clamped(const Expr& q) const { return clamp(q, as(q, least), as(q, most)); }
 };
 
@@ -105,13 +105,13 @@ Convert quantise(ReadGrid read, Rounds when, bool widens) {
     const Tensor x = widens ? widen(args.tensor("input")) : args.tensor("input");
     const DType dtype = args.dtype(args.either({"output_dtype", "dtype"})).value_or(DType::I8);
     const Tensor q = on_grid(b, x, read(b, args, x), when);
-    const auto limit = [&](const char* name, int64_t usual) {
+    const auto limit = [&](const char* name, double usual) {
       return cast(widened(q.dtype()),
                   args.has(name) ? view_as(b, args.operand(name).tensor, {}) : full({}, usual));
     };
     return zip(b,
-               {widen(q), limit("quant_min", lowest_integer(dtype)),
-                limit("quant_max", highest_integer(dtype))},
+               {widen(q), limit("quant_min", lowest_value(dtype)),
+                limit("quant_max", highest_value(dtype))},
                [&](const Exprs& e) { return cast(dtype, clamp(e[0], e[1], e[2])); });
   };
 }
@@ -165,6 +165,7 @@ using ChooseGrid = std::function<Exprs(const Expr& low, const Expr& high)>;
 
 Tensors choose_grids(Builder& b, const Tensor& x, const Shape& block, const Shape& shape,
                      const ChooseGrid& choose) {
+  b.assume(element_count(block) > 0, "there is no range of no elements");
   const auto extreme = [&](Combiner combiner) {
     const Value found = b.emit(compute(block_counts(x, block), [&](const Index& i) {
       return reduce_over(combiner, block, [&](const Index& k) {
@@ -241,6 +242,63 @@ Results choose_per_block(Builder& b, Args& args) {
   });
 }
 
+/// The scale and the zero point for a range, as FBGEMM chooses them.
+Exprs grid_for_range(const Levels& levels, bool is_symmetric, Expr low, Expr high) {
+  constexpr float kLeastScale = 6.1e-5F;
+  const double steps = levels.most - levels.least, half = std::floor(steps / 2);
+  const Expr is_centred = is_symmetric && low < 0 && high > 0;
+  const Expr step = max(low / -(half + 1), high / half);
+  low = select(is_centred, step * -(half + 1), min(low, 0));
+  high = select(is_centred, step * half, max(high, 0));
+  const Expr wanted = cast(DType::F32, (cast(DType::F64, high) - cast(DType::F64, low)) / steps);
+  const Expr scale = select(1 / wanted < INFINITY, wanted, 0.1);
+  const Expr zero = select(is_centred, (levels.least + levels.most) / 2,
+                           levels.least - cast(DType::F64, low / scale));
+  return {max(scale, kLeastScale), cast(DType::I32, round(levels.clamped(zero)))};
+}
+
+/// The default fake quantiser of training, whose buffers say whether it observes and quantises.
+Results observe_and_fake_quantise(Builder& b, Args& args) {
+  const Tensor x = args.tensor("self");
+  const bool by_channel = args.flag("per_row_fake_quant");
+  const int64_t axis = by_channel ? args.axis("ch_axis", x.rank()) : 0;
+  args.ignore("ch_axis");
+  const Expr count = by_channel ? x.size(axis) : 1;
+  const Tensor rows = view_as(b, by_channel ? move_axis(widen(x), axis, 0) : widen(x), {count, -1});
+  const auto is_on = [&](const char* name) {
+    return ne(view_as(b, args.tensor(name), {}).element(), 0);
+  };
+  const auto update = [&](const char* name, const char* flag, const Unary& next) -> Tensor {
+    const Tensor given = args.tensor(name), old = view_as(b, given, {count});
+    const Value updated = b.emit(transform(
+        old, [&](const Expr& e) { return select(is_on(flag), cast(e.type(), next(e)), e); }));
+    args.write(name, reshape(updated, given.shape()));
+    return updated;
+  };
+  const auto average = [&](const char* name, Combiner combiner) {
+    const Expr seen = squeeze(b.emit(reduce(combiner, rows, {1})), {1}).element();
+    return update(name, "observer_on",
+                  [&](const Expr& old) {
+                    return select(eq(abs(old), INFINITY), seen,
+                                  old + (seen - old) * args.real("averaging_const"));
+                  })
+        .element();
+  };
+  const Exprs grid =
+      grid_for_range(Levels(args, DType::I32), args.flag("symmetric_quant"),
+                     average("running_min", Combiner::Min), average("running_max", Combiner::Max));
+  const Tensor scale = update("scale", "fake_quant_on", [&](const Expr&) { return grid[0]; });
+  const Tensor zero = update("zero_point", "fake_quant_on", [&](const Expr&) { return grid[1]; });
+  NamedArgs operands{{"self", {at_least(1, x)}},
+                     {"scale", {scale}},
+                     {"zero_point", {zero}},
+                     {"axis", {Expr(axis)}}};
+  for (const char* name : {"quant_min", "quant_max"}) operands[name] = {args.number(name)};
+  const Tensor rounded =
+      reshape(convert_as("fake_quantize_per_channel_affine", b, operands).tensor(), x.shape());
+  return Tensor(x.shape(), select(is_on("fake_quant_on"), rounded.element(), x.element()));
+}
+
 }  // namespace
 
 Converters quantisation() {
@@ -266,6 +324,7 @@ Converters quantisation() {
       {"fake_quantize_per_channel_affine fake_quantize_per_channel_affine_cachemask "
        "quantized_decomposed.fake_quant_per_channel",
        fake_quantise(per_channel)},
+      {"fused_moving_avg_obs_fake_quant", observe_and_fake_quantise},
       {"_fake_quantize_learnable_per_tensor_affine", fake_quantise(per_tensor, true)},
       {"_fake_quantize_learnable_per_channel_affine", fake_quantise(per_channel, true)},
   };

@@ -51,9 +51,11 @@ class Matcher {
   }
 
  private:
+  /// Whether the cast loses nothing that float32 would keep.
   static bool widens(const Expr& e) {
     const DType from = e.arg(0).type();
-    return is_float(e.type()) || (!is_float(from) && size_of(e.type()) > size_of(from));
+    const bool is_wide_float = is_float(e.type()) && size_of(e.type()) >= size_of(DType::F32);
+    return is_wide_float || (!is_float(from) && size_of(e.type()) > size_of(from));
   }
 
   /// As an int32, if it is known to be a whole number.

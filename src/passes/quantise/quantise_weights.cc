@@ -59,10 +59,12 @@ class Quantiser {
     if (plan_.keep.has(node)) return "`keep` names it";
     if (widened(weight.dtype()) != DType::F32) return "float64 is never rounded";
     if (!prepared_.contains(weight)) return "it is expanded on each call";
+    // A mask, a table of sines or a bank of filters has small values that matter beside large ones.
+    if (weights_.all_sources(
+            weight, [](const Constant& c) { return !c.is_learned || is_filter_bank(c); })) {
+      return "it is fixed, and not learned";
+    }
     if (node.is<Map>()) {
-      if (!weights_.all_sources(weight, &Constant::is_learned)) {
-        return "it is a table that is not learned";
-      }
       if (!multiplied_.contains(weight) && proved(element_count(weight.shape()) < kSmallestTable)) {
         return "it is a small table";
       }

@@ -89,6 +89,19 @@ bool is_finite(const Constant& constant) {
   }
 }
 
+bool is_filter_bank(const Constant& constant) {
+  if (constant.value.dtype() != DType::F32) return false;
+  const std::string_view data = constant.data.view;
+  size_t positive = 0;
+  for (size_t at = 0; at < data.size(); at += sizeof(float)) {
+    float element = 0;
+    std::memcpy(&element, data.data() + at, sizeof(float));
+    if (element < 0) return false;
+    if (element > 0) positive += sizeof(float);
+  }
+  return 0 < positive && positive < data.size() / 2;
+}
+
 Interval range_of(const Constant& constant) {
   const DType dtype = constant.value.dtype();
   // A weight that is given after compiling has no data yet.

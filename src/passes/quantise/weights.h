@@ -29,6 +29,9 @@ class Weights {
 
 /// Whether it has no infinity and no NaN.
 bool is_finite(const Constant& constant);
+/// Whether it is mostly zeros and has no negative number, as mel filters are. They are often kept
+/// as a frozen parameter.
+bool is_filter_bank(const Constant& constant);
 /// The least and the greatest element of a constant of integers.
 Interval range_of(const Constant& constant);
 

@@ -189,3 +189,32 @@ def test_torch_compile_takes_torchaos_weights(config, freeze):
     layer, x = nn.Sequential(nn.Linear(256, 48)), torch.randn(20, 256)
     ao.quantize_(layer, config)
     assert_same(torch.compile(layer, backend="flambeau", options={"freeze": freeze})(x), layer(x))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_weight_that_is_dequantised_in_a_half_type_keeps_its_rounding(dtype):
+    levels, scales = torch.randint(-127, 128, (24, 32), dtype=torch.int8), torch.rand(24, 1) / 99
+    check(lambda x: F.linear(x, (levels.float() * scales).to(dtype).float()), torch.randn(3, 32))
+
+
+def test_affine_operators_take_the_limits_of_float8():
+    def function(x):
+        kind = torch.float8_e4m3fn
+        scale, _ = torch.ops.torchao.choose_qparams_affine(x, "SYMMETRIC", [1, 4], kind)
+        return scale, torch.ops.torchao.quantize_affine(
+            x, [1, 4], torch.ones(1), torch.zeros(1), kind
+        ).float()
+
+    check(function, torch.tensor([[400.0, -3, 999, 17]]))
+
+
+@pytest.mark.parametrize("is_weight", [False, True])
+def test_the_fake_quantisers_of_training_follow_their_switches(is_weight):
+    config = torch.ao.quantization.get_default_qat_qconfig("x86")
+    module = (config.weight if is_weight else config.activation)()
+    module(torch.randn(6, 50))
+    for observes, quantises in (1, 1), (0, 1), (1, 0):
+        module.observer_enabled[0], module.fake_quant_enabled[0] = observes, quantises
+        model = flambeau.compile(module, (torch.randn(6, 50),))
+        for x in torch.randn(6, 50) * 3, torch.rand(6, 50):
+            assert_same(model(x), module(x))

@@ -4,7 +4,7 @@ import flambeau
 import pytest
 import torch
 import torch.nn.functional as F
-from support import ERRORS, GPU_TARGET, TARGET, assert_same, relative_error
+from support import ERRORS, GPU_TARGET, TARGET, Function, assert_same, relative_error
 from torch import nn
 from torch.export import Dim
 
@@ -165,3 +165,15 @@ def test_torch_compile_takes_the_option():
     layer, x = nn.Linear(64, 48), torch.randn(9, 64)
     model = torch.compile(layer, backend="flambeau", options={"quantize": "w8a8"})
     assert torch.equal(model(x), flambeau.compile(layer, (x,), quantize="w8a8")(x))
+
+
+@pytest.mark.parametrize("is_parameter", [False, True])
+def test_a_bank_of_filters_and_the_spectrum_that_it_multiplies_are_not_rounded(is_parameter):
+    bank = (1 - (torch.arange(200)[:, None] - torch.arange(40) * 5).abs() / 5).clamp_min(0)
+    module = Function(lambda power: (power @ module.bank).log10())
+    if is_parameter:
+        module.bank = nn.Parameter(bank, requires_grad=False)
+    else:
+        module.register_buffer("bank", bank)
+    power = torch.logspace(0, -12, 200).repeat(3, 1)
+    assert_same(flambeau.compile(module, (power,), quantize="int16")(power), module(power))
