@@ -33,6 +33,23 @@ Results linear_layer(Builder& b, Args& args) {
   return cast(x.dtype(), linear(b, x, args.tensor("weight"), args.optional_tensor("bias")));
 }
 
+/// Of float8 matrices, each with one scale, or with one for each row or column.
+Results scaled_product(Builder& b, Args& args) {
+  args.ignore("use_fast_accum");
+  const auto with_operand = [&](const Tensor& x, const char* name, const Binary& function) {
+    if (!args.has(name)) return x;
+    const Tensor operand = broadcast_to(b, cast(DType::F32, args.tensor(name)), x.shape());
+    return Tensor(x.shape(), function(cast(DType::F32, x.element()), operand.element()));
+  };
+  const Tensor left = args.tensor("self");
+  const Tensor product = matmul(b, with_operand(left, "scale_a", std::multiplies()),
+                                with_operand(args.tensor("mat2"), "scale_b", std::multiplies()));
+  const Tensor sum = with_operand(product, "bias", std::plus());
+  const DType dtype = args.dtype("out_dtype").value_or(left.dtype());
+  args.ignore("scale_result");
+  return cast(dtype, is_float8(dtype) ? with_operand(sum, "scale_result", std::divides()) : sum);
+}
+
 /// `beta * self + alpha * term`. With a beta of zero, `self` is not read, even if it is NaN.
 Tensor scale_and_add(Builder& b, Args& args, const Tensor& term, DType dtype) {
   const Tensor self = broadcast_to(b, args.tensor("self"), term.shape());
@@ -292,6 +309,7 @@ Converters products() {
       {"linalg_vecdot", dot_along},
       {"linear", linear_layer},
       {"_grouped_mm transformers.grouped_mm_fallback", grouped_product},
+      {"_scaled_mm", scaled_product},
       {"_int_mm",
        [](Builder& b, Args& args) {
          return matmul(b, cast(DType::I32, args.tensor("self")),

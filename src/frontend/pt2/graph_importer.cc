@@ -2,6 +2,7 @@
 
 #include <ranges>
 
+#include "frontend/aten/support/promotion.h"
 #include "frontend/aten/support/shapes.h"
 #include "frontend/pt2/autocast.h"
 #include "frontend/pt2/control_flow.h"
@@ -43,6 +44,26 @@ bool reads_storage(const pt2::Node& node) {
 std::vector<pt2::Argument> outs_of(const pt2::Node& node) {
   const auto last = part(node.arguments, std::ssize(node.arguments) - out_argument_count(node));
   return flattened(mapped(last, [](const auto& each) { return each.second; }));
+}
+
+/// A floating result of no floating operand has the dtype of `torch.set_default_dtype`, which
+/// converters take for float32. For any other, this states it. Gives whether it did.
+bool apply_default_dtype(NamedArgs& values, DType result) {
+  const std::function<bool(const Arg&)> decides_dtype = [&](const Arg& arg) {
+    if (const auto* items = arg.as<std::vector<Arg>>())
+      return std::ranges::any_of(*items, decides_dtype);
+    return arg.as<DType>() != nullptr ||
+           (arg.as<Tensor>() != nullptr && !aten::is_whole(arg.as<Tensor>()->dtype()));
+  };
+  if (aten::is_whole(result) || real_type(result) == DType::F32 ||
+      std::ranges::any_of(values, [&](const auto& each) { return decides_dtype(each.second); })) {
+    return false;
+  }
+  for (auto& [name, arg] : values) {
+    if (const auto* tensor = arg.as<Tensor>()) arg = {cast(real_type(result), *tensor)};
+  }
+  values["dtype"] = {result};
+  return true;
 }
 
 [[noreturn]] void refuse_unknown(const std::string& op, bool is_decomposed) {
@@ -227,6 +248,9 @@ Args GraphImporter::arguments_of(const pt2::Node& node, std::optional<DType> pre
   for (size_t i = 0; i + out_argument_count(node) < node.arguments.size(); ++i) {
     values[node.arguments[i].first] = at_precision(evaluate(node.arguments[i].second));
   }
+  const std::vector<pt2::Argument> outputs = flattened(node.outputs);
+  const bool has_default = !outputs.empty() && is_tensor(outputs[0]) && outs.empty() &&
+                           apply_default_dtype(values, *meta_of(outputs[0]).dtype);
   if (reads_storage(node)) values.merge(storage_of(node));
   if (!outs.empty()) values["out_dtype"] = {alias_of(outs[0]).read(b_).dtype()};
   const bool has_self = !node.arguments.empty() && is_tensor(node.arguments[0].second);
@@ -235,7 +259,8 @@ Args GraphImporter::arguments_of(const pt2::Node& node, std::optional<DType> pre
   values["self_is_lazy"] = {
       Expr(has_self && alias_of(node.arguments[0].second).storage()->is_lazy)};
   Args args(node.origin.op.substr(node.origin.op.rfind('.') + 1), std::move(values),
-            std::ssize(outs.empty() ? flattened(node.outputs) : outs));
+            std::ssize(outs.empty() ? outputs : outs));
+  if (has_default) args.ignore("dtype");
   for (const char* name :
        {"self_stride", "self_offset", "self_is_channels_last", "self_is_lazy", "out_dtype"}) {
     args.ignore(name);

@@ -181,3 +181,23 @@ def test_the_command_line_reads_and_writes_them(cli):
     for stage in "imported", "graph":
         cli(f"compile m.pt2 --emit {stage} -o m.ir")
         assert_same(flambeau.compile("m.ir")(z, ids), program.module()(z, ids))
+
+
+@pytest.mark.parametrize("default", [torch.float64, torch.bfloat16])
+def test_another_default_dtype(default):
+    def function(n):
+        return torch.ones(4) / 3, n / 7, n.sqrt(), n * 0.1, torch.linspace(0, 1, 4), torch.eye(2)
+
+    torch.set_default_dtype(default)
+    try:
+        check(function, torch.tensor([1, 2, 30, 77]))
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_a_scaled_product_of_float8_matrices():
+    def product(a, b, scale, bias):
+        return torch._scaled_mm(a, b.t(), scale, scale * 3, bias, out_dtype=torch.float32)
+
+    a, b = (torch.randn(16, 32).to(torch.float8_e4m3fn) for _ in range(2))
+    check(product, (a, b, torch.tensor(0.5), torch.randn(16)))
