@@ -45,6 +45,7 @@ def spell_out_flex_attention(program: ExportedProgram) -> ExportedProgram:
     if not any(_flex_attentions(program.graph_module)):
         return program
     module = copy_of(program.graph_module)
+    _spell_out_mask_indexing(module)
     for owner, node in list(_flex_attentions(module)):
         try:
             traced = _trace_node(node, _flex_attention, owner)
@@ -57,6 +58,16 @@ def spell_out_flex_attention(program: ExportedProgram) -> ExportedProgram:
         owner.delete_all_unused_submodules()
         owner.recompile()
     return with_module(program, module, program.graph_signature)
+
+
+def _spell_out_mask_indexing(module: fx.GraphModule) -> None:
+    """`create_block_mask` records the indexing in a mask's function as a call into Python."""
+    for node in list(module.graph.nodes):
+        if str(node.target) == "flat_apply" and str(node.args[2]).endswith(".ModIndex"):
+            specs, (x, *indices) = node.args[:2], node.args[3:]
+            node.target, node.args = aten.index.Tensor, (x, indices)
+            for spec in (each for each in specs if not each.users):
+                module.graph.erase_node(spec)
 
 
 def _flex_attention(query: Any, key: Any, value: Any, *rest: Any) -> tuple[Any, Any, Any]:

@@ -29,4 +29,11 @@ Node CallMaker::finish(Exprs sizes) && {
   return {std::move(call_), std::move(inputs_), std::move(outputs_)};
 }
 
+bool draws_numbers(const Node& node) {
+  return is_call_of<builtin::Draw>(node) ||
+         std::ranges::any_of(node.regions, [](const Function& region) {
+           return std::ranges::any_of(region.nodes, draws_numbers);
+         });
+}
+
 }  // namespace flambeau

@@ -46,4 +46,7 @@ bool is_call_of(const Node& node) {
   return node.is<Call>() && node.as<Call>()->function == Builtin<InGraph>::kTraits.name;
 }
 
+/// Whether the node, or any inside it, draws random numbers.
+bool draws_numbers(const Node& node);
+
 }  // namespace flambeau

@@ -105,3 +105,22 @@ def test_flex_attention_of_any_length():
         return flex_attention(q, q * 2, q + 1, lambda score, b, h, i, j: score - (i - j).abs() / 4)
 
     check(function, randn(2, 2, 16, 16), randn(2, 2, 37, 16), dynamic=True)
+
+
+@pytest.mark.parametrize("outer", ["same", "different"])
+@pytest.mark.parametrize("inner", ["same", "different"])
+def test_each_of_two_nested_maps_keeps_to_its_own_randomness(outer, inner):
+    noisy = vmap(vmap(lambda row: row + rand(4), randomness=inner), randomness=outer)
+    y = compiled(noisy, torch.zeros(3, 3, 4))(torch.zeros(3, 3, 4))
+    assert len(y.unique()) == 4 * 3 ** [outer, inner].count("different")
+    assert y[0].equal(y[1]) == (outer == "same")
+
+
+def test_flex_attention_whose_mask_reads_an_input():
+    def within_documents(q, documents):
+        mask = create_block_mask(
+            lambda b, h, i, j: documents[b, i] == documents[b, j], 2, None, 20, 20, "cpu"
+        )
+        return flex_attention(q, q, q, block_mask=mask)
+
+    check(within_documents, (randn(2, 2, 20, 8), torch.randint(3, (2, 20)).sort().values))

@@ -10,17 +10,24 @@
 namespace flambeau::aten {
 namespace {
 
-bool draws_numbers(const Node& node) {
-  return is_call_of<builtin::Draw>(node) ||
-         std::ranges::any_of(node.regions, [](const Function& region) {
-           return std::ranges::any_of(region.nodes, draws_numbers);
-         });
-}
-
 /// The formulas of convolution and attention would be slower than a loop of their kernels.
 bool can_lift(const Node& node) {
   return (has_formula(node.op) && !node.is<Conv>() && !node.is<Attention>()) || node.is<Item>() ||
          node.is<Assert>() || node.is<Scan>() || node.is<Argsort>() || node.is<Scatter>();
+}
+
+/// Draws once for all the examples, and gives the node that makes one example's key from that.
+Node draw_for_example(Builder& b, Node draw, const Expr& example) {
+  constexpr int64_t kOddMultiplier = 0x5851F42D4C957F2D;
+  const Value own = draw.output(), shared(own.type());
+  draw.outputs = {shared};
+  b.append(std::move(draw));
+  const Tensor words = compute(own.shape(), [&](const Index& i) {
+    return select(eq(i[0], 0), (shared(i) ^ cast(DType::I64, example)) * kOddMultiplier, shared(i));
+  });
+  Node node = Builder(&b).finish({words}).nodes.at(0);
+  node.outputs = {own};
+  return node;
 }
 
 class Lifter {
@@ -124,10 +131,16 @@ Tensors BatchedRegion::finish(const Tensors& results) const {
   bool lifts = true;
   for (Node& node : b_.take_nodes(start_)) {
     const auto memory = [](const Value& x) { return x.memory(); };
+    if (draws_differ_ && is_call_of<builtin::Draw>(node))
+      node = draw_for_example(b_, node, example_);
     if (!any_varies(mapped(used_values(node), memory)) && !any_varies(mentioned_symbols(node)) &&
         !(draws_differ_ && draws_numbers(node))) {
       b_.append(std::move(node));
       continue;
+    }
+    if (!draws_differ_ && draws_numbers(node)) {
+      refuse({"random numbers that a vmap with randomness=\"same\" can draw once",
+              "some that are drawn inside a branch or a loop", "draw them before it"});
     }
     for (const Expr& name : joined(mapped(node.outputs, memory), bound_symbols(node.op))) {
       varying.insert(name);
