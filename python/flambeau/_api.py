@@ -56,7 +56,7 @@ def compile(
         if not isinstance(source, str | os.PathLike):
             from flambeau import _export
 
-            program = _export.exported(source, example_args, kwargs, dynamic_shapes)
+            program = _export.exported(source, example_args, kwargs, dynamic_shapes, probes=True)
             return _export.import_program(program, operators or {}, files)
         if example_args is not None or kwargs is not None or dynamic_shapes is not None:
             raise InputError("a file is exported already, and takes no example arguments")

@@ -15,14 +15,20 @@ from torch._export.serde import schema, serialize
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
-from flambeau import _compiler, _rewrite, _subclasses
+from flambeau import _blind_spots, _compiler, _rewrite, _subclasses, _tracing
 from flambeau._errors import FormatError, InputError, UnsupportedError
 from flambeau._static import describe_context
 
 
 def exported(
-    model: object, args: tuple[Any, ...] | None, kwargs: dict[str, Any] | None, dynamic_shapes: Any
+    model: object,
+    args: tuple[Any, ...] | None,
+    kwargs: dict[str, Any] | None,
+    dynamic_shapes: Any,
+    *,
+    probes: bool = False,
 ) -> ExportedProgram:
+    """With `probes`, the module may also be run, to find the calls that its export gets wrong."""
     if isinstance(model, ExportedProgram):
         if args is not None or kwargs is not None or dynamic_shapes is not None:
             raise InputError("an ExportedProgram takes no example arguments")
@@ -39,11 +45,14 @@ def exported(
             dynamic_shapes, torch.export.ShapesCollection
         ):  # It knows tensors by identity.
             dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, kwargs)
-        args, kwargs = _kept_apart((args, kwargs), model)
-        with _rewrite.tracing_lock, _nms_may_keep_few():
-            return torch.export.export(model, args, kwargs, dynamic_shapes=dynamic_shapes)
+        trace, apart = _tracing.Trace(), _kept_apart((args, kwargs), model)
+        with _rewrite.tracing_lock, _nms_may_keep_few(), trace.watching():
+            program = torch.export.export(model, *apart, dynamic_shapes=dynamic_shapes)
     except Exception as error:
         raise UnsupportedError(f"torch.export cannot export the module: {error}") from error
+    if probes:
+        _blind_spots.note(program, model, (args, kwargs or {}), trace)
+    return program
 
 
 @contextlib.contextmanager
@@ -104,6 +113,10 @@ def parse(program: ExportedProgram) -> tuple[ExportedProgram, _compiler.Program]
             continue
         if tensor.is_meta:
             raise FormatError(f"the weight '{name}' has no data: it is a meta tensor")
+        if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+            raise UnsupportedError(
+                f"the export has lost a tensor, '{name}', as it does under torch.func.grad"
+            )
         tensor = tensor.detach().resolve_conj().resolve_neg()
         storage = tensor.untyped_storage()
         key = str(storage._cdata)
@@ -140,13 +153,13 @@ def _converter(name: str, function: Callable[..., Any], files: list[Path]) -> tu
 
 def decompose(program: ExportedProgram) -> tuple[ExportedProgram, _compiler.Program]:
     """Gives a program with fewer unsupported operators if PyTorch can make one, in both forms."""
-    program = _rewrite.guard_merged_inputs(_subclasses.unwrap_weights(program))
-    program = _rewrite.spell_out_flex_attention(program)
-    parsed = _compiler.Program.parse(_to_json(program))
-    simpler = (
-        _rewrite.decompose(program, missing) if (missing := parsed.missing_operators()) else program
-    )
-    return simpler, parsed if simpler is program else _compiler.Program.parse(_to_json(simpler))
+    with _rewrite.tracing_lock, _tracing.all_size_functions():
+        program = _rewrite.guard_merged_inputs(_subclasses.unwrap_weights(program))
+        program = _rewrite.spell_out_flex_attention(program)
+        parsed = _compiler.Program.parse(_to_json(program))
+        missing = parsed.missing_operators()
+        simpler = _rewrite.decompose(program, missing) if missing else program
+        return simpler, parsed if simpler is program else _compiler.Program.parse(_to_json(simpler))
 
 
 def _to_json(program: ExportedProgram) -> str:
@@ -164,11 +177,13 @@ def _to_json(program: ExportedProgram) -> str:
     }
     module.update(module_call_graph=[{"signature": signature}], treespec_namedtuple_fields=fields)
     ranges = serialize.serialize_range_constraints(program.range_constraints)
+    blind_spots = program.graph_module.meta.get(_blind_spots.META_KEY, {})
     root = {
         "schema_version": {"major": schema.SCHEMA_VERSION[0]},
         "graph_module": module,
         "range_constraints": {size: dataclasses.asdict(span) for size, span in ranges.items()},
-        "guards_code": program._guards_code,
+        "guards_code": [*program._guards_code, *blind_spots.get("guards", ())],
+        "depends_on": blind_spots.get("depends_on", []),
         "is_decomposed": True,
     }
     return json.dumps(root, cls=serialize.EnumEncoder)

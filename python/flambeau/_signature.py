@@ -56,12 +56,13 @@ class Signature:
         self._inputs: list[Tree] = [*positional["items"], *keywords["items"]]
         self._most_positional = count
         self._outputs: Tree = structure["outputs"]
+        self._depends_on: list[str] = structure.get("depends_on", [])
 
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], bool]:
         """Gives the arrays for the runtime, and whether the results should be NumPy's."""
         if kwargs or not len(args) == len(self._names) == self._most_positional:
             args = self._bind(args, kwargs)
-        call = _Arrays()
+        call = _Arrays(self._depends_on)
         for tree, value, name in zip(self._inputs, args, self._names, strict=True):
             call.add(tree, value, name)
         for position, name in call.copied:
@@ -86,21 +87,28 @@ class Signature:
             raise InputError(
                 f"expected the arguments ({', '.join(expected)}), got {', '.join(given)}"
             )
+        keywords = self._names[self._most_positional :]
+        if "keyword_order" in self._depends_on and [x for x in kwargs if x in keywords] != keywords:
+            raise InputError(f"expected the keywords in the order {keywords}, which the model uses")
         return (*args, *(kwargs[name] for name in rest))
 
 
 class _Arrays:
     """Collects the leaves of one call."""
 
-    __slots__ = ("arrays", "copied", "has_numpy", "has_torch")
+    __slots__ = ("arrays", "copied", "depends_on", "has_numpy", "has_torch", "paths")
 
-    def __init__(self) -> None:
+    def __init__(self, depends_on: list[str]) -> None:
+        self.depends_on = depends_on
+        self.paths: dict[int, str] = {}  # Of the tensors, by their identity.
         self.arrays: list[Any] = []
         self.copied: list[tuple[int, str]] = []  # The lazy views, by position and name.
         self.has_numpy = self.has_torch = False
 
     def add(self, tree: Tree, value: Any, path: str) -> None:
         kind = tree["kind"]
+        if self.depends_on:
+            self._check_as_exported(tree, value, path)
         if kind == "tensor":
             self.arrays.append(self._array(value, path))
         elif kind == "number":
@@ -112,6 +120,22 @@ class _Arrays:
         else:
             for item, (key, child) in zip(tree["items"], _children(tree, value, path), strict=True):
                 self.add(item, child, f"{path}[{key!r}]")
+
+    def _check_as_exported(self, tree: Tree, value: Any, path: str) -> None:
+        """Refuses a call for which the module would not do what its export does."""
+        if tree["kind"] == "tensor" and "identity" in self.depends_on:
+            first = self.paths.setdefault(id(value), path)
+            if first != path:
+                raise InputError(
+                    f"input '{path}': it is the tensor '{first}' too, and the module tests for "
+                    "that, which an export does not record"
+                )
+        is_ordered = isinstance(value, Mapping) and "dict_order" in self.depends_on
+        if is_ordered and set(value) == set(tree.get("keys", ())) and list(value) != tree["keys"]:
+            raise InputError(
+                f"input '{path}': expected the keys in the order {tree['keys']}, since the module "
+                f"goes through them in order, got {list(value)}"
+            )
 
     def _array(self, value: Any, path: str) -> Any:
         torch = sys.modules.get("torch")

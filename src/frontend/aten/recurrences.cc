@@ -94,13 +94,20 @@ Convert one_step(const Cell& cell) {
 }
 
 /// Gives the last states, and then every output. The input is projected once, outside the loop.
+/// With `batch_sizes`, only so many sequences take each step, and the others keep their states.
 Tensors run_layer(Builder& b, const Cell& cell, const Weights& weights, const Tensor& x,
-                  const Tensors& initial, bool reversed) {
+                  const Tensors& initial, const std::optional<Tensor>& batch_sizes, bool reversed) {
   const Tensor projected = b.emit(linear(b, x, weights.input, weights.input_bias));
   return scan_loop(
       b, x.size(0), initial,
       [&](Builder& body, const Expr& step, const Tensors& states) {
-        const Tensors next = advance(body, cell, weights, pick(projected, 0, step), states);
+        Tensors next = advance(body, cell, weights, pick(projected, 0, step), states);
+        for (size_t k = 0; batch_sizes && k < next.size(); ++k) {
+          const Tensor moved = with_shape(body, next[k], states[k].shape());
+          next[k] = compute(moved.shape(), [&](const Index& i) {
+            return select(cast(DType::I64, i[0]) < (*batch_sizes)({step}), moved(i), states[k](i));
+          });
+        }
         return joined(next, {next[0]});
       },
       reversed);
@@ -108,7 +115,8 @@ Tensors run_layer(Builder& b, const Cell& cell, const Weights& weights, const Te
 
 Convert layers(const Cell& cell) {
   return [=](Builder& b, Args& args) {
-    if (args.has("batch_sizes")) refuse({"a padded batch", "a PackedSequence"});
+    if (args.has("data"))
+      refuse({"a padded batch", "a PackedSequence", "give flambeau.compile the module"});
     const bool training = args.flag("train"), biased = args.flag("has_biases"),
                batch_first = args.flag("batch_first");
     const double dropout = args.real("dropout");
@@ -117,6 +125,9 @@ Convert layers(const Cell& cell) {
     const Tensors initial = states_of(args), parameters = args.tensors("params");
     const int64_t each = std::ssize(parameters) / runs;
     Tensor x = transpose(args.tensor("input"), 0, batch_first ? 1 : 0);
+    b.assume(x.size(0) > 0, "expected a sequence of at least one step");
+    std::optional<Tensor> batch_sizes = args.optional_tensor("batch_sizes");
+    if (batch_sizes) batch_sizes = with_shape(b, *batch_sizes, {x.size(0)});
     Tensors outputs;
     std::vector<Tensors> last(initial.size());
     for (int64_t run = 0; run < runs; ++run) {
@@ -126,10 +137,13 @@ Convert layers(const Cell& cell) {
       const Weights weights{parameters[run * each], parameters[run * each + 1],
                             parameter(biased, 2), parameter(biased, 3),
                             parameter(each % 2 == 1, each - 1)};
-      const Tensors results =
-          run_layer(b, cell, weights, x,
-                    mapped(initial, [&](const Tensor& state) { return pick(state, 0, run); }),
-                    run % directions == 1);
+      const Tensors results = run_layer(
+          b, cell, weights, x,
+          mapped(initial,
+                 [&](const Tensor& state) {
+                   return pick(with_shape(b, state, {runs, x.size(1), state.size(2)}), 0, run);
+                 }),
+          batch_sizes, run % directions == 1);
       for (size_t k = 0; k < last.size(); ++k) last[k].push_back(results[k]);
       outputs.push_back(results.back());
       if (std::ssize(outputs) < directions) continue;
@@ -141,6 +155,11 @@ Convert layers(const Cell& cell) {
   };
 }
 
+/// What flambeau.compile records for a layer whose length is dynamic, or whose input is packed.
+Results layers_of_kind(Builder& b, Args& args) {
+  return convert_with(args.text("kind"), b, args, {});
+}
+
 }  // namespace
 
 Converters recurrences() {
@@ -149,6 +168,7 @@ Converters recurrences() {
       {"gru", layers(gru_cell)},
       {"rnn_tanh", layers(plain_cell(tanh))},
       {"rnn_relu", layers(plain_cell(relu))},
+      {"flambeau.recurrent_layers", layers_of_kind},
       {"lstm_cell", one_step(lstm_cell)},
       {"gru_cell", one_step(gru_cell)},
       {"_thnn_fused_lstm_cell", from_gates(lstm_cell, "cx")},

@@ -50,9 +50,10 @@ class Captured {
   Bindings bindings_;
 };
 
-Bindings inline_from(GraphImporter& importer, const pt2::Node& node, size_t graph, bool autocast) {
+Bindings inline_from(GraphImporter& importer, const pt2::Node& node, size_t graph,
+                     size_t first_operand, bool autocast) {
   Bindings operands;
-  for (size_t i = graph + 1; i < node.arguments.size(); ++i) {
+  for (size_t i = first_operand; i < node.arguments.size(); ++i) {
     operands = joined(std::move(operands), importer.bindings_of(argument(node, i)));
   }
   return importer.run_nested(argument(node, graph), importer.builder(), operands, autocast);
@@ -60,12 +61,17 @@ Bindings inline_from(GraphImporter& importer, const pt2::Node& node, size_t grap
 
 // (enabled, graph, operands...)
 Bindings with_grad_mode(GraphImporter& importer, const pt2::Node& node) {
-  return inline_from(importer, node, 1, false);
+  return inline_from(importer, node, 1, 2, false);
 }
 
 // (device, dtype, enabled, cache, graph, operands...)
 Bindings with_autocast(GraphImporter& importer, const pt2::Node& node) {
-  return inline_from(importer, node, 4, true);
+  return inline_from(importer, node, 4, 5, true);
+}
+
+// (graph, name, operands...)
+Bindings invoke_subgraph(GraphImporter& importer, const pt2::Node& node) {
+  return inline_from(importer, node, 0, 2, false);
 }
 
 // (predicate, then, else, [operands])
@@ -165,6 +171,7 @@ HigherOrder find_higher_order(std::string_view op) {
   static const std::map<std::string_view, HigherOrder> table{
       {"higher_order.wrap_with_set_grad_enabled", with_grad_mode},
       {"higher_order.wrap_with_autocast", with_autocast},
+      {"higher_order.invoke_subgraph", invoke_subgraph},
       {"higher_order.cond", cond},
       {"higher_order.while_loop", while_loop},
       {"higher_order.scan", scan},

@@ -36,14 +36,18 @@ class GuardReader {
   void assert_guard(Builder& b, const std::string& guard) {
     labels_.clear();
     shown_.clear();
-    const Expr holds = pt2::parse_python(guard, [&](const std::string& name, Lexer& lexer) {
-      if (name != "L") lexer.fail(cat("unknown name ", name));
-      const UserInput& input = read_input(lexer);
-      return input.meta == nullptr ? read_number(input, lexer) : read_property(input, lexer);
-    });
+    const size_t comment = guard.rfind("  # ");  // One of our own guards says there what it means.
+    const Expr holds =
+        pt2::parse_python(guard.substr(0, comment), [&](const std::string& name, Lexer& lexer) {
+          if (name != "L") lexer.fail(cat("unknown name ", name));
+          const UserInput& input = read_input(lexer);
+          return input.meta == nullptr ? read_number(input, lexer) : read_property(input, lexer);
+        });
     b.assume(without_bases(cast(DType::Bool, holds)),
-             cat("expected `", guard, "`, a condition of the export"), shown_,
-             join(labels_, " and "));
+             comment != std::string::npos
+                 ? guard.substr(comment + 4)
+                 : cat("expected `", guard, "`, a condition of the export"),
+             shown_, join(labels_, " and "));
   }
 
  private:

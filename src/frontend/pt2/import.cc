@@ -9,6 +9,7 @@
 #include "frontend/pt2/guards.h"
 #include "frontend/pt2/python.h"
 #include "frontend/pt2/structure.h"
+#include "graph/calls.h"
 #include "loops/views.h"
 
 namespace flambeau {
@@ -44,6 +45,12 @@ class ProgramImporter {
       target.write(b_, aten::with_shape(b_, cast(target.read(b_).dtype(), value), target.shape()));
     }
     finish(std::move(results));
+    if (contains(program_.depends_on, "seed") &&
+        std::ranges::any_of(module_.main.nodes, draws_numbers)) {
+      throw UnsupportedError(
+          "forward sets a seed, which an export does not record; pass the noise as an input, or "
+          "remove that call and use model.session(seed)");
+    }
     module_.structure = describe_structure(
         program_, mapped(user_inputs_, [](const UserInput& in) { return in.binding; }),
         user_outputs);
@@ -197,6 +204,7 @@ class ProgramImporter {
   void finish(Tensors results) {
     for (const Source& input : inputs_) {
       context_.strides.note_read(input.family, b_);  // By the caller.
+      if (contains(program_.depends_on, "strides")) context_.strides.pin(input.family);
     }
     for (const auto& [name, original, storage, data, is_parameter, family] : inputs_) {
       Parameter& parameter =

@@ -292,6 +292,7 @@ Program parse_program(std::string_view json) {
     program.graph = graph_of(root.at("graph_module").at("graph"));
     read_signature(root.at("graph_module"), program);
     program.is_decomposed = root.value("is_decomposed", false);
+    program.depends_on = root.value("depends_on", Json::array());
     program.guards = root.value("guards_code", Json::array());
     for (const auto& [size, range] : root.at("range_constraints").items()) {
       const auto bound = [&range = range](const char* key, int64_t open) {

@@ -97,6 +97,9 @@ struct Program {
   std::vector<std::string> argument_names;  ///< Of the positional arguments, then the keywords.
   /// Whether PyTorch has had its try at the operators that have no converter.
   bool is_decomposed = false;
+  /// What the module's results depend on although its export does not show it: any of "strides",
+  /// "seed", and the names that docs/artifact.md lists for a call's structure.
+  std::vector<std::string> depends_on = {};
 };
 
 /// Throws a FormatError if the JSON is not what torch 2.9 or later writes. Leaves `weights` empty.

@@ -68,7 +68,11 @@ std::string describe_structure(const pt2::Program& program, const Bindings& inpu
                                const Bindings& outputs) {
   return cat(R"({"names":[)", join(program.argument_names, ",", quote), R"(],"inputs":)",
              tree_json(program.inputs, inputs), R"(,"outputs":)",
-             tree_json(program.outputs, outputs), "}");
+             tree_json(program.outputs, outputs),
+             program.depends_on.empty()
+                 ? ""
+                 : cat(R"(,"depends_on":[)", join(program.depends_on, ",", quote), "]"),
+             "}");
 }
 
 std::vector<std::string> output_names(const Tree& outputs) {

@@ -1,10 +1,12 @@
 """Sizes that are symbolic, or that depend on data."""
 
+import math
+
 import flambeau
 import pytest
 import torch
 import torch.nn.functional as F
-from support import check, compiled
+from support import Function, check, compiled
 from torch import randn, tensor
 from torch.export import Dim
 from torch.fx.experimental import dynamic_spec as spec
@@ -145,3 +147,14 @@ def test_a_symbolic_size_of_one_broadcasts():
         return torch.randn(rows, 4), torch.randn(1, 4)
 
     check(function, call(9), call(2), call(40), dynamic=True)
+
+
+@pytest.mark.parametrize(
+    "size",
+    [lambda n: math.ceil(n / 8) * 8, lambda n: math.floor(n * 1.5), lambda n: round(n * 1.3)],
+)
+def test_a_size_that_is_rounded(size):
+    module = Function(lambda x: F.pad(x, (0, size(x.shape[0]) - x.shape[0])))
+    model = flambeau.compile(module, (randn(21),), dynamic_shapes=(({0: Dim.AUTO},),))
+    for x in randn(21), randn(40), randn(7):
+        assert model(x).equal(module(x))

@@ -1,0 +1,119 @@
+"""Watches a module while PyTorch exports it, for what the export would not record."""
+
+from __future__ import annotations
+
+import contextlib
+import dis
+import itertools
+import math
+import operator
+import os
+import sys
+from collections.abc import Callable, Iterator
+from types import BuiltinFunctionType, CodeType, FrameType, FunctionType
+from typing import Any
+from unittest import mock
+
+import torch
+from torch._export import verifier
+from torch._export.serde import serialize
+from torch.overrides import TorchFunctionMode
+
+from flambeau._recurrent import Recurrences
+
+_LAYOUT_QUERIES = {
+    getattr(torch.Tensor, name)
+    for name in ("is_contiguous", "stride", "storage_offset", "dim_order")
+}
+_COMPARISONS = operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne
+_LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+# Functions of sizes that the importer has, and that PyTorch traces but then refuses to keep.
+_SIZE_FUNCTIONS = {math.ceil, math.floor, round, operator.abs, operator.xor} | {
+    function for name, function in vars(torch).items() if name.startswith("_sym_")
+}
+
+
+class Trace(TorchFunctionMode):
+    """What the module's own code did during one export."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.comparisons: list[tuple[Callable[[Any, Any], bool], Any, Any]] = []  # Of sizes.
+        self.asks_layout = self.sets_seed = False
+        self._code: set[CodeType] = set()
+        self._recurrences, self._seed = Recurrences(), torch.initial_seed()
+
+    @property
+    def tests_identity(self) -> bool:
+        """Whether any function that ran has an `is` between two variables, or calls `id`."""
+        return any(
+            now.argval == "id" or (now.opname == "IS_OP" and before.opname != "LOAD_CONST")
+            for code in self._code
+            for before, now in itertools.pairwise(dis.get_instructions(code))
+        )
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for compare in _COMPARISONS:
+                stack.enter_context(self._noting(f"__{compare.__name__}__", compare))
+            stack.enter_context(self._noting("__bool__", operator.ne))
+            seeding = mock.patch.object(torch, "manual_seed", wraps=torch.manual_seed)
+            manual_seed = stack.enter_context(seeding)
+            for context in self._recurrences.unchecked_layers(), all_size_functions(), self:
+                stack.enter_context(context)
+            yield
+            self.sets_seed |= manual_seed.called
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if torch.compiler.is_dynamo_compiling():  # As it is for the branches of torch.cond.
+            return func(*args, **kwargs)
+        frames = [frame for frame in _callers() if _is_the_modules(frame)]
+        self._code.update(frame.f_code for frame in frames)
+        self.asks_layout |= bool(frames) and func in _LAYOUT_QUERIES
+        self.sets_seed |= torch.initial_seed() != self._seed
+        if frames and func is torch.Tensor.contiguous:
+            func = (
+                torch.ops.aten.contiguous.default
+            )  # The method skips it for a contiguous example.
+        return (self._recurrences.replacement(func, args) or func)(*args, **kwargs)
+
+    def _noting(self, name: str, compare: Callable[[Any, Any], bool]) -> Any:
+        method = getattr(torch.SymInt, name)
+
+        def noted(size: torch.SymInt, *other: Any) -> Any:
+            if _is_the_modules(sys._getframe(1)):
+                self.comparisons.append((compare, size, other[0] if other else 0))
+            return method(size, *other)
+
+        return mock.patch.object(torch.SymInt, name, noted)
+
+
+@contextlib.contextmanager
+def all_size_functions() -> Iterator[None]:
+    """Lets a program that is verified or serialised hold such as `math.ceil` of a size."""
+    allowed = verifier.Verifier.allowed_op_types
+
+    def with_functions(self: Any) -> tuple[type, ...]:
+        return *allowed(self), FunctionType, BuiltinFunctionType
+
+    with (
+        mock.patch.object(verifier.Verifier, "allowed_op_types", with_functions),
+        mock.patch.object(serialize, "_SYM_OPS", {*serialize._SYM_OPS, *_SIZE_FUNCTIONS}),
+    ):
+        yield
+
+
+def _callers() -> Iterator[FrameType]:
+    """From the innermost, up to the one that began the export."""
+    frame: FrameType | None = sys._getframe(2)
+    while frame and frame.f_code is not torch.export.export.__code__:
+        yield frame
+        frame = frame.f_back
+
+
+def _is_the_modules(frame: FrameType) -> bool:
+    """As opposed to the machinery of PyTorch's tracing, or ours."""
+    file = frame.f_code.co_filename
+    return not file.startswith(_LIBRARIES) and "contextlib" not in file
