@@ -2,7 +2,7 @@ function(sources_in result)
   list(TRANSFORM ARGN APPEND "/*.cc")
   file(GLOB_RECURSE files CONFIGURE_DEPENDS ${ARGN})
   set(${result} ${files} PARENT_SCOPE)
-  # With CMAKE_UNITY_BUILD, which the presets set, each folder is one unit. That is much faster.
+  # With CMAKE_UNITY_BUILD, each folder is one unit.
   foreach(file ${files})
     file(RELATIVE_PATH name ${CMAKE_CURRENT_SOURCE_DIR} ${file})
     cmake_path(GET name PARENT_PATH folder)

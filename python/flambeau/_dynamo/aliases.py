@@ -1,51 +1,50 @@
-"""Keeps a graph's results on their devices, and views of its inputs and of each other.
+"""Gives a graph's results eager's devices and strides, and keeps them views where they were.
 
-A compiled model's outputs are new memory, but the code after a graph break may write through one.
-So the export gives each shared storage once, and for each view the numbers that place it there.
+A compiled model's outputs are new, contiguous memory, but the code after a graph break may write
+through a view, or rely on strides. So the export gives each storage once, with its strides, and for
+each view the numbers that place it there.
 """
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
 
-from flambeau._errors import UnsupportedError
 
+def describe(
+    results: Sequence[Any], inputs: Sequence[Any], computed: Iterable[Any]
+) -> tuple[list[Any], list[Any]]:
+    """Gives an entry for each result, and the storages that entries refer to after the inputs.
 
-def describe(results: Sequence[Any], inputs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-    """Gives an entry for each result, and the storages that entries refer to after the inputs."""
+    `computed` has the graph's values in their order, so the first in a storage is all of it.
+    """
     bases, entries = list(inputs), list[Any]()
     for position, y in enumerate(results):
         twin = next((i for i in range(position) if results[i] is y), None)
-        group = [other for other in results if _shares(y, other) and other is not y]
+        is_shared = any(_shares(y, other) and other is not y for other in results)
         owners = [i for i, base in enumerate(bases) if _shares(y, base)]
         if twin is not None:
             entries.append({"result": twin})
-        elif not owners and not group:
-            entries.append({"value": _with_device(y)})
+        elif not owners and not is_shared and not _repeats_elements(y):
+            entries.append({"value": _stored(y)})
         else:
             if not owners:
                 owners = [len(bases)]
-                end = functools.reduce(torch.sym_max, map(_end, [y, *group]))
-                if any(_numbers(other) != _numbers(y) for other in group):
-                    raise UnsupportedError(
-                        "a graph gives one tensor as two dtypes, or conjugated too; clone one first"
-                    )
-                bases.append(y.as_strided([end], [1], 0))
+                bases.append(next(x for x in computed if _shares(x, y)))
             owner = next((i for i in owners if bases[i] is y), owners[0])
             entries.append({"base": owner, "view": _view(y, bases[owner])})
-    return entries, list(map(_with_device, bases[len(inputs) :]))
+    return entries, list(map(_stored, bases[len(inputs) :]))
 
 
 def rebuild(described: tuple[list[Any], list[Any]], inputs: Sequence[Any]) -> list[Any]:
     entries, storages = described
-    bases, results = [*inputs, *map(_on_device, storages)], list[Any]()
+    bases, results = [*inputs, *map(_restored, storages)], list[Any]()
     for entry in entries:
         if "value" in entry:
-            results.append(_on_device(entry["value"]))
+            results.append(_restored(entry["value"]))
         elif "result" in entry:
             results.append(results[entry["result"]])
         elif entry["view"] is None:
@@ -55,24 +54,51 @@ def rebuild(described: tuple[list[Any], list[Any]], inputs: Sequence[Any]) -> li
     return results
 
 
-def _with_device(y: Any) -> tuple[Any, str | None]:
-    """A compiled model has one device, so each result says which it belongs on."""
-    return y, str(y.device) if isinstance(y, torch.Tensor) else None
+def _stored(y: Any) -> tuple[Any, ...]:
+    """With its axes in the order of its memory, its device, that order, and its strides."""
+    if not isinstance(y, torch.Tensor):
+        return (y,)
+    if has_free_unbacked_symbols(y) or y.is_contiguous():
+        return y, str(y.device)
+    order = _outermost_first(y)
+    return y.permute(order), str(y.device), [order.index(x) for x in range(y.ndim)], y.stride()
 
 
-def _on_device(placed: tuple[Any, str | None]) -> Any:
-    y, device = placed
-    return y if device is None or (device == "cpu" and y.is_cpu) else y.to(device)
+def _restored(stored: tuple[Any, ...]) -> Any:
+    y, *place = stored
+    if place and not (place[0] == "cpu" and y.is_cpu):
+        y = y.to(place[0])
+    if len(place) < 2:
+        return y
+    y, strides = y.permute(place[1]), tuple(place[2])
+    if y.stride() == strides:
+        return y
+    laid_out = y.new_empty_strided(y.shape, strides)
+    once = tuple(slice(None if stride else 1) for stride in strides)
+    laid_out[once] = y[once]
+    return laid_out
+
+
+def _outermost_first(y: torch.Tensor) -> list[int]:
+    strides = [x.node.hint if isinstance(x, torch.SymInt) else x for x in y.stride()]
+    return sorted(range(y.ndim), key=lambda axis: -strides[axis])
+
+
+def _repeats_elements(y: Any) -> bool:
+    """Whether it may, as the results of `expand` and `unfold` do."""
+    if not isinstance(y, torch.Tensor) or has_free_unbacked_symbols(y) or y.is_contiguous():
+        return False
+    reach: Any = 0
+    for axis in reversed(_outermost_first(y)):
+        if not statically_known_true(y.shape[axis] == 1) and y.stride(axis) <= reach:
+            return True
+        reach += (y.shape[axis] - 1) * y.stride(axis)
+    return False
 
 
 def _shares(x: Any, y: Any) -> bool:
     are_tensors = isinstance(x, torch.Tensor) and isinstance(y, torch.Tensor)
     return are_tensors and x.untyped_storage()._cdata == y.untyped_storage()._cdata
-
-
-def _end(x: torch.Tensor) -> Any:
-    spans = ((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    return sum(spans, x.storage_offset() + 1)
 
 
 def _numbers(x: torch.Tensor) -> tuple[str, bool, bool]:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch.export import Dim, ExportedProgram
+from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass as _is_subclass
 
 from flambeau import _export
@@ -47,7 +48,11 @@ class Arguments:
         }
         others = {*self._constants, *self._sizes}
         self._inputs = [i for i in range(len(nodes)) if i not in others]
+        self._integers = [i for i in self._inputs if isinstance(examples[i], torch.SymInt)]
         self._subclasses = {i: examples[i] for i in self._inputs if _is_subclass(examples[i])}
+        # A written input may not repeat elements, so such a one goes in before it is expanded.
+        self._expanded = [i for i in self._inputs if _is_expanded_and_written(examples[i])]
+        examples = [None if i in self._expanded else x for i, x in enumerate(examples)]
         parts = [(i, x) for i in self._inputs for x in _inner_tensors(examples[i])]
         self.dynamic_shapes = tuple(_dynamic_shape(x) for _, x in parts)
         self.are_weights = [_is_weight(nodes[i]) for i, _ in parts]
@@ -55,6 +60,13 @@ class Arguments:
     def split(self, args: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         args = [*args, *self._attributes.values()]
         constants = [args[i].item() if i in self._boxed else args[i] for i in self._constants]
+        # An export takes an integer for a size, so a negative one goes in without its sign.
+        for i in (i for i in self._integers if args[i] < 0):
+            args[i] = -args[i]
+            constants.append((i, None))
+        for i in self._expanded:
+            constants.append((i, tuple(args[i].shape)))
+            args[i] = args[i][tuple(slice(None if stride else 1) for stride in args[i].stride())]
         if self._subclasses:
             return [x for i in self._inputs for x in _inner_tensors(args[i])], constants
         return [args[i] for i in self._inputs], constants
@@ -62,7 +74,9 @@ class Arguments:
     def join(self, inputs: Sequence[Any], constants: Sequence[Any]) -> dict[torch.fx.Node, Any]:
         given = iter(inputs)
         args = {i: _rebuilt(self._subclasses.get(i), given) for i in self._inputs}
-        for i, value in zip(self._constants, constants, strict=True):
+        for i, shape in constants[len(self._constants) :]:
+            args[i] = -args[i] if shape is None else args[i].expand(shape)
+        for i, value in zip(self._constants, constants, strict=False):
             args[i] = SimpleNamespace(item=lambda x=value: x) if i in self._boxed else value
         args.update({i: args[tensor].shape[axis] for i, (tensor, axis) in self._sizes.items()})
         return {node: args[i] for i, node in enumerate(self._nodes)}
@@ -102,11 +116,19 @@ def _is_only_an_operand(number: torch.fx.Node) -> bool:
 
     def takes_it(user: torch.fx.Node) -> bool:
         name = getattr(user.target, "__name__", str(user.target)).strip("_")
-        if isinstance(user.meta.get("example_value"), torch.Tensor):
-            return name in _ARITHMETIC + _POINTWISE and "alpha" not in user.kwargs
+        if isinstance(result := user.meta.get("example_value"), torch.Tensor):
+            is_plain = "alpha" not in user.kwargs and not result.is_complex()
+            return is_plain and name in _ARITHMETIC + _POINTWISE
         return name in _ARITHMETIC and _is_only_an_operand(user)
 
     return all(map(takes_it, number.users))
+
+
+def _is_expanded_and_written(example: Any) -> bool:
+    is_written = (
+        isinstance(example, torch.Tensor) and not example.is_inference() and example._version
+    )
+    return bool(is_written) and any(isinstance(x, int) and x == 0 for x in example.stride())
 
 
 def _is_weight(node: torch.fx.Node) -> bool:
@@ -120,6 +142,13 @@ def _dynamic_shape(example: Any) -> Any:
     if isinstance(example, torch.Tensor):
         return [Dim.STATIC if isinstance(size, int) else Dim.AUTO for size in example.shape]
     return Dim.AUTO if isinstance(example, torch.SymInt) else None
+
+
+class _Interpreter(torch.fx.Interpreter):
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        if getattr(target, "__name__", "") == "tag_activation_checkpoint":  # It serves gradients.
+            return args[0](*args[1:])
+        return super().call_function(target, args, kwargs)
 
 
 class _Wrapper(torch.nn.Module):
@@ -140,8 +169,11 @@ class _Wrapper(torch.nn.Module):
                 stack.enter_context(torch.autocast(device, dtype))
             # A node at a time, so that each keeps the user's source line.
             with torch.fx.traceback.preserve_node_meta():
-                results = torch.fx.Interpreter(self.graph).run(initial_env=args)
-            return aliases.describe(results, inputs)
+                interpreter = _Interpreter(self.graph, garbage_collect_values=False)
+                results = interpreter.run(initial_env=args)
+            return aliases.describe(
+                results, inputs, pytree.tree_leaves([*interpreter.env.values()])
+            )
 
 
 def export(

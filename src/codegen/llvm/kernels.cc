@@ -140,7 +140,7 @@ void emit_kernel(llvm::Module& module, const Kernel& kernel, const Target& targe
   for (size_t i = 0; i < kernel.buffers.size(); ++i) {
     args.push_back(element(ir, ir.getPtrTy(), buffers, i));
   }
-  ExprEmitter exprs(ir, target, nullptr);
+  ExprEmitter exprs(ir, target, field(ir, entry, offsetof(KernelArguments, math)));
   bind_scalars(ir, entry, kernel, exprs);
   Value* scratch = field(ir, entry, offsetof(KernelArguments, scratch));
   for (const Expr& offset : part(scratch_offsets(kernel), 0, std::ssize(kernel.scratch))) {

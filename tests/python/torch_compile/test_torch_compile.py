@@ -3,6 +3,7 @@
 import concurrent.futures
 import copy
 import gc
+import math
 import os
 import weakref
 from pathlib import Path
@@ -15,6 +16,7 @@ import transformers
 from flambeau._dynamo import build, graph
 from support import assert_same
 from torch import nn, randn
+from torch.utils.checkpoint import checkpoint
 
 
 @pytest.fixture(autouse=True)
@@ -346,3 +348,39 @@ def test_pytorchs_seed_fixes_the_random_numbers():
         draws.append(torch.cat([model(torch.ones(9)), model(torch.ones(9))]))
     assert torch.equal(draws[0], draws[1])
     assert len(torch.cat(draws).unique()) == 36
+
+
+def test_numbers_that_change_their_sign_or_scale_a_spectrum():
+    check(lambda x, start: x[start:] * 2, *((randn(9), n) for n in (-2, -3, -4, 3, -1)))
+    check(lambda x, gain: torch.fft.rfft(x) * gain, *((randn(8), g) for g in (0.5, 1.5, 2.5)))
+
+
+def test_a_length_that_is_rounded_up_to_a_power_of_two():
+    def function(x):
+        return torch.fft.rfft(x, n=2 ** math.ceil(math.log2(x.shape[1])))
+
+    check(function, *((randn(2, n),) for n in (21, 40, 7, 64, 65)))
+
+
+def test_checkpointed_and_repeated_blocks():
+    check(lambda x: checkpoint(torch.sin, x, use_reentrant=False) * 2, (randn(4),))
+    block = torch.compiler.nested_compile_region(lambda x: x.sin() * 2)
+    check(lambda x: block(block(x)), (randn(4),))
+
+
+@pytest.mark.parametrize("kind", [nn.Buffer, nn.Parameter])
+def test_quantize_leaves_a_mask_alone(kind):
+    class Masked(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.mask = kind(torch.full((1024, 1024), -math.inf).triu(1))
+
+        def forward(self, positions):
+            return nn.functional.embedding(positions, self.mask) + 1
+
+    check(Masked(), (torch.arange(3),), options={"quantize": "int8"})
+
+
+def test_quantize_refuses_weights_that_it_cannot_freeze():
+    with torch.inference_mode(), pytest.raises(flambeau.UnsupportedError, match="inference mode"):
+        compiled(nn.Linear(32, 32), options={"quantize": "int8"})(randn(2, 32))
