@@ -4,6 +4,7 @@ project(Flambeau VERSION 0.1.0 LANGUAGES C CXX)
 option(FLAMBEAU_COMPILER "Build the compiler and the command, which need LLVM, as well as the runtime" ON)
 option(FLAMBEAU_TESTS "Build the C++ tests" OFF)
 option(FLAMBEAU_PYTHON "Build the Python modules" OFF)
+option(CMAKE_UNITY_BUILD "Compile each folder as one unit, which is much faster" ${PROJECT_IS_TOP_LEVEL})
 set(FLAMBEAU_OLD_LIBRARIES "" CACHE PATH "For the wheels: a folder with an old libstdc++ and libgcc_s to link")
 
 set(CMAKE_CXX_STANDARD 20)
