@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import os
 from pathlib import Path, PurePosixPath
@@ -91,8 +90,8 @@ def _fetch(name_or_folder: str | os.PathLike[str], revision: str | None) -> Path
 
 def _download(name: str, revision: str | None) -> Path:
     """By name, as transformers does, so that no second copy of the weights comes along."""
-    from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
-    from huggingface_hub.errors import EntryNotFoundError, RemoteEntryNotFoundError
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import EntryNotFoundError
 
     try:
         folder = Path(hf_hub_download(name, _CONFIG, revision=revision)).parent
@@ -100,13 +99,22 @@ def _download(name: str, revision: str | None) -> Path:
         folder = Path(hf_hub_download(name, _ADAPTER, revision=revision)).parent
     commit = folder.name  # A snapshot is named for it.
 
-    # Only the hub's own answer shows that a file is absent. An outage must not leave one out.
-    absent = EntryNotFoundError if constants.HF_HUB_OFFLINE else RemoteEntryNotFoundError
     for file in [*_OPTIONAL, _CONFIG, _ADAPTER, _WEIGHTS, _INDEX]:
         if try_to_load_from_cache(name, file, revision=commit) is None:  # It was never asked for.
-            with contextlib.suppress(absent):
+            try:
                 hf_hub_download(name, file, revision=commit)
+            except EntryNotFoundError as error:
+                if not _shows_absence(error):
+                    raise
     needed = [ADAPTER_WEIGHTS] if (folder / _ADAPTER).exists() else []
     for file in needed + (weight_files(folder) if (folder / _CONFIG).exists() else []):
         hf_hub_download(name, file, revision=commit)
     return folder
+
+
+def _shows_absence(error: Exception) -> bool:
+    """Only a 404, from the hub or a mirror, does. An outage must not leave a file out."""
+    from huggingface_hub import constants
+
+    responses = (getattr(each, "response", None) for each in (error, error.__cause__))
+    return constants.HF_HUB_OFFLINE or any(getattr(x, "status_code", 0) == 404 for x in responses)

@@ -173,6 +173,7 @@ def edit_weights(folder, change, file="model.safetensors"):
             "Unsupported",
             "no place for: model.layers.1",
         ),
+        (lambda x: (x / "adapter_model.bin").touch(), "Format", "adapter_model.safetensors"),
         (lambda x: edit_config(x, model_type="vit"), "Unsupported", "does not generate text"),
     ],
 )
@@ -185,7 +186,8 @@ def test_a_checkpoint_that_cannot_be_loaded_is_refused_in_a_line(
     assert "\n" not in str(refusal.value)
 
 
-def test_only_the_shards_of_one_revision_are_downloaded(tmp_path, monkeypatch):
+@pytest.mark.parametrize("is_mirror", [False, True])
+def test_only_the_shards_of_one_revision_are_downloaded(tmp_path, monkeypatch, is_mirror):
     snapshot, asked, unreachable = tmp_path / "c0ffee", [], []
     tiny_decoder("llama").save_pretrained(snapshot, max_shard_size="200KB")
     (snapshot / "consolidated.safetensors").touch()
@@ -193,7 +195,11 @@ def test_only_the_shards_of_one_revision_are_downloaded(tmp_path, monkeypatch):
     def download(name, file, revision):
         asked.append((file, revision))
         if not (snapshot / file).exists():
-            raise huggingface_hub.errors.RemoteEntryNotFoundError(file, response=Mock())
+            errors, response = huggingface_hub.errors, Mock(status_code=404)
+            if is_mirror:  # Its 404 lacks the hub's header that names the cause.
+                cause = errors.HfHubHTTPError(file, response=response)
+                raise errors.LocalEntryNotFoundError(file) from cause
+            raise errors.RemoteEntryNotFoundError(file, response=response)
         if file in unreachable:
             raise huggingface_hub.errors.LocalEntryNotFoundError(f"no answer for {file}")
         return snapshot / file

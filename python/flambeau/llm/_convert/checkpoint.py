@@ -69,7 +69,7 @@ def load_model(checkpoint: Checkpoint, dtype: str | None, scratch: Path) -> Any:
             model.generation_config = library.GenerationConfig.from_pretrained(folder)
     _require_all_fit(report, folder, "config.json")
     _require_all_used(model, report["unexpected_keys"], folder)
-    if checkpoint.base or (folder / ADAPTER_WEIGHTS).exists():
+    if checkpoint.base or any(folder.glob("adapter_model.*")):
         _add_adapter(model, checkpoint.folder)
     return model.eval().requires_grad_(False)
 
