@@ -9,20 +9,23 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import functools
 import inspect
 import itertools
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from flambeau._tracing import Trace
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
+Variation = Callable[[Call], Iterable[Call]]
 Outcome = dict[Any, Any] | None
 """A call's results, and its inputs afterwards, by their paths. None if it raised."""
 
@@ -34,12 +37,12 @@ def note(program: ExportedProgram, model: torch.nn.Module, example: Call, trace:
     if not all(map(_has_plain_data, pytree.tree_leaves(example))):
         return
     probe = _Probe(program, model, example)
-    variants = {
-        "dict_order": _with_dicts_reordered(probe.example),
-        "keyword_order": _with_keywords_reordered(probe.example, model),
-        "strides": _with_other_layouts(probe.example) if trace.asks_layout else [],
+    variations: dict[str, Variation] = {
+        "dict_order": _with_dicts_reordered,
+        "keyword_order": functools.partial(_with_keywords_reordered, model=model),
+        **({"strides": _with_other_layouts} if trace.asks_layout else {}),
     }
-    depends_on = [name for name, calls in variants.items() if any(map(probe.changes, calls))]
+    depends_on = [name for name, vary in variations.items() if probe.depends_on(vary)]
     if probe.depends_on_identity(trace):
         depends_on.append("identity")
     if trace.sets_seed:
@@ -52,8 +55,7 @@ class _Probe:
     """Runs the module or its export, and leaves the module and the example as they were."""
 
     def __init__(self, program: ExportedProgram, model: torch.nn.Module, example: Call) -> None:
-        self.program, self._model, self.example = program, model, _with_noise(example)
-        self._usual: list[Outcome] = []
+        self.program, self._model, self._given = program, model, example
         specs, nodes = (
             program.graph_signature.input_specs,
             program.graph.find_nodes(op="placeholder"),
@@ -64,11 +66,25 @@ class _Probe:
         self.inputs = [value for kind, value in values if kind == "USER_INPUT"]
         self._parameters = [value for kind, value in values if kind == "PARAMETER"]
 
-    def changes(self, call: Call) -> bool:
-        """Whether the module gives other results for this variant of the example."""
-        self._usual = self._usual or [self._outcome(self._run_module, self.example)]
-        (usual,), outcome = self._usual, self._outcome(self._run_module, call)
-        return usual is not None and outcome is not None and not _are_close(usual, outcome)
+    @property
+    def example(self) -> Call:
+        return self._usual[0]
+
+    @functools.cached_property
+    def _usual(self) -> tuple[Call, Outcome]:
+        """The example with the most noise that the module accepts, and the outcome for it."""
+        for spread in 16, 2, 1:
+            call = _with_noise(self._given, spread)
+            if (outcome := self._outcome(self._run_module, call)) is not None:
+                break
+        return call, outcome
+
+    def depends_on(self, vary: Variation) -> bool:
+        """Whether the module gives other results for one of these variants of the example."""
+        if not any(vary(self._given)) or (usual := self._usual[1]) is None:
+            return False
+        outcomes = (self._outcome(self._run_module, call) for call in vary(self.example))
+        return any(x is not None and not _are_close(usual, x) for x in outcomes)
 
     def export_differs(self, call: Call) -> bool:
         runs = self._run_module, self._run_export
@@ -76,13 +92,13 @@ class _Probe:
 
     def depends_on_identity(self, trace: Trace) -> bool:
         """Tries one tensor in place of all those that are of one shape and dtype."""
+        types = [(x.shape, x.dtype) for x in _tensors_in(self._given)]
+        if len(set(types)) == len(types) or not trace.tests_identity:
+            return False
         firsts: dict[Any, Tensor] = {}
         shared = pytree.tree_map_only(
             Tensor, lambda x: firsts.setdefault((x.shape, x.dtype), x), self.example
         )
-        tensors = [x for x in pytree.tree_leaves(shared) if isinstance(x, Tensor)]
-        if len(firsts) == len(tensors) or not trace.tests_identity:
-            return False
         apart = pytree.tree_map_only(Tensor, lambda x: x.detach(), shared)
         return not _are_close(*(self._outcome(self._run_module, x) for x in (shared, apart)))
 
@@ -104,9 +120,7 @@ class _Probe:
 
     def _outcome(self, run: Callable[..., Any], call: Call) -> Outcome:
         call = _map_tensors(_copy_with_strides, call)
-        devices = {
-            x.device for x in pytree.tree_leaves(call) if isinstance(x, Tensor) and x.is_cuda
-        }
+        devices = {x.device for x in _tensors_in(call) if x.is_cuda}
         with (
             self._restoring(),
             torch.random.fork_rng(devices),
@@ -133,11 +147,11 @@ class _Probe:
         attributes = {x: dict(vars(x)) for x in self._model.modules()}
         tensors = [
             *self._model.buffers(),
+            *_tensors_in(self.program.constants),
             *(self._model.parameters() if self._writes_parameters() else ()),
         ]
         tensors += [x for own in attributes.values() for x in own.values() if isinstance(x, Tensor)]
-        contents = [(x, x.detach().clone()) for x in tensors if not x.is_inference()]
-        versions = [x._version for x, _ in contents]
+        contents = [(x, x.detach().clone()) for x in tensors if _has_plain_data(x)]
         for module, own in attributes.items():
             vars(module).update({name: copied(value) for name, value in own.items()})
         try:
@@ -146,10 +160,10 @@ class _Probe:
             for module, own in attributes.items():
                 vars(module).clear()
                 vars(module).update(own)
-            for (x, before), version in zip(contents, versions, strict=True):
-                # Batch norm's kernel changes its statistics without counting a write.
-                if x._version != version or (x.layout == torch.strided and not x.equal(before)):
-                    x.data.copy_(before)
+            for x, before in contents:
+                if not x.equal(before):
+                    with torch.inference_mode():  # Any tensor may be written there.
+                        x.data.copy_(before)
 
     def _writes_parameters(self) -> bool:
         storages = {x.untyped_storage()._cdata for x in self._parameters}
@@ -164,12 +178,16 @@ class _Probe:
 
 def _has_plain_data(x: Any) -> bool:
     is_plain = type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided
-    return not isinstance(x, Tensor) or (is_plain and not x.is_meta)
+    return not isinstance(x, Tensor) or (is_plain and not x.is_meta and not is_fake(x))
+
+
+def _tensors_in(tree: Any) -> list[Tensor]:
+    return [x for x in pytree.tree_leaves(tree) if isinstance(x, Tensor)]
 
 
 def _map_tensors(function: Callable[[Tensor], Tensor], call: Call) -> Call:
     """A tensor that stands in two places gives one that does."""
-    tensors = {id(x): x for x in pytree.tree_leaves(call) if isinstance(x, Tensor)}
+    tensors = {id(x): x for x in _tensors_in(call)}
     results = {key: function(x) for key, x in tensors.items()}
     mapped: Call = pytree.tree_map_only(Tensor, lambda x: results[id(x)], call)
     return mapped
@@ -181,14 +199,26 @@ def _copy_with_strides(x: Tensor) -> Tensor:
     return memory.as_strided(x.shape, x.stride())
 
 
-def _with_noise(example: Call) -> Call:
-    """In place of each tensor of one value, since zeros or ones would hide most differences."""
-    generator = torch.Generator().manual_seed(0)
+def _with_noise(example: Call, spread: int) -> Call:
+    """In place of each tensor of one value, since zeros or ones would hide most differences.
+
+    Integers, which may be indices or lengths, take `spread` different values from 0 or 1 upwards.
+    """
+    generator, positions = torch.Generator().manual_seed(0), itertools.count(1)
 
     def noisy(x: Tensor) -> Tensor:
-        if not (x.is_floating_point() and x.numel() and (x == x.flatten()[0]).all()):
+        if not (x.numel() and (x == x.flatten()[0]).all()):
             return x
-        return torch.empty_like(x).copy_(torch.rand(x.shape, generator=generator, device="cpu"))
+        if x.is_floating_point() or x.is_complex():
+            return torch.empty_like(x).copy_(torch.rand(x.shape, generator=generator, device="cpu"))
+        if spread == 1:
+            return x
+        first, steps = x.flatten()[0].bool(), torch.arange(x.numel(), device=x.device)
+        if x.dtype == torch.bool:  # A mask keeps its first position.
+            noise = first ^ (steps % (next(positions) + 1) == 1)
+        else:
+            noise = first + (steps + next(positions)) % spread
+        return torch.empty_like(x).copy_(noise.view(x.shape))
 
     return _map_tensors(noisy, example)
 

@@ -27,6 +27,7 @@ _LAYOUT_QUERIES = {
 }
 _COMPARISONS = operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne
 _LIBRARIES = tuple(os.path.dirname(file) + os.sep for file in (torch.__file__, __file__))
+_UNUSUAL_SEED = 0x5EED_F1A3_BEA0  # So that any seed which the module sets is a change.
 # Functions of sizes that the importer has, and that PyTorch traces but then refuses to keep.
 _SIZE_FUNCTIONS = {math.ceil, math.floor, round, operator.abs, operator.xor} | {
     function for name, function in vars(torch).items() if name.startswith("_sym_")
@@ -41,7 +42,7 @@ class Trace(TorchFunctionMode):
         self.comparisons: list[tuple[Callable[[Any, Any], bool], Any, Any]] = []  # Of sizes.
         self.asks_layout = self.sets_seed = False
         self._code: set[CodeType] = set()
-        self._recurrences, self._seed = Recurrences(), torch.initial_seed()
+        self._recurrences = Recurrences()
 
     @property
     def tests_identity(self) -> bool:
@@ -58,12 +59,12 @@ class Trace(TorchFunctionMode):
             for compare in _COMPARISONS:
                 stack.enter_context(self._noting(f"__{compare.__name__}__", compare))
             stack.enter_context(self._noting("__bool__", operator.ne))
-            seeding = mock.patch.object(torch, "manual_seed", wraps=torch.manual_seed)
-            manual_seed = stack.enter_context(seeding)
+            stack.enter_context(torch.random.fork_rng([]))
+            torch.default_generator.manual_seed(_UNUSUAL_SEED)
             for context in self._recurrences.unchecked_layers(), all_size_functions(), self:
                 stack.enter_context(context)
             yield
-            self.sets_seed |= manual_seed.called
+            self.sets_seed |= torch.initial_seed() != _UNUSUAL_SEED
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -72,11 +73,10 @@ class Trace(TorchFunctionMode):
         frames = [frame for frame in _callers() if _is_the_modules(frame)]
         self._code.update(frame.f_code for frame in frames)
         self.asks_layout |= bool(frames) and func in _LAYOUT_QUERIES
-        self.sets_seed |= torch.initial_seed() != self._seed
+        self.sets_seed |= torch.initial_seed() != _UNUSUAL_SEED
         if frames and func is torch.Tensor.contiguous:
-            func = (
-                torch.ops.aten.contiguous.default
-            )  # The method skips it for a contiguous example.
+            # The method skips the operator for a contiguous example.
+            func = torch.ops.aten.contiguous.default
         return (self._recurrences.replacement(func, args) or func)(*args, **kwargs)
 
     def _noting(self, name: str, compare: Callable[[Any, Any], bool]) -> Any:

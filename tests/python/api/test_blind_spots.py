@@ -62,6 +62,30 @@ def test_a_dict_in_another_order_is_refused_only_if_the_order_matters():
         )
 
 
+@pytest.mark.parametrize("fill", [torch.zeros, torch.ones])
+@pytest.mark.parametrize("dtype", [torch.int64, torch.bool])
+def test_an_example_of_equal_integers_hides_no_order(fill, dtype):
+    a, b = fill(2, 4, dtype=dtype).unbind()
+    with pytest.raises(flambeau.InputError, match="in the order"):
+        compiled(lambda x: torch.cat([*x.values()]), {"a": a, "b": b})({"b": b, "a": a})
+
+
+@pytest.mark.parametrize("in_inference_mode", [False, True])
+def test_looking_at_the_module_leaves_all_its_state_alone(in_inference_mode):
+    class Counter(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("calls", torch.zeros(2))
+            self.totals = [torch.zeros(2)]
+
+        def forward(self, x):
+            return self.calls.add_(1) + self.totals[0].add_(x["a"]) + x["b"]
+
+    with torch.inference_mode(in_inference_mode):
+        x = {"a": randn(2), "b": randn(2)}
+        assert_same(flambeau.compile(Counter(), (x,))(x), Counter()(x))
+
+
 def test_keywords_that_are_walked_must_come_in_their_order():
     class Join(nn.Module):
         def forward(self, **parts):
@@ -100,8 +124,9 @@ def test_one_tensor_for_two_arguments_is_refused_only_if_the_module_can_tell():
 
 def test_a_seed_that_forward_sets_is_refused_if_it_draws():
     def seeded(draw):
-        return lambda x: torch.manual_seed(0) and x + draw(3)
+        return lambda x: torch.random.manual_seed(0) and x + draw(3)
 
+    torch.manual_seed(0)
     with pytest.raises(flambeau.UnsupportedError, match="sets a seed"):
         compiled(seeded(torch.randn), randn(3))
     assert_same(compiled(seeded(torch.ones), randn(3))(torch.zeros(3)), torch.ones(3))
