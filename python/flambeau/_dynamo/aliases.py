@@ -7,19 +7,20 @@ each view the numbers that place it there.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols, statically_known_true
+from torch.utils import _pytree as pytree
 
 
 def describe(
-    results: Sequence[Any], inputs: Sequence[Any], computed: Iterable[Any]
+    results: Sequence[Any], inputs: Sequence[Any], computed: Sequence[Any]
 ) -> tuple[list[Any], list[Any]]:
     """Gives an entry for each result, and the storages that entries refer to after the inputs.
 
-    `computed` has the graph's values in their order, so the first in a storage is all of it.
+    `computed` has the value of each of the graph's nodes, in their order.
     """
     bases, entries = list(inputs), list[Any]()
     for position, y in enumerate(results):
@@ -33,7 +34,7 @@ def describe(
         else:
             if not owners:
                 owners = [len(bases)]
-                bases.append(next(x for x in computed if _shares(x, y)))
+                bases.append(_storage_of(y, computed))
             owner = next((i for i in owners if bases[i] is y), owners[0])
             entries.append({"base": owner, "view": _view(y, bases[owner])})
     return entries, list(map(_stored, bases[len(inputs) :]))
@@ -52,6 +53,16 @@ def rebuild(described: tuple[list[Any], list[Any]], inputs: Sequence[Any]) -> li
         else:
             results.append(_placed(bases[entry["base"]], *entry["view"]))
     return results
+
+
+def _storage_of(y: torch.Tensor, computed: Sequence[Any]) -> torch.Tensor:
+    """A tensor with the numbers that are in y's memory, for all of it that the graph can reach."""
+    by_node = ([x for x in pytree.tree_leaves(value) if _shares(x, y)] for value in computed)
+    first, *siblings = next(filter(None, by_node))
+    if siblings:  # One node gave several views, so none of them need be the whole.
+        first = first.as_strided([first.untyped_storage().nbytes() // first.itemsize], [1], 0)
+    first = first.conj() if first.is_conj() else first
+    return first._neg_view() if first.is_neg() else first
 
 
 def _stored(y: Any) -> tuple[Any, ...]:

@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch.export import Dim, ExportedProgram
-from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass as _is_subclass
 
 from flambeau import _export
@@ -171,9 +170,7 @@ class _Wrapper(torch.nn.Module):
             with torch.fx.traceback.preserve_node_meta():
                 interpreter = _Interpreter(self.graph, garbage_collect_values=False)
                 results = interpreter.run(initial_env=args)
-            return aliases.describe(
-                results, inputs, pytree.tree_leaves([*interpreter.env.values()])
-            )
+            return aliases.describe(results, inputs, [*interpreter.env.values()])
 
 
 def export(

@@ -6,11 +6,21 @@ import torch.nn.functional as F
 from support import assert_same
 from torch import randn
 from torch._dynamo import graph_break
+from torch.utils.checkpoint import checkpoint
 
 
 def heads(x):
     split = x.view(1, 4, 2, 3).transpose(1, 2)
     return F.scaled_dot_product_attention(split, split, split)
+
+
+def thirds(x):
+    return (x * 2).chunk(3, -1)
+
+
+@torch.compiler.allow_in_graph
+def even_and_odd_rows(x):
+    return (y := x * 2)[::2], y[1::2]
 
 
 RESULTS = {
@@ -21,6 +31,9 @@ RESULTS = {
     "attention": lambda x: [heads(x)],
     "chunks": lambda x: list((x * 2).t().chunk(2, -1)),
     "parts of a spectrum": lambda x: [(z := torch.fft.rfft(x)).real, z.imag, z],
+    "parts of a lazy conjugate": lambda x: [z := torch.fft.ifft(x), z.imag],
+    "chunks of one node": lambda x: list(checkpoint(thirds, x, use_reentrant=False)),
+    "rows of one node": lambda x: list(even_and_odd_rows(x)),
 }
 
 
