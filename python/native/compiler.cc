@@ -192,6 +192,7 @@ NB_MODULE(_compiler, module) {
   module.def("write_language_model", write_language_model,
              nb::call_guard<nb::gil_scoped_release>());
   module.def("compile_with_late_weights", compile_late);
+  module.def("looks_learned", [](const HostArray& x) { return looks_learned(bytes_of(x)); });
   module.def("is_supported", is_supported);
   bind_tracer(module);
 }

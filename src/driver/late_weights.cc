@@ -4,6 +4,7 @@
 
 #include "abi/container.h"
 #include "passes/passes.h"
+#include "passes/quantise/weights.h"
 
 namespace flambeau {
 
@@ -42,6 +43,11 @@ void compile_with_late_weights(Module module, const std::map<std::string, bool>&
   }
   write_artifact(std::array{std::move(module), fuse_initialiser(std::move(initialiser))}, options,
                  file);
+}
+
+bool looks_learned(const Bytes& floats) {
+  const Constant constant{Value(TensorType{DType::F32, {}}), "", floats};
+  return is_finite(constant) && !is_filter_bank(constant);
 }
 
 std::string fingerprint(const Module& module) {

@@ -86,8 +86,10 @@ class Build:
 
 
 def _is_learned(x: torch.Tensor) -> bool:
-    """A buffer, or a weight with an infinity, may be a mask or a table, and is never rounded."""
-    return isinstance(x, torch.nn.Parameter) and bool(x.isfinite().all())
+    """A buffer may be a mask or a table, and is never rounded."""
+    if not (isinstance(x, torch.nn.Parameter) and x.is_floating_point()):
+        return False
+    return _compiler.looks_learned(x.detach().float().contiguous().numpy())
 
 
 def _has_version(x: Any) -> bool:

@@ -25,6 +25,19 @@ bool is_below(const Constant& constant, Bits exponent) {
   return range_of(constant, exponent).hi < exponent;
 }
 
+/// A float has the sign of the integer with its bits, but for -0, which is the least integer.
+template <class Bits>
+bool is_sparse_and_positive(std::string_view data) {
+  size_t positive = 0;
+  for (size_t at = 0; at < data.size(); at += sizeof(Bits)) {
+    Bits element = 0;
+    std::memcpy(&element, data.data() + at, sizeof(Bits));
+    if (element < 0 && element != std::numeric_limits<Bits>::min()) return false;
+    if (element > 0) positive += sizeof(Bits);
+  }
+  return 0 < positive && positive < data.size() / 2;
+}
+
 }  // namespace
 
 Weights::Weights(const Module& module) : notes_(module.weight_notes) {
@@ -90,16 +103,12 @@ bool is_finite(const Constant& constant) {
 }
 
 bool is_filter_bank(const Constant& constant) {
-  if (constant.value.dtype() != DType::F32) return false;
-  const std::string_view data = constant.data.view;
-  size_t positive = 0;
-  for (size_t at = 0; at < data.size(); at += sizeof(float)) {
-    float element = 0;
-    std::memcpy(&element, data.data() + at, sizeof(float));
-    if (element < 0) return false;
-    if (element > 0) positive += sizeof(float);
+  switch (constant.value.dtype()) {
+    case DType::F16:
+    case DType::BF16: return is_sparse_and_positive<int16_t>(constant.data.view);
+    case DType::F32: return is_sparse_and_positive<int32_t>(constant.data.view);
+    default: return false;
   }
-  return 0 < positive && positive < data.size() / 2;
 }
 
 Interval range_of(const Constant& constant) {

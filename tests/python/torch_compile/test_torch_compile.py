@@ -381,6 +381,13 @@ def test_quantize_leaves_a_mask_alone(kind):
     check(Masked(), (torch.arange(3),), options={"quantize": "int8"})
 
 
+def test_quantize_leaves_a_bank_of_filters_alone():
+    bank = nn.Linear(200, 40, bias=False).requires_grad_(False)
+    bank.weight.copy_(1 - (torch.arange(200) - torch.arange(40)[:, None] * 5).abs() / 5).relu_()
+    power = torch.logspace(4, -6, 200).repeat(32, 1)
+    check(lambda x: bank(x).log10(), (power,), options={"quantize": "int16"})
+
+
 def test_quantize_refuses_weights_that_it_cannot_freeze():
     with torch.inference_mode(), pytest.raises(flambeau.UnsupportedError, match="inference mode"):
         compiled(nn.Linear(32, 32), options={"quantize": "int8"})(randn(2, 32))
