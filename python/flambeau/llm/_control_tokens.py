@@ -18,17 +18,17 @@ _MARK = str(10**30 + secrets.randbelow(10**30))
 
 class ControlTokens:
     def __init__(self, tokens: Iterable[str]) -> None:
-        longest_first = sorted(tokens, key=len, reverse=True)
-        self._pattern = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
-        self._starts = tuple(
-            {x[:n] for x in longest_first if not x[0].isalnum() for n in range(1, len(x))}
-        )
+        texts = sorted(set(tokens))
+        self._pattern = re.compile(_longest_of(texts) or "(?!)")
+        self._starts = {x[:n] for x in texts if not x[0].isalnum() for n in range(1, len(x))}
+        self._longest = max(map(len, texts), default=0)
 
     def mark(self, text: str) -> str:
         marked = self._pattern.sub(lambda found: found[0][0] + _MARK + found[0][1:], text)
         # A token may also begin at the end of one text, and go on in the next.
         trimmed = marked.rstrip()
-        if trimmed.endswith(self._starts):
+        end = trimmed[-self._longest :] if self._starts else ""
+        if any(end[n:] in self._starts for n in range(len(end))):
             return trimmed + _MARK + marked[len(trimmed) :]
         return marked
 
@@ -46,3 +46,14 @@ class ControlTokens:
 
     def count(self, text: str) -> int:
         return len(self._pattern.findall(text))
+
+
+def _longest_of(texts: list[str]) -> str:
+    """A pattern for these sorted texts. It is a trie, so a search is no slower for many texts."""
+    branches = [
+        re.escape(first) + _longest_of([x[1:] for x in group])
+        for first, group in itertools.groupby(filter(None, texts), lambda x: x[0])
+    ]
+    if "" in texts and branches:
+        branches.append("")
+    return f"(?:{'|'.join(branches)})" if len(branches) > 1 else "".join(branches)

@@ -6,6 +6,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -24,7 +25,7 @@ _SAFE_JINJA = 3, 1, 6
 _END_OF_MESSAGE = "\U000f0000 "  # A character for private use, and a space that shows any trimming.
 _REASONING_FIELDS = "reasoning_content", "thinking", "reasoning"
 _MEDIA = re.compile("(input_)?(image|video|audio|file)(s|_url|_embeds|_pil)?")
-_DEEPEST_NESTING = 100
+_DEEPEST_NESTING, _MOST_VALUES = 100, 100_000
 
 
 def render(
@@ -107,25 +108,31 @@ def _fields_of(value: Any) -> dict[str, Any] | None:
     return value.model_dump() if hasattr(value, "model_dump") else None
 
 
-def _plain(value: Any, escape: Callable[[str], str], depth: int = 0) -> Any:
+def _plain(data: Any, escape: Callable[[str], str]) -> Any:
     """Rebuilt from JSON's types, since another object's methods could do anything."""
-    if isinstance(value, np.generic):
-        value = value.item()
-    if value is None or isinstance(value, bool):
-        return value
-    if isinstance(value, str):
-        return escape(str.__str__(value))
-    if isinstance(value, int | float):
-        return int(value) if isinstance(value, int) else float(value)
-    if depth == _DEEPEST_NESTING:
-        raise InputError(f"the chat's data is nested more than {_DEEPEST_NESTING} levels deep")
-    inner = functools.partial(_plain, escape=escape, depth=depth + 1)
-    if isinstance(value, list | tuple):
-        return list(map(inner, value))
-    fields = value if isinstance(value, Mapping) else _fields_of(value)
-    if fields is None:
-        return f"<{type(value).__name__}>"
-    return {inner(key): inner(item) for key, item in fields.items()}
+    seen = itertools.count(1)
+
+    def rebuilt(value: Any, depth: int) -> Any:
+        if next(seen) > _MOST_VALUES:
+            raise InputError(f"the chat's data has more than {_MOST_VALUES} values")
+        if isinstance(value, np.generic):
+            value = value.item()
+        if value is None or isinstance(value, bool):
+            return value
+        if isinstance(value, str):
+            return escape(str.__str__(value))
+        if isinstance(value, int | float):
+            return int(value) if isinstance(value, int) else float(value)
+        if depth == _DEEPEST_NESTING:
+            raise InputError(f"the chat's data is nested more than {_DEEPEST_NESTING} levels deep")
+        if isinstance(value, list | tuple):
+            return [rebuilt(item, depth + 1) for item in value]
+        fields = value if isinstance(value, Mapping) else _fields_of(value)
+        if fields is None:
+            return f"<{type(value).__name__}>"
+        return {rebuilt(key, depth + 1): rebuilt(item, depth + 1) for key, item in fields.items()}
+
+    return rebuilt(data, 0)
 
 
 def _message(given: dict[str, Any], escape: Callable[[str], str]) -> dict[str, Any]:
@@ -144,6 +151,9 @@ def _refuse_media(message: dict[str, Any]) -> None:
     """A template would write only a placeholder, and the model would answer without seeing it."""
     content = message.get("content")
     parts = content if isinstance(content, list) else [content]
+    if message.get("role") == "tool":  # Its result may be any JSON, such as {"files": [...]}.
+        listed = (x for x in parts if isinstance(x, dict) and x is not content)
+        parts = [{"type": x.get("type")} for x in listed]
     for part in (each for each in [message, *parts] if isinstance(each, dict)):
         for name in [part.get("type"), *(key for key, value in part.items() if value)]:
             if _MEDIA.fullmatch(str(name)):

@@ -47,6 +47,9 @@ class Text:
         self, messages: Any, variables: dict[str, Any], most_tokens: int | None = None
     ) -> list[int]:
         given = dict(variables)
+        for name in "tools", "documents":
+            if given.get(name) and self.templates and not self.reads_variable(name):
+                raise InputError(f"the model's chat template has no place for {name}")
         sanitises = given.pop("sanitize_control_tokens", None) in (None, True)
         control = ControlTokens(()) if not sanitises else self._control_tokens
         rendered = _template.render(self.templates, messages, self._variables, given, control.mark)

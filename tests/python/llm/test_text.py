@@ -152,6 +152,15 @@ def test_an_image_is_refused(message):
         text_of(byte_tokenizer()).encode_chat([{"role": "user", **message}], {})
 
 
+def test_a_tools_result_is_never_taken_for_a_file():
+    chat = [{"role": "tool", "content": {"type": "file", "files": ["a.txt"]}}]
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = "{{ messages[0].content.files[0] }}"
+    assert tokenizer.decode(text_of(tokenizer).encode_chat(chat, {})) == "a.txt"
+    with pytest.raises(flambeau.InputError, match="no place for documents"):
+        text_of(tokenizer).encode_chat(chat, {"documents": [{"text": "a"}]})
+
+
 @pytest.mark.parametrize("cleans_up", [False, True])
 @pytest.mark.parametrize("make", [byte_tokenizer, sentencepiece_tokenizer])
 def test_the_pieces_of_any_tokens_make_their_whole_decoding(make, cleans_up):
