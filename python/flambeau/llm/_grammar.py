@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import functools
 import json
+import signal
 import subprocess
 import sys
+import threading
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
 from flambeau._errors import InputError, UnsupportedError
 from flambeau.llm import _schema_process
+from flambeau.llm._schema_process import MOST_SECONDS
 
 try:
     import llguidance
@@ -20,7 +24,7 @@ except ImportError:
 Mask = Callable[[int | None], bytes]
 """From a reply's last token to a bit for each token that may follow."""
 
-_MOST_SCHEMA_BYTES = 512 << 10
+_MOST_SCHEMA_BYTES, _MOST_CACHED = 512 << 10, 32
 _CANNOT_FOLLOW = "the JSON schema cannot be followed"
 
 
@@ -46,15 +50,36 @@ class Grammars:
         except ValueError as error:
             raise InputError(f"llguidance cannot use the model's tokenizer: {error}") from None
         self._stop_tokens = stop_tokens
+        self._cache: OrderedDict[str, Grammar | str] = OrderedDict()  # A text is why it failed.
+        self._lock = threading.Lock()
 
-    def of(self, schema: str) -> Grammar:
-        """This may take seconds, and lets other threads run meanwhile."""
-        made = _translated(schema)
-        _require_no_error(made.get("error"), _CANNOT_FOLLOW)
+    def cached(self, schema: str) -> Grammar | None:
+        with self._lock:
+            if schema not in self._cache:
+                return None
+            self._cache.move_to_end(schema)
+            made = self._cache[schema]
+        if isinstance(made, str):
+            raise _refusal(_CANNOT_FOLLOW, made)
+        return made
+
+    def of(self, schema: str, seconds: float = MOST_SECONDS) -> Grammar:
+        """Lets other threads run meanwhile. Raises TimeoutError if more `seconds` might do."""
+        while (grammar := self.cached(schema)) is None:
+            made = self._compile(schema, seconds)
+            with self._lock:
+                self._cache[schema] = made
+                if len(self._cache) > _MOST_CACHED:
+                    self._cache.popitem(last=False)
+        return grammar
+
+    def _compile(self, schema: str, seconds: float) -> Grammar | str:
+        made = _in_another_process(f'{{"schema":{schema}}}', seconds)
+        if "error" in made:
+            return str(made["error"])
         matcher = llguidance.LLMatcher(self._tokenizer, made["grammar"], log_level=0)
-        _require_no_error(matcher.get_error(), _CANNOT_FOLLOW)
         check = None if made["is_exact"] else functools.partial(_check_reply, schema)
-        return Grammar(matcher, self._stop_tokens, check)
+        return matcher.get_error() or Grammar(matcher, self._stop_tokens, check)
 
 
 class Grammar:
@@ -62,7 +87,7 @@ class Grammar:
         self,
         matcher: llguidance.LLMatcher,
         stop_tokens: list[int],
-        check: Callable[[str], None] | None,
+        check: Callable[[str, float], None] | None,
     ) -> None:
         self._matcher = matcher
         self.stop_tokens = stop_tokens  # One of them follows the value.
@@ -75,7 +100,8 @@ class Grammar:
             if last is not None:
                 matcher.consume_token(last)
             bits = bytearray(matcher.compute_bitmask())
-            _require_no_error(matcher.get_error(), _CANNOT_FOLLOW)
+            if error := matcher.get_error():
+                raise _refusal(_CANNOT_FOLLOW, error)
             # A stop token that is ordinary text would suit the inside of a string.
             for token in () if matcher.is_accepting() else stop_tokens:
                 bits[token // 8] &= ~(1 << token % 8)
@@ -84,25 +110,22 @@ class Grammar:
         return mask
 
 
-@functools.lru_cache(64)
-def _translated(schema: str) -> dict[str, Any]:
-    return _in_another_process(f'{{"schema":{schema}}}')
+def _check_reply(schema: str, reply: str, seconds: float) -> None:
+    verdict = _in_another_process(f'{{"schema":{schema},"reply":{json.dumps(reply)}}}', seconds)
+    if "error" in verdict:
+        raise _refusal("the model's reply does not keep to the JSON schema", verdict["error"])
 
 
-def _check_reply(schema: str, reply: str) -> None:
-    verdict = _in_another_process(f'{{"schema":{schema},"reply":{json.dumps(reply)}}}')
-    _require_no_error(verdict.get("error"), "the model's reply does not keep to the JSON schema")
-
-
-def _in_another_process(task: str) -> dict[str, Any]:
-    command = [sys.executable, _schema_process.__file__]
+def _in_another_process(task: str, seconds: float) -> dict[str, Any]:
+    command = [sys.executable, _schema_process.__file__, str(seconds)]
     done = subprocess.run(command, input=task, capture_output=True, text=True)
     if done.returncode == 0 and done.stdout:
         return dict(json.loads(done.stdout))
-    seconds, megabytes = _schema_process.MOST_SECONDS, _schema_process.MOST_BYTES >> 20
+    if done.returncode == -signal.SIGPROF and seconds < MOST_SECONDS:
+        raise TimeoutError
+    megabytes = _schema_process.MOST_BYTES >> 20
     return {"error": f"it is nested too deeply, or takes over {seconds} seconds or {megabytes} MiB"}
 
 
-def _require_no_error(error: str | None, failure: str) -> None:
-    if error:
-        raise InputError(f"{failure}: {' '.join(error.partition('<state>')[0].split()):.300}")
+def _refusal(failure: str, cause: str) -> InputError:
+    return InputError(f"{failure}: {' '.join(cause.partition('<state>')[0].split()):.300}")

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
 from flambeau import _runtime
+from flambeau.llm._schema_process import MOST_SECONDS
 
 if TYPE_CHECKING:
     from flambeau.llm._detokeniser import TextStream
@@ -50,7 +51,7 @@ class ReplyStream:
         request: _runtime.Request,
         text: TextStream | None,
         options: Options,
-        check: Callable[[str], None] | None,
+        check: Callable[[str, float], None] | None,
     ) -> None:
         """`check` raises if the whole text of a reply is not what was asked for."""
         self._engine, self._request, self._text, self._stop = engine, request, text, options.stop
@@ -99,10 +100,10 @@ class ReplyStream:
     def needs_check(self) -> bool:
         return self._check is not None and self.finish_reason == "stop"
 
-    def check(self) -> None:
+    def check(self, seconds: float = MOST_SECONDS) -> None:
         """Call it before the last part is passed on. It may take a tenth of a second."""
         if self._check and self.needs_check:
-            self._check("".join(self._pieces))
+            self._check("".join(self._pieces), seconds)
 
     def _add_text(self, stream: TextStream, token: int, ending: str | None, part: Reply) -> bool:
         """Gives whether a stop string has come."""

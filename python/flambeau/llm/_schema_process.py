@@ -1,7 +1,8 @@
 """A program that does the work on a JSON schema that could take any time, memory or stack.
 
 It reads {"schema": ...} and writes the grammar, or reads {"schema": ..., "reply": ...} and checks
-the reply. It imports nothing of Flambeau, so that it starts quickly.
+the reply. Its argument is the CPU time that it may take, in seconds. It imports nothing of
+Flambeau, so that it starts quickly.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 import json
 import re
 import resource
+import signal
 import sys
 import threading
 from typing import Any
@@ -30,9 +32,15 @@ _STYLE: Any = {
 }
 
 
+def _start_clock() -> None:
+    """After the imports, whose time is no fault of the schema. The signal ends the process."""
+    signal.setitimer(signal.ITIMER_PROF, float(sys.argv[1]))
+
+
 def _grammar_for(schema: Any) -> dict[str, Any]:
     from llguidance import LLMatcher
 
+    _start_clock()
     loose: list[str] = []
     grammar = LLMatcher.grammar_from_json_schema(json.dumps(_relaxed(schema, loose)), _STYLE)
     has_failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
@@ -75,6 +83,7 @@ def _verdict_on(schema: Any, reply: str) -> dict[str, Any]:
     import jsonschema
     import referencing
 
+    _start_clock()
     kind = jsonschema.validators.validator_for(schema)
     validator = kind(schema, registry=referencing.Registry())  # An empty one fetches nothing.
     error = jsonschema.exceptions.best_match(validator.iter_errors(json.loads(reply)))
@@ -91,8 +100,7 @@ def _answer() -> None:
 
 
 if __name__ == "__main__":
-    limits = {resource.RLIMIT_CPU: MOST_SECONDS, resource.RLIMIT_AS: MOST_BYTES}
-    for limit, most in {**limits, resource.RLIMIT_CORE: 0}.items():
-        resource.setrlimit(limit, (most, most))
+    resource.setrlimit(resource.RLIMIT_AS, (MOST_BYTES, MOST_BYTES))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     threading.stack_size(_STACK_BYTES)
     threading.Thread(target=_answer).start()

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import resource
+import select
 import signal
 import socket
 import urllib.error
@@ -96,9 +97,33 @@ def test_an_answer_that_would_fill_the_memory_is_refused(server):
 
 def test_a_body_of_many_wrong_items_or_deep_ones_gets_one_error(server):
     assert answer(server, {"prompt": [None] * 300_000}, "completions")[0] == 400
+    assert answer(server, {"messages": CHAT, "chat_template_kwargs": {"x": [0] * 2**17}})[0] == 400
     call = {"function": {"name": "f", "arguments": "[" * 600 + "]" * 600}}
     status, reply = answer(server, {"messages": [{"role": "assistant", "tool_calls": [call]}]})
     assert (status, "nested" in reply["error"]["message"]) == (400, True)
+
+
+def test_unfinished_large_bodies_make_room_for_a_new_one(tiny):
+    large = {**PLAIN, "metadata": {"padding": "a" * 70_000}}
+    with serving(tiny.file, key=None) as server, contextlib.ExitStack() as stack:
+        clients = [stack.enter_context(connected(server, large, unsent=1)) for _ in range(70)]
+        assert answer(server, large, "completions")[0] == 200
+        for client in clients:
+            client.sendall(b"}")
+        statuses = [client.recv(12)[-3:] for client in clients]
+        assert set(statuses) == {b"200", b"429"}
+
+
+def test_a_slow_schema_holds_up_no_other(server):
+    def asking(schema):
+        wanted = {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
+        return {"prompt": "a", "max_tokens": 80, "response_format": wanted}
+
+    slow = {"type": "string", "const": "a" * 40, "pattern": "^(?=a)(a+)+b$"}
+    with connected(server, asking(slow)) as first, connected(server, asking(slow)) as second:
+        for schema in {"type": "boolean"}, {"type": "null"}, {"enum": [1, 2]}:
+            assert answer(server, asking(schema), "completions")[0] == 200
+        assert len(select.select([first, second], [], [], 0)[0]) < 2
 
 
 def test_the_quietest_connections_make_room_and_metrics_need_the_key(tiny):

@@ -38,14 +38,9 @@ class Exchange:
     """One request and its answer."""
 
     def __init__(self, service: Service, request: Request, send: Send) -> None:
-        self._service, self._engine, self._request, self._send = (
-            service,
-            service.engine,
-            request,
-            send,
-        )
+        self._service, self._engine = service, service.engine
+        self._request, self._send = request, send
         self._has_begun, self._arrival = False, time.monotonic()
-        self._schema = ""
         self._grammar: Grammar | None = None
         self._prompts: list[Prompt] = []
 
@@ -62,16 +57,7 @@ class Exchange:
         return 200
 
     async def _read_body(self, kind: type[Body]) -> Body:
-        data, most = bytearray(), self._service.settings.max_body_bytes
-        size = int(self._request.headers.get("content-length", most))
-        if size <= most:
-            with self._service.room_for_body(size):
-                async for piece in self._request.stream():
-                    data += piece
-                    if len(data) > most:
-                        break
-        if max(size, len(data)) > most:
-            raise ApiError(413, f"the body is larger than {most} bytes", "request_too_large")
+        data = await self._service.bodies.read(self._request)
         # Some editors start a file with this mark.
         return kind.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"))
 
@@ -126,9 +112,10 @@ class Exchange:
     async def _compile_schema(self, schema: dict[str, Any]) -> None:
         from flambeau.llm._grammar import schema_text
 
-        self._schema = schema_text(schema)
-        self._grammar = await self._service.work_on_schema(
-            self._schema, lambda: self._engine.grammars.of(self._schema)
+        text, lanes = schema_text(schema), self._service.schema_lanes
+        grammars = await asyncio.to_thread(lambda: self._engine.grammars)
+        self._grammar = grammars.cached(text) or await lanes.run(
+            functools.partial(grammars.of, text)
         )
 
     def _prepare(self, body: Body, given: list[Any], options: Options) -> Completion:
@@ -170,7 +157,7 @@ class Exchange:
                 is_first = False
             for stream in (replies.streams[position] for position, _ in parts):
                 if stream.needs_check:
-                    await service.work_on_schema(self._schema, stream.check)
+                    await service.schema_lanes.run(stream.check)
             yield parts
         service.metrics.duration.observe(time.monotonic() - self._arrival)
 
