@@ -56,7 +56,7 @@ typedef struct {
   FlambeauFinish finish;
   int64_t id;
   float logprob;
-  const FlambeauLogprob* likeliest; /* Valid until the request is next read. */
+  const FlambeauLogprob* likeliest; /* Valid until the request is freed. */
   size_t likeliest_count;
 } FlambeauToken;
 

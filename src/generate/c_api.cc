@@ -1,6 +1,8 @@
 // The C API of the engine.
 #include "runtime/capi/c_api.h"
 
+#include <deque>
+
 #include "flambeau/generate.h"
 #include "generate/speech.h"
 #include "runtime/inputs.h"
@@ -14,8 +16,8 @@ struct FlambeauRequest {
   std::shared_ptr<flambeau::Request> request;
   std::mutex reading = {};
   flambeau::Request::News news = {};
-  size_t read = 0;  ///< Of the news' tokens.
-  std::vector<FlambeauLogprob> likeliest = {};
+  size_t read = 0;                                          ///< Of the news' tokens.
+  std::deque<std::vector<FlambeauLogprob>> likeliest = {};  ///< Of each token that has any.
 };
 
 namespace flambeau {
@@ -65,9 +67,10 @@ FlambeauToken next_token(FlambeauRequest& r) {
   }
   if (r.news.tokens.empty()) return {.finish = static_cast<FlambeauFinish>(r.news.finish)};
   const Token& token = r.news.tokens[r.read++];
-  r.likeliest =
-      mapped(token.likeliest, [](const auto& x) { return FlambeauLogprob{x.first, x.second}; });
-  return {FLAMBEAU_NOT_FINISHED, token.id, token.logprob, r.likeliest.data(), r.likeliest.size()};
+  if (token.likeliest.empty()) return {FLAMBEAU_NOT_FINISHED, token.id, token.logprob, nullptr, 0};
+  const auto& likeliest = r.likeliest.emplace_back(
+      mapped(token.likeliest, [](const auto& x) { return FlambeauLogprob{x.first, x.second}; }));
+  return {FLAMBEAU_NOT_FINISHED, token.id, token.logprob, likeliest.data(), likeliest.size()};
 }
 
 }  // namespace
