@@ -139,7 +139,7 @@ Results where(Builder& b, Args& args) {
     return convert_as("nonzero_numpy", b, {{"self", {args.tensor("condition")}}});
   }
   const OperandList in{args.operand("self"), args.operand("other")};
-  return choose(b, args.tensor("condition"), in[0], in[1], result_type(in));
+  return choose(b, args.tensor("condition"), in[0], in[1], args.dtype().value_or(result_type(in)));
 }
 
 Results masked_fill(Builder& b, Args& args) {

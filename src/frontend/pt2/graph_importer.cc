@@ -60,7 +60,8 @@ bool apply_default_dtype(NamedArgs& values, DType result) {
     return false;
   }
   for (auto& [name, arg] : values) {
-    if (const auto* tensor = arg.as<Tensor>()) arg = {cast(real_type(result), *tensor)};
+    const auto* tensor = arg.as<Tensor>();
+    if (tensor != nullptr && name != "condition") arg = {cast(real_type(result), *tensor)};
   }
   values["dtype"] = {result};
   return true;

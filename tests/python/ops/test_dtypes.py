@@ -186,7 +186,8 @@ def test_the_command_line_reads_and_writes_them(cli):
 @pytest.mark.parametrize("default", [torch.float64, torch.bfloat16])
 def test_another_default_dtype(default):
     def function(n):
-        return torch.ones(4) / 3, n / 7, n.sqrt(), n * 0.1, torch.linspace(0, 1, 4), torch.eye(2)
+        made = torch.ones(4) / 3, torch.linspace(0, 1, 4), torch.eye(2)
+        return *made, n / 7, n.sqrt(), n * 0.1, torch.where(n > 1, 0.1, 0.3), n.where(n > 1, 0.1)
 
     torch.set_default_dtype(default)
     try:
