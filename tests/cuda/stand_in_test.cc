@@ -35,15 +35,16 @@ TEST_F(Cuda, EachMissingBarrierIsCaught) {
 }
 
 TEST_F(Cuda, AFreeOnTheWrongStreamIsCaught) {
-  const auto model = for_cuda(R"(input "x" %x: f32[4]
-    main { %y = map(%x) {shape = [4], body = -a0[i0]} return (%y) })");
-  std::vector<float> x(4, 1), y(4);
+  const auto model = for_cuda(R"(symbol n: index
+    input "x" %x: f32[n]
+    main { %y = map(%x) {shape = [n], body = -a0[i0]} return (%y) })");
+  std::vector<float> x(4096, 1), y(4), longer(4096);
   const auto result = [&] {
-    {
-      Session session(model);
-      session.set_stream(&y);
-      session.run_into({{view_of(x, {4})}}, {{on_device(y, {4})}});
-    }
+    Session session(model);
+    session.set_stream(&y);
+    session.run_into({{view_of(x, {4})}}, {{on_device(y, {4})}});
+    // The longer input needs a new buffer, so the one that the first call reads is freed.
+    session.run_into({{view_of(x, {4096})}}, {{on_device(longer, {4096})}});
     finish(&y);
     return y;
   };

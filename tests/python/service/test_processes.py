@@ -105,6 +105,8 @@ def test_a_signal_stops_a_call_that_would_never_end():
         return torch.while_loop(lambda x: x.sum() != 0, lambda x: (x - 1,), (x,))[0]
 
     model = compiled(count, torch.ones(1))
+    # A background job starts with the signal ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Timer(0.1, signal.raise_signal, [signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
         model(torch.tensor([torch.inf]))
