@@ -53,8 +53,8 @@ def decoder_speed_ups(context: int, new: int, cores: int) -> list[float]:
 
     one, many = (flambeau.llm.compile(DECODER, threads=n) for n in (1, cores))
     alone, modelled = stepper(one), stepper(many)
-    (session,) = many._model._idle
-    ideal = _compiler.IdealCores(session._native)
+    (decoder,) = many._idle_decoders
+    ideal = _compiler.IdealCores(decoder.session)
     rounds = ROUNDS if new > 1 else 10 * ROUNDS
     whole, uncut = zip(
         *((seconds_of(modelled), seconds_of(alone)) for _ in range(rounds)), strict=True

@@ -130,9 +130,17 @@ class CacheStep:
         self, builder: Builder, cache: Tensor, sequences: Tensor, counts: Tensor, tokens: Expr, /
     ) -> None: ...
     def append(
-        self, builder: Builder, layer: int, key: Tensor, value: Tensor, window: int, dtype: str, /
+        self,
+        builder: Builder,
+        layer: int,
+        tables: list[Tensor],
+        key: Tensor,
+        value: Tensor,
+        window: int,
+        dtype: str,
+        /,
     ) -> Tensor: ...
-    def own_tables(self) -> list[Tensor]: ...
+    def own_tables(self, builder: Builder, group: int, /) -> list[Tensor]: ...
     def tables_of_sources(self, builder: Builder, sources: Tensor, /) -> list[Tensor]: ...
 
 class Method:

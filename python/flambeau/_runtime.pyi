@@ -61,11 +61,6 @@ class Speech:
     first_timestamps: int
 
 class Generation:
-    layers: int
-    heads: int
-    width: int
-    window: int
-    page_dtype: str
     vocabulary: int
     positions: int
     context: int
@@ -75,6 +70,9 @@ class Generation:
     start_tokens: list[int]
     source_positions: int
     speech: Speech | None
+    def add_cache_group(
+        self, layers: list[int], kv_heads: int, head_dim: int, window: int, dtype: str, /
+    ) -> None: ...
     @staticmethod
     def of(model: Model, /) -> Generation | None: ...
 
@@ -95,6 +93,12 @@ class Request:
     has_news: bool
     has_finished: bool
     def take(self, most: int, /) -> tuple[list[Token], str | None, int]: ...
+
+class Decoder:
+    session: Session
+    def __init__(self, model: Model, /) -> None: ...
+    def new_cache(self, pages: int, /) -> Object: ...
+    def step(self, cache: Object, tokens: list[tuple[int, list[int]]], every: bool, /) -> Any: ...
 
 class Engine:
     def __init__(self, model: Model, cache_bytes: int, /) -> None: ...

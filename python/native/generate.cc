@@ -66,16 +66,17 @@ void bind_settings(nb::module_& module) {
                     const stored::Generation* stored = model.header().generation();
                     return std::shared_ptr<G>(stored == nullptr ? nullptr : stored->UnPack());
                   })
-      .def_rw("layers", &G::layers)
-      .def_rw("heads", &G::heads)
-      .def_rw("width", &G::width)
-      .def_rw("window", &G::window)
-      .def_prop_rw(
-          "page_dtype",
-          [](const G& g) { return std::string(long_name(static_cast<DType>(g.page_dtype))); },
-          [](G& g, const std::string& name) {
-            g.page_dtype = static_cast<uint8_t>(parse_dtype(name).value_or(DType::F32));
-          })
+      .def("add_cache_group",
+           [](G& g, std::vector<int> layers, int kv_heads, int head_dim, int window,
+              const std::string& dtype) {
+             g.cache_groups.push_back(std::make_unique<stored::CacheGroupT>(stored::CacheGroupT{
+                 {},
+                 std::move(layers),
+                 kv_heads,
+                 head_dim,
+                 window,
+                 static_cast<uint8_t>(parse_dtype(dtype).value_or(DType::F32))}));
+           })
       .def_rw("vocabulary", &G::vocabulary)
       .def_rw("positions", &G::positions)
       .def_rw("context", &G::context)
@@ -153,6 +154,20 @@ std::shared_ptr<Request> submit(Engine& engine, Ints prompt, RequestOptions opti
   return engine.submit(std::move(prompt), options);
 }
 
+/// The logits after each sequence's last new token, or after every one.
+nb::ndarray<nb::numpy, float> take_step(Decoder& decoder, const ObjectRef& cache,
+                                        const std::vector<std::pair<int64_t, Ints>>& tokens,
+                                        bool every) {
+  const auto rows = mapped(tokens, [&](const auto& each) {
+    return Decoder::Row{each.first, each.second, every ? std::ssize(each.second) : 1};
+  });
+  const nb::gil_scoped_release released;
+  const std::span<float> logits = decoder.step(cache, rows);
+  const auto vocabulary = static_cast<size_t>(decoder.settings().vocabulary);
+  const nb::gil_scoped_acquire acquired;
+  return {logits.data(), {logits.size() / vocabulary, vocabulary}};
+}
+
 using Samples = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 
 Ints transcribe_array(Engine& engine, const Samples& samples, std::optional<int64_t> language,
@@ -181,6 +196,11 @@ std::function<void()> signal_checker() {
 void bind_generation(nb::module_& module) {
   bind_settings(module);
   bind_requests(module);
+  nb::class_<Decoder>(module, "Decoder")
+      .def(nb::init<std::shared_ptr<const Model>>())
+      .def_prop_ro("session", &Decoder::session)
+      .def("new_cache", &Decoder::new_cache)
+      .def("step", take_step, nb::rv_policy::copy);
   nb::class_<Engine>(module, "Engine")
       .def(nb::init<std::shared_ptr<const Model>, int64_t>())
       .def("submit", submit, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())

@@ -125,8 +125,7 @@ ObjectRef make_cache(int64_t layers, int64_t heads, int64_t width, int64_t pages
                      const std::string& dtype) {
   const std::optional<DType> parsed = parse_dtype(dtype);
   if (!parsed) throw InputError(cat("there is no dtype '", dtype, "'"));
-  return ObjectRef::make<PagedCache>(
-      PagedCache::Settings{layers, heads, width, pages, window, *parsed});
+  return PagedCache::make(layers, {{}, heads, width, window, *parsed, pages});
 }
 
 void bind_objects(nb::module_& module) {
@@ -139,16 +138,16 @@ void bind_objects(nb::module_& module) {
       });
   module.attr("PAGE_TOKENS") = kPageTokens;
   module.def("cache_create", make_cache);
-  module.def("cache_add", [](Cache cache) { return Lock(cache).allocator().add(); });
+  module.def("cache_add", [](Cache cache) { return Lock(cache).add(); });
   module.def("cache_fork",
-             [](Cache cache, int64_t id) { return Lock(cache).allocator().fork(id); });
-  module.def("cache_remove", [](Cache cache, int64_t id) { Lock(cache).allocator().remove(id); });
+             [](Cache cache, int64_t id) { return Lock(cache).fork(id); });
+  module.def("cache_remove", [](Cache cache, int64_t id) { Lock(cache).remove(id); });
   module.def("cache_roll_back", [](Cache cache, int64_t id, int64_t tokens) {
-    Lock(cache).allocator().roll_back(id, tokens);
+    Lock(cache).roll_back(id, tokens);
   });
   module.def("cache_length",
-             [](Cache cache, int64_t id) { return Lock(cache).allocator().at(id).length; });
-  module.def("cache_free_pages", [](Cache cache) { return Lock(cache).allocator().free_pages(); });
+             [](Cache cache, int64_t id) { return Lock(cache).length(id); });
+  module.def("cache_free_pages", [](Cache cache) { return Lock(cache).free_pages(); });
 }
 
 }  // namespace

@@ -165,9 +165,10 @@ void bind_builder(nb::module_& module) {
       .def_prop_ro("positions",
                    [](const CacheStepCalls& step) -> Tensor { return step.positions(); })
       .def("append",
-           [](const CacheStepCalls& step, Builder& b, int64_t layer, const Tensor& key,
-              const Tensor& value, int64_t window, const std::string& dtype) -> Tensor {
-             return step.append(b, layer, key, value, window, dtype_named(dtype));
+           [](const CacheStepCalls& step, Builder& b, int64_t layer, const Tensors& tables,
+              const Tensor& key, const Tensor& value, int64_t window,
+              const std::string& dtype) -> Tensor {
+             return step.append(b, layer, tables, key, value, window, dtype_named(dtype));
            })
       .def("own_tables", &CacheStepCalls::own_tables)
       .def("tables_of_sources", &CacheStepCalls::tables_of_sources);

@@ -71,6 +71,22 @@ struct ReadSources {
   }
 };
 
+/// Lends the tables of another group of layers than the first, whose tables BeginStep gives.
+template <class Side>
+struct ReadGroup {
+  static constexpr Traits kTraits{.name = "flambeau.cache.group", .lends = true};
+  Side::Input step;
+  Side::Number group;
+  Side::Output block_table, token_table;
+
+  void declare(auto& v) {
+    v.input(step, kStepType);
+    v.number(group);
+    v.output(block_table);
+    v.output(token_table);
+  }
+};
+
 /// Lends a layer's pool, for the model to write new keys of [tokens, heads, width] to.
 template <class Side>
 struct OpenLayer {

@@ -9,7 +9,7 @@
 
 namespace flambeau {
 
-inline constexpr uint32_t kFormatVersion = 2;
+inline constexpr uint32_t kFormatVersion = 3;
 /// The magic word and the version, with which a file starts.
 inline constexpr size_t kLeadBytes = 12;
 

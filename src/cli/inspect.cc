@@ -3,6 +3,7 @@
 #include <iomanip>
 #include <iostream>
 #include <nlohmann/json.hpp>
+#include "generate/decoder.h"
 
 #include "base/resources.h"
 #include "cli/terminal.h"
@@ -94,19 +95,29 @@ const stored::VariantT& likely_variant(const stored::ArtifactT& header) {
 }
 
 Json generation_json(const stored::GenerationT& model) {
-  const auto dtype = static_cast<DType>(model.page_dtype);
+  const CacheGroups groups = cache_groups_of(model);
+  int64_t layers = 0, page_bytes = 0;
+  for (const CacheGroup& group : groups) {
+    layers += std::ssize(group.layers);
+    page_bytes += group.page_bytes();
+  }
+  const auto describe_group = [](const CacheGroup& group) {
+    return cat(group.layers.size(), " layers of ", group.kv_heads, " x ", group.head_dim,
+               group.window == 0 ? "" : cat(" in a window of ", group.window));
+  };
+  const Ints windows = mapped(groups, [](const CacheGroup& group) { return group.window; });
   const char* kind = model.speech                 ? "speech"
                      : model.start_tokens.empty() ? "decoder"
                                                   : "encoder-decoder";
-  return {
-      {"kind", kind},
-      {"vocabulary", model.vocabulary},
-      {"context", model.context},
-      {"stop_tokens", model.stop_tokens},
-      {"layers", model.layers},
-      {"window", model.window},
-      {"cache_dtype", long_name(dtype)},
-      {"cache_bytes_per_token", checked_bytes(dtype, {model.layers, 2, model.heads, model.width})}};
+  return {{"kind", kind},
+          {"vocabulary", model.vocabulary},
+          {"context", model.context},
+          {"stop_tokens", model.stop_tokens},
+          {"layers", layers},
+          {"window", contains(windows, 0) ? 0 : std::ranges::max(windows)},
+          {"cache_groups", mapped(groups, describe_group)},
+          {"cache_dtype", long_name(groups[0].dtype)},
+          {"cache_bytes_per_token", page_bytes / kPageTokens}};
 }
 
 Json report_on(const stored::ArtifactT& header, bool is_whole, const CallOptions& options) {

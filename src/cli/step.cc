@@ -1,7 +1,5 @@
 #include "cli/step.h"
 
-#include "runtime/kv_cache/paged_cache.h"
-
 namespace flambeau {
 namespace {
 
@@ -43,7 +41,7 @@ RepeatedStep::RepeatedStep(std::shared_ptr<const Model> model, bool encodes, Sha
   }
   cache_ = decoder_.new_cache(
       (sequences + 1) * (pages_for(context_ + tokens_) + pages_for(decoder_.length_of(source_))));
-  const auto add = [&] { return PagedCache::Lock(cache_).allocator().add(); };
+  const auto add = [&] { return PagedCache::Lock(cache_).add(); };
   for (int64_t i = 0; i < sequences; ++i) {
     Decoder::Row row{.sequence = add(),
                      .tokens = made_up_tokens(i, context_, settings.vocabulary),
@@ -51,20 +49,19 @@ RepeatedStep::RepeatedStep(std::shared_ptr<const Model> model, bool encodes, Sha
     if (decoder_.has_encoder()) decoder_.encode(cache_, row.source, source_);
     if (context_ > 0) decoder_.step(cache_, {row});
     row.tokens = made_up_tokens(i, (tokens_ + i) / sequences, settings.vocabulary);
-    row.position = context_;
     rows_.push_back(row);
   }
 }
 
 void RepeatedStep::run() {
-  const auto allocator = [&]() -> BlockAllocator& { return PagedCache::Lock(cache_).allocator(); };
   if (encodes_) {
-    const int64_t sequence = allocator().add();
+    const int64_t sequence = PagedCache::Lock(cache_).add();
     decoder_.encode(cache_, sequence, source_);
-    return allocator().remove(sequence);
+    return PagedCache::Lock(cache_).remove(sequence);
   }
   decoder_.step(cache_, rows_);
-  for (const Decoder::Row& row : rows_) allocator().roll_back(row.sequence, std::ssize(row.tokens));
+  for (const Decoder::Row& row : rows_)
+    PagedCache::Lock(cache_).roll_back(row.sequence, std::ssize(row.tokens));
 }
 
 std::string RepeatedStep::describe() const {

@@ -1,7 +1,5 @@
 #include "generate/decoder.h"
 
-#include "runtime/kv_cache/paged_cache.h"
-
 namespace flambeau {
 namespace {
 
@@ -13,21 +11,44 @@ TensorView object_of(const ObjectRef& object) { return {.shape = {}, .object = o
 
 }  // namespace
 
+CacheGroups cache_groups_of(const stored::GenerationT& model) {
+  if (model.cache_groups.empty()) {
+    constexpr int kMostLayers = 1 << 16;
+    return {{sequence(0, std::clamp(model.layers, 0, kMostLayers)), model.heads, model.width,
+             model.window, static_cast<DType>(model.page_dtype)}};
+  }
+  return mapped(model.cache_groups, [](const auto& group) {
+    return CacheGroup{{group->layers.begin(), group->layers.end()},
+                      group->kv_heads,
+                      group->head_dim,
+                      group->window,
+                      static_cast<DType>(group->dtype)};
+  });
+}
+
 Decoder::Decoder(std::shared_ptr<const Model> model) : session_(std::move(model)) {
   const stored::Generation* stored = this->model().header().generation();
   if (stored == nullptr) throw InputError("this is no language model; make one with flambeau.llm");
   stored->UnPackTo(&settings_);
 }
 
-int64_t Decoder::page_bytes() const {
-  return checked_bytes(static_cast<DType>(settings_.page_dtype),
-                       {settings_.layers, 2, settings_.heads, kPageTokens, settings_.width});
+ObjectRef Decoder::new_cache(int64_t pages) const {
+  CacheGroups groups = cache_groups_of(settings_);
+  for (CacheGroup& group : groups) group.pages = pages;
+  return ObjectRef::make<PagedCache>(std::move(groups));
 }
 
-ObjectRef Decoder::new_cache(int64_t pages) const {
-  const stored::GenerationT& s = settings_;
-  return ObjectRef::make<PagedCache>(PagedCache::Settings{
-      s.layers, s.heads, s.width, pages, s.window, static_cast<DType>(s.page_dtype)});
+std::vector<TensorView> Decoder::bind(int method, const Inputs& inputs) const {
+  std::vector<TensorView> bound;
+  for (const stored::Port* port : *model().function(method).inputs()) {
+    const auto found = inputs.find(port->name()->string_view());
+    if (found == inputs.end()) {
+      throw FormatError(
+          cat("the language model takes an unknown input, '", port->name()->str(), "'"));
+    }
+    bound.push_back(found->second);
+  }
+  return bound;
 }
 
 int64_t Decoder::length_of(const Source& source) const {
@@ -45,8 +66,11 @@ void Decoder::encode(const ObjectRef& cache, int64_t sequence, const Source& sou
                                : TensorView{const_cast<float*>(source.spectrogram.data()),
                                             DType::F32,
                                             {mel_bins(), settings_.speech->frames}};
-  session_.run(std::array{input, vector_of(sequences), object_of(cache)},
-               model().find_function("encode"));
+  const int method = model().find_function("encode");
+  session_.run(
+      bind(method,
+           {{"source", input}, {"sequences", vector_of(sequences)}, {"cache", object_of(cache)}}),
+      method);
 }
 
 std::span<float> Decoder::step(const ObjectRef& cache, const std::vector<Row>& rows) {
@@ -56,18 +80,20 @@ std::span<float> Decoder::step(const ObjectRef& cache, const std::vector<Row>& r
     sequences.push_back(row.sequence);
     counts.push_back(std::ssize(row.tokens));
     keep = joined(std::move(keep), sequence(std::ssize(ids) - row.wanted, std::ssize(ids)));
+    const int64_t position = PagedCache::Lock(cache).length(row.sequence);
     for (int64_t i = 1; i <= counts.back(); ++i) {
-      lengths.push_back(std::max(row.position + i, row.scaled_for));
+      lengths.push_back(std::max(position + i, row.scaled_for));
     }
     sources.push_back(row.source);
   }
   TensorView logits{nullptr, DType::F32, {std::ssize(keep), settings_.vocabulary}};
   logits_.reserve(logits.bytes());
   logits.data = logits_.data();
-  session_.run_into(
-      std::array{vector_of(ids), vector_of(sequences), vector_of(counts), vector_of(keep),
-                 vector_of(lengths), vector_of(sources), object_of(cache)},
-      {&logits, 1});
+  const Inputs inputs{{"ids", vector_of(ids)},         {"sequences", vector_of(sequences)},
+                      {"counts", vector_of(counts)},   {"keep", vector_of(keep)},
+                      {"lengths", vector_of(lengths)}, {"sources", vector_of(sources)},
+                      {"cache", object_of(cache)}};
+  session_.run_into(bind(0, inputs), {&logits, 1});
   return {static_cast<float*>(logits.data), static_cast<size_t>(logits.count())};
 }
 

@@ -1,13 +1,15 @@
-// Calls the methods of a compiled language model. Its `main` takes one step:
+// Calls the methods of a compiled language model. Its `main` takes one step. It names its inputs
+// from this list, and takes only those that it needs:
 //   ids        the new tokens of all sequences, end to end
 //   sequences  their numbers in the cache, and `counts`, how many of the tokens each one has
 //   keep       the places in `ids` whose logits are wanted
-//   lengths    for each token, the length that a rotary embedding is scaled for
+//   lengths    for each token, the length that RoPE is scaled for
 //   sources    for each sequence, the one that holds its encoder's keys and values
-//   cache
+//   cache      the paged KV cache
 // An encoder-decoder also has `encode(source, sequences, cache)`, which fills such a source.
 #pragma once
 
+#include "runtime/kv_cache/paged_cache.h"
 #include "runtime/vm/session.h"
 
 namespace flambeau {
@@ -18,15 +20,17 @@ struct Source {
   std::vector<float> spectrogram = {};
 };
 
+/// The groups of a model's KV cache, with no pages yet.
+CacheGroups cache_groups_of(const stored::GenerationT& model);
+
 class Decoder {
  public:
   /// One sequence's part in a step.
   struct Row {
     int64_t sequence;
     Ints tokens;
-    int64_t wanted = 1;  ///< The logits of so many of the last tokens.
-    /// The first token's position, and the least length that any of them is scaled for.
-    int64_t position = 0, scaled_for = 0;
+    int64_t wanted = 1;      ///< The logits of so many of the last tokens.
+    int64_t scaled_for = 0;  ///< The least length that any of the tokens' RoPE is scaled for.
     int64_t source = 0;
   };
 
@@ -38,7 +42,7 @@ class Decoder {
   Session& session() { return session_; }
   bool has_encoder() const { return !settings_.start_tokens.empty(); }
 
-  int64_t page_bytes() const;
+  /// With so many pages in each group.
   ObjectRef new_cache(int64_t pages) const;
   /// The positions that it takes in the cache.
   int64_t length_of(const Source& source) const;
@@ -50,6 +54,9 @@ class Decoder {
   std::span<float> step(const ObjectRef& cache, const std::vector<Row>& rows);
 
  private:
+  using Inputs = std::map<std::string_view, TensorView>;
+  std::vector<TensorView> bind(int method, const Inputs& inputs) const;
+
   Session session_;
   stored::GenerationT settings_;
   Allocation logits_;

@@ -14,11 +14,11 @@ std::shared_ptr<Request> Engine::submit(Ints prompt, const RequestOptions& optio
 }
 
 std::shared_ptr<Request> Engine::submit(Prompt prompt, const RequestOptions& options) {
-  Generations arrival;
-  Generation& g = arrival.emplace_back(std::move(prompt), options);
-  g.options.prefill_chunk = std::min(options.prefill_chunk, batcher_.longest_chunk());
-  check(g);
-  const std::shared_ptr<Request> request = g.request;
+  Jobs arrival;
+  Job& job = arrival.emplace_back(std::move(prompt), options);
+  job.options.prefill_chunk = std::min(options.prefill_chunk, batcher_.cache().longest_chunk());
+  check(job);
+  const std::shared_ptr<Request> request = job.request;
   if (options.max_new_tokens == 0) {
     request->end(Finish::Length);
   } else {
@@ -28,44 +28,40 @@ std::shared_ptr<Request> Engine::submit(Prompt prompt, const RequestOptions& opt
   return request;
 }
 
-void Engine::check(const Generation& g) const {
+void Engine::check(const Job& job) const {
   const stored::GenerationT& model = decoder().settings();
-  const RequestOptions& options = g.options;
+  const RequestOptions& options = job.options;
   options.check(model.vocabulary);
   if (options.max_new_tokens < 0 || options.max_batch < 1 || options.prefill_chunk < 1) {
     throw InputError("max_new_tokens cannot be negative, nor max_batch or prefill_chunk zero");
   }
-  for (const int64_t token : joined(g.tokens, g.source.tokens)) {
+  for (const int64_t token : joined(job.tokens, job.source.tokens)) {
     if (token >= 0 && token < model.vocabulary) continue;
     throw InputError(cat("expected token ids from 0 to ", model.vocabulary - 1, ", got ", token));
   }
-  const int64_t source = decoder().length_of(g.source);
+  const int64_t source = decoder().length_of(job.source);
   if (model.source_positions != 0 && source > model.source_positions) {
     throw InputError(cat("the encoder has ", model.source_positions, " positions, too few for ",
                          source, " tokens"));
   }
   // The last token of a reply is never read.
-  const int64_t most = g.size() + std::min(options.max_new_tokens, INT64_MAX / 4) - 1;
+  const int64_t most = job.size() + std::min(options.max_new_tokens, INT64_MAX / 4) - 1;
   if (model.positions != 0 && most > model.positions) {
-    throw InputError(cat("the model has ", model.positions, " positions, too few for ", g.size(),
+    throw InputError(cat("the model has ", model.positions, " positions, too few for ", job.size(),
                          " + ", options.max_new_tokens, " tokens"));
   }
-  if (const int64_t pages = batcher_.pages_needed(g, most); pages > batcher_.pages()) {
-    throw InputError(cat("a request of ", g.size() + source, " + ", options.max_new_tokens,
-                         " tokens can never fit: it needs ", pages, " pages of ",
-                         decoder().page_bytes(), " bytes, and the cache has ", batcher_.pages(),
+  const std::string shortfall = batcher_.cache().shortfall(batcher_.demand_of(job, most));
+  if (!shortfall.empty()) {
+    throw InputError(cat("a request of ", job.size() + source, " + ", options.max_new_tokens,
+                         " tokens can never fit: ", shortfall,
                          "; ask for fewer tokens, or set a larger cache size"));
   }
 }
 
 int64_t Engine::room_after(int64_t prompt_tokens) const {
-  const stored::GenerationT& model = decoder().settings();
   const int64_t source = decoder().has_encoder() ? prompt_tokens : 0;
-  int64_t length = (batcher_.pages() - pages_for(source)) * kPageTokens + 1;
-  if (model.context != 0) {
-    const bool fits_any = batcher_.longest_chunk() != INT64_MAX;
-    length = fits_any ? model.context : std::min<int64_t>(length, model.context);
-  }
+  int64_t length = batcher_.cache().longest_sequence(source) + 1;
+  if (const int64_t context = decoder().settings().context) length = std::min(length, context);
   return std::max<int64_t>(length - (decoder().has_encoder() ? 1 : prompt_tokens), 0);
 }
 
@@ -105,7 +101,7 @@ void Engine::take_turn(std::unique_lock<std::mutex>& lock, bool steps) {
   do {
     has_cancelled_ = false;
     statistics_.waiting += std::ssize(arrivals_);
-    Generations arrivals = std::exchange(arrivals_, {});
+    Jobs arrivals = std::exchange(arrivals_, {});
     lock.unlock();
     try {
       batcher_.add(std::move(arrivals));

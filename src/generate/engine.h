@@ -37,7 +37,7 @@ class Engine {
   EngineStatistics statistics() const;
 
  private:
-  void check(const Generation& g) const;
+  void check(const Job& job) const;
   /// Uses the batcher with the lock released.
   void take_turn(std::unique_lock<std::mutex>& lock, bool steps);
 
@@ -46,7 +46,7 @@ class Engine {
   mutable std::mutex mutex_;
   std::condition_variable turn_ended_;
   bool is_in_turn_ = false, has_cancelled_ = false;
-  Generations arrivals_;
+  Jobs arrivals_;
   EngineStatistics statistics_;  ///< As the last turn left them.
 };
 

@@ -23,15 +23,17 @@ std::optional<int64_t> PrefixCache::follow(Cursor& cursor, const Ints& tokens) {
   return found->second.page;
 }
 
-void PrefixCache::insert(Cursor& cursor, const Ints& tokens, int64_t page) {
+bool PrefixCache::insert(Cursor& cursor, const Ints& tokens, int64_t page) {
   const auto [entry, is_new] = nodes_.try_emplace(next_key(cursor, tokens));
   Node& node = entry->second;
   if (is_new) node = {next_id_++, kForgotten, by_age_.insert(by_age_.end(), entry->first)};
-  if (node.page == kForgotten) {
+  const bool is_kept = node.page == kForgotten;
+  if (is_kept) {
     allocator_.retain(node.page = page);
     ++pages_;
   }
   cursor = {node.id, cursor.owner, cursor.pages + 1};
+  return is_kept;
 }
 
 void PrefixCache::forget(const Key& key) {
@@ -53,7 +55,11 @@ void PrefixCache::touch(Cursor cursor, const Ints& tokens) {
 }
 
 void PrefixCache::evict_until_free(int64_t pages) {
-  for (int64_t left = std::ssize(nodes_); left > 0 && allocator_.free_pages() < pages; --left) {
+  constexpr int64_t kMostForgotten = 1 << 16;
+  const auto is_full = [&] {
+    return allocator_.free_pages() < pages || std::ssize(nodes_) - pages_ > kMostForgotten;
+  };
+  for (int64_t left = std::ssize(nodes_); left > 0 && is_full(); --left) {
     const auto oldest = nodes_.find(by_age_.front());
     if (const int64_t page = oldest->second.page;
         page != kForgotten && allocator_.users(page) > 1) {

@@ -32,14 +32,16 @@ class PrefixCache {
 
   /// Gives that page and moves the cursor past it, if it is here. It may be kForgotten.
   std::optional<int64_t> follow(Cursor& cursor, const Ints& tokens);
-  /// Keeps `page` as that one, unless there is one already, and moves the cursor past it.
-  void insert(Cursor& cursor, const Ints& tokens, int64_t page);
+  /// Keeps `page` as that one, unless there is one already, and moves the cursor past it. Gives
+  /// whether it was kept.
+  bool insert(Cursor& cursor, const Ints& tokens, int64_t page);
   /// Frees a page but keeps its node, so that the pages after it are still found. A model with a
   /// window can go on from those.
   void forget(const Key& key);
   /// Marks the path of `tokens` as just used. Its last page will be the first of them to go.
   void touch(Cursor cursor, const Ints& tokens);
-  /// Evicts the least recently used pages that no sequence holds, until so many are free.
+  /// Evicts the least recently used (LRU) pages that no sequence holds, until so many are free. It
+  /// also bounds the nodes whose pages are forgotten.
   void evict_until_free(int64_t pages);
 
   int64_t pages() const { return pages_; }

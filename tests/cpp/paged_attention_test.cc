@@ -39,14 +39,13 @@ constexpr int64_t kTokenElements = int64_t{4} * 20;
 /// at a position is always the same.
 std::vector<float> attend(const std::shared_ptr<const Model>& model, int64_t length,
                           int64_t count) {
-  const ObjectRef cache =
-      ObjectRef::make<PagedCache>(PagedCache::Settings{1, 2, 20, 200, 0, DType::F32});
+  const ObjectRef cache = PagedCache::make(1, {{}, 2, 20, 0, DType::F32, 200});
   Ints sequences, counts{count, 3};
   for (const int64_t tokens : {length, int64_t{0}}) {
     const PagedCache::Lock lock(cache);
-    sequences.push_back(lock.allocator().add());
-    lock.allocator().make_room(sequences.back(), tokens);
-    lock.allocator().lengthen(sequences.back(), tokens);
+    sequences.push_back(lock.add());
+    lock.allocators()[0].make_room(sequences.back(), tokens);
+    lock.allocators()[0].lengthen(sequences.back(), tokens);
   }
   std::vector<float> q =
       mapped(sequence(length * kTokenElements, (length + count + 3) * kTokenElements),

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from flambeau import _runtime
 from flambeau._errors import InputError
 from flambeau._model import Model
-from flambeau._objects import PagedCache
+from flambeau._objects import PagedCache, wrap
 from flambeau.llm._engine import TextEngine, is_ids, is_prompt
 from flambeau.llm._options import Options
 from flambeau.llm._reply import Reply, ReplyStream, extend
@@ -29,6 +30,7 @@ class LLM:
         self._model, self._cache_bytes = model, cache_bytes
         self.engine = TextEngine(model, cache_bytes)
         self._settings = self.engine.settings
+        self._idle_decoders: list[_runtime.Decoder] = []  # For `forward`, one for each thread.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LLM, (self._model, self._cache_bytes)
@@ -133,8 +135,9 @@ class LLM:
 
     def new_cache(self, pages: int) -> PagedCache:
         """For `forward`, to fork and roll back sequences yourself."""
-        s = self._settings
-        return PagedCache(s.layers, s.heads, s.width, pages, window=s.window, dtype=s.page_dtype)
+        cache = wrap(_runtime.Decoder(self._model._native).new_cache(pages))
+        assert isinstance(cache, PagedCache)
+        return cache
 
     def forward(
         self, cache: PagedCache, tokens: Mapping[int, Sequence[int]], *, every: bool = False
@@ -142,14 +145,13 @@ class LLM:
         """Adds tokens to sequences. Gives the logits after each one's last, or after all."""
         if self._settings.start_tokens:
             raise InputError("forward is for decoders; an encoder-decoder only generates")
-        ids = np.array([token for part in tokens.values() for token in part], np.int64)
-        sequences = np.array(list(tokens), np.int64)
-        counts = np.array([len(part) for part in tokens.values()], np.int64)
-        keep = np.arange(len(ids)) if every else counts.cumsum() - 1
-        lengths = (counts + np.array(list(map(cache.length, tokens)), np.int64)).repeat(counts)
-        logits: NDArray[np.float32] = self._model(
-            ids, sequences, counts, keep, lengths, sequences, cache
-        )
+        rows = [(int(sequence), list(map(int, ids))) for sequence, ids in tokens.items()]
+        try:
+            decoder = self._idle_decoders.pop()
+        except IndexError:
+            decoder = _runtime.Decoder(self._model._native)
+        logits: NDArray[np.float32] = decoder.step(cache._handle(), rows, every)
+        self._idle_decoders.append(decoder)
         return logits
 
     def _start(self, prompts: list[Any], options: Options) -> list[ReplyStream]:

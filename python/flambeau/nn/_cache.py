@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from flambeau import _compiler
@@ -16,7 +17,8 @@ class CacheStep:
     """Adds `counts[i]` tokens to each of `sequences`, which is `tokens` in all, laid end to end.
 
     The sequences grow when the method returns. If it fails, they stay as they were. `dtype` is the
-    cache's. For cross-attention, `sources` has another sequence of the cache for each one.
+    cache's. For cross-attention, `sources` has another sequence of the cache for each one. `groups`
+    maps each layer to its group, for a language model's cache that has several.
     """
 
     def __init__(
@@ -28,13 +30,17 @@ class CacheStep:
         dtype: str = "float32",
         *,
         sources: Tensor | None = None,
+        groups: Mapping[int, int] | None = None,
     ) -> None:
         if not isinstance(cache, PagedCache) or cache._traced is None:
             raise InputError("the cache must be an argument of the method: spec.Object(PagedCache)")
         operands = cache._traced, sequences._native, counts._native, native_expr(tokens)
         builder = builder_for("cache_step")
         self._step = _compiler.CacheStep(builder, *operands)
-        self._dtype = dtype
+        self._dtype, self._groups = dtype, groups or {}
+        self._tables = {
+            x: self._step.own_tables(builder, x) for x in sorted({0, *self._groups.values()})
+        }
         self._pools: dict[int, _compiler.Tensor] = {}
         self._sources = (
             None if sources is None else self._step.tables_of_sources(builder, sources._native)
@@ -67,7 +73,7 @@ class CacheStep:
         """
         self._append(layer, key, value, window or 0)
         extras = [x._native for x in (bias, sinks) if x is not None]
-        rest = [self._pools[layer], *self._step.own_tables(), *extras]
+        rest = [self._pools[layer], *self._tables_of(layer), *extras]
         flags = True, bias is not None, sinks is not None
         return _attend(query, rest, scale, window or 0, softcap or 0, *flags)
 
@@ -85,8 +91,11 @@ class CacheStep:
             query, [self._pools[layer], *self._sources], scale, 0, 0, False, False, False
         )
 
+    def _tables_of(self, layer: int) -> list[_compiler.Tensor]:
+        return self._tables[self._groups.get(layer, 0)]
+
     def _append(self, layer: int, key: Tensor, value: Tensor, window: int) -> None:
-        operands = layer, key._native, value._native, window, self._dtype
+        operands = layer, self._tables_of(layer), key._native, value._native, window, self._dtype
         self._pools[layer] = self._step.append(builder_for("attention"), *operands)
 
 

@@ -36,14 +36,25 @@ builtin::BeginStep<InGraph> begin_step(Builder& b, const Tensor& cache, const Te
   return begin;
 }
 
+/// Calls a built-in function that takes the step and `choice`, and lends two tables.
+template <template <class> class Read>
+Tensors read_tables(Builder& b, const builtin::BeginStep<InGraph>& begin, const auto& choice) {
+  const Expr most_pages = symbol("pages", {1, Interval::kMax});
+  const Read<InGraph> read{begin.step, choice,
+                           Value(TensorType{DType::I64, {begin.block_table.size(0), most_pages}}),
+                           Value(begin.token_table.type())};
+  b.append(call_node(read, {most_pages}));
+  return {read.block_table, read.token_table, begin.runs};
+}
+
 }  // namespace
 
 CacheStepCalls::CacheStepCalls(Builder& b, const Tensor& cache, const Tensor& sequences,
                                const Tensor& counts, const Expr& tokens)
     : begin_(begin_step(b, cache, sequences, counts, tokens)) {}
 
-Value CacheStepCalls::append(Builder& b, int64_t layer, const Tensor& key, const Tensor& value,
-                             int64_t window, DType page_dtype) const {
+Value CacheStepCalls::append(Builder& b, int64_t layer, const Tensors& tables, const Tensor& key,
+                             const Tensor& value, int64_t window, DType page_dtype) const {
   require(key.rank() == 3, "expected keys of [tokens, heads, width]");
   const Tensor alike = aten::with_shape(b, value, key.shape());
   const Expr pages = symbol("pool_pages", {1, Interval::kMax});
@@ -59,23 +70,20 @@ Value CacheStepCalls::append(Builder& b, int64_t layer, const Tensor& key, const
 
   const Tensor updates =
       concat({unsqueeze(cast(page_dtype, key), 1), unsqueeze(cast(page_dtype, alike), 1)}, 1);
-  const Tensor places =
-      places_in_pool(joined({key, iota(lent.shape())}, own_tables()), updates.shape());
+  const Tensor places = places_in_pool(joined({key, iota(lent.shape())}, tables), updates.shape());
   const Value pool = b.emit(Scatter{.parallel_axes = {0, 1, 2, 3}}, {lent, places, updates});
   b.append(call_node<builtin::CloseLayer>({.step = begin_.step, .pool = pool, .layer = layer}));
   return pool;
 }
 
+Tensors CacheStepCalls::own_tables(Builder& b, int64_t group) const {
+  if (group == 0) return {begin_.block_table, begin_.token_table, begin_.runs};
+  return read_tables<builtin::ReadGroup>(b, begin_, Expr(group));
+}
+
 Tensors CacheStepCalls::tables_of_sources(Builder& b, const Tensor& sources) const {
   require(sources.rank() == 1 && sources.dtype() == DType::I64, "sources must be an int64 vector");
-  const Expr most_pages = symbol("source_pages", {1, Interval::kMax});
-  const builtin::ReadSources<InGraph> read{
-      .step = begin_.step,
-      .sources = b.emit(sources),
-      .block_table = Value(TensorType{DType::I64, {begin_.block_table.size(0), most_pages}}),
-      .token_table = Value(begin_.token_table.type())};
-  b.append(call_node(read, {most_pages}));
-  return {read.block_table, read.token_table, begin_.runs};
+  return read_tables<builtin::ReadSources>(b, begin_, b.emit(sources));
 }
 
 void commit_cache_steps(Function& function) {

@@ -16,11 +16,11 @@ class CacheStepCalls {
   const Value& positions() const { return begin_.positions; }
   /// Stores a layer's new keys and values, of [tokens, heads, width], as `page_dtype`. Gives the
   /// layer's pool. No attention over that may see more than `window` tokens.
-  Value append(Builder& b, int64_t layer, const Tensor& key, const Tensor& value, int64_t window,
-               DType page_dtype) const;
+  Value append(Builder& b, int64_t layer, const Tensors& tables, const Tensor& key,
+               const Tensor& value, int64_t window, DType page_dtype) const;
 
-  /// The tables by which each token sees those before it.
-  Tensors own_tables() const { return {begin_.block_table, begin_.token_table, begin_.runs}; }
+  /// The tables by which each token sees those before it, in one group of the cache's layers.
+  Tensors own_tables(Builder& b, int64_t group) const;
   /// Those by which it sees all of its sequence's entry of `sources`.
   Tensors tables_of_sources(Builder& b, const Tensor& sources) const;
 

@@ -30,18 +30,24 @@ void BlockAllocator::remove(int64_t id) {
   sequences_.erase(id);
 }
 
-void BlockAllocator::roll_back(int64_t id, int64_t tokens) {
-  Sequence& sequence = change(id);
+void BlockAllocator::check_roll_back(int64_t id, int64_t tokens) const {
+  const Sequence& sequence = at(id);
   if (tokens < 0 || tokens > sequence.length) {
     throw InputError(
         cat("cannot roll back ", tokens, " tokens: sequence ", id, " has ", sequence.length));
   }
   const int64_t length = sequence.length - tokens;
-  if (length == 0) sequence.dropped = 0;
-  if (first_seen_page(length) < sequence.dropped) {
+  if (length > 0 && first_seen_page(length) < sequence.dropped) {
     throw InputError(cat("cannot roll back ", tokens, " tokens: the window of sequence ", id,
                          " has moved on, and the tokens before them are gone"));
   }
+}
+
+void BlockAllocator::roll_back(int64_t id, int64_t tokens) {
+  check_roll_back(id, tokens);
+  Sequence& sequence = change(id);
+  const int64_t length = sequence.length - tokens;
+  if (length == 0) sequence.dropped = 0;
   const int64_t kept = pages_for(length) - sequence.dropped;
   release(part(sequence.pages, kept));
   sequence.pages.resize(kept);

@@ -1,4 +1,5 @@
-// Which pages hold which sequences. A copy is a trial: changing it harms nothing.
+// The block table of one group of layers: which pages hold which sequences. It owns no memory, so
+// a copy can be changed to try a step that may run out of pages.
 #pragma once
 
 #include <map>
@@ -30,13 +31,14 @@ class BlockAllocator {
   int64_t add();
   int64_t fork(int64_t id);
   void remove(int64_t id);
+  void check_roll_back(int64_t id, int64_t tokens) const;
   void roll_back(int64_t id, int64_t tokens);
   void lengthen(int64_t id, int64_t tokens) { sequences_.at(id).length += tokens; }
 
   /// Frees the pages that no further token of the sequence can see.
   void drop_unseen(int64_t id);
   /// Gives the sequence pages of its own for so many more tokens, and says which shared one must be
-  /// copied. It may throw halfway, so call it on a trial.
+  /// copied. It may throw halfway, so call it on a copy.
   std::optional<PageCopy> make_room(int64_t id, int64_t tokens);
 
   /// A full page may have users that are no sequence. It is free when the last lets go.
@@ -49,6 +51,8 @@ class BlockAllocator {
   void skip_page(int64_t id);
   int64_t first_seen_page(int64_t position) const;
 
+  int64_t pages() const { return pages_; }
+  int64_t window() const { return window_; }
   int64_t free_pages() const { return pages_ - std::ssize(users_) + std::ssize(free_); }
 
  private:

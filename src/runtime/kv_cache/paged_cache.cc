@@ -1,37 +1,81 @@
 #include "runtime/kv_cache/paged_cache.h"
 
 #include <bit>
+#include <ranges>
 #include <set>
 
 namespace flambeau {
 namespace {
 
-PagedCache::Settings checked(const PagedCache::Settings& s) {
-  if (std::min({s.layers, s.heads, s.width, s.pages}) <= 0 || s.window < 0) {
+void check(const CacheGroup& group) {
+  if (std::min({std::ssize(group.layers), group.kv_heads, group.head_dim, group.pages}) <= 0 ||
+      group.window < 0) {
     throw InputError(
         "a cache needs at least one layer, head, element of width and page, and a window that is "
         "not negative");
   }
-  if (widened(s.dtype) != DType::F32 || is_float8(s.dtype)) {
-    throw InputError(cat("a cache holds float32, float16 or bfloat16, not ", long_name(s.dtype)));
+  if (widened(group.dtype) != DType::F32 || is_float8(group.dtype)) {
+    throw InputError(
+        cat("a cache holds float32, float16 or bfloat16, not ", long_name(group.dtype)));
   }
-  checked_bytes(s.dtype, {s.pages, s.layers, 2, s.heads, kPageTokens, s.width});
-  return s;
+  checked_bytes(DType::U8, {group.pages, group.page_bytes()});
+}
+
+int64_t page_bytes_of_layer(const CacheGroup& group) {
+  return group.page_bytes() / std::ssize(group.layers);
 }
 
 }  // namespace
 
-PagedCache::PagedCache(const Settings& settings)
-    : FlambeauObject(),
-      settings_(checked(settings)),
-      allocator_(settings.pages, settings.window),
-      page_bytes_(2 * settings.heads * kPageTokens * settings.width * size_of(settings.dtype)) {}
+PagedCache::PagedCache(CacheGroups groups) : FlambeauObject(), groups_(std::move(groups)) {
+  std::multimap<int64_t, int64_t> by_layer;
+  for (const CacheGroup& group : groups_) {
+    check(group);
+    for (const int64_t layer : group.layers) by_layer.emplace(layer, std::ssize(allocators_));
+    allocators_.emplace_back(group.pages, group.window);
+  }
+  for (const auto& [layer, group] : by_layer) {
+    if (layer != std::ssize(group_of_))
+      throw FormatError("a cache's groups must have each layer once");
+    group_of_.push_back(group);
+  }
+}
+
+ObjectRef PagedCache::make(int64_t layers, CacheGroup each) {
+  constexpr int64_t kMostLayers = 1 << 16;
+  if (layers > kMostLayers) throw InputError(cat("a cache has at most ", kMostLayers, " layers"));
+  each.layers = sequence(0, std::max<int64_t>(layers, 0));
+  return ObjectRef::make<PagedCache>(CacheGroups{std::move(each)});
+}
 
 PagedCache::Lock::Lock(ObjectRef cache)
     : reference_(std::move(cache)), cache_(reference_.as<PagedCache>()) {
   if (cache_.is_locked_.test_and_set()) {
     throw InputError("the cache is in use: it serves one thread at a time, and one step in a call");
   }
+}
+
+int64_t PagedCache::Lock::add() const {
+  return mapped(sequence(0, std::ssize(groups())),
+                [&](int64_t g) { return allocators()[g].add(); })[0];
+}
+
+int64_t PagedCache::Lock::fork(int64_t id) const {
+  return mapped(sequence(0, std::ssize(groups())),
+                [&](int64_t g) { return allocators()[g].fork(id); })[0];
+}
+
+void PagedCache::Lock::remove(int64_t id) const {
+  for (BlockAllocator& allocator : allocators()) allocator.remove(id);
+}
+
+void PagedCache::Lock::roll_back(int64_t id, int64_t tokens) const {
+  for (const BlockAllocator& allocator : allocators()) allocator.check_roll_back(id, tokens);
+  for (BlockAllocator& allocator : allocators()) allocator.roll_back(id, tokens);
+}
+
+int64_t PagedCache::Lock::free_pages() const {
+  return std::ranges::min(allocators() | std::views::transform(&BlockAllocator::free_pages));
 }
 
 void PagedCache::Lock::use_on(Device& device) const {
@@ -42,16 +86,17 @@ void PagedCache::Lock::use_on(Device& device) const {
     device.follow(*last);
   }
   cache_.device_ = &device;
-  cache_.pools_.resize(settings().layers);
-  for (Allocation& pool : cache_.pools_) {
-    pool.reserve(settings().pages * cache_.page_bytes_, device);
+  cache_.pools_.resize(layer_count());
+  for (int64_t layer = 0; layer < layer_count(); ++layer) {
+    const CacheGroup& group = group_of(layer);
+    cache_.pools_[layer].reserve(group.pages * page_bytes_of_layer(group), device);
   }
 }
 
-void PagedCache::Lock::copy_page(int64_t to, int64_t from) const {
-  const int64_t bytes = cache_.page_bytes_;
-  for (const Allocation& pool : cache_.pools_) {
-    cache_.device_->copy(pool.data(), to * bytes, pool.data(), from * bytes, bytes);
+void PagedCache::Lock::copy_page(const CacheGroup& group, BlockAllocator::PageCopy copy) const {
+  const int64_t bytes = page_bytes_of_layer(group);
+  for (const int64_t layer : group.layers) {
+    cache_.device_->copy(pool(layer), copy.to * bytes, pool(layer), copy.from * bytes, bytes);
   }
 }
 
@@ -60,7 +105,7 @@ CacheStep::CacheStep(ObjectRef cache, Ints sequences, Ints counts, int64_t token
       cache_(std::move(cache)),
       sequences_(std::move(sequences)),
       counts_(std::move(counts)),
-      written_(cache_.settings().layers) {
+      written_(cache_.layer_count()) {
   const auto fits = [&](int64_t count) { return count > 0 && count <= tokens; };
   if (counts_.size() != sequences_.size() || !std::ranges::all_of(counts_, fits) ||
       std::accumulate(counts_.begin(), counts_.end(), int64_t{0}) != tokens) {
@@ -76,19 +121,22 @@ CacheStep::CacheStep(ObjectRef cache, Ints sequences, Ints counts, int64_t token
 }
 
 void CacheStep::make_room() {
-  BlockAllocator trial = cache_.allocator();
-  for (const int64_t id : sequences_) trial.drop_unseen(id);
-  std::vector<BlockAllocator::PageCopy> copies;
-  for (size_t i = 0; i < sequences_.size(); ++i) {
-    if (const auto copy = trial.make_room(sequences_[i], counts_[i])) copies.push_back(*copy);
+  std::vector<BlockAllocator> changed = cache_.allocators();
+  std::vector<std::pair<size_t, BlockAllocator::PageCopy>> copies;
+  for (size_t group = 0; group < changed.size(); ++group) {
+    for (const int64_t id : sequences_) changed[group].drop_unseen(id);
+    for (size_t i = 0; i < sequences_.size(); ++i) {
+      if (const auto copy = changed[group].make_room(sequences_[i], counts_[i]))
+        copies.emplace_back(group, *copy);
+    }
   }
-  for (const auto& [from, to] : copies) cache_.copy_page(to, from);
-  cache_.allocator() = std::move(trial);
+  for (const auto& [group, copy] : copies) cache_.copy_page(cache_.groups()[group], copy);
+  std::ranges::move(changed, cache_.allocators().begin());
 }
 
 void CacheStep::find_runs() {
   for (size_t row = 0; row < sequences_.size(); ++row) {
-    const int64_t length = cache_.allocator().at(sequences_[row]).length;
+    const int64_t length = cache_.length(sequences_[row]);
     for (int64_t i = 0; i < counts_[row]; ++i) {
       if (i % kRunTokens == 0) {
         runs_.insert(runs_.end(), {std::ssize(positions_), std::min(counts_[row] - i, kRunTokens)});
@@ -98,9 +146,17 @@ void CacheStep::find_runs() {
   }
 }
 
+CacheStep::Tables CacheStep::own_tables(int64_t group) {
+  if (group < 0 || group >= std::ssize(cache_.groups())) {
+    throw InputError(cat("the cache has ", cache_.groups().size(),
+                         " groups of layers, and the model reads group ", group));
+  }
+  return tables(cache_.allocators()[group], sequences_, /*causal=*/true);
+}
+
 CacheStep::Tables CacheStep::tables_of_sources(const Ints& sources) {
   const auto is_whole = [&](int64_t id) {
-    const BlockAllocator::Sequence& source = cache_.allocator().at(id);
+    const BlockAllocator::Sequence& source = cache_.allocators()[0].at(id);
     return source.length > 0 && source.dropped == 0;
   };
   if (sources.size() != sequences_.size() || !std::ranges::all_of(sources, is_whole)) {
@@ -108,19 +164,20 @@ CacheStep::Tables CacheStep::tables_of_sources(const Ints& sources) {
                          " sequences, none of them empty or cut by the window; got [",
                          join(sources), "]"));
   }
-  return tables(sources, /*causal=*/false);
+  return tables(cache_.allocators()[0], sources, /*causal=*/false);
 }
 
-CacheStep::Tables CacheStep::tables(const Ints& seen, bool causal) {
+CacheStep::Tables CacheStep::tables(const BlockAllocator& allocator, const Ints& seen,
+                                    bool causal) {
   int64_t most_pages = 1;
   for (const int64_t id : seen) {
-    most_pages = std::max(most_pages, std::ssize(cache_.allocator().at(id).pages));
+    most_pages = std::max(most_pages, std::ssize(allocator.at(id).pages));
   }
   // A GPU records its work anew for each width of the table.
   if (!cache_.is_on_host()) most_pages = static_cast<int64_t>(std::bit_ceil<uint64_t>(most_pages));
   Ints &pages = tables_.emplace_back(), &tokens = tables_.emplace_back();
   for (int64_t row = 0; row < std::ssize(seen); ++row) {
-    const BlockAllocator::Sequence& sequence = cache_.allocator().at(seen[row]);
+    const BlockAllocator::Sequence& sequence = allocator.at(seen[row]);
     pages = joined(std::move(pages), sequence.pages);
     pages.resize((row + 1) * most_pages);
     const int64_t end = sequence.length - sequence.dropped * kPageTokens;
@@ -133,21 +190,21 @@ CacheStep::Tables CacheStep::tables(const Ints& seen, bool causal) {
 }
 
 TensorView CacheStep::open(int64_t layer, int64_t window, DType dtype, const Ints& shape) {
-  const PagedCache::Settings& s = cache_.settings();
-  if (layer < 0 || layer >= s.layers || written_[layer]) {
-    throw InputError(cat("the cache has ", s.layers,
+  if (layer < 0 || layer >= cache_.layer_count() || written_[layer]) {
+    throw InputError(cat("the cache has ", cache_.layer_count(),
                          " layers, each written once in a step; the model writes layer ", layer));
   }
+  const CacheGroup& s = cache_.group_of(layer);
   if (s.window != 0 && (window == 0 || window > s.window)) {
     throw InputError(cat("the cache keeps a window of ", s.window, " tokens, but layer ", layer,
                          " sees ", window == 0 ? "all" : cat(window)));
   }
-  const Ints expected{std::ssize(positions_), s.heads, s.width};
+  const Ints expected{std::ssize(positions_), s.kv_heads, s.head_dim};
   if (dtype != s.dtype || shape != expected) {
     throw InputError(cat("the cache takes ", long_name(s.dtype), " [", join(expected),
                          "], but the model gives ", long_name(dtype), " [", join(shape), "]"));
   }
-  return {cache_.pool(layer), s.dtype, {s.pages, 2, s.heads, kPageTokens * s.width}};
+  return {cache_.pool(layer), s.dtype, {s.pages, 2, s.kv_heads, kPageTokens * s.head_dim}};
 }
 
 void CacheStep::close(int64_t layer, const TensorView& pool) {
@@ -161,7 +218,8 @@ void CacheStep::commit() {
                          " layers, but the model does not write layer ", layer));
   }
   for (size_t i = 0; i < sequences_.size(); ++i) {
-    cache_.allocator().lengthen(sequences_[i], counts_[i]);
+    for (BlockAllocator& allocator : cache_.allocators())
+      allocator.lengthen(sequences_[i], counts_[i]);
   }
   written_.assign(written_.size(), false);
 }

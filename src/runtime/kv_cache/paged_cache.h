@@ -10,16 +10,29 @@
 
 namespace flambeau {
 
+/// Layers whose keys have one shape and one sliding window. They share a block table.
+struct CacheGroup {
+  Ints layers;
+  int64_t kv_heads, head_dim;
+  int64_t window;  ///< How many tokens each token sees, itself included; or zero for all.
+  DType dtype;
+  int64_t pages = 0;
+
+  /// Of one page, in all the layers.
+  int64_t page_bytes() const {
+    return checked_bytes(dtype, {std::ssize(layers), 2, kv_heads, kPageTokens, head_dim});
+  }
+};
+using CacheGroups = std::vector<CacheGroup>;
+
 class PagedCache : public FlambeauObject {
  public:
   static constexpr const char* kType = kCacheType;
 
-  struct Settings {
-    int64_t layers, heads, width, pages, window;
-    DType dtype;
-  };
-
-  explicit PagedCache(const Settings& settings);
+  /// Together, the groups must have each layer from zero on.
+  explicit PagedCache(CacheGroups groups);
+  /// A cache of one group.
+  static ObjectRef make(int64_t layers, CacheGroup each);
 
   /// The right to use the cache, which one holder has at a time. Throws an InputError if it is
   /// taken.
@@ -30,13 +43,26 @@ class PagedCache : public FlambeauObject {
     Lock& operator=(const Lock&) = delete;
     ~Lock() { cache_.is_locked_.clear(); }
 
-    const Settings& settings() const { return cache_.settings_; }
-    BlockAllocator& allocator() const { return cache_.allocator_; }
+    // A sequence has the same number in every group. An InputError changes no group.
+    int64_t add() const;
+    int64_t fork(int64_t id) const;
+    void remove(int64_t id) const;
+    void roll_back(int64_t id, int64_t tokens) const;
+    int64_t length(int64_t id) const { return allocators()[0].at(id).length; }
+    /// Of the group that has the fewest.
+    int64_t free_pages() const;
+
+    const CacheGroups& groups() const { return cache_.groups_; }
+    /// One for each group.
+    std::vector<BlockAllocator>& allocators() const { return cache_.allocators_; }
+    int64_t layer_count() const { return std::ssize(cache_.group_of_); }
+    const CacheGroup& group_of(int64_t layer) const { return groups()[cache_.group_of_[layer]]; }
+
     /// Gives the pools their memory, which stays on the first device that uses them.
     void use_on(Device& device) const;
     bool is_on_host() const { return cache_.device_->is_host(); }
     void* pool(int64_t layer) const { return cache_.pools_.at(layer).data(); }
-    void copy_page(int64_t to, int64_t from) const;
+    void copy_page(const CacheGroup& group, BlockAllocator::PageCopy copy) const;
 
    private:
     ObjectRef reference_;
@@ -44,9 +70,9 @@ class PagedCache : public FlambeauObject {
   };
 
  private:
-  Settings settings_;
-  BlockAllocator allocator_;
-  int64_t page_bytes_;
+  CacheGroups groups_;
+  Ints group_of_;  ///< For each layer.
+  std::vector<BlockAllocator> allocators_;
   Device* device_ = nullptr;
   std::vector<Allocation> pools_;  ///< One for each layer.
   std::atomic_flag is_locked_;
@@ -67,11 +93,12 @@ class CacheStep : public FlambeauObject {
   TensorView runs() { return {runs_.data(), DType::I64, {std::ssize(runs_) / 2, 2}}; }
   /// The block table and the table of tokens.
   using Tables = std::pair<TensorView, TensorView>;
-  Tables own_tables() { return tables(sequences_, /*causal=*/true); }
-  /// With these, each sequence's new tokens see the whole of its source.
+  Tables own_tables(int64_t group);
+  /// With these, each sequence's new tokens see the whole of its source, in the first group.
   Tables tables_of_sources(const Ints& sources);
 
-  /// The pool of a layer that sees `window` tokens, and whose new keys are [tokens, heads, width].
+  /// The pool of a layer that sees `window` tokens, and whose new keys have the given shape:
+  /// [tokens, kv_heads, head_dim].
   TensorView open(int64_t layer, int64_t window, DType dtype, const Ints& shape);
   /// Says that the new keys and values are in the pool.
   void close(int64_t layer, const TensorView& pool);
@@ -80,7 +107,7 @@ class CacheStep : public FlambeauObject {
  private:
   void make_room();
   void find_runs();
-  Tables tables(const Ints& seen, bool causal);
+  Tables tables(const BlockAllocator& allocator, const Ints& seen, bool causal);
 
   PagedCache::Lock cache_;
   Ints sequences_, counts_;

@@ -110,7 +110,12 @@ void begin_step(const builtin::BeginStep<InCall>& call, CallFrame& frame) {
   auto& step = call.step->object.as<CacheStep>();
   *call.positions = step.positions();
   *call.runs = step.runs();
-  std::tie(*call.block_table, *call.token_table) = step.own_tables();
+  std::tie(*call.block_table, *call.token_table) = step.own_tables(0);
+}
+
+void read_group(const builtin::ReadGroup<InCall>& call, CallFrame& /*frame*/) {
+  std::tie(*call.block_table, *call.token_table) =
+      call.step->object.as<CacheStep>().own_tables(call.group);
 }
 
 void read_sources(const builtin::ReadSources<InCall>& call, CallFrame& /*frame*/) {
@@ -156,9 +161,10 @@ Callee find_callee(const stored::Call& call, Program* library) {
   }
   for (const std::optional<Callee>& callee :
        {bind_builtin(call, print), bind_builtin(call, begin_step), bind_builtin(call, read_sources),
-        bind_builtin(call, open_layer), bind_builtin(call, close_layer),
-        bind_builtin(call, commit_step), bind_builtin(call, sort_rows),
-        bind_builtin(call, top_k_of_rows), bind_builtin(call, draw)}) {
+        bind_builtin(call, read_group), bind_builtin(call, open_layer),
+        bind_builtin(call, close_layer), bind_builtin(call, commit_step),
+        bind_builtin(call, sort_rows), bind_builtin(call, top_k_of_rows),
+        bind_builtin(call, draw)}) {
     if (callee) return *callee;
   }
   const std::string name = call.function()->str();

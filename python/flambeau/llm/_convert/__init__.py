@@ -19,7 +19,7 @@ from torch.export import Dim
 from flambeau import _compiler, _export, nn
 from flambeau._build import Settings, options
 from flambeau._errors import FormatError, UnsupportedError
-from flambeau._runtime import Generation
+from flambeau._runtime import Generation, Rotary
 from flambeau.llm._convert import rotary, speech, weights
 from flambeau.llm._convert.caches import Lowering
 from flambeau.llm._convert.check import switch_to_cache
@@ -35,11 +35,13 @@ def convert(
     with _quiet():
         model = load_model(checkpoint, dtype, path.parent)
         assets = text_assets(checkpoint)
-        generation, routers = _settings_of(model, page_dtype), _watch_routers(model)
+        generation, routers = _settings_of(model), _watch_routers(model)
         try:
             if model.config.model_type == "whisper":
                 assets["speech.json"] = speech.speech_asset(model)
-            methods = _methods_of(model, checkpoint.base or checkpoint.folder, generation)
+            methods = _methods_of(
+                model, checkpoint.base or checkpoint.folder, generation, page_dtype
+            )
         except (OSError, MemoryError):
             raise
         except Exception as error:  # The model's own code runs, and may raise anything.
@@ -63,10 +65,9 @@ def _quiet() -> Iterator[None]:
         library.logging.set_verbosity(level)
 
 
-def _settings_of(model: Any, page_dtype: str) -> Generation:
+def _settings_of(model: Any) -> Generation:
     config, given = model.config.get_text_config(decoder=True), model.generation_config
     generation = Generation()
-    generation.page_dtype = page_dtype
     stops = given.eos_token_id
     generation.stop_tokens = [stops] if isinstance(stops, int) else list(stops or ())
     longest = getattr(config, "max_position_embeddings", None) or 0
@@ -97,38 +98,46 @@ def _watch_routers(model: Any) -> set[str]:
     return names
 
 
-def _methods_of(model: Any, folder: Path, generation: Generation) -> list[_compiler.Module]:
+def _methods_of(
+    model: Any, folder: Path, generation: Generation, page_dtype: str
+) -> list[_compiler.Module]:
     others, source = [], None
     if model.config.model_type == "whisper":
         spectrogram = speech.Spectrogram(folder, model)
         generation.speech = speech.settings_of(model, spectrogram)
         samples = spectrogram.example()
         source = spectrogram(samples)
-        others.append(_imported("spectrogram", spectrogram, [samples], None, {}))
+        others.append(_imported("spectrogram", spectrogram, {"samples": samples}, None, {}))
     elif model.config.is_encoder_decoder:
         source = torch.arange(3, 12)
-    biases = switch_to_cache(model, source, generation)
+    groups, biases = switch_to_cache(model, source, generation)
+    for shape, layers in groups.items():
+        generation.add_cache_group(layers, *shape, page_dtype)
     weights.unwrap(model)
 
-    def over_cache(name: str, module: Any, examples: list[Tensor], dynamic: list[Any]) -> Any:
-        operators = Lowering(generation.page_dtype).operators()
-        method = _imported(name, module, [*examples, torch.tensor(0)], [*dynamic, None], operators)
+    def over_cache(name: str, module: Any, examples: dict[str, Tensor], dynamic: Any) -> Any:
+        shapes = {key: {0: Dim.DYNAMIC} if key in dynamic else None for key in [*examples, "cache"]}
+        operators = Lowering(page_dtype, groups.values()).operators()
+        method = _imported(name, module, {**examples, "cache": torch.tensor(0)}, shapes, operators)
         method.declare_object("cache", nn.PagedCache.type_name)
         return method
 
-    any_size, cache = {0: Dim.DYNAMIC}, torch.ops.flambeau
+    cache, sizes = torch.ops.flambeau, {"ids": 7, "sequences": 2, "counts": 2, "keep": 3}
+    if generation.rotary != Rotary.FIXED:
+        sizes["lengths"] = sizes["ids"]
     if source is not None:
-        examples = [source, torch.zeros(1, dtype=torch.int64)]
-        dynamic = [None if generation.speech else any_size, None]
+        sizes["sources"] = sizes["sequences"]
+        examples = {"source": source, "sequences": torch.zeros(1, dtype=torch.int64)}
+        dynamic = [] if generation.speech else ["source"]
         others.insert(0, over_cache("encode", Encode(model, cache), examples, dynamic))
-    examples = [torch.zeros(size, dtype=torch.int64) for size in (7, 2, 2, 3, 7, 2)]
-    return [over_cache("main", Step(model, cache, biases), examples, [any_size] * 6), *others]
+    examples = {key: torch.zeros(size, dtype=torch.int64) for key, size in sizes.items()}
+    return [over_cache("main", Step(model, cache, biases), examples, sizes), *others]
 
 
 def _imported(
-    name: str, module: Any, examples: list[Tensor], dynamic: Any, operators: Any
+    name: str, module: Any, examples: dict[str, Tensor], dynamic: Any, operators: Any
 ) -> _compiler.Module:
-    program = _export.exported(module, tuple(examples), None, dynamic)
+    program = _export.exported(module, (), examples, dynamic)
     method = _export.import_program(program, operators, [])
     method.name = name
     return method

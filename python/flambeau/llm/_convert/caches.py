@@ -3,6 +3,7 @@ PyTorch while they are checked."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -40,8 +41,9 @@ _declare(
 class Lowering:
     """What those operators become in one method."""
 
-    def __init__(self, page_dtype: str) -> None:
+    def __init__(self, page_dtype: str, groups: Iterable[list[int]]) -> None:
         self._dtype = page_dtype
+        self._groups = {layer: i for i, layers in enumerate(groups) for layer in layers}
 
     def operators(self) -> dict[str, Any]:
         functions = self.begin, self.attend, self.attend_to_source, self.store_source
@@ -50,7 +52,13 @@ class Lowering:
     def begin(self, ids: Any, sequences: Any, counts: Any, sources: Any, cache: Any) -> nn.Tensor:
         pages = traced(nn.PagedCache, cache._native)
         self._step = nn.CacheStep(
-            pages, sequences, counts, ids.shape[0], self._dtype, sources=sources
+            pages,
+            sequences,
+            counts,
+            ids.shape[0],
+            self._dtype,
+            sources=sources,
+            groups=self._groups,
         )
         return self._step.positions
 

@@ -14,10 +14,14 @@ from flambeau.llm._convert.caches import DenseCache, sees
 from flambeau.llm._convert.methods import Encode, Step
 
 _LONGEST_CHECK = 160
+Groups = dict[tuple[int, int, int], list[int]]
+"""For each kv_heads, head_dim and window, the layers that have them."""
 
 
-def switch_to_cache(model: Any, source: Tensor | None, generation: Generation) -> list[Tensor]:
-    """Notes what the cache must be like in `generation`. Gives the layers' biases by distance."""
+def switch_to_cache(
+    model: Any, source: Tensor | None, generation: Generation
+) -> tuple[Groups, list[Tensor]]:
+    """Gives the cache's groups, and the layers' biases by distance."""
     config = model.config.get_text_config(decoder=True)
     _refuse_by_config(config)
     farthest = getattr(config, "relative_attention_max_distance", 0)
@@ -50,18 +54,24 @@ def switch_to_cache(model: Any, source: Tensor | None, generation: Generation) -
     if not (torch.cat(parts) - expected).abs().max() <= 1e-3 * expected.abs().max():
         raise UnsupportedError("it gives other logits on a cache of keys and values than by itself")
 
-    shapes = {held.shape[2:] for held in [*cache.layers.values(), *cache.source]}
-    if len(shapes) != 1:
-        raise UnsupportedError("its layers differ in the shape of their keys")
-    generation.heads, generation.width = shapes.pop()
-    generation.layers, generation.vocabulary = len(masks), expected.shape[-1]
-    windows = [mask.window for mask in masks]
-    generation.window = max(windows) if all(windows) and source is None else 0
-    return biases
+    generation.vocabulary, groups = expected.shape[-1], Groups()
+    for layer, mask in enumerate(masks):
+        *_, kv_heads, head_dim = cache.layers[layer].shape
+        groups.setdefault((kv_heads, head_dim, mask.window if source is None else 0), []).append(
+            layer
+        )
+    if (
+        len({held.shape[2:] for held in [*cache.layers.values(), *cache.source]}) > 1
+        and cache.source
+    ):
+        raise UnsupportedError(
+            "its decoder's layers and its source differ in the shape of their keys"
+        )
+    return groups, biases
 
 
 def _step(step: Step, ids: Tensor, length: int) -> Any:
-    return step(ids, None, None, torch.arange(len(ids)), torch.full_like(ids, length), None, None)
+    return step(ids, None, None, torch.arange(len(ids)), None, torch.full_like(ids, length))
 
 
 def _refuse_by_config(config: Any) -> None:

@@ -22,9 +22,7 @@ class _Method(torch.nn.Module):
         super().__init__()
         self.model, self._cache, self._biases = model, cache, biases
 
-    def _begin(
-        self, attend: Any, attend_to_source: Any, positions: Tensor, lengths: Tensor
-    ) -> None:
+    def _begin(self, attend: Any, attend_to_source: Any, positions: Tensor, lengths: Any) -> None:
         has_encoder = self.model.config.is_encoder_decoder
         encoder = set(self.model.get_encoder().modules()) if has_encoder else ()
         running.set(Pass(attend, attend_to_source, positions, lengths, encoder, self._biases))
@@ -37,17 +35,15 @@ class Step(_Method):
         sequences: Tensor,
         counts: Tensor,
         keep: Tensor,
-        lengths: Tensor,
-        sources: Tensor,
         cache: Tensor,
+        lengths: Tensor | None = None,
+        sources: Tensor | None = None,
     ) -> Any:
         def attend_to_source(query: Tensor, key: Tensor, value: Tensor, *settings: Any) -> Any:
             return self._cache.attend_to_source(query, *settings)
 
         has_encoder = self.model.config.is_encoder_decoder
-        positions = self._cache.begin(
-            ids, sequences, counts, sources if has_encoder else None, cache
-        )
+        positions = self._cache.begin(ids, sequences, counts, sources, cache)
         self._begin(partial(self._cache.attend, positions), attend_to_source, positions, lengths)
         if has_encoder:
             return self._decode(ids, positions, keep)
