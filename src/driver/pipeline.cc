@@ -87,7 +87,7 @@ Module optimise(Module module, const CompileOptions& options) {
                : fuse(std::move(module));
   module = choose_layouts(std::move(module));
   module = target.is_gpu() ? defer_checks(std::move(module))
-                           : chain_kernels(fuse_quantisers(std::move(module)), target.l2_bytes);
+                           : fuse_quantisers(std::move(module));
   verify(module);
   return module;
 }

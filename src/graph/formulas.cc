@@ -41,16 +41,9 @@ std::optional<Index> follow(const Tensor& formula, const Value& source, const In
   return reshape_index(at, from, to);
 }
 
-KernelFormulas::KernelFormulas(const Function& body)
-    : KernelFormulas(body, mapped(body.params,
-                                  [](const Value& x) { return Array{buffer("in", x.dtype())}; })) {}
-
-KernelFormulas::KernelFormulas(const Function& body, const Arrays& params) {
-  for (size_t i = 0; i < params.size(); ++i) {
-    const Shape& shape = body.params[i].shape();
-    buffers_.push_back(params[i].memory);
-    set(body.params[i],
-        compute(shape, [&](const Index& at) { return params[i][flatten(at, shape)]; }));
+KernelFormulas::KernelFormulas(const Function& body) {
+  for (const Value& param : body.params) {
+    set(param, flat(buffers_.emplace_back(buffer("in", param.dtype())), param.shape()));
   }
   for (const Node& node : body.nodes) producers_.emplace(node.output(), &node);
 }

@@ -24,7 +24,6 @@ class KernelFormulas {
  public:
   /// Makes a buffer for each parameter.
   explicit KernelFormulas(const Function& body);
-  KernelFormulas(const Function& body, const Arrays& params);
 
   const Exprs& buffers() const { return buffers_; }
   /// Overrides the formula of a value. Call it before asking for anything computed from it.

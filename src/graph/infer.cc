@@ -1,5 +1,4 @@
 // The type rules of the host operators, and the one entry to every rule.
-#include "graph/bands.h"
 
 namespace flambeau {
 namespace {
@@ -93,8 +92,7 @@ class Rules {
     for (const Node& node : body.nodes) {
       const bool fits =
           &node == &body.nodes.back() ? is_computation(node.op) : has_formula(node.op);
-      require(is_chain(body) ? node.is<Fused>() : fits, name_of(node.op),
-              " cannot stand there in a kernel");
+      require(fits, name_of(node.op), " cannot stand there in a kernel");
     }
     return types_of(body.results);
   }

@@ -1,22 +1,11 @@
 #include "graph/kernel_cost.h"
 
-#include "graph/bands.h"
 #include "graph/builder.h"
 
 namespace flambeau {
 
 KernelCost cost_of(const Function& body) {
   KernelCost total{0, 0};
-  if (is_chain(body)) {
-    for (const Node& kernel : body.nodes) {
-      const KernelCost own = cost_of(kernel.regions[0]);
-      // What it passes on is neither written to memory nor read from there.
-      const Expr passed = &kernel == &body.nodes.back() ? 0 : kernel.output().type().bytes();
-      total = {total.operations + own.operations, total.bytes + own.bytes - 2 * passed,
-               own.multiplies};
-    }
-    return total;
-  }
   ByValue<Expr> elements_read;
   for (const Node& node : body.nodes) {
     const Cost cost = cost_of(node.op, tensors_of(node.inputs));

@@ -49,15 +49,6 @@ OperandAxes operand_axes(const Op& op, int64_t axis, int64_t rank) {
       op);
 }
 
-std::optional<Banding> banding_of(const Op& op, const Types& in) {
-  return std::visit(
-      [&](const auto& each) -> std::optional<Banding> {
-        if constexpr (requires { each.banding(in); }) return each.banding(in);
-        return std::nullopt;
-      },
-      op);
-}
-
 bool keeps_layout(const Op& op) {
   const auto declares = []<class T>(const T&) { return requires { requires T::keeps_layout; }; };
   return !has_formula(op) || std::visit(declares, op);

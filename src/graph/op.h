@@ -71,7 +71,6 @@ bool is_tiled(const Op& op);
 std::optional<Access> declared_access(const Op& op, int64_t operand);
 /// For a result of that rank. Empty if a slice along `axis` needs all of the operator's work.
 OperandAxes operand_axes(const Op& op, int64_t axis, int64_t rank);
-std::optional<Banding> banding_of(const Op& op, const Types& in);
 bool keeps_layout(const Op& op);
 bool updates_base(const Op& op);
 /// For a tiled operator with a result of that shape.

@@ -7,12 +7,12 @@
 
 namespace flambeau {
 
-Index Writer::tasks(const Shape& extents, const Expr& work, const std::optional<Range>& band) {
-  const auto [first, count] = band.value_or(Range{0, element_count(extents)});
+Index Writer::tasks(const Shape& extents, const Expr& work) {
+  const Expr count = element_count(extents);
   kernel_.task = counter("task", count);
   kernel_.work = work;
   open_counters_.push_back(kernel_.task);
-  return unflatten(first + (count.is(1) ? 0 : kernel_.task), extents);
+  return unflatten(count.is(1) ? 0 : kernel_.task, extents);
 }
 
 Expr Writer::threads(int64_t count) {

@@ -11,9 +11,9 @@ namespace flambeau {
 /// Flat memory, indexed as an array.
 struct Array {
   Expr memory;
-  Expr origin = 0;  ///< The index of its first element.
+  Expr offset = 0;  ///< Of its first element in `memory`.
 
-  Expr operator[](const Expr& i) const { return load(memory, {i - origin}); }
+  Expr operator[](const Expr& i) const { return load(memory, {i + offset}); }
 };
 
 using Arrays = std::vector<Array>;
@@ -28,8 +28,8 @@ class Writer {
       : largest_stack_bytes_(largest_stack_bytes) {}
 
   /// Declares the kernel's tasks, one for each index below `extents`, and gives the index of the
-  /// running one. Without this call there is one task. `band` keeps only some, in row-major order.
-  Index tasks(const Shape& extents, const Expr& work, const std::optional<Range>& band = {});
+  /// running one. Without this call there is one task.
+  Index tasks(const Shape& extents, const Expr& work);
   /// Makes each task a block of threads, and gives the index of the running one.
   Expr threads(int64_t count);
   Array shared(const std::string& name, DType type, int64_t count);

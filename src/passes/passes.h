@@ -128,8 +128,4 @@ Module defer_checks(Module module);
 /// them. What follows a convolution therefore stays channels-last, and transposes cost nothing.
 Module choose_layouts(Module module);
 
-/// Joins neighbouring kernels that pass on much of what a cache holds, for a CPU. They then take
-/// turns on bands of rows.
-Module chain_kernels(Module module, int64_t cache_bytes);
-
 }  // namespace flambeau

@@ -1,11 +1,9 @@
 #include "schedule/schedule.h"
 
 #include "expr/traverse.h"
-#include "graph/bands.h"
 #include "graph/formulas.h"
 #include "loops/reduction.h"
 #include "loops/views.h"
-#include "schedule/cpu/chain.h"
 #include "schedule/cpu/generators.h"
 #include "schedule/gpu/generators.h"
 #include "schedule/gpu/wide_copies.h"
@@ -20,9 +18,6 @@ class KernelWriter {
       : w(std::move(writer)), body_(body), formulas_(body) {
     outs = mapped(body.results, [](const Value& y) { return Array{buffer("out", y.dtype())}; });
   }
-
-  KernelWriter(const Function& body, const Band& band)
-      : outs{band.out}, body_(body), formulas_(body, band.in) {}
 
   const Node& last() const { return body_.nodes.back(); }
   /// Only an operator that is defined by loops has several results.
@@ -100,7 +95,7 @@ Kernel reference_schedule(const Function& body) {
 Kernel reference_samples(const Function& body, int64_t count) {
   constexpr int64_t kPrime = 1'000'000'007;
   Writer w;
-  if (body.nodes.back().is<Quantise>() || is_chain(body)) return w.finish("samples", {});
+  if (!has_formula(body.nodes.back().op)) return w.finish("samples", {});
   KernelFormulas formulas(body);
   const Tensor value = formulas.of(body.results[0]);
   const Array out{buffer("out", value.dtype())}, pairs{buffer("pairs", DType::F64)};
@@ -116,7 +111,6 @@ Kernel reference_samples(const Function& body, int64_t count) {
 }
 
 Kernel cpu_schedule(const Function& body, const Target& target, Knobs& knobs) {
-  if (is_chain(body)) return write_chain(body, target, knobs);
   KernelWriter kernel(body);
   const Node* tiled = kernel.tiled_node();
   const auto generator = [&] {
@@ -124,26 +118,8 @@ Kernel cpu_schedule(const Function& body, const Target& target, Knobs& knobs) {
     const Tensors in = kernel.operands_of(*tiled);
     try_tiled(tiled->op, Tiling{kernel.w, in, kernel.epilogue_after(*tiled), target, knobs});
   };
-  if (tiled == nullptr || !kernel.last().is<Quantise>()) return kernel.write(generator);
-  generator();  // Its epilogue quantises.
-  return kernel.finish();
-}
-
-Kernel cpu_band(const Function& body, const Band& band, const Target& target, Knobs& knobs) {
-  KernelWriter kernel(body, band);
-  if (const Node* tiled = kernel.tiled_node()) {
-    const Tensors in = kernel.operands_of(*tiled);
-    try_tiled(tiled->op,
-              Tiling{kernel.w, in, kernel.epilogue_after(*tiled), target, knobs, band.rows});
-  } else if (const auto* windows = kernel.last().as<WinogradWindows>()) {
-    windows->write(kernel.w, kernel.operands_of(kernel.last()), kernel.out(), band.rows);
-  } else {
-    const Tensor all = kernel.result();
-    const Expr size = element_count(all.shape()) / band.all_rows;
-    write_nest(kernel.w,
-               slice(reshape(all, {band.all_rows, size}), 0, band.rows.first, band.rows.count),
-               {band.out.memory, band.out.origin - band.rows.first * size});
-  }
+  if (tiled == nullptr || has_formula(kernel.last().op)) return kernel.write(generator);
+  generator();  // The last node, such as a quantiser, is a part of the epilogue.
   return kernel.finish();
 }
 

@@ -13,8 +13,8 @@ namespace flambeau {
 Kernel reference_schedule(const Function& body);
 
 /// Computes `count` scattered elements of the result as the reference would. It has one more
-/// buffer, of float64 pairs: each element, and what the result holds there. For a chain, or a
-/// kernel that quantises, it does nothing.
+/// buffer, of float64 pairs: each element, and what the result holds there. For a kernel whose
+/// result has no formula, it does nothing.
 Kernel reference_samples(const Function& body, int64_t count);
 
 /// Tiled, parallel and vectorised, by the generator for the kernel's anchor.
@@ -27,16 +27,5 @@ Kernel gpu_schedule(const Function& body, const Target& target, Knobs& knobs);
 inline Kernel schedule_for(const Function& body, const Target& target, Knobs& knobs) {
   return (target.is_gpu() ? gpu_schedule : cpu_schedule)(body, target, knobs);
 }
-
-/// Some of a kernel's rows, and the memory that it works on as a part of a chain.
-struct Band {
-  Range rows;
-  Expr all_rows;
-  Arrays in;
-  Array out;
-};
-
-/// The loops for a band, which `as_link` must allow.
-Kernel cpu_band(const Function& body, const Band& band, const Target& target, Knobs& knobs);
 
 }  // namespace flambeau

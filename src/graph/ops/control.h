@@ -91,8 +91,7 @@ struct Call {
 
 inline TensorType object_type() { return {DType::I64, {}}; }
 
-/// One kernel launch. Its region takes the operands as parameters, and sees no other value. A
-/// region of further Fused nodes is a chain: see graph/bands.h.
+/// One kernel launch. Its region takes the operands as parameters, and sees no other value.
 struct Fused {
   static constexpr std::string_view name = "fused";
   static auto fields() { return std::tuple{}; }

@@ -126,7 +126,7 @@ Types Lu::infer(Operands& in) {
 void Lu::write(Writer& w, const Tensors& in, const Arrays& out) {
   const Expr batch = task_for_matrix(w, in[0]), &n = in[0].size(2), sign = out[2][batch];
   const Matrix a(w, out[0], in[0].shape(), batch);
-  const Array order{out[1].memory, -batch * n};
+  const Array order{out[1].memory, batch * n};
   const auto size = [](const Expr& z) { return abs(real(z)) + abs(imag(z)); };
   a.fill(in[0]);
   w.loop("i", n, [&](const Expr& i) { w.store(order[i], cast(DType::I64, i)); });

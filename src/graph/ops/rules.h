@@ -8,7 +8,6 @@
 //   access(operand)   how its kernel reads an operand, if its formula does not show that
 //   cost(in)          the work that it does, if its formula does not show that
 //   operand_axes      the axes of its operands that a slice of its result moves up to
-//   banding(types)    that its generator can compute any band of its rows, and what that needs
 //   keeps_layout      that its result must be stored, and in row-major order
 //   writes_blocks     whether its generator can give an epilogue whole blocks of rows of some depth
 //   updates_base      that its result is its first operand, changed in place
@@ -39,24 +38,6 @@ enum class Access : uint8_t {
 
 /// Pairs of an operand and one of its axes. The operands that are left out are needed whole.
 using OperandAxes = std::vector<std::pair<int64_t, int64_t>>;
-
-/// The rows of an operator's result, and those of an operand that they are computed from.
-struct Banding {
-  /// Row r reads `span` of the operand's `lines` from `r * stride - padding` on, in the same image.
-  struct Window {
-    Expr lines;
-    int64_t stride, padding;
-    Expr span;
-  };
-
-  Expr images = 1;
-  Expr rows;  ///< In each image.
-  /// The operand that has rows too, and their axis. Without a window, each row reads its own.
-  std::optional<int64_t> operand = std::nullopt;
-  int64_t operand_axis = 0;
-  std::optional<Window> window = std::nullopt;
-  bool is_row_major = true;  ///< Whether the rows follow each other in the result.
-};
 
 /// A named attribute. The list of them drives printing, parsing and the search for symbols.
 template <class Op, class T>

@@ -29,7 +29,7 @@ class DirectConvWriter {
 
   void write() {
     const Expr work = element_count(shape_) * element_count(op_.taps()) / 2;
-    const Index task = w_.tasks({shape_[0], shape_[1]}, work, tiling_.band);
+    const Index task = w_.tasks({shape_[0], shape_[1]}, work);
     const int64_t block = tiling_.epilogue.block();
     image_ = task[0];
     row_ = task[1];

@@ -18,8 +18,6 @@ struct Tiling {
   const Epilogue& epilogue;
   const Target& target;
   Knobs& knobs;
-  /// In a chain, the only rows to compute. One thread then runs all the tasks.
-  std::optional<Range> band = std::nullopt;
 };
 
 }  // namespace flambeau

@@ -40,7 +40,7 @@ Expr rows_per_block(const Expr& rows, const Expr& others, int64_t most_tiles, co
 struct ResultBlock::Grid {
   Grid(const Plan& plan, const Tile& shape, const Tiling& tiling)
       : tile(shape),
-        band(tiling.band.value_or(Range{0, plan.m})),
+        band{0, plan.m},
         width(std::max(plan.width, tile.nr())),
         across(ceil_div(ceil_div(plan.n, kPanelWidth), width / kPanelWidth)) {
     Knobs& knobs = tiling.knobs;
@@ -48,9 +48,7 @@ struct ResultBlock::Grid {
         knobs.choose("rows", plan.mc, {plan.mc / 4, plan.mc / 2, plan.mc, plan.mc * 2});
     const int64_t most_tiles = constant(ceil_div(mc, tile.mr));
     most_rows = std::clamp<int64_t>(ceil_div(plan.m, tile.mr)->range.hi, 1, most_tiles) * tile.mr;
-    rows = tiling.band ? most_rows
-                       : rows_per_block(plan.m, across * element_count(plan.batches), most_tiles,
-                                        tile, knobs);
+    rows = rows_per_block(plan.m, across * element_count(plan.batches), most_tiles, tile, knobs);
     down = ceil_div(band.count, rows);
     // Neighbouring tasks read the same part of the larger operand, which then comes from memory
     // once.
@@ -59,7 +57,7 @@ struct ResultBlock::Grid {
   }
 
   Tile tile;
-  Range band;
+  Range band;  ///< All the rows, or those of one group.
   int64_t width;
   Expr across, down;  ///< The counts of blocks.
   Expr rows;          ///< In each.
@@ -80,7 +78,7 @@ void ResultBlock::for_each(const Tiling& tiling, const Plan& plan,
   };
   const Grid usual = grid_for(INT64_MAX);
   if (plan.group) return for_each_in_groups(tiling, plan, usual, body);
-  const bool has_choice = plan.may_narrow && !tiling.band && usual.tile.panels > narrow_panels;
+  const bool has_choice = plan.may_narrow && usual.tile.panels > narrow_panels;
   const Grid narrow = has_choice ? grid_for(narrow_panels) : usual;
   const Expr batches = element_count(plan.batches);
   const Expr tiles = batches * usual.across * ceil_div(plan.m, usual.tile.mr);
@@ -119,7 +117,7 @@ ResultBlock::ResultBlock(Writer& w, const Plan& plan, const Grid& grid, const In
       width_(grid.width),
       batch_(without(task, std::ssize(plan.batches))),
 
-      // If every band starts on a whole tile, only the last one has a short one.
+      // If every group starts on a whole tile, only the last one has a short one.
       remainder_hint_((grid.band.first % tile_.mr).is(0) ? plan.m : grid.band.count) {
   const Expr& block = task.back();
   first_row_ = w_.let("first_row", grid.band.first + select(grid.rows_outside, block / grid.across,

@@ -66,7 +66,7 @@ class SortWriter {
     const Expr count = max(2 * length_ * layout_.rows_in_block(), 1);
     const Array all = fixed_ <= kLongestSharedRow ? w_.shared(name, type, count->value)
                                                   : w_.scratch(name, type, count);
-    return {all.memory, -2 * length_ * group_.local_row()};
+    return {all.memory, 2 * length_ * group_.local_row()};
   }
 
   void merge_level(const Expr& level, const Expr& width, const Expr& from) {

@@ -100,14 +100,6 @@ Cost Contraction::cost(const Tensors& in) const {
   return cost;
 }
 
-std::optional<Banding> Contraction::banding(const Types& in) const {
-  const int64_t axis = in[0].rank() - 2;
-  if (grouped || left.part_count() != 1 || !element_count(part(in[0].shape, 0, axis)).is(1)) {
-    return std::nullopt;
-  }
-  return Banding{.rows = in[0].shape[axis], .operand = 0, .operand_axis = axis};
-}
-
 Factors::Factors(const Contraction& op, const Tensors& in)
     : ends(op.grouped ? std::optional(in.back()) : std::nullopt),
       batch(ends ? ends->shape() : part(in[0].shape(), 0, in[0].rank() - 2)),

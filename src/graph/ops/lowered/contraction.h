@@ -26,7 +26,6 @@ struct Contraction {
   Tensor define(const Tensors& in) const;
   Access access(int64_t operand) const;
   Cost cost(const Tensors& in) const;
-  std::optional<Banding> banding(const Types& in) const;
   static bool writes_blocks(const Shape& result, int64_t depth, int64_t /*block*/) {
     return result.back().is(depth);
   }

@@ -35,14 +35,6 @@ TensorType DirectConv::infer(Operands& in) const {
   return {Conv{strides, padding, dilations}.infer(one_channel).dtype, result_shape(data)};
 }
 
-Banding DirectConv::banding(const Types& in) const {
-  const Shape& data = in[kData].shape;
-  return {.images = data[0],
-          .rows = result_shape(data)[1],
-          .operand = kData,
-          .window = {{data[1], strides[0], padding[0], (weight[2] - 1) * dilations[0] + 1}}};
-}
-
 Tensor DirectConv::define(const Tensors& in) const {
   const Tensor data = widen(in[kData]);
   return compute(result_shape(data.shape()), [&](const Index& i) {

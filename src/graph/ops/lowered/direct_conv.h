@@ -28,7 +28,6 @@ struct DirectConv {
   static Access access(int64_t operand) {
     return operand == kWeight ? Access::Stored : Access::Hot;
   }
-  Banding banding(const Types& in) const;
   static bool writes_blocks(const Shape& result, int64_t depth, int64_t /*block*/) {
     return result.back().is(depth);
   }

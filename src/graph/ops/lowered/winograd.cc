@@ -145,17 +145,12 @@ TensorType WinogradWindows::infer(Operands& in) const {
   return {DType::F32, {squares, method.span() * method.span(), in[kData].shape[3]}};
 }
 
-Banding WinogradWindows::banding(const Types& in) const {
-  return {.rows = element_count(Winograd(side).squares(pixels(in[kData].shape)))};
-}
-
-void WinogradWindows::write(Writer& w, const Tensors& in, const Array& out,
-                            const std::optional<Range>& band) const {
+void WinogradWindows::write(Writer& w, const Tensors& in, const Array& out) const {
   const Tensor& x = in[kData];
   const Winograd method(side);
   const Shape grid = method.squares(pixels(x.shape())),
               shape{element_count(grid), method.span() * method.span(), x.size(3)};
-  const Index square = w.tasks(grid, element_count(shape) * 4, band);
+  const Index square = w.tasks(grid, element_count(shape) * 4);
   const auto place = [&](int64_t axis, const Expr& k) {
     return w.let("place", square[axis] * side + k - padding[axis - 1]);
   };

@@ -61,9 +61,7 @@ struct WinogradWindows {
   bool operator==(const WinogradWindows&) const = default;
 
   TensorType infer(Operands& in) const;
-  void write(Writer& w, const Tensors& in, const Array& out,
-             const std::optional<Range>& band = {}) const;
-  Banding banding(const Types& in) const;
+  void write(Writer& w, const Tensors& in, const Array& out) const;
   static Access access(int64_t /*operand*/) { return Access::Hot; }
   /// Of the convolution's result, less the filters.
   Shape pixels(const Shape& data) const;
@@ -88,12 +86,6 @@ struct WinogradProduct {
   TensorType infer(Operands& in) const;
   Tensor define(const Tensors& in) const;
   Cost cost(const Tensors& in) const;
-  static Banding banding(const Types& in) {
-    return {.rows = in[kWindows].shape[1],
-            .operand = kWindows,
-            .operand_axis = 1,
-            .is_row_major = false};
-  }
   /// The product for each point, of the first two operands.
   Contraction contraction() const { return {shape[3]}; }
 };
@@ -118,7 +110,6 @@ struct CompactWinogradProduct {
   TensorType infer(Operands& in) const;
   Tensor define(const Tensors& in) const;
   Cost cost(const Tensors& in) const;
-  static Banding banding(const Types& in) { return WinogradProduct::banding(in); }
   static Access access(int64_t operand) { return operand == kTaps ? Access::Stored : Access::Hot; }
   Encoded taps_in(const Tensors& in) const { return {taps, part(in, kTaps), shape[3]}; }
 };
