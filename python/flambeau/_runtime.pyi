@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 PAGE_TOKENS: int
+QUANTISATIONS: list[str]
 
 class Function:
     name: str

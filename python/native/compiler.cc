@@ -33,11 +33,11 @@ CompileOptions make_options(const std::string& target, const std::string& precis
                             const std::vector<std::filesystem::path>& objects) {
   return {
       .targets = parse_targets(target),
-      .precision = precision,
+      .precision = parse_precision(precision),
       .tuning = tuning ? TuningRecords::read(*tuning) : TuningRecords(),
-      .quantize = quantize,
+      .quantize = parse_quantisation(quantize),
       .keep = keep,
-      .prefer = prefer,
+      .prefer = parse_prefer(prefer),
       .objects = mapped(objects, [](const auto& path) { return std::string(map_file(path).view); }),
       .progress = {check_signals}};
 }

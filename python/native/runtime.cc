@@ -11,6 +11,7 @@
 #include "abi/container.h"
 #include "arrays.h"
 #include "base/error.h"
+#include "base/quantisation.h"
 #include "base/target.h"
 #include "generate.h"
 #include "runtime/kv_cache/paged_cache.h"
@@ -139,14 +140,11 @@ void bind_objects(nb::module_& module) {
   module.attr("PAGE_TOKENS") = kPageTokens;
   module.def("cache_create", make_cache);
   module.def("cache_add", [](Cache cache) { return Lock(cache).add(); });
-  module.def("cache_fork",
-             [](Cache cache, int64_t id) { return Lock(cache).fork(id); });
+  module.def("cache_fork", [](Cache cache, int64_t id) { return Lock(cache).fork(id); });
   module.def("cache_remove", [](Cache cache, int64_t id) { Lock(cache).remove(id); });
-  module.def("cache_roll_back", [](Cache cache, int64_t id, int64_t tokens) {
-    Lock(cache).roll_back(id, tokens);
-  });
-  module.def("cache_length",
-             [](Cache cache, int64_t id) { return Lock(cache).length(id); });
+  module.def("cache_roll_back",
+             [](Cache cache, int64_t id, int64_t tokens) { Lock(cache).roll_back(id, tokens); });
+  module.def("cache_length", [](Cache cache, int64_t id) { return Lock(cache).length(id); });
   module.def("cache_free_pages", [](Cache cache) { return Lock(cache).free_pages(); });
 }
 
@@ -158,6 +156,8 @@ NB_MODULE(_runtime, module) {
   nb::set_leak_warnings(false);  // PyTorch keeps what it has traced or compiled until the very end.
   nb::register_exception_translator(translate_errors);
   bind_objects(module);
+  module.attr("QUANTISATIONS") =
+      std::vector<std::string>(kQuantisationNames.begin(), kQuantisationNames.end());
   module.def("library_path", library_path);
   module.def(
       "checksum", [](const std::filesystem::path& path) { return checksum(map_file(path).view); },

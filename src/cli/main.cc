@@ -23,13 +23,16 @@ CLI::App& add_command(CLI::App& app, const std::string& name, const std::string&
 
 /// Gives the way to get the options once the line is parsed.
 std::function<CompileOptions()> add_compiler_options(CLI::App& command) {
-  const auto target = std::make_shared<std::string>("host");
-  const auto options = std::make_shared<CompileOptions>(CompileOptions{.targets = {}});
-  command.add_option("--target", *target,
+  struct Given {
+    std::string target = "host", quantize, prefer = "speed", precision = "highest";
+    std::vector<std::string> keep;
+  };
+  const auto options = std::make_shared<Given>();
+  command.add_option("--target", options->target,
                      "host, aarch64, cuda, opencl, or a list such as x86-64-v3,x86-64-v4");
   command.add_option(
       "--quantize", options->quantize,
-      cat("Multiply integers, which changes the results a little: ", join(quantisation_names())));
+      cat("Multiply integers, which changes the results a little: ", join(kQuantisationNames)));
   command
       .add_option("--keep", options->keep,
                   "A pattern such as 'encoder.*.output', for modules that are not to be quantised")
@@ -39,8 +42,11 @@ std::function<CompileOptions()> add_compiler_options(CLI::App& command) {
   command.add_option("--precision", options->precision,
                      "highest, high, medium, or a list such as matmul=high,conv=highest");
   return [=] {
-    options->targets = parse_targets(*target);
-    return *options;
+    return CompileOptions{.targets = parse_targets(options->target),
+                          .precision = parse_precision(options->precision),
+                          .quantize = parse_quantisation(options->quantize),
+                          .keep = options->keep,
+                          .prefer = parse_prefer(options->prefer)};
   };
 }
 
@@ -80,6 +86,7 @@ void add_compile(CLI::App& app) {
   static const std::map<std::string, Stage> kStages{
       {"imported", Stage::Imported}, {"graph", Stage::Graph},   {"loops", Stage::Loops},
       {"llvm", Stage::Llvm},         {"source", Stage::Source}, {"asm", Stage::Assembly}};
+  static constexpr std::string_view kAfter = "after=";
   const auto options = std::make_shared<Options>();
   CLI::App& command =
       add_command(app, "compile", "Compile a .pt2 archive, or text IR, into a .flam file",
@@ -92,8 +99,16 @@ void add_compile(CLI::App& app) {
                      "The file to write; a listing goes to the terminal without it");
   const auto compiler_options = add_compiler_options(command);
   command.add_option("--tuning", options->tuning, "Records that `flambeau tune` wrote");
-  command.add_option("--emit", options->stage, "Write a listing of this stage instead")
-      ->check(CLI::IsMember(kStages));
+  command
+      .add_option("--emit", options->stage,
+                  "Write a listing instead: of a stage, or of the graph after a pass")
+      ->check(CLI::IsMember(kStages) | CLI::Validator(
+                                           [](const std::string& text) {
+                                             return text.starts_with(kAfter)
+                                                        ? ""
+                                                        : "it is no after=PASS";
+                                           },
+                                           "after=PASS"));
   command.add_flag("--reference", options->reference,
                    "Optimise nothing: slow, and useful to isolate a fault");
   command.callback([=] {
@@ -104,7 +119,9 @@ void add_compile(CLI::App& app) {
     if (!options->stage.empty()) {
       const std::string text =
           join(read_programs(options->inputs, options->output), "\n", [&](const Module& module) {
-            return listing(module, compiler, kStages.at(options->stage));
+            if (kStages.contains(options->stage))
+              return listing(module, compiler, kStages.at(options->stage));
+            return print(optimise(module, compiler, options->stage.substr(kAfter.size())));
           });
       if (!options->output.empty()) return write_file(options->output, text);
       std::cout << text;
@@ -232,7 +249,7 @@ void add_verify(CLI::App& app) {
       how.options.progress = bar.reporter();
       return work();
     };
-    if (!how.options.quantize.empty()) {
+    if (how.options.quantize) {
       std::cout << printable(describe(with_bar([&] { return measure_quantisation(module, how); })))
                 << '\n'
                 << std::flush;

@@ -49,6 +49,14 @@ OperandAxes operand_axes(const Op& op, int64_t axis, int64_t rank) {
       op);
 }
 
+bool is_foldable(const Op& op) {
+  const auto allows = [](const auto& each) {
+    if constexpr (requires { each.is_foldable(); }) return each.is_foldable();
+    return true;
+  };
+  return is_computation(op) && std::visit(allows, op);
+}
+
 bool keeps_layout(const Op& op) {
   const auto declares = []<class T>(const T&) { return requires { requires T::keeps_layout; }; };
   return !has_formula(op) || std::visit(declares, op);

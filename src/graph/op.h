@@ -6,6 +6,7 @@
 #include "graph/ops/attention.h"
 #include "graph/ops/control.h"
 #include "graph/ops/conv.h"
+#include "graph/ops/dequantise.h"
 #include "graph/ops/factorisations.h"
 #include "graph/ops/fft.h"
 #include "graph/ops/lowered/contraction.h"
@@ -27,8 +28,9 @@ using Op = std::variant<
     // Those with a meaning, which the front ends emit.
     Map, Copy, Softmax, LayerNorm, GroupNorm, ChannelAffine, Matmul, GroupedMatmul, Conv, Attention,
     PagedAttention, Scan, Argsort, Scatter, Fft, Lu, Cholesky, TriangularSolve, Qr, Jacobi, Nms,
-    // Lowered ones, which only the passes of passes/lower/ emit.
-    Contraction, GroupedContraction, Pack, Quantise, DirectConv, WinogradWindows, WinogradProduct,
+    Dequantise,
+    // Lowered ones, which only passes emit.
+    Contraction, Pack, Quantise, DirectConv, WinogradWindows, WinogradProduct,
     CompactWinogradProduct, SplitAttention, SplitPagedAttention,
     // Those that the VM carries out.
     Item, Assert, Branch, Loop, Call, Fused>;
@@ -71,6 +73,8 @@ bool is_tiled(const Op& op);
 std::optional<Access> declared_access(const Op& op, int64_t operand);
 /// For a result of that rank. Empty if a slice along `axis` needs all of the operator's work.
 OperandAxes operand_axes(const Op& op, int64_t axis, int64_t rank);
+/// Whether the compiler may compute it once, if its operands are constants.
+bool is_foldable(const Op& op);
 bool keeps_layout(const Op& op);
 bool updates_base(const Op& op);
 /// For a tiled operator with a result of that shape.

@@ -167,6 +167,11 @@ class GraphParser {
   }
   void read(int64_t& number) { number = checked_setting(lexer_.integer()); }
   void read(double& number) { number = lexer_.real(); }
+  void read(DType& dtype) {
+    const std::optional<DType> named = parse_dtype(lexer_.name());
+    require(named && named != DType::Index, "expected a dtype");
+    dtype = *named;
+  }
   void read(Ints& numbers) { numbers = mapped(integers(), checked_setting); }
   void read(std::string& text) { text = lexer_.string(); }
   void read(std::vector<std::string>& texts) {

@@ -115,6 +115,7 @@ class GraphPrinter {
   static std::string show(bool flag) { return flag ? "true" : "false"; }
   static std::string show(int64_t number) { return cat(number); }
   static std::string show(double number) { return cat(Expr(number)); }
+  static std::string show(DType dtype) { return cat(dtype); }
   static std::string show(const Ints& numbers) { return cat("[", join(numbers), "]"); }
   static std::string show(const std::string& text) { return quote(text); }
   static std::string show(const std::vector<std::string>& texts) {

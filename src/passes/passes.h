@@ -1,7 +1,8 @@
-// The passes over graph IR. `optimise`, in driver/pipeline.cc, says which run and in what order.
+// The passes over graph IR. The lists in driver/passes.cc say which run and in what order.
 #pragma once
 
 #include "graph/ir.h"
+#include "passes/module_patterns.h"
 #include "passes/quantise/schemes.h"
 
 namespace flambeau {
@@ -34,33 +35,38 @@ Module fold_batch_norms(Module module);
 /// Makes one operator of attention that is spelled out as two matmuls around a softmax.
 Module find_attention(Module module);
 
-// Quantising passes, in passes/quantise/. They make contractions of integers.
+// Quantising passes. Those in passes/quantise/ make a Dequantise of a weight, and `lower_quantised`
+// then makes contractions of integers.
 
-struct IntegerPlan {
-  FormatPair bytes;
-  /// Whether float activations may be rounded to 16 bits.
-  bool rounds_activations = false;
-  ModulePatterns keep = {};
-};
-
-/// Lowers the matmuls and convolutions whose weights the program makes from bytes. It must see
-/// those before constant folding does.
-Module lower_integer_layers(Module module, const IntegerPlan& plan);
+struct Layer;
 
 struct QuantisePlan {
-  FormatPair formats;
+  /// What weights are rounded to. With nothing, neither weights nor activations are rounded.
+  std::optional<FormatPair> formats;
   ModulePatterns keep = {};
   /// What one of their multiply-adds takes, beside one of float32. With zero, no convolution goes
   /// by Winograd's method.
   double cost_of_product = 0;
+  /// For a layer that the program has quantised to bytes on both sides.
+  FormatPair bytes = formats_for(Quantisation::W8A8, {});
+
+  /// Winograd's method, in float32, may save more than integers do. Zero if it does not.
+  int64_t winograd_side(const Layer& layer, const Tensor& weight) const;
 };
 
-/// Stores the constant weights of matmuls, convolutions and embeddings as integers.
+/// Finds the weights that the program makes from bytes. It must see those before constant folding
+/// does.
+Module find_dequantise(Module module, const ModulePatterns& keep = {});
+
+/// Rounds the constant weights of matmuls, convolutions and embeddings to integers.
 Module quantise_weights(Module module, const QuantisePlan& plan);
 /// The operand that it would round, if that were constant.
 std::optional<Value> rounded_operand(const Node& node);
 
-/// Joins each kernel that only quantises to the one that makes its operand. It runs last.
+/// Leaves no Dequantise.
+Module lower_quantised(Module module, const QuantisePlan& plan);
+
+/// Joins each kernel that only quantises to the one that makes its operand. It follows `fuse`.
 Module fuse_quantisers(Module module);
 
 // Lowering passes, in passes/lower/. They choose how a target computes an operator.
@@ -72,7 +78,9 @@ Module lower_complex(Module module);
 Module split_group_norms(Module module);
 
 struct ContractionPlan {
-  bool for_gpu = false;
+  /// A CPU's kernels read the right operand from panels. A GPU's read it as it lies, and have no
+  /// direct or Winograd convolution.
+  bool packs_weights = true;
   /// What each kind may round float32 operands to.
   const NumberFormat* matmuls = &number_format("full");
   const NumberFormat* convolutions = &number_format("full");
@@ -90,17 +98,22 @@ Module share_packed_weights(Module module);
 /// Sets Constant::is_multiplied, so that this holds across the methods of one artifact too.
 void find_tied_weights(std::span<Module> methods);
 
-/// Turns the large products of a GPU into calls of cuBLASLt.
-Module use_cublas(Module module);
+/// Turns the large products of a GPU into calls of cuBLASLt, if the backend has that.
+Module use_cublas(Module module, Backend backend);
 
 /// Turns sorts and selections into calls of the runtime, for a CPU.
 Module lower_sorts(Module module);
 
+/// Makes the query heads that share a KV head (GQA) into queries of one head, where they are few.
+Module fold_query_heads(Module module);
+
 /// Splits the keys of attention with few queries among tasks.
 Module split_keys(Module module);
 
-/// Cuts long reductions into pieces that run in parallel, and for a GPU long scans too.
-Module split_reductions(Module module, bool for_gpu);
+/// What computes the pieces of a long reduction: a few cores, or many blocks of threads.
+enum class Workers : uint8_t { Cores, Blocks };
+/// Cuts long reductions into pieces that run in parallel, and for blocks long scans too.
+Module split_reductions(Module module, Workers workers);
 
 /// Cuts up each formula that reads more tensors than that.
 Module limit_operands(Module module, int64_t most);

@@ -14,12 +14,17 @@ constexpr int kRecordsVersion = 1;
 
 /// Version 1 hashes a kernel's text as it was first spelled, when contractions had other names.
 std::string first_spelling(std::string_view kernel) {
-  static const std::regex plain(R"(= contraction(.*), left = full rows, right = full panels\})");
-  static const std::regex pairs(
-      R"(= contraction(.*), left = bf16x2 rows, right = bf16x2 panels\})");
-  const std::string text =
-      std::regex_replace(std::string(kernel), plain, "= packed_matmul$1, compute = full}");
-  return std::regex_replace(text, pairs, "= packed_matmul$1, compute = bf16}");
+  static const std::vector<std::pair<std::regex, const char*>> spellings{
+      {std::regex(", grouped = false"), ""},
+      {std::regex("= contraction(.*), grouped = true"), "= grouped_contraction$1"},
+      {std::regex("= contraction(.*), left = full rows, right = full panels"),
+       "= packed_matmul$1, compute = full"},
+      {std::regex("= contraction(.*), left = bf16x2 rows, right = bf16x2 panels"),
+       "= packed_matmul$1, compute = bf16"},
+  };
+  std::string text(kernel);
+  for (const auto& [now, then] : spellings) text = std::regex_replace(text, now, then);
+  return text;
 }
 
 std::pair<std::string, std::string> key_of(const Target& target, std::string_view kernel) {

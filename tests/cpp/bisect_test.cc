@@ -38,7 +38,7 @@ std::optional<Difference> verify_with(const std::function<void(Function&)>& plan
   Verification how{{}, [&](Session& session) { return session.run({{view_of(x, {8, 8})}}); }};
   how.compiler = [&](Module module, const CompileOptions& options, OutputFile& file) {
     module = optimise(std::move(module), options);
-    ArtifactWriter writer({&module, 1}, file, options.precision);
+    ArtifactWriter writer({&module, 1}, file, options.precision.policy);
     writer.add_variant(options.targets[0], [&](Function body) {
       Knobs usual;
       plant(body);

@@ -240,7 +240,7 @@ TEST(SharePackedWeights, LooksATiedTableUpInItsPanels) {
 }
 
 TEST(SplitReductions, ReducesPiecesFirst) {
-  const auto for_gpu = [](Module m) { return split_reductions(std::move(m), true); };
+  const auto for_gpu = [](Module m) { return split_reductions(std::move(m), Workers::Blocks); };
   const std::string head = R"(input "x" %x: f32[2, 20000] main {)";
   expect_pass(
       for_gpu,
@@ -259,7 +259,7 @@ TEST(SplitReductions, ReducesPiecesFirst) {
 TEST(SplitReductions, CutsAnOuterAxisAndAddsInFloat64OnACpu) {
   const std::string head = R"(input "x" %x: f32[320, 1000] main {)";
   expect_pass(
-      [](Module m) { return split_reductions(std::move(m), false); },
+      [](Module m) { return split_reductions(std::move(m), Workers::Cores); },
       head + "%y = map(%x) {shape = [], body = sum(j < 320, k < 1000: a0[j, k])} return (%y) }",
       head + R"(
       %pieces = map(%x) {shape = [20], body = sum(k < 16, k_1 < 1000: f64(a0[16 * i0 + k, k_1]))}
@@ -269,9 +269,10 @@ TEST(SplitReductions, CutsAnOuterAxisAndAddsInFloat64OnACpu) {
 }
 
 TEST(UseCublas, TakesALargeProductWithItsBias) {
+  const auto for_cuda = [](Module m) { return use_cublas(std::move(m), Backend::Cuda); };
   const std::string head =
       R"(input "x" %x: f32[64, 512] input "w" %w: f32[512, 512] input "b" %b: f32[512] main {)";
-  expect_pass(use_cublas, head + R"(
+  expect_pass(for_cuda, head + R"(
       %p = contraction(%x, %w) {columns = 512, right = full columns}
       %view = map(%p) {shape = [2, 32, 512], body = a0[32 * i0 + i1, i2]}
       %y = map(%view, %b) {shape = [2, 32, 512], body = a0[i0, i1, i2] + a1[i2]}
@@ -285,7 +286,7 @@ TEST(UseCublas, TakesALargeProductWithItsBias) {
     })");
   const std::string small = R"(input "x" %x: f32[8, 8] main { 
  %y = contraction(%x, %x) {columns = 8, right = full columns} return (%y) })";
-  expect_pass(use_cublas, small, small);
+  expect_pass(for_cuda, small, small);
 }
 
 TEST(Scatter, FindsTheAxesAlongWhichUpdatesNeverMeet) {

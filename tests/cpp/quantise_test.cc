@@ -12,7 +12,9 @@ struct Formats {
   const char *activations, *weights;
   double error;  ///< The most that rounding adds to one layer, as a share of its norm.
 
-  QuantisePlan plan() const { return {{&number_format(activations), &number_format(weights)}}; }
+  QuantisePlan plan() const {
+    return {FormatPair{&number_format(activations), &number_format(weights)}};
+  }
 };
 
 std::ostream& operator<<(std::ostream& out, const Formats& formats) {
@@ -57,6 +59,10 @@ std::vector<float> run_on(const Bytes& artifact, const Network& network, int64_t
   return floats_of(session.run({{view_of(x, with(network.input, 0, n))}})[0]);
 }
 
+Module quantised(Module module, const QuantisePlan& plan) {
+  return lower_quantised(quantise_weights(std::move(module), plan), plan);
+}
+
 double error_of(const std::vector<float>& actual, const std::vector<float>& expected) {
   double distance = 0, norm = 0;
   for (size_t i = 0; i < expected.size(); ++i) {
@@ -85,7 +91,7 @@ class Quantised : public testing::TestWithParam<Formats> {
  protected:
   /// A later layer may round another way than the reference, if its input differs in a last bit.
   static void check(const Network& network, const std::vector<Target>& targets, bool is_one_layer) {
-    const Module plain = module_of(network), module = quantise_weights(plain, GetParam().plan());
+    const Module plain = module_of(network), module = quantised(plain, GetParam().plan());
     const int64_t rows = network.input[0];
     const std::vector<float> expected =
         run_on(compiled(module, {.reference = true}), network, rows);
@@ -112,7 +118,7 @@ TEST_P(Quantised, GroupedConvolution) {
 TEST_P(Quantised, Chain) { check(kChain, {tile_targets().back()}, false); }
 
 TEST_P(Quantised, SurvivesPrinting) {
-  const Module module = optimise(quantise_weights(module_of(kChain), GetParam().plan()), {});
+  const Module module = optimise(quantised(module_of(kChain), GetParam().plan()), {});
   EXPECT_EQ(print(parse_module(print(module))), print(module));
 }
 
@@ -129,10 +135,9 @@ TEST(CompactWinograd, IsTheDirectConvolutionOfTheSameWeights) {
   const Module plain = module_of(network);
   for (const char* weights : {"i16x2", "i4_as_i16x2"}) {
     QuantisePlan plan = Formats{"i16x2", weights, 0}.plan();
-    const std::vector<float> direct =
-        run_on(compiled(quantise_weights(plain, plan), {}), network, 2);
+    const std::vector<float> direct = run_on(compiled(quantised(plain, plan), {}), network, 2);
     plan.cost_of_product = 1;
-    const Module module = quantise_weights(plain, plan);
+    const Module module = quantised(plain, plan);
     ASSERT_NE(print(module).find("compact_winograd_product"), std::string::npos);
     for (const Target& target : tile_targets()) {
       const Bytes artifact = compiled(module, {.targets = {target}});
@@ -144,7 +149,7 @@ TEST(CompactWinograd, IsTheDirectConvolutionOfTheSameWeights) {
 }
 
 TEST(FuseQuantisers, LeavesNoKernelThatOnlyQuantises) {
-  const Module module = optimise(module_of(kChain), {.quantize = "w8a8"});
+  const Module module = optimise(module_of(kChain), {.quantize = Quantisation::W8A8});
   int64_t quantisers = 0;
   for (const Node& kernel : module.main.nodes) {
     if (!kernel.is<Fused>() || !kernel.regions[0].nodes.back().is<Quantise>()) continue;
@@ -159,7 +164,7 @@ TEST(NumberFormats, ANewOneIsOneRow) {
   static constexpr NumberFormat kInt2{
       .name = "i2_as_i16x2", .element = DType::I16, .interleave = 2, .stored_bits = 2};
   const Module plain = module_of(kMatmul);
-  const Module module = quantise_weights(plain, {{&number_format("i16x2"), &kInt2}});
+  const Module module = quantised(plain, {FormatPair{&number_format("i16x2"), &kInt2}});
   const std::vector<float> actual = run_on(compiled(module, {}), kMatmul, 9);
   EXPECT_LT(error_of(actual, run_on(compiled(module, {.reference = true}), kMatmul, 9)), 1e-6);
   EXPECT_LT(error_of(actual, run_on(compiled(plain, {}), kMatmul, 9)), 0.4);

@@ -10,7 +10,8 @@ namespace flambeau {
 
 inline std::shared_ptr<const Model> for_cuda(std::string_view text,
                                              const std::string& precision = "highest") {
-  return compile_text(text, {.targets = parse_targets("cuda"), .precision = precision});
+  return compile_text(text,
+                      {.targets = parse_targets("cuda"), .precision = parse_precision(precision)});
 }
 
 /// The stand-in's memory is the host's.

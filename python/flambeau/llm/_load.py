@@ -15,7 +15,8 @@ from flambeau.llm import _hub
 from flambeau.llm._engine import check_cache_bytes
 from flambeau.llm._llm import LLM
 
-QUANTISATIONS = ("int16", "int8", "int4", "w8a8")
+QUANTISATIONS = tuple(_runtime.QUANTISATIONS)
+_FLOATS = "float32", "bfloat16", "float16"
 
 
 def compile(
@@ -36,8 +37,8 @@ def compile(
     unless `cache_dtype` says which, and takes at most `cache_bytes`.
     """
     _require_one_of("quantize", quantize, QUANTISATIONS)
-    _require_one_of("dtype", dtype, ("float32", "bfloat16", "float16"))
-    _require_one_of("cache_dtype", cache_dtype, ("float16", "float32"))
+    _require_one_of("dtype", dtype, _FLOATS)
+    _require_one_of("cache_dtype", cache_dtype, _FLOATS)
     check_cache_bytes(cache_bytes)
     page_dtype = cache_dtype or ("float16" if quantize else "float32")
     settings = Settings(target, threads=threads, quantize=quantize)

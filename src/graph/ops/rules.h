@@ -8,6 +8,7 @@
 //   access(operand)   how its kernel reads an operand, if its formula does not show that
 //   cost(in)          the work that it does, if its formula does not show that
 //   operand_axes      the axes of its operands that a slice of its result moves up to
+//   is_foldable()     whether constant folding may take it
 //   keeps_layout      that its result must be stored, and in row-major order
 //   writes_blocks     whether its generator can give an epilogue whole blocks of rows of some depth
 //   updates_base      that its result is its first operand, changed in place

@@ -41,6 +41,9 @@ struct Argsort {
   TensorType infer(Operands& in) const;
   void write(Writer& w, const Tensors& in, const Array& out) const;
 
+  /// Only the runtime breaks the ties of `topk` as PyTorch does.
+  bool is_foldable() const { return !is_top_k; }
+
   /// Whether the key `a` goes strictly before `b`.
   Expr precedes(const Expr& a, const Expr& b) const;
   /// The ranks that are wanted of a row.

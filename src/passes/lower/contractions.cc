@@ -15,14 +15,14 @@ const NumberFormat& format_for(DType dtype, const NumberFormat* allowed) {
 }
 
 Value lower_matmul(Builder& b, const Matmul& matmul, const Values& in, const NumberFormat& format,
-                   bool for_gpu) {
+                   bool packs) {
   const Value &left = in[Matmul::kLeft], &right = in[Matmul::kRight];
   const int64_t last = left.rank() - 1;
   const Contraction op{.columns = oriented(right.shape(), matmul.transposed).back(),
                        .left = {&format},
                        .right = {&format, matmul.transposed ? Packing::Rows : Packing::Columns}};
   return emit_contraction(b, op, {format.encode(left, last)},
-                          {format.encode(right, matmul.transposed ? last : last - 1)}, !for_gpu);
+                          {format.encode(right, matmul.transposed ? last : last - 1)}, packs);
 }
 
 Value lower_grouped(Builder& b, const Values& in, const NumberFormat& format, bool packs) {
@@ -78,8 +78,8 @@ Value emit_contraction(Builder& b, Contraction op, const Tensors& left, Tensors 
       part = is_uniform ? full(pack.define({part}).shape(), part.element()) : b.emit(pack, {part});
     }
   }
-  return b.emit(ends.empty() ? Op(op) : Op(GroupedContraction(op)),
-                joined(joined(left, right), ends));
+  op.grouped = !ends.empty();
+  return b.emit(op, joined(joined(left, right), ends));
 }
 
 Module lower_contractions(Module module, const ContractionPlan& plan) {
@@ -92,16 +92,18 @@ Module lower_contractions(Module module, const ContractionPlan& plan) {
     if (const auto* conv = node.as<Conv>()) {
       const ConvolutionPlan chosen{
           .format = &format_for(node.inputs[Conv::kData].dtype(), plan.convolutions),
-          .for_gpu = plan.for_gpu,
+          .packs_weights = plan.packs_weights,
           // Winograd's filters would cost too much to make on each call.
-          .allows_winograd = !plan.for_gpu && is_constant.contains(node.inputs[Conv::kWeight]) &&
+          .allows_winograd = plan.packs_weights &&
+                             is_constant.contains(node.inputs[Conv::kWeight]) &&
                              !discretised.contains(node.output()),
           .prefers_size = plan.prefers_size};
       return Values{lower_convolution(b, *conv, node.inputs, chosen)};
     }
     if (node.is<GroupedMatmul>()) {
       // Packing on each call would read every group's matrix.
-      const bool packs = !plan.for_gpu && is_constant.contains(node.inputs[GroupedMatmul::kRight]);
+      const bool packs =
+          plan.packs_weights && is_constant.contains(node.inputs[GroupedMatmul::kRight]);
       const NumberFormat& format =
           format_for(node.inputs[0].dtype(), packs ? plan.matmuls : ContractionPlan().matmuls);
       return Values{lower_grouped(b, node.inputs, format, packs)};
@@ -109,12 +111,12 @@ Module lower_contractions(Module module, const ContractionPlan& plan) {
     const auto* matmul = node.as<Matmul>();
     if (matmul == nullptr || proved(node.output().size(-1) < kFewestColumns)) return std::nullopt;
     const NumberFormat& format = format_for(node.inputs[Matmul::kLeft].dtype(), plan.matmuls);
-    if (!plan.for_gpu && !format.element && is_float(node.output().dtype()) &&
+    if (plan.packs_weights && !format.element && is_float(node.output().dtype()) &&
         !is_constant.contains(node.inputs[Matmul::kRight]) &&
         proved(node.output().size(-2) <= kMostRowsUnpacked)) {
       return Values{multiply_unpacked(b, *matmul, node.inputs)};
     }
-    return Values{lower_matmul(b, *matmul, node.inputs, format, plan.for_gpu)};
+    return Values{lower_matmul(b, *matmul, node.inputs, format, plan.packs_weights)};
   });
   return cse_and_dce(std::move(module));
 }

@@ -45,10 +45,11 @@ class ChannelsLastConv {
   Tensor by_im2col(const ConvolutionPlan& plan) {
     const Contraction op{filters_, {plan.format}, {plan.format}};
     // Rounded data is stored as an image, as padded data is. Otherwise its windows would be.
-    if (plan.for_gpu && plan.format->element && !im2col_.has_padding()) data_ = b_.emit(data_);
+    if (!plan.packs_weights && plan.format->element && !im2col_.has_padding())
+      data_ = b_.emit(data_);
     const Tensor rows = im2col_.rows(b_, data_);
     const Tensor columns = im2col_.columns(move_axis(weight_, 1, last_));
-    return im2col_.image(b_, emit_contraction(b_, op, {rows}, {columns}, !plan.for_gpu));
+    return im2col_.image(b_, emit_contraction(b_, op, {rows}, {columns}, plan.packs_weights));
   }
 
   /// For groups of too few filters to fill a panel. Its vectors run along the filters.
@@ -75,7 +76,7 @@ class ChannelsLastConv {
       return false;
     }
     if (channels == 1 && filters == 1) return true;
-    if (plan.for_gpu) return false;
+    if (!plan.packs_weights) return false;
     const bool is_exact = !plan.format->element, has_window = !element_count(window_).is(1);
     if (conv_.groups == 1) {
       return channels <= kMostColours && filters >= kPanelWidth / 2 && im2col_.has_padding() &&

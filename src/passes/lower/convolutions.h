@@ -8,7 +8,7 @@ namespace flambeau {
 
 struct ConvolutionPlan {
   const NumberFormat* format;  ///< What it may round to.
-  bool for_gpu;
+  bool packs_weights;
   bool allows_winograd;
   bool prefers_size;
 };

@@ -26,7 +26,7 @@ bool unfolds(const Builder& b, const Value& operand) {
 }
 
 bool suits_library(const Builder& b, const Node& node) {
-  if (!node.is<Contraction>()) return false;
+  if (!node.is<Contraction>() || node.as<Contraction>()->grouped) return false;
   const Contraction& op = *node.as<Contraction>();
   const Value& left = node.inputs[0];
   if (!is_float(left.dtype()) || left.dtype() != node.inputs[1].dtype() ||
@@ -93,7 +93,8 @@ class BiasFolder {
 
 }  // namespace
 
-Module use_cublas(Module module) {
+Module use_cublas(Module module, Backend backend) {
+  if (backend != Backend::Cuda) return module;
   ValueSet shared;
   for (const auto& [value, uses] : count_uses(module.main)) {
     if (uses > 1) shared.insert(value);

@@ -21,11 +21,11 @@ constexpr int64_t kImagePiece = 256;
 
 class ReductionSplitter {
  public:
-  ReductionSplitter(Builder& b, Shape shape, bool for_gpu)
+  ReductionSplitter(Builder& b, Shape shape, bool by_blocks)
       : b_(b),
         shape_(std::move(shape)),
-        for_gpu_(for_gpu),
-        piece_(for_gpu ? kGpuPiece : kCpuPiece) {}
+        by_blocks_(by_blocks),
+        piece_(by_blocks ? kGpuPiece : kCpuPiece) {}
 
   /// `reduction` is a part of a formula of the shape.
   std::optional<Expr> split(const Expr& reduction) {
@@ -55,7 +55,7 @@ class ReductionSplitter {
  private:
   bool pays(const Shape& rows, const Expr& length) const {
     const bool may_be_long = !proved(length < kFewestPieces * piece_);
-    if (for_gpu_) return may_be_long && guess(element_count(rows)) <= kFewRows;
+    if (by_blocks_) return may_be_long && guess(element_count(rows)) <= kFewRows;
     // On a CPU a dynamic batch has no say, so a row gives the same bits alone as among others.
     const bool is_long = guess(length) >= kFewestPieces * piece_;
     const bool are_few = proved(element_count(rows) <= kFewRows);
@@ -67,7 +67,7 @@ class ReductionSplitter {
   /// Whole, each task would take a few channels of every pixel, which other cores have just made.
   /// With a piece of the image, it reads memory in order.
   bool pools_an_image(const Expr& reduction, const Shape& rows, const Expr& length) const {
-    return !for_gpu_ && rows == shape_ && reduction.args().size() == 3 &&
+    return !by_blocks_ && rows == shape_ && reduction.args().size() == 3 &&
            proved(length >= 3 * kImagePiece) && proved(length < kFewestPieces * piece_);
   }
 
@@ -86,7 +86,7 @@ class ReductionSplitter {
     const Expr step = max(piece / max(element_count(inside), 1), 1);
     const Shape counts = joined(part(extents, 0, cut), {ceil_div(extents[cut], step)});
     // A CPU adds a long row in float64, and goes on doing so between the pieces.
-    const DType dtype = for_gpu_ ? reduction.type() : accumulator_type(reduction, piece);
+    const DType dtype = by_blocks_ ? reduction.type() : accumulator_type(reduction, piece);
     const Exprs replaced = joined(coordinates(shape_), counters);
     return compute(joined(counts, rows), [&](const Index& i) {
       const Expr first = i[cut] * step;
@@ -107,7 +107,7 @@ class ReductionSplitter {
 
   Builder& b_;
   Shape shape_;
-  bool for_gpu_;
+  bool by_blocks_;
   int64_t piece_;
 };
 
@@ -130,19 +130,20 @@ Value split_scan(Builder& b, const Scan& scan, const Tensor& x) {
 
 }  // namespace
 
-Module split_reductions(Module module, bool for_gpu) {
+Module split_reductions(Module module, Workers workers) {
+  const bool by_blocks = workers == Workers::Blocks;
   module.main = rewrite(module.main, [&](Builder& b, const Node& node) -> std::optional<Values> {
     if (const auto* scan = node.as<Scan>()) {
       const Value& x = node.inputs[0];
       const bool are_few = guess(element_count(without(x.shape(), scan->axis))) <= kFewRows;
-      if (!for_gpu || !are_few || proved(x.size(scan->axis) < kFewestPieces * kGpuPiece)) {
+      if (!by_blocks || !are_few || proved(x.size(scan->axis) < kFewestPieces * kGpuPiece)) {
         return std::nullopt;
       }
       return Values{split_scan(b, *scan, x)};
     }
     if (is_tiled(node.op) || !has_formula(node.op)) return std::nullopt;
     const Tensor formula = formula_of(node);
-    ReductionSplitter splitter(b, formula.shape(), for_gpu);
+    ReductionSplitter splitter(b, formula.shape(), by_blocks);
     const Expr element = rewrite(formula.element(), [&](const Expr& e) {
       return e.kind() == Kind::Reduce ? splitter.split(e).value_or(e) : e;
     });

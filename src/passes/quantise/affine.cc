@@ -144,6 +144,10 @@ bool Affine::is_by_line() const {
   });
 }
 
+Tensor shifted(const Tensor& x, int64_t amount, DType type) {
+  return {x.shape(), cast(type, cast(DType::I32, x.element()) - amount)};
+}
+
 Interval bounds_of(const Builder& b, const Weights& weights, const Tensor& x) {
   return bounds_of_element(b, weights, x.element());
 }

@@ -25,4 +25,7 @@ struct Affine {
 /// from the clamp that makes it.
 Interval bounds_of(const Builder& b, const Weights& weights, const Tensor& x);
 
+/// `x` less `amount`, as `type`.
+Tensor shifted(const Tensor& x, int64_t amount, DType type);
+
 }  // namespace flambeau

@@ -1,10 +1,8 @@
 #include "passes/quantise/rounding.h"
 
-#include <cfloat>
-
 #include "expr/traverse.h"
 #include "loops/views.h"
-#include "passes/quantise/layer.h"
+#include "passes/lower/layer.h"
 
 namespace flambeau {
 namespace {
@@ -148,14 +146,13 @@ Tensors round_lines(Builder& b, const Encoding& encoding, const Tensor& lines) {
 
 }  // namespace
 
-std::pair<Encoding, Encoding> encodings_for(const FormatPair& formats, int64_t depth) {
+Encoding encoding_for(const FormatPair& formats, int64_t depth) {
   // Where groups have scales of their own, a long block costs the weights no precision.
   const int64_t block =
       formats.weights->stored_bits == 0 ? block_for(depth) : block_for(depth, 256);
-  return {{.format = formats.activations, .block = block},
-          {.format = formats.weights,
-           .block = block,
-           .has_sums = formats.activations->element == DType::U8}};
+  return {.format = formats.weights,
+          .block = block,
+          .has_sums = formats.activations->element == DType::U8};
 }
 
 Tensors round_weights(Builder& b, const Encoding& encoding, const Tensor& weight) {
@@ -163,26 +160,6 @@ Tensors round_weights(Builder& b, const Encoding& encoding, const Tensor& weight
   const Tensor lines = reshape(weight, {element_count(outer), weight.size(-1)});
   return mapped(round_lines(b, encoding, lines),
                 [&](const Tensor& x) { return reshape(x, joined(outer, {x.size(1)})); });
-}
-
-Tensor restore_weights(const Encoding& encoding, const Tensors& parts, const Shape& shape) {
-  const Encoded x(encoding, parts, shape[0]);
-  const int64_t pieces = rotated_pieces(*encoding.format, encoding.block);
-  const Tensor integers = compute({shape[0], x.depth()},
-                                  [&](const Index& i) { return cast(DType::F32, x.element(i)); });
-  const Tensor plain = rotate(integers, encoding.block, pieces);
-  return compute(shape, [&](const Index& i) {
-    // Rounding must not take the largest float to infinity.
-    return clamp(plain(i) * widen(x.scale({i[0], i[1] / encoding.block})), -FLT_MAX, FLT_MAX);
-  });
-}
-
-Tensors quantise_activations(Builder& b, const Encoding& encoding, const Tensor& image,
-                             int64_t depth) {
-  const Shape pixels = without(image.shape(), image.rank() - 1);
-  const Expr groups = image.size(-1) / depth;
-  return mapped(b.emit_all(Quantise{encoding.format, depth, encoding.block}, {image}),
-                [&](const Value& x) { return reshape(x, joined(pixels, {groups * x.size(1)})); });
 }
 
 }  // namespace flambeau

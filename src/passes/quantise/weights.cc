@@ -92,6 +92,11 @@ void Weights::note(const Value& value, const std::string& format, const std::str
   }
 }
 
+const Node* dequantise_behind(const Builder& b, const Value& weight) {
+  const Node* producer = b.producer(weight);
+  return producer != nullptr && producer->is<Dequantise>() ? producer : nullptr;
+}
+
 bool is_finite(const Constant& constant) {
   switch (constant.value.dtype()) {
     case DType::F16: return is_below<int16_t>(constant, 0x7C00);

@@ -1,7 +1,7 @@
 // What the passes that quantise know of a module's constants.
 #pragma once
 
-#include "graph/ir.h"
+#include "graph/builder.h"
 
 namespace flambeau {
 
@@ -26,6 +26,9 @@ class Weights {
   ByValue<std::vector<const Constant*>> sources_;
   std::vector<WeightNote> notes_;
 };
+
+/// The Dequantise that gives `weight`, or null.
+const Node* dequantise_behind(const Builder& b, const Value& weight);
 
 /// Whether it has no infinity and no NaN.
 bool is_finite(const Constant& constant);

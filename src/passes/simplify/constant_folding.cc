@@ -13,11 +13,6 @@ constexpr int64_t kLargestTableBytes = int64_t{1} << 20;
 
 int64_t bytes_of(const Value& value) { return guess(value.type().bytes()); }
 
-/// Only the runtime breaks the ties of `topk` as PyTorch does.
-bool is_foldable(const Node& node) {
-  return is_computation(node.op) && !(node.is<Argsort>() && node.as<Argsort>()->is_top_k);
-}
-
 bool worth_storing(const Node& node, int64_t operand_bytes) {
   const auto* map = node.as<Map>();
   if (map == nullptr) return true;
@@ -46,7 +41,7 @@ Module fold_constants(Module module) {
 
   module.main = rewrite(module.main, [&](Builder&, const Node& node) -> std::optional<Values> {
     const bool constant =
-        is_foldable(node) && mentioned_symbols(node).empty() &&
+        is_foldable(node.op) && mentioned_symbols(node).empty() &&
         std::ranges::all_of(node.inputs, [&](const Value& v) { return known.contains(v); });
     if (!constant) return std::nullopt;
     Tensors inputs;

@@ -13,7 +13,33 @@ struct Projection {
   Tensor weight;  ///< [columns, depth]
   std::optional<Value> bias;
   Value result;
+  const Node* quantised;  ///< The Dequantise that gives the weight, or null.
+
+  bool is_like(const Projection& other) const {
+    const auto form = [](const Node* node) {
+      return node == nullptr
+                 ? std::nullopt
+                 : std::optional(std::pair(node->as<Dequantise>()->encoding, node->inputs.size()));
+    };
+    return weight.dtype() == other.weight.dtype() && form(quantised) == form(other.quantised);
+  }
 };
+
+/// Quantised weights are joined part by part, and so stay integers.
+Tensor joined_weights(Builder& b, const std::vector<Projection>& group) {
+  if (group[0].quantised == nullptr)
+    return concat(mapped(group, [](const Projection& p) { return p.weight; }), 0);
+  Dequantise op = *group[0].quantised->as<Dequantise>();
+  op.axis = 1;
+  for (const Projection& p : group)
+    op.largest = std::max(op.largest, p.quantised->as<Dequantise>()->largest);
+  return b.emit(
+      op, mapped(sequence(0, std::ssize(group[0].quantised->inputs)), [&](int64_t i) {
+        return concat(
+            mapped(group, [&](const Projection& p) -> Tensor { return p.quantised->inputs[i]; }),
+            0);
+      }));
+}
 
 Tensor with_bias(const Tensor& y, const Tensor& bias) {
   return compute(y.shape(), [&](const Index& i) { return y(i) + widen(bias({i[1]})); });
@@ -24,6 +50,7 @@ class Finder {
   explicit Finder(const Module& module) : uses_(count_uses(module.main)) {
     for (const Value& value : constants_of(module)) constants_.insert(value);
     for (const Node& node : module.main.nodes) {
+      if (node.is<Dequantise>()) quantised_.emplace(node.output(), &node);
       for (const Value& input : node.inputs) readers_[input].push_back(&node);
     }
   }
@@ -33,16 +60,18 @@ class Finder {
   std::optional<Projection> projection_at(const Node& node) {
     const auto* matmul = node.as<Matmul>();
     if (matmul == nullptr || node.output().rank() != 2 ||
-        !constants_.contains(node.inputs[Matmul::kRight])) {
+        !(constants_.contains(node.inputs[Matmul::kRight]) ||
+          quantised_.contains(node.inputs[Matmul::kRight]))) {
       return std::nullopt;
     }
     const Value &weight = node.inputs[Matmul::kRight], &product = node.output();
     Projection found{matmul->transposed ? Tensor(weight) : transpose(weight, 0, 1), std::nullopt,
-                     product};
+                     product, quantised_.contains(weight) ? quantised_.at(weight) : nullptr};
     if (uses_[product] == 1 && readers_[product].size() == 1) {
       const Node& reader = *readers_[product][0];
       for (const Value& input : reader.inputs) {
-        if (adds_bias(reader, product, input)) found = {found.weight, input, reader.output()};
+        if (adds_bias(reader, product, input))
+          found = {found.weight, input, reader.output(), found.quantised};
       }
     }
     const std::vector<const Node*>& readers = readers_[found.result];
@@ -66,14 +95,14 @@ class Finder {
 
   ByValue<int> uses_;
   ValueSet constants_;
+  ByValue<const Node*> quantised_;
   ByValue<std::vector<const Node*>> readers_;
 };
 
 /// Notes the part of the merged result that stands for each projection's.
 void merge(Builder& b, const Value& left, const std::vector<Projection>& group,
            ByValue<Tensor>& parts) {
-  const Tensors weights = mapped(group, [](const Projection& p) { return p.weight; });
-  Value merged = b.emit(Matmul{true}, {left, concat(weights, 0)});
+  Value merged = b.emit(Matmul{true}, {left, joined_weights(b, group)});
   if (std::ranges::any_of(group, [](const Projection& p) { return p.bias.has_value(); })) {
     const Tensors biases = mapped(group, [&](const Projection& p) -> Tensor {
       return p.bias ? Tensor(*p.bias) : full({p.weight.size(0)}, cast(merged.dtype(), -0.0));
@@ -98,7 +127,7 @@ Module merge_projections(Module module, const ModulePatterns& apart) {
     if (const std::optional<Projection> found = finder.projection_at(node)) {
       std::vector<Projection>& group =
           groups[first_of.try_emplace(node.inputs[Matmul::kLeft], node.output()).first->second];
-      if (group.empty() || group[0].weight.dtype() == found->weight.dtype()) {
+      if (group.empty() || group[0].is_like(*found)) {
         group.push_back(*found);
       }
     }

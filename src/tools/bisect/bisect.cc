@@ -3,7 +3,7 @@
 // position on, and are as they would ship before it.
 #include "tools/bisect/bisect.h"
 
-#include "driver/precision.h"
+#include "driver/options.h"
 #include "graph/calls.h"
 #include "passes/passes.h"
 #include "passes/quantise/schemes.h"
@@ -15,13 +15,12 @@ namespace {
 double usual_tolerance(const Probes& probes, const CompileOptions& options) {
   // A last bit can move an activation to the next of only 256 levels, and the layers after it then
   // round differently too.
-  if (!options.quantize.empty() && formats_for(options.quantize, {}).activations->bits() == 8) {
+  if (options.quantize == Quantisation::W8A8) {
     return 0.25;
   }
-  const Precision precision = Precision::parse(options.precision);
+  const Precision& precision = options.precision;
   const bool is_narrow =
-      std::max(precision.matmul, precision.conv) > Precision::Level::Highest ||
-      !options.quantize.empty() ||
+      std::max(precision.matmul, precision.conv) > Precision::Level::Highest || options.quantize ||
       std::ranges::any_of(probes, [](const Probe& probe) { return is_half(probe.value.dtype()); });
   return is_narrow ? 5e-2 : 1e-3;
 }
@@ -129,7 +128,7 @@ ValueSet random_values(const Function& function) {
 std::optional<Difference> first_difference(Module module, const Verification& how) {
   module = cse_and_dce(std::move(module));
   // A probe between a layer and its norm would change which weights are rounded.
-  if (!how.options.quantize.empty()) module = cse_and_dce(fold_batch_norms(fold_constants(module)));
+  if (how.options.quantize) module = cse_and_dce(fold_batch_norms(fold_constants(module)));
   Probes probes;
   for (const Node& node : module.main.nodes) {
     if (node.is<Call>()) continue;  // Its results may be objects.

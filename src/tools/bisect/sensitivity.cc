@@ -90,14 +90,14 @@ QuantisationReport::Errors errors_of_layers(Module module, const Verification& h
 }  // namespace
 
 QuantisationReport measure_quantisation(const Module& module, const Verification& how) {
-  const auto outputs = [&](const std::string& quantize) {
+  const auto outputs = [&](std::optional<Quantisation> quantize) {
     CompileOptions options = how.options;
     options.quantize = quantize;
     Session session = session_for(module, options, how.threads);
     return how.workload(session);
   };
   const std::vector<OutputTensor> rounded = outputs(how.options.quantize);
-  const std::vector<double> errors = errors_between(outputs(""), rounded);
+  const std::vector<double> errors = errors_between(outputs(std::nullopt), rounded);
   return {mapped(sequence(0, std::ssize(module.outputs)),
                  [&](int64_t i) { return std::pair(module.outputs[i], errors[i]); }),
           errors_of_layers(cse_and_dce(module), how)};

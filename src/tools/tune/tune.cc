@@ -47,7 +47,7 @@ class Tuner {
         workload_(workload),
         records_(records),
         scheduler_(std::move(scheduler)),
-        writer_({&module_, 1}, file_, options.precision) {
+        writer_({&module_, 1}, file_, options.precision.policy) {
     writer_.add_weights();
     best_ = build(records_);
     expected_ = outputs_of(best_);

@@ -13,12 +13,13 @@ struct Contraction {
   Expr columns;
   Encoding left = {};
   Encoding right = {.packing = Packing::Panels};
-  bool grouped = false;  ///< Whether it is a GroupedContraction.
+  /// If so, the left matrix has no batch, and a last operand has the ends of a GroupedMatmul.
+  bool grouped = false;
 
   static constexpr std::string_view name = "contraction";
   static auto fields() {
     return std::tuple{Field{"columns", &Contraction::columns}, Field{"left", &Contraction::left},
-                      Field{"right", &Contraction::right}};
+                      Field{"right", &Contraction::right}, Field{"grouped", &Contraction::grouped}};
   }
   bool operator==(const Contraction&) const = default;
 
@@ -29,15 +30,6 @@ struct Contraction {
   static bool writes_blocks(const Shape& result, int64_t depth, int64_t /*block*/) {
     return result.back().is(depth);
   }
-};
-
-/// Its left matrix has no batch, and a last operand has the ends of a GroupedMatmul.
-struct GroupedContraction : Contraction {
-  explicit GroupedContraction(const Contraction& plain = {}) : Contraction(plain) {
-    grouped = true;
-  }
-
-  static constexpr std::string_view name = "grouped_contraction";
 };
 
 void write_tiled(const Contraction& op, const Tiling& tiling);

@@ -77,20 +77,31 @@ Shape Encoding::packed(const Shape& shape) const {
                 {ceil_div(shape[batch], kPanelWidth), shape.back(), kPanelWidth});
 }
 
+std::vector<Part> Encoding::parts() const {
+  std::vector all{Part::Words};
+  if (block != 0) all.push_back(Part::Scales);
+  if (has_multipliers()) all.push_back(Part::SubScales);
+  if (has_sums) all.push_back(Part::Sums);
+  return all;
+}
+
+int64_t Encoding::span_of(Part part) const {
+  return part == Part::Words       ? format->elements_in_word()
+         : part == Part::SubScales ? group()
+                                   : block;
+}
+
 Types Encoding::types(const Shape& shape, DType plain, DType scales) const {
-  const auto part_of = [&](DType dtype, int64_t elements_in_entry) {
-    const Expr entries = shape.back() / elements_in_entry;
-    return TensorType{dtype, packed(with(shape, std::ssize(shape) - 1, entries))};
-  };
-  Types parts{part_of(format->is_packed() ? format->word() : plain, format->elements_in_word())};
-  if (block != 0) parts.push_back(part_of(scales, block));
-  if (has_multipliers()) parts.push_back(part_of(DType::I8, group()));
-  if (has_sums) parts.push_back(part_of(DType::I16, block));
-  return parts;
+  const std::array dtypes{format->is_packed() ? format->word() : plain, scales, DType::I8,
+                          DType::I16};
+  return mapped(parts(), [&](Part part) {
+    const Shape entries = with(shape, std::ssize(shape) - 1, shape.back() / span_of(part));
+    return TensorType{dtypes.at(static_cast<size_t>(part)), packed(entries)};
+  });
 }
 
 Expr Encoded::depth() const {
-  return parts_[kWords].size(encoding_.packing == Packing::Rows ? -1 : -2) *
+  return parts_[0].size(encoding_.packing == Packing::Rows ? -1 : -2) *
          (is_loose() ? 1 : format().elements_in_word());
 }
 
@@ -100,7 +111,7 @@ Expr Encoded::line_in_panel(const Expr& panel, const Expr& lane) const {
 }
 
 Expr Encoded::read(Part which, const Index& at) const {
-  const Tensor& x = parts_.at(which);
+  const Tensor& x = parts_.at(position_of(encoding_.parts(), which));
   if (encoding_.packing != Packing::Panels) {
     return x(oriented(at, encoding_.packing == Packing::Columns));
   }
@@ -110,11 +121,8 @@ Expr Encoded::read(Part which, const Index& at) const {
 }
 
 Exprs Encoded::entries(const Index& at) const {
-  const Ints lengths{format().elements_in_word(), encoding_.block,
-                     encoding_.has_sums ? encoding_.block : encoding_.group()};
-  return mapped(sequence(0, std::ssize(parts_)), [&](int64_t which) {
-    return read(static_cast<Part>(which), in_runs(at, lengths[which]));
-  });
+  return mapped(encoding_.parts(),
+                [&](Part part) { return read(part, in_runs(at, encoding_.span_of(part))); });
 }
 
 Expr Encoded::step(const Index& at) const {
@@ -165,7 +173,7 @@ Expr Encoded::number(const Index& at) const {
 }
 
 Tensor Encoded::decoded() const {
-  const Tensor& words = parts_[kWords];
+  const Tensor& words = parts_[0];
   const int64_t batch = words.rank() - (encoding_.packing == Packing::Panels ? 3 : 2);
   return compute(joined(part(words.shape(), 0, batch), {lines_, depth()}),
                  [&](const Index& i) { return number(i); });

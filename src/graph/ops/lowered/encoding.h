@@ -6,7 +6,7 @@
 //   words        the elements, packed. Integers may also stand one by one, as the left's always do
 //   scales       what the elements of each block of K are multiplied by
 // and one of
-//   multipliers  for each group in a block, an int8 that its stored integers are multiplied by. The
+//   sub-scales   for each group in a block, an int8 that its stored integers are multiplied by. The
 //                groups then have scales of their own, and a whole block is still one integer sum
 //   sums         of each block's integers, which cancel the zero point of an unsigned left operand
 #pragma once
@@ -61,6 +61,8 @@ enum class Packing : uint8_t {
 };
 inline constexpr std::array<std::string_view, 3> kPackingNames{"rows", "columns", "panels"};
 
+enum class Part : uint8_t { Words, Scales, SubScales, Sums };
+
 struct Encoding {
   const NumberFormat* format = &number_format("full");
   Packing packing = Packing::Rows;
@@ -75,7 +77,11 @@ struct Encoding {
   }
   /// The elements that share a multiplier.
   int64_t group() const { return std::gcd(block, 32); }
-  int64_t part_count() const { return has_sums || has_multipliers() ? 3 : block != 0 ? 2 : 1; }
+  /// In the order of the operands.
+  std::vector<Part> parts() const;
+  int64_t part_count() const { return std::ssize(parts()); }
+  /// How many elements along K one entry of the part is for.
+  int64_t span_of(Part part) const;
   /// The types of the parts of an operand in words, of [batch..., lines, K].
   Types types(const Shape& shape, DType plain, DType scales) const;
   /// Of a part, from [batch..., lines, entries].
@@ -93,7 +99,7 @@ class Encoded {
   const NumberFormat& format() const { return *encoding_.format; }
   const Expr& lines() const { return lines_; }
   /// Whether its first part has integers one by one, and not in words.
-  bool is_loose() const { return format().is_packed() && size_of(parts_[kWords].dtype()) < 4; }
+  bool is_loose() const { return format().is_packed() && size_of(parts_[0].dtype()) < 4; }
   /// K, in elements.
   Expr depth() const;
   /// K, with one for each multiply-add or `dot`.
@@ -101,10 +107,10 @@ class Encoded {
   /// The line in a lane of a panel. Past the last line it is one that may be read all the same.
   Expr line_in_panel(const Expr& panel, const Expr& lane) const;
 
-  Expr word(const Index& at) const { return read(kWords, at); }
-  Expr scale(const Index& at) const { return read(kScales, at); }
-  Expr multiplier(const Index& at) const { return read(kThird, at); }
-  Expr sum(const Index& at) const { return read(kThird, at); }
+  Expr word(const Index& at) const { return read(Part::Words, at); }
+  Expr scale(const Index& at) const { return read(Part::Scales, at); }
+  Expr multiplier(const Index& at) const { return read(Part::SubScales, at); }
+  Expr sum(const Index& at) const { return read(Part::Sums, at); }
   /// Every part's entry for the element at `at`.
   Exprs entries(const Index& at) const;
 
@@ -118,7 +124,6 @@ class Encoded {
   Tensor decoded() const;
 
  private:
-  enum Part : uint8_t { kWords, kScales, kThird };
   Expr read(Part which, const Index& at) const;
   /// These multiply to the element.
   Expr stored_element(const Index& at) const;

@@ -1,4 +1,4 @@
-#include "passes/quantise/layer.h"
+#include "passes/lower/layer.h"
 
 #include "expr/traverse.h"
 #include "loops/views.h"
@@ -8,7 +8,8 @@ namespace flambeau {
 
 std::optional<Value> Layer::weight_of(const Node& node) {
   if (node.is<Conv>()) return node.inputs[Conv::kWeight];
-  return node.is<Matmul>() ? std::optional(node.inputs[Matmul::kRight]) : std::nullopt;
+  return node.is<Matmul>() || node.is<GroupedMatmul>() ? std::optional(node.inputs[Matmul::kRight])
+                                                       : std::nullopt;
 }
 
 std::string Layer::unsuited(const Node& node) {
@@ -25,7 +26,20 @@ std::string Layer::unsuited(const Node& node) {
   return layer.groups() > 1 && is_thin ? "its groups are too small to gain from integers" : "";
 }
 
+int64_t Layer::depth_axis(const Node& node) {
+  return node.is<Matmul>() && !node.as<Matmul>()->transposed ? 0 : 1;
+}
+
 Layer Layer::of(const Node& node) {
+  if (node.is<GroupedMatmul>()) {
+    const Value& data = node.inputs[GroupedMatmul::kLeft];
+    const Tensor weight = transpose(node.inputs[GroupedMatmul::kRight], 1, 2);
+    return {Im2col(Conv(), data.shape(), part(weight.shape(), 1)),
+            data,
+            weight,
+            {},
+            {node.inputs[GroupedMatmul::kEnds]}};
+  }
   const auto* matmul = node.as<Matmul>();
   const Value &data = node.inputs[Conv::kData], &given = node.inputs[Conv::kWeight];
   const Tensor weight =
@@ -48,8 +62,9 @@ Tensor Layer::widened_data(const Tensor& image, int64_t count) const {
 // A GPU reads narrow weights from panels too.
 Tensor Layer::multiply(Builder& b, const Encoding& left, const Tensors& rows, const Encoding& right,
                        const Tensors& columns) const {
-  return im2col.image(
-      b, emit_contraction(b, {im2col.filters(), left, right}, rows, columns, /*packs=*/true));
+  const Value products =
+      emit_contraction(b, {im2col.filters(), left, right}, rows, columns, /*packs=*/true, ends);
+  return ends.empty() ? im2col.image(b, products) : Tensor(products);
 }
 
 Value Layer::finish(Builder& b, const Tensor& image) const {

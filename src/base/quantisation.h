@@ -1,0 +1,14 @@
+// The choices of the option `quantize`.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+
+namespace flambeau {
+
+enum class Quantisation : uint8_t { Int16, Int8, Int4, W8A8 };
+inline constexpr std::array<std::string_view, 4> kQuantisationNames{"int16", "int8", "int4",
+                                                                    "w8a8"};
+
+}  // namespace flambeau

@@ -1,0 +1,137 @@
+// Which passes run, and in what order: one list that simplifies, and one for each kind of target.
+#include "passes/passes.h"
+
+#include "driver/pipeline.h"
+
+namespace flambeau {
+namespace {
+
+/// An OpenCL device need take only 128 arguments, and each operand may bring a size of its own.
+constexpr int64_t kMostGpuOperands = 60;
+
+/// A level is an allowance: a target that gains nothing from it computes in full.
+const NumberFormat* format_for(Precision::Level level, const Target& target) {
+  using enum Precision::Level;
+  if (level == Medium && target.is_gpu()) return &number_format("bf16");
+  if (level == Medium && target.find_dot({DType::BF16, DType::BF16}) != nullptr) {
+    return &number_format("bf16x2");
+  }
+  return &number_format(level == High && target.backend == Backend::Cuda ? "tf32" : "full");
+}
+
+struct Pass {
+  std::string_view name;
+  std::function<Module(Module)> run;
+
+  template <class Function, class... Settings>
+  Pass(std::string_view called, Function function, Settings... settings)
+      : name(called),
+        run([=](Module module) { return function(std::move(module), settings...); }) {}
+};
+using Passes = std::vector<Pass>;
+
+// clang-format off
+Passes simplify(const QuantisePlan& quantising) {
+  return {
+      {"lower_complex", lower_complex},
+      {"cse_and_dce", cse_and_dce},
+      {"find_dequantise", find_dequantise, quantising.keep},
+      {"defer_widening", defer_widening},
+      {"fold_constants", fold_constants},
+      {"move_slices_upstream", move_slices_upstream},
+      {"fold_constants", fold_constants},
+      {"merge_projections", merge_projections, quantising.keep},
+      {"fold_constants", fold_constants},
+      {"fold_batch_norms", fold_batch_norms},
+      {"fold_constants", fold_constants},
+      {"quantise_weights", quantise_weights, quantising},
+      {"lower_quantised", lower_quantised, quantising},
+      {"fold_constants", fold_constants},
+  };
+}
+
+Passes lower_for_cpu(const ContractionPlan& contractions) {
+  return {
+      {"find_attention", find_attention},
+      {"split_group_norms", split_group_norms},
+      {"lower_contractions", lower_contractions, contractions},
+      {"fold_constants", fold_constants},
+      {"share_packed_weights", share_packed_weights},
+      {"fold_query_heads", fold_query_heads},
+      {"split_keys", split_keys},
+      {"lower_sorts", lower_sorts},
+      {"split_reductions", split_reductions, Workers::Cores},
+      {"hoist_checks", hoist_checks},
+      {"own_results", own_results},
+      {"fuse", fuse, INT64_MAX},
+      {"choose_layouts", choose_layouts},
+      {"fuse_quantisers", fuse_quantisers},
+  };
+}
+
+Passes lower_for_gpu(const ContractionPlan& contractions, const Target& target) {
+  return {
+      {"find_attention", find_attention},
+      {"lower_contractions", lower_contractions, contractions},
+      {"fold_constants", fold_constants},
+      {"share_packed_weights", share_packed_weights},
+      {"use_cublas", use_cublas, target.backend},
+      {"fold_query_heads", fold_query_heads},
+      {"split_keys", split_keys},
+      {"split_reductions", split_reductions, Workers::Blocks},
+      {"hoist_checks", hoist_checks},
+      {"own_results", own_results},
+      {"limit_operands", limit_operands, kMostGpuOperands},
+      {"fuse", fuse, kMostGpuOperands},
+      {"choose_layouts", choose_layouts},
+      {"defer_checks", defer_checks},
+  };
+}
+// clang-format on
+
+// Variants share their weights, so the most capable target decides, and the others imitate it.
+Passes passes_for(const CompileOptions& options) {
+  const Target& target = options.targets.at(0);
+  QuantisePlan quantising{.keep = {options.keep},
+                          .bytes = formats_for(Quantisation::W8A8, options.targets)};
+  if (options.quantize) {
+    const FormatPair formats =
+        quantising.formats.emplace(formats_for(*options.quantize, options.targets));
+    if (!options.reference && !target.is_gpu())
+      quantising.cost_of_product = cost_of_product(formats, target);
+  }
+  if (options.reference) {
+    // It optimises nothing, except that it must round the same weights in the same way.
+    const Passes plain{{"lower_complex", lower_complex}, {"cse_and_dce", cse_and_dce}};
+    return joined(options.quantize ? simplify(quantising) : plain,
+                  {{"own_results", own_results}, {"fuse_nothing", fuse_nothing}});
+  }
+  const ContractionPlan contractions{!target.is_gpu(), format_for(options.precision.matmul, target),
+                                     format_for(options.precision.conv, target),
+                                     options.prefer == Prefer::Size};
+  return joined(simplify(quantising), target.is_gpu() ? lower_for_gpu(contractions, target)
+                                                      : lower_for_cpu(contractions));
+}
+
+}  // namespace
+
+Module optimise(Module module, const CompileOptions& options, std::string_view last) {
+  Passes passes = passes_for(options);
+  if (!last.empty()) {
+    const auto found = std::ranges::find(passes.rbegin(), passes.rend(), last, &Pass::name);
+    if (found == passes.rend()) {
+      throw InputError(cat("no pass is called '", last, "'; these run: ",
+                           join(passes, ", ", [](const Pass& pass) { return pass.name; })));
+    }
+    passes.erase(found.base(), passes.end());
+  }
+  verify(module);
+  for (const Pass& pass : passes) {
+    options.progress("optimising");
+    module = pass.run(std::move(module));
+  }
+  verify(module);
+  return module;
+}
+
+}  // namespace flambeau

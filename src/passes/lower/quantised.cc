@@ -1,0 +1,295 @@
+// Lowers each layer whose weight is a Dequantise to a contraction of integers. A weight that
+// `quantize` has rounded is multiplied by activations that are quantised on each call. For one with
+// the program's own scales, that depends on the activations:
+//   bytes, and a scale for each filter   the bytes, in one exact int32 sum
+//   bytes, and scales along K            the bytes less their zero point, in blocks
+//   floats, with `quantize`              int16s, in blocks
+//   floats                               the floats, so that nothing is rounded
+#include "expr/traverse.h"
+#include "graph/formulas.h"
+#include "loops/views.h"
+#include "passes/lower/layer.h"
+#include "passes/lower/winograd.h"
+#include "passes/passes.h"
+#include "passes/quantise/affine.h"
+
+namespace flambeau {
+namespace {
+
+/// With more products of bytes, a sum might not fit an int32.
+constexpr int64_t kDeepestExactSum = INT32_MAX / (255 * 128);
+
+/// For a tensor that depends on its first axis alone.
+Expr of_line(const Tensor& x, const Expr& line) { return x(with(Index(x.rank()), 0, line)); }
+
+/// The integers and the scales of an image. `depth` is the channels of one group.
+Tensors quantise_activations(Builder& b, const Encoding& encoding, const Tensor& image,
+                             int64_t depth) {
+  const Shape pixels = without(image.shape(), image.rank() - 1);
+  const Expr groups = image.size(-1) / depth;
+  return mapped(b.emit_all(Quantise{encoding.format, depth, encoding.block}, {image}),
+                [&](const Value& x) { return reshape(x, joined(pixels, {groups * x.size(1)})); });
+}
+
+/// The parts of a rounded weight, with its integers packed into words.
+Tensors in_words(const Encoding& encoding, Tensors parts) {
+  parts[0] = encoding.format->encode(parts[0], parts[0].rank() - 1);
+  return parts;
+}
+
+Value multiply_rounded(Builder& b, const Layer& layer, const Node& weight) {
+  const Encoding& right = weight.as<Dequantise>()->encoding;
+  const Encoding left{.format = activations_for(right), .block = right.block};
+  const Tensors rows = mapped(quantise_activations(b, left, layer.data, layer.channels()),
+                              [&](const Tensor& x) { return layer.rows(b, x); });
+  const Tensors columns =
+      mapped(in_words(right, tensors_of(weight.inputs)),
+             [&](const Tensor& x) -> Tensor { return b.emit(layer.columns(x)); });
+  return layer.finish(b, layer.multiply(b, left, rows, right, columns));
+}
+
+Value by_winograd(Builder& b, int64_t side, const Layer& layer, const Node& weight) {
+  const Encoding& encoding = weight.as<Dequantise>()->encoding;
+  const Tensors taps = mapped(weight.inputs, [](const Value& x) {
+    return transpose(reshape(x, {x.size(0), 9, x.size(3)}), 0, 1);
+  });
+  const WinogradWindows op{side, layer.im2col.conv().padding};
+  return layer.finish(b, emit_compact_winograd(b, op, layer.data, weight.output(), encoding,
+                                               in_words(encoding, taps)));
+}
+
+/// A table that is also multiplied by is read from the words that the product reads, so that it is
+/// stored once.
+Tensor table_of(Builder& b, const Node& table, bool is_multiplied) {
+  const Dequantise& op = *table.as<Dequantise>();
+  if (!is_multiplied) return op.define(tensors_of(table.inputs));
+  const Shape& shape = table.output().shape();
+  const Tensors parts =
+      mapped(in_words(op.encoding, tensors_of(table.inputs)), [&](const Tensor& x) {
+        return squeeze(b.emit(Im2col(Conv(), shape, shape).columns(x)), {0});
+      });
+  return cast(op.dtype, decode_rows(op.encoding, parts, shape));
+}
+
+Affine affine_of(const Node& weight) {
+  const Dequantise& op = *weight.as<Dequantise>();
+  const Shape& shape = weight.inputs[Dequantise::kIntegers].shape();
+  const bool has_zeros = std::ssize(weight.inputs) > Dequantise::kZeros;
+  return {weight.inputs[Dequantise::kIntegers],
+          has_zeros ? op.spread(weight.inputs[Dequantise::kZeros], shape)
+                    : full(shape, cast(DType::I32, 0)),
+          op.spread(weight.inputs[Dequantise::kScales], shape)};
+}
+
+/// A layer whose weight has the program's own scales.
+class IntegerLayer {
+ public:
+  IntegerLayer(Builder& b, const Weights& weights, Layer layer, const Node& weight, DType result)
+      : b_(b),
+        weights_(weights),
+        layer_(std::move(layer)),
+        w_(affine_of(weight)),
+        result_(result),
+        bits_(weight.as<Dequantise>()->encoding.format->bits()),
+        largest_(weight.as<Dequantise>()->largest),
+        has_zero_(std::ssize(weight.inputs) > Dequantise::kZeros),
+        is_by_line_(w_.is_by_line()),
+        run_(w_.run()) {}
+
+  /// Nothing for a product of integers that are not bytes on both sides.
+  std::optional<Value> lower(const QuantisePlan& plan) {
+    const std::optional<Affine> x = layer_.ends.empty() ? activations() : std::nullopt;
+    const bool is_exact =
+        x && is_by_line_ && proved(element_count(part(w_.integers.shape(), 1)) <= kDeepestExactSum);
+    if (!is_exact && result_ != DType::F32) return std::nullopt;
+    const Tensor image = is_exact            ? in_one_sum(*x, plan.bytes)
+                         : x && !is_by_line_ ? in_blocks(*x)
+                                             : with_floats(plan.formats.has_value());
+    return layer_.finish(b_, has_zero_ ? less_zero_points(image) : image);
+  }
+
+ private:
+  /// If they are bytes with one scale for each row, and a zero point that is a byte too.
+  std::optional<Affine> activations() const {
+    std::optional<Affine> x = Affine::of(b_, layer_.data);
+    if (!x || !x->is_by_line()) return std::nullopt;
+    const Interval zeros = bounds_of(b_, weights_, x->zero);
+    const DType type = x->integers.dtype();
+    const bool fits = lowest_integer(type) <= zeros.lo && zeros.hi <= highest_integer(type);
+    const bool is_padded_alike =
+        x->zero.element().kind() == Kind::Const || !layer_.im2col.has_padding();
+    const bool is_of_one_tensor = !depends_on(x->zero.element(), coordinates(x->zero.shape())[0]);
+    return fits && (is_padded_alike || is_of_one_tensor) ? x : std::nullopt;
+  }
+
+  const NumberFormat* unpacked_as(std::string_view type) const {
+    return &number_format(cat("i", bits_, "_as_", type));
+  }
+
+  /// The integers are stored with their channels last, so that a step reads one word.
+  Tensor stored_rows(const Tensor& image, const Expr& fill) {
+    const Tensor wide = layer_.widened_data(image, right_.format->elements_in_word());
+    return layer_.im2col.rows_of_padded(b_.emit(Copy(), {layer_.im2col.padded(wide, fill)}));
+  }
+
+  /// One entry for each run of `length` along the last axis.
+  static Tensor sampled(const Tensor& x, int64_t length) {
+    return slice(x, x.rank() - 1, 0, x.size(-1) / length, length);
+  }
+
+  /// The weight's parts, in `right_`. Scales by line are left for `scaled_by_filter`.
+  Tensors columns() const {
+    const NumberFormat& format = *right_.format;
+    const Tensor integers =
+        padded_to_multiple(w_.integers, std::max(right_.block, format.elements_in_word()));
+    const auto ones = [&](DType type, int64_t length) {
+      return sampled(full(integers.shape(), cast(type, 1)), length);
+    };
+    Tensors parts{format.encode(integers, integers.rank() - 1)};
+    if (right_.block != 0) {
+      parts.push_back(is_by_line_ ? ones(DType::F32, right_.block)
+                                  : sampled(w_.scale, right_.block));
+    }
+    if (right_.has_multipliers()) parts.push_back(ones(DType::I8, right_.group()));
+    return mapped(parts, [&](const Tensor& x) { return layer_.columns(x); });
+  }
+
+  Tensor scaled_by_filter(const Tensor& image) {
+    if (!is_by_line_) return image;
+    const Value y = b_.emit(image), scales = for_each_filter(w_.scale);
+    return compute(y.shape(), [&](const Index& i) { return y(i) * scales({i.back()}); });
+  }
+
+  Value for_each_filter(const Tensor& x) {
+    return b_.emit(compute({x.size(0)}, [&](const Index& i) { return of_line(x, i[0]); }));
+  }
+
+  Tensor in_one_sum(const Affine& x, const FormatPair& bytes) {
+    // Seven bits on either side keep the sum of two products within an int16.
+    const Interval range = bounds_of(b_, weights_, x.integers),
+                   zeros = bounds_of(b_, weights_, x.zero);
+    const int64_t least = std::min(range.lo, zeros.lo), most = std::max(range.hi, zeros.hi);
+    const bool saturates =
+        bytes.weights->form == DotForm::SmallPairs && 2 * (most - least) * largest_ > INT16_MAX;
+    const bool is_wide = bits_ == 4 || saturates;
+    const Encoding left{is_wide ? &number_format("i16x2") : bytes.activations};
+    right_ = {is_wide ? unpacked_as("i16x2") : bytes.weights};
+    const DType type = left.format->element.value_or(DType::I16);
+    const int64_t shift = is_wide ? 0 : least - lowest_integer(type);
+    const Tensor zero = shifted(x.zero, shift, DType::I32);
+    const Tensor rows = stored_rows(shifted(x.integers, shift, type), cast(type, of_line(zero, 0)));
+    const Value sums = b_.emit(layer_.multiply(b_, left, {rows}, right_, columns()));
+    const Value totals = for_each_filter(
+        reduce(Combiner::Sum, cast(DType::I32, w_.integers), sequence(1, w_.integers.rank())));
+    const Value scales = for_each_filter(w_.scale);
+    return compute(sums.shape(), [&](const Index& i) {
+      const Expr sum = sums(i) - of_line(zero, i[0]) * totals({i.back()});
+      if (result_ != DType::F32) return sum;
+      return cast(DType::F32, sum) * (of_line(x.scale, i[0]) * scales({i.back()}));
+    });
+  }
+
+  Tensor in_blocks(const Affine& x) {
+    const Encoding left{.format = &number_format("i16x2"), .block = run_};
+    right_ = {.format = unpacked_as("i16x2"), .block = left.block};
+    const Tensor centred = compute(x.zero.shape(), [&](const Index& i) {
+      return cast(DType::I16, cast(DType::I32, x.integers(i)) - x.zero(i));
+    });
+    const Tensor scales = layer_.rows(b_, sampled(x.scale, left.block));
+    return layer_.multiply(b_, left, {stored_rows(centred, 0), scales}, right_, columns());
+  }
+
+  Tensor with_floats(bool rounds) {
+    const int64_t usual = rounds ? block_for(layer_.channels()) : 0;
+    const int64_t block = is_by_line_ ? usual : run_;
+    const Encoding left{.format = &number_format(rounds ? "i16x2" : "full"), .block = block};
+    right_ = {.format = unpacked_as(rounds ? "i16x2" : "f32"), .block = block};
+    Tensors rows =
+        rounds ? quantise_activations(b_, left, layer_.data, layer_.channels())
+               : Tensors{layer_.widened_data(layer_.data, right_.format->elements_in_word())};
+    for (Tensor& x : rows) x = layer_.rows(b_, x);
+    if (!rounds && block != 0) {
+      rows.push_back(sampled(full(rows[0].shape(), cast(DType::F32, 1)), block));
+    }
+    return scaled_by_filter(layer_.multiply(b_, left, rows, right_, columns()));
+  }
+
+  /// The weights' zero points count once for each activation, which is a small product of its own.
+  Tensor less_zero_points(const Tensor& image) {
+    const int64_t run = run_, last = layer_.data.rank() - 1;
+    const Tensor data = widen(layer_.data);
+    const Value sums = b_.emit(compute(sampled(data, run).shape(), [&](const Index& i) {
+      return reduce_over(Combiner::Sum, {run},
+                         [&](const Index& k) { return data(with(i, last, i[last] * run + k[0])); });
+    }));
+    const Tensor offsets = compute(w_.zero.shape(), [&](const Index& i) {
+      return cast(result_, w_.zero(i)) * cast(result_, w_.scale(i));
+    });
+    const Value excess = b_.emit(layer_.multiply(b_, {}, {layer_.rows(b_, sums)}, {},
+                                                 {layer_.columns(sampled(offsets, run))}));
+    const Value y = b_.emit(image);
+    return compute(y.shape(), [&](const Index& i) { return y(i) - excess(i); });
+  }
+
+  Builder& b_;
+  const Weights& weights_;
+  Layer layer_;
+  Affine w_;
+  DType result_;
+  int64_t bits_;
+  int64_t largest_;  ///< The magnitude of the stored integers.
+  bool has_zero_, is_by_line_;
+  int64_t run_;  ///< How many elements along K share a scale.
+  Encoding right_;
+};
+
+}  // namespace
+
+int64_t QuantisePlan::winograd_side(const Layer& layer, const Tensor& weight) const {
+  constexpr double kCostOfFilter = 6;
+  if (cost_of_product == 0) return 0;
+  return flambeau::winograd_side(layer.im2col.conv(), weight, layer.im2col.pixels(),
+                                 {kCostOfFilter, cost_of_product});
+}
+
+Module lower_quantised(Module module, const QuantisePlan& plan) {
+  const Weights weights(module);
+  const ValueSet discretised = discretised_values(module.main);
+  ValueSet multiplied;
+  for (const Node& node : module.main.nodes) {
+    if (node.is<Matmul>()) multiplied.insert(node.inputs[Matmul::kRight]);
+  }
+  const auto is_unmultiplied = [](const Constant& constant) { return !constant.is_multiplied; };
+  module.main = rewrite(module.main, [&](Builder& b, const Node& node) -> std::optional<Values> {
+    const std::optional<Value> operand = rounded_operand(node);
+    const Node* weight = operand ? dequantise_behind(b, *operand) : nullptr;
+    if (weight == nullptr) return std::nullopt;
+    if (node.is<Map>()) {
+      const Tensor table =
+          table_of(b, *weight,
+                   multiplied.contains(*operand) ||
+                       (weights.has(*operand) && !weights.all_sources(*operand, is_unmultiplied)));
+      return Values{b.emit(define(node.op, mapped(node.inputs, [&](const Value& x) {
+                                    return x == *operand ? table : Tensor(x);
+                                  })))};
+    }
+    if (!Layer::unsuited(node).empty()) return std::nullopt;
+    const Layer layer = Layer::of(node);
+    if (weight->as<Dequantise>()->is_the_programs()) {
+      const std::optional<Value> lowered =
+          IntegerLayer(b, weights, layer, *weight, node.output().dtype()).lower(plan);
+      return lowered ? std::optional(Values{*lowered}) : std::nullopt;
+    }
+    const int64_t side =
+        discretised.contains(node.output()) ? 0 : plan.winograd_side(layer, *operand);
+    return Values{side != 0 ? by_winograd(b, side, layer, *weight)
+                            : multiply_rounded(b, layer, *weight)};
+  });
+  // Whatever still reads a Dequantise reads its formula.
+  module.main = rewrite(module.main, [](Builder& b, const Node& node) {
+    return node.is<Dequantise>() ? std::optional(Values{b.emit(formula_of(node))}) : std::nullopt;
+  });
+  return cse_and_dce(std::move(module));
+}
+
+}  // namespace flambeau

@@ -1,0 +1,62 @@
+// Finds the weights that a program makes from bytes, as `(q - zero) * scale`, and gives each layer
+// a Dequantise in their place. They then stay integers, with the program's own scales.
+#include "expr/traverse.h"
+#include "loops/views.h"
+#include "passes/lower/layer.h"
+#include "passes/passes.h"
+#include "passes/quantise/affine.h"
+
+namespace flambeau {
+namespace {
+
+/// One entry of `x` for each block along its last axis.
+Tensor for_each_block(const Tensor& x, const Shape& shape, int64_t block) {
+  return compute(shape, [&](const Index& i) { return x(with(i, x.rank() - 1, i.back() * block)); });
+}
+
+Value emit_dequantise(Builder& b, const Weights& weights, const Affine& w, Dequantise op) {
+  const Interval range = bounds_of(b, weights, w.integers), zeros = bounds_of(b, weights, w.zero);
+  const int64_t bits = range.hi - range.lo < 16 ? 4 : 8, lowest = -(int64_t{1} << (bits - 1));
+  // They are stored signed, so the integers and their zero point may both have to move.
+  const int64_t shift = lowest <= range.lo && range.hi < -lowest ? 0 : range.lo - lowest;
+  op.encoding = {.format = &number_format(cat("i", bits, "_as_f32")), .block = w.run()};
+  op.largest = std::max(shift - range.lo, range.hi - shift);
+  Shape shape = with(w.scale.shape(), w.scale.rank() - 1, op.depth / w.run());
+  if (w.is_by_line()) std::fill(shape.begin() + 1, shape.end(), 1);
+  Tensors parts{shifted(w.integers, shift, DType::I8), for_each_block(w.scale, shape, w.run())};
+  if (zeros.lo != shift || zeros.hi != shift) {
+    parts.push_back(for_each_block(shifted(w.zero, shift, DType::I32), shape, w.run()));
+  }
+  return b.emit(op, parts);
+}
+
+}  // namespace
+
+Module find_dequantise(Module module, const ModulePatterns& keep) {
+  Weights weights(module);
+  module.main = rewrite(module.main, [&](Builder& b, const Node& node) -> std::optional<Values> {
+    const std::optional<Value> weight = Layer::weight_of(node);
+    if (!weight || !weights.has(*weight) || !Affine::of(b, *weight)) return std::nullopt;
+    if (node.output().dtype() != DType::F32 && node.output().dtype() != DType::I32)
+      return std::nullopt;
+    const auto leave = [&](const std::string& reason) {
+      weights.note(*weight, std::string(long_name(weight->dtype())), reason);
+      return std::nullopt;
+    };
+    if (keep.has(node)) return leave("`keep` names it");
+    if (const std::string reason = Layer::unsuited(node); !reason.empty()) return leave(reason);
+    const Layer layer = Layer::of(node);
+    const std::optional<Affine> affine = Affine::of(b, layer.weight);
+    if (!affine || affine->run() == 0 || (!layer.ends.empty() && affine->is_by_line()))
+      return leave("its scales are not for runs of 16 elements");
+    const Value made = emit_dequantise(
+        b, weights, *affine, {{}, Layer::depth_axis(node), layer.channels(), weight->dtype()});
+    const int64_t bits = b.producer(made)->as<Dequantise>()->encoding.format->bits();
+    weights.note(*weight, cat("int", bits, ", with its own scales"));
+    return Values{b.emit(node.op, tensors_of(with(node.inputs, Matmul::kRight, made)))};
+  });
+  module.weight_notes = weights.notes();
+  return cse_and_dce(std::move(module));
+}
+
+}  // namespace flambeau
