@@ -294,7 +294,9 @@ def _guards_on_small_sizes(probe: _Probe, trace: Trace) -> Iterator[str]:
     if not places:
         return
     symbols = sorted({x for _, size in places for x in size.node.expr.free_symbols}, key=str)
-    usual = {symbol: places[0][1].node.shape_env.size_hint(symbol) for symbol in symbols}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", FutureWarning)  # Older versions of torch have only this.
+        usual = {symbol: places[0][1].node.shape_env.size_hint(symbol) for symbol in symbols}
     comparisons = {
         (compare, _expression(left), _expression(right))
         for compare, left, right in trace.comparisons

@@ -41,9 +41,8 @@ def exported(
         raise InputError("a module needs example arguments: compile(module, (x,))")
     args = (args,) if isinstance(args, torch.Tensor) else tuple(args or ())
     try:
-        if isinstance(
-            dynamic_shapes, torch.export.ShapesCollection
-        ):  # It knows tensors by identity.
+        # A collection knows tensors by identity.
+        if isinstance(dynamic_shapes, torch.export.ShapesCollection):
             dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, kwargs)
         trace, apart = _tracing.Trace(), _kept_apart((args, kwargs), model)
         with _rewrite.tracing_lock, _nms_may_keep_few(), trace.watching():
@@ -182,11 +181,28 @@ def _to_json(program: ExportedProgram) -> str:
         "schema_version": {"major": schema.SCHEMA_VERSION[0]},
         "graph_module": module,
         "range_constraints": {size: dataclasses.asdict(span) for size, span in ranges.items()},
+        "size_names": _size_names(program),
         "guards_code": [*program._guards_code, *blind_spots.get("guards", ())],
         "depends_on": blind_spots.get("depends_on", []),
         "is_decomposed": True,
     }
     return json.dumps(root, cls=serialize.EnumEncoder)
+
+
+def _size_names(program: ExportedProgram) -> dict[str, str]:
+    """The names of the user's `Dim`s, by PyTorch's symbols. A saved program has lost them."""
+    values = (node.meta.get("val") for node in program.graph.find_nodes(op="placeholder"))
+    mode = next(filter(None, (getattr(value, "fake_mode", None) for value in values)), None)
+    if mode is None or mode.shape_env is None:
+        return {}
+    names = {}
+    for symbol, sources in mode.shape_env.var_to_sources.items():
+        for source in sources:
+            key = source.name() if callable(source.name) else source.name  # By torch's version.
+            name = mode.shape_env.source_name_to_debug_name.get(key, "")
+            if name.isidentifier() and name.isascii():
+                names[str(symbol)] = name
+    return names
 
 
 def _tree(spec: Any, fields: dict[str, Any]) -> dict[str, Any]:
@@ -199,8 +215,7 @@ def _tree(spec: Any, fields: dict[str, Any]) -> dict[str, Any]:
         fields[context] = {"field_names": spec.context._fields}
     else:
         context = describe_context(spec.type, context)
-    parts = (
-        spec.children() if hasattr(spec, "children") else spec.children_specs
-    )  # Before torch 2.10.
+    # The method came with torch 2.10.
+    parts = spec.children() if hasattr(spec, "children") else spec.children_specs
     children = [_tree(child, fields) for child in parts]
     return {"type": name, "context": context, "children_spec": children}

@@ -3,13 +3,13 @@
 #include <iomanip>
 #include <iostream>
 #include <nlohmann/json.hpp>
-#include "generate/decoder.h"
 
 #include "base/resources.h"
 #include "cli/terminal.h"
 #include "frontend/pt2/archive.h"
 #include "frontend/pt2/import.h"
 #include "frontend/pt2/obstacles.h"
+#include "generate/decoder.h"
 #include "runtime/vm/bytecode.h"
 #include "tools/inspect/dry_run.h"
 #include "tools/inspect/graphviz.h"
@@ -197,7 +197,7 @@ std::string growth_text(const Json& weights) {
 
 void print_call(const Json& call) {
   print_row("  checks", join(call["checks"], "\n", text_of));
-  print_row("  at", join(call["shapes"].items(), ", ", [](const auto& input) {
+  print_row("  one call", join(call["shapes"].items(), ", ", [](const auto& input) {
               return cat(input.key(), " [", join(input.value()), "]");
             }));
   if (call.contains("refused")) return print_row("  refused", call["refused"]);

@@ -119,6 +119,7 @@ struct ExprNode {
   std::string name = {};             ///< Of a variable, buffer or called function.
   Interval range = {};               ///< Of an index. Given for a symbol, and derived for all else.
   std::optional<int64_t> hint = {};  ///< Of a size symbol: its value in the export's example.
+  std::string label = {};            ///< Of a size symbol: what messages call it, if not `name`.
 
   // Derived when the node is shared.
   size_t hash = 0;
@@ -139,7 +140,7 @@ struct ExprOrder {
 // Leaves. Each call gives a new identity, whatever the name.
 
 Expr symbol(std::string name, Interval range = {0, Interval::kMax},
-            std::optional<int64_t> hint = {});
+            std::optional<int64_t> hint = {}, std::string label = {});
 Expr variable(std::string name, DType type);
 /// An index in [0, extent).
 Expr counter(std::string name, const Expr& extent);

@@ -157,8 +157,12 @@ bool ExprOrder::operator()(const Expr& a, const Expr& b) const {
   return std::ranges::lexicographical_compare(a.args(), b.args(), *this);
 }
 
-Expr symbol(std::string name, Interval range, std::optional<int64_t> hint) {
-  return fresh({.kind = Kind::Var, .name = std::move(name), .range = range, .hint = hint});
+Expr symbol(std::string name, Interval range, std::optional<int64_t> hint, std::string label) {
+  return fresh({.kind = Kind::Var,
+                .name = std::move(name),
+                .range = range,
+                .hint = hint,
+                .label = std::move(label)});
 }
 
 Expr variable(std::string name, DType type) {

@@ -155,7 +155,7 @@ std::string ExprPrinter::print_call(std::string_view function, const Exprs& args
 std::string ExprPrinter::name(const Expr& e) {
   if (placeholder_position(e)) return e->name;
   const auto [entry, is_new] = names_.try_emplace(e->value);
-  if (is_new) entry->second = unique(e->name);
+  if (is_new) entry->second = unique(uses_labels_ && !e->label.empty() ? e->label : e->name);
   return entry->second;
 }
 
@@ -165,6 +165,8 @@ std::string ExprPrinter::unique(const std::string& wanted) {
   return chosen;
 }
 
-std::ostream& operator<<(std::ostream& out, const Expr& e) { return out << ExprPrinter().print(e); }
+std::ostream& operator<<(std::ostream& out, const Expr& e) {
+  return out << ExprPrinter(/*uses_labels=*/true).print(e);
+}
 
 }  // namespace flambeau

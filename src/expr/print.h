@@ -13,6 +13,10 @@ namespace flambeau {
 /// not depend on the order in which variables were made.
 class ExprPrinter {
  public:
+  /// Text for people uses the labels of symbols. Text IR does not, so that it names a kernel alike
+  /// however the program was exported.
+  explicit ExprPrinter(bool uses_labels = false) : uses_labels_(uses_labels) {}
+
   std::string print(const Expr& e);
   /// "[a, b]"
   std::string print(const Exprs& list);
@@ -27,6 +31,7 @@ class ExprPrinter {
   std::string name(const Expr& e);
   std::string unique(const std::string& wanted);
 
+  bool uses_labels_;
   std::unordered_map<int64_t, std::string> names_;
   std::unordered_set<std::string> taken_;
   /// The data nodes that the current expression uses twice; named once they have been printed.

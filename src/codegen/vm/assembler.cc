@@ -109,7 +109,7 @@ void Assembler::check(const Assert& assertion, stored::Subject subject, const st
   if (proved(assertion.condition)) return;
   auto entry = std::make_unique<stored::MessageT>();
   entry->text = assertion.text() + detail;
-  entry->demand = assertion.message;
+  entry->demand = fill_in(assertion.message, assertion.shown);
   entry->subject = subject;
   entry->registers = evaluate(assertion.shown);
   emit(Opcode::Check, evaluate(assertion.condition), static_cast<int>(function_.messages.size()));

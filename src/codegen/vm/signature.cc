@@ -104,7 +104,7 @@ std::unique_ptr<stored::PortT> make_port(const std::string& name, const Value& v
 std::vector<std::unique_ptr<stored::SymbolT>> describe_symbols(const Values& inputs) {
   return mapped(mentioned_symbols({Fused(), inputs}), [](const Expr& size) {
     auto entry = std::make_unique<stored::SymbolT>();
-    entry->name = size->name;
+    entry->name = cat(size);
     entry->least = size->range.lo;
     entry->most = size->range.hi;
     return entry;

@@ -405,7 +405,7 @@ void GraphImporter::bind_placeholders(const pt2::Node& node) {
     }
     const pt2::TensorMeta& meta = meta_of(output);
     const Shape shape =
-        mapped(meta.sizes, [&](const pt2::Size& size) { return symbols_.declare(size, {}); });
+        mapped(meta.sizes, [&](const pt2::Size& size) { return symbols_.declare(size, pt2::Program()); });
     bind(output, Alias(Value(TensorType{meta.dtype.value_or(DType::F32), shape})));
   }
 }

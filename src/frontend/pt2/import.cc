@@ -74,8 +74,8 @@ class ProgramImporter {
     for (size_t i = 0; i < graph_.inputs.size(); ++i) {
       const auto* name = graph_.inputs[i].as<pt2::Name>();
       if (name == nullptr || !name->is_tensor || !program_.input_weights[i].empty()) continue;
-      for (const pt2::Size& size : recorded(graph_.tensors, name->text).sizes) {
-        symbols_.declare(size, program_.ranges);
+      for (int axis = 0; const pt2::Size& size : recorded(graph_.tensors, name->text).sizes) {
+        symbols_.declare(size, program_, cat(name->text, "_dim", axis++));
       }
     }
     for (size_t i = 0; i < graph_.inputs.size(); ++i) {
@@ -120,8 +120,8 @@ class ProgramImporter {
     }
     if (!name->is_tensor) return {name->text, Arg{bind_number(name->text)}, nullptr};
     const pt2::TensorMeta& meta = recorded(graph_.tensors, name->text);
-    const Shape shape = mapped(
-        meta.sizes, [&](const pt2::Size& size) { return symbols_.declare(size, program_.ranges); });
+    const Shape shape =
+        mapped(meta.sizes, [&](const pt2::Size& size) { return symbols_.declare(size, program_); });
     add_input(name->text, {dtype_of(meta, cat("input '", name->text, "'")), shape}, &meta);
     Alias whole(inputs_.back().storage);
     whole.set_family(inputs_.back().family);

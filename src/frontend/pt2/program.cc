@@ -293,6 +293,7 @@ Program parse_program(std::string_view json) {
     read_signature(root.at("graph_module"), program);
     program.is_decomposed = root.value("is_decomposed", false);
     program.depends_on = root.value("depends_on", Json::array());
+    program.size_names = root.value("size_names", Json::object());
     program.guards = root.value("guards_code", Json::array());
     for (const auto& [size, range] : root.at("range_constraints").items()) {
       const auto bound = [&range = range](const char* key, int64_t open) {

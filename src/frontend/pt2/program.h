@@ -92,6 +92,7 @@ struct Program {
   std::vector<std::string> output_targets;
   std::map<std::string, Weight> weights;
   std::map<std::string, Interval> ranges;
+  std::map<std::string, std::string> size_names = {};  ///< The user's, as in `Dim("batch")`.
   std::vector<std::string> guards;
   Tree inputs, outputs;
   std::vector<std::string> argument_names;  ///< Of the positional arguments, then the keywords.

@@ -17,11 +17,16 @@ std::optional<int64_t> hint_for(const pt2::Size& size) {
 
 Interval enforced(Interval recorded) { return {recorded.lo > 2 ? recorded.lo : 0, recorded.hi}; }
 
-Expr SymbolTable::declare(const pt2::Size& size, const std::map<std::string, Interval>& ranges) {
+Expr SymbolTable::declare(const pt2::Size& size, const pt2::Program& program,
+                          const std::string& place) {
+  const auto& ranges = program.ranges;
   return pt2::parse_sympy(size.text, [&](const std::string& name) {
     if (!meanings_.contains(name)) {
       const Interval range = enforced(ranges.contains(name) ? ranges.at(name) : Interval());
-      meanings_[name] = symbol(name, range, hint_for(size));
+      const std::string label = program.size_names.contains(name) ? program.size_names.at(name)
+                                : is_one_name(size)               ? place
+                                                                  : "";
+      meanings_[name] = symbol(name, range, hint_for(size), label);
     }
     return meanings_.at(name);
   });

@@ -8,8 +8,9 @@ namespace flambeau {
 class SymbolTable {
  public:
   /// For the size of an input: any name that is new becomes a symbol, with its recorded range,
-  /// and its size in the example as a hint.
-  Expr declare(const pt2::Size& size, const std::map<std::string, Interval>& ranges);
+  /// and its size in the example as a hint. Messages call it by the user's name for it, or else by
+  /// `place`, such as "x_dim0".
+  Expr declare(const pt2::Size& size, const pt2::Program& program, const std::string& place = {});
   /// Nothing if the size mentions a name that has no meaning yet.
   std::optional<Expr> find(const pt2::Size& size) const;
   std::optional<Expr> find(const std::string& name) const;

@@ -84,8 +84,9 @@ class DryRun {
       return number ? cat(*number) : "?";
     });
     if (holds == 0) throw InputError(fill_in(message.text, shown));
-    const std::string demand =
-        fill_in(message.demand.empty() ? message.text : message.demand, shown);
+    // This call's sizes must not pass for limits.
+    const std::string demand = fill_in(message.demand.empty() ? message.text : message.demand,
+                                       std::vector<std::string>(shown.size(), "?"));
     if (message.subject != stored::Subject::Signature && !contains(result_.checks, demand)) {
       result_.checks.push_back(demand);
     }

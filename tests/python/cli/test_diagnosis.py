@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import flambeau
 import pytest
 import torch
-from support import assert_same, export
+from support import Function, assert_same, export
 from torch import nn, randn
 from torch.nn import functional
 
@@ -124,3 +124,20 @@ def test_the_command_names_the_first_value_beyond_its_tolerance(cli):
     torch.export.save(export(nn.Sequential(nn.ReLU(), nn.Linear(300, 40)), randn(9, 300)), "m.pt2")
     message = cli("verify m.pt2 --target opencl --precision medium --tolerance 1e-5", status=1)
     assert "of aten.linear.default (in function.1)" in message
+
+
+def test_sizes_go_by_the_users_names_and_an_example_is_no_limit(cli):
+    sizes = {0: torch.export.Dim("batch", max=64)}, {0: torch.export.Dim("picks")}
+    example = torch.randn(37, 4), torch.tensor([1, 2])
+    program = torch.export.export(Function(lambda x, i: x[i]), example, dynamic_shapes=(sizes,))
+    torch.export.save(program, "m.pt2")
+    model = flambeau.compile(program)
+    model.save("m.flam")
+    for file, name in ("m.flam", "batch"), ("m.pt2", "args_0_dim0"):
+        (method,) = json.loads(cli(f"inspect {file} --json"))["methods"]
+        assert method["inputs"][0]["shape"] == f"[{name}, 4]"
+        (check,) = method["call"]["checks"]
+        assert f"{name} - 1" in check
+        assert "36" not in check
+    with pytest.raises(flambeau.InputError, match=r"as in \[batch, 4\]"):
+        model(torch.randn(4), example[1])
