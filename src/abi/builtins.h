@@ -18,6 +18,8 @@ struct Traits {
   bool lends = false;     ///< Its results lie in memory that it owns, and it gives their sizes.
   bool writable = false;  ///< The model may update that memory in place.
   bool is_pure = false;   ///< It does nothing but compute its results.
+  /// Its effect counts only if the whole call succeeds, so it may run ahead of a failing check.
+  bool is_provisional = false;
   /// Otherwise its tensors are in the host's memory, and are copied if the model's are not. One
   /// that takes a device's memory gives the device work only if it is pure.
   bool takes_device_memory = false;
@@ -40,7 +42,8 @@ struct Print {
 /// Gives each one's position in its sequence, and the tables of abi/kv_cache_layout.h.
 template <class Side>
 struct BeginStep {
-  static constexpr Traits kTraits{.name = "flambeau.cache.begin", .lends = true};
+  static constexpr Traits kTraits{
+      .name = "flambeau.cache.begin", .lends = true, .is_provisional = true};
   Side::Input cache, sequences, counts;
   Side::Number tokens;
   Side::Output step, positions, block_table, token_table, runs;
@@ -59,7 +62,8 @@ struct BeginStep {
 /// sequences see the whole of another, its entry of `sources`. That is cross-attention.
 template <class Side>
 struct ReadSources {
-  static constexpr Traits kTraits{.name = "flambeau.cache.read", .lends = true};
+  static constexpr Traits kTraits{
+      .name = "flambeau.cache.read", .lends = true, .is_provisional = true};
   Side::Input step, sources;
   Side::Output block_table, token_table;
 
@@ -74,7 +78,8 @@ struct ReadSources {
 /// Lends the tables of another group of layers than the first, whose tables BeginStep gives.
 template <class Side>
 struct ReadGroup {
-  static constexpr Traits kTraits{.name = "flambeau.cache.group", .lends = true};
+  static constexpr Traits kTraits{
+      .name = "flambeau.cache.group", .lends = true, .is_provisional = true};
   Side::Input step;
   Side::Number group;
   Side::Output block_table, token_table;
@@ -90,8 +95,11 @@ struct ReadGroup {
 /// Lends a layer's pool, for the model to write new keys of [tokens, heads, width] to.
 template <class Side>
 struct OpenLayer {
-  static constexpr Traits kTraits{
-      .name = "flambeau.cache.open", .lends = true, .writable = true, .takes_device_memory = true};
+  static constexpr Traits kTraits{.name = "flambeau.cache.open",
+                                  .lends = true,
+                                  .writable = true,
+                                  .is_provisional = true,
+                                  .takes_device_memory = true};
   Side::Input step;
   Side::Number layer, window, tokens, heads, width;
   Side::Output pool;
@@ -106,7 +114,8 @@ struct OpenLayer {
 /// Says that the new keys and values are in the pool.
 template <class Side>
 struct CloseLayer {
-  static constexpr Traits kTraits{.name = "flambeau.cache.close", .takes_device_memory = true};
+  static constexpr Traits kTraits{
+      .name = "flambeau.cache.close", .is_provisional = true, .takes_device_memory = true};
   Side::Input step, pool;
   Side::Number layer;
 
@@ -159,7 +168,7 @@ struct TopK {
 /// its counter. It is not pure, so a draw is never merged, folded or dropped.
 template <class Side>
 struct Draw {
-  static constexpr Traits kTraits{.name = "flambeau.random.draw"};
+  static constexpr Traits kTraits{.name = "flambeau.random.draw", .is_provisional = true};
   Side::Output words;
 
   void declare(auto& v) { v.output(words); }

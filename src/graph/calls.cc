@@ -6,7 +6,8 @@ CallMaker::CallMaker(const builtin::Traits& traits)
     : call_{.function = std::string(traits.name),
             .lends = traits.lends,
             .writable = traits.writable,
-            .is_pure = traits.is_pure} {}
+            .is_pure = traits.is_pure,
+            .is_provisional = traits.is_provisional} {}
 
 void CallMaker::input(const Value& value, const std::string& object) {
   inputs_.push_back(value);

@@ -2,19 +2,11 @@
 // they may run ahead of it. This moves checks down to where the host must know: the end, or a node
 // whose effect would outlast a failure. One wait then serves them all.
 #include "expr/traverse.h"
-#include "graph/calls.h"
 #include "passes/bufferize.h"
 #include "passes/passes.h"
 
 namespace flambeau {
 namespace {
-
-/// A step of the cache counts only once it is committed, and a draw once the call has succeeded.
-bool leaves_no_trace(const Node& node) {
-  using namespace builtin;
-  return node.as<Call>()->is_pure || is_call_of<BeginStep>(node) || is_call_of<ReadSources>(node) ||
-         is_call_of<OpenLayer>(node) || is_call_of<CloseLayer>(node) || is_call_of<Draw>(node);
-}
 
 /// The symbols that anything but a check depends on.
 std::unordered_set<Expr> needed_symbols(const Function& function) {
@@ -58,7 +50,10 @@ Module defer_checks(Module module) {
       const Values bases = overwritten_inputs(node);
       const bool updates = !bases.empty() && written.contains(bases[0]);
       if (updates) written.insert(node.outputs[0]);
-      if (node.is<Call>() ? !leaves_no_trace(node) : updates || !node.is<Fused>()) settle();
+      const auto* call = node.as<Call>();
+      const bool has_side_effect =
+          call != nullptr ? !call->is_pure && !call->is_provisional : updates || !node.is<Fused>();
+      if (has_side_effect) settle();
       nodes.push_back(std::move(node));
     }
   }

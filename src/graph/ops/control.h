@@ -74,16 +74,21 @@ struct Call {
   // The rest is for built-in functions, whose calls graph/calls.h makes from their signatures.
   Exprs numbers = {};
   std::string text = {};
-  bool lends = false, writable = false, is_pure = false;
+  bool lends = false, writable = false, is_pure = false, is_provisional = false;
   /// The symbols in its results' shapes that a function which lends gives values to.
   Exprs sizes = {};
 
   static constexpr std::string_view name = "call";
   static auto fields() {
-    return std::tuple{Field{"function", &Call::function}, Field{"results", &Call::results},
-                      Field{"objects", &Call::objects},   Field{"numbers", &Call::numbers},
-                      Field{"text", &Call::text},         Field{"lends", &Call::lends},
-                      Field{"writable", &Call::writable}, Field{"is_pure", &Call::is_pure},
+    return std::tuple{Field{"function", &Call::function},
+                      Field{"results", &Call::results},
+                      Field{"objects", &Call::objects},
+                      Field{"numbers", &Call::numbers},
+                      Field{"text", &Call::text},
+                      Field{"lends", &Call::lends},
+                      Field{"writable", &Call::writable},
+                      Field{"is_pure", &Call::is_pure},
+                      Field{"is_provisional", &Call::is_provisional},
                       Field{"sizes", &Call::sizes}};
   }
   bool operator==(const Call&) const = default;
