@@ -88,6 +88,23 @@ inline Ints sequence(int64_t begin, int64_t end) {
   return result;
 }
 
+/// The axes from the longest stride to the shortest. One whose stride is zero keeps its place.
+inline Ints order_by_stride(const std::vector<double>& strides) {
+  Ints order = sequence(0, std::ssize(strides)), moving = order;
+  std::erase_if(moving, [&](int64_t axis) { return strides[axis] == 0; });
+  Ints sorted = moving;
+  std::ranges::sort(sorted, {}, [&](int64_t axis) { return std::pair(-strides[axis], axis); });
+  for (size_t i = 0; i < moving.size(); ++i) order[moving[i]] = sorted[i];
+  return order;
+}
+
+/// The value that this many percent of the others do not exceed.
+inline double percentile(std::vector<double> values, int64_t percent) {
+  const auto place = values.begin() + (std::ssize(values) - 1) * percent / 100;
+  std::ranges::nth_element(values, place);
+  return *place;
+}
+
 inline Ints inverse_permutation(const Ints& order) {
   return mapped(sequence(0, std::ssize(order)), [&](int64_t i) { return position_of(order, i); });
 }

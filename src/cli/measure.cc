@@ -68,12 +68,6 @@ std::vector<double> repeat(
   return times;
 }
 
-double percentile(std::vector<double> values, size_t percent) {
-  const auto place = values.begin() + static_cast<int64_t>((values.size() - 1) * percent / 100);
-  std::ranges::nth_element(values, place);
-  return *place;
-}
-
 /// One launch of the program, over all the times that it ran.
 struct Site {
   const stored::Launch* launch = nullptr;

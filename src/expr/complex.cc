@@ -18,7 +18,6 @@ Expr on_parts(Z z, const std::function<Expr(Z)>& function) {
 }
 
 Expr times_i(Z z) { return complex(-imag(z), real(z)); }
-Expr over_i(Z z) { return complex(imag(z), -real(z)); }
 
 /// -|magnitude| where `x` is negative or -0. That picks the side of a branch cut.
 Expr with_sign_of(Z x, Z magnitude) { return select(x < 0 || 1 / x < 0, -magnitude, magnitude); }
@@ -35,7 +34,8 @@ Expr complex_product(Z a, Z b) {
 Expr complex_quotient(Z a, Z b) {
   if (!is_complex(b.type())) return on_parts(a, [&](Z part) { return part / b; });
   const Expr is_flat = abs(real(b)) >= abs(imag(b));
-  const Expr top = select(is_flat, a, over_i(a)), bottom = select(is_flat, b, over_i(b));
+  const Expr top = select(is_flat, a, times_minus_i(a)),
+             bottom = select(is_flat, b, times_minus_i(b));
   const Expr ratio = imag(bottom) / real(bottom);
   const Expr scaled = complex(real(top) + imag(top) * ratio, imag(top) - real(top) * ratio);
   return select(eq(b, 0), a / abs(real(b)), scaled / (real(bottom) + imag(bottom) * ratio));
@@ -164,13 +164,13 @@ Expr complex_call(std::string_view function, const Exprs& args) {
       {"sinh", complex_sinh},
       {"cosh", complex_cosh},
       {"tanh", complex_tanh},
-      {"sin", [](Z z) { return over_i(complex_sinh(times_i(z))); }},
+      {"sin", [](Z z) { return times_minus_i(complex_sinh(times_i(z))); }},
       {"cos", [](Z z) { return complex_cosh(times_i(z)); }},
-      {"tan", [](Z z) { return over_i(complex_tanh(times_i(z))); }},
+      {"tan", [](Z z) { return times_minus_i(complex_tanh(times_i(z))); }},
       {"asin", complex_asin},
       {"acos", complex_acos},
-      {"atan", [](Z z) { return over_i(complex_atanh(times_i(z))); }},
-      {"asinh", [](Z z) { return over_i(complex_asin(times_i(z))); }},
+      {"atan", [](Z z) { return times_minus_i(complex_atanh(times_i(z))); }},
+      {"asinh", [](Z z) { return times_minus_i(complex_asin(times_i(z))); }},
       {"acosh", complex_acosh},
       {"atanh", complex_atanh},
   };

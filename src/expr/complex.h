@@ -16,6 +16,7 @@ Expr complex_reduction(Combiner combiner, const Exprs& counters, const Expr& bod
 /// The square of the magnitude, of a real number too.
 Expr norm(const Expr& z);
 inline Expr angle(const Expr& z) { return call("atan2", {imag(z), real(z)}); }
+inline Expr times_minus_i(const Expr& z) { return complex(imag(z), -real(z)); }
 Expr polar(const Expr& magnitude, const Expr& angle);
 
 }  // namespace flambeau

@@ -6,6 +6,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "expr/traverse.h"
 #include "loops/tensor.h"
 
 namespace flambeau {
@@ -17,6 +18,7 @@ struct TensorType {
   bool operator==(const TensorType&) const = default;
   int64_t rank() const { return std::ssize(shape); }
   Expr bytes() const { return element_count(shape) * size_of(dtype); }
+  int64_t likely_bytes() const { return guess(bytes()); }
 
   /// The same memory as a real tensor with a last axis of two, and the reverse of that.
   TensorType as_real() const { return {real_type(dtype), joined(shape, {2})}; }

@@ -107,7 +107,7 @@ class Planner {
   /// cache. An output takes its memory away, so it gets a slot of its own.
   int acquire(const Value& value) {
     if (free_.empty() || leaving_.contains(value)) free_.push_back(new_slot());
-    const int64_t bytes = guess(value.type().bytes());
+    const int64_t bytes = value.type().likely_bytes();
     const auto misfit = [&](int slot) {
       return std::pair(sizes_[slot] < bytes, std::abs(sizes_[slot] - bytes));
     };

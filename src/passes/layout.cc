@@ -9,21 +9,15 @@
 namespace flambeau {
 namespace {
 
-/// The axes from the longest stride to the shortest. Those that do not move keep their place.
-Ints order_by_stride(const Tensor& offsets) {
+/// The likely distance between neighbours along each axis.
+std::vector<double> likely_strides(const Tensor& offsets) {
   const Index origin(offsets.rank());
-  Ints order = sequence(0, offsets.rank()), moving;
-  const std::vector<double> strides = mapped(order, [&](int64_t axis) {
+  return mapped(sequence(0, offsets.rank()), [&](int64_t axis) {
     const Expr last = offsets.size(axis) - 1;
     const auto span =
         static_cast<double>(guess(offsets(with(origin, axis, last)) - offsets(origin)));
-    if (span != 0) moving.push_back(axis);
     return std::abs(span) / static_cast<double>(std::max<int64_t>(guess(last), 1));
   });
-  Ints sorted = moving;
-  std::ranges::sort(sorted, {}, [&](int64_t axis) { return std::pair(-strides[axis], axis); });
-  for (size_t i = 0; i < moving.size(); ++i) order[moving[i]] = sorted[i];
-  return order;
 }
 
 /// The values that something needs as they are.
@@ -74,7 +68,7 @@ Function choose_in(Function function) {
     if (fixed.contains(node.output())) continue;
     Function& body = node.regions[0];
     const std::optional<Tensor> offsets = main_offsets(body);
-    const Ints order = offsets ? order_by_stride(*offsets) : Ints();
+    const Ints order = offsets ? order_by_stride(likely_strides(*offsets)) : Ints();
     if (std::ranges::is_sorted(order)) continue;
     const Function last = Builder().finish({permute(body.results[0], order)});
     body.nodes.push_back(last.nodes.at(0));

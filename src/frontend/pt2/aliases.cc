@@ -91,17 +91,11 @@ void Alias::write(Builder& b, const Tensor& value) {
   }
 }
 
-Ints order_in_memory(const pt2::TensorMeta& meta) {
-  const auto stride = [&](int64_t axis) { return meta.strides[axis].hint.value_or(0); };
-  const Ints all = sequence(0, std::ssize(meta.strides));
-  Ints moving = all;
-  std::erase_if(moving, [&](int64_t axis) {
-    return stride(axis) == 0 || meta.sizes[axis].hint.value_or(0) <= 1;
+std::vector<double> example_strides(const pt2::TensorMeta& meta) {
+  return mapped(sequence(0, std::ssize(meta.strides)), [&](int64_t axis) {
+    const bool moves = meta.sizes[axis].hint.value_or(0) > 1;
+    return static_cast<double>(moves ? meta.strides[axis].hint.value_or(0) : 0);
   });
-  Ints sorted = moving, order = all;
-  std::ranges::sort(sorted, {}, [&](int64_t axis) { return std::pair(-stride(axis), axis); });
-  for (size_t i = 0; i < moving.size(); ++i) order[moving[i]] = sorted[i];
-  return order;
 }
 
 bool same_addresses(const pt2::TensorMeta& source, const pt2::TensorMeta& result) {

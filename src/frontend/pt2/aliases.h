@@ -72,9 +72,8 @@ struct Reinterpretation {
   Value seen;  ///< The alias's value when it was last shown.
 };
 
-/// The axes from the longest stride to the shortest, going by the example. Those that do not move
-/// keep their place.
-Ints order_in_memory(const pt2::TensorMeta& meta);
+/// With zero for an axis of one element, whose stride means nothing.
+std::vector<double> example_strides(const pt2::TensorMeta& meta);
 
 /// Whether a result that has the elements of `source` in the same row-major order has them at the
 /// same addresses of the same device too, going by the example's sizes.

@@ -246,8 +246,9 @@ class ProgramImporter {
   void take_as_laid_out(size_t input) {
     Value& param = module_.main.params[input];
     const Storage& storage = *inputs_[input].storage;
-    const Ints order =
-        storage.written || param.rank() < 2 ? Ints() : order_in_memory(*storage.meta);
+    const Ints order = storage.written || param.rank() < 2
+                           ? Ints()
+                           : order_by_stride(example_strides(*storage.meta));
     if (std::ranges::is_sorted(order)) return;
     const Value stored(TensorType{param.dtype(), picked(param.shape(), order)});
     Node view = Builder().finish({permute(stored, inverse_permutation(order))}).nodes.at(0);

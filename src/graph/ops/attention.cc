@@ -104,9 +104,8 @@ Tensor Attention::define(const Tensors& in) const {
   const Tensor scores = all_scores(in), value = widen(in[kValue]);
   const Expr& keys = value.size(1);
   const Tensor maximum = reduce(Combiner::Max, scores, {3});
-  const Tensor weights = compute(scores.shape(), [&](const Index& i) {
-    return exp(scores(i) - select(eq(maximum(i), -INFINITY), 0, maximum(i)));
-  });
+  const Tensor weights = compute(
+      scores.shape(), [&](const Index& i) { return exp(scores(i) - softmax_shift(maximum(i))); });
   const Tensor total = reduce(Combiner::Sum, weights, {3});
   return compute(with(in[kQuery].shape(), 3, value.size(3)), [&](const Index& i) {
     const Expr sum = reduce_over(Combiner::Sum, {keys}, [&](const Index& k) {

@@ -1,9 +1,17 @@
 // Scaled dot-product attention.
 #pragma once
 
+#include <cmath>
+
 #include "graph/ops/rules.h"
 
 namespace flambeau {
+
+/// What a softmax subtracts from its scores. If all are hidden, subtracting their maximum would
+/// give NaN.
+inline Expr softmax_shift(const Expr& maximum) {
+  return select(eq(maximum, -INFINITY), 0, maximum);
+}
 
 /// (query [B, Q, H, D], key [B, K, G, D], value [B, K, G, E], [mask [B, H, Q, K]]) to [B, Q, H, E].
 /// Neighbouring heads share each of the G keys. The mask has the result's type, and is added to

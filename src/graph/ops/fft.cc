@@ -7,6 +7,8 @@
 //     store the frequencies that are kept, from where their reversed digits say
 #include "graph/ops/fft.h"
 
+#include "expr/complex.h"
+
 #include <bit>
 #include <cmath>
 #include <numbers>
@@ -19,8 +21,6 @@ namespace flambeau {
 namespace {
 
 constexpr int64_t kFftLanes = 16;
-
-Expr times_minus_i(const Expr& z) { return complex(imag(z), -real(z)); }
 
 /// `z * factor + sum`, for a real factor.
 Expr scale_and_add(const Expr& z, const Expr& factor, const Expr& sum) {

@@ -23,7 +23,7 @@ Value merge_parts(Builder& b, const Tensor& parts, const Divisor& divisor) {
   const Tensor maxima = pick(parts, last, width + int64_t{KeyParts::kMaximum});
   const Tensor totals = pick(parts, last, width + int64_t{KeyParts::kTotal});
   const Expr highest = reduce(Combiner::Max, maxima, {axis}).element();
-  const Expr weight = exp(maxima.element() - select(eq(highest, -INFINITY), 0, highest));
+  const Expr weight = exp(maxima.element() - softmax_shift(highest));
   const Tensor total =
       reduce(Combiner::Sum, Tensor(maxima.shape(), weight * totals.element()), {axis});
   const Value factors = b.emit(Tensor(

@@ -11,12 +11,10 @@ namespace {
 /// operands.
 constexpr int64_t kLargestTableBytes = int64_t{1} << 20;
 
-int64_t bytes_of(const Value& value) { return guess(value.type().bytes()); }
-
 bool worth_storing(const Node& node, int64_t operand_bytes) {
   const auto* map = node.as<Map>();
   if (map == nullptr) return true;
-  const int64_t bytes = bytes_of(node.output());
+  const int64_t bytes = node.output().type().likely_bytes();
   const auto is_slow = [](const Expr& e) {
     return e.kind() == Kind::Call || (e.kind() == Kind::Load && nodes_of(e, Kind::Load).size() > 1);
   };
@@ -33,7 +31,7 @@ Module fold_constants(Module module) {
   };
   ByValue<Known> known;
   for (const Value& value : constants_of(module)) {
-    known.emplace(value, Known{value, bytes_of(value)});
+    known.emplace(value, Known{value, value.type().likely_bytes()});
   }
   Builder prepare;
   for (const Node& node : module.prepare.nodes) prepare.append(node);
@@ -57,7 +55,7 @@ Module fold_constants(Module module) {
       return std::nullopt;
     }
     for (const Value& value : made) {
-      known.emplace(stored.emplace_back(value), Known{value, bytes_of(value)});
+      known.emplace(stored.emplace_back(value), Known{value, value.type().likely_bytes()});
     }
     return made;
   });

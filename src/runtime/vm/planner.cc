@@ -91,10 +91,6 @@ class Interpreter {
     return slots;
   }
 
-  Ints values_of(const flatbuffers::Vector<int>& registers) const {
-    return mapped(registers, [&](int position) { return r_[position]; });
-  }
-
   void launch(const stored::Launch& site) {
     const int64_t tasks = r_[site.tasks()], work = r_[site.work()],
                   scratch_bytes = r_[site.scratch_bytes()];
@@ -104,7 +100,7 @@ class Interpreter {
         std::min(tasks, workers_for(is_gpu, model_.threads(), work, scratch_bytes));
     add(command::Launch{.site = &site,
                         .slots = {site.slots()->begin(), site.slots()->end()},
-                        .scalars = values_of(*site.scalars()),
+                        .scalars = list_.values_of(*site.scalars()),
                         .call = {.kernel = resident_.kernel(site.kernel()),
                                  .tasks = tasks,
                                  .workers = workers,
@@ -117,9 +113,9 @@ class Interpreter {
   }
 
   std::optional<Exit> call(const stored::Call& site) {
-    const auto shape = [&](const stored::Port* port) { return values_of(*port->sizes()); };
+    const auto shape = [&](const stored::Port* port) { return list_.values_of(*port->sizes()); };
     add(command::Call{&site, mapped(*site.inputs(), shape), mapped(*site.outputs(), shape),
-                      values_of(*site.numbers())});
+                      list_.values_of(*site.numbers())});
     if (!site.lends()) return std::nullopt;
     for (const stored::Port* port : *site.outputs()) {
       list_.awaited.insert(list_.awaited.end(), port->sizes()->begin(), port->sizes()->end());

@@ -66,6 +66,10 @@ struct CommandList {
   uint32_t next = 0;
   std::vector<int> awaited;  ///< The registers that take the numbers or the sizes.
   int64_t id = 0;
+
+  Ints values_of(const flatbuffers::Vector<int>& positions) const {
+    return mapped(positions, [&](int position) { return registers[position]; });
+  }
 };
 
 class Planner {

@@ -7,14 +7,6 @@
 
 namespace flambeau {
 
-namespace {
-
-Ints values_at_end(const CommandList& list, const flatbuffers::Vector<int>& registers) {
-  return mapped(registers, [&](int position) { return list.registers[position]; });
-}
-
-}  // namespace
-
 Session::Session(std::shared_ptr<const Model> model)
     : model_(std::move(model)),
       resident_(model_->resident()),
@@ -101,7 +93,7 @@ std::vector<OutputTensor> Session::run(std::span<const TensorView> inputs, int f
   commit(called, inputs);
   const bool to_host = !device_->is_host() && std::ranges::none_of(inputs, &TensorView::on_device);
   return mapped(*called.outputs(), [&](const stored::Port* port) {
-    return take_output(*port, values_at_end(*last, *port->sizes()), to_host);
+    return take_output(*port, last->values_of(*port->sizes()), to_host);
   });
 }
 
@@ -116,7 +108,7 @@ void Session::run_into(std::span<const TensorView> inputs, std::span<const Tenso
   const Planner::List start = replay(function, planner_.first(function, inputs, sized), sized);
   const auto& ports = *called.outputs();
   for (size_t i = 0; i < ports.size(); ++i) {
-    const Ints shape = values_at_end(*start, *ports[i]->sizes());
+    const Ints shape = start->values_of(*ports[i]->sizes());
     if (shape == outputs[i].shape) continue;
     state_is_dirty_ |= called.outputs_sized_at() < 0 && model_->has_state();
     throw InputError(with_advice(cat("output '", ports[i]->name()->str(), "': expected the shape [",
@@ -226,7 +218,7 @@ std::string Session::with_advice(const std::string& text) const {
 void Session::fail(const CommandList& list) const {
   const stored::Message& message = *list.message;
   const std::string text =
-      with_advice(fill_in(message.text()->str(), values_at_end(list, *message.registers())));
+      with_advice(fill_in(message.text()->str(), list.values_of(*message.registers())));
   if (message.subject() == stored::Subject::Data) throw DataError(text);
   throw InputError(text);
 }

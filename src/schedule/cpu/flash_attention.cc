@@ -212,7 +212,7 @@ class AttentionWriter {
         });
       });
       for (const Expr& maximum : maxima) {
-        shifts.push_back(w_.let("shift", select(eq(maximum, -INFINITY), 0, maximum)));
+        shifts.push_back(w_.let("shift", softmax_shift(maximum)));
         totals.push_back(w_.cell("total", number(0)));
       }
       w_.loop("k", count, [&](const Expr& k) {

@@ -173,7 +173,7 @@ class PagedWriter {
           const Expr key = is_split_ ? KeyParts::position(part_, k) : k;
           return op_.score(in_, head_of(row), position - key, product);
         });
-    const Expr shift = w_.let("shift", select(eq(maximum, -INFINITY), 0, maximum));
+    const Expr shift = w_.let("shift", softmax_shift(maximum));
     w_.store(maxima_[row], maximum);
     w_.store(totals_[row],
              update_scores(row, begin, end, Combiner::Sum, [&](const Expr&, const Expr& score) {

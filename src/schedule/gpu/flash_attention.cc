@@ -101,7 +101,7 @@ void FlashAttention::turn_into_weights(const Fragment& scores) {
   tile_->lanes_of_row().combine_each(Combiner::Max, highest, sums_.rows);
   for_each_query([&](const Expr& r) {
     const Expr maximum = w_.let("maximum", max(maxima_[r], highest[r]));
-    const Expr shift = w_.let("shift", select(eq(maximum, -INFINITY), 0, maximum));
+    const Expr shift = w_.let("shift", softmax_shift(maximum));
     const Expr factor = w_.let("factor", exp(maxima_[r] - shift));
     w_.store(maxima_[r], maximum);
     w_.store(totals_[r], totals_[r] * factor);

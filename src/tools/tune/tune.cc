@@ -32,11 +32,6 @@ struct Race {
   std::vector<double> whole;
 };
 
-double quantile(std::vector<double> values, double share) {
-  std::ranges::sort(values);
-  return values.at(static_cast<size_t>(share * static_cast<double>(values.size() - 1)));
-}
-
 class Tuner {
  public:
   Tuner(Module module, const CompileOptions& options, int threads, const Workload& workload,
@@ -155,7 +150,7 @@ class Tuner {
     const Race result = race(best_, trial);
     std::erase_if(changes, [&](const auto& entry) {
       const auto gains = result.kernels.find(entry.first);
-      return gains == result.kernels.end() || quantile(gains->second, 0.25) < kLeastGain;
+      return gains == result.kernels.end() || percentile(gains->second, 25) < kLeastGain;
     });
     if (!changes.empty()) adopt_if_faster(changes);
   }
@@ -196,7 +191,7 @@ class Tuner {
     const TuningRecords changed = with(changes);
     Build better = build(changed);
     outputs_of(better);  // Warms it.
-    const double gain = quantile(race(best_, better).whole, 0.5);
+    const double gain = percentile(race(best_, better).whole, 50);
     if (gain <= 1) return;
     records_ = changed;
     best_ = std::move(better);

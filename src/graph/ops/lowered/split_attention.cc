@@ -25,7 +25,7 @@ Expr partial_softmax(const Expr& part, const Expr& keys, const Expr& column, con
   };
   const Expr maximum = over_keys(Combiner::Max, score);
   const Expr sum = over_keys(Combiner::Sum, [&](const Expr& key) {
-    const Expr weight = exp(score(key) - select(eq(maximum, -INFINITY), 0, maximum));
+    const Expr weight = exp(score(key) - softmax_shift(maximum));
     return weight * guard(column < width, value(key, column), 1);
   });
   return select(eq(column, width + int64_t{KeyParts::kMaximum}), maximum, sum);
