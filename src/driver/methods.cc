@@ -1,29 +1,51 @@
 #include "driver/methods.h"
 
+#include <map>
+
 #include "passes/passes.h"
 
 namespace flambeau {
 namespace {
 
-/// Makes the module's own constant over the same memory the state that `initial` starts.
-void share_state(Module& module, const Constant& initial) {
-  for (Constant& constant : module.constants) {
-    if (constant.data.view.data() != initial.data.view.data() || constant.value == initial.value) {
-      continue;
+/// One method's constant for a weight.
+struct Holder {
+  Module* method;
+  Constant* constant;
+};
+
+/// The methods' weights, each with all its holders. A weight is known by its memory, as in PyTorch.
+std::map<const char*, std::vector<Holder>> table_of_weights(std::span<Module> methods) {
+  std::map<const char*, std::vector<Holder>> table;
+  for (Module& method : methods) {
+    for (Constant& constant : method.constants) {
+      if (!constant.data.view.empty())
+        table[constant.data.view.data()].push_back({&method, &constant});
     }
-    if (constant.value.type() != initial.value.type()) {
-      throw UnsupportedError(cat("the methods see the buffer '", initial.name,
-                                 "' in different shapes; give each the whole of it"));
-    }
-    const auto own = std::ranges::find(module.parameters, constant.value, &Parameter::initial);
-    if (own != module.parameters.end()) {
-      own->initial = initial.value;
-    } else {
-      module.main.params.push_back(constant.value);
-      module.parameters.push_back({.name = constant.name, .initial = initial.value});
-    }
-    constant.value = initial.value;
   }
+  return table;
+}
+
+bool is_state(const Holder& holder) {
+  return std::ranges::count(holder.method->parameters, holder.constant->value,
+                            &Parameter::initial) != 0;
+}
+
+/// Makes the holder's constant the state that `initial` starts.
+void share_state(const Holder& holder, const Constant& initial) {
+  auto& [module, constant] = holder;
+  if (constant->value == initial.value) return;
+  if (constant->value.type() != initial.value.type()) {
+    throw UnsupportedError(cat("the methods see the buffer '", initial.name,
+                               "' in different shapes; give each the whole of it"));
+  }
+  const auto own = std::ranges::find(module->parameters, constant->value, &Parameter::initial);
+  if (own != module->parameters.end()) {
+    own->initial = initial.value;
+  } else {
+    module->main.params.push_back(constant->value);
+    module->parameters.push_back({.name = constant->name, .initial = initial.value});
+  }
+  constant->value = initial.value;
 }
 
 }  // namespace
@@ -47,13 +69,34 @@ std::vector<Module> as_methods(std::vector<std::pair<std::string, Module>> progr
     // That pass makes new values of complex constants, so it must come before any is shared.
     methods.emplace_back(lower_complex(std::move(module))).name = name;
   }
-  for (const Module& writer : methods) {
-    for (const Constant& constant : writer.constants) {
-      if (std::ranges::count(writer.parameters, constant.value, &Parameter::initial) == 0) continue;
-      for (Module& other : methods) share_state(other, constant);
-    }
+  for (const auto& [memory, holders] : table_of_weights(methods)) {
+    const auto writer = std::ranges::find_if(holders, is_state);
+    if (writer == holders.end()) continue;
+    for (const Holder& holder : holders) share_state(holder, *writer->constant);
   }
   return methods;
+}
+
+void find_tied_weights(std::span<Module> methods) {
+  ValueSet multiplied;
+  for (const Module& method : methods) {
+    const Module plain = defer_widening(method);
+    for (const Node& node : plain.main.nodes) {
+      if (node.is<Matmul>() && node.as<Matmul>()->transposed &&
+          node.inputs[Matmul::kRight].rank() == 2) {
+        multiplied.insert(node.inputs[Matmul::kRight]);
+      }
+    }
+  }
+  for (const auto& [memory, holders] : table_of_weights(methods)) {
+    for (const Holder& user : holders) {
+      if (!multiplied.contains(user.constant->value)) continue;
+      for (const auto& [method, constant] : holders) {
+        constant->is_multiplied |=
+            method != user.method && constant->value.type() == user.constant->value.type();
+      }
+    }
+  }
 }
 
 }  // namespace flambeau

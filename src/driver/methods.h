@@ -12,4 +12,8 @@ void require_method_name(const std::string& name);
 /// share that state, as they would in PyTorch. Equal weights are stored once in any case.
 std::vector<Module> as_methods(std::vector<std::pair<std::string, Module>> programs);
 
+/// Sets Constant::is_multiplied, so that a table which one method looks up and another multiplies
+/// by is stored once.
+void find_tied_weights(std::span<Module> methods);
+
 }  // namespace flambeau

@@ -3,6 +3,7 @@
 #include "codegen/gpu.h"
 #include "codegen/native.h"
 #include "driver/artifact_writer.h"
+#include "driver/methods.h"
 #include "frontend/pt2/import.h"
 #include "passes/passes.h"
 #include "schedule/schedule.h"

@@ -95,8 +95,6 @@ Module lower_contractions(Module module, const ContractionPlan& plan = {});
 /// Makes the other readers of a weight that `prepare` packs read the packed copy, so that a tied
 /// embedding is stored once.
 Module share_packed_weights(Module module);
-/// Sets Constant::is_multiplied, so that this holds across the methods of one artifact too.
-void find_tied_weights(std::span<Module> methods);
 
 /// Turns the large products of a GPU into calls of cuBLASLt, if the backend has that.
 Module use_cublas(Module module, Backend backend);

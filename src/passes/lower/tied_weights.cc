@@ -18,25 +18,6 @@ void pack_as_other_methods_do(Module& module) {
 
 }  // namespace
 
-// Each method has a value of its own for a weight, so weights are known by their memory.
-void find_tied_weights(std::span<Module> methods) {
-  for (const Module& method : methods) {
-    const Module plain = defer_widening(method);
-    for (const Node& node : plain.main.nodes) {
-      if (!node.is<Matmul>() || !node.as<Matmul>()->transposed) continue;
-      const Value& right = node.inputs[Matmul::kRight];
-      const auto weight = std::ranges::find(plain.constants, right, &Constant::value);
-      if (weight == plain.constants.end() || right.rank() != 2) continue;
-      for (Module& other : methods) {
-        for (Constant& constant : other.constants) {
-          constant.is_multiplied |= &other != &method && constant.value.type() == right.type() &&
-                                    constant.data.view.data() == weight->data.view.data();
-        }
-      }
-    }
-  }
-}
-
 Module share_packed_weights(Module module) {
   pack_as_other_methods_do(module);
   ByValue<Tensor> unpacked;
