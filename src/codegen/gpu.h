@@ -9,10 +9,15 @@
 
 namespace flambeau {
 
+struct GpuSource {
+  std::string text;
+  bool needs_true_float64 = false;  ///< If so, there is no version with `soft_float`.
+};
+
 /// CUDA C or OpenCL C, with each kernel under its name, as abi/kernel.h describes. With
 /// `soft_float`, it is for an OpenCL device that has no float64.
-std::string gpu_source(std::span<const Kernel> kernels, const Target& target,
-                       bool soft_float = false);
+GpuSource gpu_source(std::span<const Kernel> kernels, const Target& target,
+                     bool soft_float = false);
 
 /// What a driver loads, the most specific first. For CUDA it throws an UnsupportedError if there is
 /// no NVRTC.

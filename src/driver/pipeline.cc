@@ -69,7 +69,7 @@ std::string listing(Module module, const CompileOptions& options, Stage stage) {
   if (stage == Stage::Loops) {
     return join(kernels.all(), "\n", [](const Kernel& kernel) { return print(kernel); });
   }
-  if (stage == Stage::Source && target.is_gpu()) return gpu_source(kernels.all(), target);
+  if (stage == Stage::Source && target.is_gpu()) return gpu_source(kernels.all(), target).text;
   if (stage == Stage::Assembly && target.backend == Backend::Cuda) {
     return ptx_listing(kernels.all(), target);
   }

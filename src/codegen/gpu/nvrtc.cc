@@ -93,12 +93,10 @@ std::vector<Compiled> compile_for_all(const std::string& source, bool needs_log)
 }  // namespace
 
 std::vector<std::string> compile_for_gpu(std::span<const Kernel> kernels, const Target& target) {
-  const std::string source = gpu_source(kernels, target);
+  const auto [source, needs_true_float64] = gpu_source(kernels, target);
   if (target.backend == Backend::OpenCl) {
-    // The incomplete gamma functions would lose their digits in float32.
-    const bool can_imitate = source.find("= special_igamma") == std::string::npos;
-    return can_imitate ? std::vector{source, gpu_source(kernels, target, true)}
-                       : std::vector{source};
+    if (needs_true_float64) return {source};
+    return {source, gpu_source(kernels, target, /*soft_float=*/true).text};
   }
   const std::vector<Compiled> all = compile_for_all(source, /*needs_log=*/false);
   return joined(mapped(all, [](const Compiled& each) { return each.cubin; }), {all.back().ptx});
@@ -106,7 +104,7 @@ std::vector<std::string> compile_for_gpu(std::span<const Kernel> kernels, const 
 
 std::string ptx_listing(std::span<const Kernel> kernels, const Target& target) {
   const std::vector<Compiled> all =
-      compile_for_all(gpu_source(kernels, target), /*needs_log=*/true);
+      compile_for_all(gpu_source(kernels, target).text, /*needs_log=*/true);
   return cat("/*\n", join(all, "\n", [](const Compiled& each) { return each.log; }), "*/\n",
              all.back().ptx);
 }

@@ -1,4 +1,6 @@
 // Statements, and the function around them. Each operation gets a line and a name of its own.
+#include <set>
+
 #include "base/containers.h"
 #include "base/text.h"
 #include "codegen/gpu.h"
@@ -24,6 +26,8 @@ class SourcePrinter {
   }
 
   const std::string& text() const { return text_; }
+  /// The functions that it calls and that the GPU's language lacks.
+  const std::set<std::string>& special_functions() const { return special_functions_; }
 
  private:
   template <class... Parts>
@@ -193,6 +197,7 @@ class SourcePrinter {
   }
 
   std::string operation(const Expr& e) {
+    if (e.kind() == Kind::Call && !is_built_in(e->name)) special_functions_.insert(e->name);
     const std::vector<std::string> args = mapped(e.args(), [&](const Expr& a) { return value(a); });
     const std::optional<std::string> soft = soft_float_ ? soft_operation(e, args) : std::nullopt;
     return soft ? *soft : c_operation(e, args);
@@ -225,6 +230,7 @@ class SourcePrinter {
   const Target& target_;
   bool soft_float_, has_scratch_;
   std::string text_;
+  std::set<std::string> special_functions_;
   size_t depth_ = 1;
   int64_t count_ = 0;
   std::unordered_map<Expr, std::string> names_;
@@ -235,12 +241,16 @@ class SourcePrinter {
 
 }  // namespace
 
-std::string gpu_source(std::span<const Kernel> kernels, const Target& target, bool soft_float) {
+GpuSource gpu_source(std::span<const Kernel> kernels, const Target& target, bool soft_float) {
+  std::set<std::string> called;
   const std::string text = join(kernels, "\n", [&](const Kernel& kernel) {
-    return SourcePrinter(kernel, target, soft_float).text();
+    const SourcePrinter printer(kernel, target, soft_float);
+    called.insert(printer.special_functions().begin(), printer.special_functions().end());
+    return printer.text();
   });
-  return cat(prelude(target.backend, text.find("special_") != std::string::npos, soft_float), "\n",
-             text);
+  // The incomplete gamma functions would lose their digits in float32.
+  return {.text = cat(prelude(target.backend, !called.empty(), soft_float), "\n", text),
+          .needs_true_float64 = called.contains("igamma") || called.contains("igammac")};
 }
 
 }  // namespace flambeau
