@@ -44,7 +44,7 @@ nb::object from_arg(const Arg& arg) {
           [](std::monostate) { return nb::object(nb::none()); },
           [](DType dtype) { return nb::cast(std::string(long_name(dtype))); },
           [](const std::vector<Arg>& items) { return nb::cast(mapped(items, from_arg)); },
-          [](const pt2::Opaque& opaque) { return nb::cast(opaque.text); },
+          [](const Opaque& opaque) { return nb::cast(opaque.text); },
           [](const auto& plain) { return nb::cast(plain, nb::rv_policy::copy); },
       },
       arg.value);

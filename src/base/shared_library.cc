@@ -3,41 +3,9 @@
 #include <dlfcn.h>
 #include <link.h>
 
-#include <cstdlib>
-
-#include "base/containers.h"
 #include "base/error.h"
 
 namespace flambeau {
-namespace {
-
-/// The newest first, unless this machine's driver is too old for it.
-Ints cuda_releases() {
-  constexpr int kDriverFor13 = 13'000;
-  int version = kDriverFor13;
-  if (void* driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL)) {
-    int (*ask)(int*) = SharedLibrary::Symbol{dlsym(driver, "cuDriverGetVersion")};
-    if (ask != nullptr) ask(&version);
-  }
-  return version >= kDriverFor13 ? Ints{13, 12} : Ints{12, 13};
-}
-
-/// The first is empty, for the loader's own path.
-std::vector<std::filesystem::path> cuda_folders() {
-  const char* named = std::getenv("CUDA_HOME");
-  const std::filesystem::path home = named == nullptr ? "/usr/local/cuda" : named;
-  std::vector<std::filesystem::path> folders{{}, home / "lib64", home / "lib"};
-  // In a wheel this code is in site-packages/flambeau/lib, and pip puts NVIDIA's beside that.
-  Dl_info own{};
-  if (dladdr(reinterpret_cast<const void*>(&cuda_releases), &own) == 0) return folders;
-  const auto packages = std::filesystem::path(own.dli_fname).parent_path() / "../../nvidia";
-  for (const char* package : {"cu13", "cuda_nvrtc", "cublas"}) {
-    folders.push_back(packages / package / "lib");
-  }
-  return folders;
-}
-
-}  // namespace
 
 SharedLibrary::SharedLibrary(const std::vector<std::string>& paths, const std::string& advice) {
   std::string first_failure;
@@ -48,22 +16,6 @@ SharedLibrary::SharedLibrary(const std::vector<std::string>& paths, const std::s
     if (first_failure.empty()) first_failure = dlerror();
   }
   throw UnsupportedError(cat(first_failure, "; ", advice));
-}
-
-SharedLibrary SharedLibrary::of_cuda_toolkit(const std::string& name) {
-  const std::vector<std::string> files =
-      mapped(cuda_releases(), [&](int64_t major) { return cat("lib", name, ".so.", major); });
-  std::vector<std::string> paths;
-  // One that the process has, as from PyTorch, is known to suit the driver.
-  for (const std::string& file : files) {
-    if (dlopen(file.c_str(), RTLD_NOW | RTLD_NOLOAD) != nullptr) paths.push_back(file);
-  }
-  for (const std::string& file : files) {
-    for (const std::filesystem::path& folder : cuda_folders()) paths.push_back(folder / file);
-  }
-  return {paths,
-          "install PyTorch for CUDA beside Flambeau, or name the folder of a CUDA toolkit, 12 or "
-          "13, in CUDA_HOME"};
 }
 
 std::filesystem::path SharedLibrary::folder() const {

@@ -14,9 +14,6 @@ class SharedLibrary {
   /// if none does.
   SharedLibrary(const std::vector<std::string>& paths, const std::string& advice);
 
-  /// A library of the CUDA toolkit, such as "nvrtc".
-  static SharedLibrary of_cuda_toolkit(const std::string& name);
-
   std::filesystem::path folder() const;
 
   /// Becomes whatever pointer to a function it is assigned to.

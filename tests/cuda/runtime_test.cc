@@ -1,8 +1,8 @@
 // What the runtime asks of NVIDIA's libraries.
 #include <cublasLt.h>
 
-#include "base/shared_library.h"
 #include "fixture.h"
+#include "runtime/devices/cuda_toolkit.h"
 #include "runtime/inputs.h"
 
 namespace flambeau {
@@ -228,7 +228,7 @@ TEST_F(Cuda, ThePoolKeepsAllThatIsFreed) {
 // The loader's path has a real one of 13 too, if this was built with its headers.
 TEST_F(Cuda, ALibraryThatTheProcessHasIsTakenFirst) {
   int major = 0, minor = 0;
-  int (*version)(int*, int*) = SharedLibrary::of_cuda_toolkit("nvrtc")["nvrtcVersion"];
+  int (*version)(int*, int*) = open_cuda_library("nvrtc")["nvrtcVersion"];
   version(&major, &minor);
   EXPECT_EQ(major, 12);
 }

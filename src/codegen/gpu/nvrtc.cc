@@ -4,8 +4,8 @@
 
 #include "base/containers.h"
 #include "base/error.h"
-#include "base/shared_library.h"
 #include "codegen/gpu.h"
+#include "runtime/devices/cuda_toolkit.h"
 
 namespace flambeau {
 namespace {
@@ -36,7 +36,7 @@ struct Nvrtc {
     }
   };
 
-  SharedLibrary library = SharedLibrary::of_cuda_toolkit("nvrtc");
+  SharedLibrary library = open_cuda_library("nvrtc");
 
   int (*create)(void**, const char* source, const char* name, int headers, const char* const*,
                 const char* const*) = library["nvrtcCreateProgram"];

@@ -10,7 +10,7 @@ std::string describe(const Arg& arg) {
                         [](std::monostate) -> std::string { return "None"; },
                         [](const Tensor&) -> std::string { return "a tensor"; },
                         [](const std::vector<Arg>&) -> std::string { return "a list"; },
-                        [](const pt2::Opaque& opaque) {
+                        [](const Opaque& opaque) {
                           return opaque.kind == "dtype" ? opaque.text : "a " + opaque.kind;
                         },
                         [](const auto& plain) { return cat(plain); },

@@ -4,15 +4,14 @@
 #include <map>
 #include <variant>
 
-#include "frontend/pt2/program.h"
+#include "frontend/opaque.h"
 #include "graph/builder.h"
 
 namespace flambeau {
 
 struct Arg {
   /// Nothing stands for None, and an Expr for a Python bool, int or float, literal or symbolic.
-  std::variant<std::monostate, Tensor, Expr, std::string, DType, std::vector<Arg>, pt2::Opaque>
-      value;
+  std::variant<std::monostate, Tensor, Expr, std::string, DType, std::vector<Arg>, Opaque> value;
 
   template <class T>
   const T* as() const {

@@ -1,7 +1,6 @@
 #include "frontend/aten/converter.h"
 
 #include "frontend/aten/families.h"
-#include "frontend/pt2/import.h"
 
 namespace flambeau {
 namespace {

@@ -57,6 +57,9 @@ struct Conversion {
 /// `op` is as in "aten.add.Tensor".
 std::optional<Conversion> find_conversion(std::string_view op);
 
+/// The names of the operators that have converters, sorted.
+std::vector<std::string> supported_operators();
+
 /// For a converter that is built on another.
 Results convert_as(std::string_view name, Builder& b, NamedArgs values);
 /// The same with the caller's own arguments, but for `changes`.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "frontend/aten/args.h"
+#include "frontend/pt2/program.h"
 #include "frontend/pt2/stride_guard.h"
 #include "graph/builder.h"
 

@@ -159,7 +159,7 @@ Bindings GraphImporter::bindings_of(const pt2::Argument& argument) const {
               return names_.at(name.text);
             },
             [](const std::shared_ptr<const pt2::Graph>&) {
-              return Binding(Arg{pt2::Opaque{"graph", ""}});
+              return Binding(Arg{Opaque{"graph", ""}});
             },
             [](const std::vector<pt2::Argument>&) { return Binding(); },
             [](const auto& literal) { return Binding(Arg{literal}); },
@@ -404,8 +404,8 @@ void GraphImporter::bind_placeholders(const pt2::Node& node) {
       continue;
     }
     const pt2::TensorMeta& meta = meta_of(output);
-    const Shape shape =
-        mapped(meta.sizes, [&](const pt2::Size& size) { return symbols_.declare(size, pt2::Program()); });
+    const Shape shape = mapped(
+        meta.sizes, [&](const pt2::Size& size) { return symbols_.declare(size, pt2::Program()); });
     bind(output, Alias(Value(TensorType{meta.dtype.value_or(DType::F32), shape})));
   }
 }

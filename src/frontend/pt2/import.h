@@ -20,7 +20,5 @@ Module import_archive(const Bytes& file);
 bool is_supported(const std::string& op);
 /// The operators of the program that are needed and have no converter, as "aten.name.overload".
 std::vector<std::string> missing_operators(const pt2::Program& program);
-/// The names of the operators that have converters, sorted.
-std::vector<std::string> supported_operators();
 
 }  // namespace flambeau

@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "expr/expr.h"
+#include "frontend/opaque.h"
 
 namespace flambeau::pt2 {
 
@@ -17,11 +18,6 @@ struct Graph;
 struct Name {
   std::string text;
   bool is_tensor = true;
-};
-
-/// An argument of a kind that no converter reads: a device, a layout.
-struct Opaque {
-  std::string kind, text;
 };
 
 struct Argument {

@@ -10,7 +10,7 @@ namespace {
 bool names_memory_format(const pt2::Node& node) {
   constexpr std::string_view kPreserveFormat = "4";
   return std::ranges::any_of(node.arguments, [&](const auto& each) {
-    const auto* opaque = each.second.template as<pt2::Opaque>();
+    const auto* opaque = each.second.template as<Opaque>();
     return opaque != nullptr && opaque->kind == "memory_format" && opaque->text != kPreserveFormat;
   });
 }

@@ -14,9 +14,9 @@ constexpr int64_t kFewestProducts = int64_t{1} << 24, kFewestRows = 16;
 
 bool asks_for_tf32(const Contraction& op) { return op.left.format == &number_format("tf32"); }
 
-/// The library needs its operands in memory, and a convolution's windows overlap. Our own kernel
-/// gathers them as it goes.
-bool unfolds(const Builder& b, const Value& operand) {
+/// Whether it is a view that reads elements many times, as overlapping windows do. The library
+/// would need it copied out, where our own kernel gathers it as it goes.
+bool is_larger_than_its_source(const Builder& b, const Value& operand) {
   const Node* view = b.producer(operand);
   if (view == nullptr || !view->is<Map>() || view->inputs.size() != 1) return false;
   const Expr element = formula_of(*view).element();
@@ -30,7 +30,8 @@ bool suits_library(const Builder& b, const Node& node) {
   const Contraction& op = *node.as<Contraction>();
   const Value& left = node.inputs[0];
   if (!is_float(left.dtype()) || left.dtype() != node.inputs[1].dtype() ||
-      op.right.packing == Packing::Panels || !proved(left.size(-1) > 0) || unfolds(b, left)) {
+      op.right.packing == Packing::Panels || !proved(left.size(-1) > 0) ||
+      is_larger_than_its_source(b, left)) {
     return false;
   }
   return asks_for_tf32(op) ||

@@ -5,6 +5,7 @@
 #include <bit>
 
 #include "runtime/devices/cuda_driver.h"
+#include "runtime/devices/cuda_toolkit.h"
 
 namespace flambeau {
 namespace {
@@ -36,7 +37,7 @@ struct Api {
   using Set = int(void*, int attribute, const void* value, size_t bytes);
   using Destroy = int(void*);
 
-  SharedLibrary library = SharedLibrary::of_cuda_toolkit("cublasLt");
+  SharedLibrary library = open_cuda_library("cublasLt");
 
   int (*create)(void**) = library["cublasLtCreate"];
   int (*create_product)(void**, int compute, int scale) = library["cublasLtMatmulDescCreate"];
