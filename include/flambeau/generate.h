@@ -33,7 +33,7 @@ typedef struct {
   uint64_t seed;
   int has_seed;
   int wants_logprobs;
-  int64_t likeliest_count; /* With logprobs: so many alternatives for each token. */
+  int64_t likeliest_count; /* With logprobs: how many alternatives each token lists. */
   int64_t max_batch, prefill_chunk;
   int no_speculation;
   const char* cache_salt; /* Only requests with equal salts share cached prefixes. */

@@ -88,10 +88,10 @@ class RequestOptions:
 class Token:
     id: int
     logprob: float
-    likeliest: list[tuple[int, float]]
+    top_logprobs: list[tuple[int, float]]
 
 class Request:
-    has_news: bool
+    has_output: bool
     has_finished: bool
     def take(self, most: int, /) -> tuple[list[Token], str | None, int]: ...
 

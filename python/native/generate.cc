@@ -118,16 +118,16 @@ void bind_requests(nb::module_& module) {
   nb::class_<Token>(module, "Token")
       .def_ro("id", &Token::id)
       .def_ro("logprob", &Token::logprob)
-      .def_ro("likeliest", &Token::likeliest);
+      .def_ro("top_logprobs", &Token::top_logprobs);
   nb::class_<Request>(module, "Request")
-      .def_prop_ro("has_news", &Request::has_news)
+      .def_prop_ro("has_output", &Request::has_output)
       .def_prop_ro("has_finished", &Request::has_finished)
       .def("take", [](Request& request, int64_t most) {
         constexpr std::array<const char*, 4> kReasons{nullptr, "stop", "length", "cancelled"};
-        const Request::News news = request.take(most);
-        const char* reason = kReasons.at(static_cast<size_t>(news.finish));
-        return nb::make_tuple(news.tokens, reason == nullptr ? nb::none() : nb::cast(reason),
-                              news.reused_tokens);
+        const Request::OutputDelta delta = request.take(most);
+        const char* reason = kReasons.at(static_cast<size_t>(delta.finish));
+        return nb::make_tuple(delta.tokens, reason == nullptr ? nb::none() : nb::cast(reason),
+                              delta.reused_tokens);
       });
 }
 

@@ -122,11 +122,11 @@ std::filesystem::path library_path() {
   return found.dli_fname;
 }
 
-ObjectRef make_cache(int64_t layers, int64_t heads, int64_t width, int64_t pages, int64_t window,
-                     const std::string& dtype) {
+ObjectRef make_cache(int64_t layers, int64_t kv_heads, int64_t head_dim, int64_t pages,
+                     int64_t window, const std::string& dtype) {
   const std::optional<DType> parsed = parse_dtype(dtype);
   if (!parsed) throw InputError(cat("there is no dtype '", dtype, "'"));
-  return PagedCache::make(layers, {{}, heads, width, window, *parsed, pages});
+  return PagedCache::make(layers, {{}, kv_heads, head_dim, window, *parsed, pages});
 }
 
 void bind_objects(nb::module_& module) {

@@ -15,7 +15,8 @@ namespace flambeau::builtin {
 
 struct Traits {
   std::string_view name;
-  bool lends = false;     ///< Its results lie in memory that it owns, and it gives their sizes.
+  bool returns_borrowed =
+      false;              ///< Its results lie in memory that it owns, and it gives their sizes.
   bool writable = false;  ///< The model may update that memory in place.
   bool is_pure = false;   ///< It does nothing but compute its results.
   /// Its effect counts only if the whole call succeeds, so it may run ahead of a failing check.
@@ -43,10 +44,10 @@ struct Print {
 template <class Side>
 struct BeginStep {
   static constexpr Traits kTraits{
-      .name = "flambeau.cache.begin", .lends = true, .is_provisional = true};
+      .name = "flambeau.cache.begin", .returns_borrowed = true, .is_provisional = true};
   Side::Input cache, sequences, counts;
   Side::Number tokens;
-  Side::Output step, positions, block_table, token_table, runs;
+  Side::Output step, positions, block_table, token_table, query_tiles;
 
   void declare(auto& v) {
     v.input(cache, kCacheType);
@@ -54,7 +55,7 @@ struct BeginStep {
     v.input(counts);
     v.number(tokens);
     v.output(step, kStepType);
-    for (auto* table : {&positions, &block_table, &token_table, &runs}) v.output(*table);
+    for (auto* table : {&positions, &block_table, &token_table, &query_tiles}) v.output(*table);
   }
 };
 
@@ -63,7 +64,7 @@ struct BeginStep {
 template <class Side>
 struct ReadSources {
   static constexpr Traits kTraits{
-      .name = "flambeau.cache.read", .lends = true, .is_provisional = true};
+      .name = "flambeau.cache.read", .returns_borrowed = true, .is_provisional = true};
   Side::Input step, sources;
   Side::Output block_table, token_table;
 
@@ -79,7 +80,7 @@ struct ReadSources {
 template <class Side>
 struct ReadGroup {
   static constexpr Traits kTraits{
-      .name = "flambeau.cache.group", .lends = true, .is_provisional = true};
+      .name = "flambeau.cache.group", .returns_borrowed = true, .is_provisional = true};
   Side::Input step;
   Side::Number group;
   Side::Output block_table, token_table;
@@ -92,21 +93,21 @@ struct ReadGroup {
   }
 };
 
-/// Lends a layer's pool, for the model to write new keys of [tokens, heads, width] to.
+/// Lends a layer's pool, for the model to write new keys of [tokens, kv_heads, head_dim] to.
 template <class Side>
 struct OpenLayer {
   static constexpr Traits kTraits{.name = "flambeau.cache.open",
-                                  .lends = true,
+                                  .returns_borrowed = true,
                                   .writable = true,
                                   .is_provisional = true,
                                   .takes_device_memory = true};
   Side::Input step;
-  Side::Number layer, window, tokens, heads, width;
+  Side::Number layer, window, tokens, kv_heads, head_dim;
   Side::Output pool;
 
   void declare(auto& v) {
     v.input(step, kStepType);
-    for (auto* each : {&layer, &window, &tokens, &heads, &width}) v.number(*each);
+    for (auto* each : {&layer, &window, &tokens, &kv_heads, &head_dim}) v.number(*each);
     v.output(pool);
   }
 };

@@ -15,8 +15,8 @@ struct FlambeauRequest {
   std::shared_ptr<flambeau::Engine> engine;
   std::shared_ptr<flambeau::Request> request;
   std::mutex reading = {};
-  flambeau::Request::News news = {};
-  size_t read = 0;                                          ///< Of the news' tokens.
+  flambeau::Request::OutputDelta delta = {};
+  size_t read = 0;                                          ///< Of the delta's tokens.
   std::deque<std::vector<FlambeauLogprob>> likeliest = {};  ///< Of each token that has any.
 };
 
@@ -61,15 +61,16 @@ RequestOptions options_from(const FlambeauRequestOptions* callers) {
 
 FlambeauToken next_token(FlambeauRequest& r) {
   const std::scoped_lock lock(r.reading);
-  if (r.read == r.news.tokens.size()) {
-    r.news = r.engine->next(*r.request);
+  if (r.read == r.delta.tokens.size()) {
+    r.delta = r.engine->next(*r.request);
     r.read = 0;
   }
-  if (r.news.tokens.empty()) return {.finish = static_cast<FlambeauFinish>(r.news.finish)};
-  const Token& token = r.news.tokens[r.read++];
-  if (token.likeliest.empty()) return {FLAMBEAU_NOT_FINISHED, token.id, token.logprob, nullptr, 0};
+  if (r.delta.tokens.empty()) return {.finish = static_cast<FlambeauFinish>(r.delta.finish)};
+  const Token& token = r.delta.tokens[r.read++];
+  if (token.top_logprobs.empty())
+    return {FLAMBEAU_NOT_FINISHED, token.id, token.logprob, nullptr, 0};
   const auto& likeliest = r.likeliest.emplace_back(
-      mapped(token.likeliest, [](const auto& x) { return FlambeauLogprob{x.first, x.second}; }));
+      mapped(token.top_logprobs, [](const auto& x) { return FlambeauLogprob{x.first, x.second}; }));
   return {FLAMBEAU_NOT_FINISHED, token.id, token.logprob, likeliest.data(), likeliest.size()};
 }
 

@@ -14,7 +14,7 @@ TensorView object_of(const ObjectRef& object) { return {.shape = {}, .object = o
 CacheGroups cache_groups_of(const stored::GenerationT& model) {
   if (model.cache_groups.empty()) {
     constexpr int kMostLayers = 1 << 16;
-    return {{sequence(0, std::clamp(model.layers, 0, kMostLayers)), model.heads, model.width,
+    return {{sequence(0, std::clamp(model.layers, 0, kMostLayers)), model.kv_heads, model.head_dim,
              model.window, static_cast<DType>(model.page_dtype)}};
   }
   return mapped(model.cache_groups, [](const auto& group) {

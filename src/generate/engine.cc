@@ -75,8 +75,8 @@ bool Engine::step() {
   return statistics_.running + statistics_.waiting > 0 || !arrivals_.empty();
 }
 
-Request::News Engine::next(Request& request) {
-  while (!request.has_news()) step();
+Request::OutputDelta Engine::next(Request& request) {
+  while (!request.has_output()) step();
   return request.take();
 }
 

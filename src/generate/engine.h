@@ -29,8 +29,8 @@ class Engine {
   /// Takes a step, or waits for the one that another thread is taking. Gives whether any request is
   /// left.
   bool step();
-  /// Takes steps until the request has news, and gives those.
-  Request::News next(Request& request);
+  /// Takes steps until the request has new output, and gives that.
+  Request::OutputDelta next(Request& request);
   /// Its pages are free by the end of the step that is under way, or at once if none is.
   void cancel(Request& request);
 

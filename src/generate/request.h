@@ -32,7 +32,7 @@ enum class Finish : uint8_t { NotYet, Stop, Length, Cancelled, Failed };
 /// Any thread may use it. Once it has finished, it takes nothing more.
 class Request {
  public:
-  struct News {
+  struct OutputDelta {
     std::vector<Token> tokens = {};
     Finish finish = Finish::NotYet;
     int64_t reused_tokens = 0;  ///< Those of the prompt that came from the prefix cache.
@@ -40,41 +40,41 @@ class Request {
 
   /// What has come since the last call, up to `most` tokens. Throws what the request failed by,
   /// after its last token.
-  News take(int64_t most = INT64_MAX) {
+  OutputDelta take(int64_t most = INT64_MAX) {
     const std::scoped_lock lock(mutex_);
-    if (failure_ && news_.tokens.empty()) std::rethrow_exception(failure_);
-    const auto end = news_.tokens.begin() + std::min(most, std::ssize(news_.tokens));
-    std::vector taken(std::move_iterator(news_.tokens.begin()), std::move_iterator(end));
-    news_.tokens.erase(news_.tokens.begin(), end);
-    const bool has_more = failure_ || !news_.tokens.empty();
-    return {std::move(taken), has_more ? Finish::NotYet : news_.finish, news_.reused_tokens};
+    if (failure_ && unread_.tokens.empty()) std::rethrow_exception(failure_);
+    const auto end = unread_.tokens.begin() + std::min(most, std::ssize(unread_.tokens));
+    std::vector taken(std::move_iterator(unread_.tokens.begin()), std::move_iterator(end));
+    unread_.tokens.erase(unread_.tokens.begin(), end);
+    const bool has_more = failure_ || !unread_.tokens.empty();
+    return {std::move(taken), has_more ? Finish::NotYet : unread_.finish, unread_.reused_tokens};
   }
-  bool has_news() const {
+  bool has_output() const {
     const std::scoped_lock lock(mutex_);
-    return !news_.tokens.empty() || news_.finish != Finish::NotYet;
+    return !unread_.tokens.empty() || unread_.finish != Finish::NotYet;
   }
   bool has_finished() const {
     const std::scoped_lock lock(mutex_);
-    return news_.finish != Finish::NotYet;
+    return unread_.finish != Finish::NotYet;
   }
 
   void add(Token token, Finish finish, int64_t reused_tokens) {
     const std::scoped_lock lock(mutex_);
-    if (news_.finish != Finish::NotYet) return;
-    news_.tokens.push_back(std::move(token));
-    news_.finish = finish;
-    news_.reused_tokens = reused_tokens;
+    if (unread_.finish != Finish::NotYet) return;
+    unread_.tokens.push_back(std::move(token));
+    unread_.finish = finish;
+    unread_.reused_tokens = reused_tokens;
   }
   void end(Finish finish, const std::exception_ptr& failure = nullptr) {
     const std::scoped_lock lock(mutex_);
-    if (news_.finish != Finish::NotYet) return;
-    news_.finish = finish;
+    if (unread_.finish != Finish::NotYet) return;
+    unread_.finish = finish;
     failure_ = failure;
   }
 
  private:
   mutable std::mutex mutex_;
-  News news_;
+  OutputDelta unread_;
   std::exception_ptr failure_;
 };
 

@@ -140,7 +140,7 @@ Token Sampler::pick(std::span<float> logits, std::optional<int> forced) {
   const double total = log_sum_exp(own);
   token.logprob = static_cast<float>(own[token.id] - total);
   for (const auto& [logit, id] : highest_few(own, *options_.logprobs)) {
-    token.likeliest.emplace_back(id, logit - total);
+    token.top_logprobs.emplace_back(id, logit - total);
   }
   return token;
 }

@@ -36,7 +36,7 @@ struct Sampling {
   std::optional<uint64_t> seed = std::nullopt;
   /// Replies to one prompt from one seed differ by this.
   uint32_t choice = 0;
-  /// If set, a token comes with its log-probability, and with so many of the likeliest.
+  /// If set, a token comes with its log-probability, and with this many of the most likely tokens.
   std::optional<int64_t> logprobs = std::nullopt;
   Constraint constraint = {};
 
@@ -52,7 +52,7 @@ struct Token {
   int64_t id = 0;
   /// These are the model's own, from before any option changed them.
   float logprob = 0;
-  std::vector<std::pair<int64_t, float>> likeliest = {};
+  std::vector<std::pair<int64_t, float>> top_logprobs = {};
 };
 
 /// Each reply has its own, and draws one number for each token, so a reply depends on nothing but

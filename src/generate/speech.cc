@@ -127,11 +127,11 @@ std::vector<int> task_tokens(const stored::SpeechT& speech, const TranscriptionO
 Ints whole_reply(Engine& engine, Request& request, const std::function<void()>& interrupt) {
   Ints reply;
   try {
-    for (Request::News news; news.finish == Finish::NotYet;) {
+    for (Request::OutputDelta delta; delta.finish == Finish::NotYet;) {
       if (interrupt) interrupt();
-      news = engine.next(request);
-      for (const Token& token : news.tokens) reply.push_back(token.id);
-      if (news.finish == Finish::Stop) reply.pop_back();
+      delta = engine.next(request);
+      for (const Token& token : delta.tokens) reply.push_back(token.id);
+      if (delta.finish == Finish::Stop) reply.pop_back();
     }
   } catch (const std::exception&) {
     engine.cancel(request);

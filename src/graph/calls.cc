@@ -4,7 +4,7 @@ namespace flambeau {
 
 CallMaker::CallMaker(const builtin::Traits& traits)
     : call_{.function = std::string(traits.name),
-            .lends = traits.lends,
+            .returns_borrowed = traits.returns_borrowed,
             .writable = traits.writable,
             .is_pure = traits.is_pure,
             .is_provisional = traits.is_provisional} {}

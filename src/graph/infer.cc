@@ -78,7 +78,8 @@ class Rules {
       require(call.objects[i].empty() || all[i] == object_type(), all[i], " cannot be an object");
     }
     require(std::ranges::all_of(call.sizes, is_symbol), "the sizes that it binds must be symbols");
-    require(call.lends || call.sizes.empty(), "only a function that lends gives sizes");
+    require(call.returns_borrowed || call.sizes.empty(),
+            "only a function that returns_borrowed gives sizes");
     return call.results;
   }
 

@@ -39,9 +39,9 @@ ValueSet updates_of_inputs(const Module& module) {
   return updates;
 }
 
-class Planner {
+class MemoryPlanner {
  public:
-  explicit Planner(const Module& module)
+  explicit MemoryPlanner(const Module& module)
       : leaving_(module.main.results.begin(), module.main.results.end()),
         updates_of_inputs_(updates_of_inputs(module)) {
     Values states;
@@ -69,7 +69,7 @@ class Planner {
     for (const Node& node : function.nodes) {
       const Values reused = overwritten_inputs(node), used = used_values(node);
       for (size_t i = 0; i < node.outputs.size(); ++i) {
-        if (lends(node)) {
+        if (returns_borrowed(node)) {
           kept.push_back(plan_.slots.emplace(node.outputs[i], new_slot()).first->second);
           if (node.as<Call>()->writable) owned.insert(node.outputs[i]);
           continue;
@@ -132,7 +132,9 @@ class Planner {
 
 }  // namespace
 
-bool lends(const Node& node) { return node.is<Call>() && node.as<Call>()->lends; }
+bool returns_borrowed(const Node& node) {
+  return node.is<Call>() && node.as<Call>()->returns_borrowed;
+}
 
 Values overwritten_inputs(const Node& node) {
   if (node.is<Loop>()) return node.inputs;
@@ -140,6 +142,6 @@ Values overwritten_inputs(const Node& node) {
   return updates ? Values{node.inputs[0]} : Values();
 }
 
-BufferPlan bufferize(const Module& module) { return Planner(module).finish(); }
+BufferPlan bufferize(const Module& module) { return MemoryPlanner(module).finish(); }
 
 }  // namespace flambeau

@@ -18,7 +18,7 @@ struct BufferPlan {
 BufferPlan bufferize(const Module& module);
 
 /// Whether it returns borrowed memory, as a call that opens the KV cache does.
-bool lends(const Node& node);
+bool returns_borrowed(const Node& node);
 
 /// The operands that a node starts its results from, one for each result, and may overwrite.
 Values overwritten_inputs(const Node& node);

@@ -13,7 +13,7 @@ Function with_own_results(Function function) {
   ValueSet unclaimed, lent;
   for (Node& node : function.nodes) {
     const bool updates_lent = updates_base(node.op) && lent.contains(node.inputs[0]);
-    (lends(node) || updates_lent ? lent : unclaimed)
+    (returns_borrowed(node) || updates_lent ? lent : unclaimed)
         .insert(node.outputs.begin(), node.outputs.end());
     for (Function& region : node.regions) {
       if (!node.is<Fused>()) region = with_own_results(std::move(region));

@@ -17,11 +17,11 @@ std::string paged_program(int64_t window) {
     input "q" %q: f32[n, 4, 20]
     main {
       %step, %positions, %table, %tokens, %runs = call(%cache, %sequences, %counts) {
-        function = "flambeau.cache.begin", lends = true, sizes = [m, r], numbers = [n],
+        function = "flambeau.cache.begin", returns_borrowed = true, sizes = [m, r], numbers = [n],
         results = [i64[], i64[n], i64[2, m], i64[n, 2], i64[r, 2]],
         objects = ["flambeau.PagedCache", "", "", "flambeau.CacheStep", "", "", "", ""]}
       %empty = call(%step) {
-        function = "flambeau.cache.open", lends = true, writable = true, sizes = [p],
+        function = "flambeau.cache.open", returns_borrowed = true, writable = true, sizes = [p],
         numbers = [0, {}, n, 2, 20], results = [f32[p, 2, 2, 320]],
         objects = ["flambeau.CacheStep", ""]}
       %places = map() {shape = [1280 * p], body = i64(i0)}

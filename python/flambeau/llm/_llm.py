@@ -177,7 +177,7 @@ class LLM:
         unfinished = dict(enumerate(streams))
         try:
             while unfinished:
-                ready = [position for position, stream in unfinished.items() if stream.has_news]
+                ready = [position for position, stream in unfinished.items() if stream.has_output]
                 if not ready:
                     self.engine.native.step()
                 for position in ready:

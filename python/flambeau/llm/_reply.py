@@ -74,8 +74,8 @@ class ReplyStream:
         return not self._request.has_finished
 
     @property
-    def has_news(self) -> bool:
-        return self.finish_reason is None and self._request.has_news
+    def has_output(self) -> bool:
+        return self.finish_reason is None and self._request.has_output
 
     def read(self) -> Reply:
         """The next part of what has come. It never waits."""
@@ -84,7 +84,7 @@ class ReplyStream:
         for position, token in enumerate(tokens, 1):
             part.tokens.append(token.id)
             if self._wants_logprobs:
-                part.logprobs.append(Logprob(token.id, token.logprob, token.likeliest))
+                part.logprobs.append(Logprob(token.id, token.logprob, token.top_logprobs))
             ending = finish if position == len(tokens) else None
             if self._text and self._add_text(self._text, token.id, ending, part):
                 self.cancel()

@@ -193,17 +193,17 @@ class HostWriter {
   void write(const Node& node, const Call& call) {
     auto entry = std::make_unique<stored::CallT>();
     entry->function = call.function;
-    entry->lends = call.lends;
+    entry->returns_borrowed = call.returns_borrowed;
     entry->numbers = code_.evaluate(call.numbers);
     entry->text = call.text;
-    if (!entry->lends) prepare_outputs(node);
+    if (!entry->returns_borrowed) prepare_outputs(node);
     auto object = call.objects.begin();
     for (const Value& input : node.inputs) {
       entry->inputs.push_back(make_port("", input, slot(input), code_.evaluate(input.shape())));
       entry->inputs.back()->object = *object++;
     }
     const auto size_register = [&](const Expr& size) {
-      if (!entry->lends) return code_.evaluate(size);
+      if (!entry->returns_borrowed) return code_.evaluate(size);
       const int r = code_.new_register();
       if (contains(call.sizes, size)) code_.bind(size, r);
       return r;

@@ -36,7 +36,7 @@ struct Operand {
 };
 
 /// How a view shows its source where no plain read would do: as another dtype, or conjugated.
-struct Lens {
+struct Reinterpretation {
   std::function<Tensor(const Tensor& source)> show;
   /// The source's new value, after a write to the view.
   std::function<Tensor(const Tensor& source, const Tensor& shown)> update;
@@ -104,9 +104,12 @@ class Args {
   void depend_on_strides() { depends_on_strides_ = true; }
   bool depends_on_strides() const { return depends_on_strides_; }
 
-  /// Gives the view of the argument `self` through `lens`, which later writes go through too.
-  Tensor view_through(Lens lens) { return lens_.emplace(std::move(lens)).show(tensor("self")); }
-  const std::optional<Lens>& lens() const { return lens_; }
+  /// Gives the view of the argument `self` through `reinterpretation`, which later writes go
+  /// through too.
+  Tensor view_through(Reinterpretation reinterpretation) {
+    return reinterpretation_.emplace(std::move(reinterpretation)).show(tensor("self"));
+  }
+  const std::optional<Reinterpretation>& reinterpretation() const { return reinterpretation_; }
 
   /// Swaps the arguments of these names with the ones given.
   void exchange(NamedArgs& others);
@@ -126,7 +129,7 @@ class Args {
   std::map<std::string, Tensor> writes_;
   std::unordered_set<std::string> read_;
   bool depends_on_strides_ = false;
-  std::optional<Lens> lens_;
+  std::optional<Reinterpretation> reinterpretation_;
 };
 
 int64_t wrap_axis(int64_t axis, int64_t rank);

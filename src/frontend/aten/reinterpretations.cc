@@ -54,7 +54,7 @@ Tensor reinterpret(const Tensor& x, DType dtype) {
 }
 
 /// For a view that has all of its source.
-Lens lossless(const Change& there, const Change& back, bool conjugates = false) {
+Reinterpretation lossless(const Change& there, const Change& back, bool conjugates = false) {
   return {there, [=](const Tensor& /*source*/, const Tensor& shown) { return back(shown); },
           conjugates};
 }
@@ -105,8 +105,8 @@ Tensor view_as_dtype(Builder& b, Args& args, DType dtype) {
 Converters reinterpretations() {
   using enum Aliasing;
   const auto negated = [](const Tensor& x) { return transform(x, std::negate()); };
-  const auto through = [](const Lens& lens) {
-    return [=](Builder&, Args& args) { return args.view_through(lens); };
+  const auto through = [](const Reinterpretation& reinterpretation) {
+    return [=](Builder&, Args& args) { return args.view_through(reinterpretation); };
   };
   return {
       {"view_as_real", through(lossless(as_real, as_complex)), Always},

@@ -38,7 +38,7 @@ bool looks_row_major(const pt2::TensorMeta& meta) {
 const Value& Storage::value(Builder& b) {
   if (source && source->alias.read(b) != source->seen) {
     source->seen = source->alias.read(b);
-    current = b.emit(compute(current.shape(), source->lens.show(source->seen)));
+    current = b.emit(compute(current.shape(), source->reinterpretation.show(source->seen)));
   }
   return current;
 }
@@ -59,11 +59,12 @@ std::optional<Alias> Alias::view(const Tensor& formula, const Value& source) con
   return result;
 }
 
-Alias Alias::view(Builder& b, const Lens& lens, const Value& shown, const pt2::TensorMeta* meta) {
+Alias Alias::view(Builder& b, const Reinterpretation& reinterpretation, const Value& shown,
+                  const pt2::TensorMeta* meta) {
   Alias result(shown, meta);
-  result.storage_->source = std::make_shared<Reinterpretation>(*this, lens, read(b));
-  result.storage_->is_lazy = storage_->is_lazy != lens.conjugates;
-  result.family_ = family_;
+  result.storage_->source = std::make_shared<ViewSource>(*this, reinterpretation, read(b));
+  result.storage_->is_lazy = storage_->is_lazy != reinterpretation.conjugates;
+  result.stride_class_ = stride_class_;
   return result;
 }
 
@@ -84,8 +85,8 @@ void Alias::write(Builder& b, const Tensor& value) {
     storage_->current = b.emit(Scatter::at(base.shape(), offsets), {base, offsets, update});
   }
   storage_->written = true;
-  if (Reinterpretation* source = storage_->source.get()) {
-    const Tensor updated = source->lens.update(source->seen, storage_->current);
+  if (ViewSource* source = storage_->source.get()) {
+    const Tensor updated = source->reinterpretation.update(source->seen, storage_->current);
     source->alias.write(b, compute(source->alias.shape(), updated));
     source->seen = source->alias.read(b);
   }

@@ -9,15 +9,15 @@
 
 namespace flambeau {
 
-struct Reinterpretation;
+struct ViewSource;
 
 struct Storage {
   Value current;  ///< Use `value`, if it may have a source.
   /// How PyTorch laid the value out. Null if that is row-major.
   const pt2::TensorMeta* meta = nullptr;
   bool written = false;
-  /// Set if it only shows another tensor's memory, through a lens.
-  std::shared_ptr<Reinterpretation> source = nullptr;
+  /// Set if it only shows another tensor's memory, through a reinterpretation.
+  std::shared_ptr<ViewSource> source = nullptr;
   /// Whether PyTorch holds it as a conjugate that is yet to be computed.
   bool is_lazy = false;
 
@@ -38,17 +38,18 @@ class Alias {
   /// if the formula is not a plain read.
   std::optional<Alias> view(const Tensor& formula, const Value& source) const;
 
-  /// The view through a lens, whose value is `shown` now.
-  Alias view(Builder& b, const Lens& lens, const Value& shown, const pt2::TensorMeta* meta);
+  /// The view through a reinterpretation, whose value is `shown` now.
+  Alias view(Builder& b, const Reinterpretation& reinterpretation, const Value& shown,
+             const pt2::TensorMeta* meta);
 
   Value read(Builder& b);
   /// Says that `value` is what a read would give now.
   void remember(const Value& value);
   void write(Builder& b, const Tensor& value);
   const std::shared_ptr<Storage>& storage() const { return storage_; }
-  /// A view starts in the family of its source.
-  StrideGuard::Family family() const { return family_; }
-  void set_family(StrideGuard::Family family) { family_ = family; }
+  /// A view starts in the stride class of its source.
+  StrideGuard::StrideClass stride_class() const { return stride_class_; }
+  void set_stride_class(StrideGuard::StrideClass stride_class) { stride_class_ = stride_class; }
   const Shape& shape() const { return shape_; }
   /// Where in the storage's value its first element is.
   Index origin() const {
@@ -62,14 +63,14 @@ class Alias {
   std::shared_ptr<Storage> storage_;
   Shape shape_;
   Index position_;  ///< In the storage's value, over this tensor's coordinates.
-  StrideGuard::Family family_ = StrideGuard::kNone;
+  StrideGuard::StrideClass stride_class_ = StrideGuard::kNone;
   /// The value of this tensor, and of the storage when it was read.
   std::optional<std::pair<Value, Value>> cached_;
 };
 
-struct Reinterpretation {
+struct ViewSource {
   Alias alias;
-  Lens lens;
+  Reinterpretation reinterpretation;
   Value seen;  ///< The alias's value when it was last shown.
 };
 

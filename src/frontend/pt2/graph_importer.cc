@@ -105,8 +105,8 @@ Bindings GraphImporter::run(const Bindings& inputs, Probes* probes) {
     }
   }
   b_.set_origin(caller);
-  for (const StrideGuard::Family family : families_in({graph_.outputs})) {
-    context_.strides.note_read(family, b_);
+  for (const StrideGuard::StrideClass stride_class : stride_classes_in({graph_.outputs})) {
+    context_.strides.note_read(stride_class, b_);
   }
   return bindings_of({graph_.outputs});
 }
@@ -128,7 +128,7 @@ void GraphImporter::write(const pt2::Argument& target, const Tensor& formula) {
   Alias& alias = alias_of(target);
   if (Value::behind(formula) == alias.read(b_)) return;  // As dropout does outside training.
   alias.write(b_, with_shape(b_, cast(alias.read(b_).dtype(), formula), alias.shape()));
-  context_.strides.note_write(alias.family());
+  context_.strides.note_write(alias.stride_class());
 }
 
 void GraphImporter::probe(const pt2::Node& node, Probes& probes) {
@@ -275,7 +275,7 @@ Results GraphImporter::call_converter(const pt2::Node& node, const Conversion& c
   args.require_all_read();
   for (const auto& [name, value] : args.writes()) write(*argument_named(node, name), value);
   if (args.depends_on_strides()) {
-    context_.strides.pin(alias_of(node.arguments.at(0).second).family());
+    context_.strides.pin(alias_of(node.arguments.at(0).second).stride_class());
   }
   return results;
 }
@@ -306,8 +306,9 @@ Bindings GraphImporter::convert(const pt2::Node& node, const Conversion& convers
       bindings.emplace_back(Alias(b_.emit(*item.as<Tensor>())));
       continue;
     }
-    bindings.push_back(is_recorded ? result_of(node, conversion, i, *item.as<Tensor>(), args.lens())
-                                   : item);
+    bindings.push_back(
+        is_recorded ? result_of(node, conversion, i, *item.as<Tensor>(), args.reinterpretation())
+                    : item);
   }
   require(bindings.size() >= targets.size(), "it gives fewer results than it has `out=` tensors");
   return bindings;
@@ -315,7 +316,7 @@ Bindings GraphImporter::convert(const pt2::Node& node, const Conversion& convers
 
 Binding GraphImporter::result_of(const pt2::Node& node, const Conversion& conversion,
                                  size_t position, const Tensor& formula,
-                                 const std::optional<Lens>& lens) {
+                                 const std::optional<Reinterpretation>& reinterpretation) {
   const pt2::TensorMeta& meta = meta_of(flattened(node.outputs).at(position));
   const Tensor result = conform(formula, meta);
   const Value value = b_.emit(result);
@@ -325,10 +326,10 @@ Binding GraphImporter::result_of(const pt2::Node& node, const Conversion& conver
   const std::vector<pt2::Argument> sources = flattened({node.arguments.at(0).second});
   const pt2::Argument& first = sources.at(sources.size() == 1 ? 0 : position);
   Alias source = alias_of(first);
-  if (lens) return source.view(b_, *lens, value, &meta);
+  if (reinterpretation) return source.view(b_, *reinterpretation, value, &meta);
   if (reads_storage(node)) {
     source = Alias(source.storage());
-    source.set_family(alias_of(first).family());
+    source.set_stride_class(alias_of(first).stride_class());
   }
   const bool by_strides = conversion.aliasing == Aliasing::ByStrides;
   std::optional<Alias> alias = source.view(result, source.read(b_));
@@ -341,9 +342,9 @@ Binding GraphImporter::result_of(const pt2::Node& node, const Conversion& conver
   }
   if (may_be_view && by_strides && strides_decide_aliasing(node)) {
     const Expr as_recorded = aliases_as_recorded(node, source.shape(), result.shape(), is_view);
-    if (context_.strides.varies(source.family()) || !proved(as_recorded)) {
-      alias->set_family(
-          context_.strides.view_or_copy(source.family(), fixes_layout(node), as_recorded));
+    if (context_.strides.varies(source.stride_class()) || !proved(as_recorded)) {
+      alias->set_stride_class(
+          context_.strides.view_or_copy(source.stride_class(), fixes_layout(node), as_recorded));
     }
   }
   return *alias;
@@ -372,10 +373,10 @@ void GraphImporter::bind(const pt2::Argument& output, Binding binding) {
   if (name == nullptr) return;
   if (auto* alias = std::get_if<Alias>(&binding); alias != nullptr && name->is_tensor) {
     const pt2::TensorMeta& meta = meta_of(output);
-    if (alias->family() == StrideGuard::kNone) {
+    if (alias->stride_class() == StrideGuard::kNone) {
       // New memory has no gaps, so a vector can lie in only one way.
-      alias->set_family(meta.sizes.size() < 2 ? context_.strides.result({})
-                                              : context_.strides.result(layout_sources_));
+      alias->set_stride_class(meta.sizes.size() < 2 ? context_.strides.result({})
+                                                    : context_.strides.result(layout_sources_));
     }
     for (size_t axis = 0; axis < std::min(meta.sizes.size(), alias->shape().size()); ++axis) {
       symbols_.adopt(meta.sizes[axis], alias->shape()[axis]);

@@ -48,7 +48,7 @@ class GraphImporter {
   Args arguments_of(const pt2::Node& node, std::optional<DType> precision);
   Results call_converter(const pt2::Node& node, const Conversion& conversion, Args& args);
   Binding result_of(const pt2::Node& node, const Conversion& conversion, size_t position,
-                    const Tensor& formula, const std::optional<Lens>& lens);
+                    const Tensor& formula, const std::optional<Reinterpretation>& reinterpretation);
   bool inherits_obstacle(const pt2::Node& node) const;
   void write(const pt2::Argument& target, const Tensor& formula);
   Arg evaluate(const pt2::Argument& argument);
@@ -59,7 +59,7 @@ class GraphImporter {
   void import_vmap(const pt2::Node& node);
   // In strides.cc.
   void note_operands(const pt2::Node& node);
-  std::vector<StrideGuard::Family> families_in(const pt2::Argument& argument) const;
+  std::vector<StrideGuard::StrideClass> stride_classes_in(const pt2::Argument& argument) const;
   Expr aliases_as_recorded(const pt2::Node& node, const Shape& from, const Shape& to,
                            bool is_view) const;
   Expr recorded_layout(const pt2::Node& node);
@@ -77,7 +77,7 @@ class GraphImporter {
   std::set<std::string> used_;
   bool autocast_ = false;
   /// The tensors whose strides a new result of the present node takes after.
-  std::vector<StrideGuard::Family> layout_sources_;
+  std::vector<StrideGuard::StrideClass> layout_sources_;
 
   struct Vmap {
     aten::BatchedRegion region;

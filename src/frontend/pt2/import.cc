@@ -65,7 +65,7 @@ class ProgramImporter {
     std::shared_ptr<Storage> storage;
     Bytes data = {};
     bool is_parameter = false;
-    StrideGuard::Family family = StrideGuard::kNone;  ///< Of an input.
+    StrideGuard::StrideClass stride_class = StrideGuard::kNone;  ///< Of an input.
   };
 
   Bindings bind_inputs() {
@@ -109,7 +109,7 @@ class ProgramImporter {
   Value add_input(const std::string& name, const TensorType& type, const pt2::TensorMeta* meta) {
     const Value value = b_.parameter(type, name);
     inputs_.push_back({name, value, std::make_shared<Storage>(value, meta)});
-    inputs_.back().family = context_.strides.input();
+    inputs_.back().stride_class = context_.strides.input();
     return value;
   }
 
@@ -124,7 +124,7 @@ class ProgramImporter {
         mapped(meta.sizes, [&](const pt2::Size& size) { return symbols_.declare(size, program_); });
     add_input(name->text, {dtype_of(meta, cat("input '", name->text, "'")), shape}, &meta);
     Alias whole(inputs_.back().storage);
-    whole.set_family(inputs_.back().family);
+    whole.set_stride_class(inputs_.back().stride_class);
     return {name->text, whole, &meta};
   }
 
@@ -203,10 +203,10 @@ class ProgramImporter {
   /// Only now is it known which weights are written, and so are state.
   void finish(Tensors results) {
     for (const Source& input : inputs_) {
-      context_.strides.note_read(input.family, b_);  // By the caller.
-      if (contains(program_.depends_on, "strides")) context_.strides.pin(input.family);
+      context_.strides.note_read(input.stride_class, b_);  // By the caller.
+      if (contains(program_.depends_on, "strides")) context_.strides.pin(input.stride_class);
     }
-    for (const auto& [name, original, storage, data, is_parameter, family] : inputs_) {
+    for (const auto& [name, original, storage, data, is_parameter, stride_class] : inputs_) {
       Parameter& parameter =
           module_.parameters.emplace_back(Parameter{.name = name, .written = storage->written});
       if (storage->written) results.push_back(storage->current);
@@ -214,7 +214,7 @@ class ProgramImporter {
         parameter.example.push_back(
             storage->meta->sizes[axis].hint.value_or(guess(original.size(axis))));
       }
-      if (!context_.strides.is_pinned(family)) continue;
+      if (!context_.strides.is_pinned(stride_class)) continue;
       for (const pt2::Size& stride : storage->meta->strides) {
         parameter.strides.push_back(symbols_.find(stride).value_or(stride.hint.value_or(1)));
       }

@@ -5,40 +5,41 @@
 
 namespace flambeau {
 
-StrideGuard::Family StrideGuard::input() {
-  const Family family = result({});
-  families_[family].varies = true;
-  return family;
+StrideGuard::StrideClass StrideGuard::input() {
+  const StrideClass stride_class = result({});
+  stride_classes_[stride_class].varies = true;
+  return stride_class;
 }
 
-StrideGuard::Family StrideGuard::result(const std::vector<Family>& sources) {
-  const auto family = static_cast<Family>(families_.size());
-  const bool any_varies = std::ranges::any_of(sources, [&](Family each) { return varies(each); });
-  families_.push_back({.sources = sources, .varies = any_varies, .root = family});
-  return family;
+StrideGuard::StrideClass StrideGuard::result(const std::vector<StrideClass>& sources) {
+  const auto stride_class = static_cast<StrideClass>(stride_classes_.size());
+  const bool any_varies =
+      std::ranges::any_of(sources, [&](StrideClass each) { return varies(each); });
+  stride_classes_.push_back({.sources = sources, .varies = any_varies, .root = stride_class});
+  return stride_class;
 }
 
-StrideGuard::Family StrideGuard::view_or_copy(Family source, bool is_normalised,
-                                              const Expr& as_recorded) {
-  const Family family = is_normalised ? result({}) : result({source});
-  const Family root = families_[family].root = families_[source].root;
-  families_[root].deciders.push_back(source);
-  families_[root].conditions.push_back(as_recorded);
-  return family;
+StrideGuard::StrideClass StrideGuard::view_or_copy(StrideClass source, bool is_normalised,
+                                                   const Expr& as_recorded) {
+  const StrideClass stride_class = is_normalised ? result({}) : result({source});
+  const StrideClass root = stride_classes_[stride_class].root = stride_classes_[source].root;
+  stride_classes_[root].deciders.push_back(source);
+  stride_classes_[root].conditions.push_back(as_recorded);
+  return stride_class;
 }
 
-void StrideGuard::note_write(Family family) {
-  Facts& root = families_[families_[family].root];
-  if (root.last_write.family != family) root.last_write_by_another = root.last_write;
-  root.last_write = {family, std::ssize(families_)};
+void StrideGuard::note_write(StrideClass stride_class) {
+  Facts& root = stride_classes_[stride_classes_[stride_class].root];
+  if (root.last_write.stride_class != stride_class) root.last_write_by_another = root.last_write;
+  root.last_write = {stride_class, std::ssize(stride_classes_)};
 }
 
-void StrideGuard::note_read(Family family, Builder& b) {
-  Facts& root = families_[families_[family].root];
+void StrideGuard::note_read(StrideClass stride_class, Builder& b) {
+  Facts& root = stride_classes_[stride_classes_[stride_class].root];
   const Write& write =
-      root.last_write.family != family ? root.last_write : root.last_write_by_another;
-  if (family >= write.families_before) return;
-  for (const Family decider : std::exchange(root.deciders, {})) pin(decider);
+      root.last_write.stride_class != stride_class ? root.last_write : root.last_write_by_another;
+  if (stride_class >= write.stride_classes_before) return;
+  for (const StrideClass decider : std::exchange(root.deciders, {})) pin(decider);
   for (const Expr& condition : std::exchange(root.conditions, {})) {
     b.assume(condition,
              "expected sizes that give the memory layout of the export's example, since a write "
@@ -46,9 +47,9 @@ void StrideGuard::note_read(Family family, Builder& b) {
   }
 }
 
-void StrideGuard::pin(Family family) {
-  for (std::vector pending{family}; !pending.empty();) {
-    Facts& facts = families_[pending.back()];
+void StrideGuard::pin(StrideClass stride_class) {
+  for (std::vector pending{stride_class}; !pending.empty();) {
+    Facts& facts = stride_classes_[pending.back()];
     pending.pop_back();
     if (std::exchange(facts.is_pinned, true)) continue;
     pending.insert(pending.end(), facts.sources.begin(), facts.sources.end());

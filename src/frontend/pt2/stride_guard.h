@@ -16,44 +16,46 @@ class StrideGuard {
  public:
   /// Stands for tensors that share memory whatever the inputs' strides are: one, and its sure
   /// views.
-  using Family = int;
-  static constexpr Family kNone = -1;
+  using StrideClass = int;
+  static constexpr StrideClass kNone = -1;
 
   /// Memory whose strides are the caller's.
-  Family input();
+  StrideClass input();
   /// New memory, whose strides follow from those of `sources`.
-  Family result(const std::vector<Family>& sources);
+  StrideClass result(const std::vector<StrideClass>& sources);
   /// What is a view of `source` with some strides, and a copy with others. `is_normalised` says
   /// that it has the same strides either way.
   /// `as_recorded` says for which sizes the recorded strides choose as in the example.
-  Family view_or_copy(Family source, bool is_normalised, const Expr& as_recorded);
+  StrideClass view_or_copy(StrideClass source, bool is_normalised, const Expr& as_recorded);
 
-  void note_write(Family family);
+  void note_write(StrideClass stride_class);
   /// Asserts in `b` what this read needs of the sizes.
-  void note_read(Family family, Builder& b);
-  /// Says that the family must have the strides that the export recorded.
-  void pin(Family family);
-  bool is_pinned(Family family) const { return families_[family].is_pinned; }
+  void note_read(StrideClass stride_class, Builder& b);
+  /// Says that the stride class must have the strides that the export recorded.
+  void pin(StrideClass stride_class);
+  bool is_pinned(StrideClass stride_class) const { return stride_classes_[stride_class].is_pinned; }
 
-  /// Whether any input's strides can change the family's.
-  bool varies(Family family) const { return families_[family].varies; }
+  /// Whether any input's strides can change the stride class's.
+  bool varies(StrideClass stride_class) const { return stride_classes_[stride_class].varies; }
 
  private:
   struct Write {
-    Family family = kNone;
-    int64_t families_before = 0;  ///< How many there were. Only those can have missed or seen it.
+    StrideClass stride_class = kNone;
+    int64_t stride_classes_before =
+        0;  ///< How many there were. Only those can have missed or seen it.
   };
   struct Facts {
-    std::vector<Family> sources;
+    std::vector<StrideClass> sources;
     bool varies = false, is_pinned = false;
-    Family root = kNone;  ///< The oldest that it may share memory with.
+    StrideClass root = kNone;  ///< The oldest that it may share memory with.
     // These are kept at the root, for all that may share its memory.
     Exprs conditions = {};
-    std::vector<Family> deciders = {};  ///< Those whose strides chose between a view and a copy.
+    std::vector<StrideClass> deciders =
+        {};  ///< Those whose strides chose between a view and a copy.
     Write last_write = {}, last_write_by_another = {};
   };
 
-  std::vector<Facts> families_;
+  std::vector<Facts> stride_classes_;
 };
 
 }  // namespace flambeau

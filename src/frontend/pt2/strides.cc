@@ -39,22 +39,24 @@ bool is_channels_last(const pt2::TensorMeta& meta) {
   return meta.sizes.size() >= 4 && (meta.sizes[0].hint == 1 || meta.strides[0].hint == expected);
 }
 
-std::vector<StrideGuard::Family> GraphImporter::families_in(const pt2::Argument& argument) const {
-  std::vector<StrideGuard::Family> families;
+std::vector<StrideGuard::StrideClass> GraphImporter::stride_classes_in(
+    const pt2::Argument& argument) const {
+  std::vector<StrideGuard::StrideClass> stride_classes;
   for (const pt2::Name& name : argument.names()) {
     const auto found = names_.find(name.text);
     const Alias* alias = found == names_.end() ? nullptr : std::get_if<Alias>(&found->second);
-    if (alias != nullptr) families.push_back(alias->family());
+    if (alias != nullptr) stride_classes.push_back(alias->stride_class());
   }
-  return families;
+  return stride_classes;
 }
 
 void GraphImporter::note_operands(const pt2::Node& node) {
   layout_sources_.clear();
   for (const auto& [name, argument] : node.arguments) {
-    layout_sources_ = joined(std::move(layout_sources_), families_in(argument));
+    layout_sources_ = joined(std::move(layout_sources_), stride_classes_in(argument));
   }
-  for (const StrideGuard::Family family : layout_sources_) context_.strides.note_read(family, b_);
+  for (const StrideGuard::StrideClass stride_class : layout_sources_)
+    context_.strides.note_read(stride_class, b_);
   if (fixes_layout(node)) layout_sources_.clear();
 }
 
@@ -105,7 +107,7 @@ bool asks_layout(std::string_view op) {
 Expr GraphImporter::recorded_layout(const pt2::Node& node) {
   const Alias& alias = alias_of(node.arguments.at(0).second);
   const pt2::TensorMeta* base = alias.storage()->meta;
-  context_.strides.pin(alias.family());
+  context_.strides.pin(alias.stride_class());
   if (const auto* literal = node.outputs.at(0).as<Expr>()) return *literal;
   const pt2::Size& recorded = graph_.numbers.at(node.outputs[0].names().at(0).text);
   if (symbols_.find(recorded) || base == nullptr ||
@@ -132,7 +134,7 @@ Expr GraphImporter::known(const pt2::Size& size) const {
 NamedArgs GraphImporter::storage_of(const pt2::Node& node) {
   const pt2::Argument& first = node.arguments.at(0).second;
   Storage& storage = *alias_of(first).storage();
-  context_.strides.pin(alias_of(first).family());
+  context_.strides.pin(alias_of(first).stride_class());
   const Value base = storage.value(b_);
   const Exprs strides =
       storage.meta == nullptr

@@ -6,7 +6,8 @@
 namespace flambeau {
 namespace {
 
-/// Where each of [tokens, keys and values, heads, width] goes, given a pool of its own offsets.
+/// Where each of [tokens, keys and values, kv_heads, head_dim] goes, given a pool of its own
+/// offsets.
 Tensor places_in_pool(const Tensors& operands, const Shape& shape) {
   const PagedOperands x(operands);
   return compute(shape, [&](const Index& i) {
@@ -21,7 +22,7 @@ builtin::BeginStep<InGraph> begin_step(Builder& b, const Tensor& cache, const Te
   for (const Tensor& x : {sequences, counts}) {
     require(x.rank() == 1 && x.dtype() == DType::I64, "sequences and counts must be int64 vectors");
   }
-  const Expr most_pages = symbol("pages", {1, Interval::kMax}), runs = symbol("runs");
+  const Expr most_pages = symbol("pages", {1, Interval::kMax}), query_tiles = symbol("query_tiles");
   const auto table = [](Shape shape) { return Value(TensorType{DType::I64, std::move(shape)}); };
   builtin::BeginStep<InGraph> begin{.cache = b.emit(cache),
                                     .sequences = b.emit(sequences),
@@ -31,8 +32,8 @@ builtin::BeginStep<InGraph> begin_step(Builder& b, const Tensor& cache, const Te
                                     .positions = table({tokens}),
                                     .block_table = table({sequences.size(0), most_pages}),
                                     .token_table = table({tokens, 2}),
-                                    .runs = table({runs, 2})};
-  b.append(call_node(begin, {most_pages, runs}));
+                                    .query_tiles = table({query_tiles, 2})};
+  b.append(call_node(begin, {most_pages, query_tiles}));
   return begin;
 }
 
@@ -44,7 +45,7 @@ Tensors read_tables(Builder& b, const builtin::BeginStep<InGraph>& begin, const 
                            Value(TensorType{DType::I64, {begin.block_table.size(0), most_pages}}),
                            Value(begin.token_table.type())};
   b.append(call_node(read, {most_pages}));
-  return {read.block_table, read.token_table, begin.runs};
+  return {read.block_table, read.token_table, begin.query_tiles};
 }
 
 }  // namespace
@@ -55,7 +56,7 @@ CacheStepCalls::CacheStepCalls(Builder& b, const Tensor& cache, const Tensor& se
 
 Value CacheStepCalls::append(Builder& b, int64_t layer, const Tensors& tables, const Tensor& key,
                              const Tensor& value, int64_t window, DType page_dtype) const {
-  require(key.rank() == 3, "expected keys of [tokens, heads, width]");
+  require(key.rank() == 3, "expected keys of [tokens, kv_heads, head_dim]");
   const Tensor alike = aten::with_shape(b, value, key.shape());
   const Expr pages = symbol("pool_pages", {1, Interval::kMax});
   const Value lent(TensorType{page_dtype, {pages, 2, key.size(1), key.size(2) * kPageTokens}});
@@ -63,8 +64,8 @@ Value CacheStepCalls::append(Builder& b, int64_t layer, const Tensors& tables, c
                                           .layer = layer,
                                           .window = window,
                                           .tokens = key.size(0),
-                                          .heads = key.size(1),
-                                          .width = key.size(2),
+                                          .kv_heads = key.size(1),
+                                          .head_dim = key.size(2),
                                           .pool = lent},
                                          {pages}));
 
@@ -77,7 +78,7 @@ Value CacheStepCalls::append(Builder& b, int64_t layer, const Tensors& tables, c
 }
 
 Tensors CacheStepCalls::own_tables(Builder& b, int64_t group) const {
-  if (group == 0) return {begin_.block_table, begin_.token_table, begin_.runs};
+  if (group == 0) return {begin_.block_table, begin_.token_table, begin_.query_tiles};
   return read_tables<builtin::ReadGroup>(b, begin_, Expr(group));
 }
 

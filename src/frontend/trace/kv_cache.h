@@ -14,8 +14,8 @@ class CacheStepCalls {
                  const Expr& tokens);
 
   const Value& positions() const { return begin_.positions; }
-  /// Stores a layer's new keys and values, of [tokens, heads, width], as `page_dtype`. Gives the
-  /// layer's pool. No attention over that may see more than `window` tokens.
+  /// Stores a layer's new keys and values, of [tokens, kv_heads, head_dim], as `page_dtype`. Gives
+  /// the layer's pool. No attention over that may see more than `window` tokens.
   Value append(Builder& b, int64_t layer, const Tensors& tables, const Tensor& key,
                const Tensor& value, int64_t window, DType page_dtype) const;
 

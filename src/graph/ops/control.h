@@ -74,7 +74,7 @@ struct Call {
   // The rest is for built-in functions, whose calls graph/calls.h makes from their signatures.
   Exprs numbers = {};
   std::string text = {};
-  bool lends = false, writable = false, is_pure = false, is_provisional = false;
+  bool returns_borrowed = false, writable = false, is_pure = false, is_provisional = false;
   /// The symbols in its results' shapes that a function which lends gives values to.
   Exprs sizes = {};
 
@@ -85,7 +85,7 @@ struct Call {
                       Field{"objects", &Call::objects},
                       Field{"numbers", &Call::numbers},
                       Field{"text", &Call::text},
-                      Field{"lends", &Call::lends},
+                      Field{"returns_borrowed", &Call::returns_borrowed},
                       Field{"writable", &Call::writable},
                       Field{"is_pure", &Call::is_pure},
                       Field{"is_provisional", &Call::is_provisional},

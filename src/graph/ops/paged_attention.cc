@@ -15,7 +15,7 @@ TensorType PagedAttention::infer(Operands& in) const {
   const int64_t count = kBias + (has_bias ? 1 : 0) + (has_sinks ? 1 : 0);
   in.require_count(count, count);
   require(in[kQuery].rank() == 3 && in[kPool].rank() == 4 && in[kBlockTable].rank() == 2 &&
-              in[kRuns].rank() == 2,
+              in[kQueryTiles].rank() == 2,
           "expected queries, a pool and its tables, got ", join(in.types()));
   require(widened(in[kQuery].dtype) == DType::F32 && widened(in[kPool].dtype) == DType::F32,
           "expected float32 or a half type, got ", in[kQuery], " and ", in[kPool]);
@@ -26,7 +26,7 @@ TensorType PagedAttention::infer(Operands& in) const {
   in.assume_type(kPool, "pool", {in[kPool].dtype, {pool[0], 2, pool[2], query[2] * kPageTokens}});
   in.assume_type(kBlockTable, "block table", {DType::I64, in[kBlockTable].shape});
   in.assume_type(kTokens, "table of tokens", {DType::I64, {query[0], 2}});
-  in.assume_type(kRuns, "table of runs", {DType::I64, {in[kRuns].shape[0], 2}});
+  in.assume_type(kQueryTiles, "table of query tiles", {DType::I64, {in[kQueryTiles].shape[0], 2}});
   if (has_bias) {
     require(in[kBias].rank() == 2, "expected a bias of [heads, distances], got ", in[kBias]);
     in.assume_type(kBias, "bias", {DType::F32, {query[1], in[kBias].shape[1]}});
@@ -76,11 +76,12 @@ Tensor PagedAttention::define(const Tensors& in) const {
 }
 
 Expr PagedOperands::first_token(const Expr& run) const {
-  return below(in_[kRuns]({run, 0}), query().size(0));
+  return below(in_[kQueryTiles]({run, 0}), query().size(0));
 }
 
 Expr PagedOperands::token_count(const Expr& run) const {
-  return below(in_[kRuns]({run, 1}), min(query().size(0) - first_token(run), kRunTokens) + 1);
+  return below(in_[kQueryTiles]({run, 1}),
+               min(query().size(0) - first_token(run), kQueryTileTokens) + 1);
 }
 
 Expr PagedOperands::position(const Expr& token) const {
@@ -102,12 +103,12 @@ Expr PagedOperands::key(const Expr& page, const Expr& head, const Expr& place,
 
 Expr PagedOperands::value(const Expr& page, const Expr& head, const Expr& place,
                           const Expr& d) const {
-  return in_[kPool]({page, 1, head, place * width() + d});
+  return in_[kPool]({page, 1, head, place * head_dim() + d});
 }
 
 Expr PagedOperands::product(const Expr& token, const Expr& head, const Expr& position) const {
   const Expr where = page(sequence(token), position / kPageTokens);
-  return reduce_over(Combiner::Sum, {width()}, [&](const Index& d) {
+  return reduce_over(Combiner::Sum, {head_dim()}, [&](const Index& d) {
     return widen(query()({token, head, d[0]})) *
            widen(key(where, head / group(), position % kPageTokens, d[0]));
   });

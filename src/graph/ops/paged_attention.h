@@ -5,12 +5,12 @@
 
 namespace flambeau {
 
-/// (query [tokens, H, D], pool, block table, tokens, runs, [bias [H, distances]], [sinks [H]]) to
-/// float32 [tokens, H, D]. The pool and the tables come from the cache, as abi/kv_cache_layout.h
-/// describes. A token sees the keys up to its position, that one included; with a window, only so
-/// many of them.
+/// (query [tokens, H, D], pool, block table, tokens, query tiles, [bias [H, distances]], [sinks
+/// [H]]) to float32 [tokens, H, D]. The pool and the tables come from the cache, as
+/// abi/kv_cache_layout.h describes. A token sees the keys up to its position, that one included;
+/// with a window, only so many of them.
 struct PagedAttention {
-  enum Operand : uint8_t { kQuery, kPool, kBlockTable, kTokens, kRuns, kBias };
+  enum Operand : uint8_t { kQuery, kPool, kBlockTable, kTokens, kQueryTiles, kBias };
 
   double scale = 1;
   int64_t window = 0;
@@ -63,12 +63,12 @@ class PagedOperands {
   explicit PagedOperands(const Tensors& in) : in_(in) {}
 
   const Tensor& query() const { return in_[kQuery]; }
-  const Expr& width() const { return query().size(2); }
+  const Expr& head_dim() const { return query().size(2); }
   const Expr& key_heads() const { return in_[kPool].size(2); }
   /// The query heads that share each key.
   Expr group() const { return query().size(1) / key_heads(); }
   const Expr& most_pages() const { return in_[kBlockTable].size(1); }
-  const Expr& runs() const { return in_[kRuns].size(0); }
+  const Expr& query_tiles() const { return in_[kQueryTiles].size(0); }
 
   Expr first_token(const Expr& run) const;
   Expr token_count(const Expr& run) const;

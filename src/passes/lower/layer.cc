@@ -88,7 +88,7 @@ int64_t block_for(int64_t depth, int64_t longest) {
 }
 
 std::string describe(const Encoding& weights) {
-  const int64_t scaled = weights.has_multipliers() ? weights.group() : weights.block;
+  const int64_t scaled = weights.has_sub_scales() ? weights.group() : weights.block;
   return cat("int", weights.format->bits(), scaled == 0 ? "" : cat(" in blocks of ", scaled));
 }
 

@@ -150,7 +150,7 @@ class IntegerLayer {
       parts.push_back(is_by_line_ ? ones(DType::F32, right_.block)
                                   : sampled(w_.scale, right_.block));
     }
-    if (right_.has_multipliers()) parts.push_back(ones(DType::I8, right_.group()));
+    if (right_.has_sub_scales()) parts.push_back(ones(DType::I8, right_.group()));
     return mapped(parts, [&](const Tensor& x) { return layer_.columns(x); });
   }
 

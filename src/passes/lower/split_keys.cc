@@ -19,9 +19,9 @@ using Divisor = std::function<Expr(const Index& at, const Expr& maximum, const E
 
 Value merge_parts(Builder& b, const Tensor& parts, const Divisor& divisor) {
   const int64_t last = parts.rank() - 1, axis = last - 1;
-  const Expr width = parts.size(last) - int64_t{KeyParts::kStatistics};
-  const Tensor maxima = pick(parts, last, width + int64_t{KeyParts::kMaximum});
-  const Tensor totals = pick(parts, last, width + int64_t{KeyParts::kTotal});
+  const Expr width = parts.size(last) - int64_t{SplitKv::kStatistics};
+  const Tensor maxima = pick(parts, last, width + int64_t{SplitKv::kMaximum});
+  const Tensor totals = pick(parts, last, width + int64_t{SplitKv::kTotal});
   const Expr highest = reduce(Combiner::Max, maxima, {axis}).element();
   const Expr weight = exp(maxima.element() - softmax_shift(highest));
   const Tensor total =
@@ -56,7 +56,7 @@ Module split_keys(Module module) {
     const auto* dense = node.as<Attention>();
     if (dense == nullptr || dense->causal ||
         !proved(in[Attention::kQuery].size(1) <= kMostQueriesToSplit) ||
-        KeyParts::count(in[Attention::kKey].size(1)).is(1)) {
+        SplitKv::count(in[Attention::kKey].size(1)).is(1)) {
       return std::nullopt;
     }
     return Values{merge_parts(

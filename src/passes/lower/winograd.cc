@@ -1,6 +1,7 @@
-// A direct sum's error is relative to what lies under one pixel's 3x3 field. Winograd's is relative
-// to the whole window of the square. The two are alike only while the fields of a square are alike
-// in magnitude, so each call measures that, and sends any other square the direct way.
+// A direct sum's error is relative to what lies under one pixel's 3x3 receptive field. Winograd's
+// is relative to the whole window of the tile. The two are alike only while the receptive fields of
+// a tile are alike in magnitude, so each call measures that, and sends any other tile the direct
+// way.
 #include "passes/lower/winograd.h"
 
 #include <cmath>
@@ -11,7 +12,7 @@
 namespace flambeau {
 namespace {
 
-/// Between the fields of one square. In trained networks the ratio stays under 8.
+/// Between the receptive fields of one tile. In trained networks the ratio stays under 8.
 constexpr double kWidestRatio = 16;
 /// Beyond these, a transform might overflow where the direct sum does not.
 constexpr double kLargestPixel = 0x1p64, kLargestWeight = 0x1p32;
@@ -21,9 +22,9 @@ constexpr double kDead = 0x1p-20;
 /// A filter ignores a tap or a channel that it gives less than this share of the usual weight.
 constexpr double kIgnored = 0x1p-12;
 
-/// How much each channel counts for in the filters, from kDead to 1. A field's magnitude says
-/// nothing of a filter that ignores a part of it, as a masked or selecting one does; then all are
-/// NaN, which makes every square direct.
+/// How much each channel counts for in the filters, from kDead to 1. A receptive field's magnitude
+/// says nothing of a filter that ignores a part of it, as a masked or selecting one does; then all
+/// are NaN, which makes every tile direct.
 Value channel_influence(Builder& b, const Tensor& weight) {
   const Tensor sizes = transform(weight, [](const Expr& w) { return abs(w); });
   const Value kernels = b.emit(reduce(Combiner::Max, sizes, {2, 3}));
@@ -50,36 +51,38 @@ Value channel_influence(Builder& b, const Tensor& weight) {
   }));
 }
 
-/// For each square, whether it must go the direct way. Magnitudes are compared by their bits, which
+/// For each tile, whether it must go the direct way. Magnitudes are compared by their bits, which
 /// is faster, and puts infinity and NaN above every number.
-Value direct_squares(Builder& b, const WinogradWindows& op, const Tensor& data,
-                     const Tensor& influence) {
+Value direct_tiles(Builder& b, const WinogradWindows& op, const Tensor& data,
+                   const Tensor& influence) {
   const Expr& channels = data.size(3);
   const Value magnitudes = b.emit(compute(part(data.shape(), 0, 3), [&](const Index& pixel) {
     return reduce_over(Combiner::Max, {channels}, [&](const Index& c) {
       return bitcast(DType::I32, abs(data(joined(pixel, c)) * influence(c)));
     });
   }));
-  const Shape result = op.pixels(data.shape()), grid = Winograd(op.side).squares(result);
+  const Shape result = op.pixels(data.shape()), grid = Winograd(op.side).tiles(result);
   return b.emit(compute({element_count(grid)}, [&](const Index& i) {
-    const Index square = unflatten(i[0], grid);
-    // A tap in the padding is clamped to an element of the same field.
+    const Index tile = unflatten(i[0], grid);
+    // A tap in the padding is clamped to an element of the same receptive field.
     const auto place = [&](const Index& pixel, int64_t tap) {
       const auto along = [&](int64_t axis, int64_t offset) {
-        const Expr at = min(square[axis] * op.side + pixel[axis - 1], result[axis] - 1);
+        const Expr at = min(tile[axis] * op.side + pixel[axis - 1], result[axis] - 1);
         return at + offset - op.padding[axis - 1];
       };
-      return Index{square[0], along(1, tap / 3), along(2, tap % 3)};
+      return Index{tile[0], along(1, tap / 3), along(2, tap % 3)};
     };
-    const auto field = [&](const Index& pixel) {
+    const auto receptive_field = [&](const Index& pixel) {
       Expr largest = read_clamped(magnitudes, place(pixel, 0));
       for (const int64_t tap : sequence(1, 9)) {
         largest = max(largest, read_clamped(magnitudes, place(pixel, tap)));
       }
       return largest;
     };
-    const Expr most = bitcast(DType::F32, reduce_over(Combiner::Max, {op.side, op.side}, field));
-    const Expr least = bitcast(DType::F32, reduce_over(Combiner::Min, {op.side, op.side}, field));
+    const Expr most =
+        bitcast(DType::F32, reduce_over(Combiner::Max, {op.side, op.side}, receptive_field));
+    const Expr least =
+        bitcast(DType::F32, reduce_over(Combiner::Min, {op.side, op.side}, receptive_field));
     // Masks and counts have few significant bits, so their direct sums are exact and should stay
     // so. The low bits of one pixel's channels are enough to tell.
     const Expr has_digits = reduce_over(Combiner::Max, {channels}, [&](const Index& c) {
@@ -97,7 +100,7 @@ struct Windows {
 Windows emit_windows(Builder& b, const WinogradWindows& op, const Tensor& data,
                      const Tensor& weight) {
   const Value image = b.emit(data);
-  const Value direct = direct_squares(b, op, image, channel_influence(b, weight));
+  const Value direct = direct_tiles(b, op, image, channel_influence(b, weight));
   return {transpose(b.emit(op, {image, direct}), 0, 1), direct,
           joined(op.pixels(data.shape()), {weight.size(0)})};
 }
@@ -142,10 +145,10 @@ int64_t winograd_side(const Conv& conv, const Tensor& weight, const Shape& pixel
     if (side == 0) {
       return 9 * (likely(pixels[1] * pixels[2]) + costs.filter) * channels * filters * costs.direct;
     }
-    const double squares = likely(element_count(part(Winograd(side).squares(pixels), 1)));
+    const double tiles = likely(element_count(part(Winograd(side).tiles(pixels), 1)));
     const double transforms = (std::max<double>(channels, kPanelWidth) + filters) * kTransformCost;
     return likely((side + 2) * (side + 2)) *
-           ((squares + costs.filter) * channels * filters + squares * transforms);
+           ((tiles + costs.filter) * channels * filters + tiles * transforms);
   };
   return std::ranges::min(Ints{0, 2, 4}, {}, cost);
 }

@@ -1,4 +1,4 @@
-// When a convolution goes by Winograd's method, and which of its squares must not.
+// When a convolution goes by Winograd's method, and which of its tiles must not.
 #pragma once
 
 #include "graph/builder.h"
@@ -12,7 +12,7 @@ struct WinogradCosts {
   double direct = 1;  ///< One multiply-add of the direct way.
 };
 
-/// The side of the squares that is fastest, or zero if the direct way is. `pixels` is the result's
+/// The side of the tiles that is fastest, or zero if the direct way is. `pixels` is the result's
 /// [batch, height, width]. The batch has no say, so an image gives the same bits alone as among
 /// others.
 int64_t winograd_side(const Conv& conv, const Tensor& weight, const Shape& pixels,

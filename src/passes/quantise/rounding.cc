@@ -21,7 +21,7 @@ Tensor repeated(const Tensor& x, int64_t length) {
                  [&](const Index& i) { return x({i[0], i[1] / length}); });
 }
 
-/// For formats with multipliers. A group's scale is its multiplier times its block's scale.
+/// For formats with sub-scales. A group's scale is its sub-scale times its block's scale.
 class GroupRounder {
  public:
   GroupRounder(Builder& b, const Encoding& encoding, Tensor lines)
@@ -41,19 +41,19 @@ class GroupRounder {
     const Value wanted = b_.emit(best_scales(extremes));
     const Value scales = b_.emit(block_scales(extremes, wanted));
     const Tensor units = repeated(widen(scales), block_ / group_);
-    const Value multipliers = b_.emit(best_multipliers(wanted, units));
+    const Value sub_scales = b_.emit(best_sub_scales(wanted, units));
     const Tensor steps = repeated(
         compute(wanted.shape(),
-                [&](const Index& i) { return cast(DType::F32, multipliers(i)) * units(i); }),
+                [&](const Index& i) { return cast(DType::F32, sub_scales(i)) * units(i); }),
         group_);
     const Value integers = b_.emit(compute(x_.shape(), [&](const Index& i) {
       return cast(DType::I8, nearest(ratio(x_(i), steps(i))));
     }));
-    return {integers, scales, multipliers};
+    return {integers, scales, sub_scales};
   }
 
  private:
-  static constexpr double kLargestMultiplier = 127;
+  static constexpr double kLargestSubScale = 127;
 
   static Expr ratio(const Expr& a, const Expr& b) { return select(eq(b, 0), 0, a / b); }
   Expr nearest(const Expr& x) const { return clamp(round(x), -levels_, levels_ - 1); }
@@ -88,11 +88,11 @@ class GroupRounder {
                    [&](const Index& i) { return extremes(i) * best_of(i, steps, extremes(i)); });
   }
 
-  /// With many levels, each larger multiplier rounds the elements anew, and may do so better.
-  Tensor best_multipliers(const Tensor& wanted, const Tensor& units) const {
+  /// With many levels, each larger sub-scale rounds the elements anew, and may do so better.
+  Tensor best_sub_scales(const Tensor& wanted, const Tensor& units) const {
     return compute(wanted.shape(), [&](const Index& i) {
       const Exprs trials = mapped(sequence(0, has_few_levels() ? 1 : 4), [&](int64_t more) {
-        const Expr size = min(ceil(ratio(abs(wanted(i)), units(i))) + more, kLargestMultiplier);
+        const Expr size = min(ceil(ratio(abs(wanted(i)), units(i))) + more, kLargestSubScale);
         return select(wanted(i) < 0, -size, size);
       });
       return cast(DType::I8, best_of(i, trials, units(i)));
@@ -112,10 +112,10 @@ class GroupRounder {
         compute(x_.shape(),
                 [&](const Index& i) { return ratio(x_(i), units(i)) * ratio(x_(i), units(i)); }),
         block_);
-    const double room = kLargestNorm - std::sqrt(block_) * kLargestMultiplier / 2;
+    const double room = kLargestNorm - std::sqrt(block_) * kLargestSubScale / 2;
     return compute(peaks.shape(), [&](const Index& i) {
       const Expr by_norm = peaks(i) * (sqrt(squares(i)) / room);
-      return usable_scale(max(most(i) / kLargestMultiplier, by_norm), DType::BF16);
+      return usable_scale(max(most(i) / kLargestSubScale, by_norm), DType::BF16);
     });
   }
 
@@ -126,7 +126,7 @@ class GroupRounder {
 };
 
 Tensors round_lines(Builder& b, const Encoding& encoding, const Tensor& lines) {
-  if (encoding.has_multipliers()) {
+  if (encoding.has_sub_scales()) {
     return GroupRounder(b, encoding, padded_to_multiple(widen(lines), encoding.block)).parts();
   }
   const Values made = b.emit_all(

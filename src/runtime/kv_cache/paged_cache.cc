@@ -117,7 +117,7 @@ CacheStep::CacheStep(ObjectRef cache, Ints sequences, Ints counts, int64_t token
   }
   cache_.use_on(device);
   make_room();
-  find_runs();
+  find_query_tiles();
 }
 
 void CacheStep::make_room() {
@@ -134,12 +134,13 @@ void CacheStep::make_room() {
   std::ranges::move(changed, cache_.allocators().begin());
 }
 
-void CacheStep::find_runs() {
+void CacheStep::find_query_tiles() {
   for (size_t row = 0; row < sequences_.size(); ++row) {
     const int64_t length = cache_.length(sequences_[row]);
     for (int64_t i = 0; i < counts_[row]; ++i) {
-      if (i % kRunTokens == 0) {
-        runs_.insert(runs_.end(), {std::ssize(positions_), std::min(counts_[row] - i, kRunTokens)});
+      if (i % kQueryTileTokens == 0) {
+        query_tiles_.insert(query_tiles_.end(),
+                            {std::ssize(positions_), std::min(counts_[row] - i, kQueryTileTokens)});
       }
       positions_.push_back(length + i);
     }

@@ -90,7 +90,9 @@ class CacheStep : public FlambeauObject {
   /// Each new token's position in its sequence.
   TensorView positions() { return {positions_.data(), DType::I64, {std::ssize(positions_)}}; }
   // The tables of abi/kv_cache_layout.h. They last as long as the step.
-  TensorView runs() { return {runs_.data(), DType::I64, {std::ssize(runs_) / 2, 2}}; }
+  TensorView query_tiles() {
+    return {query_tiles_.data(), DType::I64, {std::ssize(query_tiles_) / 2, 2}};
+  }
   /// The block table and the table of tokens.
   using Tables = std::pair<TensorView, TensorView>;
   Tables own_tables(int64_t group);
@@ -106,12 +108,12 @@ class CacheStep : public FlambeauObject {
 
  private:
   void make_room();
-  void find_runs();
+  void find_query_tiles();
   Tables tables(const BlockAllocator& allocator, const Ints& seen, bool causal);
 
   PagedCache::Lock cache_;
   Ints sequences_, counts_;
-  Ints positions_, runs_;
+  Ints positions_, query_tiles_;
   std::deque<Ints> tables_;
   std::vector<bool> written_;  ///< For each layer.
 };

@@ -29,7 +29,8 @@ class SignatureCheck {
 
   bool fits(const builtin::Traits& traits) const {
     return fits_ && inputs_ == call_.inputs()->size() && outputs_ == call_.outputs()->size() &&
-           numbers_ == call_.numbers()->size() && call_.lends() == traits.lends;
+           numbers_ == call_.numbers()->size() &&
+           call_.returns_borrowed() == traits.returns_borrowed;
   }
 
  private:
@@ -109,7 +110,7 @@ void begin_step(const builtin::BeginStep<InCall>& call, CallFrame& frame) {
                                  integers_of(*call.counts), call.tokens, frame.device);
   auto& step = call.step->object.as<CacheStep>();
   *call.positions = step.positions();
-  *call.runs = step.runs();
+  *call.query_tiles = step.query_tiles();
   std::tie(*call.block_table, *call.token_table) = step.own_tables(0);
 }
 
@@ -125,7 +126,7 @@ void read_sources(const builtin::ReadSources<InCall>& call, CallFrame& /*frame*/
 
 void open_layer(const builtin::OpenLayer<InCall>& call, CallFrame& /*frame*/) {
   *call.pool = call.step->object.as<CacheStep>().open(call.layer, call.window, call.pool->dtype,
-                                                      {call.tokens, call.heads, call.width});
+                                                      {call.tokens, call.kv_heads, call.head_dim});
 }
 
 void close_layer(const builtin::CloseLayer<InCall>& call, CallFrame& /*frame*/) {

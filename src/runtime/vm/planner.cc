@@ -116,11 +116,11 @@ class Interpreter {
     const auto shape = [&](const stored::Port* port) { return list_.values_of(*port->sizes()); };
     add(command::Call{&site, mapped(*site.inputs(), shape), mapped(*site.outputs(), shape),
                       list_.values_of(*site.numbers())});
-    if (!site.lends()) return std::nullopt;
+    if (!site.returns_borrowed()) return std::nullopt;
     for (const stored::Port* port : *site.outputs()) {
       list_.awaited.insert(list_.awaited.end(), port->sizes()->begin(), port->sizes()->end());
     }
-    return Exit::Lend;
+    return Exit::Borrow;
   }
 
   const Model& model_;

@@ -49,7 +49,7 @@ struct CommandList {
     Stop,    ///< It has come to the instruction that it was to stop at.
     Full,    ///< It is as long as a list may be.
     Read,    ///< The next list depends on the number in each of `slots`.
-    Lend,    ///< The next list depends on the sizes that the last command, a call, gives.
+    Borrow,  ///< The next list depends on the sizes that the last command, a call, gives.
     Failed,  ///< A check failed, with `message`.
   };
 

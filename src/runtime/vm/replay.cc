@@ -136,7 +136,7 @@ void Session::execute(const command::Call& call) {
     frame.inputs.push_back(operand(*port, call.input_shapes[frame.inputs.size()], true));
   }
   for (const stored::Port* port : *site.outputs()) {
-    const bool has_memory = !site.lends() && port->object() == nullptr;
+    const bool has_memory = !site.returns_borrowed() && port->object() == nullptr;
     frame.outputs.push_back(has_memory
                                 ? operand(*port, call.output_shapes[frame.outputs.size()], false)
                                 : TensorView{.dtype = static_cast<DType>(port->dtype())});
@@ -159,7 +159,7 @@ void Session::take_result(const stored::Call& call, const stored::Port& port,
     result.object.set_home(model_);
     return set_object(port, result.object);
   }
-  for (size_t axis = 0; call.lends() && axis < port.sizes()->size(); ++axis) {
+  for (size_t axis = 0; call.returns_borrowed() && axis < port.sizes()->size(); ++axis) {
     awaited_.push_back(result.shape.at(axis));
   }
   Slot& slot = slots_[port.slot()];

@@ -20,7 +20,7 @@ namespace {
 /// The keys whose scores are held at once. It is a multiple of every MR but 7, so tiles come out
 /// whole.
 constexpr int64_t kKeyBlock = 120;
-static_assert(KeyParts::kBlockKeys % kKeyBlock == 0);
+static_assert(SplitKv::kBlockKeys % kKeyBlock == 0);
 
 class AttentionWriter {
   using enum Attention::Operand;
@@ -37,7 +37,7 @@ class AttentionWriter {
 
   void write(const Epilogue& epilogue) {
     const Tensor &query = in_[kQuery], &key = in_[kKey];
-    const Expr parts = is_split_ ? KeyParts::count(key.size(1)) : 1;
+    const Expr parts = is_split_ ? SplitKv::count(key.size(1)) : 1;
     // An epilogue that quantises needs whole blocks, which may span several heads.
     const int64_t columns =
         epilogue.block() == 0 ? 0 : std::lcm(constant(value_width()), epilogue.block());
@@ -75,9 +75,9 @@ class AttentionWriter {
     const Tensor& key = in_[kKey];
     start();
     const Expr keys = op_.causal ? min(key.size(1), first_query_ + width_) : key.size(1);
-    const Expr own_keys = is_split_ ? KeyParts::keys_in(part_, keys) : keys;
+    const Expr own_keys = is_split_ ? SplitKv::keys_in(part_, keys) : keys;
     w_.loop("block", ceil_div(own_keys, kKeyBlock), [&](const Expr& block) {
-      Expr first = is_split_ ? w_.let("first", KeyParts::position(part_, block * kKeyBlock))
+      Expr first = is_split_ ? w_.let("first", SplitKv::position(part_, block * kKeyBlock))
                              : block * kKeyBlock;
       Expr count = w_.let("keys", clamp(keys - first, 0, kKeyBlock));
       if (may_hide_keys()) leave_out_hidden(first, count);
@@ -260,8 +260,8 @@ class AttentionWriter {
         output(joined(at, {e}), sums_[e * width_ + q] * factor);
       });
       if (!is_split_) return;
-      output(joined(at, {value_width() + int64_t{KeyParts::kMaximum}}), maxima_[q]);
-      output(joined(at, {value_width() + int64_t{KeyParts::kTotal}}), totals_[q]);
+      output(joined(at, {value_width() + int64_t{SplitKv::kMaximum}}), maxima_[q]);
+      output(joined(at, {value_width() + int64_t{SplitKv::kTotal}}), totals_[q]);
     });
   }
 

@@ -82,7 +82,7 @@ bool choose_flag(Knobs& knobs, const std::string& name, bool usual) {
 
 /// One step of A, whose position is `step`. Integers that follow each other are read as one word.
 Expr step_of(const Encoded& a, const Index& line, const Expr& step) {
-  if (!a.is_loose()) return a.step(joined(line, {step}));
+  if (!a.is_unpacked()) return a.step(joined(line, {step}));
   const NumberFormat& format = a.format();
   const auto element = [&](const Expr& k) {
     return a.word(joined(line, {step * format.interleave + k}));
@@ -193,7 +193,7 @@ class GemmWriter {
   }
 
   /// The loops over the steps of a unit, of which the last is unrolled. Where B is unpacked, they
-  /// follow its multipliers and its words.
+  /// follow its sub-scales and its words.
   Shape loops_in_unit(bool unpacks) const {
     if (!is_scaled()) return {unit_};
     if (!unpacks) return {unit_, 1};

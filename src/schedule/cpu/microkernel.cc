@@ -153,7 +153,7 @@ Tile Tile::fitting(const Tiling& tiling, DType dtype, const Expr& m, const Expr&
 Tile Tile::unpacking(const Target& target) const {
   constexpr int64_t kMostRows = 4;
   const int64_t nr_vectors = panels * vectors_in_panel(target, DType::I32);
-  // B's words, their multipliers and the unpacked row; a mask, an element of A and a product.
+  // B's words, their sub-scales and the unpacked row; a mask, an element of A and a product.
   const int64_t accumulators = target.vector_registers - 3 * nr_vectors - 3;
   return {std::min({accumulators / nr_vectors, kMostRows, mr}), panels};
 }

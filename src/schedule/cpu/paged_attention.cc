@@ -17,7 +17,7 @@
 namespace flambeau {
 namespace {
 
-static_assert(kPageTokens == kPanelWidth && KeyParts::kBlockKeys % kPageTokens == 0);
+static_assert(kPageTokens == kPanelWidth && SplitKv::kBlockKeys % kPageTokens == 0);
 
 class PagedWriter {
  public:
@@ -28,10 +28,10 @@ class PagedWriter {
         in_(tiling.in),
         x_(tiling.in),
         epilogue_(tiling.epilogue),
-        most_rows_(x_.group() * kRunTokens),
-        key_tile_(Tile::fitting(tiling, DType::F32, most_rows_, KeyParts::kBlockKeys,
-                                {.most_panels = 3})),
-        value_tile_(Tile::fitting(tiling, DType::F32, most_rows_, x_.width(), {})),
+        most_rows_(x_.group() * kQueryTileTokens),
+        key_tile_(
+            Tile::fitting(tiling, DType::F32, most_rows_, SplitKv::kBlockKeys, {.most_panels = 3})),
+        value_tile_(Tile::fitting(tiling, DType::F32, most_rows_, x_.head_dim(), {})),
         stride_(most_own_keys() + key_tile_.nr()) {}
 
   void write() {
@@ -39,12 +39,12 @@ class PagedWriter {
     w_.loop("pages", ceil_div(keys_, key_tile_.nr()),
             [&](const Expr& i) { score(i * key_tile_.panels); });
     w_.loop("row", rows_, [&](const Expr& row) { exponentiate(row); });
-    w_.loop("columns", ceil_div(x_.width(), value_tile_.nr()),
+    w_.loop("columns", ceil_div(x_.head_dim(), value_tile_.nr()),
             [&](const Expr& i) { accumulate(i * value_tile_.nr()); });
     if (!is_split_) return;
     w_.loop("row", rows_, [&](const Expr& row) {
-      epilogue_(result_at(row, x_.width() + int64_t{KeyParts::kMaximum}), maxima_[row]);
-      epilogue_(result_at(row, x_.width() + int64_t{KeyParts::kTotal}), totals_[row]);
+      epilogue_(result_at(row, x_.head_dim() + int64_t{SplitKv::kMaximum}), maxima_[row]);
+      epilogue_(result_at(row, x_.head_dim() + int64_t{SplitKv::kTotal}), totals_[row]);
     });
   }
 
@@ -60,17 +60,15 @@ class PagedWriter {
   /// The first part has the most.
   Expr most_own_keys() const {
     const Expr keys = x_.most_pages() * kPageTokens;
-    return is_split_ ? KeyParts::keys_in(0, keys) : keys;
+    return is_split_ ? SplitKv::keys_in(0, keys) : keys;
   }
   /// How many of the first `keys` keys are the running task's.
-  Expr own_keys(const Expr& keys) const {
-    return is_split_ ? KeyParts::keys_in(part_, keys) : keys;
-  }
+  Expr own_keys(const Expr& keys) const { return is_split_ ? SplitKv::keys_in(part_, keys) : keys; }
 
   void start() {
     const Expr most_keys = x_.most_pages() * kPageTokens;
     const Index task =
-        w_.tasks({x_.key_heads(), x_.runs(), is_split_ ? KeyParts::count(most_keys) : 1},
+        w_.tasks({x_.key_heads(), x_.query_tiles(), is_split_ ? SplitKv::count(most_keys) : 1},
                  element_count(x_.query().shape()) * most_keys);
     head_ = task[0];
     part_ = task[2];
@@ -89,17 +87,17 @@ class PagedWriter {
     w_.loop("page", ceil_div(keys_, kPageTokens) + 2 * key_tile_.panels, [&](const Expr& page) {
       // Past the last page that it needs, a tile reads that one again.
       const Expr key = min(page, max(keys_ - 1, 0) / kPageTokens) * kPageTokens;
-      const Expr number = (is_split_ ? KeyParts::position(part_, key) : key) / kPageTokens;
+      const Expr number = (is_split_ ? SplitKv::position(part_, key) : key) / kPageTokens;
       w_.store(pages_[page], cast(DType::I64, x_.page(sequence, first_page + number)));
     });
-    queries_ = w_.allocate("queries", DType::F32, most_rows_ * x_.width());
+    queries_ = w_.allocate("queries", DType::F32, most_rows_ * x_.head_dim());
     scores_ = w_.allocate("scores", DType::F32, most_rows_ * stride_);
     maxima_ = w_.allocate("maxima", DType::F32, most_rows_);
     totals_ = w_.allocate("totals", DType::F32, most_rows_);
     sums_ = w_.allocate("weighted", DType::F32, value_tile_.mr * value_tile_.nr());
     w_.loop("row", rows_, [&](const Expr& row) {
-      w_.vector_loop(x_.width(), kPanelWidth, [&](const Expr& first, const Expr& lane) {
-        w_.store(queries_[row * x_.width() + first + lane],
+      w_.vector_loop(x_.head_dim(), kPanelWidth, [&](const Expr& first, const Expr& lane) {
+        w_.store(queries_[row * x_.head_dim() + first + lane],
                  widen(x_.query()(query_at(row, first + lane))));
       });
     });
@@ -145,22 +143,22 @@ class PagedWriter {
         }
       });
     };
-    multiply(
-        key_tile_, x_.width(),
-        {
-            .dtype = DType::F32,
-            .m = rows_,
-            .remainder_hint = rows_,
-            .k = {x_.width()},
-            .a = [&](const Expr& row, const Index& d) { return queries_[row * x_.width() + d[0]]; },
-            .b = [&](const Index& d, int64_t p,
-                     const Expr& lane) { return x_.key(pages[p], head_, lane, d[0]); },
-            .store =
-                [&](const Expr& row, const Expr& column, const Expr& sum, const Index&) {
-                  w_.store(scores_[row * stride_ + first_page * kPageTokens + column], sum);
-                },
-            .prefetch = prefetch,
-        });
+    multiply(key_tile_, x_.head_dim(),
+             {
+                 .dtype = DType::F32,
+                 .m = rows_,
+                 .remainder_hint = rows_,
+                 .k = {x_.head_dim()},
+                 .a = [&](const Expr& row,
+                          const Index& d) { return queries_[row * x_.head_dim() + d[0]]; },
+                 .b = [&](const Index& d, int64_t p,
+                          const Expr& lane) { return x_.key(pages[p], head_, lane, d[0]); },
+                 .store =
+                     [&](const Expr& row, const Expr& column, const Expr& sum, const Index&) {
+                       w_.store(scores_[row * stride_ + first_page * kPageTokens + column], sum);
+                     },
+                 .prefetch = prefetch,
+             });
   }
 
   /// Turns the row's products into weights, which are zero for the keys that it does not see.
@@ -170,7 +168,7 @@ class PagedWriter {
     const Expr begin = w_.let("begin", min(op_.first_key(end - 1), end));
     const Expr maximum =
         update_scores(row, begin, end, Combiner::Max, [&](const Expr& k, const Expr& product) {
-          const Expr key = is_split_ ? KeyParts::position(part_, k) : k;
+          const Expr key = is_split_ ? SplitKv::position(part_, k) : k;
           return op_.score(in_, head_of(row), position - key, product);
         });
     const Expr shift = w_.let("shift", softmax_shift(maximum));
@@ -213,7 +211,7 @@ class PagedWriter {
 
   void accumulate(const Expr& first_column) {
     const auto value = [&](const Index& k, int64_t p, const Expr& lane) {
-      const Tensor row = compute({x_.width()}, [&](const Index& d) {
+      const Tensor row = compute({x_.head_dim()}, [&](const Index& d) {
         return x_.value(page(k[0] / kPageTokens), head_, k[0] % kPageTokens, d[0]);
       });
       return read_or(row, {first_column + p * kPanelWidth + lane}, 0);
@@ -223,7 +221,7 @@ class PagedWriter {
         const Expr divisor =
             op_.divisor(in_, head_of(first + r), maxima_[first + r], totals_[first + r]);
         const Expr factor = is_split_ ? cast(DType::F32, 1) : w_.let("factor", 1 / divisor);
-        w_.vector_loop(min(x_.width() - first_column, value_tile_.nr()), kPanelWidth,
+        w_.vector_loop(min(x_.head_dim() - first_column, value_tile_.nr()), kPanelWidth,
                        [&](const Expr& start, const Expr& lane) {
                          epilogue_(result_at(first + r, first_column + start + lane),
                                    sums_[r * value_tile_.nr() + start + lane] * factor);

@@ -1,8 +1,9 @@
 // The products and the output transform of Winograd's method.
-//   parallel for each block of squares and of filters
-//     for each point                 a matmul over the channels, unless every square is direct
+//   parallel for each block of Winograd tiles and of filters
+//     for each point                 a matmul over the channels, unless every Winograd tile is
+//     direct
 //                                    Compact filters are first transformed, KC channels at a time
-//     for each square and panel
+//     for each Winograd tile and panel
 //       its pixels                   by the output transform or, if it is direct, tap by tap
 //       epilogue
 #include "loops/reduction.h"
@@ -19,15 +20,15 @@ struct Product {
   Tensor windows, direct;
   Encoded taps;
 
-  /// A small image has few squares, so its tasks must come from its filters.
-  ResultBlock::Plan plan(int64_t most_squares) const {
+  /// A small image has few Winograd tiles, so its tasks must come from its filters.
+  ResultBlock::Plan plan(int64_t most_tiles) const {
     return {.dtype = DType::F32,
             .batches = {},
             .matrices = {windows.size(0)},
             .m = windows.size(1),
             .k = windows.size(2),
             .n = shape[3],
-            .mc = most_squares,
+            .mc = most_tiles,
             .may_narrow = true};
   }
 };
@@ -47,7 +48,7 @@ class WinogradWriter {
   void write(const std::function<void()>& multiply) {
     w_.branch(!are_direct(Combiner::Min), multiply);
     if (op_.taps.format().is_packed()) unpack_taps();
-    w_.loop("row", block_.rows(), [&](const Expr& row) { finish_square(row); });
+    w_.loop("row", block_.rows(), [&](const Expr& row) { finish_winograd_tile(row); });
   }
 
  private:
@@ -61,7 +62,7 @@ class WinogradWriter {
     return pixels_[position * block_.tile().nr() + column];
   }
 
-  /// Once for all the direct squares.
+  /// Once for all the direct Winograd tiles.
   void unpack_taps() {
     const Shape shape{9, block_.tile().panels, windows_.size(2), kPanelWidth};
     const Array floats = w_.allocate("taps", DType::F32, element_count(shape));
@@ -79,11 +80,11 @@ class WinogradWriter {
     tap_ = place;
   }
 
-  void finish_square(const Expr& row) {
-    const Index square = unflatten(block_.first_row() + row, method_.squares(op_.shape));
-    const Expr image = w_.let("image", square[0]);
-    const Expr top = w_.let("top", square[1] * op_.side),
-               left = w_.let("left", square[2] * op_.side);
+  void finish_winograd_tile(const Expr& row) {
+    const Index winograd_tile = unflatten(block_.first_row() + row, method_.tiles(op_.shape));
+    const Expr image = w_.let("image", winograd_tile[0]);
+    const Expr top = w_.let("top", winograd_tile[1] * op_.side),
+               left = w_.let("left", winograd_tile[2] * op_.side);
     w_.branch(
         is_direct(row), [&] { sum_taps(row); },
         [&] { block_.for_panels([&](const Expr& start) { transform_points(row, start); }); });
@@ -113,7 +114,7 @@ class WinogradWriter {
   /// Four pixels at a time are the rows of a register tile.
   void sum_taps(const Expr& row) {
     const int64_t side = op_.side, count = side * side;
-    const Expr square = block_.first_row() + row;
+    const Expr winograd_tile = block_.first_row() + row;
     w_.vector_loop(count * block_.tile().nr(), kPanelWidth,
                    [&](const Expr& first, const Expr& lane) {
                      w_.store(pixels_[first + lane], cast(DType::F32, 0));
@@ -128,7 +129,8 @@ class WinogradWriter {
             .k = {windows_.size(2)},
             .a =
                 [&](const Expr& p, const Index& k) {
-                  return windows_({method_.point_under(p / side, p % side, k[0]), square, k[1]});
+                  return windows_(
+                      {method_.point_under(p / side, p % side, k[0]), winograd_tile, k[1]});
                 },
             .b = [&](const Index& k, int64_t panel,
                      const Expr& lane) { return tap_({k[0], panel, k[1], lane}); },
@@ -147,7 +149,7 @@ class WinogradWriter {
   Formula tap_ = [this](const Index& i) {
     return op_.taps.number({i[0], op_.taps.line_in_panel(block_.panel(i[1]), i[3]), i[2]});
   };
-  Array pixels_;  ///< Those of one square, for the tile's filters.
+  Array pixels_;  ///< Those of one Winograd tile, for the tile's filters.
 };
 
 /// Transforms the filters of KC channels, and multiplies by them while they are in the cache.
@@ -216,15 +218,16 @@ void multiply_by_taps(Writer& w, const Product& op, const ResultBlock& block) {
 
 void write_tiled(const WinogradProduct& op, const Tiling& tiling) {
   using enum WinogradProduct::Operand;
-  // MC, in squares. The totals of all their 36 points take at most 280 KB, and so stay in L2.
-  constexpr int64_t kMostSquares = 24;
+  // MC, in Winograd tiles. The totals of all their 36 points take at most 280 KB, and so stay in
+  // L2.
+  constexpr int64_t kMostWinogradTiles = 24;
   const Tensors& in = tiling.in;
   const Product product{op.side,
                         op.shape,
                         in[kWindows],
                         in[kDirect],
                         {{.packing = Packing::Panels}, {in[kTaps]}, op.shape[3]}};
-  ResultBlock::for_each(tiling, product.plan(kMostSquares), [&](const ResultBlock& block) {
+  ResultBlock::for_each(tiling, product.plan(kMostWinogradTiles), [&](const ResultBlock& block) {
     WinogradWriter(product, tiling, block).write([&] {
       write_gemm(tiling, Factors(op.contraction(), in), block);
     });
@@ -233,11 +236,11 @@ void write_tiled(const WinogradProduct& op, const Tiling& tiling) {
 
 void write_tiled(const CompactWinogradProduct& op, const Tiling& tiling) {
   using enum CompactWinogradProduct::Operand;
-  // Each block transforms its filters anew, so it has more squares.
-  constexpr int64_t kMostSquares = 54;
+  // Each block transforms its filters anew, so it has more Winograd tiles.
+  constexpr int64_t kMostWinogradTiles = 54;
   const Tensors& in = tiling.in;
   const Product product{op.side, op.shape, in[kWindows], in[kDirect], op.taps_in(in)};
-  ResultBlock::for_each(tiling, product.plan(kMostSquares), [&](const ResultBlock& block) {
+  ResultBlock::for_each(tiling, product.plan(kMostWinogradTiles), [&](const ResultBlock& block) {
     WinogradWriter(product, tiling, block).write([&] {
       multiply_by_taps(tiling.w, product, block);
     });

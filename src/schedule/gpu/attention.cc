@@ -13,7 +13,7 @@ void write_dense(const Attention& op, const Tiling& tiling, bool is_split) {
                &value = tiling.in[Attention::kValue];
   const Expr &queries = query.size(1), &keys = key.size(1);
   FlashAttention flash(tiling, {query.dtype(), query.size(3), value.size(3), guess(queries),
-                                is_split ? std::optional(KeyParts::count(keys)) : std::nullopt});
+                                is_split ? std::optional(SplitKv::count(keys)) : std::nullopt});
   const int64_t rows = flash.tile_queries();
   flash.write({query.size(0), query.size(2), ceil_div(queries, rows)}, [&](const Index& tile) {
     const Expr &batch = tile[0], &head = tile[1], first = tile[2] * rows;
@@ -39,13 +39,14 @@ void write_paged(const PagedAttention& op, const Tiling& tiling, bool is_split) 
   Writer& w = tiling.w;
   const PagedOperands x(tiling.in);
   const DType pages = tiling.in[PagedAttention::kPool].dtype();
-  const Expr parts = KeyParts::count(x.most_pages() * kPageTokens);
-  FlashAttention flash(tiling, {x.query().dtype() == pages ? pages : DType::F32, x.width(),
-                                x.width(), guess(min(x.group(), 2) * kRunTokens),
+  const Expr parts = SplitKv::count(x.most_pages() * kPageTokens);
+  FlashAttention flash(tiling, {x.query().dtype() == pages ? pages : DType::F32, x.head_dim(),
+                                x.head_dim(), guess(min(x.group(), 2) * kQueryTileTokens),
                                 is_split ? std::optional(parts) : std::nullopt});
   const int64_t rows = flash.tile_queries();
   flash.write(
-      {x.runs(), x.key_heads(), ceil_div(x.group() * kRunTokens, rows)}, [&](const Index& tile) {
+      {x.query_tiles(), x.key_heads(), ceil_div(x.group() * kQueryTileTokens, rows)},
+      [&](const Index& tile) {
         const Expr &key_head = tile[1], first = tile[2] * rows;
         const Expr first_token = w.let("token", x.first_token(tile[0])),
                    tokens = w.let("tokens", x.token_count(tile[0])),

@@ -8,7 +8,7 @@ namespace flambeau::gpu {
 namespace {
 
 /// In a tile. Those of a part must not straddle its blocks.
-constexpr int64_t kTileKeys = 64, kTileKeysOfPart = KeyParts::kBlockKeys / 3;
+constexpr int64_t kTileKeys = 64, kTileKeysOfPart = SplitKv::kBlockKeys / 3;
 /// Wider queries do not fit in the registers.
 constexpr int64_t kWidestOnTensorCores = 256;
 /// Wider values take several blocks, each with its own scores.
@@ -58,10 +58,10 @@ void FlashAttention::write(const Shape& tiles,
 
   // Tiles start at multiples of their length, so a key's place in its sum depends on nothing else.
   const Expr skipped = problem_.first_key / tile_keys_, &end = problem_.end_key;
-  const Expr keys = sizes_.parts ? KeyParts::keys_in(part, end) : end;
+  const Expr keys = sizes_.parts ? SplitKv::keys_in(part, end) : end;
   w_.loop("keys", ceil_div(keys, tile_keys_) - skipped, [&](const Expr& n) {
     const Expr first =
-        sizes_.parts ? KeyParts::position(part, n * tile_keys_) : (skipped + n) * tile_keys_;
+        sizes_.parts ? SplitKv::position(part, n * tile_keys_) : (skipped + n) * tile_keys_;
     const Fragment scores = score(queries, first);
     turn_into_weights(scores);
     const auto value = [&](const Expr& c, const Expr& k) {
@@ -132,8 +132,8 @@ void FlashAttention::store(const Expr& first_column, const Expr& part) {
       });
       if (!sizes_.parts) return;
       w_.branch(eq(first_column + tile_->column(0), 0), [&] {
-        put(sizes_.columns + int64_t{KeyParts::kMaximum}, maxima_[r]);
-        put(sizes_.columns + int64_t{KeyParts::kTotal}, totals_[r]);
+        put(sizes_.columns + int64_t{SplitKv::kMaximum}, maxima_[r]);
+        put(sizes_.columns + int64_t{SplitKv::kTotal}, totals_[r]);
       });
     });
   });

@@ -100,7 +100,7 @@ class DryRun {
   }
 
   void call(const stored::CallT& call) {
-    for (size_t i = 0; call.lends && i < call.outputs.size(); ++i) {
+    for (size_t i = 0; call.returns_borrowed && i < call.outputs.size(); ++i) {
       for (const int size : call.outputs[i]->sizes) r(size).reset();
     }
   }

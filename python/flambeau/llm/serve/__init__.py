@@ -19,7 +19,7 @@ except ModuleNotFoundError as error:
 from flambeau.llm._llm import LLM
 from flambeau.llm.serve._access import Access, check_key
 from flambeau.llm.serve._errors import ApiError
-from flambeau.llm.serve._exchange import Exchange
+from flambeau.llm.serve._handler import RequestHandler
 from flambeau.llm.serve._requests import Body, ChatBody, CompletionBody
 from flambeau.llm.serve._service import Service
 from flambeau.llm.serve._settings import Settings
@@ -62,6 +62,6 @@ class _Completions:
     kind: type[Body]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        exchange = Exchange(self.service, Request(scope, receive), send)
+        exchange = RequestHandler(self.service, Request(scope, receive), send)
         status = await exchange.run(self.kind)
         self.service.metrics.requests.labels(status).inc()

@@ -1,4 +1,4 @@
-"""Takes the engine's steps on a thread, and wakes the coroutines whose replies have news."""
+"""Takes the engine's steps on a thread, and wakes the coroutines whose replies have new output."""
 
 from __future__ import annotations
 
@@ -18,9 +18,9 @@ class Driver:
         self._waiting: dict[asyncio.Future[None], Replies] = {}
         self._is_driving = False
 
-    async def wait_for_news(self, replies: Replies) -> None:
+    async def wait_for_output(self, replies: Replies) -> None:
         self._drive()
-        if replies.has_news:
+        if replies.has_output:
             return await asyncio.sleep(0)  # A reader that has fallen behind lets the others in.
         woken = asyncio.get_running_loop().create_future()
         self._waiting[woken] = replies
@@ -40,7 +40,7 @@ class Driver:
 
     def _wake(self) -> None:
         for woken, replies in self._waiting.items():
-            if not woken.done() and replies.has_news:
+            if not woken.done() and replies.has_output:
                 woken.set_result(None)
 
     def _end(self, steps: asyncio.Future[None]) -> None:

@@ -21,8 +21,8 @@ class Replies:
         return sum(stream.is_running for stream in self._unfinished.values())
 
     @property
-    def has_news(self) -> bool:
-        return any(stream.has_news for stream in self._unfinished.values())
+    def has_output(self) -> bool:
+        return any(stream.has_output for stream in self._unfinished.values())
 
     def start_more(self, start: Callable[[int], ReplyStream]) -> bool:
         """`start` is given a reply's position. Gives whether any reply is still to be read."""
@@ -33,7 +33,7 @@ class Replies:
 
     def read(self) -> list[tuple[int, Reply]]:
         """The parts that have come, each after its reply's position."""
-        parts = [(i, stream.read()) for i, stream in self._unfinished.items() if stream.has_news]
+        parts = [(i, stream.read()) for i, stream in self._unfinished.items() if stream.has_output]
         for position, part in parts:
             if part.finish_reason:
                 del self._unfinished[position]

@@ -80,7 +80,7 @@ Shape Encoding::packed(const Shape& shape) const {
 std::vector<Part> Encoding::parts() const {
   std::vector all{Part::Words};
   if (block != 0) all.push_back(Part::Scales);
-  if (has_multipliers()) all.push_back(Part::SubScales);
+  if (has_sub_scales()) all.push_back(Part::SubScales);
   if (has_sums) all.push_back(Part::Sums);
   return all;
 }
@@ -102,7 +102,7 @@ Types Encoding::types(const Shape& shape, DType plain, DType scales) const {
 
 Expr Encoded::depth() const {
   return parts_[0].size(encoding_.packing == Packing::Rows ? -1 : -2) *
-         (is_loose() ? 1 : format().elements_in_word());
+         (is_unpacked() ? 1 : format().elements_in_word());
 }
 
 Expr Encoded::line_in_panel(const Expr& panel, const Expr& lane) const {
@@ -132,11 +132,11 @@ Expr Encoded::step(const Index& at) const {
   const Expr first = at.back() % f.steps_in_word() * f.stored_bits;
   if (!f.is_integer()) return cast(DType::F32, signed_bits(packed, first, f.stored_bits));
   // Each integer is moved to the top of its int16. The high half of a product then both extends its
-  // sign and applies its multiplier.
+  // sign and applies its sub-scale.
   const int64_t rest = f.field_bits() - f.stored_bits;
   const auto in_both = [](const Expr& half) { return word_of(DType::I32, {half, half}); };
   const Expr factor =
-      encoding_.has_multipliers() ? multiplier(in_runs(at, encoding_.group() / f.interleave)) : 1;
+      encoding_.has_sub_scales() ? sub_scale(in_runs(at, encoding_.group() / f.interleave)) : 1;
   return mul_high(packed << cast(DType::I32, rest - first) & in_both(-(int64_t{1} << rest)),
                   in_both(cast(DType::I32, factor) << f.stored_bits));
 }
@@ -144,10 +144,10 @@ Expr Encoded::step(const Index& at) const {
 Expr Encoded::stored_element(const Index& at) const {
   const NumberFormat& f = format();
   if (!f.is_packed()) return word(at);
-  const Expr packed = word(is_loose() ? at : in_runs(at, f.elements_in_word()));
+  const Expr packed = word(is_unpacked() ? at : in_runs(at, f.elements_in_word()));
   const Expr field = at.back() % f.interleave, step = at.back() / f.interleave % f.steps_in_word();
   Expr value = cast(DType::I32, packed);
-  if (!is_loose()) {
+  if (!is_unpacked()) {
     value = f.stored_bits == 0
                 ? element_of_word(f.element.value_or(DType::I32), packed, field)
                 : signed_bits(packed, field * f.field_bits() + step * f.stored_bits, f.stored_bits);
@@ -156,20 +156,20 @@ Expr Encoded::stored_element(const Index& at) const {
   return f.is_integer() ? value : cast(DType::F32, value);
 }
 
-Expr Encoded::multiplier_of(const Index& at) const {
+Expr Encoded::sub_scale_of(const Index& at) const {
   return cast(DType::I32,
-              encoding_.has_multipliers() ? multiplier(in_runs(at, encoding_.group())) : 1);
+              encoding_.has_sub_scales() ? sub_scale(in_runs(at, encoding_.group())) : 1);
 }
 
 Expr Encoded::element(const Index& at) const {
-  return encoding_.has_multipliers() ? stored_element(at) * multiplier_of(at) : stored_element(at);
+  return encoding_.has_sub_scales() ? stored_element(at) * sub_scale_of(at) : stored_element(at);
 }
 
 // What a group shares is multiplied first, so that it can leave a loop.
 Expr Encoded::number(const Index& at) const {
   if (encoding_.block == 0) return element(at);
   return cast(DType::F32, stored_element(at)) *
-         (cast(DType::F32, multiplier_of(at)) * widen(scale(in_runs(at, encoding_.block))));
+         (cast(DType::F32, sub_scale_of(at)) * widen(scale(in_runs(at, encoding_.block))));
 }
 
 Tensor Encoded::decoded() const {

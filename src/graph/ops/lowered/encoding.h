@@ -72,10 +72,10 @@ struct Encoding {
 
   bool operator==(const Encoding&) const = default;
 
-  bool has_multipliers() const {
+  bool has_sub_scales() const {
     return block != 0 && format->stored_bits != 0 && format->is_integer();
   }
-  /// The elements that share a multiplier.
+  /// The elements that share a sub-scale.
   int64_t group() const { return std::gcd(block, 32); }
   /// In the order of the operands.
   std::vector<Part> parts() const;
@@ -99,7 +99,7 @@ class Encoded {
   const NumberFormat& format() const { return *encoding_.format; }
   const Expr& lines() const { return lines_; }
   /// Whether its first part has integers one by one, and not in words.
-  bool is_loose() const { return format().is_packed() && size_of(parts_[0].dtype()) < 4; }
+  bool is_unpacked() const { return format().is_packed() && size_of(parts_[0].dtype()) < 4; }
   /// K, in elements.
   Expr depth() const;
   /// K, with one for each multiply-add or `dot`.
@@ -109,12 +109,12 @@ class Encoded {
 
   Expr word(const Index& at) const { return read(Part::Words, at); }
   Expr scale(const Index& at) const { return read(Part::Scales, at); }
-  Expr multiplier(const Index& at) const { return read(Part::SubScales, at); }
+  Expr sub_scale(const Index& at) const { return read(Part::SubScales, at); }
   Expr sum(const Index& at) const { return read(Part::Sums, at); }
   /// Every part's entry for the element at `at`.
   Exprs entries(const Index& at) const;
 
-  /// What one step multiplies: an element, or a word for `dot`. Not for a loose operand.
+  /// What one step multiplies: an element, or a word for `dot`. Not for an unpacked operand.
   Expr step(const Index& at) const;
   /// One element, before its block's scale.
   Expr element(const Index& at) const;
@@ -127,7 +127,7 @@ class Encoded {
   Expr read(Part which, const Index& at) const;
   /// These multiply to the element.
   Expr stored_element(const Index& at) const;
-  Expr multiplier_of(const Index& at) const;
+  Expr sub_scale_of(const Index& at) const;
 
   Encoding encoding_;
   Tensors parts_;

@@ -8,11 +8,11 @@
 namespace flambeau {
 namespace {
 
-constexpr int64_t kRoundKeys = KeyParts::kBlockKeys * KeyParts::kMostParts;
+constexpr int64_t kRoundKeys = SplitKv::kBlockKeys * SplitKv::kMostParts;
 
 Shape shape_of_parts(Shape whole, const Expr& keys) {
-  const Expr width = std::exchange(whole.back(), KeyParts::count(keys));
-  return joined(whole, {width + int64_t{KeyParts::kStatistics}});
+  const Expr width = std::exchange(whole.back(), SplitKv::count(keys));
+  return joined(whole, {width + int64_t{SplitKv::kStatistics}});
 }
 
 /// One element of an entry, over a part's share of the first `keys` keys.
@@ -20,25 +20,25 @@ Expr partial_softmax(const Expr& part, const Expr& keys, const Expr& column, con
                      const std::function<Expr(const Expr& key)>& score,
                      const std::function<Expr(const Expr& key, const Expr& column)>& value) {
   const auto over_keys = [&](Combiner combiner, const std::function<Expr(const Expr&)>& term) {
-    return reduce_over(combiner, {KeyParts::keys_in(part, keys)},
-                       [&](const Index& k) { return term(KeyParts::position(part, k[0])); });
+    return reduce_over(combiner, {SplitKv::keys_in(part, keys)},
+                       [&](const Index& k) { return term(SplitKv::position(part, k[0])); });
   };
   const Expr maximum = over_keys(Combiner::Max, score);
   const Expr sum = over_keys(Combiner::Sum, [&](const Expr& key) {
     const Expr weight = exp(score(key) - softmax_shift(maximum));
     return weight * guard(column < width, value(key, column), 1);
   });
-  return select(eq(column, width + int64_t{KeyParts::kMaximum}), maximum, sum);
+  return select(eq(column, width + int64_t{SplitKv::kMaximum}), maximum, sum);
 }
 
 }  // namespace
 
-Expr KeyParts::keys_in(const Expr& part, const Expr& keys) {
+Expr SplitKv::keys_in(const Expr& part, const Expr& keys) {
   return keys / kRoundKeys * kBlockKeys +
          clamp(keys % kRoundKeys - part * kBlockKeys, 0, kBlockKeys);
 }
 
-Expr KeyParts::position(const Expr& part, const Expr& k) {
+Expr SplitKv::position(const Expr& part, const Expr& k) {
   return k / kBlockKeys * kRoundKeys + part * kBlockKeys + k % kBlockKeys;
 }
 
@@ -74,7 +74,7 @@ Tensor SplitPagedAttention::define(const Tensors& in) const {
   return compute(
       shape_of_parts(x.query().shape(), x.most_pages() * kPageTokens), [&](const Index& i) {
         return partial_softmax(
-            i[2], x.position(i[0]) + 1, i[3], x.width(),
+            i[2], x.position(i[0]) + 1, i[3], x.head_dim(),
             [&](const Expr& key) {
               return score(in, i[1], x.position(i[0]) - key, x.product(i[0], i[1], key));
             },

@@ -14,7 +14,7 @@ namespace flambeau {
 
 /// Blocks of a fixed size are dealt to the parts in turn. Which part a key falls in depends on its
 /// position alone, so the result has the same bits at any thread count and in any batch.
-struct KeyParts {
+struct SplitKv {
   /// Whole pages, and whole blocks of the dense generator.
   static constexpr int64_t kBlockKeys = 240;
   static constexpr int64_t kMostParts = 8;

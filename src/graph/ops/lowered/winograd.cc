@@ -46,10 +46,10 @@ Expr check_windows(Operands& in, int64_t side, const Shape& result, int64_t dire
   require(result.size() == 4, "expected a shape of four axes");
   require(in[0].rank() == 3, "expected windows of three axes, got ", in[0]);
   const Winograd method(side);
-  const Expr squares = element_count(method.squares(result)), channels = in[0].shape[2];
+  const Expr tiles = element_count(method.tiles(result)), channels = in[0].shape[2];
   in.assume_type(0, "tensor of windows",
-                 {DType::F32, {method.span() * method.span(), squares, channels}});
-  in.assume_type(direct, "mark of direct squares", {DType::Bool, {squares}});
+                 {DType::F32, {method.span() * method.span(), tiles, channels}});
+  in.assume_type(direct, "mark of direct tiles", {DType::Bool, {tiles}});
   return channels;
 }
 
@@ -73,16 +73,16 @@ Winograd::Winograd(int64_t side) : side_(side), pixels_(side == 4 ? 4 : 2) {
   for (int64_t i = 0; i < side; ++i) pixels_[i].push_back(i == side - 1 ? 1 : 0);
 }
 
-Shape Winograd::squares(const Shape& result) const {
+Shape Winograd::tiles(const Shape& result) const {
   return {result[0], ceil_div(result[1], side_), ceil_div(result[2], side_)};
 }
 
-Exprs Winograd::apply(const Matrix& matrix, const Exprs& square) {
+Exprs Winograd::apply(const Matrix& matrix, const Exprs& tile) {
   const int64_t width = std::ssize(matrix[0]);
   Exprs result;
   for (const std::vector<double>& down : matrix) {
     const Exprs row = mapped(sequence(0, width), [&](int64_t x) {
-      return weighted_sum(down, [&](const Index& y) { return square.at(y[0]->value * width + x); });
+      return weighted_sum(down, [&](const Index& y) { return tile.at(y[0]->value * width + x); });
     });
     for (const std::vector<double>& across : matrix) {
       result.push_back(weighted_sum(across, [&](const Index& x) { return row[x[0]->value]; }));
@@ -140,25 +140,25 @@ TensorType WinogradWindows::infer(Operands& in) const {
   require(in[kData].rank() == 4 && in[kData].dtype == DType::F32 && padding.size() == 2,
           "expected float32 images and two paddings, got ", in[kData]);
   const Winograd method(side);
-  const Expr squares = element_count(method.squares(pixels(in[kData].shape)));
-  in.assume_type(kDirect, "mark of direct squares", {DType::Bool, {squares}});
-  return {DType::F32, {squares, method.span() * method.span(), in[kData].shape[3]}};
+  const Expr tiles = element_count(method.tiles(pixels(in[kData].shape)));
+  in.assume_type(kDirect, "mark of direct tiles", {DType::Bool, {tiles}});
+  return {DType::F32, {tiles, method.span() * method.span(), in[kData].shape[3]}};
 }
 
 void WinogradWindows::write(Writer& w, const Tensors& in, const Array& out) const {
   const Tensor& x = in[kData];
   const Winograd method(side);
-  const Shape grid = method.squares(pixels(x.shape())),
+  const Shape grid = method.tiles(pixels(x.shape())),
               shape{element_count(grid), method.span() * method.span(), x.size(3)};
-  const Index square = w.tasks(grid, element_count(shape) * 4);
+  const Index tile = w.tasks(grid, element_count(shape) * 4);
   const auto place = [&](int64_t axis, const Expr& k) {
-    return w.let("place", square[axis] * side + k - padding[axis - 1]);
+    return w.let("place", tile[axis] * side + k - padding[axis - 1]);
   };
   const auto pixel = [&](const Expr& row, const Expr& column, const Expr& channel) {
-    return read_or(x, {square[0], row, column, channel}, 0);
+    return read_or(x, {tile[0], row, column, channel}, 0);
   };
   const auto store = [&](const Expr& point, const Expr& channel, const Expr& value) {
-    w.store(out[flatten({flatten(square, grid), point, channel}, shape)], value);
+    w.store(out[flatten({flatten(tile, grid), point, channel}, shape)], value);
   };
   const auto copy = [&] {
     w.loops({method.span(), method.span()}, [&](const Index& i) {
@@ -183,7 +183,7 @@ void WinogradWindows::write(Writer& w, const Tensors& in, const Array& out) cons
       for (const Expr& value : method.from_window(window)) store(point++, first + lane, value);
     });
   };
-  w.branch(in[kDirect]({flatten(square, grid)}), copy, transform);
+  w.branch(in[kDirect]({flatten(tile, grid)}), copy, transform);
 }
 
 TensorType WinogradProduct::infer(Operands& in) const {
@@ -208,17 +208,17 @@ Tensor WinogradProduct::define(const Tensors& in) const {
                taps = Pack().unpack(in[kTaps], shape[3]);
   const Tensor products = contraction().define(in);
   return compute(shape, [&](const Index& i) {
-    const Expr square = flatten({i[0], i[1] / side, i[2] / side}, method.squares(shape));
+    const Expr tile = flatten({i[0], i[1] / side, i[2] / side}, method.tiles(shape));
     const Expr row = i[1] % side, column = i[2] % side;
     const Expr by_taps = reduce_over(Combiner::Sum, {9, windows.size(2)}, [&](const Index& k) {
-      return windows({method.point_under(row, column, k[0]), square, k[1]}) *
+      return windows({method.point_under(row, column, k[0]), tile, k[1]}) *
              taps({k[0], k[1], i[3]});
     });
     const Expr by_points = reduce_over(Combiner::Sum, {products.size(0)}, [&](const Index& point) {
       return cast(DType::F32, method.output_coefficient(point[0], row, column)) *
-             products({point[0], square, i[3]});
+             products({point[0], tile, i[3]});
     });
-    return select(direct({square}), by_taps, by_points);
+    return select(direct({tile}), by_taps, by_points);
   });
 }
 

@@ -1,9 +1,9 @@
 // A 3x3 convolution by Winograd's method, F(m x m, 3 x 3), where m is `side`. The result is cut
-// into Winograd tiles of m x m pixels, called squares here to tell them from register tiles. The
-// window of each square and each filter are both transformed to (m + 2)^2 points, where the
+// into Winograd tiles of m x m pixels, which are not the register tiles of a microkernel. The
+// window of each tile and each filter are both transformed to (m + 2)^2 points, where the
 // convolution is one product for each point, rather than nine for each pixel.
 //
-// The transform mixes a square's whole window, so its rounding errors reach every pixel. A square
+// The transform mixes a tile's whole window, so its rounding errors reach every pixel. A tile
 // that this would harm is marked `direct`: its window is kept as it is, and its pixels are summed
 // tap by tap. passes/lower/winograd.cc says which those are.
 #pragma once
@@ -13,14 +13,14 @@
 
 namespace flambeau {
 
-/// The three transforms, for a side of 2 or 4. Each acts on a row-major square.
+/// The three transforms, for a side of 2 or 4. Each acts on a row-major tile.
 class Winograd {
  public:
   explicit Winograd(int64_t side);
 
   int64_t span() const { return side_ + 2; }
   /// [batch, down, across], for a result of [batch, height, width, ...].
-  Shape squares(const Shape& result) const;
+  Shape tiles(const Shape& result) const;
 
   Exprs from_window(const Exprs& window) const { return apply(window_, window); }
   Exprs to_pixels(const Exprs& points) const { return apply(pixels_, points); }
@@ -29,23 +29,23 @@ class Winograd {
   /// The same for one filter and channel, with few operations: each point still lacks a factor.
   Exprs from_taps(const Exprs& taps) const;
   Expr missing_factor(const Expr& point) const;
-  /// What one point counts for in one pixel of a square.
+  /// What one point counts for in one pixel of a tile.
   Expr output_coefficient(const Expr& point, const Expr& row, const Expr& column) const;
-  /// Where a direct square keeps the element that one tap of one of its pixels reads.
+  /// Where a direct tile keeps the element that one tap of one of its pixels reads.
   Expr point_under(const Expr& row, const Expr& column, const Expr& tap) const {
     return (row + tap / 3) * span() + column + tap % 3;
   }
 
  private:
   using Matrix = std::vector<std::vector<double>>;
-  static Exprs apply(const Matrix& matrix, const Exprs& square);
+  static Exprs apply(const Matrix& matrix, const Exprs& tile);
 
   int64_t side_;
   std::vector<double> points_;  ///< But for the last, which is infinity.
   Matrix window_, filter_, pixels_;
 };
 
-/// (data [batch, height, width, channels], direct [squares]) to [squares, points, channels]. The
+/// (data [batch, height, width, channels], direct [tiles]) to [tiles, points, channels]. The
 /// data is padded with zeros.
 struct WinogradWindows {
   enum Operand : uint8_t { kData, kDirect };
@@ -67,7 +67,7 @@ struct WinogradWindows {
   Shape pixels(const Shape& data) const;
 };
 
-/// (windows [points, squares, channels], packed filters for each point, direct [squares], packed
+/// (windows [points, tiles, channels], packed filters for each point, direct [tiles], packed
 /// filters for each of the nine taps) to the convolution's result, of `shape`: [batch, height,
 /// width, filters].
 struct WinogradProduct {

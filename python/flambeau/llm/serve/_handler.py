@@ -27,14 +27,14 @@ from flambeau.llm.serve._service import Service
 if TYPE_CHECKING:
     from flambeau.llm._grammar import Grammar
 
-News = AsyncIterator[list[tuple[int, Reply]]]
+Deltas = AsyncIterator[list[tuple[int, Reply]]]
 
 _CLIENT_LEFT = 499
 _USUAL_COMPLETION_TOKENS = 16  # As OpenAI has it. A chat goes on to the end of the context.
 _MOST_LOGPROBS = 1 << 18  # In an answer that is not streamed, and so is held in memory.
 
 
-class Exchange:
+class RequestHandler:
     """One request and its answer."""
 
     def __init__(self, service: Service, request: Request, send: Send) -> None:
@@ -91,9 +91,9 @@ class Exchange:
         with service.admit(replies):
             # On a thread, since a long text would hold up the other replies.
             form = await asyncio.to_thread(self._prepare, body, given, options)
-            news = self._news(replies, functools.partial(self._start, body, options))
+            deltas = self._deltas(replies, functools.partial(self._start, body, options))
             answer = self._stream if body.stream else self._answer_whole
-            await answer(form, replies, news)
+            await answer(form, replies, deltas)
 
     def _options_of(self, body: Body) -> Options:
         settings = self._service.settings
@@ -144,13 +144,13 @@ class Exchange:
         options.native.max_new_tokens = body.wanted_tokens() or usual
         return self._engine.submit(prompt, options, self._grammar, choice)
 
-    async def _news(self, replies: Replies, start: Any) -> News:
+    async def _deltas(self, replies: Replies, start: Any) -> Deltas:
         """The first item is empty. It comes once the engine has accepted the request."""
         service, is_first = self._service, True
         replies.start_more(start)
         yield []
         while replies.start_more(start):
-            await service.driver.wait_for_news(replies)
+            await service.driver.wait_for_output(replies)
             parts = replies.read()
             if parts and is_first:
                 service.metrics.first_token.observe(time.monotonic() - self._arrival)
@@ -161,9 +161,9 @@ class Exchange:
             yield parts
         service.metrics.duration.observe(time.monotonic() - self._arrival)
 
-    async def _answer_whole(self, form: Completion, replies: Replies, news: News) -> None:
+    async def _answer_whole(self, form: Completion, replies: Replies, deltas: Deltas) -> None:
         wholes, logprobs = [Reply() for _ in range(replies.count)], 0
-        async for parts in news:
+        async for parts in deltas:
             for position, part in parts:
                 extend(wholes[position], part)
                 logprobs += sum(1 + len(each.likeliest) for each in part.logprobs)
@@ -173,10 +173,10 @@ class Exchange:
         whole = functools.partial(form.whole, wholes, usage_of(self._prompts, replies.streams))
         await self._respond(json_response(await asyncio.to_thread(whole) if logprobs else whole()))
 
-    async def _stream(self, form: Completion, replies: Replies, news: News) -> None:
-        await anext(news)
+    async def _stream(self, form: Completion, replies: Replies, deltas: Deltas) -> None:
+        await anext(deltas)
         await self._send_events(form.first_chunks())
-        async for parts in news:
+        async for parts in deltas:
             shown = [(i, x) for i, x in parts if x.text or x.finish_reason or x.logprobs]
             if shown:
                 await self._send_events(form.chunk(i, part) for i, part in shown)
