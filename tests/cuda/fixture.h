@@ -1,9 +1,9 @@
-// Models for CUDA, on the stand-in.
+// Models for CUDA, on the emulator.
 #pragma once
 
 #include <cuda.h>
 
-#include "stand_in/stand_in.h"
+#include "emulator/emulator.h"
 #include "support.h"
 
 namespace flambeau {
@@ -14,7 +14,7 @@ inline std::shared_ptr<const Model> for_cuda(std::string_view text,
                       {.targets = parse_targets("cuda"), .precision = parse_precision(precision)});
 }
 
-/// The stand-in's memory is the host's.
+/// The emulator's memory is the host's.
 template <class T>
 TensorView on_device(std::vector<T>& data, Ints shape, Ints strides = {}) {
   TensorView view = view_of(data, std::move(shape));
@@ -31,7 +31,7 @@ class Cuda : public testing::Test {
   void SetUp() override { log = {}; }
   void TearDown() override { EXPECT_THAT(log.live, testing::IsEmpty()); }
 
-  stand_in::Log& log = stand_in::log();
+  emulator::Log& log = emulator::log();
 };
 
 }  // namespace flambeau

@@ -164,7 +164,7 @@ TEST_F(Cuda, AWarmCallReplaysAGraphBetweenItsEndsAndNeverWaits) {
   Session session(for_cuda(kLayers)), on_cpu(compile_text(kLayers));
   for (int call = 0; call < 5; ++call) {
     std::vector<float> x{1, 0, 3, static_cast<float>(call)}, y(4);
-    static_cast<stand_in::Counts&>(log) = {};
+    static_cast<emulator::Counts&>(log) = {};
     session.set_stream(call % 2 == 0 ? nullptr : &session);
     session.run_into({{on_device(x, {2, 2})}}, {{on_device(y, {2, 2})}});
     EXPECT_EQ(log.waits, 0);
@@ -222,7 +222,7 @@ TEST_F(Cuda, TellsWhatIsFreeOnTheCard) {
 
 TEST_F(Cuda, ThePoolKeepsAllThatIsFreed) {
   cuda_device();
-  EXPECT_EQ(stand_in::release_threshold(), UINT64_MAX);
+  EXPECT_EQ(emulator::release_threshold(), UINT64_MAX);
 }
 
 // The loader's path has a real one of 13 too, if this was built with its headers.

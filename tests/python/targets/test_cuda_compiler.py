@@ -175,15 +175,15 @@ def test_nvrtc_is_found_without_torch_or_the_loaders_cache(place, tmp_path):
 
 
 def test_a_driver_for_twelve_gets_that_nvrtc_though_there_is_a_newer(tmp_path):
-    """The stand-in is both the driver and the older NVRTC, whose cubins are only text."""
+    """The emulator is both the driver and the older NVRTC, whose cubins are only text."""
     root, newer = Path(__file__).parents[3], Path("/usr/local/cuda/lib64/libnvrtc.so.13")
-    stand_in = root / "build/default/tests/cuda/stand_in/libcuda.so.1"
-    if not (stand_in.exists() and newer.exists()):
-        pytest.skip("it needs the stand-in, and a toolkit of 13")
+    emulator = root / "build/default/tests/cuda/emulator/libcuda.so.1"
+    if not (emulator.exists() and newer.exists()):
+        pytest.skip("it needs the emulator, and a toolkit of 13")
     (tmp_path / "lib64").symlink_to(newer.parent)
     (tmp_path / "lib").mkdir()
     for name in ("libnvrtc.so.12", "libnvrtc-builtins.so.12.8"):
-        shutil.copy(stand_in, tmp_path / "lib" / name)
+        shutil.copy(emulator, tmp_path / "lib" / name)
 
     def kinds_of_cubin():
         loader = "/lib64/ld-linux-x86-64.so.2", "--inhibit-cache", "--library-path", tmp_path
@@ -200,7 +200,7 @@ def test_a_driver_for_twelve_gets_that_nvrtc_though_there_is_a_newer(tmp_path):
         return set(re.findall(b"\x7fELF|// A cubin", (tmp_path / "m").read_bytes()))
 
     assert kinds_of_cubin() == {b"\x7fELF"}
-    shutil.copy(stand_in, tmp_path)
+    shutil.copy(emulator, tmp_path)
     assert kinds_of_cubin() == {b"// A cubin"}
 
 

@@ -8,10 +8,10 @@
 #include <map>
 #include <utility>
 
-#include "stand_in.h"
+#include "emulator.h"
 #include "streams.h"
 
-namespace stand_in {
+namespace emulator {
 namespace {
 
 constexpr size_t kPage = 4096, kAlignment = 16;
@@ -74,9 +74,9 @@ void touch(const void* address) {
   if (byte < start + block.bytes && !block.is_owned) std::memset(start, 0xFF, block.bytes);
 }
 
-}  // namespace stand_in
+}  // namespace emulator
 
-using namespace stand_in;
+using namespace emulator;
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 CUresult cuMemGetInfo(size_t* free, size_t* all) {

@@ -8,7 +8,7 @@
 #include <optional>
 #include <utility>
 
-#include "stand_in.h"
+#include "emulator.h"
 
 // NOLINTBEGIN(readability-identifier-naming): cuda.h names these.
 struct CUgraph_st {
@@ -24,7 +24,7 @@ struct CUevent_st {
 };
 // NOLINTEND(readability-identifier-naming)
 
-namespace stand_in {
+namespace emulator {
 namespace {
 
 struct Stream {
@@ -95,9 +95,9 @@ void wait_for_all() {
   for (auto& [handle, stream] : streams()) stream.wait_until(stream.end());
 }
 
-}  // namespace stand_in
+}  // namespace emulator
 
-using namespace stand_in;
+using namespace emulator;
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 CUresult cuStreamSynchronize(CUstream stream) {

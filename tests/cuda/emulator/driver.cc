@@ -1,10 +1,10 @@
 // The device, and its context.
 #include <cstdio>
 
-#include "stand_in.h"
+#include "emulator.h"
 #include "streams.h"
 
-namespace stand_in {
+namespace emulator {
 namespace {
 
 thread_local int context_depth = 0;
@@ -18,13 +18,13 @@ Log& log() {
 
 CUresult in_context() { return context_depth > 0 ? CUDA_SUCCESS : CUDA_ERROR_INVALID_CONTEXT; }
 
-extern "C" Counts* stand_in_counts() { return &log(); }
+extern "C" Counts* emulator_counts() { return &log(); }
 
-}  // namespace stand_in
+}  // namespace emulator
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 CUresult cuGetErrorString(CUresult status, const char** text) {
-  *text = status == CUDA_ERROR_ILLEGAL_ADDRESS ? "an illegal address" : "the stand-in refuses";
+  *text = status == CUDA_ERROR_ILLEGAL_ADDRESS ? "an illegal address" : "the emulator refuses";
   return CUDA_SUCCESS;
 }
 CUresult cuInit(unsigned) { return CUDA_SUCCESS; }
@@ -37,7 +37,7 @@ CUresult cuDeviceGet(CUdevice* device, int ordinal) {
   return CUDA_SUCCESS;
 }
 CUresult cuDeviceGetName(char* name, int bytes, CUdevice) {
-  std::snprintf(name, bytes, "a stand-in on the host");
+  std::snprintf(name, bytes, "an emulator on the host");
   return CUDA_SUCCESS;
 }
 CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice) {
@@ -46,11 +46,11 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
 }
 CUresult cuDevicePrimaryCtxRetain(CUcontext*, CUdevice) { return CUDA_SUCCESS; }
 CUresult cuCtxPushCurrent(CUcontext) {
-  ++stand_in::context_depth;
+  ++emulator::context_depth;
   return CUDA_SUCCESS;
 }
 CUresult cuCtxPopCurrent(CUcontext*) {
-  --stand_in::context_depth;
+  --emulator::context_depth;
   return CUDA_SUCCESS;
 }
 // NOLINTEND(readability-inconsistent-declaration-parameter-name)

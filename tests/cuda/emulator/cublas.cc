@@ -7,8 +7,8 @@
 #include <cstring>
 #include <utility>
 
+#include "emulator.h"
 #include "memory.h"
-#include "stand_in.h"
 #include "streams.h"
 
 namespace {
@@ -56,7 +56,7 @@ template <class T>
 void multiply(const Product& product, const Operand& a, const Operand& b, T* result,
               const Layout& d) {
   for (const void* memory : {a.data, b.data, static_cast<const void*>(product.bias)}) {
-    stand_in::touch(memory);
+    emulator::touch(memory);
   }
   const bool transposed = product.transpose == CUBLAS_OP_T;
   const uint64_t depth = b.layout.rows;
@@ -186,7 +186,7 @@ cublasStatus_t cublasLtMatmulAlgoGetHeuristic(cublasLtHandle_t, cublasLtMatmulDe
   *results = {};
   std::memcpy(&results->algo, &as<Alignments>(preference), sizeof(Alignments));
   *found = 1;
-  return static_cast<cublasStatus_t>(stand_in::log().status_of_choosing);
+  return static_cast<cublasStatus_t>(emulator::log().status_of_choosing);
 }
 
 cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t handle, const void* alpha,
@@ -196,7 +196,7 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t handle, con
                               cublasLtMatrixLayout_t result_layout,
                               const cublasLtMatmulAlgo_t* algorithm, void*, size_t,
                               cudaStream_t stream) {
-  const auto held = stand_in::lock();
+  const auto held = emulator::lock();
   Product product = as<Product>(handle);
   const auto &a = as<Layout>(first_layout), &b = as<Layout>(second_layout),
              &d = as<Layout>(result_layout);
@@ -212,14 +212,14 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t handle, con
       !is_aligned(first, 0) || !is_aligned(second, 1) || !is_aligned(result, 3)) {
     return valid_if(false);
   }
-  stand_in::log().compute_types.emplace_back(product.compute == CUBLAS_COMPUTE_32F_FAST_TF32
+  emulator::log().compute_types.emplace_back(product.compute == CUBLAS_COMPUTE_32F_FAST_TF32
                                                  ? "TF32"
                                              : a.type == CUDA_R_16BF ? "16BF"
                                                                      : "full");
-  if (stand_in::log().transposes_operand) {
+  if (emulator::log().transposes_operand) {
     product.transpose = transposed ? CUBLAS_OP_N : CUBLAS_OP_T;
   }
-  return valid_if(stand_in::enqueue(stream, [=] {
+  return valid_if(emulator::enqueue(stream, [=] {
                     if (is_double) {
                       return multiply(product, {first, a}, {second, b},
                                       static_cast<double*>(result), d);

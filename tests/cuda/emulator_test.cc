@@ -1,4 +1,4 @@
-// Planted faults, which show that the stand-in would catch real ones.
+// Planted faults, which show that the emulator would catch real ones.
 #include "fixture.h"
 
 namespace flambeau {

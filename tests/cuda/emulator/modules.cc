@@ -15,8 +15,8 @@
 #include <sstream>
 #include <utility>
 
+#include "emulator.h"
 #include "memory.h"
-#include "stand_in.h"
 #include "streams.h"
 #include "threads.h"
 
@@ -29,7 +29,7 @@ struct _nvrtcProgram {
 };
 
 struct CUfunc_st {
-  const stand_in::HostKernel* kernel;
+  const emulator::HostKernel* kernel;
   void (*spoil_shared_memory)();
 };
 
@@ -39,7 +39,7 @@ struct CUmod_st {
 };
 // NOLINTEND(readability-identifier-naming, bugprone-reserved-identifier)
 
-namespace stand_in {
+namespace emulator {
 namespace {
 
 std::vector<std::string> matches(const std::string& text, const std::regex& pattern) {
@@ -79,13 +79,13 @@ std::string for_host(const char* source) {
 
 /// Null if the compiler fails, which has then said why.
 void* compile(const char* source) {
-  std::string folder = std::filesystem::temp_directory_path() / "stand-in-XXXXXX";
+  std::string folder = std::filesystem::temp_directory_path() / "emulator-XXXXXX";
   if (mkdtemp(folder.data()) == nullptr) return nullptr;
   const std::string input = folder + "/kernels.cc", output = folder + "/kernels.so";
   std::ofstream(input) << for_host(source);
   Dl_info own{};
   dladdr(reinterpret_cast<const void*>(&compile), &own);
-  const char* header = STAND_IN_SOURCE "/cuda_on_host.h";
+  const char* header = EMULATOR_SOURCE "/cuda_on_host.h";
   const std::vector<const char*> command{HOST_COMPILER,
                                          "-std=c++17",
                                          "-O1",
@@ -143,9 +143,9 @@ nvrtcResult give(const std::string& text, char* to) {
 }
 
 }  // namespace
-}  // namespace stand_in
+}  // namespace emulator
 
-using namespace stand_in;
+using namespace emulator;
 
 // NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 nvrtcResult nvrtcVersion(int* major, int* minor) {

@@ -1,9 +1,9 @@
-// What the stand-in and the kernels that it compiles share.
+// What the emulator and the kernels that it compiles share.
 #pragma once
 
 #include <array>
 
-namespace stand_in {
+namespace emulator {
 
 struct Position {
   unsigned x;
@@ -28,4 +28,4 @@ void wait_for_warp();
 
 [[noreturn]] void fault(const char* problem);
 
-}  // namespace stand_in
+}  // namespace emulator

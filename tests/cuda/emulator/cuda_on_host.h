@@ -14,9 +14,9 @@
 #define __launch_bounds__(...)
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __shared__ static __attribute__((section("shared")))
-#define blockIdx stand_in::block_index
-#define threadIdx stand_in::thread_index
-#define __syncthreads stand_in::wait_for_block
+#define blockIdx emulator::block_index
+#define threadIdx emulator::thread_index
+#define __syncthreads emulator::wait_for_block
 
 inline int __float_as_int(float x) { return __builtin_bit_cast(int, x); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
@@ -31,7 +31,7 @@ struct alignas(kBytes) Vector {
   Vector(const Vector& other) { *this = other; }
   [[gnu::noinline]] void operator=(const Vector& other) {
     const volatile unsigned long addresses = (unsigned long)this | (unsigned long)&other;
-    if (addresses % kBytes != 0) stand_in::fault("a misaligned vector");
+    if (addresses % kBytes != 0) emulator::fault("a misaligned vector");
     __builtin_memcpy(bytes, other.bytes, kBytes);
   }
 
@@ -44,10 +44,10 @@ using uint4 = Vector<16>;
 template <class T>
 auto __shfl_xor_sync(unsigned members, T given, int mask) {
   auto value = +given;  // There is none for narrow integers.
-  if (members != ~0U || mask < 0 || mask >= 32) stand_in::fault("a shuffle of some lanes");
-  stand_in::LaneData* lanes = stand_in::lanes_of_warp();
+  if (members != ~0U || mask < 0 || mask >= 32) emulator::fault("a shuffle of some lanes");
+  emulator::LaneData* lanes = emulator::lanes_of_warp();
   __builtin_memcpy(&lanes[threadIdx.x % 32], &value, sizeof value);
-  stand_in::wait_for_warp();
+  emulator::wait_for_warp();
   __builtin_memcpy(&value, &lanes[threadIdx.x % 32 ^ mask], sizeof value);
   return value;
 }
@@ -71,12 +71,12 @@ inline float tf32_in(int word, int) { return __int_as_float(word & ~0x1FFF); }
 template <float (*element)(int word, int which), int kInWord>
 [[gnu::noinline]] void mma(float& d0, float& d1, float& d2, float& d3, int a0, int a1, int a2,
                            int a3, int b0, int b1, float c0, float c1, float c2, float c3) {
-  stand_in::LaneData* lanes = stand_in::lanes_of_warp();
+  emulator::LaneData* lanes = emulator::lanes_of_warp();
   const int lane = threadIdx.x % 32, words[] = {a0, a2, a1, a3, b0, b1};
   for (int i = 0; i < 12; ++i) lanes[lane][i] = i % 2 < kInWord ? element(words[i / 2], i % 2) : 0;
-  stand_in::wait_for_warp();
+  emulator::wait_for_warp();
   const auto product = [&](int lower, int second) {
-    const stand_in::LaneData *row = lanes + lane / 4 * 4,
+    const emulator::LaneData *row = lanes + lane / 4 * 4,
                              *column = lanes + (lane % 4 * 2 + second) * 4;
     float sum = 0;
     for (int t = 0; t < 4; ++t) {
@@ -98,7 +98,7 @@ void unpack(const long* arguments, std::index_sequence<kPositions...>) {
   kKernel(__builtin_bit_cast(Params, arguments[kPositions])...);
 }
 template <auto kKernel, class... Params>
-constexpr stand_in::HostKernel describe(void (*)(Params...), int threads) {
+constexpr emulator::HostKernel describe(void (*)(Params...), int threads) {
   const auto run = [](const long* arguments) {
     unpack<kKernel, Params...>(arguments, std::index_sequence_for<Params...>());
   };

@@ -15,7 +15,7 @@
 #include <vector>
 
 // NOLINTBEGIN(cert-err52-cpp, modernize-avoid-setjmp-longjmp): swapcontext makes a system call.
-namespace stand_in {
+namespace emulator {
 
 Position block_index, thread_index;
 
@@ -105,10 +105,10 @@ LaneData* lanes_of_warp() { return lane_data.at(operations % 2).data(); }
 void wait_for_warp() { stop_at(Stop::WarpOperation); }
 
 void fault(const char* problem) {
-  std::fprintf(stderr, "stand-in: %s, in thread %u of block %u\n", problem, thread_index.x,
+  std::fprintf(stderr, "emulator: %s, in thread %u of block %u\n", problem, thread_index.x,
                block_index.x);
   std::abort();
 }
 
-}  // namespace stand_in
+}  // namespace emulator
 // NOLINTEND(cert-err52-cpp, modernize-avoid-setjmp-longjmp)

@@ -1,9 +1,9 @@
 #pragma once
 
-namespace stand_in {
+namespace emulator {
 
 /// Work calls this for each address that it uses. If that is in an allocation which is not yet
 /// made, or already freed, another owner is taken to have filled it, with NaN.
 void touch(const void* address);
 
-}  // namespace stand_in
+}  // namespace emulator

@@ -1,5 +1,5 @@
-// A stand-in for NVIDIA's driver, NVRTC and cuBLASLt, built against their real headers. It runs the
-// generated CUDA source on the host, and says nothing of a GPU's speed.
+// An emulator for NVIDIA's driver, NVRTC and cuBLASLt, built against their real headers. It runs
+// the generated CUDA source on the host, and says nothing of a GPU's speed.
 //
 //   streams.cc    defers each stream's work until something waits for it
 //   memory.cc     allocates in a stream's order, and spoils memory that nobody owns
@@ -14,9 +14,9 @@
 #include <string>
 #include <vector>
 
-namespace stand_in {
+namespace emulator {
 
-/// tests/python/support/stand_in.py reads these too.
+/// tests/python/support/emulator.py reads these too.
 struct Counts {
   int64_t waits = 0;                     ///< The times that the host was held up by a stream.
   int64_t kernels = 0, graphs = 0;       ///< Launches. A graph's kernels are not counted.
@@ -45,4 +45,4 @@ Log& log();
 /// How much of what is freed the pool of memory keeps.
 uint64_t release_threshold();
 
-}  // namespace stand_in
+}  // namespace emulator

@@ -1,4 +1,4 @@
-"""What only the stand-in of tests/cuda can show. They run under scripts/on-stand-in."""
+"""What only the emulator of tests/cuda can show. They run under scripts/on-cuda-emulator."""
 
 import contextlib
 import ctypes
@@ -17,7 +17,7 @@ from support.language import greedy, random_ids, save_tiny
 from torch import nn
 
 pytestmark = pytest.mark.skipif(
-    "stand_in" not in os.environ.get("LD_LIBRARY_PATH", ""), reason="it needs the stand-in"
+    "emulator" not in os.environ.get("LD_LIBRARY_PATH", ""), reason="it needs the emulator"
 )
 
 
@@ -27,7 +27,7 @@ class Counts(ctypes.Structure):
 
 @contextlib.contextmanager
 def counting():
-    ask = ctypes.CDLL("libcuda.so.1").stand_in_counts
+    ask = ctypes.CDLL("libcuda.so.1").emulator_counts
     ask.restype = ctypes.POINTER(Counts)
     counts = ask().contents
     counts.waits = counts.kernels = counts.graphs = 0

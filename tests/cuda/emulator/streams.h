@@ -7,7 +7,7 @@
 #include <mutex>
 #include <span>
 
-namespace stand_in {
+namespace emulator {
 
 /// Held by every entry point.
 std::unique_lock<std::recursive_mutex> lock();
@@ -25,4 +25,4 @@ void wait_for(CUstream stream);
 /// Does all the work of every stream.
 void wait_for_all();
 
-}  // namespace stand_in
+}  // namespace emulator
