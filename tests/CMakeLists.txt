@@ -1,4 +1,4 @@
-add_subdirectory(runtime)
+add_subdirectory(programs)
 if(NOT FLAMBEAU_COMPILER)
   return()
 endif()

@@ -142,3 +142,11 @@ def test_a_field_comes_before_a_method_of_its_name():
     for each in result, pickle.loads(pickle.dumps(result)), copy.deepcopy(result):
         assert_same((each.values, each.keys, each["keys"], each[0]), (x + 1, x * 2, x * 2, x + 1))
         assert each.items is None
+
+
+def test_a_string_and_none_are_fixed_arguments():
+    x = randn(3, 4)
+    model = check(lambda x, how, mask: (getattr(x, how)(1), mask), (x, "sum", None))
+    for call in (x, "mean", None), (x, "sum", x):
+        with pytest.raises(flambeau.InputError, match="as exported"):
+            model(*call)

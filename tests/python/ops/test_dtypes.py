@@ -6,7 +6,7 @@ import pytest
 import safetensors.torch
 import torch
 from support import GPU_TARGET, TARGET, assert_same, check, compiled, export
-from torch import nn
+from torch import nn, randn
 
 FLOAT8 = [torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz]
 UNSIGNED = [torch.uint16, torch.uint32, torch.uint64]
@@ -202,3 +202,33 @@ def test_a_scaled_product_of_float8_matrices():
 
     a, b = (torch.randn(16, 32).to(torch.float8_e4m3fn) for _ in range(2))
     check(product, (a, b, torch.tensor(0.5), torch.randn(16)))
+
+
+def test_bits_are_viewed_as_wider_and_narrower_dtypes():
+    check(lambda x: [x.view(t) for t in (torch.int32, torch.int8, torch.int64)], torch.randn(3, 4))
+
+
+def test_autocast_switched_off_inside_itself():
+    def function(x):
+        with torch.autocast("cpu", torch.bfloat16):
+            rough = x @ x
+            with torch.autocast("cpu", enabled=False):
+                fine = x @ x.t()
+            return rough, fine, rough @ fine
+
+    check(function, randn(5, 5))
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (torch.special.airy_ai, "special_airy_ai"),
+        (lambda x: torch.linalg.eigvals(x).real, "linalg_eigvals"),
+        (lambda x: x.chalf().cfloat(), "complex32"),
+        (lambda x: x.to(torch.float8_e8m0fnu).float(), "float8_e8m0fnu"),
+        (lambda x: x.cfloat().logcumsumexp(0), "complex64"),
+    ],
+)
+def test_what_is_not_supported_is_refused_by_name(function, cause):
+    with pytest.raises(flambeau.UnsupportedError, match=cause):
+        compiled(function, randn(4, 4))

@@ -158,3 +158,11 @@ def test_a_size_that_is_rounded(size):
     model = flambeau.compile(module, (randn(21),), dynamic_shapes=(({0: Dim.AUTO},),))
     for x in randn(21), randn(40), randn(7):
         assert model(x).equal(module(x))
+
+
+def test_a_float_from_a_condition_on_a_size():
+    def function(x):
+        n = x.shape[0]
+        return x * torch.sym_float(torch.sym_ite(n % 2 == 1, 2, 3)) + n % 4 * 0.25
+
+    check(function, *map(randn, (5, 6, 7, 32)), dynamic=True)

@@ -1,6 +1,7 @@
 """Holding a compiled function against PyTorch."""
 
 import copy
+import json
 import os
 
 import flambeau
@@ -68,3 +69,8 @@ def check(function, *calls, dynamic=False, target=TARGET):
         assert_same(model(*ours), function(*theirs))
         assert_same(ours, theirs)
     return model
+
+
+def peak_bytes(cli, model):
+    model.save("m.flam")
+    return json.loads(cli("inspect m.flam --json"))["methods"][0]["call"]["working_bytes"]

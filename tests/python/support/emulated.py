@@ -14,7 +14,7 @@ from pathlib import Path
 import flambeau
 import torch
 
-SERVER = Path(__file__).parents[3] / "build/aarch64/tests/runtime/serve"
+SERVER = Path(__file__).parents[3] / "build/aarch64/tests/programs/serve"
 CODES = {
     **dict.fromkeys([torch.int8, torch.int16, torch.int32, torch.int64], 0),
     **dict.fromkeys([torch.float16, torch.float32, torch.float64], 2),

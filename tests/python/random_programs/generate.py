@@ -6,8 +6,8 @@ import random
 
 import torch
 
-from fuzz.data import LAYOUTS, STYLES
-from fuzz.program import Leaf, Program, Step
+from random_programs.data import LAYOUTS, STYLES
+from random_programs.program import Leaf, Program, Step
 
 # Around the widths of vectors and tiles, so that most loops have a tail.
 SIZES = [1, 2, 3, 4, 5, 7, 8, 13, 16, 17, 24, 33, 48, 65]

@@ -8,8 +8,8 @@ import flambeau
 import torch
 from support import TARGET
 
-from fuzz.data import huge
-from fuzz.generate import Generator
+from random_programs.data import huge
+from random_programs.generate import Generator
 
 MOST_UNEXPORTED = 0.02  # The share of programs that PyTorch may fail to export.
 

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from support import check
+from torch import randn
 
 
 def scaled(q, k, v, bias):
@@ -45,3 +46,11 @@ def test_it_is_fused_where_that_changes_nothing(function, is_fused, dynamic):
     bias[3], bias[4], bias[5, 7] = 1, -torch.inf, torch.nan  # These rows give NaN in some forms.
     model = check(function, (q, k, v, bias), dynamic=dynamic)
     assert any(name.startswith("attention") for name in model._native.kernels) == is_fused
+
+
+def test_spelled_out_attention_with_a_temperature_for_each_head():
+    def attend(q, k, v, bias, heat):
+        return ((q @ k.mT / 0.41 + bias) * heat).softmax(-1) @ v
+
+    q, k, v = randn(2, 3, 9, 4), randn(2, 1, 9, 4), randn(1, 3, 9, 4)
+    check(attend, (q, k, v, randn(9, 1), torch.rand(3, 1, 1)))

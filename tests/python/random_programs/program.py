@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch.export import Dim
 
-from fuzz.data import data
+from random_programs.data import data
 
 
 def cond(predicate, then, otherwise, operands):

@@ -8,9 +8,9 @@ import warnings
 
 import torch
 
-from fuzz.check import Campaign
+from random_programs.check import Campaign
 
-parser = argparse.ArgumentParser(prog="python -m fuzz", description=__doc__)
+parser = argparse.ArgumentParser(prog="python -m random_programs", description=__doc__)
 parser.add_argument("--first", type=int, default=0, help="the first seed")
 parser.add_argument("--count", type=int, default=1000, help="of programs that PyTorch exports")
 options = parser.parse_args()

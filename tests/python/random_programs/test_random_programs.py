@@ -2,8 +2,8 @@
 
 import pytest
 
-from fuzz.check import Campaign, shrink
-from fuzz.generate import Generator
+from random_programs.check import Campaign, shrink
+from random_programs.generate import Generator
 
 
 @pytest.mark.parametrize("first", [0, 1])

@@ -1,1 +1,0 @@
-"""Random programs, held against eager PyTorch. Run `python -m fuzz --help` in tests/python."""
