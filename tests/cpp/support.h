@@ -11,6 +11,12 @@ namespace flambeau {
 std::shared_ptr<const Model> compile_text(std::string_view text, const CompileOptions& options = {},
                                           int threads = 2);
 
+/// Both modules are text IR. Names and spacing do not count.
+inline void expect_pass(const std::function<Module(Module)>& pass, std::string_view before,
+                        std::string_view after) {
+  EXPECT_EQ(print(pass(parse_module(before))), print(parse_module(after)));
+}
+
 /// The tiles of AVX-512 are also built from AVX2 instructions, so that every machine runs both
 /// kinds.
 std::vector<Target> tile_targets();
