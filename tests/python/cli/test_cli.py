@@ -226,3 +226,9 @@ def test_a_processor_is_judged_by_its_features_and_not_its_maker(cli, layer):
     cli("compile m.pt2 -o m.flam --target x86-64-v3,x86-64-v4")
     assert run_on("Dhyana").returncode == 0
     assert "x86-64-v3" in run_on("Nehalem").stderr.splitlines()[-1]
+
+
+def test_the_module_is_shown_after_any_pass(cli, layer):
+    before, after = (cli(f"compile m.pt2 --emit after={x}") for x in ("find_attention", "fuse"))
+    assert ["matmul(" in before, "fused(" in before, "fused(" in after] == [True, False, True]
+    assert "lower_contractions" in cli("compile m.pt2 --emit after=nothing", status=1)

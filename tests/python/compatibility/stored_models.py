@@ -106,8 +106,21 @@ def language_models():
     }
 
 
-def write_language_models(folder):
-    for name, model in language_models().items():
+def grouped_layers():
+    """For version 3: a sliding layer and a full one, each in a cache group of its own."""
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "head_dim": 16, "num_hidden_layers": 2}
+    config = transformers.Gemma3TextConfig(
+        **sizes,
+        **{"vocab_size": 257, "eos_token_id": None, "num_attention_heads": 1},
+        num_key_value_heads=1,
+        sliding_window=9,
+        layer_types=["sliding_attention", "full_attention"],
+    )
+    return filled(transformers.Gemma3ForCausalLM(config))
+
+
+def write_language_models(folder, models):
+    for name, model in models.items():
         with tempfile.TemporaryDirectory() as checkpoint:
             model.save_pretrained(checkpoint)
             byte_tokenizer().save_pretrained(checkpoint)
@@ -115,7 +128,7 @@ def write_language_models(folder):
 
 
 def write_all(folder):
-    write_language_models(folder)
+    write_language_models(folder, {**language_models(), "groups": grouped_layers()})
 
     def export(module, *example):
         return torch.export.export(module, example, dynamic_shapes=[{0: Dim.AUTO}] * len(example))

@@ -44,6 +44,11 @@ def test_language_models():
         assert llm.generate(ids, 20) == greedy(model, ids, 20)
 
 
+def test_a_cache_of_groups():
+    llm, ids = flambeau.llm.load(ARTIFACTS / "version-3" / "groups.flam"), list(range(3, 40))
+    assert llm.generate(ids, 20) == greedy(stored_models.grouped_layers(), ids, 20)
+
+
 def test_state_and_a_check_on_sizes(folder):
     model, x = flambeau.load(folder / "state.flam"), torch.arange(8.0).view(2, 4)
     assert_same([model(x), model(x)], [x.sin() + 1, x.sin() + 2])

@@ -93,6 +93,34 @@ def test_a_full_cache_makes_requests_wait_and_loses_none(tiny):
         flambeau.llm.load(tiny.file, cache_bytes=100)
 
 
+def test_sliding_layers_beside_full_ones_free_their_pages(tmp_path):
+    kinds = [*["sliding_attention"] * 5, "full_attention"]
+    sizes = {"num_hidden_layers": 6, "max_position_embeddings": 9000, "sliding_window": 512}
+    save_tiny(tmp_path, "gemma3_text", layer_types=kinds, **sizes)
+    llm, (prompt,) = flambeau.llm.compile(tmp_path, threads=2), random_ids(8000)
+    reply = llm.generate(prompt, 20)
+    now = llm.statistics()
+    assert now["pages"] - now["free_pages"] < 8000 / 16 / 3
+    later = [*prompt, *reply, 3, 4]
+    reused = llm.generate(later, 5, **EXACT)
+    assert llm.statistics()["reused_tokens"] == 8016
+    assert reused == llm.generate(later, 5, cache_salt="another", **EXACT)
+
+
+@pytest.mark.parametrize("pages", [14, 60])
+def test_groups_of_layers_give_one_reply_whatever_is_shared_or_evicted(tmp_path, pages):
+    kinds = ["sliding_attention", "full_attention"]
+    model = save_tiny(tmp_path, "gemma3_text", layer_types=kinds, sliding_window=20)
+    llm = flambeau.llm.compile(tmp_path, threads=2, cache_bytes=pages * PAGE_BYTES)
+    chooser, (text,) = random.Random(pages), random_ids(150)
+    for _ in range(4):
+        prompts = [[*text[: chooser.randrange(1, 150)], chooser.randrange(256)] for _ in range(4)]
+        replies = llm.generate(prompts, 20, prefill_chunk=chooser.choice([7, 512]))
+        assert replies == [greedy(model, prompt, 20) for prompt in prompts]
+    assert llm.statistics()["reused_tokens"] > 0
+    assert is_idle(llm)
+
+
 def test_a_window_bounds_a_replys_pages_and_the_next_turn_goes_on_from_them(tmp_path):
     model = save_tiny(tmp_path, "mistral", sliding_window=40)
     llm, (prompt,) = flambeau.llm.compile(tmp_path, threads=2), random_ids(70)

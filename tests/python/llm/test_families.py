@@ -21,6 +21,9 @@ DECODERS = {
     "mistral": {"sliding_window": 9},
     "gemma2": {"attn_logit_softcapping": 2.0, "query_pre_attn_scalar": 3, **MIXED},
     "gemma3_text": MIXED,
+    # Its full layers have fewer and wider heads than its sliding ones.
+    "gemma4_text": {"global_head_dim": 32, "num_global_key_value_heads": 1, **MIXED}
+    | {"attention_k_eq_v": True, "hidden_size_per_layer_input": 0},
     "gpt2": {"n_positions": 64, "scale_attn_by_inverse_layer_idx": True},
     "mixtral": EXPERTS,
     "qwen3_moe": {"head_dim": 40, "moe_intermediate_size": 32, "mlp_only_layers": [0], **EXPERTS},

@@ -53,6 +53,23 @@ def test_offsets_that_are_no_groups(ends):
         check(Experts(4, 8, 8), (x, good))(x, torch.tensor(ends).int())
 
 
+@pytest.mark.parametrize("scales", [(4, 1, 48), (4, 2, 48)])
+def test_experts_that_come_quantised_stay_integers(scales, cli):
+    integers, scale = (
+        torch.randint(-127, 128, (4, 64, 48), dtype=torch.int8),
+        torch.rand(scales) / 99,
+    )
+
+    def experts(x, ends):
+        weights = integers.float() * scale.repeat_interleave(64 // scales[1], 1)
+        return torch._grouped_mm(x, weights, ends)
+
+    inputs = call([3, 0, 9, 1], 64)
+    check(experts, inputs)
+    torch.export.save(export(experts, *inputs), "m.pt2")
+    assert "right = i8_as_f32 panels" in cli("compile m.pt2 --emit graph")
+
+
 @pytest.mark.parametrize("quantize", ERRORS)
 def test_experts_are_quantised_and_a_row_is_the_same_among_others(quantize):
     module, (x, ends) = Experts(4, 200, 70), call(COUNTS[2], 200)
