@@ -8,10 +8,9 @@ namespace flambeau {
 
 /// The numbers that a weight's stored parts stand for. The parts have the result's axes, but with K
 /// moved from `axis` to the end, and the integers are unpacked. It is one of two kinds:
-///   rounded by `quantize`    the parts are those of `encoding`, and K is padded to whole blocks
-///   quantised by the program `(integers - zeros) * scales`, with the zeros optional. The scales
-///   and
-///                            the zeros have an entry for each block, and may broadcast
+/// - Rounded by `quantize`. The parts are those of `encoding`, and K is padded to whole blocks.
+/// - Quantised by the program, as `(integers - zeros) * scales`. The zeros are optional. The scales
+///   and the zeros have an entry for each block, and may broadcast.
 /// Simplifying passes carry it, and `lower_quantised` turns its products into contractions.
 struct Dequantise {
   enum Operand : uint8_t { kIntegers, kScales, kZeros };
