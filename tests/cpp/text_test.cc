@@ -74,6 +74,12 @@ TEST(LoopText, ParsesBack) {
   EXPECT_GE(kernels, 3);
 }
 
+TEST(LoopText, ReadsTheManualsListing) {
+  const Bytes page = map_file(std::filesystem::path(__FILE__).parent_path() / "../../docs/ir.md");
+  const std::string_view listing = page.view.substr(page.view.find("kernel double"));
+  EXPECT_EQ(parse_kernel(listing.substr(0, listing.find("```"))).name, "double");
+}
+
 TEST(LoopText, HasBlocksOfThreads) {
   const auto kernel = [](const std::string& body) {
     return print(parse_kernel(

@@ -7,12 +7,13 @@ import wave
 import flambeau
 import numpy as np
 import pytest
-import torch
 import transformers
 from support import TARGET
+from support.speech import (
+    save_tiny_whisper,
+)
 
 RATE = 16_000
-END, START, ENGLISH, FRENCH, TRANSLATE, TRANSCRIBE, NO_TIMESTAMPS = range(256, 263)
 
 
 def transformers_tokens(model, extractor, samples, **options):
@@ -23,30 +24,7 @@ def transformers_tokens(model, extractor, samples, **options):
 
 
 def test_a_tiny_whisper_gives_transformers_tokens_for_audio_of_any_length(tmp_path):
-    torch.manual_seed(0)
-    tokens = {
-        "decoder_start_token_id": START,
-        "eos_token_id": END,
-        "pad_token_id": END,
-        "bos_token_id": END,
-    }
-    config = transformers.WhisperConfig(
-        **{"vocab_size": NO_TIMESTAMPS + 52, "d_model": 48, "num_mel_bins": 20, "init_std": 0.3},
-        **{"encoder_layers": 1, "decoder_layers": 2, "encoder_ffn_dim": 64, "decoder_ffn_dim": 64},
-        **{"max_source_positions": 50, "max_target_positions": 24, **tokens},
-    )
-    model = transformers.WhisperForConditionalGeneration(config).eval()
-    model.generation_config = transformers.GenerationConfig(
-        lang_to_id={"<|en|>": ENGLISH, "<|fr|>": FRENCH},
-        task_to_id={"translate": TRANSLATE, "transcribe": TRANSCRIBE},
-        no_timestamps_token_id=NO_TIMESTAMPS,
-        suppress_tokens=[*range(0, 256, 2), *range(START, NO_TIMESTAMPS)],
-        begin_suppress_tokens=[END, *range(100)],
-        **{"max_initial_timestamp_index": 5, "max_length": 24, "is_multilingual": True, **tokens},
-    )
-    extractor = transformers.WhisperFeatureExtractor(feature_size=20, chunk_length=1)
-    model.save_pretrained(tmp_path)
-    extractor.save_pretrained(tmp_path)
+    model, extractor = save_tiny_whisper(tmp_path)
     llm = flambeau.llm.compile(tmp_path, target=TARGET, threads=2)
 
     noise = np.random.default_rng(0).standard_normal(5 * RATE).astype(np.float32)
