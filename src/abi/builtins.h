@@ -1,9 +1,10 @@
 // The runtime's built-in functions, each with the one signature that the compiler and the runtime
 // both use. Stored artifacts depend on the names, and on the order in which operands are declared.
 //
-// A `Side` says what an Input, an Output, a Number and a Text are to its user: values of the graph
-// in graph/calls.h, and tensors in runtime/vm/callees.h. `declare` shows each operand to a visitor,
-// with the type of the object that it is, if it is no tensor.
+// Each signature is a template over a `Side`, which defines the types Input, Output, Number and
+// Text: graph values for the compiler (graph/calls.h), and tensors for the runtime
+// (runtime/vm/callees.h). `declare` passes each operand to a visitor, with a type name if the
+// operand is an opaque object.
 #pragma once
 
 #include <string_view>
@@ -15,14 +16,14 @@ namespace flambeau::builtin {
 
 struct Traits {
   std::string_view name;
-  bool returns_borrowed =
-      false;              ///< Its results lie in memory that it owns, and it gives their sizes.
+  /// The results are in memory that the function owns, and it also reports their sizes.
+  bool returns_borrowed = false;
   bool writable = false;  ///< The model may update that memory in place.
   bool is_pure = false;   ///< It does nothing but compute its results.
-  /// Its effect counts only if the whole call succeeds, so it may run ahead of a failing check.
+  /// Its effect is kept only if the whole call succeeds, so it may run before a check that fails.
   bool is_provisional = false;
-  /// Otherwise its tensors are in the host's memory, and are copied if the model's are not. One
-  /// that takes a device's memory gives the device work only if it is pure.
+  /// If false, the function takes host tensors, which are copied from and to a GPU as needed. A
+  /// function that takes device memory may queue work on the device only if it is pure.
   bool takes_device_memory = false;
 };
 
@@ -39,8 +40,8 @@ struct Print {
   }
 };
 
-/// Makes room in a paged cache for `counts` more tokens of `sequences`, which are `tokens` in all.
-/// Gives each one's position in its sequence, and the tables of abi/kv_cache_layout.h.
+/// Makes room in a paged cache for `counts[i]` more tokens of each of `sequences`, `tokens` in all.
+/// Returns each new token's position in its sequence, and the tables of abi/kv_cache_layout.h.
 template <class Side>
 struct BeginStep {
   static constexpr Traits kTraits{
@@ -59,8 +60,8 @@ struct BeginStep {
   }
 };
 
-/// Gives a block table and a table of tokens by which the new tokens of each of the step's
-/// sequences see the whole of another, its entry of `sources`. That is cross-attention.
+/// For cross-attention: returns a block table and a token table through which the new tokens of the
+/// step's i-th sequence attend to the whole of the sequence `sources[i]`.
 template <class Side>
 struct ReadSources {
   static constexpr Traits kTraits{
@@ -76,7 +77,7 @@ struct ReadSources {
   }
 };
 
-/// Lends the tables of another group of layers than the first, whose tables BeginStep gives.
+/// Returns the tables of one group of layers. BeginStep returns only those of the first group.
 template <class Side>
 struct ReadGroup {
   static constexpr Traits kTraits{
@@ -93,7 +94,8 @@ struct ReadGroup {
   }
 };
 
-/// Lends a layer's pool, for the model to write new keys of [tokens, kv_heads, head_dim] to.
+/// Returns a layer's pool, into which the model writes new keys and values of shape [tokens,
+/// kv_heads, head_dim].
 template <class Side>
 struct OpenLayer {
   static constexpr Traits kTraits{.name = "flambeau.cache.open",
@@ -127,7 +129,7 @@ struct CloseLayer {
   }
 };
 
-/// Lengthens the step's sequences.
+/// Adds the step's new tokens to the lengths of its sequences.
 template <class Side>
 struct CommitStep {
   static constexpr Traits kTraits{.name = "flambeau.cache.commit"};
@@ -136,8 +138,8 @@ struct CommitStep {
   void declare(auto& v) { v.input(step, kStepType); }
 };
 
-/// For each row of int32 or int64 keys, the positions of those whose ranks begin at the row's entry
-/// of `ranks`. Equal keys keep their order.
+/// A stable argsort of each row of int32 or int64 keys. It returns only a slice of each row's
+/// sorted positions, which starts at that row's entry of `ranks`.
 template <class Side>
 struct Sort {
   static constexpr Traits kTraits{.name = "flambeau.sort", .is_pure = true};
@@ -151,8 +153,8 @@ struct Sort {
   }
 };
 
-/// For each row of int32 or int64 keys, the positions of the least, in order. Equal keys are chosen
-/// and ordered as by PyTorch's `topk` on a CPU.
+/// For each row of int32 or int64 keys, the positions of the k smallest, in order. Ties are broken
+/// as by PyTorch's `topk` on a CPU.
 template <class Side>
 struct TopK {
   static constexpr Traits kTraits{.name = "flambeau.top_k", .is_pure = true};
@@ -165,7 +167,7 @@ struct TopK {
   }
 };
 
-/// Gives two int64s that no other draw of the session has: a key for Philox, and the upper half of
+/// Returns two int64s that are unique within the session: a key for Philox, and the upper half of
 /// its counter. It is not pure, so a draw is never merged, folded or dropped.
 template <class Side>
 struct Draw {
@@ -175,7 +177,7 @@ struct Draw {
   void declare(auto& v) { v.output(words); }
 };
 
-/// cuBLASLt's product of [batch..., M, K] by [batch..., K, N], or by the transpose of that.
+/// cuBLASLt's product of [batch..., M, K] and [batch..., K, N], which may be stored transposed.
 template <class Side>
 struct LibraryMatmul {
   static constexpr Traits kTraits{

@@ -48,7 +48,7 @@ std::string_view read_checked(const Bytes& file, const stored::Extent& extent) {
   return data;
 }
 
-/// FlatBuffers' verifier asks only that a vector's length is aligned, not its wider items.
+/// FlatBuffers' verifier checks the alignment of a vector's length, but not of its 8-byte items.
 bool has_aligned_vectors(const stored::Artifact& header) {
   const auto is_aligned = [](const auto* items) {
     return items == nullptr || items->size() == 0 ||

@@ -1,4 +1,4 @@
-// The frame of a .flam file; docs/artifact.md draws it.
+// The container format of a .flam file; docs/artifact.md has a diagram.
 #pragma once
 
 #include <array>
@@ -32,13 +32,13 @@ class ContainerWriter {
 bool looks_like_artifact(std::string_view file);
 /// Throws a FormatError unless the file starts as an artifact of a version that this release reads.
 void check_lead(const Bytes& file);
-/// Checks the frame, the code, the assets and the header, which points into `file`. Throws a
+/// Verifies everything but the weights, and returns the header, which points into `file`. Throws a
 /// FormatError.
 const stored::Artifact& read_header(const Bytes& file);
-/// The same for the weights, all of which it reads.
+/// Verifies the weights' checksums, which reads all of them. Throws a FormatError.
 void verify_weights(const Bytes& file, const stored::Artifact& header);
 
-/// The bytes of an extent, unread.
+/// The bytes of an extent. Its bounds are checked, but its checksum is not.
 std::string_view locate(const Bytes& file, const stored::Extent& extent);
 
 }  // namespace flambeau

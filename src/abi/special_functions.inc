@@ -1,6 +1,6 @@
-// The functions that the C library lacks, with PyTorch's values at their poles and edges. This text
-// is compiled as C++, as CUDA C and as OpenCL C. Its reader defines FUNCTION and log_gamma, and may
-// define double as float.
+// Special functions that the C library lacks, with PyTorch's values at their poles and edges. This
+// file is compiled as C++, as CUDA C and as OpenCL C. The code that includes it defines FUNCTION
+// and log_gamma, and may define double as float.
 
 #define PI 3.14159265358979323846
 #define MOST_STEPS 100000
@@ -78,8 +78,8 @@ FUNCTION double special_erfinv(double y) {
   return copysign(x, y);
 }
 
-// The modified Bessel function of order 0 or 1, times exp(-|x|): by its power series, or for a
-// large x by its asymptotic one.
+// The modified Bessel function of order 0 or 1, times exp(-|x|): by its power series, or by its
+// asymptotic series for a large x.
 FUNCTION double special_scaled_bessel_i(double order, double x) {
   const double size = fabs(x);
   double term = 1, sum = 1;
@@ -93,7 +93,7 @@ FUNCTION double special_scaled_bessel_i(double order, double x) {
 
 FUNCTION double special_i0(double x) { return special_scaled_bessel_i(0, x) * exp(fabs(x)); }
 
-// exp(x^2) erfc(x), by its asymptotic series where those two leave the range.
+// exp(x^2) erfc(x), by its asymptotic series where the factors would overflow and underflow.
 FUNCTION double special_erfcx(double x) {
   if (x < (sizeof x == 8 ? 25 : 5)) return exp(x * x) * erfc(x);
   double term = 1, sum = 1;
@@ -101,7 +101,7 @@ FUNCTION double special_erfcx(double x) {
   return sum / (x * sqrt(PI));
 }
 
-// In a tail, by Newton's method on the logarithm of the distribution.
+// The inverse of the normal CDF. In the tails, by Newton's method on the logarithm of the CDF.
 FUNCTION double special_ndtri(double y) {
   const double tail = y < 0.5 ? y : 1 - y;
   if (!(tail > 0 && tail < 0.01)) return tail < 0 ? NAN : sqrt(2.0) * special_erfinv(2 * y - 1);
@@ -113,7 +113,7 @@ FUNCTION double special_ndtri(double y) {
   return copysign(sqrt(2.0) * x, y - 0.5);
 }
 
-// Hurwitz's.
+// The Hurwitz zeta function.
 FUNCTION double special_zeta(double s, double x) {
   if (s == 1) return INFINITY;
   if (!(s > 1)) return NAN;

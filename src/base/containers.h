@@ -33,7 +33,7 @@ bool contains(const Range& items, const Item& item) {
   return std::find(std::begin(items), std::end(items), item) != std::end(items);
 }
 
-/// The size of `items` if `item` is not among them.
+/// The index of `item`, or the size of `items` if it is not among them.
 template <class Range, class Item>
 int64_t position_of(const Range& items, const Item& item) {
   return std::find(std::begin(items), std::end(items), item) - std::begin(items);
@@ -88,7 +88,7 @@ inline Ints sequence(int64_t begin, int64_t end) {
   return result;
 }
 
-/// The axes from the longest stride to the shortest. One whose stride is zero keeps its place.
+/// The axes, from the longest stride to the shortest. An axis of stride zero keeps its place.
 inline Ints order_by_stride(const std::vector<double>& strides) {
   Ints order = sequence(0, std::ssize(strides)), moving = order;
   std::erase_if(moving, [&](int64_t axis) { return strides[axis] == 0; });
@@ -98,7 +98,7 @@ inline Ints order_by_stride(const std::vector<double>& strides) {
   return order;
 }
 
-/// The value that this many percent of the others do not exceed.
+/// The given percentile of the values, without interpolation.
 inline double percentile(std::vector<double> values, int64_t percent) {
   const auto place = values.begin() + (std::ssize(values) - 1) * percent / 100;
   std::ranges::nth_element(values, place);

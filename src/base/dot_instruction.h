@@ -1,4 +1,4 @@
-// Instructions that multiply the narrow elements packed into a word, and add up the products.
+// Dot-product instructions, which multiply narrow elements packed into a word and sum the products.
 #pragma once
 
 #include <array>
@@ -10,19 +10,19 @@ namespace flambeau {
 
 enum class DotForm : uint8_t {
   Plain,
-  /// The products of each pair of neighbours add up to an int16, or else `vpmaddubsw` would
-  /// saturate. For any bytes on the left, those on the right must add up to at most 128.
+  /// Each pair of adjacent products must sum to an int16, or `vpmaddubsw` would saturate. That
+  /// holds for any left bytes if the magnitudes of the two right bytes sum to at most 128.
   SmallPairs,
   /// Words have 64 bits. Two on the left are multiplied by one on the right, and their two int32
   /// sums share a word, as in ARM's `smmla`.
   TwoRows,
-  /// A GPU's tensor cores, whose float32s are TF32. This is no `dot`, but loop IR's statement Mma.
+  /// A GPU's tensor cores, which round float32 to TF32. Loop IR uses them with Mma, not `dot`.
   Tile,
 };
 inline constexpr std::array<std::string_view, 3> kDotNames{"dot", "dot_small_pairs",
                                                            "dot_two_rows"};
 
-/// What the words hold: floats, int16s or bytes.
+/// The element types of a dot product's packed operands: floats, int16s or bytes.
 struct DotTypes {
   DType left, right;
   DotForm form = DotForm::Plain;
@@ -34,11 +34,11 @@ struct DotTypes {
   DType sum() const { return is_float(left) ? DType::F32 : word(); }
 };
 
-/// One row of a target's table.
+/// One dot-product instruction of a target.
 struct DotInstruction {
   enum Gives : uint8_t {
-    kNewSum,    ///< It takes the sum to add to, as its first operand.
-    kProducts,  ///< Added up, in 32 bits. They must still be added to the sum.
+    kNewSum,    ///< The updated accumulator, which it takes as its first operand.
+    kProducts,  ///< The 32-bit sum of the products, still to be added to the accumulator.
     kPairs,     ///< The 16-bit sum of each pair of products.
   };
 

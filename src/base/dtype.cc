@@ -60,7 +60,7 @@ int64_t lowest_integer(DType t) { return is_unsigned(t) ? 0 : -highest_integer(t
 
 double round_to(DType t, double value) {
   if (t == DType::F64) return value;
-  const double single = round_binary(value, 24, 127);  // PyTorch reaches half types through float.
+  const double single = round_binary(value, 24, 127);  // PyTorch rounds to float first.
   if (t == DType::F16) return round_binary(single, 11, 15);
   return t == DType::BF16 ? round_binary(single, 8, 127) : single;
 }

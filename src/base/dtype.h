@@ -9,7 +9,7 @@
 
 namespace flambeau {
 
-/// The numbers are stored in artifacts. `Index` types sizes and loop counters, never a tensor.
+/// The values are stored in artifacts. `Index` is for sizes and loop counters, never for tensors.
 // clang-format off
 enum class DType : uint8_t {
   Bool, U8, I8, I16, I32, I64, F16, BF16, F32, F64, Index,
@@ -30,7 +30,7 @@ constexpr bool is_unsigned(DType t) {
 
 /// The type that arithmetic on `t` is done in: half types and float8 are only for storage.
 constexpr DType widened(DType t) { return is_half(t) || is_float8(t) ? DType::F32 : t; }
-/// The type of each part of a complex type. Any other is its own.
+/// The type of a complex type's real and imaginary parts. Any other type is returned unchanged.
 constexpr DType real_type(DType t) {
   return t == DType::C64 ? DType::F32 : t == DType::C128 ? DType::F64 : t;
 }
@@ -40,23 +40,23 @@ constexpr DType complex_type(DType t) {
 }
 
 int64_t size_of(DType t);
-/// The limits of a type that is not floating, as far as an int64 holds them.
+/// The limits of an integer or bool type, clamped to the range of int64.
 int64_t lowest_integer(DType t);
 int64_t highest_integer(DType t);
-/// The limits of any real type; those of a float are finite.
+/// The limits of any real type. Those of a float are finite, and uint64's is clamped to int64's.
 double lowest_value(DType t);
 double highest_value(DType t);
 
-/// The nearest value that the floating type `t` holds.
+/// The nearest value that the floating type `t` holds. Float8 types are rounded only to float32.
 double round_to(DType t, double value);
 /// The value that the non-floating type `t` holds after wrapping around.
 int64_t wrap_to(DType t, int64_t value);
 
-/// As users know it: "float32".
+/// The name that users know: "float32".
 std::string_view long_name(DType t);
 /// The types that a tensor may have.
 std::vector<DType> tensor_dtypes();
-/// As the IR spells it, and as streams print it: "f32".
+/// The name in the IR, which `operator<<` also prints: "f32".
 std::string_view short_name(DType t);
 std::optional<DType> parse_dtype(std::string_view name);
 std::ostream& operator<<(std::ostream& out, DType t);

@@ -9,7 +9,7 @@
 
 namespace flambeau {
 
-/// Thrown as itself for a malformed program, a failure of the system, or a fault of ours.
+/// The base class. It is thrown directly for a malformed program, a system failure or our own bug.
 struct Error : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
@@ -19,17 +19,17 @@ struct UnsupportedError : Error {
   using Error::Error;
 };
 
-/// This call is wrong.
+/// The arguments of a call are invalid.
 struct InputError : Error {
   using Error::Error;
 };
 
-/// The call's sizes suit the program, but an element does not, as when an index is out of range.
+/// The call's sizes are valid but a tensor's element is not, such as an index that is out of range.
 struct DataError : InputError {
   using InputError::InputError;
 };
 
-/// This file is wrong.
+/// A file is missing, damaged or of the wrong kind.
 struct FormatError : Error {
   using Error::Error;
 };
@@ -49,7 +49,7 @@ struct Mismatch {
   std::string expected, got, fix = {};
 };
 
-/// One indented line for each part.
+/// One indented line for each field.
 std::string describe(const Mismatch& mismatch);
 
 /// Rejects a malformed program.
@@ -58,7 +58,7 @@ void require(bool condition, const Parts&... message) {
   if (!condition) throw Error(cat(message...));
 }
 
-/// States what our own code guarantees.
+/// Asserts an internal invariant. Throws an Error that asks for a bug report if it is false.
 void invariant(bool condition, std::source_location where = std::source_location::current());
 
 }  // namespace flambeau

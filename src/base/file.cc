@@ -46,7 +46,7 @@ class InputFile {
   struct stat status_{};
 };
 
-/// With no descriptor, the memory is new and writable.
+/// With a negative descriptor, maps anonymous writable memory.
 Bytes map_descriptor(int descriptor, size_t size) {
   if (size == 0) return {};
   void* address = descriptor < 0 ? mmap(nullptr, size, PROT_READ | PROT_WRITE,
@@ -59,9 +59,9 @@ Bytes map_descriptor(int descriptor, size_t size) {
           descriptor >= 0};
 }
 
-/// Where a write to `path` lands. The last link need not lead to a file yet.
+/// Follows symlinks to the file that a write to `path` would reach. That file need not exist yet.
 std::filesystem::path behind_links(std::filesystem::path path) {
-  constexpr int kMostLinks = 40;  // As Linux has it.
+  constexpr int kMostLinks = 40;  // Linux's limit.
   std::error_code ignored;
   for (int links = 0; is_symlink(path, ignored); ++links) {
     require(links < kMostLinks, "cannot write ", path.string(), ": its links go round in a circle");
@@ -78,7 +78,7 @@ void sync_folder(const std::filesystem::path& folder) {
   close(descriptor);
 }
 
-/// False if `remove_abandoned_drafts` came first. Some file systems have no locks.
+/// False if `remove_abandoned_drafts` got to the file first. A file system without locks is fine.
 bool lock_new_file(int descriptor) {
   struct stat status{};
   if (flock(descriptor, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) return false;
@@ -168,7 +168,7 @@ Bytes read_file(const std::filesystem::path& path, size_t most) {
     const ssize_t count = read(file.descriptor(), const_cast<char*>(rest.data()), rest.size());
     if (count < 0 && errno == EINTR) continue;
     require(count >= 0, "cannot read ", path.string(), ": ", last_error());
-    if (count == 0) return bytes.slice(0, bytes.view.size() - rest.size());  // It has shrunk.
+    if (count == 0) return bytes.slice(0, bytes.view.size() - rest.size());  // File shrank.
     rest.remove_prefix(count);
   }
   return bytes;
@@ -189,7 +189,7 @@ OutputFile::OutputFile(const std::filesystem::path& destination)
   remove_abandoned_drafts(destination_.parent_path());
   descriptor_ = temporary_.emplace(destination_.parent_path(), kDraftExtension).descriptor();
   if (!replaces) return;
-  // Only root may give a file away, and some file systems have neither owners nor modes.
+  // Only root may change a file's owner, and some file systems have neither owners nor modes.
   std::ignore = fchown(descriptor_, geteuid() == 0 ? old.st_uid : -1, old.st_gid);
   fchmod(descriptor_, old.st_mode & ACCESSPERMS);
 }
@@ -218,7 +218,7 @@ void OutputFile::commit() {
 
 Bytes OutputFile::map() const { return map_descriptor(descriptor_, size_); }
 
-// From the end, and a piece at a time, so that the data is never held twice.
+// Copies from the end and truncates after each piece, so that the data is never held twice.
 Bytes OutputFile::take() {
   constexpr size_t kPiece = size_t{16} << 20;
   const Bytes source = map();
@@ -232,8 +232,8 @@ Bytes OutputFile::take() {
   return result;
 }
 
-// Descriptors are used again, so the path also spells the inode's number: "./" is a one, and "/" a
-// zero.
+// Descriptor numbers are reused, so the path also encodes the inode number in binary: "./" is a
+// one, and "/" a zero.
 std::string OutputFile::handle_path() const {
   struct stat status{};
   if (fstat(descriptor_, &status) != 0) fail();

@@ -1,4 +1,4 @@
-// Input that is mapped or read, and output that appears whole or not at all.
+// Mapped or copied input files, and output files that are written atomically.
 #pragma once
 
 #include <cstdint>
@@ -17,19 +17,19 @@ struct Bytes {
   bool is_mapped = false;
 
   static Bytes own(std::string data);
-  /// Throws if the range is not inside.
+  /// Throws a FormatError if the range is out of bounds.
   Bytes slice(size_t offset, size_t size) const;
-  /// Lets go of the memory that a mapping takes. The bytes come back when they are read again.
+  /// Drops a mapping's resident pages. They are faulted in again when they are next read.
   void evict() const;
 };
 
 /// The path is not used again, so the file may then be replaced or deleted.
 Bytes map_file(const std::filesystem::path& path);
-/// Its first `most` bytes, in private memory, so the file may then be overwritten too.
+/// Copies the file's first `most` bytes to private memory, so the file may even be overwritten.
 Bytes read_file(const std::filesystem::path& path, size_t most = SIZE_MAX);
 
-/// A new, open file, which is removed with this object unless it has been renamed. It is locked
-/// meanwhile, so one with no lock was left by a process that was killed.
+/// A new, open file, which the destructor removes unless it has been renamed. It stays locked while
+/// in use, so an unlocked temporary file must have been left by a killed process.
 class TemporaryFile {
  public:
   TemporaryFile(const std::filesystem::path& folder, std::string_view extension);
@@ -40,7 +40,7 @@ class TemporaryFile {
   const std::filesystem::path& path() const { return path_; }
   int descriptor() const { return descriptor_; }
 
-  /// For a process that is about to end: a thread that then makes or drops one waits for ever.
+  /// Only for a process about to exit: a thread that then creates or destroys one blocks for ever.
   static void remove_all();
 
  private:
@@ -51,9 +51,9 @@ class TemporaryFile {
 /// A file being written. Nothing is left of it unless it is committed.
 class OutputFile {
  public:
-  /// A file in memory alone.
+  /// A file that exists only in memory.
   OutputFile();
-  /// A file that replaces `destination` on commit, or what it links to, with the same mode.
+  /// On commit, it replaces `destination` (or the target of that symlink) and keeps its mode.
   explicit OutputFile(const std::filesystem::path& destination);
   OutputFile(const OutputFile&) = delete;
   OutputFile& operator=(const OutputFile&) = delete;
@@ -65,10 +65,10 @@ class OutputFile {
 
   /// What has been written so far; it outlives this object.
   Bytes map() const;
-  /// Moves a file that is in memory alone to huge pages, where there are any.
+  /// Moves an in-memory file's contents to private memory, in huge pages where they are available.
   Bytes take();
-  /// A path that opens the file while this object lives. No other file has had that path, unless
-  /// it is gone from memory: the dynamic loader takes two libraries of one path for the same.
+  /// A path that opens the file while this object lives. No other file still in memory has had this
+  /// path, which matters because `dlopen` treats two libraries with one path as the same.
   std::string handle_path() const;
 
  private:

@@ -10,8 +10,8 @@ namespace flambeau {
 
 #ifdef __x86_64__
 
-// It asks CPUID itself: __builtin_cpu_supports finds no features on processors that are neither
-// Intel's nor AMD's.
+// Queries CPUID directly, because __builtin_cpu_supports finds no features on processors that are
+// neither Intel's nor AMD's.
 IsaExtensions host_extensions() {
   struct Registers {
     unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;

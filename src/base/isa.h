@@ -15,7 +15,7 @@ enum IsaExtension : uint8_t {
   kDotProd = 1 << 6,
   kI8mm = 1 << 7,
 };
-/// Any of those, joined by `|`.
+/// A bit mask of IsaExtension values.
 using IsaExtensions = unsigned;
 
 IsaExtensions host_extensions();

@@ -1,5 +1,5 @@
-// What is asked of any input, so that a hostile or damaged one is refused promptly. The manual
-// lists them in docs/limits.md.
+// Limits on every input, so that a hostile or damaged one is refused promptly. The manual lists
+// them in docs/limits.md.
 #pragma once
 
 #include <concepts>
@@ -31,7 +31,7 @@ inline constexpr Limit kSizeTextBytes{1 << 16, "bytes of one size or guard"};
 inline constexpr Limit kHeaderBytes{1 << 24, "bytes of a tensor file's header"};
 inline constexpr Limit kProgramBytes{1 << 28, "bytes of a program's text"};
 
-/// A JSON parser has no limit of its own, and what reads its result recurses.
+/// Call it before parsing: the JSON parser has no depth limit, and our code recurses on its result.
 void check_json_nesting(std::string_view text);
 
 }  // namespace flambeau

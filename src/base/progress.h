@@ -1,4 +1,4 @@
-// Reports of how far long work has come.
+// Progress reports for long work.
 #pragma once
 
 #include <cstddef>
@@ -7,7 +7,7 @@
 
 namespace flambeau {
 
-/// Is told, often and on the calling thread, how far long work has come. It may throw to stop it.
+/// A callback, called often on the caller's thread with the fraction done. It may throw to cancel.
 struct Progress {
   std::function<void(std::string_view work, double done)> report;
 

@@ -29,7 +29,7 @@ int64_t quota_in(const std::filesystem::path& group) {
   return quota > 0 && period > 0 ? (quota + period - 1) / period : INT_MAX;
 }
 
-/// Version 2 has a hard limit, and a lower one past which the process is slowed to a crawl.
+/// cgroups v2 has a hard limit, and a lower one past which the process is heavily throttled.
 int64_t memory_limit_in(const std::filesystem::path& group) {
   int64_t least = INT64_MAX;
   for (const char* name : {"memory.max", "memory.high", "memory.limit_in_bytes"}) {
@@ -38,8 +38,8 @@ int64_t memory_limit_in(const std::filesystem::path& group) {
   return least;
 }
 
-// Each line is "number:controllers:path", and version 2 names no controller. A container may have
-// its own group mounted in the root's place, which the walk up the path ends at.
+// Each line of /proc/self/cgroup is "number:controllers:path", and v2 names no controller. A
+// container may have its own group mounted as the root, so every level of the path is checked.
 int64_t tightest_limit(const std::filesystem::path& root, const std::string& controller,
                        int64_t (*limit_in)(const std::filesystem::path&)) {
   int64_t least = INT64_MAX;

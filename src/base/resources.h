@@ -8,8 +8,8 @@ namespace flambeau {
 
 /// How many threads this process can keep busy, within its affinity mask and its cgroups' quotas.
 int usable_processors();
-/// The bytes that it may still allocate, within the machine's memory and its cgroups' limits. Files
-/// that it has mapped are not taken off.
+/// The bytes that this process may still allocate, within the machine's memory and its cgroups'
+/// limits. Mapped files do not count as used.
 int64_t usable_memory();
 
 /// The tightest CPU quota of this process's cgroup and its ancestors, in whole processors; INT_MAX

@@ -1,4 +1,4 @@
-// Libraries that only some users have, and that are therefore opened when they are first needed.
+// Optional shared libraries, such as GPU drivers, which are opened on first use.
 #pragma once
 
 #include <filesystem>
@@ -7,7 +7,7 @@
 
 namespace flambeau {
 
-/// It is never closed: drivers do not survive that.
+/// The library is never closed, because drivers do not survive being unloaded.
 class SharedLibrary {
  public:
   /// Opens the first of `paths` that loads. Throws an UnsupportedError, which ends with `advice`,
@@ -16,7 +16,7 @@ class SharedLibrary {
 
   std::filesystem::path folder() const;
 
-  /// Becomes whatever pointer to a function it is assigned to.
+  /// Converts implicitly to any function pointer type.
   struct Symbol {
     void* address;
 

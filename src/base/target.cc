@@ -107,7 +107,7 @@ const DotInstruction* Target::find_dot(DotTypes types) const {
   for (const DotInstruction& instruction : dots) {
     if (instruction.types == types) return &instruction;
   }
-  // An instruction for any bytes also serves small ones.
+  // An instruction for arbitrary bytes also handles the SmallPairs form.
   return types.form == DotForm::SmallPairs ? find_dot({types.left, types.right}) : nullptr;
 }
 

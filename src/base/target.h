@@ -17,11 +17,11 @@ struct Target {
   std::string name;
   std::string processor, features;  ///< As LLVM spells them.
   IsaExtensions needs = 0;
-  int vector_bytes = 0;  ///< On a GPU, those of a thread's widest load, if our code spells one.
+  int vector_bytes = 0;  ///< On a GPU, a thread's widest load, if we emit vector loads.
   int vector_registers = 0;
   /// The data caches of one core, on the smallest processors in common use that have this target.
   int64_t l1_bytes = 0, l2_bytes = 0;
-  /// Where it has none for two types, plain arithmetic imitates one.
+  /// Types that have no instruction here are emulated with plain arithmetic.
   std::vector<DotInstruction> dots = {};
   Backend backend = Backend::Cpu;
 
@@ -37,7 +37,7 @@ struct Target {
 /// target comes first.
 std::vector<Target> parse_targets(std::string_view list);
 
-/// Cpu for a name that is not known.
+/// Returns Cpu for an unknown name.
 Backend backend_of(std::string_view name);
 
 /// Whether this processor runs code for the named target.

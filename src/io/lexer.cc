@@ -27,7 +27,7 @@ bool convert(std::string_view text, Number& number) {
   return error == std::errc() && end == text.end();
 }
 
-/// Knows the escapes that JSON and Python write for ASCII. Any other character stands for itself.
+/// Decodes the escapes that JSON and Python write for ASCII. Any other character stands for itself.
 char take_character(std::string_view& text) {
   const auto take = [&](size_t count) {
     return std::exchange(text, text.substr(count)).substr(0, count);

@@ -20,14 +20,14 @@ class Lexer {
 
   Token token() const { return token_; }
   std::string_view peek() const { return text_.substr(start_, end_ - start_); }
-  /// Moves past the next token if it is spelled so.
+  /// Consumes the next token if its text is `spelling`.
   bool accept(std::string_view spelling);
   void expect(std::string_view spelling);
   void expect_end() const;
 
   std::string name();
   std::string string();
-  /// These two take a leading minus.
+  /// These two accept a leading minus sign.
   int64_t integer();
   double real();
 
@@ -55,7 +55,7 @@ class Lexer {
     Lexer& lexer_;
   };
 
-  /// Of the next token.
+  /// Where the next token starts in the text.
   size_t offset() const { return start_; }
   /// "line 3, column 7"
   std::string position(size_t offset) const;
@@ -74,7 +74,7 @@ class Lexer {
   int depth_ = 0;
 };
 
-/// The spelling that `Lexer::string` reads back.
+/// Quotes and escapes `text`, so that `Lexer::string` reads it back.
 std::string quote(std::string_view text);
 
 }  // namespace flambeau

@@ -175,7 +175,7 @@ StoredTensors read_tensors(const std::filesystem::path& path) {
 
 void write_safetensors(const std::filesystem::path& path,
                        std::vector<std::pair<std::string, TensorView>> tensors) {
-  // The format allows no gaps, so the widest go first: each tensor is then aligned.
+  // The format allows no padding, so the widest dtypes go first: each tensor is then aligned.
   std::ranges::sort(tensors, {}, [](const auto& each) {
     return std::pair(-size_of(each.second.dtype), each.first);
   });

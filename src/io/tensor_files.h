@@ -19,9 +19,9 @@ struct StoredTensor {
 
 using StoredTensors = std::map<std::string, StoredTensor>;
 
-// A file's kind is told from its contents. Anything that is wrong with it is a FormatError.
+// A file's format is detected from its contents. Any fault in the file is a FormatError.
 
-/// From a .npy file, or from one of the next kinds if it holds one tensor.
+/// From a .npy file, or from a safetensors or .npz file that holds exactly one tensor.
 StoredTensor read_tensor(const std::filesystem::path& path);
 /// From a safetensors or .npz file.
 StoredTensors read_tensors(const std::filesystem::path& path);

@@ -26,7 +26,7 @@ class Zip::Entry {
     if (zip_fread(file_.get(), &byte, 1) != 1) fail();
   }
 
-  /// Hands over the data a block at a time. At its end, libzip checks the CRC.
+  /// Passes the data to `take` a block at a time. At the end, libzip checks the CRC.
   void stream(const std::function<void(std::string_view)>& take) {
     std::array<char, 1 << 16> block{};
     size_t total = 0;
@@ -90,7 +90,7 @@ std::string Zip::text(const std::string& name) const {
 Bytes Zip::borrow(const std::string& name) const {
   Entry entry(*this, name);
   if (entry.is_compressed() || entry.size() <= 1) return Bytes::own(entry.read());
-  // libzip has no call for where an entry's data starts, but reading a byte leaves it just past.
+  // libzip cannot tell where an entry's data starts, so read a byte and ask for the position.
   entry.skip_byte();
   const Bytes data = file_.slice(zip_source_tell(source_) - 1, entry.size());
   entry.stream([](std::string_view) {});

@@ -20,14 +20,14 @@ class Zip {
   ~Zip();
 
   bool has(const std::string& name) const { return entries_.contains(name); }
-  /// Leaves out the copies that macOS adds.
+  /// The matching entries' names, without the __MACOSX/ copies that macOS adds.
   std::vector<std::string> ending_in(std::string_view suffix) const;
 
-  /// A copy, checked against its checksum.
+  /// A copy of the entry, verified against its CRC.
   std::string copy(const std::string& name) const;
-  /// The same, of at most the size of a program.
+  /// As `copy`, but refuses an entry that is larger than kProgramBytes.
   std::string text(const std::string& name) const;
-  /// Unless it is compressed, the entry where it lies. It is checked too.
+  /// A view into the file, or a copy if the entry is compressed. Its CRC is verified too.
   Bytes borrow(const std::string& name) const;
 
  private:
