@@ -1,5 +1,5 @@
-/* Finds DLPack's header. All its versions have one include guard, so the first that is included
-   hides the others. Ours may be older than yours, and is therefore the last choice. */
+/* Finds DLPack's header. All its versions share one include guard, so the first to be included
+   hides the others. The bundled copy may be older than yours, so it is the last choice. */
 #pragma GCC system_header
 
 #if __has_include(<ATen/dlpack.h>)

@@ -1,4 +1,4 @@
-/* For C functions that a model calls. They need no library. See docs/nn.md. */
+/* For writing C functions that a model calls. They need not link to Flambeau. See docs/nn.md. */
 #ifndef FLAMBEAU_EXTENSION_H_
 #define FLAMBEAU_EXTENSION_H_
 
@@ -6,7 +6,7 @@
 
 /* NOLINTBEGIN(modernize-use-using): this header is C. */
 
-/* An opaque object begins with this. Its maker sets the first two fields, and zeroes the rest. */
+/* The first member of every opaque object. Set the first two fields, and zero the rest. */
 typedef struct FlambeauObject {
   const char* type;
   /* Called once, when nothing refers to the object any more. */
@@ -23,9 +23,9 @@ typedef struct {
   FlambeauObject* object;
 } FlambeauValue;
 
-/* Reads the inputs, which are valid until it returns, and fills the outputs: the memory of a tensor
-   is there already, and an object is set to a new one or to an input. Gives null, or a message that
-   fails the call. */
+/* Reads the inputs, which are valid until it returns, and fills the outputs. A tensor output is
+   already allocated. Set an object output to a new object or to one of the inputs. Returns null on
+   success, or an error message that fails the call. */
 typedef const char* FlambeauFunction(const FlambeauValue* inputs, FlambeauValue* outputs);
 
 /* NOLINTEND(modernize-use-using) */

@@ -17,14 +17,14 @@ typedef enum {
   FLAMBEAU_OK = 0,
   FLAMBEAU_ERROR = 1,             /* The system failed, as when memory runs out. */
   FLAMBEAU_UNSUPPORTED_ERROR = 2, /* This machine cannot run the model. */
-  FLAMBEAU_INPUT_ERROR = 3,       /* This call is wrong. */
-  FLAMBEAU_FORMAT_ERROR = 4       /* This file is wrong. */
+  FLAMBEAU_INPUT_ERROR = 3,       /* An argument of the call is invalid. */
+  FLAMBEAU_FORMAT_ERROR = 4       /* A file is missing, damaged or of the wrong kind. */
 } FlambeauStatus;
 
 /* Immutable: any number of threads may share one. */
 typedef struct FlambeauModel FlambeauModel;
-/* Working memory and state. Any number of threads may share one. Their calls run at once, or in
-   turn if the model has state or draws random numbers. */
+/* Working memory and state. Any number of threads may share one. Their calls run concurrently, or
+   one at a time if the model has state or draws random numbers. */
 typedef struct FlambeauSession FlambeauSession;
 
 /* An input of a method: the object if that is not null, and otherwise the tensor. */
@@ -39,8 +39,9 @@ typedef struct {
   FlambeauObject* object;
 } FlambeauResult;
 
-/* A page holds 16 tokens of every layer. `heads` are those of the keys. With a window, a sequence
-   keeps only the pages that so many of its last tokens need; 0 keeps all. */
+/* A page holds 16 tokens of every layer. `heads` is the number of KV heads, and `width` is
+   head_dim. With a sliding `window`, a sequence keeps only the pages that its last `window` tokens
+   need; 0 keeps all. */
 typedef struct {
   int64_t layers, heads, width, pages, window;
   int is_float16;
@@ -50,7 +51,7 @@ typedef struct {
 typedef struct {
   size_t size;
   int threads;
-  int no_verify; /* Leaves the weights unchecked, which saves reading them all. */
+  int no_verify; /* Skips the weights' checksums, which saves reading them all. */
   /* Maps the weights, so that processes share one copy. The file may then be replaced or deleted,
      but must not be written to in place, as `cp` does. */
   int mmap;
@@ -58,22 +59,22 @@ typedef struct {
 
 /* NOLINTEND(modernize-use-using, performance-enum-size) */
 
-/* The message of this thread's last failure, valid until its next. */
+/* The message of this thread's last failure. It is valid until the thread's next failure. */
 const char* flambeau_last_error(void);
 
 /* With 0 threads, uses as many as the process can keep busy. The file holds native code: load only
-   what you would trust as a shared library. All of it is read and checked for damage, and it is not
-   used afterwards. */
+   what you would trust as a shared library. The whole file is read and checked for damage, and is
+   not needed afterwards. */
 FlambeauStatus flambeau_model_load(const char* path, int threads, FlambeauModel** model);
 FlambeauStatus flambeau_model_load_with(const char* path, const FlambeauLoadOptions* options,
                                         FlambeauModel** model);
-/* Holds the weights against their checksums, as loading does unless `no_verify` is set. */
+/* Verifies the weights' checksums, as loading does unless `no_verify` is set. */
 FlambeauStatus flambeau_model_verify(const FlambeauModel* model);
 /* Bytes that are stored with the model, such as "tokenizer.json". They are valid as long as the
-   model is, and do not end with a zero. */
+   model is, and are not null-terminated. */
 FlambeauStatus flambeau_model_asset(const FlambeauModel* model, const char* name, const char** data,
                                     size_t* size);
-/* Its sessions stay valid. Null is allowed. */
+/* The model's sessions stay valid. Null is allowed. */
 void flambeau_model_free(FlambeauModel* model);
 
 size_t flambeau_model_input_count(const FlambeauModel* model);
@@ -85,34 +86,34 @@ const char* flambeau_model_output_name(const FlambeauModel* model, size_t positi
 FlambeauStatus flambeau_session_create(const FlambeauModel* model, FlambeauSession** session);
 /* Null is allowed. */
 void flambeau_session_free(FlambeauSession* session);
-/* Gives the model's state its first value again, and starts the numbers of its seed anew. */
+/* Restores the model's initial state, and restarts the random numbers from the seed. */
 FlambeauStatus flambeau_session_reset(FlambeauSession* session);
 /* Fixes the random numbers of the calls that follow. Without a seed they differ on every run. */
 FlambeauStatus flambeau_session_seed(FlambeauSession* session, uint64_t seed);
-/* For a model compiled for cuda: the stream that later calls put their work on, in place of the
-   default one. It must outlive the session, and the outputs and caches that were used on it. */
+/* For a model compiled for cuda: later calls run on this stream instead of the default one. The
+   stream must outlive the session, and the outputs and caches that were used on it. */
 FlambeauStatus flambeau_session_set_stream(FlambeauSession* session, void* stream);
 
-/* Inputs are borrowed, with any strides; a bool has type code 6 and 8 bits. They are in the CPU's
-   memory or, for a model compiled for cuda, on the first CUDA device. If any is there, so are the
-   outputs, which are then ready in the order of the session's stream.
-   On success each output is a new row-major tensor, which the caller frees by calling its deleter.
-   On failure `outputs` is left as it was. */
+/* Inputs are borrowed, and may have any strides; a bool has type code 6 and 8 bits. They are in the
+   CPU's memory or, for a model compiled for cuda, on the first CUDA device. If any input is on the
+   device, the outputs are too, and they are ready in stream order on the session's stream. On
+   success each output is a new row-major tensor, which the caller frees by calling its deleter. On
+   failure `outputs` is left as it was. */
 FlambeauStatus flambeau_session_run(FlambeauSession* session, const DLTensor* inputs,
                                     size_t input_count, DLManagedTensor** outputs,
                                     size_t output_count);
 
-/* The same, but the results are copied into your own tensors, which have any strides and share no
-   memory with each other or the inputs. A warm call then allocates no tensor. If a size is wrong,
-   the message gives the right one, and nothing has changed. Only a size that depends on data may be
-   found after an update of the state has begun; the message then asks for a reset. After any
-   other failure the outputs may be partly written. */
+/* As flambeau_session_run, but the results are written to your own tensors, which may have any
+   strides and must not overlap each other or the inputs. A warm call then allocates no tensor. If
+   an output's size is wrong, the message gives the right one, and nothing has changed. The
+   exception is a size that depends on data, which may be found only after the state has begun to
+   change; the message then asks for a reset. After any other failure the outputs may be partly
+   written. */
 FlambeauStatus flambeau_session_run_into(FlambeauSession* session, const DLTensor* inputs,
                                          size_t input_count, const DLTensor* outputs,
                                          size_t output_count);
 
-/* As flambeau_session_run, for any method of the model, by name, and for objects as well as
- * tensors. */
+/* As flambeau_session_run, but calls any method by name, and takes objects as well as tensors. */
 FlambeauStatus flambeau_session_call(FlambeauSession* session, const char* method,
                                      const FlambeauArgument* inputs, size_t input_count,
                                      FlambeauResult* outputs, size_t output_count);
@@ -121,13 +122,13 @@ FlambeauStatus flambeau_session_call(FlambeauSession* session, const char* metho
 void flambeau_object_retain(FlambeauObject* object);
 void flambeau_object_release(FlambeauObject* object);
 
-/* The paged KV cache, which serves one thread at a time. A failure changes no sequence. */
+/* The paged KV cache. Only one thread may use a cache at a time. A failure changes no sequence. */
 FlambeauStatus flambeau_cache_create(const FlambeauCacheSettings* settings, FlambeauObject** cache);
 FlambeauStatus flambeau_cache_add(FlambeauObject* cache, int64_t* sequence);
-/* The two share their pages, until one writes. */
+/* The new sequence shares its parent's pages, copy-on-write. */
 FlambeauStatus flambeau_cache_fork(FlambeauObject* cache, int64_t parent, int64_t* sequence);
 FlambeauStatus flambeau_cache_remove(FlambeauObject* cache, int64_t sequence);
-/* Forgets so many of the last tokens. */
+/* Removes the sequence's last `tokens` tokens. */
 FlambeauStatus flambeau_cache_roll_back(FlambeauObject* cache, int64_t sequence, int64_t tokens);
 FlambeauStatus flambeau_cache_length(FlambeauObject* cache, int64_t sequence, int64_t* tokens);
 FlambeauStatus flambeau_cache_free_pages(FlambeauObject* cache, int64_t* pages);

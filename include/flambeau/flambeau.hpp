@@ -1,4 +1,4 @@
-// The C API with owners for its handles, and exceptions for its failures. It needs C++17.
+// A C++17 wrapper of the C API, with RAII handles and exceptions.
 #ifndef FLAMBEAU_FLAMBEAU_HPP_
 #define FLAMBEAU_FLAMBEAU_HPP_
 

@@ -1,4 +1,4 @@
-/* Generates with a language model that flambeau.llm has saved, in token ids. See docs/c-api.md. */
+/* Generates token ids with a language model that flambeau.llm has saved. See docs/c-api.md. */
 #ifndef FLAMBEAU_GENERATE_H_
 #define FLAMBEAU_GENERATE_H_
 
@@ -10,10 +10,10 @@ extern "C" {
 
 /* NOLINTBEGIN(modernize-use-using, performance-enum-size): this header is C. */
 
-/* One queue, one batch and one KV cache. Any number of threads may use it at once. It has no
-   thread of its own: a caller that waits for a token takes the steps, which serve all requests. */
+/* One queue, one batch and one KV cache. Any number of threads may use it at once. It has no thread
+   of its own: a caller that waits for a token runs the model, for all requests at once. */
 typedef struct FlambeauEngine FlambeauEngine;
-/* One reply. Any thread may read or cancel it, and each token is given once. */
+/* One reply. Any thread may read or cancel it, and each token is returned only once. */
 typedef struct FlambeauRequest FlambeauRequest;
 
 /* Start from {.size = sizeof options, .max_new_tokens = n}: any other field that is zero has its
@@ -28,12 +28,12 @@ typedef struct {
   const int64_t* biased_tokens;
   const double* biases;
   size_t bias_count;
-  const int64_t* stop_tokens; /* If it is null, the model's own. */
+  const int64_t* stop_tokens; /* If null, the model's own stop tokens are used. */
   size_t stop_count;
   uint64_t seed;
   int has_seed;
   int wants_logprobs;
-  int64_t likeliest_count; /* With logprobs: how many alternatives each token lists. */
+  int64_t likeliest_count; /* With logprobs: how many top logprobs each token lists. */
   int64_t max_batch, prefill_chunk;
   int no_speculation;
   const char* cache_salt; /* Only requests with equal salts share cached prefixes. */
@@ -51,7 +51,7 @@ typedef struct {
   float logprob;
 } FlambeauLogprob;
 
-/* The next token, or else why there is none. */
+/* The next token, or else the reason why the reply has finished. */
 typedef struct {
   FlambeauFinish finish;
   int64_t id;
@@ -62,25 +62,25 @@ typedef struct {
 
 /* NOLINTEND(modernize-use-using, performance-enum-size) */
 
-/* With 0 bytes, the cache has its default size. The model may be freed afterwards. */
+/* With a `cache_bytes` of 0, the cache has its default size. The model may be freed afterwards. */
 FlambeauStatus flambeau_engine_create(const FlambeauModel* model, int64_t cache_bytes,
                                       FlambeauEngine** engine);
-/* Its requests stay valid. Null is allowed. */
+/* The engine's requests stay valid. Null is allowed. */
 void flambeau_engine_free(FlambeauEngine* engine);
-/* While no request runs, every page is free or holds a prefix that may be reused. */
+/* Counts the KV cache's pages. While no request runs, each is free or holds a reusable prefix. */
 FlambeauStatus flambeau_engine_pages(const FlambeauEngine* engine, int64_t* all, int64_t* free,
                                      int64_t* prefixes);
 
 /* Queues a request, or refuses it at once if it could not fit in the cache even alone. For an
-   encoder-decoder, the prompt is the encoder's. Nothing that is given is used afterwards. */
+   encoder-decoder, the prompt is the encoder's input. The prompt and the options are copied. */
 FlambeauStatus flambeau_engine_submit(FlambeauEngine* engine, const int64_t* prompt, size_t count,
                                       const FlambeauRequestOptions* options,
                                       FlambeauRequest** request);
 /* Waits for the next token. After the last, `finish` is set and the other fields mean nothing. */
 FlambeauStatus flambeau_request_next(FlambeauRequest* request, FlambeauToken* token);
-/* The tokens that it has made can still be read. Null is allowed. */
+/* The tokens generated so far can still be read. Null is allowed. */
 void flambeau_request_cancel(FlambeauRequest* request);
-/* Cancels it too. Null is allowed. */
+/* Also cancels the request. Null is allowed. */
 void flambeau_request_free(FlambeauRequest* request);
 
 /* For Whisper: from mono samples at 16 kHz, of any length, to an int64 vector of tokens, which the

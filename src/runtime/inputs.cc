@@ -7,7 +7,7 @@
 namespace flambeau {
 namespace {
 
-// Older headers lack these names. The codes of float8 are in the order of DType.
+// Older DLPack headers lack these constants. The float8 codes are in the order of DType.
 constexpr uint8_t kDlpackBool = 6;
 constexpr std::array<uint8_t, 4> kDlpackFloat8{10, 12, 11, 13};
 
@@ -50,7 +50,7 @@ void check_types(std::string_view role, const Ports& ports, std::span<const Tens
   for (size_t i = 0; i < given.size(); ++i) check_type({*ports[i], role}, given[i], backend);
 }
 
-/// `written` may itself be among the others.
+/// `written` may itself be in `others`.
 void check_writable(const PortRef& where, const TensorView& written, const Ports& ports,
                     std::span<const TensorView> others) {
   if (written.read_only) reject(where, "the model writes to it, but it is read-only");

@@ -23,7 +23,7 @@ struct PortRef {
 void check_inputs(const stored::Function& function, std::span<const TensorView> inputs,
                   Backend backend);
 
-/// The same for tensors that are to take the results.
+/// The same checks, for the tensors that will receive the results.
 void check_outputs(const stored::Function& function, std::span<const TensorView> inputs,
                    std::span<const TensorView> outputs, Backend backend);
 
@@ -32,10 +32,11 @@ std::string describe(const stored::Port& port);
 
 /// The dtype with this DLPack code and width. Throws an InputError if there is none.
 DType from_dlpack(uint8_t code, uint8_t bits, const PortRef& where);
-/// Whether that is the first CUDA device. Throws an InputError unless it is that or the CPU.
+/// Whether a DLPack device is the first CUDA device. Throws an InputError unless it is that device
+/// or the CPU.
 bool is_on_device(int type, int number, const PortRef& where);
 uint8_t dlpack_code(DType dtype);
-/// The caller frees it by calling its deleter.
+/// The caller frees the result by calling its deleter.
 DLManagedTensor* to_dlpack(OutputTensor output);
 
 }  // namespace flambeau

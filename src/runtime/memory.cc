@@ -16,7 +16,7 @@ void Allocation::grow(int64_t bytes) {
 }
 
 int64_t checked_bytes(DType dtype, const Ints& shape) {
-  int64_t bytes = size_of(dtype);  // As if no axis were empty, so that strides fit too.
+  int64_t bytes = size_of(dtype);  // Empty axes count as 1, so that the strides fit too.
   for (const int64_t size : shape) {
     if (size < 0 || __builtin_mul_overflow(bytes, std::max<int64_t>(size, 1), &bytes)) {
       throw InputError(cat("[", join(shape), "] is not a shape"));
@@ -70,8 +70,8 @@ bool TensorView::overlaps(const TensorView& other) const {
   const auto ours = reach(), theirs = other.reach();
   if (ours.first >= theirs.second + apart || theirs.first + apart >= ours.second) return false;
   if (&other == this) return true;
-  // They may interleave, as the chunks of one tensor do. Two bytes meet if `apart` is a sum of
-  // multiples of the strides, each within its range.
+  // They may interleave, as the chunks of one tensor do. They share a byte if `apart` is a sum of
+  // multiples of the strides, each multiple within its axis's range.
   struct Multiples {
     int64_t least = 0, most = 0;
   };
@@ -84,10 +84,10 @@ bool TensorView::overlaps(const TensorView& other) const {
       if (step < 0) terms[-step].least -= view->shape[axis] - 1;
     }
   }
-  int tries_left = 10'000;  // Then they are taken to overlap.
+  int tries_left = 10'000;  // After that, assume that they overlap.
   const auto can_make = [&](const auto& self, auto term, int64_t wanted) -> bool {
     if (term == terms.end()) return wanted == 0;
-    int64_t least = 0, most = 0;  // Of the smaller terms together.
+    int64_t least = 0, most = 0;  // The range of the remaining terms' sum.
     for (auto rest = std::next(term); rest != terms.end(); ++rest) {
       least += rest->first * rest->second.least;
       most += rest->first * rest->second.most;

@@ -15,8 +15,8 @@ class Allocation {
  public:
   void* data() const { return data_.get(); }
   Backend backend() const { return data_.get_deleter().device->backend(); }
-  /// Growing loses the contents. Afterwards the data is not null, even for zero bytes. The device
-  /// may differ from the last only in its stream.
+  /// Growing loses the contents. Afterwards the data is not null, even for zero bytes. `device` may
+  /// differ from that of the previous call only in its stream.
   void reserve(int64_t bytes, Device& device = host_device()) {
     data_.get_deleter().device = &device;
     if (!holds(bytes)) grow(bytes);
@@ -53,12 +53,12 @@ struct TensorView {
   std::pair<int64_t, int64_t> reach() const;
   int64_t stride(size_t axis) const;
   bool is_row_major() const;
-  /// Whether two elements may have one address.
+  /// Whether two elements may share an address.
   bool overlaps_itself() const;
-  /// Whether the ranges of addresses meet.
+  /// Whether the two may share any byte. Views that only interleave do not count.
   bool overlaps(const TensorView& other) const;
 
-  /// Its axis `i` is axis `order[i]` of this one.
+  /// Axis `i` of the result is axis `order[i]` of this view.
   TensorView permuted(const Ints& order) const;
 
   void copy_to(void* row_major, int threads = 1) const;
@@ -70,7 +70,7 @@ struct OutputTensor {
   Allocation memory;
   DType dtype = DType::F32;
   Ints shape;
-  ObjectRef object = {};  ///< If set, it is the result.
+  ObjectRef object = {};  ///< If set, the result is this object and not a tensor.
 
   TensorView view() const { return {memory.data(), dtype, shape}; }
   std::string_view bytes() const {

@@ -29,8 +29,8 @@ Device& device_for(const stored::Artifact& header, const stored::Variant& varian
           ", which this processor cannot run; compile it again with --target host"));
 }
 
-/// Imitated float64 serves a model's own sums and sizes, but its functions are not all as exact as
-/// a float64 result should be. A Python number is a float64 of no axes.
+/// Emulated float64 is good enough for a model's internal sums and sizes, but some of its functions
+/// are too inexact for float64 inputs and outputs. Rank 0 is allowed, since that is a Python float.
 void require_float64_for_ports(const stored::Variant& variant, const Device& device) {
   if (device.has_float64()) return;
   for (const stored::Function* function : *variant.functions()) {
@@ -90,7 +90,7 @@ Resident::~Resident() {
 }
 
 void Resident::place(std::string_view weight) {
-  // Kernels only read it.
+  // The cast is safe, since kernels only read weights.
   if (device_.is_host()) return weights_.push_back(const_cast<char*>(weight.data()));
   Allocation& memory = uploaded_.emplace_back();
   memory.reserve(std::ssize(weight), device_);

@@ -1,5 +1,5 @@
-// A loaded artifact. The C++ classes of the runtime are internal: include/flambeau/flambeau.h is
-// its public face.
+// A loaded artifact. The runtime's C++ classes are internal: the public API is
+// include/flambeau/flambeau.h.
 #pragma once
 
 #include <filesystem>
@@ -42,18 +42,18 @@ class Resident {
 
 struct LoadOptions {
   int threads = 0;
-  bool verify = true;  ///< Whether the weights are held against their checksums.
-  /// Whether the weights stay in the file, which processes then share, and which must not change.
+  bool verify = true;  ///< Whether to verify the weights' checksums.
+  /// Whether to map the file, so that processes share the weights. It must then not be modified.
   bool mmap = false;
 };
 
 /// Immutable, so any number of sessions on any threads may share it.
 class Model {
  public:
-  /// Zero threads means as many as the process can keep busy. It needs no device until it runs, so
-  /// a model for another machine can be compiled and saved.
+  /// Zero threads means as many as the process can keep busy. A model needs no device until it
+  /// runs, so one for another machine can be compiled and saved.
   Model(Bytes file, int threads);
-  /// Also makes it resident.
+  /// Also loads the code and the weights onto the device.
   static std::shared_ptr<const Model> load(const std::filesystem::path& path,
                                            const LoadOptions& options);
 
@@ -61,7 +61,7 @@ class Model {
 
   const Bytes& file() const { return file_; }
   const stored::Artifact& header() const { return header_; }
-  /// The one that this processor runs, or else the least demanding.
+  /// The best variant that this processor can run, or else the least demanding one.
   const stored::Variant& variant() const { return variant_; }
   const stored::Function& function(int position = 0) const {
     return *variant_.functions()->Get(position);

@@ -43,7 +43,7 @@ class ObjectRef {
     return *static_cast<T*>(object_);
   }
 
-  /// Keeps the code that made the object loaded until it is destroyed.
+  /// Keeps `home`, the code that made the object, loaded until the object is destroyed.
   void set_home(std::shared_ptr<const void> home) const;
 
  private:

@@ -1,4 +1,4 @@
-// Where a session's random numbers start from. The kernels make the numbers themselves.
+// The source of a session's random seeds. The kernels generate the numbers themselves.
 #pragma once
 
 #include <array>

@@ -1,7 +1,6 @@
-// A stable radix sort from the most significant digit, which drops each bucket that holds none of
-// the wanted ranks. So a median costs a few passes, and a whole sort finishes its buckets in the
-// cache. Digits are counted from a run's least key, so that no pass goes to bits that all its keys
-// share.
+// A stable MSD radix sort, which skips each bucket that holds none of the wanted ranks. So a median
+// costs a few passes, and a full sort finishes its buckets in the cache. Digits are taken from each
+// key's distance to the smallest key, so that no pass is spent on bits that all the keys share.
 #include "runtime/sort.h"
 
 #include <bit>
@@ -14,11 +13,11 @@ namespace {
 
 constexpr int kMostDigitBits = 11;
 constexpr int64_t kBuckets = 1 << kMostDigitBits;
-/// Insertion is faster for this many.
+/// Insertion sort is faster for up to this many items.
 constexpr int64_t kFewItems = 16;
-/// Up to this rank, one pass that keeps the least so far is faster.
+/// For up to this many ranks, one pass that keeps the smallest keys so far is faster.
 constexpr int64_t kMostKept = 64;
-/// A longer row is divided before its items are made, and by several threads.
+/// A longer row is first bucketed straight from its keys, by several threads.
 constexpr int64_t kLongRow = 8192;
 
 struct Item {
@@ -33,7 +32,7 @@ struct Window {
   Window from(int64_t origin) const { return {begin - origin, end - origin}; }
 };
 
-/// The highest bits in which some keys differ.
+/// Extracts a radix digit: the highest bits in which the keys from `least` to `most` differ.
 class Digit {
  public:
   Digit(int64_t least, int64_t most, int bits)
@@ -49,7 +48,7 @@ class Digit {
   int shift_;
 };
 
-/// Puts an item among those before `place`, which are sorted.
+/// Inserts an item into the sorted items before `place`.
 void insert(Item* items, int64_t place, Item item) {
   for (; place > 0 && item.key < items[place - 1].key; --place) items[place] = items[place - 1];
   items[place] = item;
@@ -59,7 +58,7 @@ void insertion_sort(Item* items, int64_t count) {
   for (int64_t i = 1; i < count; ++i) insert(items, i, items[i]);
 }
 
-// Its counters are large, so it stays out of the frames of the recursion.
+// Not inlined, so that its large array of counters stays out of the recursion's stack frames.
 [[gnu::noinline]] void distribute(Item* items, int64_t count, Item* spare, Digit digit,
                                   int64_t buckets) {
   std::array<int64_t, kBuckets> places;  // NOLINT(*-member-init): few may be needed.
@@ -114,7 +113,7 @@ struct Row {
     write(items, 0, length);
   }
 
-  /// Whether another choice or order of the sorted positions would be as right.
+  /// Whether equal keys make the choice or the order of the top-k positions ambiguous.
   bool has_ties() const {
     const auto key_at = [&](int64_t position) { return keys[position]; };
     const std::span chosen(positions, wanted.end);
@@ -122,8 +121,8 @@ struct Row {
            std::count(keys, keys + length, key_at(chosen.back())) > 1;
   }
 
-  /// Ties decide which experts a token meets, so they must fall as in PyTorch. There they follow
-  /// from the standard library's selection, which is slower than the sort above.
+  /// Ties decide which MoE experts a token is routed to, so they must be broken as in PyTorch. It
+  /// uses the standard library's selection algorithms, which are slower than the sort above.
   void break_ties_as_pytorch(Item* items) const {
     constexpr int64_t kLeastRatioForHeap = 64;
     const auto precedes = [](const Item& a, const Item& b) { return a.key < b.key; };
@@ -138,7 +137,7 @@ struct Row {
     write(items, 0, length);
   }
 
-  /// Takes the items of the ranks [begin, end).
+  /// Writes out the positions of the wanted ranks within [begin, end).
   void write(const Item* items, int64_t begin, int64_t end) const {
     for (int64_t rank = std::max(begin, wanted.begin); rank < std::min(end, wanted.end); ++rank) {
       positions[rank - wanted.begin] = items[rank].position;
@@ -175,7 +174,7 @@ struct Row {
     });
     const Digit digit(std::ranges::min(lows), std::ranges::max(highs), kMostDigitBits);
 
-    // First each share's count of each bucket, and then where its next item of that bucket goes.
+    // `places` first counts each thread's keys in each bucket, then says where its next one goes.
     Ints places(workers * kBuckets), starts{0};
     for_shares([&](int64_t share, int64_t begin, int64_t end) {
       int64_t* counts = &places[share * kBuckets];
@@ -209,7 +208,7 @@ struct Row {
   }
 };
 
-/// With no `ranks`, it is `topk`.
+/// With null `ranks`, this computes `topk`.
 template <class Key>
 void sort_all(const TensorView& keys, const int64_t* ranks, const TensorView& positions,
               CallFrame& frame) {

@@ -1,5 +1,5 @@
-// The copy goes tile by tile over two axes: the one that the destination runs along, and the one
-// that the source does. Both then use each cache line whole.
+// The copy is tiled over two axes: the destination's innermost axis and the source's. Both sides
+// then use whole cache lines.
 #include "runtime/strided_copy.h"
 
 #include <cstring>
@@ -9,7 +9,7 @@
 namespace flambeau {
 namespace {
 
-/// Its strides are in bytes.
+/// `to` and `from` are strides in bytes.
 struct CopiedAxis {
   int64_t size = 1, to = 0, from = 0;
 };
@@ -51,8 +51,8 @@ void copy_tile(char* to, const char* from, CopiedAxis down, CopiedAxis across) {
 
 constexpr int64_t kSide = 64;  ///< Of a square tile, in elements.
 
-/// Rows whose stride is a power of two push each other out of the cache, so the source's tile is
-/// first copied as it lies.
+/// Rows whose stride is a power of two evict each other from the cache, so the source's tile is
+/// first copied, untransposed, to a padded buffer.
 template <int kBytes>
 void transpose_tile(char* to, const char* from, CopiedAxis down, CopiedAxis across) {
   constexpr int64_t kPitch = (kSide + 16) * kBytes;

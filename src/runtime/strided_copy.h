@@ -5,7 +5,7 @@
 
 namespace flambeau {
 
-/// They have one dtype and one shape, are in the host's memory, and do not overlap.
+/// The two tensors have the same dtype and shape, are in host memory, and do not overlap.
 void copy_elements(const TensorView& to, const TensorView& from, int threads);
 
 }  // namespace flambeau

@@ -31,7 +31,7 @@ class Mirror {
   int64_t bytes_ = 0;
 };
 
-/// The two have one shape, and are in the device's memory.
+/// The two tensors have the same shape, and are in the device's memory.
 void copy_on_device(const Transfer& transfer, const TensorView& to, const TensorView& from) {
   const int64_t element = size_of(to.dtype);
   const int64_t word = int64_t{1} << std::countr_zero(reinterpret_cast<uintptr_t>(to.data) |

@@ -1,4 +1,4 @@
-// Moves a caller's tensors, with any strides and in any memory, to and from a device's.
+// Copies a caller's tensors, with any strides and in any memory, to and from a device.
 #pragma once
 
 #include "runtime/memory.h"
@@ -8,11 +8,11 @@ namespace flambeau {
 /// Whether kernels on `device` can use the tensor where it is.
 bool can_borrow(const TensorView& tensor, const Device& device);
 
-/// `row_major` is the device's memory. The tensor is in the host's, or in the device's too.
+/// `row_major` is in the device's memory. The tensor may be on the host or on the device.
 struct Transfer {
   Device& device;
   int threads;
-  void* copier;  ///< If it is null, a device's tensor that is not row-major goes through the host.
+  void* copier;  ///< If null, a non-contiguous device tensor is copied through the host.
 
   void copy_in(const TensorView& tensor, void* row_major) const;
   void copy_out(const TensorView& tensor, void* row_major) const;

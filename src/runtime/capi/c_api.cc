@@ -36,7 +36,7 @@ void call(Session& session, int position, std::span<const FlambeauArgument> inpu
     throw InputError(
         cat("expected room for ", function.outputs()->size(), " outputs, got ", outputs.size()));
   }
-  std::vector<TensorView> views(inputs.size());  // The session objects if the count is wrong.
+  std::vector<TensorView> views(inputs.size());  // The session rejects a wrong count.
   for (size_t i = 0; i < std::min<size_t>(inputs.size(), function.inputs()->size()); ++i) {
     views[i].object = ObjectRef(inputs[i].object);
     if (inputs[i].object == nullptr) {
@@ -64,7 +64,7 @@ void run(Session& session, std::span<const DLTensor> inputs, std::span<DLManaged
 
 std::vector<TensorView> views_of(std::span<const DLTensor> tensors, const Ports& ports,
                                  std::string_view role) {
-  std::vector<TensorView> views(tensors.size());  // The session objects if the count is wrong.
+  std::vector<TensorView> views(tensors.size());  // The session rejects a wrong count.
   for (size_t i = 0; i < std::min<size_t>(tensors.size(), ports.size()); ++i) {
     views[i] = view_of(tensors[i], {*ports[i], role});
   }

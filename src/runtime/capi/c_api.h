@@ -14,7 +14,7 @@ struct FlambeauModel {
 
 namespace flambeau {
 
-/// Notes the message for flambeau_last_error.
+/// Converts an exception to a status, and saves its message for flambeau_last_error.
 FlambeauStatus status_of(const std::exception& error);
 
 /// No exception may cross into C.
@@ -39,8 +39,8 @@ std::span<T> span_of(T* items, size_t count, std::string_view name) {
   return {count == 0 ? items : non_null(items, name), count};
 }
 
-/// A caller's struct of options, which starts with its own size. One from an earlier release is
-/// shorter, and the fields that it lacks are zero.
+/// Copies a caller's options struct, whose first field is its own size. A struct from an earlier
+/// release is shorter, and the fields that it lacks are set to zero.
 template <class Options>
 Options whole_options(const Options* given, size_t first_size = sizeof(Options)) {
   const size_t size = non_null(given, "options")->size;

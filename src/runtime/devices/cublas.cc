@@ -1,4 +1,4 @@
-// cuBLASLt's matrices are column-major, so it is asked for the transposed product, right by left.
+// cuBLASLt is column-major, so we ask it for the transposed product: right^T times left^T.
 #include "runtime/devices/cublas.h"
 
 #include <array>
@@ -10,7 +10,7 @@
 namespace flambeau {
 namespace {
 
-// The numbers of cublasLt.h, cublas_api.h and library_types.h.
+// Constants from cublasLt.h, cublas_api.h and library_types.h.
 constexpr int kReal32 = 0, kReal64 = 1, kReal16 = 2, kBrainReal16 = 14;
 constexpr int kCompute32 = 68, kCompute64 = 70, kComputeTf32 = 77;
 constexpr int kTransposeFirst = 3, kEpilogue = 7, kBias = 8, kEpilogueWithBias = 4;
@@ -18,7 +18,7 @@ constexpr int kBatchCount = 5, kBatchStride = 6;
 constexpr int kMostWorkspace = 1, kFirstAlignment = 5;
 constexpr int kNotSupported = 15;
 
-/// Some releases take no more in a batch.
+/// The largest batch that some cuBLASLt releases accept.
 constexpr int64_t kMostMatrices = 65'535;
 
 /// What NVIDIA advises for sm_90.
@@ -65,7 +65,7 @@ struct Api {
   }
 };
 
-/// One of the library's bags of attributes.
+/// Owns a cuBLASLt descriptor, which is a set of attributes.
 class Descriptor {
  public:
   template <class Create, class... Args>

@@ -14,8 +14,8 @@ namespace flambeau {
 namespace {
 
 constexpr int kOutOfMemory = 2;
-/// An invalid image, none for this GPU, invalid PTX, no compiler for PTX, PTX that is too new, and
-/// an invalid source.
+/// The error codes for: an invalid image, no binary for this GPU, invalid PTX, no JIT compiler, PTX
+/// that is too new, and an invalid source.
 constexpr std::array kUnsuitableImage{200, 209, 218, 221, 222, 300};
 
 /// A larger upload waits for the stream, since staging it would copy it twice.
@@ -77,7 +77,7 @@ class Cuda : public Device {
     const InCudaContext context;
     if (bytes > kMostStagedBytes) {
       cu_.check(cu_.upload(to, from, bytes, stream_), "copy to the device");
-      return synchronise();  // If the caller's memory is pinned, it is read later.
+      return synchronise();  // The driver reads pinned memory asynchronously.
     }
     for (int64_t done = 0; done < bytes; done += StagingBuffer::kBytes) {
       const StagingBuffer buffer(stream_);
@@ -90,7 +90,7 @@ class Cuda : public Device {
   void download(void* to, const void* from, int64_t bytes) override {
     if (bytes > 0) download_all({{{to, from, bytes}}});
   }
-  // A copy to ordinary memory waits, so those come last, and the small ones are staged.
+  // A copy to pageable memory blocks, so small copies are staged and the others come last.
   void download_all(std::span<const Download> downloads) override {
     const InCudaContext context;
     const StagingBuffer buffer(stream_);
@@ -128,7 +128,7 @@ class Cuda : public Device {
     int status = 0, other_failure = 0;
     for (const std::string_view image : images) {
       void* module = nullptr;
-      status = cu_.load_module(&module, std::string(image).c_str());  // PTX must end in a zero.
+      status = cu_.load_module(&module, std::string(image).c_str());  // Null-terminates PTX.
       if (status == 0) return std::make_unique<CudaProgram>(module);
       if (!contains(kUnsuitableImage, status)) other_failure = status;
     }

@@ -57,8 +57,8 @@ void* CudaDriver::make_pool() const {
   const PoolProperties properties;
   void* made = nullptr;
   check(create_pool(&made, &properties), "make a pool of memory");
-  // The threshold counts the weights too. Beyond it, freed outputs would go back to the system at
-  // each wait.
+  // Never release memory implicitly. The threshold counts the weights too, and beyond it freed
+  // outputs would go back to the system at each synchronisation.
   uint64_t kept_bytes = UINT64_MAX;
   check(set_pool_attribute(made, kReleaseThreshold, &kept_bytes), "set up its pool of memory");
   return made;

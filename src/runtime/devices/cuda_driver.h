@@ -8,7 +8,7 @@
 
 namespace flambeau {
 
-/// Each function gives zero, or the number of an error. Handles and addresses are `void*`.
+/// Each function returns zero or an error code. Handles and addresses are `void*`.
 struct CudaDriver {
   static const CudaDriver& get();
 
@@ -63,7 +63,8 @@ struct CudaDriver {
 
   /// The first device's primary context, which PyTorch uses too.
   void* context = open_first_device();
-  /// Our own, since the default pool's settings are the whole process's.
+  /// Our own memory pool, since changing the default pool's settings would affect the whole
+  /// process.
   void* pool = make_pool();
 
  private:
@@ -71,7 +72,7 @@ struct CudaDriver {
   void* make_pool() const;
 };
 
-/// Makes that context the thread's own, and then puts the caller's back.
+/// Makes the driver's context current on this thread, and restores the caller's at the end.
 class InCudaContext {
  public:
   explicit InCudaContext(const CudaDriver& driver = CudaDriver::get()) : driver_(driver) {
@@ -88,7 +89,7 @@ class InCudaContext {
   const CudaDriver& driver_;
 };
 
-/// A point in a stream's work. It is made, used and destroyed in the context.
+/// A point in a stream's work. Create, use and destroy it within an InCudaContext.
 class CudaEvent {
  public:
   explicit CudaEvent(bool keeps_time = false);

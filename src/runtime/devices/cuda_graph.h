@@ -1,5 +1,5 @@
-// CUDA graphs, built node by node. Capturing a stream would be simpler, but a capture makes another
-// thread's torch.cuda.synchronize() fail, and is spoiled by it.
+// CUDA graphs, built node by node. Stream capture would be simpler, but during a capture another
+// thread's torch.cuda.synchronize() fails, and also invalidates the capture.
 #pragma once
 
 #include "runtime/devices/device.h"

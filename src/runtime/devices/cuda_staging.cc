@@ -11,7 +11,7 @@ struct StagingBuffer::Pool {
     return pool;
   }
 
-  /// The one that has been idle for longest, so that its copies are most likely done.
+  /// Takes the buffer that has been idle for longest, since its copies are most likely done.
   std::unique_ptr<Buffer> take(const CudaDriver& cu) {
     const std::scoped_lock lock(mutex);
     if (idle.empty()) {

@@ -1,5 +1,5 @@
-// Pinned memory of the host, for small copies. The driver may wait for a stream before it copies
-// to or from ordinary memory, and never does for this.
+// Pinned host memory, for small copies. The driver may synchronise a stream before it copies to or
+// from pageable memory, but never does for pinned memory.
 #pragma once
 
 #include <cstdint>
@@ -9,8 +9,8 @@
 
 namespace flambeau {
 
-/// One buffer of a pool that the process shares, for copies on one stream. It goes out again only
-/// once these are done. It is made and destroyed in the context.
+/// One buffer from a process-wide pool, for copies on one stream. It is reused only once those
+/// copies are done. Create and destroy it within an InCudaContext.
 class StagingBuffer {
  public:
   static constexpr int64_t kBytes = 64 << 10, kBuffersInPool = 64;

@@ -5,7 +5,7 @@
 
 namespace flambeau {
 
-/// `name` is such as "nvrtc". Throws an UnsupportedError that says how to install it.
+/// `name` is, for example, "nvrtc". Throws an UnsupportedError that says how to install it.
 SharedLibrary open_cuda_library(const std::string& name);
 
 }  // namespace flambeau

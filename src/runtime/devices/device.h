@@ -1,4 +1,4 @@
-// All that the VM asks of a processor.
+// The interface between the VM and a CPU or GPU.
 #pragma once
 
 #include <cstdint>
@@ -34,7 +34,7 @@ struct KernelCall {
   void* scratch;
   int64_t scratch_bytes;
   int block_threads;
-  int64_t first_task = 0;  ///< Only the host is ever given another.
+  int64_t first_task = 0;  ///< Nonzero only on the host.
 };
 
 struct Download {
@@ -43,7 +43,7 @@ struct Download {
   int64_t bytes;
 };
 
-/// Takes work in order: a device does it, and a CUDA graph writes it down.
+/// Takes work in order: a device runs it, and a CUDA graph records it.
 class Queue {
  public:
   Queue() = default;
@@ -57,11 +57,11 @@ class Queue {
 };
 
 using Work = std::function<void(Queue&)>;
-/// Work that has been recorded, such as a CUDA graph. Calling it puts all of it on a stream.
+/// Recorded work, such as a CUDA graph. Calling it enqueues all of that work on a stream.
 using Recording = std::function<void(void* stream)>;
 
-/// A processor, with a queue of work that it does in order. Any thread may use it, and it lasts as
-/// long as the process. Only the host's memory can be read directly; another's `void*` is a handle.
+/// A processor with an in-order work queue. Any thread may use it, and it lasts as long as the
+/// process. Only host memory can be dereferenced; on other devices a `void*` is a handle.
 class Device : public Queue {
  public:
   Backend backend() const { return backend_; }
@@ -72,11 +72,11 @@ class Device : public Queue {
 
   /// About how much more it can allocate.
   virtual int64_t free_bytes() const = 0;
-  /// Null if there is not enough. Earlier work of this queue may go on using what is released.
+  /// `allocate` returns null if memory runs out. Work already queued may still use released memory.
   virtual void* allocate(int64_t bytes) = 0;
   virtual void release(void* memory) noexcept = 0;
 
-  /// These three are done with the host's memory when they return.
+  /// These three have finished with the host's memory when they return.
   virtual void upload(void* to, const void* from, int64_t bytes) = 0;
   virtual void download(void* to, const void* from, int64_t bytes) = 0;
   virtual void download_all(std::span<const Download> downloads) {
@@ -85,21 +85,21 @@ class Device : public Queue {
 
   /// Loads the first of the images that suits the processor.
   virtual std::unique_ptr<Program> load(std::span<const std::string_view> images) = 0;
-  /// Launches a kernel alone, and gives the seconds that it took.
+  /// Launches a kernel alone, and returns the seconds that it took.
   virtual double time(const KernelCall& call);
   virtual void synchronise() = 0;
-  /// Waits for this queue, and gives what was released back to the system.
+  /// Waits for this queue, and returns released memory to the system.
   virtual void drain() noexcept {}
 
   /// The same processor, with a CUDA stream for its queue.
   virtual Device& on_stream(void* /*stream*/) { return *this; }
   virtual void* stream() const { return nullptr; }
-  /// Has later work wait for what is in another queue of the processor now. The host does not wait.
+  /// Makes later work here wait for what `other` has queued so far. The host does not wait.
   virtual void follow(Device& /*other*/) {}
 
   /// Whether `record` may be called.
   virtual bool records() const { return false; }
-  /// Writes the work down, and does none of it now.
+  /// Records the work without running it.
   virtual Recording record(const Work& /*work*/) { return {}; }
 
  protected:

@@ -1,9 +1,9 @@
 // A fork-join pool with work stealing, which runs the jobs of many callers at once.
 //
-// Each pool thread has a mailbox. A caller claims the idle ones that it wants, and posts its job to
-// those alone. The tasks are cut into a range for each worker, so that a worker tends to meet the
-// same data in each kernel. One that finishes steals from a few others. The caller then takes the
-// job back from any thread that has not started, and waits only for the rest.
+// Each pool thread has a mailbox. A caller claims the idle threads that it wants, and posts its job
+// only to them. The tasks are split into one range for each worker, so that a worker tends to touch
+// the same data in each kernel. A worker that finishes steals from a few others. The caller then
+// takes the job back from any thread that has not started, and waits only for the rest.
 #include "runtime/devices/executor.h"
 
 #include <pthread.h>
@@ -49,7 +49,7 @@ bool spin_until(Condition done, std::chrono::microseconds patience) {
   return false;
 }
 
-/// A job that is running. It lies on its caller's stack.
+/// A running job. It lives on its caller's stack.
 class SharedJob {
  public:
   SharedJob(const ParallelJob& job, int workers)
@@ -83,7 +83,7 @@ class SharedJob {
   void drain(int position, int worker) {
     Range& range = ranges_[position];
     const std::atomic_ref next(range.next);
-    // Reading first leaves a finished range's cache line where it is.
+    // A plain load first avoids taking ownership of a finished range's cache line.
     while (next.load(std::memory_order_relaxed) < range.end) {
       const int64_t begin = next.fetch_add(chunk_, std::memory_order_relaxed);
       if (begin < range.end) {
@@ -95,17 +95,17 @@ class SharedJob {
   ParallelJob job_;
   int workers_;
   int64_t chunk_;
-  femode_t float_mode_{};  ///< The caller's rounding, and whether it flushes subnormals.
-  std::array<Range, kMostThreads> ranges_;  ///< Only those of the workers are set.
+  femode_t float_mode_{};  ///< The caller's rounding mode, and whether it flushes subnormals.
+  std::array<Range, kMostThreads> ranges_;  ///< Only the first `workers_` are initialised.
 };
 
 struct alignas(kLineBytes) Mailbox {
-  /// A caller moves it from Idle to Posted, and back to Idle from Posted or Done. The thread moves
-  /// it from Posted to Done.
+  /// A caller moves it from Idle through Claimed to Posted, and back to Idle from Posted or Done.
+  /// The pool thread moves it from Posted through Running to Done.
   enum class State : uint8_t { Idle, Claimed, Posted, Running, Done };
 
   std::atomic<State> state = State::Idle;
-  // These belong to whoever has claimed it.
+  // These belong to the caller that has claimed the mailbox.
   SharedJob* job = nullptr;
   int worker = 0;
   bool has_thread = false;
@@ -121,8 +121,8 @@ class Executor {
   using enum Mailbox::State;
 
  public:
-  /// Never destroyed, since its threads outlive `main`. A forked child has no threads, so it starts
-  /// anew.
+  /// Never destroyed, since its threads outlive `main`. A forked child has none of those threads,
+  /// so it gets a new executor.
   static Executor& instance() {
     static Executor* executor = [] {
       pthread_atfork(nullptr, nullptr, [] { executor = new Executor(executor->cores_); });
@@ -185,7 +185,7 @@ class Executor {
     for (uint32_t seen = 0;;) {
       // If callers fill the cores, spinning would only take time from them.
       spin_until([&] { return mailbox.posts != seen || callers_ >= cores_; }, kSpinTime);
-      // Even a wait that ends at once would cost the caller a system call to end it.
+      // Even a wait that returns at once would cost the caller a system call to wake this thread.
       if (mailbox.posts == seen) mailbox.posts.wait(seen);
       seen = mailbox.posts;
       if (!mailbox.move(Posted, Running)) continue;

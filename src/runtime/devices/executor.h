@@ -15,7 +15,7 @@ struct ParallelJob {
   void (*run)(const void* context, int worker, int64_t begin, int64_t end);
   const void* context;
   int64_t tasks;
-  int workers;  ///< The most that are worth using, the caller included.
+  int workers;  ///< The most threads worth using, the caller included.
 };
 
 /// Returns when every task is done. The caller works too, with as many idle threads as its fair
@@ -34,7 +34,7 @@ void for_each_in_parallel(int64_t tasks, int workers, const Work& work) {
   run_in_parallel({run, &work, tasks, static_cast<int>(std::min<int64_t>(workers, tasks))});
 }
 
-/// The tasks that a worker takes at a time: few enough to even out the load, and enough that taking
+/// How many tasks a worker takes at a time: few enough to balance the load, and enough that taking
 /// them costs little.
 inline int64_t tasks_in_chunk(int64_t tasks, int64_t workers) {
   constexpr int64_t kChunksForWorker = 32;

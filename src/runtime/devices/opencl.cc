@@ -48,7 +48,7 @@ class OpenCl : public Device {
   std::string name() const override { return device_.name; }
   bool has_float64() const override { return device_.has_float64; }
 
-  // OpenCL does not tell what is free, so this counts only our own buffers.
+  // OpenCL does not report free memory, so this subtracts only our own buffers from the total.
   int64_t free_bytes() const override {
     const int64_t left = static_cast<int64_t>(device_.memory_bytes) - allocated_bytes_;
     return device_.is_gpu ? left : std::min(left, host_device().free_bytes());
@@ -127,7 +127,7 @@ class OpenCl : public Device {
                    all = block * std::min(call.workers, call.tasks - first);
       const cl_int status =
           cl_.enqueue(queue_, kernel, 1, nullptr, &all, &block, 0, nullptr, nullptr);
-      // Some drivers take more than they say, so the limit only explains a failure.
+      // Some drivers accept more arguments than they report, so the limit only explains a failure.
       const uint64_t most = device_.most_argument_bytes / sizeof(int64_t);
       if (status != CL_SUCCESS && position > most) {
         throw UnsupportedError(cat("a kernel has ", position,
@@ -157,7 +157,7 @@ class OpenCl : public Device {
   cl_context context_ = nullptr;
   cl_command_queue queue_ = nullptr;
   std::atomic<int64_t> allocated_bytes_ = 0;
-  std::mutex arguments_mutex_;  ///< A kernel holds its arguments until it is in the queue.
+  std::mutex arguments_mutex_;  ///< Held from setting a kernel's arguments until it is enqueued.
 };
 
 }  // namespace

@@ -9,7 +9,7 @@
 namespace flambeau {
 namespace {
 
-/// What our kernels' blocks may have.
+/// The largest work-group that our kernels may use.
 constexpr uint64_t kNeededThreads = 256;
 
 OpenClDevice describe_device(const OpenClDriver& cl, cl_device_id id) {

@@ -40,8 +40,8 @@ struct OpenClDevice {
   uint64_t most_threads, most_argument_bytes, largest_buffer, memory_bytes;
 };
 
-/// The one that FLAMBEAU_OPENCL_DEVICE gives the number of, or a part of the name of. Without that
-/// it is the first GPU, or else the first device. Throws an UnsupportedError if none suits.
+/// The device that FLAMBEAU_OPENCL_DEVICE selects, by number or by part of its name. The default is
+/// the first GPU, or else the first device. Throws an UnsupportedError if none suits.
 OpenClDevice choose_opencl_device(const OpenClDriver& cl);
 
 }  // namespace flambeau

@@ -16,14 +16,14 @@ class BlockAllocator {
  public:
   struct Sequence {
     int64_t length = 0;
-    int64_t dropped = 0;  ///< Pages at the front that the window has left behind.
-    Ints pages = {};      ///< Those after them. There may be more than the length needs.
+    int64_t dropped = 0;  ///< Leading pages freed because they left the sliding window.
+    Ints pages = {};      ///< The remaining pages, perhaps more than the length needs.
   };
   struct PageCopy {
     int64_t from, to;
   };
 
-  /// A token sees `window` tokens, itself included; zero means all.
+  /// A token attends to `window` tokens, itself included; zero means all.
   BlockAllocator(int64_t pages, int64_t window) : pages_(pages), window_(window) {}
 
   /// Each throws an InputError, and changes nothing, if its sequence is unknown.
@@ -35,19 +35,20 @@ class BlockAllocator {
   void roll_back(int64_t id, int64_t tokens);
   void lengthen(int64_t id, int64_t tokens) { sequences_.at(id).length += tokens; }
 
-  /// Frees the pages that no further token of the sequence can see.
+  /// Frees the pages that have left the sequence's sliding window.
   void drop_unseen(int64_t id);
-  /// Gives the sequence pages of its own for so many more tokens, and says which shared one must be
-  /// copied. It may throw halfway, so call it on a copy.
+  /// Gives the sequence unshared pages for `tokens` more tokens. If its last page was shared,
+  /// returns the copy to make (copy-on-write). It may throw halfway, so call it on a copy of the
+  /// allocator.
   std::optional<PageCopy> make_room(int64_t id, int64_t tokens);
 
-  /// A full page may have users that are no sequence. It is free when the last lets go.
+  /// Pages are reference-counted, so that the prefix cache can hold full pages too.
   void retain(int64_t page) { ++users_[page]; }
   void release(const Ints& pages);
   int64_t users(int64_t page) const { return users_[page]; }
-  /// Lengthens a sequence that ends with a full page by another, which it then shares.
+  /// Appends a shared full page to a sequence whose length is a multiple of the page size.
   void attach(int64_t id, int64_t page);
-  /// The same for a page that the window will have left behind, with all before it.
+  /// Lengthens the sequence by a page that is already outside the window, and frees earlier pages.
   void skip_page(int64_t id);
   int64_t first_seen_page(int64_t position) const;
 
@@ -61,8 +62,8 @@ class BlockAllocator {
 
   int64_t pages_, window_, next_id_ = 0;
   std::map<int64_t, Sequence> sequences_;
-  Ints users_;  ///< Of each page that has ever been taken.
-  Ints free_;   ///< The last is taken first, so that few pages are ever touched.
+  Ints users_;  ///< The reference count of each page that has ever been allocated.
+  Ints free_;   ///< A stack, so that few distinct pages are ever touched.
 };
 
 }  // namespace flambeau

@@ -174,7 +174,7 @@ CacheStep::Tables CacheStep::tables(const BlockAllocator& allocator, const Ints&
   for (const int64_t id : seen) {
     most_pages = std::max(most_pages, std::ssize(allocator.at(id).pages));
   }
-  // A GPU records its work anew for each width of the table.
+  // Each new table width records a new CUDA graph, so on a GPU the width is a power of two.
   if (!cache_.is_on_host()) most_pages = static_cast<int64_t>(std::bit_ceil<uint64_t>(most_pages));
   Ints &pages = tables_.emplace_back(), &tokens = tables_.emplace_back();
   for (int64_t row = 0; row < std::ssize(seen); ++row) {

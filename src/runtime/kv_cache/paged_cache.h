@@ -1,4 +1,4 @@
-// The keys and values of many sequences, in pages that forks share.
+// The paged KV cache: the keys and values of many sequences, in pages that forks share.
 #pragma once
 
 #include <atomic>
@@ -14,11 +14,11 @@ namespace flambeau {
 struct CacheGroup {
   Ints layers;
   int64_t kv_heads, head_dim;
-  int64_t window;  ///< How many tokens each token sees, itself included; or zero for all.
+  int64_t window;  ///< How many tokens each attends to, itself included; zero means all.
   DType dtype;
   int64_t pages = 0;
 
-  /// Of one page, in all the layers.
+  /// The size of one page, summed over the group's layers.
   int64_t page_bytes() const {
     return checked_bytes(dtype, {std::ssize(layers), 2, kv_heads, kPageTokens, head_dim});
   }
@@ -29,13 +29,12 @@ class PagedCache : public FlambeauObject {
  public:
   static constexpr const char* kType = kCacheType;
 
-  /// Together, the groups must have each layer from zero on.
+  /// Together, the groups must list each layer exactly once, numbered from zero.
   explicit PagedCache(CacheGroups groups);
   /// A cache of one group.
   static ObjectRef make(int64_t layers, CacheGroup each);
 
-  /// The right to use the cache, which one holder has at a time. Throws an InputError if it is
-  /// taken.
+  /// Exclusive access to the cache. It never waits: it throws an InputError if the cache is in use.
   class Lock {
    public:
     explicit Lock(ObjectRef cache);
@@ -43,13 +42,13 @@ class PagedCache : public FlambeauObject {
     Lock& operator=(const Lock&) = delete;
     ~Lock() { cache_.is_locked_.clear(); }
 
-    // A sequence has the same number in every group. An InputError changes no group.
+    // A sequence has the same id in every group. An InputError changes no group.
     int64_t add() const;
     int64_t fork(int64_t id) const;
     void remove(int64_t id) const;
     void roll_back(int64_t id, int64_t tokens) const;
     int64_t length(int64_t id) const { return allocators()[0].at(id).length; }
-    /// Of the group that has the fewest.
+    /// The minimum over the groups.
     int64_t free_pages() const;
 
     const CacheGroups& groups() const { return cache_.groups_; }
@@ -58,7 +57,7 @@ class PagedCache : public FlambeauObject {
     int64_t layer_count() const { return std::ssize(cache_.group_of_); }
     const CacheGroup& group_of(int64_t layer) const { return groups()[cache_.group_of_[layer]]; }
 
-    /// Gives the pools their memory, which stays on the first device that uses them.
+    /// Allocates the pools, which then stay on the first device that uses them.
     void use_on(Device& device) const;
     bool is_on_host() const { return cache_.device_->is_host(); }
     void* pool(int64_t layer) const { return cache_.pools_.at(layer).data(); }
@@ -78,8 +77,8 @@ class PagedCache : public FlambeauObject {
   std::atomic_flag is_locked_;
 };
 
-/// New tokens for some sequences. These grow only on `commit`, so a call that fails before it
-/// leaves them as they were.
+/// New tokens for some sequences. The sequences grow only on `commit`, so a call that fails before
+/// then leaves them as they were.
 class CacheStep : public FlambeauObject {
  public:
   static constexpr const char* kType = kStepType;
@@ -93,13 +92,13 @@ class CacheStep : public FlambeauObject {
   TensorView query_tiles() {
     return {query_tiles_.data(), DType::I64, {std::ssize(query_tiles_) / 2, 2}};
   }
-  /// The block table and the table of tokens.
+  /// The block table and the token table.
   using Tables = std::pair<TensorView, TensorView>;
   Tables own_tables(int64_t group);
-  /// With these, each sequence's new tokens see the whole of its source, in the first group.
+  /// For cross-attention: each sequence's new tokens attend to all of its source, in group 0.
   Tables tables_of_sources(const Ints& sources);
 
-  /// The pool of a layer that sees `window` tokens, and whose new keys have the given shape:
+  /// The pool of a layer whose sliding window is `window`, and whose new keys have the given shape:
   /// [tokens, kv_heads, head_dim].
   TensorView open(int64_t layer, int64_t window, DType dtype, const Ints& shape);
   /// Says that the new keys and values are in the pool.

@@ -37,7 +37,7 @@ int64_t calculate(Opcode opcode, int64_t x, int64_t y) {
 }
 
 int64_t workers_for(bool is_gpu, int threads, int64_t work, int64_t scratch_bytes) {
-  // In operations. With fewer for each, starting another worker costs more than it saves.
+  // With fewer operations than this for each worker, starting one costs more than it saves.
   constexpr int64_t kLeastWorkForWorker = 12'000;
   constexpr int64_t kLargestGrid = 1 << 22, kMostScratchBytes = 1 << 28;
   if (!is_gpu) return std::clamp<int64_t>(work / kLeastWorkForWorker, 1, threads);

@@ -10,7 +10,7 @@
 namespace flambeau {
 namespace {
 
-/// Holds a stored call against the signature that it is shown, when a model is loaded.
+/// A visitor that checks a stored call against a built-in's signature, when a model is loaded.
 class SignatureCheck {
  public:
   explicit SignatureCheck(const stored::Call& call) : call_(call) {}
@@ -44,7 +44,7 @@ class SignatureCheck {
   bool fits_ = true;
 };
 
-/// Sets each operand that it is shown from a call's frame.
+/// A visitor that fills in a built-in's operands from a call's frame.
 class OperandBinder {
  public:
   explicit OperandBinder(CallFrame& frame) : frame_(frame) {}
@@ -64,7 +64,7 @@ class OperandBinder {
   size_t inputs_ = 0, outputs_ = 0, numbers_ = 0;
 };
 
-/// Nothing if the call is of another function.
+/// Returns nothing if the call is to another function.
 template <class Builtin>
 std::optional<Callee> bind_builtin(const stored::Call& call,
                                    void (*function)(const Builtin&, CallFrame&)) {

@@ -1,4 +1,4 @@
-// What the instruction Call reaches: the runtime's built-in functions, and users' C functions.
+// The targets of the Call instruction: the runtime's built-in functions, and users' C functions.
 #pragma once
 
 #include <functional>
@@ -13,7 +13,7 @@ namespace flambeau {
 /// Row-major tensors, and objects.
 struct CallFrame {
   std::vector<TensorView> inputs;
-  /// A callee that lends its results sets each whole. Any other finds its tensors' memory here.
+  /// A callee with `returns_borrowed` sets each view itself. For others, tensors are preallocated.
   std::vector<TensorView> outputs;
   Ints numbers;
   std::string_view text;
@@ -25,7 +25,7 @@ struct CallFrame {
 
 struct Callee {
   std::function<void(CallFrame&)> function;
-  /// Otherwise its tensors are in the host's memory, and are copied if the model's are not.
+  /// If false, the function takes host tensors, which are copied from and to a GPU as needed.
   bool takes_device_memory = false;
   bool is_pure = false;
 };
@@ -34,7 +34,7 @@ struct Callee {
 /// FormatError if the call does not fit a built-in function's signature.
 Callee find_callee(const stored::Call& call, Program* library);
 
-/// What the operands of the functions in abi/builtins.h are while they run.
+/// The runtime's `Side` for abi/builtins.h: the types of the operands while a function runs.
 struct InCall {
   using Input = const TensorView*;
   using Output = TensorView*;

@@ -11,9 +11,9 @@ namespace {
 using stored::Opcode;
 using Exit = CommandList::Exit;
 
-/// A loop is unrolled into lists of at most this many instructions' commands.
+/// One list covers at most this many instructions, so a long loop is unrolled into several lists.
 constexpr int kMostInstructions = 1 << 14;
-/// Roughly, for all of a session's lists. Beyond it they are dropped, and planned again as needed.
+/// A rough limit on a session's cached lists. Beyond it all are dropped, and replanned as needed.
 constexpr int64_t kMostKeptBytes = int64_t{4} << 20;
 
 /// Runs bytecode from the state in a list, and adds commands to it.
@@ -60,7 +60,7 @@ class Interpreter {
 
   void add(Command command) { list_.commands.push_back(std::move(command)); }
 
-  /// Takes the reads that follow too, so that one wait serves them all.
+  /// Also takes the Read instructions that follow, so that one synchronisation serves them all.
   Exit read() {
     const auto& code = *function_.code();
     for (--list_.next; list_.next < code.size() && code[list_.next]->opcode() == Opcode::Read;
@@ -72,7 +72,8 @@ class Interpreter {
     return Exit::Read;
   }
 
-  /// Follows each output back through the rest of the code, unless that may write to a slot.
+  /// Traces each output's slot back through the remaining code. Empty if that code may write a
+  /// slot.
   std::vector<int> finished_outputs() const {
     std::vector<int> slots =
         mapped(*function_.outputs(), [](const stored::Port* port) { return port->slot(); });

@@ -1,6 +1,6 @@
-// The first half of the VM. It runs the bytecode's arithmetic, checks and jumps, and writes down
-// what is left to do as a list of commands with every size known. A session keeps the lists, so a
-// call with shapes that it has seen only replays them.
+// The first half of the VM. It runs the bytecode's arithmetic, checks and jumps, and records the
+// remaining work as a list of commands in which every size is known. A session caches the lists, so
+// a call with shapes that it has seen before only replays them.
 #pragma once
 
 #include <map>
@@ -12,7 +12,7 @@ namespace flambeau {
 
 namespace command {
 
-/// The numbers are those of slots.
+/// In these commands, each `int` is the index of a slot.
 struct Reserve {
   int slot;
   int64_t bytes;
@@ -29,7 +29,7 @@ struct Launch {
   const stored::Launch* site;
   std::vector<int> slots;
   Ints scalars;
-  KernelCall call;  ///< All but its memory and its scalars.
+  KernelCall call;  ///< Its buffers, scalars and scratch are filled in when it runs.
   int64_t all_scratch_bytes, work, operations, bytes;
 };
 struct Call {
@@ -43,28 +43,28 @@ struct Call {
 using Command = std::variant<command::Reserve, command::Copy, command::Swap, command::MarkDirty,
                              command::Launch, command::Call>;
 
-/// A list ends where the planner needs something that only running can tell.
+/// A list ends where the planner needs a value that is known only once the commands have run.
 struct CommandList {
   enum class Exit : uint8_t {
-    Stop,    ///< It has come to the instruction that it was to stop at.
-    Full,    ///< It is as long as a list may be.
-    Read,    ///< The next list depends on the number in each of `slots`.
-    Borrow,  ///< The next list depends on the sizes that the last command, a call, gives.
+    Stop,    ///< The planner reached the instruction `stop`.
+    Full,    ///< The list reached its maximum length.
+    Read,    ///< The next list depends on the value in each of `slots`.
+    Borrow,  ///< The next list depends on the result sizes of the last command, a call.
     Failed,  ///< A check failed, with `message`.
   };
 
   std::vector<Command> commands;
   Exit exit = Exit::Stop;
   std::vector<int> slots;
-  /// If only checks and commits follow the reading, the slot that each output is in by now. A GPU
-  /// can then hand those over in the same wait.
+  /// If only checks and commits follow the read, the slots that already hold the outputs. A GPU can
+  /// then download the outputs in the same synchronisation.
   std::vector<int> finished_outputs;
   const stored::Message* message = nullptr;
 
   // The state of the bytecode at the end.
   Ints registers;
   uint32_t next = 0;
-  std::vector<int> awaited;  ///< The registers that take the numbers or the sizes.
+  std::vector<int> awaited;  ///< The registers that receive those values or sizes.
   int64_t id = 0;
 
   Ints values_of(const flatbuffers::Vector<int>& positions) const {
@@ -84,11 +84,11 @@ class Planner {
   List after(int function, const CommandList& list, const Ints& values, uint32_t stop);
 
  private:
-  /// Plans on from the state in `list`, and keeps the result under `key_`.
+  /// Continues planning from the state in `list`, and caches the result under `key_`.
   List add(const stored::Function& function, CommandList list, uint32_t stop);
 
   const Model& model_;
-  /// By what came before, where to stop, and then the sizes or values.
+  /// Keyed by the function or the previous list, then `stop`, then the sizes or values.
   std::map<Ints, List> lists_;
   Ints key_;
   int64_t last_id_ = 0;

@@ -5,7 +5,8 @@ namespace {
 
 /// Launching a graph costs about as much as launching two kernels.
 constexpr size_t kFewestSteps = 3;
-/// In all the keys. Beyond it the graphs are dropped, and recorded again as needed.
+/// The limit on the total length of the keys. Beyond it all graphs are dropped, and recorded again
+/// as needed.
 constexpr size_t kMostKeptNumbers = size_t{1} << 19;
 
 }  // namespace

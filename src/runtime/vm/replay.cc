@@ -1,4 +1,4 @@
-// The part of a session that carries out commands.
+// The part of a session that executes commands.
 #include <cstring>
 
 #include "base/error.h"
@@ -100,7 +100,7 @@ void Session::record(const command::Launch& launch) {
 
 void Session::launch_in_slices(KernelCall& call, int64_t work) {
   constexpr int64_t kWorkInSlice = int64_t{1} << 31;  // About a tenth of a second of a matmul.
-  constexpr int64_t kTasksForWorker = 16;  // With fewer, waiting for the last would show.
+  constexpr int64_t kTasksForWorker = 16;             // With fewer, load imbalance would show.
   const int64_t all = call.tasks;
   const int64_t slices = interrupt_ && device_->is_host() ? work / kWorkInSlice + 1 : 1;
   const int64_t step = std::max((all + slices - 1) / slices, kTasksForWorker * call.workers);

@@ -22,7 +22,7 @@ Session::Session(std::shared_ptr<const Model> model)
   reset();
 }
 
-// The weights are freed in the order of the model's own queue, so that must follow this one.
+// The weights are freed on the model's own queue, so that queue must wait for this session's work.
 Session::~Session() {
   try {
     move_to(resident_.device());
@@ -50,7 +50,7 @@ void Session::move_to(Device& next) {
   next.follow(*device_);
   device_ = &next;
   for (Slot& slot : slots_) {
-    if (slot.own.data() != nullptr) slot.own.reserve(0, next);  // To be freed in the new order.
+    if (slot.own.data() != nullptr) slot.own.reserve(0, next);  // To free it on the new queue.
   }
   scratch_.reserve(0, next);
 }
@@ -194,7 +194,7 @@ void Session::bind(const stored::Port& port, const TensorView& input) {
 
 void Session::reserve(Slot& slot, int64_t bytes) {
   if (!slot.own.holds(bytes)) {
-    if (slot.own.data() != nullptr) submitted();  // Work that is held back may use the old memory.
+    if (slot.own.data() != nullptr) submitted();  // Deferred work may still use the old memory.
     slot.own.reserve(bytes, *device_);
     slot.moved_in = calls_;
   }

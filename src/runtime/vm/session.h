@@ -1,5 +1,5 @@
 // A caller's working memory and state, and the second half of the VM, which replays the planner's
-// lists of commands. session.cc begins and ends a call, and replay.cc has what lies between.
+// command lists. session.cc begins and ends a call, and replay.cc executes its commands.
 #pragma once
 
 #include <chrono>
@@ -32,14 +32,15 @@ class Session {
   ~Session();
 
   /// After an InputError the session still works, unless the error says that it needs a reset.
-  /// The outputs stay on a GPU if any input is there, and are then ready in the stream's order.
+  /// If any input is on a GPU, the outputs stay there too, and are ready in stream order.
   std::vector<OutputTensor> run(std::span<const TensorView> inputs, int function = 0);
-  /// The same for tensors alone, with the results copied into the caller's, which have any strides.
+  /// As `run`, for tensors only. The results go to the caller's tensors, which may have any
+  /// strides.
   void run_into(std::span<const TensorView> inputs, std::span<const TensorView> outputs,
                 int function = 0);
-  /// Gives the state its first value again, and starts the random numbers of a seed anew.
+  /// Restores the initial state, and restarts the random numbers from the seed.
   void reset();
-  /// A call that fails uses up none of its numbers.
+  /// A call that fails does not advance the stream.
   const RandomStream& random() const { return random_; }
   void set_random(const RandomStream& random) { random_ = random; }
   /// The bytes of each tensor of the state.
@@ -50,11 +51,11 @@ class Session {
 
   const Model& model() const { return *model_; }
 
-  /// Is told of each launch.
+  /// Called after each launch, with its timing.
   using Observer = std::function<void(const LaunchRecord&)>;
   void observe(Observer observer) { observer_ = std::move(observer); }
 
-  /// Runs each launch in the device's place.
+  /// Runs each launch instead of the device.
   using Launcher = std::function<void(const stored::Launch&, const KernelCall&)>;
   void set_launcher(Launcher launcher) { launcher_ = std::move(launcher); }
 
@@ -67,14 +68,15 @@ class Session {
   struct Slot {
     void* data = nullptr;
     Allocation own;
-    int64_t object = -1;  ///< What it holds, if the VM put it there. Spares a wait for the device.
-    /// So does this: the caller's own copy of an input that was uploaded, and that is only read.
+    int64_t object = -1;  ///< The object's handle, if the VM put it here. Saves a download.
+    /// The caller's host copy of a read-only input that was uploaded. Also saves a download.
     void* on_host = nullptr;
-    /// The call that last gave it other memory. The next call is likely to do so again.
+    /// The last call in which its address changed. It is then likely to change in the next call
+    /// too.
     int64_t moved_in = 0;
   };
 
-  /// Lets go of what a call holds, however it ends.
+  /// Releases what a call holds, however the call ends.
   struct EndCall {
     void operator()(Session* session) const {
       session->objects_.clear();
@@ -85,7 +87,7 @@ class Session {
     }
   };
 
-  /// Later work goes in that queue, after all the work so far.
+  /// Switches to the queue `next`, whose later work waits for all the work so far.
   void move_to(Device& next);
   void require_whole_state() const;
   /// Checks the inputs, and binds them to their slots.
@@ -95,13 +97,13 @@ class Session {
   void bind(const stored::Port& port, const TensorView& input);
   void reserve(Slot& slot, int64_t bytes);
   void borrow(Slot& slot, void* memory) const;
-  /// The device, with all the work so far in its queue.
+  /// Submits the work that the recorder has deferred, and returns the device.
   Device& submitted();
   Transfer transfer() { return {submitted(), model_->threads(), resident_.copier()}; }
-  /// Whether work on these slots is worth holding back for a graph.
+  /// Whether work on these slots is worth deferring for a CUDA graph.
   bool can_record(std::span<const int> slots) const;
 
-  /// Replays `list` and those that follow it, up to the instruction `stop`. Gives the last.
+  /// Replays `list` and its successors, up to the instruction `stop`. Returns the last list.
   Planner::List replay(int function, Planner::List list, uint32_t stop);
   void execute(const command::Reserve& command);
   void execute(const command::Copy& copy);
@@ -109,9 +111,9 @@ class Session {
   void execute(const command::MarkDirty& /*mark*/) { state_is_dirty_ = true; }
   void execute(const command::Launch& launch);
   void execute(const command::Call& call);
-  /// Holds a launch on `buffers_` back.
+  /// Defers a launch on `buffers_`, by adding it to the recorder.
   void record(const command::Launch& launch);
-  /// Polls between the slices of a long launch.
+  /// Splits a long launch into slices, and polls for an interrupt between them.
   void launch_in_slices(KernelCall& call, int64_t work);
   void poll() const {
     if (interrupt_) interrupt_();
@@ -119,12 +121,12 @@ class Session {
   void take_result(const stored::Call& call, const stored::Port& port, const TensorView& result,
                    bool is_staged);
   OutputTensor take_output(const stored::Port& port, Ints shape, bool to_host);
-  /// Finds the numbers that the list awaits.
+  /// Reads the values that the list awaits into `awaited_`.
   void read(const CommandList& list);
   /// What a port holds now.
   TensorView view_of(const stored::Port& port, Ints shape);
   void set_object(const stored::Port& port, ObjectRef object);
-  /// Adds that the state needs a reset, if it does.
+  /// Appends the advice to call reset(), if the state needs it.
   std::string with_advice(const std::string& text) const;
   [[noreturn]] void fail(const CommandList& list) const;
 
@@ -133,19 +135,19 @@ class Session {
   Device* device_;
   std::vector<Slot> slots_;
   Planner planner_;
-  Ints awaited_;                    ///< What the list that has just been replayed waits for.
-  std::vector<ObjectRef> objects_;  ///< Those that the running call has met.
-  /// The slots for which the running call has memory of the caller's, to make outputs in.
+  Ints awaited_;                    ///< The values that select the next list.
+  std::vector<ObjectRef> objects_;  ///< The running call's objects, indexed by handle.
+  /// Output slots that use the caller's memory in the running call, each with that memory.
   std::vector<std::pair<int, void*>> lent_;
-  /// The caller's memory on the host for each output that a GPU has still to hand over, or else
-  /// null.
+  /// For each output, the download into the caller's host memory that `read` may do early. Its `to`
+  /// is null if that is not possible.
   std::vector<Download> early_outputs_;
   Recorder recorder_;
   int64_t calls_ = 0;
   bool state_is_dirty_ = false;
   RandomStream random_, random_in_call_;
-  std::optional<ActiveCaller>
-      caller_;  ///< From a call's first launch on several threads to its end.
+  /// Set from a call's first multi-threaded launch until the call ends.
+  std::optional<ActiveCaller> caller_;
   Observer observer_;
   Launcher launcher_;
   Interrupt interrupt_;

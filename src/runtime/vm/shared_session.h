@@ -1,5 +1,5 @@
-// A session that any number of threads may call. If the model has no state, calls run at once, each
-// in working memory of its own. If it has state or draws random numbers, they take turns.
+// A session that any number of threads may call. If the model has no state, calls run concurrently,
+// each in its own working memory. If it has state or draws random numbers, they run one at a time.
 #pragma once
 
 #include <condition_variable>
@@ -23,7 +23,7 @@ class SharedSession {
   bool takes_turns_;
   std::mutex mutex_;
   std::condition_variable returned_;
-  std::list<Session> idle_;  ///< The one that was used last comes first, since it is warm.
+  std::list<Session> idle_;  ///< The most recently used comes first, since it is warm.
   void* stream_ = nullptr;
 };
 
