@@ -85,7 +85,7 @@ EngineStatistics Batcher::statistics() {
   return counts_;
 }
 
-// The oldest request always goes on, since each one fits alone.
+// The oldest request always makes progress, since each request fits in the cache alone.
 void Batcher::fit_in_cache() {
   const auto demand_now = [&](const Job& job) {
     return demand_of(job, job.size() + std::min(job.tokens_to_come(), kCheapTokens) - 1);
@@ -99,7 +99,7 @@ void Batcher::fit_in_cache() {
       return &other != &job && other.options.caller == job.options.caller;
     });
   };
-  // The youngest request of the caller that runs the most.
+  // The newest request of the caller that runs the most.
   const auto greediest = [&] {
     return std::prev(
         std::ranges::max_element(running_.rbegin(), running_.rend(), {}, running_beside).base());
@@ -124,7 +124,7 @@ void Batcher::fit_in_cache() {
 }
 
 void Batcher::start(Job& job) {
-  // Keys are equal only where RoPE was scaled alike.
+  // Cached keys can be shared only between requests whose RoPE is scaled alike.
   int64_t scaling = 0;
   if (model_.rotary != stored::Rotary::Fixed && job.scaled_for > model_.rotary_length) {
     scaling = model_.rotary == stored::Rotary::Dynamic ? job.scaled_for : 1;
@@ -164,7 +164,7 @@ void Batcher::add_row(Job& job, Plan& plan) {
   } else {
     const int64_t count = std::min(unread, job.options.prefill_chunk - plan.prompt_tokens);
     if (count <= 0) return;
-    // If another prompt is computing the same page, this one waits for that.
+    // If another prompt computes the same page in this step, wait and reuse that page.
     const std::optional<PrefixCache::Key> page = cache_.reusable_page(job.lease, job.tokens);
     if (page && !plan.begun.insert(*page).second) return;
     row.tokens = part(job.tokens, first, first + count);

@@ -1,12 +1,12 @@
-// Continuous batching: requests join and leave one batch, which takes a step at a time.
-//   admit     requests in their order, while the pages of all that run fit in the cache
-//   preempt   the youngest when they no longer do. It waits again, and is later computed anew.
+// Continuous batching: requests join and leave one batch, which advances a step at a time.
+//   admit     requests in order, while the pages of all running requests fit in the cache
+//   preempt   the newest request when they no longer fit. It is requeued, and later recomputed.
 //             A caller that runs many requests also gives way to one that runs fewer
-//   plan      a token and perhaps a draft for each reply, and a chunk of the prompts that the
-//             prefix cache does not have (chunked prefill)
-//   step      the model, once for all
-//   sample    while the draft proves right, and roll back the rest of it
-// A token's logits have the same bits in any step, so none of this changes a reply.
+//   plan      one token and perhaps a draft for each reply, and a chunk of the prompt tokens that
+//             the prefix cache does not have (chunked prefill)
+//   step      the model once, for the whole batch
+//   sample    tokens while they match the draft, and roll back the rest of the draft
+// A token's logits are bitwise identical in any batch, so none of this changes a reply.
 #pragma once
 
 #include <set>
@@ -23,7 +23,7 @@ struct EngineStatistics : CacheStatistics {
   int64_t drafted_tokens = 0, accepted_tokens = 0, preemptions = 0;
 };
 
-/// A request, with how far it has come.
+/// A request, with its progress.
 struct Job {
   Job(Prompt prompt, RequestOptions given);
 
@@ -37,40 +37,40 @@ struct Job {
   Sampler sampler;
   int64_t scaled_for;  ///< See Decoder::Row.
   int64_t reused_tokens = 0;
-  CacheManager::Lease lease;  ///< While it runs.
+  CacheManager::Lease lease;  ///< Valid while the job runs.
 };
 using Jobs = std::list<Job>;
 
-/// It serves one thread at a time, but for the functions that are const.
+/// Only one thread may use it at a time, except for the const functions.
 class Batcher {
  public:
   Batcher(std::shared_ptr<const Model> model, int64_t cache_bytes);
 
   const Decoder& decoder() const { return decoder_; }
   const CacheManager& cache() const { return cache_; }
-  /// Until so many of the request's tokens are computed.
+  /// What the job needs of the cache until `tokens` of its tokens are computed.
   CacheManager::Demand demand_of(const Job& job, int64_t tokens) const {
     return {tokens, job.options.prefill_chunk, decoder_.length_of(job.source)};
   }
 
   void add(Jobs arrivals);
   void step();
-  /// Frees the pages of those that have finished, or were cancelled.
+  /// Removes the requests that have finished or were cancelled, and frees their pages.
   void drop_finished();
   EngineStatistics statistics();
 
  private:
-  /// What the rows of a step have taken so far.
+  /// The rows planned for a step so far, and the tokens and pages that they use.
   struct Plan {
     std::vector<Job*> members = {};
     std::vector<Decoder::Row> rows = {};
     int64_t prompt_tokens = 0, drafted = 0, new_pages = 0;
-    std::set<PrefixCache::Key> begun = {};  ///< The next page of each prompt in it.
+    std::set<PrefixCache::Key> begun = {};  ///< The next page that each planned prompt computes.
   };
 
   void fit_in_cache();
   void start(Job& job);
-  /// The length at which it must be computed again from its start, if it is still to reach one.
+  /// The length at which RoPE's scaling changes and the job must be recomputed, or else INT64_MAX.
   int64_t restart_length(const Job& job) const;
   void add_row(Job& job, Plan& plan);
   void sample(Job& job, const Decoder::Row& row, std::span<float> logits);

@@ -16,8 +16,8 @@ struct FlambeauRequest {
   std::shared_ptr<flambeau::Request> request;
   std::mutex reading = {};
   flambeau::Request::OutputDelta delta = {};
-  size_t read = 0;                                          ///< Of the delta's tokens.
-  std::deque<std::vector<FlambeauLogprob>> likeliest = {};  ///< Of each token that has any.
+  size_t read = 0;                                          ///< Tokens of `delta` already returned.
+  std::deque<std::vector<FlambeauLogprob>> likeliest = {};  ///< Keeps top logprobs alive.
 };
 
 namespace flambeau {

@@ -7,7 +7,8 @@ namespace {
 
 using Demand = CacheManager::Demand;
 
-/// A sliding window keeps so many first pages of a prompt, since a system prompt is often there.
+/// A sliding-window group keeps this many leading pages cached, since they often hold a system
+/// prompt.
 constexpr int64_t kKeptFirstPages = 512 / kPageTokens;
 
 int64_t pages_needed(const CacheGroup& group, const Demand& demand) {
@@ -28,8 +29,8 @@ int64_t page_bytes_of(const CacheGroups& groups) {
   return std::max<int64_t>(sum_over(groups, std::mem_fn(&CacheGroup::page_bytes)), 1);
 }
 
-/// By default, two sequences of the length that the model was made for. The rest of the device's
-/// memory is for the steps' own tensors.
+/// By default, the cache holds two sequences of the model's context length. Some of the device's
+/// memory is always left for the activations.
 int64_t cache_bytes(const Decoder& decoder, int64_t page_bytes, int64_t wanted) {
   constexpr int64_t kLeastBytes = int64_t{256} << 20, kMostBytes = int64_t{8} << 30;
   const Model& model = decoder.model();
@@ -51,8 +52,9 @@ int64_t cache_bytes(const Decoder& decoder, int64_t page_bytes, int64_t wanted) 
   return std::min(wanted, room);
 }
 
-/// Divides the cache among the groups. Beside full layers, sliding ones take at most a third of it,
-/// or what one sequence needs, so that the rest can hold a long context.
+/// Divides the cache among the groups. If there are full-attention layers, sliding-window ones get
+/// at most a third, or what one sequence needs if that is more, so the rest can hold a long
+/// context.
 CacheGroups groups_within(const Decoder& decoder, int64_t wanted_bytes) {
   CacheGroups groups = cache_groups_of(decoder.settings()), sliding, full;
   std::ranges::partition_copy(groups, std::back_inserter(sliding), std::back_inserter(full),
@@ -81,8 +83,8 @@ int64_t chunk_for_any_length(const CacheGroup& group) {
 
 }  // namespace
 
-// What a decoder makes of a token depends on its encoder's source too, so such pages are not
-// shared.
+// An encoder-decoder's keys and values also depend on the encoder's input, so it shares no
+// prefixes.
 CacheManager::CacheManager(const Decoder& decoder, int64_t bytes)
     : shares_prefixes_(!decoder.has_encoder()),
       groups_(groups_within(decoder, bytes)),
@@ -99,7 +101,7 @@ std::string CacheManager::shortfall(const Demand& demand) const {
   return "";
 }
 
-// A shared page counts for each of its users. So all else that the cache holds can be evicted.
+// A shared page is counted once for each request, so everything else in the cache can be evicted.
 bool CacheManager::holds_all(std::span<const Demand> demands) const {
   return std::ranges::all_of(groups_, [&](const CacheGroup& group) {
     return sum_over(demands, std::bind_front(pages_needed, std::cref(group))) <= group.pages;
@@ -189,7 +191,7 @@ void CacheManager::keep_full_pages(Lease& lease, const Ints& tokens, int64_t pro
   const int64_t prompt_pages = prompt_tokens / kPageTokens;
   for (size_t g = 0; shares_prefixes_ && g < groups_.size(); ++g) {
     BlockAllocator& allocator = allocators_[g];
-    // The next turn may replace a prompt's last tokens, so the window starts one page sooner.
+    // The next chat turn may replace the prompt's last tokens, so start the window a page earlier.
     const auto is_seen_from = [&](int64_t page, int64_t end) {
       return allocator.first_seen_page((end - 1) * kPageTokens) <= page && page < end;
     };

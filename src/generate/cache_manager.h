@@ -1,8 +1,8 @@
 // Counts, shares and evicts the pages of the KV cache, for the batcher.
 //
 // Each group of layers has its own pages and its own prefix cache. A prompt reuses a prefix only as
-// far as every group still has what the next token sees. A group with a sliding window frees the
-// pages that leave the window, except where a later prompt is likely to go on from them.
+// far as every group still has the pages that the next token attends to. A group with a sliding
+// window frees the pages that leave the window, unless a later prompt is likely to resume there.
 #pragma once
 
 #include <deque>
@@ -12,12 +12,12 @@
 
 namespace flambeau {
 
-/// In pages of all layers together. While nothing runs, each page is free or holds a prefix.
+/// A page here spans all layers. While no request runs, each page is free or holds a cached prefix.
 struct CacheStatistics {
   int64_t pages = 0, free_pages = 0, prefix_pages = 0;
 };
 
-/// It serves one thread at a time, except for the functions that only read its sizes.
+/// Only one thread may use it at a time, except for the functions that only read its sizes.
 class CacheManager {
  public:
   /// A running request's part of the cache.
@@ -25,28 +25,28 @@ class CacheManager {
     int64_t sequence = -1, source_sequence = -1;
     PrefixCache::Cursor root{0};
     std::vector<PrefixCache::Cursor> cursors = {};  ///< For each group, past the last full page.
-    /// For each group, the pages that are to be freed once they leave the window, by their number.
+    /// For each group, the pages to free once they leave the window: (index in the sequence, key).
     std::vector<std::deque<std::pair<int64_t, PrefixCache::Key>>> passing = {};
-    int64_t shared_pages = 0;  ///< How many of the first pages an earlier request had too.
+    int64_t shared_pages = 0;  ///< How many leading pages match those of an earlier request.
   };
   /// What decides how many pages a request holds at once.
   struct Demand {
     int64_t tokens, chunk, source_tokens;
   };
 
-  /// With `bytes` of zero, it takes a size that suits the model and the device.
+  /// If `bytes` is zero, chooses a size that suits the model and the device.
   CacheManager(const Decoder& decoder, int64_t bytes);
 
   const ObjectRef& cache() const { return cache_; }
-  /// Why the demand cannot be met even alone, or nothing if it can.
+  /// Why the demand cannot be met even alone, or an empty string if it can.
   std::string shortfall(const Demand& demand) const;
   bool holds_all(std::span<const Demand> demands) const;
-  /// The most tokens of one sequence that a step may take, if every window is to fit.
+  /// The longest prefill chunk with which every sliding window still fits in its group's pages.
   int64_t longest_chunk() const;
-  /// The most tokens that one sequence can have, beside a source of this length.
+  /// The most tokens that one sequence can have, beside an encoder input of this length.
   int64_t longest_sequence(int64_t source_tokens) const;
 
-  /// Only leases with the same root share pages. A source of any tokens is made room for.
+  /// Only leases with the same root share pages. Also makes room for the encoder's input, if any.
   Lease open(const PrefixCache::Cursor& root, int64_t source_tokens);
   void close(const Lease& lease, const Ints& tokens);
   int64_t length(const Lease& lease) const { return allocators_[0].at(lease.sequence).length; }
@@ -54,11 +54,11 @@ class CacheManager {
 
   /// The key of the next page of `tokens`, if the lease could take that from the prefix cache.
   std::optional<PrefixCache::Key> reusable_page(const Lease& lease, const Ints& tokens) const;
-  /// Lengthens the sequence by what the prefix cache has of `tokens`, and gives by how many.
+  /// Extends the sequence with the cached prefix of `tokens`. Returns the number of tokens added.
   int64_t reuse_prefix(Lease& lease, const Ints& tokens);
-  /// Frees so many pages in each group, for the next step.
+  /// Evicts cached prefixes until each group has `pages` free pages, for the next step.
   void make_room(int64_t pages);
-  /// After a step, gives its full pages to the prefix cache.
+  /// After a step, adds the sequence's full pages to the prefix cache.
   void keep_full_pages(Lease& lease, const Ints& tokens, int64_t prompt_tokens);
 
   CacheStatistics statistics() const;

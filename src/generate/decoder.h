@@ -1,10 +1,10 @@
-// Calls the methods of a compiled language model. Its `main` takes one step. It names its inputs
-// from this list, and takes only those that it needs:
-//   ids        the new tokens of all sequences, end to end
-//   sequences  their numbers in the cache, and `counts`, how many of the tokens each one has
-//   keep       the places in `ids` whose logits are wanted
+// Calls the methods of a compiled language model. Its `main` runs one step, and takes whichever
+// of these inputs it needs, by name:
+//   ids        the new tokens of all sequences, concatenated
+//   sequences  their ids in the cache, and `counts`, how many of the tokens each one has
+//   keep       the indices in `ids` whose logits are wanted
 //   lengths    for each token, the length that RoPE is scaled for
-//   sources    for each sequence, the one that holds its encoder's keys and values
+//   sources    for each sequence, the cache sequence that holds its encoder's keys and values
 //   cache      the paged KV cache
 // An encoder-decoder also has `encode(source, sequences, cache)`, which fills such a source.
 #pragma once
@@ -29,8 +29,8 @@ class Decoder {
   struct Row {
     int64_t sequence;
     Ints tokens;
-    int64_t wanted = 1;      ///< The logits of so many of the last tokens.
-    int64_t scaled_for = 0;  ///< The least length that any of the tokens' RoPE is scaled for.
+    int64_t wanted = 1;      ///< Return the logits of this many of the last tokens.
+    int64_t scaled_for = 0;  ///< RoPE is scaled for at least this sequence length.
     int64_t source = 0;
   };
 
@@ -42,15 +42,15 @@ class Decoder {
   Session& session() { return session_; }
   bool has_encoder() const { return !settings_.start_tokens.empty(); }
 
-  /// With so many pages in each group.
+  /// A cache with `pages` pages in each group.
   ObjectRef new_cache(int64_t pages) const;
-  /// The positions that it takes in the cache.
+  /// The number of positions that the encoder's output takes in the cache.
   int64_t length_of(const Source& source) const;
   /// For a model of speech.
   int64_t mel_bins() const;
 
   void encode(const ObjectRef& cache, int64_t sequence, const Source& source);
-  /// The wanted logits of each row in turn. They last until the next step.
+  /// Returns the wanted logits of each row in turn. They are valid until the next step.
   std::span<float> step(const ObjectRef& cache, const std::vector<Row>& rows);
 
  private:

@@ -44,7 +44,7 @@ void Engine::check(const Job& job) const {
     throw InputError(cat("the encoder has ", model.source_positions, " positions, too few for ",
                          source, " tokens"));
   }
-  // The last token of a reply is never read.
+  // The last token of a reply is never fed back to the model.
   const int64_t most = job.size() + std::min(options.max_new_tokens, INT64_MAX / 4) - 1;
   if (model.positions != 0 && most > model.positions) {
     throw InputError(cat("the model has ", model.positions, " positions, too few for ", job.size(),

@@ -1,7 +1,7 @@
 // The engine that generates for all the callers of one language model.
 //
 // It has no thread of its own. Callers take turns to run a step, and each step serves them all. So
-// an engine that nobody waits for does nothing, and there is nothing to shut down.
+// the engine does nothing while nobody waits for it, and there is nothing to shut down.
 #pragma once
 
 #include <condition_variable>
@@ -19,19 +19,19 @@ class Engine {
   const std::shared_ptr<const Model>& model() const { return model_; }
   const Decoder& decoder() const { return batcher_.decoder(); }
 
-  /// For an encoder-decoder, the prompt is the encoder's. Throws an InputError if it or an option
-  /// is wrong, or if the request could not fit in the cache even alone.
+  /// For an encoder-decoder, the prompt is the encoder's input. Throws an InputError if the prompt
+  /// or an option is invalid, or if the request could not fit in the cache even alone.
   std::shared_ptr<Request> submit(Ints prompt, const RequestOptions& options);
   std::shared_ptr<Request> submit(Prompt prompt, const RequestOptions& options);
-  /// The most new tokens that both the model's context and the cache leave after such a prompt.
+  /// The most new tokens that fit after a prompt of this length, in both the context and the cache.
   int64_t room_after(int64_t prompt_tokens) const;
 
-  /// Takes a step, or waits for the one that another thread is taking. Gives whether any request is
-  /// left.
+  /// Runs a step, or waits for the one that another thread is running. Returns whether any request
+  /// is left.
   bool step();
-  /// Takes steps until the request has new output, and gives that.
+  /// Runs steps until the request has new output, and returns that output.
   Request::OutputDelta next(Request& request);
-  /// Its pages are free by the end of the step that is under way, or at once if none is.
+  /// The request's pages are freed by the end of the current step, or at once if none is running.
   void cancel(Request& request);
 
   EngineStatistics statistics() const;
@@ -42,12 +42,12 @@ class Engine {
   void take_turn(std::unique_lock<std::mutex>& lock, bool steps);
 
   std::shared_ptr<const Model> model_;
-  Batcher batcher_;  ///< It belongs to the thread whose turn it is.
+  Batcher batcher_;  ///< Only the thread whose turn it is may change it.
   mutable std::mutex mutex_;
   std::condition_variable turn_ended_;
   bool is_in_turn_ = false, has_cancelled_ = false;
   Jobs arrivals_;
-  EngineStatistics statistics_;  ///< As the last turn left them.
+  EngineStatistics statistics_;  ///< As of the end of the last turn.
 };
 
 }  // namespace flambeau

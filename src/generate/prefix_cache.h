@@ -1,5 +1,5 @@
-// The full pages that sequences have computed, kept for any later sequence that starts the same
-// way. They form a tree: a page is found by the node before it and by its own tokens.
+// Keeps computed full pages for any later sequence with the same prefix. The pages form a tree:
+// each is keyed by its parent node and its own tokens.
 #pragma once
 
 #include <array>
@@ -11,37 +11,38 @@ namespace flambeau {
 
 class PrefixCache {
  public:
-  /// A place in the tree, so many pages from its root.
+  /// A position in the tree, `pages` pages from the root.
   struct Cursor {
     int64_t node;
     int64_t owner = 0;
     int64_t pages = 0;
   };
-  /// The node before a page, its owner, and its tokens.
+  /// The parent node, the owner (a hash of the salt), and the page's tokens.
   using Key = std::array<int64_t, kPageTokens + 2>;
 
   static constexpr int64_t kForgotten = -1;
 
   explicit PrefixCache(BlockAllocator& allocator) : allocator_(allocator) {}
 
-  /// Equal tokens have equal keys and values only within one `family`, which is not negative.
-  /// Pages are found only under the salt that they were kept under.
+  /// Pages are shared only between equal values of both `family` and `salt`. A family, which is not
+  /// negative, stands for one RoPE scaling: equal tokens have equal keys and values only within it.
   static Cursor root(int64_t family, std::string_view salt = {});
-  /// Of the page of `tokens` that follows the cursor, which must be full.
+  /// The key of the page of `tokens` that follows the cursor. That page must be full.
   static Key next_key(const Cursor& cursor, const Ints& tokens);
 
-  /// Gives that page and moves the cursor past it, if it is here. It may be kForgotten.
+  /// If the next page has a node, advances the cursor and returns the page, which may be
+  /// kForgotten.
   std::optional<int64_t> follow(Cursor& cursor, const Ints& tokens);
-  /// Keeps `page` as that one, unless there is one already, and moves the cursor past it. Gives
-  /// whether it was kept.
+  /// Caches `page` as the next page, unless one is cached already, and advances the cursor. Returns
+  /// whether `page` was kept.
   bool insert(Cursor& cursor, const Ints& tokens, int64_t page);
   /// Frees a page but keeps its node, so that the pages after it are still found. A model with a
-  /// window can go on from those.
+  /// sliding window can resume from those.
   void forget(const Key& key);
-  /// Marks the path of `tokens` as just used. Its last page will be the first of them to go.
+  /// Marks the pages of `tokens` as just used. The last page will be the first of them evicted.
   void touch(Cursor cursor, const Ints& tokens);
-  /// Evicts the least recently used (LRU) pages that no sequence holds, until so many are free. It
-  /// also bounds the nodes whose pages are forgotten.
+  /// Evicts the least recently used (LRU) pages that no sequence holds, until `pages` are free.
+  /// Also limits the number of nodes whose pages are forgotten.
   void evict_until_free(int64_t pages);
 
   int64_t pages() const { return pages_; }
@@ -53,9 +54,9 @@ class PrefixCache {
   };
 
   BlockAllocator& allocator_;
-  /// An id is never used again, so a node whose parent is gone is never found, and ages away.
+  /// Ids are never reused, so a node whose parent is gone is unreachable, and is evicted in time.
   std::map<Key, Node> nodes_;
-  std::list<Key> by_age_;  ///< The oldest first.
+  std::list<Key> by_age_;  ///< The LRU list, oldest first.
   int64_t next_id_ = 0, pages_ = 0;
 };
 

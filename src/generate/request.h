@@ -1,4 +1,4 @@
-// What a caller asks of the engine, and the tokens on their way back.
+// A request to the engine: its options, and the output that its caller has yet to read.
 #pragma once
 
 #include <exception>
@@ -9,15 +9,15 @@
 
 namespace flambeau {
 
-/// docs/llm.md says what each does.
+/// docs/llm.md describes each option.
 struct RequestOptions : Sampling {
   int64_t max_new_tokens = 64;
   std::optional<Ints> stop_tokens = std::nullopt;  ///< By default, the model's.
-  int64_t max_batch = 32;                          ///< It waits while so many others run.
-  int64_t prefill_chunk = 512;  ///< It takes what others' prompts leave of so many tokens.
+  int64_t max_batch = 32;                          ///< It waits while this many others run.
+  int64_t prefill_chunk = 512;  ///< A step's budget of prompt tokens, shared with other requests.
   bool speculate = true;
   std::string cache_salt = {};
-  /// Requests with the same number, other than 0, are one caller's. Callers share the batch and the
+  /// Requests with the same nonzero value belong to one caller. Callers share the batch and the
   /// cache evenly, however many requests each has.
   int64_t caller = 0;
 };
@@ -29,17 +29,17 @@ struct Prompt {
 
 enum class Finish : uint8_t { NotYet, Stop, Length, Cancelled, Failed };
 
-/// Any thread may use it. Once it has finished, it takes nothing more.
+/// Any thread may use it. Once it has finished, `add` and `end` have no effect.
 class Request {
  public:
   struct OutputDelta {
     std::vector<Token> tokens = {};
     Finish finish = Finish::NotYet;
-    int64_t reused_tokens = 0;  ///< Those of the prompt that came from the prefix cache.
+    int64_t reused_tokens = 0;  ///< Prompt tokens that came from the prefix cache.
   };
 
-  /// What has come since the last call, up to `most` tokens. Throws what the request failed by,
-  /// after its last token.
+  /// Returns the output since the last call, up to `most` tokens. If the request failed, throws its
+  /// error once all its tokens have been taken.
   OutputDelta take(int64_t most = INT64_MAX) {
     const std::scoped_lock lock(mutex_);
     if (failure_ && unread_.tokens.empty()) std::rethrow_exception(failure_);

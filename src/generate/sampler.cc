@@ -9,7 +9,7 @@
 namespace flambeau {
 namespace {
 
-/// A weight this many nats below the highest adds nothing to a sum of doubles.
+/// A term whose logarithm is this far below the largest adds nothing to a sum of doubles.
 constexpr double kNegligible = -37;
 
 struct Candidate {
@@ -21,7 +21,7 @@ struct Candidate {
   }
 };
 
-/// NaN if any of them is. Compilers do not vectorise a maximum of floats by themselves.
+/// NaN if any logit is NaN. Vectorised by hand, since compilers do not vectorise a float maximum.
 float highest_of(std::span<const float> logits) {
   using Lanes = float __attribute__((vector_size(16)));
   constexpr size_t kLanes = sizeof(Lanes) / sizeof(float);
@@ -45,10 +45,10 @@ double total_of(const std::vector<Candidate>& candidates) {
   return total;
 }
 
-/// Keeps the fewest of the likeliest that have `share` of the weight.
+/// Top-p: keeps the smallest set of most likely candidates that has `share` of the total weight.
 void keep_nucleus(std::vector<Candidate>& candidates, double share) {
   const double total = total_of(candidates);
-  // Those below this floor cannot matter even together, and need no sorting.
+  // Candidates below this floor cannot matter even together, and need no sorting.
   const double floor = std::min((1 - share) * total / static_cast<double>(candidates.size()), 1.0);
   std::erase_if(candidates, [&](const Candidate& each) { return each.weight < floor; });
   std::sort(candidates.begin(), candidates.end());
@@ -59,7 +59,7 @@ void keep_nucleus(std::vector<Candidate>& candidates, double share) {
   candidates.resize(kept);
 }
 
-/// In order.
+/// The `count` highest logits, in descending order.
 std::vector<Candidate> highest_few(std::span<const float> logits, size_t count) {
   std::vector<Candidate> heap;
   for (int64_t token = 0; count > 0 && token < std::ssize(logits); ++token) {

@@ -14,27 +14,27 @@
 
 namespace flambeau {
 
-/// Sets the logits of the tokens that may not follow the reply so far to minus infinity. It is
-/// called once for each token, in order, on whichever thread takes the step.
+/// Sets to minus infinity the logit of each token that may not come next. It is called once for
+/// each token, in order, on whichever thread runs the step.
 using Constraint = std::function<void(const Ints& reply, std::span<float> logits)>;
 
-/// For constraints.
+/// Helpers for writing constraints.
 void forbid(std::span<float> logits);
 void allow_only(std::span<float> logits, std::span<const int> tokens);
 double log_sum_exp(std::span<const float> logits);
 
 using LogitBias = std::map<int64_t, double>;
 
-/// docs/llm.md says what each does.
+/// docs/llm.md describes each option.
 struct Sampling {
   double temperature = 0;
   std::optional<int64_t> top_k = std::nullopt;
   double top_p = 1, min_p = 0;
   double repetition_penalty = 1, presence_penalty = 0, frequency_penalty = 0;
-  /// It may name every token, so the replies to one request share it.
+  /// It may list every token, so the replies to one request share one copy.
   std::shared_ptr<const LogitBias> logit_bias = std::make_shared<const LogitBias>();
   std::optional<uint64_t> seed = std::nullopt;
-  /// Replies to one prompt from one seed differ by this.
+  /// The reply's index, which is mixed into the seed so that replies to one prompt differ.
   uint32_t choice = 0;
   /// If set, a token comes with its log-probability, and with this many of the most likely tokens.
   std::optional<int64_t> logprobs = std::nullopt;
@@ -50,19 +50,19 @@ struct NotFiniteError : Error {
 
 struct Token {
   int64_t id = 0;
-  /// These are the model's own, from before any option changed them.
+  /// These come from the model's raw logits, before any sampling option is applied.
   float logprob = 0;
   std::vector<std::pair<int64_t, float>> top_logprobs = {};
 };
 
-/// Each reply has its own, and draws one number for each token, so a reply depends on nothing but
-/// its logits and its seed.
+/// Each reply has its own sampler, which draws one random number for each token. So a reply depends
+/// only on its logits and its seed.
 class Sampler {
  public:
   Sampler(Sampling options, const Ints& prompt);
 
-  /// It changes the logits. If a token is `forced`, that is the one. Throws a NotFiniteError if
-  /// the model has overflowed.
+  /// Modifies the logits. If `forced` is set, picks that token. Throws a NotFiniteError if the
+  /// model has overflowed.
   Token pick(std::span<float> logits, std::optional<int> forced = std::nullopt);
   int64_t count() const { return std::ssize(reply_); }
 
@@ -72,7 +72,7 @@ class Sampler {
 
   Sampling options_;
   Ints reply_;
-  /// How often each token is in the reply. Those of the prompt alone have a zero.
+  /// How often each token occurs in the reply. Tokens that occur only in the prompt map to zero.
   std::map<int64_t, int64_t> seen_;
   std::mt19937_64 random_;
 };

@@ -1,16 +1,16 @@
-// Drafts for speculative decoding, by prompt lookup: a text that ends as it once did before is
-// guessed to go on as it did then.
+// Drafts for speculative decoding, by prompt lookup: if the text's last n-gram occurred earlier,
+// the draft is the tokens that followed it there.
 #pragma once
 
 #include "base/containers.h"
 
 namespace flambeau {
 
-/// A step of up to so many tokens takes little longer than one of a single token, since its time
-/// goes to reading the weights. Drafts take only the room that is left.
+/// A step of up to this many tokens takes little longer than a step of one, since its time goes to
+/// reading the weights. Drafts use only the part of this budget that the batch leaves.
 inline constexpr int64_t kCheapTokens = 8;
 
-/// At most `most` tokens that may follow `tokens`. The longer the n-gram that matches, the more.
+/// Drafts at most `most` tokens to follow `tokens`. A longer matching n-gram gives a longer draft.
 Ints draft_from_ngrams(const Ints& tokens, int64_t most);
 
 }  // namespace flambeau

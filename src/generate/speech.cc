@@ -5,7 +5,7 @@
 namespace flambeau {
 namespace {
 
-/// The log-mel spectrogram of a whole recording. Short audio is filled out with silence.
+/// The log-mel spectrogram of a whole recording. Short audio is padded with silence.
 class Spectrogram {
  public:
   Spectrogram(const Engine& engine, std::span<const float> samples)
@@ -29,7 +29,7 @@ class Spectrogram {
 
   int64_t frames() const { return length_ / speech_.hop; }
 
-  /// What the encoder takes: 80 decibels below the loudest are kept, and scaled to about [-1, 1].
+  /// The encoder's input: clamped to 80 decibels below the peak, and scaled to about [-1, 1].
   std::vector<float> window(int64_t first) const {
     std::vector<float> window(bins_ * speech_.frames);
     const int64_t count = std::min<int64_t>(speech_.frames, frames() - first);
@@ -62,12 +62,12 @@ class Spectrogram {
   float peak_ = -INFINITY;
 };
 
-/// What may follow in one window's reply.
+/// Whisper's decoding rules for one window, as a Constraint.
 struct Rules {
   const stored::SpeechT& speech;
   int64_t end_of_text;
   bool has_timestamps;
-  /// If the reply begins with its language: the rest of the prompt, which must follow that.
+  /// When the language is being detected: the prompt tokens to force after the language token.
   std::optional<std::vector<int>> after_language;
 
   int64_t lead() const { return after_language ? 1 + std::ssize(*after_language) : 0; }
@@ -106,7 +106,7 @@ struct Rules {
   }
 };
 
-/// What follows the start and the language in a prompt.
+/// The prompt tokens that follow the start token and the language token.
 std::vector<int> task_tokens(const stored::SpeechT& speech, const TranscriptionOptions& options,
                              bool has_timestamps) {
   const bool translates = options.task == SpeechTask::Translate;
@@ -140,7 +140,7 @@ Ints whole_reply(Engine& engine, Request& request, const std::function<void()>& 
   return reply;
 }
 
-/// Cuts off a last segment that the window's end broke, and gives the timestamp that it began at.
+/// Drops a last segment that the window's end cut short, and returns the timestamp of its start.
 std::optional<int64_t> cut_broken_segment(Ints& text, const Rules& rules) {
   const auto is_time = [&](int64_t i) { return rules.is_timestamp(text[i]); };
   const int64_t size = std::ssize(text);

@@ -5,7 +5,7 @@
 
 namespace flambeau {
 
-/// If none is stated, the prompt names none.
+/// With Unstated, the prompt has no task token.
 enum class SpeechTask : uint8_t { Transcribe, Translate, Unstated };
 
 struct TranscriptionOptions {
