@@ -1,8 +1,8 @@
-"""Finds the calls for which a module does something else than its export, so they can be refused.
+"""Finds the calls for which a module and its export behave differently, to refuse them.
 
 An export follows the one path that its example takes. It assumes that a dynamic size is at least 2,
-and does not record a test of layout or identity, or the order of a dict. Where the module may
-depend on one of these, it is run in PyTorch on a variant of the example, to see whether it does.
+and does not record tests of layout or identity, or the order of a dict. Where the module may depend
+on one of these, it is run in PyTorch on a variant of the example to find out.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ META_KEY = "flambeau_blind_spots"
 
 
 def note(program: ExportedProgram, model: torch.nn.Module, example: Call, trace: Trace) -> None:
-    """Leaves the findings in the program, in the form that the importer reads."""
+    """Stores the findings in the program's metadata, in the form that the importer reads."""
     if not all(map(_has_plain_data, pytree.tree_leaves(example))):
         return
     probe = _Probe(program, model, example)
@@ -91,7 +91,7 @@ class _Probe:
         return not _are_close(*(self._outcome(run, call) for run in runs))
 
     def depends_on_identity(self, trace: Trace) -> bool:
-        """Tries one tensor in place of all those that are of one shape and dtype."""
+        """Tests by passing the same tensor for all the inputs that share a shape and a dtype."""
         types = [(x.shape, x.dtype) for x in _tensors_in(self._given)]
         if len(set(types)) == len(types) or not trace.tests_identity:
             return False
@@ -162,7 +162,7 @@ class _Probe:
                 vars(module).update(own)
             for x, before in contents:
                 if not x.equal(before):
-                    with torch.inference_mode():  # Any tensor may be written there.
+                    with torch.inference_mode():  # Any tensor may be written in this mode.
                         x.data.copy_(before)
 
     def _writes_parameters(self) -> bool:
@@ -186,7 +186,7 @@ def _tensors_in(tree: Any) -> list[Tensor]:
 
 
 def _map_tensors(function: Callable[[Tensor], Tensor], call: Call) -> Call:
-    """A tensor that stands in two places gives one that does."""
+    """A tensor that appears twice is mapped once, so the result keeps that aliasing."""
     tensors = {id(x): x for x in _tensors_in(call)}
     results = {key: function(x) for key, x in tensors.items()}
     mapped: Call = pytree.tree_map_only(Tensor, lambda x: results[id(x)], call)
@@ -200,7 +200,7 @@ def _copy_with_strides(x: Tensor) -> Tensor:
 
 
 def _with_noise(example: Call, spread: int) -> Call:
-    """In place of each tensor of one value, since zeros or ones would hide most differences.
+    """Replaces each constant tensor with noise, since zeros or ones would hide differences.
 
     Integers, which may be indices or lengths, take `spread` different values from 0 or 1 upwards.
     """
@@ -284,7 +284,7 @@ def _with_other_layouts(example: Call) -> Iterator[Call]:
 
 
 def _guards_on_small_sizes(probe: _Probe, trace: Trace) -> Iterator[str]:
-    """Tries each size of 0 or 1 that turns one of the module's comparisons."""
+    """Tries each size of 0 or 1 that flips one of the module's comparisons."""
     places = [
         (f"L['flat_args'][{i}]" + (f".size()[{axis}]" if isinstance(x, Tensor) else ""), size)
         for i, x in enumerate(probe.inputs)

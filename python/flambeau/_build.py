@@ -1,4 +1,4 @@
-"""From traced or imported methods to a loaded model."""
+"""Builds a loaded model from traced or imported methods."""
 
 from __future__ import annotations
 

@@ -22,14 +22,14 @@ _ABANDONED_SECONDS = 24 * 3600
 
 
 def cached_model(key: object, write: Callable[[Path], None], threads: int | None) -> Model:
-    """`write` makes its file, unless the cache has a whole one for this key."""
+    """Loads the model for this key. `write` creates its file if the cache has no intact one."""
     path = cached_folder(key, lambda folder: write(folder / _MODEL)) / _MODEL
-    # It has just been checked, and an entry is only ever replaced whole.
+    # The checksums were just verified, and an entry is only ever replaced atomically.
     return _api.load(path, threads, verify=False, mmap=True)
 
 
 def cached_folder(key: object, fill: Callable[[Path], None]) -> Path:
-    """The folder for this key and this build of Flambeau. It is filled unless it is whole."""
+    """The folder for this key and this build of Flambeau. Calls `fill` unless it is intact."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "flambeau")
     root = Path(os.environ.get("FLAMBEAU_CACHE") or default)
     folder = root / hashlib.sha256(repr((key, _build())).encode()).hexdigest()[:32]
@@ -69,7 +69,7 @@ def _evict(root: Path, limit: float, keep: Path) -> None:
     left. It touches nothing else, since the folder may be the user's own."""
     entries = []
     for folder in root.iterdir():
-        with contextlib.suppress(OSError):  # Another process may be at it too.
+        with contextlib.suppress(OSError):  # Another process may be evicting too.
             used = folder.stat().st_mtime
             if re.fullmatch("[0-9a-f]{32}", folder.name) and (folder / _MANIFEST).exists():
                 size = sum(file.stat().st_size for file in folder.iterdir())
@@ -90,7 +90,7 @@ def stamp(file: Path) -> tuple[object, ...]:
 
 @functools.cache
 def _build() -> list[tuple[str, int]]:
-    """All that decides what the compiler makes: libraries, modules and Python source."""
+    """Checksums of all that affects the compiler's output: libraries, modules and Python source."""
     package, libraries = Path(_runtime.__file__).parent, _runtime.library_path().parent
     files = [*libraries.glob("libflambeau*.so*"), *package.glob("*.so"), *package.glob("*.py")]
     files += [*package.glob("*/*.py"), *package.glob("*/*/*.py")]

@@ -2,7 +2,7 @@
 
 
 class Error(Exception):
-    """The base of the others, and a failure of the system, such as a full disk."""
+    """The base class. Raised directly for a failure of the system, such as a full disk."""
 
     __module__ = "flambeau"
 
@@ -14,7 +14,7 @@ class UnsupportedError(Error):
 
 
 class InputError(Error):
-    """This call is wrong. The model still works."""
+    """The arguments of a call are invalid. The model still works."""
 
     __module__ = "flambeau"
     _is_on_data = False  # Whether an element is at fault, such as an index, and not a size.

@@ -41,7 +41,7 @@ def exported(
         raise InputError("a module needs example arguments: compile(module, (x,))")
     args = (args,) if isinstance(args, torch.Tensor) else tuple(args or ())
     try:
-        # A collection knows tensors by identity.
+        # A ShapesCollection is keyed by identity, so resolve it before any tensor is replaced.
         if isinstance(dynamic_shapes, torch.export.ShapesCollection):
             dynamic_shapes = dynamic_shapes.dynamic_shapes(model, args, kwargs)
         trace, apart = _tracing.Trace(), _kept_apart((args, kwargs), model)
@@ -56,7 +56,7 @@ def exported(
 
 @contextlib.contextmanager
 def _nms_may_keep_few() -> Iterator[None]:
-    """torchvision tells an export that `nms` keeps at least two boxes, which calls then assert."""
+    """Drops torchvision's claim that `nms` keeps at least two boxes, which calls would assert."""
 
     def kept(boxes: torch.Tensor, scores: torch.Tensor, threshold: float) -> torch.Tensor:
         return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.long)
@@ -69,7 +69,7 @@ def _nms_may_keep_few() -> Iterator[None]:
 
 
 def _kept_apart(examples: Any, model: torch.nn.Module) -> Any:
-    """Gives each tensor memory of its own, or the export would take two arguments for one."""
+    """Gives each tensor its own storage, or the export would merge arguments that share one."""
     weights = [*model.parameters(), *model.buffers()]
     seen = {x.untyped_storage()._cdata for x in weights if _is_plain(x)}
 
@@ -102,7 +102,7 @@ def converters(operators: Mapping[str, Callable[..., Any]], files: list[Path]) -
 
 
 def parse(program: ExportedProgram) -> tuple[ExportedProgram, _compiler.Program]:
-    """Decomposes it, and hands over the JSON that an archive would hold. Weights are borrowed."""
+    """Decomposes a program, and passes the importer its `.pt2` JSON. Weights are borrowed."""
     program, parsed = decompose(program)
     config: dict[str, Any] = {}
     storages, parameters = {}, set(program.graph_signature.parameters)
@@ -151,7 +151,7 @@ def _converter(name: str, function: Callable[..., Any], files: list[Path]) -> tu
 
 
 def decompose(program: ExportedProgram) -> tuple[ExportedProgram, _compiler.Program]:
-    """Gives a program with fewer unsupported operators if PyTorch can make one, in both forms."""
+    """Decomposes unsupported operators where PyTorch can. Returns the program and its parse."""
     with _rewrite.tracing_lock, _tracing.all_size_functions():
         program = _rewrite.guard_merged_inputs(_subclasses.unwrap_weights(program))
         program = _rewrite.spell_out_flex_attention(program)
@@ -190,7 +190,7 @@ def _to_json(program: ExportedProgram) -> str:
 
 
 def _size_names(program: ExportedProgram) -> dict[str, str]:
-    """The names of the user's `Dim`s, by PyTorch's symbols. A saved program has lost them."""
+    """Maps PyTorch's symbols to the names of the user's `Dim`s. A saved program has lost them."""
     values = (node.meta.get("val") for node in program.graph.find_nodes(op="placeholder"))
     mode = next(filter(None, (getattr(value, "fake_mode", None) for value in values)), None)
     if mode is None or mode.shape_env is None:
@@ -198,7 +198,7 @@ def _size_names(program: ExportedProgram) -> dict[str, str]:
     names = {}
     for symbol, sources in mode.shape_env.var_to_sources.items():
         for source in sources:
-            key = source.name() if callable(source.name) else source.name  # By torch's version.
+            key = source.name() if callable(source.name) else source.name  # Varies by version.
             name = mode.shape_env.source_name_to_debug_name.get(key, "")
             if name.isidentifier() and name.isascii():
                 names[str(symbol)] = name
@@ -206,7 +206,7 @@ def _size_names(program: ExportedProgram) -> dict[str, str]:
 
 
 def _tree(spec: Any, fields: dict[str, Any]) -> dict[str, Any]:
-    """As PyTorch writes a tree, but with no need for each class to have a registered name."""
+    """Serialises a pytree spec as PyTorch does, but classes need no registered name."""
     if spec.is_leaf():
         return {"type": None}
     name, context = f"{spec.type.__module__}.{spec.type.__qualname__}", spec.context

@@ -18,12 +18,12 @@ class Call:
         self._program = program
         try:
             flat = program._graph_module_flat_inputs(args, kwargs)
-        except Exception as error:  # Its checks have no common base.
+        except Exception as error:  # PyTorch's checks raise errors with no common base.
             raise InputError(f"the arguments do not suit the program: {error}") from error
         self._inputs = list(zip(program.graph_signature.input_specs, flat, strict=True))
 
     def arrays(self) -> list[torch.Tensor]:
-        """New copies of what the compiled program takes."""
+        """Fresh copies of the compiled program's inputs."""
         return [
             torch.tensor(x, dtype=torch.float64 if isinstance(x, float) else torch.int64)
             if isinstance(x, int | float)

@@ -63,9 +63,9 @@ class Session(_Methods):
         _sessions.add(self)
 
     def reset(self) -> None:
-        """Gives every buffer that the model writes to its first value again.
+        """Restores the initial value of every buffer that the model writes to.
 
-        The random numbers of a seed start anew too.
+        The random numbers also restart from the seed.
         """
         self._in_turn(lambda: self._native.reset(), replaces_state=True)
 
@@ -111,13 +111,14 @@ class Session(_Methods):
                 self._is_busy = False
 
     def _recover_from_fork(self) -> None:
-        """A call on another thread is cut off in the child, and never gives the lock back."""
+        """In a forked child, another thread's call is cut off and never releases the lock."""
         if self._lock.acquire(blocking=False):
             self._lock.release()
             return
         self._lock = threading.RLock()
         if self._is_busy:
-            # It may be half changed. Its cut-off call still refers to it, so it is never freed.
+            # The native session may be half updated, so replace it. The cut-off call still refers
+            # to the old one, which is therefore never freed.
             draws, self._native = self._native.draws, _runtime.Session(self._source[0])
             self._native.set_random(self._seed, draws)
             self._is_busy, self._is_poisoned = False, self._source[0].has_state
@@ -142,8 +143,8 @@ def _current_stream() -> int:
 class Model(_Methods):
     """Made by `compile` or `load`, and called as the exported `forward` was.
 
-    Any number of threads may call it at once. If it has state, they share that and take turns.
-    A pickle holds its code, its weights and its current state.
+    Any number of threads may call it at once. If it has state, they share that state and run one at
+    a time. A pickle holds its code, its weights and its current state.
     """
 
     def __init__(self, native: _runtime.Model, threads: int | None) -> None:
@@ -153,7 +154,7 @@ class Model(_Methods):
             for position, function in enumerate(native.functions)
         }
         self._has_state = native.has_state
-        self._shared: list[Session] = []  # The first call makes it, since it needs the device.
+        self._shared: list[Session] = []  # Created by the first call, since it needs the device.
         self._is_cuda = native.target == "cuda"
         self._idle: dict[int, list[Session]] = {}  # By stream, so that none waits for another.
 
@@ -165,7 +166,7 @@ class Model(_Methods):
         return Session(self, seed)
 
     def reset(self) -> None:
-        """Resets the state that plain calls share."""
+        """Resets the state shared by calls on the model itself, as opposed to its sessions."""
         if self._shared:
             self._shared_session().reset()
 
@@ -181,7 +182,7 @@ class Model(_Methods):
         self._shared_session().__setstate__(state)
 
     def _shared_session(self) -> Session:
-        """With no lock, which a fork could leave held: if two threads make one, the first stays."""
+        """Takes no lock, since a fork could leave it held. If threads race, the first one wins."""
         if not self._shared:
             self._shared.append(Session(self))
             del self._shared[1:]
@@ -223,5 +224,5 @@ def call_with_capsules(
 
 
 def _from_bytes(artifact: bytes, threads: int | None) -> Model:
-    """Pickles name this function."""
+    """Pickles refer to this function by name."""
     return Model(_runtime.Model.from_bytes(artifact, threads or 0), threads)

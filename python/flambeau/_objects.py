@@ -16,10 +16,10 @@ _classes: dict[str, type[Object]] = {}
 
 
 class Object:
-    """Something that only C functions look inside. Subclass it for each kind of your own.
+    """An opaque object, which only C functions look inside. Subclass it for each type of yours.
 
-    C knows the kind by the name of the class, or by `class Mine(Object, name="...")`. An instance
-    comes from a method that returns one, and is destroyed with its last reference.
+    In C, its type is the name of the class, or is set by `class Mine(Object, name="...")`. An
+    instance comes from a method that returns one, and is destroyed with its last reference.
     """
 
     type_name: ClassVar[str] = ""
@@ -28,7 +28,7 @@ class Object:
 
     def __init_subclass__(cls, name: str | None = None, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        # A subclass of a kind is of that kind, unless it is given a name.
+        # A subclass inherits its parent's type name, unless it is given its own.
         if name or not cls.type_name:
             cls.type_name = name or cls.__name__
             _classes[cls.type_name] = cls
@@ -49,7 +49,7 @@ class Object:
 
 
 def traced(kind: type[Kind], value: _compiler.Tensor) -> Kind:
-    """What stands for an object of that kind while a method is traced."""
+    """A placeholder for an object of type `kind` while a method is traced."""
     made = object.__new__(kind)
     made._traced = value
     return made
@@ -64,8 +64,9 @@ def wrap(native: _runtime.Object) -> Object:
 class PagedCache(Object, name="flambeau.PagedCache"):
     """The keys and values of many sequences, in pages of `PAGE_TOKENS` tokens of every layer.
 
-    `heads` are those of the keys. With a `window`, a sequence keeps only the pages that so many of
-    its last tokens need. Memory is taken as pages are first used. An error changes no sequence.
+    `heads` is the number of KV heads, and `width` is head_dim. With a sliding `window`, a sequence
+    keeps only the pages that its last `window` tokens need. Memory is taken as pages are first
+    used. An error changes no sequence.
     """
 
     PAGE_TOKENS = _runtime.PAGE_TOKENS
@@ -83,18 +84,18 @@ class PagedCache(Object, name="flambeau.PagedCache"):
         self._native = _runtime.cache_create(layers, heads, width, pages, window or 0, dtype)
 
     def add(self) -> int:
-        """Starts an empty sequence, and gives its number."""
+        """Starts an empty sequence, and returns its id."""
         return _runtime.cache_add(self._handle())
 
     def fork(self, sequence: int) -> int:
-        """Starts a copy of a sequence. The two share their pages, until one writes."""
+        """Starts a copy of a sequence. The two share their pages, copy-on-write."""
         return _runtime.cache_fork(self._handle(), sequence)
 
     def remove(self, sequence: int) -> None:
         _runtime.cache_remove(self._handle(), sequence)
 
     def roll_back(self, sequence: int, tokens: int) -> None:
-        """Forgets the last tokens. With a window, those of the last step can always be."""
+        """Removes the last tokens. Even with a window, the last step's can always be removed."""
         _runtime.cache_roll_back(self._handle(), sequence, tokens)
 
     def length(self, sequence: int) -> int:

@@ -1,4 +1,4 @@
-"""A line on a terminal while long work goes on, and nothing in a pipe."""
+"""Shows a status line during long work, if standard error is a terminal."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 _PATIENCE_SECONDS = 1.0
-_line = threading.Lock()  # The outermost work has it.
+_line = threading.Lock()  # Held by the outermost `progress`.
 
 
 @contextmanager

@@ -30,7 +30,7 @@ def _layers(
     train: bool,
     bidirectional: bool,
 ) -> list[Tensor]:
-    """The input is [length, batch, features]. Only `batch_sizes` sequences take each step."""
+    """The input is [length, batch, features]. At step t, `batch_sizes[t]` sequences are active."""
     settings = hx if kind == "lstm" else hx[0], params, has_biases, num_layers, dropout, train
     if batch_sizes is None:
         return list(getattr(torch, kind)(input, *settings, bidirectional, False))
@@ -61,7 +61,7 @@ class Recurrences:
     """Stands in for PyTorch's functions during one export."""
 
     def __init__(self) -> None:
-        # For the `batch_sizes` of each packed sequence, its first element, as a size.
+        # Maps each packed sequence's `batch_sizes` to its first element, as a symbolic size.
         self._batches: dict[Tensor, Any] = {}
 
     def replacement(self, function: Any, args: tuple[Any, ...]) -> Callable[..., Any] | None:
@@ -78,7 +78,10 @@ class Recurrences:
 
     @contextlib.contextmanager
     def unchecked_layers(self) -> Iterator[None]:
-        """A layer's own check of a packed sequence would fix the batch. The importer checks it."""
+        """Skips a layer's own check of a packed sequence, which would fix the batch size.
+
+        The importer makes that check instead.
+        """
         check = torch.nn.RNNBase.check_forward_args
 
         def check_unless_packed(layer: Any, x: Tensor, hidden: Any, batch_sizes: Any) -> None:

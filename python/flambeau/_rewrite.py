@@ -31,7 +31,7 @@ tracing_lock = compile_lock
 
 
 def decompose(program: ExportedProgram, operators: Collection[str]) -> ExportedProgram:
-    """Replaces each of those operators that PyTorch can spell with supported ones."""
+    """Replaces each of `operators` that PyTorch can decompose into supported ones."""
     module = copy_of(program.graph_module)
     return (
         with_module(program, module, program.graph_signature)
@@ -41,7 +41,7 @@ def decompose(program: ExportedProgram, operators: Collection[str]) -> ExportedP
 
 
 def spell_out_flex_attention(program: ExportedProgram) -> ExportedProgram:
-    """PyTorch cannot serialise that operator, so it becomes products around a softmax."""
+    """PyTorch cannot serialise flex_attention, so it becomes two matmuls around a softmax."""
     if not any(_flex_attentions(program.graph_module)):
         return program
     module = copy_of(program.graph_module)
@@ -97,7 +97,7 @@ def _flex_attentions(module: fx.GraphModule) -> Iterator[tuple[fx.GraphModule, f
 
 
 def guard_merged_inputs(program: ExportedProgram) -> ExportedProgram:
-    """An export merges two inputs whose example was one tensor, so they must be equal in calls."""
+    """Asserts that inputs are equal if the export merged them for sharing an example tensor."""
     if not _merged_inputs(program, program.graph):
         return program
     module = copy_of(program.graph_module)
@@ -117,7 +117,7 @@ def guard_merged_inputs(program: ExportedProgram) -> ExportedProgram:
 
 
 def _merged_inputs(program: ExportedProgram, graph: fx.Graph) -> list[tuple[fx.Node, fx.Node]]:
-    """Each input that has no use of its own, with the one that stands in for it."""
+    """Pairs each input that the export merged away with the input that replaced it."""
     if not program.example_inputs:
         return []
     specs = zip(
@@ -138,7 +138,7 @@ def _assert_equal(message: str, a: torch.Tensor, b: torch.Tensor) -> None:
 
 
 def copy_of(module: fx.GraphModule) -> fx.GraphModule:
-    """Its nodes keep their names, which the program's signature refers to."""
+    """The copy's nodes keep their names, which the program's signature refers to."""
     graph, copies = fx.Graph(), dict[fx.Node, fx.Node]()
     for node in module.graph.nodes:
         copies[node] = graph.node_copy(node, copies.__getitem__)
@@ -196,7 +196,7 @@ def _decompose_node(node: fx.Node) -> bool:
     if needs_weights or not all(_compiler.is_supported(str(target)) for target in targets):
         return False
 
-    # A decomposition may give back its operand where the operator gives a copy.
+    # A decomposition may return its operand itself where the operator returns a copy.
     is_view = any(x.alias_info for x in op._schema.returns)
     _replace(node, traced, aten.alias if is_view else aten.clone)
     return True
@@ -258,7 +258,7 @@ def _decompositions() -> dict[Any, Callable[..., Any]]:
 def _inline(
     traced: fx.GraphModule, graph: fx.Graph, inputs: Sequence[fx.Node], origin: dict[str, Any]
 ) -> Any:
-    """Adds the nodes where `graph` is inserting, with the source line and module of `origin`."""
+    """Copies the nodes to `graph`'s insertion point, with `origin`'s source line and module."""
     copies = dict(zip(traced.graph.find_nodes(op="placeholder"), inputs, strict=True))
     source: dict[str, Any] = {
         key: origin[key] for key in ("stack_trace", "nn_module_stack") if key in origin

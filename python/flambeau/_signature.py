@@ -1,4 +1,4 @@
-"""Between a call's nested Python values and the flat tensors of the runtime.
+"""Converts between a call's nested Python values and the flat tensors of the runtime.
 
 docs/artifact.md describes the trees that are read here.
 """
@@ -23,14 +23,14 @@ Tree = dict[str, Any]
 
 
 class Record(dict[str, Any]):
-    """Stands for a result of any other class: its fields by name, attribute or position."""
+    """Stands in for a result of a custom class. Read its fields by key, attribute or position."""
 
     def __init__(self, fields: Any = (), unset: Sequence[str] = ()) -> None:
         super().__init__(fields)
         self.__unset = unset  # The fields that are None. PyTorch's trees leave those out.
 
     def __getattribute__(self, name: str) -> Any:
-        """A field comes before a method of `dict`, such as `values`."""
+        """A field hides a `dict` method of the same name, such as `values`."""
         if name in self:
             return self[name]
         if name in super().__getattribute__("__dict__").get("_Record__unset", ()):
@@ -59,7 +59,7 @@ class Signature:
         self._depends_on: list[str] = structure.get("depends_on", [])
 
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[list[Any], bool]:
-        """Gives the arrays for the runtime, and whether the results should be NumPy's."""
+        """Returns the arrays for the runtime, and whether the results should be NumPy arrays."""
         if kwargs or not len(args) == len(self._names) == self._most_positional:
             args = self._bind(args, kwargs)
         call = _Arrays(self._depends_on)
@@ -100,9 +100,9 @@ class _Arrays:
 
     def __init__(self, depends_on: list[str]) -> None:
         self.depends_on = depends_on
-        self.paths: dict[int, str] = {}  # Of the tensors, by their identity.
+        self.paths: dict[int, str] = {}  # Each tensor's path, by its `id`.
         self.arrays: list[Any] = []
-        self.copied: list[tuple[int, str]] = []  # The lazy views, by position and name.
+        self.copied: list[tuple[int, str]] = []  # Conjugated or negated views: (position, name).
         self.has_numpy = self.has_torch = False
 
     def add(self, tree: Tree, value: Any, path: str) -> None:
@@ -161,7 +161,7 @@ class _Arrays:
 
 
 def _to_torch(capsule: Any) -> Any:
-    """A CUDA tensor moves to PyTorch's own memory, since `record_stream` ignores any other."""
+    """Copies a CUDA tensor to PyTorch's own memory, since `record_stream` ignores any other."""
     tensor = sys.modules["torch"]._C._from_dlpack(capsule)
     return tensor.clone() if tensor.is_cuda else tensor
 

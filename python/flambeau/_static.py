@@ -1,6 +1,6 @@
-"""The static part of a class that is registered with PyTorch: all of it that is no child.
+"""The static part (the context) of a class that is registered as a PyTorch pytree node.
 
-An export fixes that part, so the artifact holds it as text, which each call's must equal.
+An export fixes that part, so the artifact stores it as text, and each call must match it.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ def split(value: Any) -> tuple[list[Any], str] | None:
 
 
 def describe_context(cls: type, context: Any) -> str:
-    """As a `.pt2` has it, where that can hold it at all."""
+    """Serialises the context as a `.pt2` file does, where that format can hold it."""
     form = sys.modules["torch.utils._pytree"].SUPPORTED_SERIALIZED_TYPES.get(cls)
     if form and form.to_dumpable_context and cls.__module__ != "collections":
         context = form.to_dumpable_context(context)
@@ -36,7 +36,7 @@ def describe_context(cls: type, context: Any) -> str:
 
 
 def are_equal(first: str, second: str) -> bool:
-    """Apart from spaces and the order of keys."""
+    """Compares two contexts, ignoring white space and the order of keys."""
 
     def canonical(text: str) -> str:
         return json.dumps(json.loads(text), sort_keys=True)
@@ -48,7 +48,7 @@ def are_equal(first: str, second: str) -> bool:
 
 
 def _plain(x: Any, depth: int) -> Any:
-    """In JSON's types. Objects go by their fields: a `repr` may hide some, or show an address."""
+    """Converts to JSON's types. Objects use fields: a `repr` may hide some, or show an address."""
     if isinstance(x, enum.Enum):
         name = f"{type(x).__module__}:{type(x).__qualname__}"
         return {"__enum__": True, "fqn": name, "name": x.name}

@@ -49,7 +49,7 @@ def _placeholders(module: fx.GraphModule) -> list[fx.Node]:
 
 
 def _split(module: fx.GraphModule, node: fx.Node, names: list[str]) -> list[fx.Node]:
-    """Replaces an input by one for each of its inner tensors, in the subgraphs it goes to too."""
+    """Replaces an input with one for each inner tensor, also in the subgraphs that take it."""
     with module.graph.inserting_before(node):
         parts = [module.graph.placeholder(f"{node.name}_{name}") for name in names]
     for name, part in zip(names, parts, strict=True):

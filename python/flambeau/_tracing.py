@@ -39,7 +39,7 @@ class Trace(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.comparisons: list[tuple[Callable[[Any, Any], bool], Any, Any]] = []  # Of sizes.
+        self.comparisons: list[tuple[Callable[[Any, Any], bool], Any, Any]] = []  # On sizes.
         self.asks_layout = self.sets_seed = False
         self._code: set[CodeType] = set()
         self._recurrences = Recurrences()
@@ -92,7 +92,7 @@ class Trace(TorchFunctionMode):
 
 @contextlib.contextmanager
 def all_size_functions() -> Iterator[None]:
-    """Lets a program that is verified or serialised hold such as `math.ceil` of a size."""
+    """Lets PyTorch verify and serialise a program that applies `math.ceil` etc. to a size."""
     allowed = verifier.Verifier.allowed_op_types
 
     def with_functions(self: Any) -> tuple[type, ...]:
@@ -106,7 +106,7 @@ def all_size_functions() -> Iterator[None]:
 
 
 def _callers() -> Iterator[FrameType]:
-    """From the innermost, up to the one that began the export."""
+    """The stack frames from the innermost up to, but not including, `torch.export.export`."""
     frame: FrameType | None = sys._getframe(2)
     while frame and frame.f_code is not torch.export.export.__code__:
         yield frame
@@ -114,6 +114,6 @@ def _callers() -> Iterator[FrameType]:
 
 
 def _is_the_modules(frame: FrameType) -> bool:
-    """As opposed to the machinery of PyTorch's tracing, or ours."""
+    """Whether the frame is in the module's own code, and not in PyTorch's or Flambeau's."""
     file = frame.f_code.co_filename
     return not file.startswith(_LIBRARIES) and "contextlib" not in file

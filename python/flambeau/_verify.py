@@ -1,4 +1,4 @@
-"""Holding a compiled program against PyTorch's own values, or a quantised one against float32."""
+"""Compares a compiled program with PyTorch's own values, or a quantised one with float32."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Difference:
-    """The first value that is not PyTorch's. As text, it says all of this and how they differ."""
+    """The first value that differs from PyTorch's. `str()` shows these fields and the mismatch."""
 
     name: str  # In the exported graph.
     operator: str
@@ -34,13 +34,13 @@ class Difference:
 
 @dataclass(frozen=True)
 class QuantisationReport:
-    """Each error is a distance from the float32 program's output, over that output's norm.
+    """Each error is relative: the distance from the float32 output, divided by its norm.
 
     For an output of integers or bools, it is the share of the elements that differ.
     """
 
     outputs: dict[str, float]
-    layers: dict[str, float]  # If one module alone is quantised. The largest comes first.
+    layers: dict[str, float]  # The error if only that module is quantised, largest first.
     message: str
 
     def __str__(self) -> str:
@@ -61,11 +61,12 @@ def verify(
     quantize: str | None = None,
     keep: str | Sequence[str] | None = None,
 ) -> Difference | QuantisationReport | None:
-    """Makes one call both ways, and gives the first value inside that differs, if any does.
+    """Runs one call in PyTorch and compiled, and returns the first intermediate that differs.
 
-    A module is first exported with the same arguments. `tolerance` is a share of each tensor's
-    largest magnitude: by default 0.001, or 0.05 if the program or the precision has narrow numbers.
-    With `quantize`, it gives a report of the error that quantising adds, and of where it arises.
+    Returns None if none does. A module is first exported with the same arguments. `tolerance` is a
+    fraction of each tensor's largest magnitude: by default 0.001, or 0.05 if the program or
+    `precision` uses low-precision types. With `quantize`, it returns a report of the error that
+    quantising adds, and of where it arises.
     """
     import torch
 
@@ -83,7 +84,7 @@ def verify(
     files: list[Path] = []
     converters = _export.converters(operators or {}, files)
     if operators:
-        parsed.to_module(converters)  # Only tracing them tells which files they need.
+        parsed.to_module(converters)  # Only tracing the operators reveals their C files.
     how = options(Settings(target, precision, quantize=quantize, keep=keep), list(files))
     if quantize:
         report = parsed.to_module(converters).measure_quantisation(how, call.arrays)

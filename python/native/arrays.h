@@ -31,7 +31,7 @@ inline TensorView view_of(nb::handle object, const stored::Port& port, Borrowed&
   return view;
 }
 
-/// Those of one call, which it keeps alive.
+/// The arguments of one call. It keeps their arrays alive.
 struct Arguments {
   Arguments(const stored::Function& function, const nb::list& arrays) : held(arrays.size()) {
     const Ports& ports = *function.inputs();

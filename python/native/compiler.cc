@@ -59,7 +59,7 @@ std::shared_ptr<const Model> compile_methods(const std::vector<Module*>& methods
   });
 }
 
-/// Straight to the disk, so that the weights are never all in memory.
+/// Writes straight to the disk, so that the weights are never all in memory.
 void write_language_model(const std::vector<Module*>& methods, CompileOptions options,
                           const stored::GenerationT& generation,
                           std::map<std::string, std::string> assets,
@@ -96,7 +96,7 @@ Module import_with(const pt2::Program& program, const Operators& operators, Prob
   return module;
 }
 
-/// `inputs()` gives new arrays for each call.
+/// `inputs()` returns new arrays for each call.
 Workload workload_of(const nb::callable& inputs) {
   return [inputs](Session& session) {
     session.set_random({0});  // Builds are compared, so they must draw the same numbers.

@@ -19,8 +19,8 @@ namespace {
 
 using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
-/// `mask(last)` is given the reply's last token, or None. It gives a bit for each token that may
-/// follow.
+/// `mask(last)` takes the reply's last token, or None, and returns a bit mask of the tokens that
+/// may follow.
 Constraint python_constraint(nb::callable mask) {
   const std::shared_ptr<nb::callable> held(new nb::callable(std::move(mask)), [](nb::callable* f) {
     const nb::gil_scoped_acquire acquired;
@@ -181,7 +181,7 @@ Ints transcribe_array(Engine& engine, const Samples& samples, std::optional<int6
 
 }  // namespace
 
-// Taking the GIL may mean a wait, so it is done seldom.
+// Taking the GIL may block, so signals are checked only at intervals.
 std::function<void()> signal_checker() {
   using Clock = std::chrono::steady_clock;
   static constexpr std::chrono::milliseconds kInterval{200};

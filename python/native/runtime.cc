@@ -90,7 +90,7 @@ struct FunctionInfo {
   std::string name, structure;
   std::vector<std::string> inputs, outputs;
   std::vector<bool> written;
-  bool draws;  ///< Random numbers.
+  bool draws;  ///< Whether it draws random numbers.
 };
 
 std::vector<FunctionInfo> functions_of(const Model& model) {

@@ -24,7 +24,7 @@ DType dtype_named(const std::string& name) {
   return *dtype;
 }
 
-/// A dtype among a converter's arguments, where a string would be text.
+/// Wraps a dtype among a converter's arguments, where a plain string would be taken as text.
 struct DTypeArgument {
   DType dtype;
 };

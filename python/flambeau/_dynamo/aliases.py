@@ -1,8 +1,8 @@
-"""Gives a graph's results eager's devices and strides, and keeps them views where they were.
+"""Gives a graph's results the devices, strides and aliasing that they have in eager mode.
 
 A compiled model's outputs are new, contiguous memory, but the code after a graph break may write
-through a view, or rely on strides. So the export gives each storage once, with its strides, and for
-each view the numbers that place it there.
+through a view, or rely on strides. So the export returns each storage once, with its strides, and
+for each view its shape, strides and offset in that storage.
 """
 
 from __future__ import annotations
@@ -18,7 +18,9 @@ from torch.utils import _pytree as pytree
 def describe(
     results: Sequence[Any], inputs: Sequence[Any], computed: Sequence[Any]
 ) -> tuple[list[Any], list[Any]]:
-    """Gives an entry for each result, and the storages that entries refer to after the inputs.
+    """Returns an entry for each result, and the new storages that the entries refer to.
+
+    An entry's "base" is an index into the inputs followed by those storages.
 
     `computed` has the value of each of the graph's nodes, in their order.
     """
@@ -56,17 +58,17 @@ def rebuild(described: tuple[list[Any], list[Any]], inputs: Sequence[Any]) -> li
 
 
 def _storage_of(y: torch.Tensor, computed: Sequence[Any]) -> torch.Tensor:
-    """A tensor with the numbers that are in y's memory, for all of it that the graph can reach."""
+    """A tensor over y's storage that covers all of it that the graph can reach."""
     by_node = ([x for x in pytree.tree_leaves(value) if _shares(x, y)] for value in computed)
     first, *siblings = next(filter(None, by_node))
-    if siblings:  # One node gave several views, so none of them need be the whole.
+    if siblings:  # One node returned several views, and perhaps none covers the whole storage.
         first = first.as_strided([first.untyped_storage().nbytes() // first.itemsize], [1], 0)
     first = first.conj() if first.is_conj() else first
     return first._neg_view() if first.is_neg() else first
 
 
 def _stored(y: Any) -> tuple[Any, ...]:
-    """With its axes in the order of its memory, its device, that order, and its strides."""
+    """Returns y permuted to memory order, its device, the inverse permutation and its strides."""
     if not isinstance(y, torch.Tensor):
         return (y,)
     if has_free_unbacked_symbols(y) or y.is_contiguous():
@@ -96,7 +98,7 @@ def _outermost_first(y: torch.Tensor) -> list[int]:
 
 
 def _repeats_elements(y: Any) -> bool:
-    """Whether it may, as the results of `expand` and `unfold` do."""
+    """Whether two elements may share memory, as in the results of `expand` and `unfold`."""
     if not isinstance(y, torch.Tensor) or has_free_unbacked_symbols(y) or y.is_contiguous():
         return False
     reach: Any = 0
@@ -113,7 +115,7 @@ def _shares(x: Any, y: Any) -> bool:
 
 
 def _numbers(x: torch.Tensor) -> tuple[str, bool, bool]:
-    """What it takes its memory for."""
+    """How x interprets its memory: its dtype, and its conjugate and negative bits."""
     return str(x.dtype).removeprefix("torch."), x.is_conj(), x.is_neg()
 
 

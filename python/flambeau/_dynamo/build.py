@@ -17,11 +17,11 @@ from flambeau._errors import UnsupportedError
 from flambeau._model import Model, call_with_capsules, functions_of
 from flambeau._progress import progress
 
-_SAMPLES = 32  # Bytes of each weight that every call looks at.
+_SAMPLES = 32  # How many bytes of each frozen weight every call samples, to detect writes.
 
 
 class Build:
-    """Weights are read where they lie, unless they are frozen.
+    """Weights are read in place, unless they are frozen.
 
     All instances of a class share a graph, so each set of frozen weights has its own packed copies.
     """
@@ -62,7 +62,7 @@ class Build:
 
     def __call__(self, inputs: list[Any]) -> list[Any]:
         prepared = self._prepare([inputs[i] for i in self._weights]) if self._has_work else []
-        # So that torch.manual_seed fixes the random numbers.
+        # Seeded from PyTorch's generator, so that torch.manual_seed fixes the random numbers.
         target = (
             self.model.session(int(torch.randint(2**62, (), device="cpu")))
             if self._draws
@@ -78,7 +78,7 @@ class Build:
         if entry is None or entry[0] != stamps:
             entry = None
             table.pop(key, None)  # So that the old and the new are not in memory together.
-            # In a session of its own, whose working memory is then let go.
+            # Use a temporary session, so that its working memory is freed afterwards.
             _, capsules = call_with_capsules(self.model.session(), "prepare", tuple(weights), [])
             watchers = [weakref.ref(x, lambda _: table.pop(key, None)) for x in weights]
             entry = table[key] = stamps, list(map(torch._C._from_dlpack, capsules)), watchers
@@ -86,14 +86,14 @@ class Build:
 
 
 def _is_learned(x: torch.Tensor) -> bool:
-    """A buffer may be a mask or a table, and is never rounded."""
+    """Whether to quantise x. A buffer may be a mask or a table, so it never is quantised."""
     if not (isinstance(x, torch.nn.Parameter) and x.is_floating_point()):
         return False
     return _compiler.looks_learned(x.detach().float().contiguous().numpy())
 
 
 def _has_version(x: Any) -> bool:
-    """Whether it counts the writes to it, and is one dense run of the CPU's memory."""
+    """Whether x has a version counter, and is one dense block of CPU memory."""
     return (
         isinstance(x, torch.Tensor)
         and x.is_cpu
@@ -103,7 +103,7 @@ def _has_version(x: Any) -> bool:
 
 
 def _stamp(x: torch.Tensor) -> tuple[int, int, Any]:
-    """A write through `.data` leaves the version as it was, but seldom all of a sample."""
+    """Detects writes to x. One through `.data` keeps the version, but seldom the whole sample."""
     address, size = x.data_ptr(), x.nbytes
     sample = (ctypes.c_char * size).from_address(address)[:: size // _SAMPLES | 1]
     return address, x._version, sample

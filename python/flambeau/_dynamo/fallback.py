@@ -20,7 +20,7 @@ _TAG = "flambeau_node"
 
 
 class WithFallback:
-    """A compiled graph, until it turns out that it cannot be one."""
+    """Runs a graph compiled whole, and splits it into pieces if that turns out to fail."""
 
     def __init__(
         self,
@@ -28,7 +28,7 @@ class WithFallback:
         compiler: Callable[[fx.GraphModule], Runner],
         left_out: set[str] | None = None,
     ) -> None:
-        """The pieces of a graph add to its set of operators, so that it gives the one warning."""
+        """The pieces of a graph share its `left_out` set, so that there is only one warning."""
         self._graph, self._compiler, self._whole = graph, compiler, compiler(graph)
         self._pieces: _Pieces | None = None
         self._is_piece = left_out is not None
@@ -61,8 +61,8 @@ class WithFallback:
 class _Pieces:
     """Runs the pieces of a graph in order.
 
-    The nodes whose operators have no converter are left to PyTorch. If the trouble is another, the
-    graph is halved, and a half that fails in its turn is cut again, down to one node.
+    Nodes whose operators have no converter are left to PyTorch. If the graph failed for another
+    reason, it is halved, and a half that also fails is split again, down to one node.
     """
 
     def __init__(
@@ -100,7 +100,7 @@ class _Pieces:
 
 
 def _groups(graph: fx.Graph) -> list[list[fx.Node]]:
-    """Each operator's node, with those after it that take its tuple apart."""
+    """Groups each operator's node with the `getitem` nodes that unpack its result."""
     groups: list[list[fx.Node]] = []
     for node in (x for x in graph.nodes if x.op.startswith("call_")):
         source = node.args[0] if node.target is operator.getitem else None
@@ -115,13 +115,13 @@ def _groups(graph: fx.Graph) -> list[list[fx.Node]]:
 
 
 def _switches_mode(node: fx.Node) -> bool:
-    """Such as entering an autocast. A compiled piece follows the mode that it is called in."""
+    """Whether it switches autocast or grad mode. A compiled piece follows its caller's mode."""
     name = getattr(node.target, "__name__", "")
     return name.startswith(("_enter_", "_exit_")) or node.target is torch._C._set_grad_enabled
 
 
 def _without_converters(graph: fx.GraphModule, args: Sequence[Any]) -> dict[str, set[str]]:
-    """For each node that needs any, by its name, the operators that have none."""
+    """Maps the name of each node that needs operators with no converter to those operators."""
     for node in graph.graph.nodes:
         node.meta["custom"] = {**node.meta.get("custom", {}), _TAG: node.name}
     arguments = wrapper.Arguments(graph)
@@ -144,7 +144,7 @@ def _without_converters(graph: fx.GraphModule, args: Sequence[Any]) -> dict[str,
 def _outline(
     whole: fx.GraphModule, nodes: list[fx.Node]
 ) -> tuple[fx.GraphModule, list[fx.Node], list[fx.Node]]:
-    """A graph of those nodes, with the nodes of the whole that it takes and that it gives."""
+    """Extracts the nodes as a graph. Also returns its inputs and outputs, as nodes of `whole`."""
     graph, inside = fx.Graph(), set(nodes)
     outside = dict.fromkeys(x for node in nodes for x in node.all_input_nodes if x not in inside)
     inputs = [x for x in outside if x.op != "get_attr"]

@@ -17,7 +17,7 @@ from flambeau._dynamo.fallback import Runner, WithFallback
 from flambeau._dynamo.wrapper import Arguments, is_differentiable
 from flambeau._errors import InputError, UnsupportedError
 
-_MOST_BUILDS = 16  # Of one graph. The oldest is dropped.
+_MOST_BUILDS = 16  # For each graph. The oldest is dropped.
 
 
 def backend(
@@ -64,7 +64,7 @@ def precision_of_switches() -> str:
 
 
 class Graph:
-    """It is exported by its first call: exporting while Dynamo compiles breaks Dynamo's guards."""
+    """Exported on its first call, since exporting while Dynamo compiles breaks Dynamo's guards."""
 
     def __init__(
         self, graph: torch.fx.GraphModule, settings: Settings, freeze: bool, follows_switches: bool
@@ -72,7 +72,7 @@ class Graph:
         self._graph, self._settings, self._follows_switches = graph, settings, follows_switches
         self._freeze = freeze
         self._arguments = Arguments(graph)
-        # Each with the constants and the precision that it is for. The tuple is only ever replaced.
+        # Each build is paired with its constants and precision. The tuple is replaced, not mutated.
         self._builds: tuple[tuple[object, Build], ...] = ()
         self._lock = threading.Lock()
         self._is_differentiable = is_differentiable(graph)
@@ -98,7 +98,8 @@ class Graph:
             try:
                 return build(inputs)
             except InputError as error:
-                # An export may hold for fewer sizes than Dynamo's guards do, but not for less data.
+                # A build may accept fewer sizes than Dynamo's guards, so try the next. An error in
+                # the data would fail in every build.
                 if error._is_on_data:
                     raise
         with self._lock:

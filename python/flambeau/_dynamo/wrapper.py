@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import is_traceable_wrapper_subclass as _is_su
 from flambeau import _export
 from flambeau._dynamo import aliases
 
-# Operators that take a float which is not known until the call.
+# Operators that accept a float whose value is known only at run time.
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "neg")
 _POINTWISE = ("div", "iadd", "isub", "imul", "itruediv", "lt", "le", "gt", "ge", "clamp")
 
@@ -49,7 +49,7 @@ class Arguments:
         self._inputs = [i for i in range(len(nodes)) if i not in others]
         self._integers = [i for i in self._inputs if isinstance(examples[i], torch.SymInt)]
         self._subclasses = {i: examples[i] for i in self._inputs if _is_subclass(examples[i])}
-        # A written input may not repeat elements, so such a one goes in before it is expanded.
+        # A written input must not overlap itself, so an expanded one is passed unexpanded.
         self._expanded = [i for i in self._inputs if _is_expanded_and_written(examples[i])]
         examples = [None if i in self._expanded else x for i, x in enumerate(examples)]
         parts = [(i, x) for i in self._inputs for x in _inner_tensors(examples[i])]
@@ -59,7 +59,7 @@ class Arguments:
     def split(self, args: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         args = [*args, *self._attributes.values()]
         constants = [args[i].item() if i in self._boxed else args[i] for i in self._constants]
-        # An export takes an integer for a size, so a negative one goes in without its sign.
+        # An export treats an integer as a size, so a negative one is passed without its sign.
         for i in (i for i in self._integers if args[i] < 0):
             args[i] = -args[i]
             constants.append((i, None))
@@ -103,7 +103,7 @@ def _rebuilt(example: Any, parts: Iterator[Any]) -> Any:
 
 
 def _is_constant(node: torch.fx.Node) -> bool:
-    """Dynamo hands over a float that has changed as a tensor, whose item the graph takes."""
+    """Dynamo passes a float that has changed as a tensor, on which the graph calls `item`."""
     if getattr(node.meta.get("grapharg"), "pass_arg_as_tensor", False):
         items = [user for user in node.users if user.target == "item"]
         return len(items) == len(node.users) and not all(map(_is_only_an_operand, items))
@@ -111,7 +111,7 @@ def _is_constant(node: torch.fx.Node) -> bool:
 
 
 def _is_only_an_operand(number: torch.fx.Node) -> bool:
-    """Whether no operator needs the float before it runs, as a norm does its epsilon."""
+    """Whether no operator needs the float at compile time, as a norm needs its epsilon."""
 
     def takes_it(user: torch.fx.Node) -> bool:
         name = getattr(user.target, "__name__", str(user.target)).strip("_")
@@ -145,7 +145,7 @@ def _dynamic_shape(example: Any) -> Any:
 
 class _Interpreter(torch.fx.Interpreter):
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        if getattr(target, "__name__", "") == "tag_activation_checkpoint":  # It serves gradients.
+        if getattr(target, "__name__", "") == "tag_activation_checkpoint":  # Only for training.
             return args[0](*args[1:])
         return super().call_function(target, args, kwargs)
 

@@ -57,7 +57,7 @@ def _chat(llm: LLM, is_chat: bool, options: dict[str, Any]) -> None:
         pieces: list[str] = []
         try:
             _answer(llm, asked if is_chat else line, options, pieces)
-        except KeyboardInterrupt:  # It ends only the reply.
+        except KeyboardInterrupt:  # Ctrl-C ends only the reply.
             print()
         except InputError as error:
             if not sys.stdin.isatty():

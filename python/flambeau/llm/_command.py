@@ -1,4 +1,4 @@
-"""What the two commands share: the arguments that choose a model, and how they end."""
+"""What the two commands share: the arguments that choose a model, and the exit status."""
 
 from __future__ import annotations
 

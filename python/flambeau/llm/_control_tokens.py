@@ -1,7 +1,7 @@
 """Keeps the control tokens that a user types, such as `<|im_end|>`, from becoming those tokens.
 
 Before a chat is rendered, `mark` puts a secret mark inside each control token in the users' texts.
-Afterwards, `split` tells those from the tokens that the template wrote itself.
+Afterwards, `split` uses the marks to tell typed tokens from those that the template wrote.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ class ControlTokens:
         return marked
 
     def split(self, rendered: str) -> list[str]:
-        """The text without marks, in pieces. Each second piece is a token that a user typed."""
+        """The unmarked text, in pieces. The pieces at odd indices are tokens that a user typed."""
         between_marks = rendered.split(_MARK)
         marks = list(itertools.accumulate(map(len, between_marks[:-1])))
         text, pieces, done = "".join(between_marks), [], 0

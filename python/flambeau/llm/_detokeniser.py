@@ -11,7 +11,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 
 _BYTE_TOKEN = re.compile("<0x([0-9A-F]{2})>")
 _LONGEST_CHARACTER = 4  # In bytes, and so in tokens.
-# What transformers' `clean_up_tokenization_spaces` joins to the word before, in its order.
+# The spaces that transformers' `clean_up_tokenization_spaces` removes, in its order.
 _SPACED = (" .", " ?", " !", " ,", " ' ", " n't", " 'm", " 's", " 've", " 're")
 _INSIDE_SPACED = "".join(text[:-1] for text in _SPACED)
 
@@ -21,7 +21,7 @@ class Detokeniser:
         self._tokenizer, self.cleans_up_spaces = tokenizer, cleans_up_spaces
         added = tokenizer.get_added_tokens_decoder()
         self.special = {token for token, each in added.items() if each.special}
-        # Some decoders drop a text's first space, so a continuation is decoded after these.
+        # Some decoders drop a text's first space, so a continuation is decoded after these tokens.
         self._lead: list[int] = []
         if tokenizer.token_to_id("a") is not None:
             self._lead = tokenizer.encode("a", add_special_tokens=False).ids
@@ -42,7 +42,7 @@ class Detokeniser:
         return self.verbatim([*self._lead, token])[len(self.verbatim(self._lead)) :]
 
     def bytes_of(self, token: int) -> bytes:
-        """The same in UTF-8, even if it is only a part of a character."""
+        """As `text_of`, in UTF-8 bytes, even if the token is only part of a character."""
         text, name = self.text_of(token), self.name_of(token) or ""
         if byte := _BYTE_TOKEN.fullmatch(name):
             return bytes.fromhex(byte[1])
@@ -60,7 +60,7 @@ class Detokeniser:
 
 
 class TextStream:
-    """Gives text only once no later token can change it, so the pieces make the whole decoding."""
+    """Yields text only once no later token can change it, so the pieces join to the full text."""
 
     def __init__(self, detokeniser: Detokeniser, lead: list[int], hidden: Collection[int]) -> None:
         self._detokeniser, self._before, self._hidden = detokeniser, lead, hidden
@@ -85,7 +85,7 @@ class TextStream:
         return detokeniser.cleaned(sure)
 
     def rest(self) -> str:
-        """What is held, as it reads if nothing follows."""
+        """The text that is held back, decoded as if no token follows."""
         return self._detokeniser.cleaned(self._unclean + self._held_text())
 
     def _held_text(self) -> str:

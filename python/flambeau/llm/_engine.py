@@ -1,4 +1,4 @@
-"""The native engine, with text on both sides. `LLM` and the server are both built on it."""
+"""Wraps the native engine to take and return text. `LLM` and the server are both built on it."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ class TextEngine:
 
     @functools.cached_property
     def end_tokens(self) -> list[int]:
-        """With the tokenizer's, since a fine-tuned model often lists only its base model's."""
+        """Includes the tokenizer's EOS, since a fine-tuned model often lists only its base's."""
         return sorted({*self.settings.stop_tokens, *self.text.named_tokens("eos_token")})
 
     @functools.cached_property
@@ -69,7 +69,7 @@ class TextEngine:
     @property
     def longest_prompt(self) -> int:
         """No prompt of more tokens fits, in the context or in the cache."""
-        if self.settings.start_tokens:  # An encoder reads it.
+        if self.settings.start_tokens:  # The prompt goes to an encoder.
             return self.settings.source_positions or 16 * self.native.statistics()["pages"]
         return self.native.room_after(0)
 
@@ -106,7 +106,7 @@ class TextEngine:
     def submit(
         self, prompt: Prompt, options: Options, grammar: Grammar | None, choice: int
     ) -> ReplyStream:
-        """Starts one reply. `choice` tells apart the replies to one prompt."""
+        """Starts one reply. `choice` is its index among the replies to one prompt."""
         text, stop_tokens = None, [*prompt.stop_tokens, *(grammar.stop_tokens if grammar else ())]
         if self.has_tokenizer or options.stop:
             hidden = self._hidden_tokens(options)
@@ -137,7 +137,7 @@ def check_cache_bytes(size: Any) -> int:
 
 
 def is_prompt(value: Any) -> bool:
-    """As opposed to a list of prompts."""
+    """Whether it is a single prompt, as opposed to a list of prompts."""
     return isinstance(value, str) or is_ids(value) or _holds_only(value, _is_message)
 
 

@@ -1,4 +1,4 @@
-"""Holds a reply to a JSON schema, through llguidance."""
+"""Constrains a reply to a JSON schema, through llguidance."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ except ImportError:
     raise UnsupportedError("a JSON schema needs: pip install llguidance jsonschema") from None
 
 Mask = Callable[[int | None], bytes]
-"""From a reply's last token to a bit for each token that may follow."""
+"""Takes a reply's last token, and returns a bit mask of the tokens that may follow."""
 
 _MOST_SCHEMA_BYTES, _MOST_CACHED = 512 << 10, 32
 _CANNOT_FOLLOW = "the JSON schema cannot be followed"
@@ -50,7 +50,7 @@ class Grammars:
         except ValueError as error:
             raise InputError(f"llguidance cannot use the model's tokenizer: {error}") from None
         self._stop_tokens = stop_tokens
-        self._cache: OrderedDict[str, Grammar | str] = OrderedDict()  # A text is why it failed.
+        self._cache: OrderedDict[str, Grammar | str] = OrderedDict()  # A string is an error.
         self._lock = threading.Lock()
 
     def cached(self, schema: str) -> Grammar | None:
@@ -64,7 +64,7 @@ class Grammars:
         return made
 
     def of(self, schema: str, seconds: float = MOST_SECONDS) -> Grammar:
-        """Lets other threads run meanwhile. Raises TimeoutError if more `seconds` might do."""
+        """Compiles without blocking other threads. Raises TimeoutError if more time might help."""
         while (grammar := self.cached(schema)) is None:
             made = self._compile(schema, seconds)
             with self._lock:
@@ -91,7 +91,7 @@ class Grammar:
     ) -> None:
         self._matcher = matcher
         self.stop_tokens = stop_tokens  # One of them follows the value.
-        self.check = check  # For a whole reply, where the grammar allows more than the schema.
+        self.check = check  # Validates a whole reply, if the grammar is looser than the schema.
 
     def new_mask(self) -> Mask:
         matcher, stop_tokens = self._matcher.deep_copy(), self.stop_tokens
@@ -102,7 +102,7 @@ class Grammar:
             bits = bytearray(matcher.compute_bitmask())
             if error := matcher.get_error():
                 raise _refusal(_CANNOT_FOLLOW, error)
-            # A stop token that is ordinary text would suit the inside of a string.
+            # A stop token that is ordinary text would otherwise be allowed inside a string.
             for token in () if matcher.is_accepting() else stop_tokens:
                 bits[token // 8] &= ~(1 << token % 8)
             return bytes(bits)

@@ -32,7 +32,7 @@ _OPTIONAL = [
 class Checkpoint(NamedTuple):
     folder: Path
     base: Path | None
-    """The model that it is a LoRA adapter for, if it is one."""
+    """The base model, if the checkpoint is a LoRA adapter."""
 
     def stamps(self) -> list[object]:
         patterns, weights = ("*", "additional_chat_templates/*"), self.base or self.folder
@@ -89,7 +89,7 @@ def _fetch(name_or_folder: str | os.PathLike[str], revision: str | None) -> Path
 
 
 def _download(name: str, revision: str | None) -> Path:
-    """By name, as transformers does, so that no second copy of the weights comes along."""
+    """Downloads files by name, as transformers does, to skip other copies of the weights."""
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
     from huggingface_hub.errors import EntryNotFoundError
 
@@ -97,7 +97,7 @@ def _download(name: str, revision: str | None) -> Path:
         folder = Path(hf_hub_download(name, _CONFIG, revision=revision)).parent
     except EntryNotFoundError:
         folder = Path(hf_hub_download(name, _ADAPTER, revision=revision)).parent
-    commit = folder.name  # A snapshot is named for it.
+    commit = folder.name  # A snapshot's folder is named after its commit.
 
     for file in [*_OPTIONAL, _CONFIG, _ADAPTER, _WEIGHTS, _INDEX]:
         if try_to_load_from_cache(name, file, revision=commit) is None:  # It was never asked for.
@@ -113,7 +113,7 @@ def _download(name: str, revision: str | None) -> Path:
 
 
 def _shows_absence(error: Exception) -> bool:
-    """Only a 404, from the hub or a mirror, does. An outage must not leave a file out."""
+    """Only a 404 proves that a file is absent. An outage must not leave a file out."""
     from huggingface_hub import constants
 
     responses = (getattr(each, "response", None) for each in (error, error.__cause__))

@@ -44,9 +44,10 @@ class LLM:
         return self.engine.has_tokenizer and "default" in self.engine.text.templates
 
     def generate(self, prompts: Any, max_new_tokens: int = 64, **options: Any) -> Any:
-        """The reply to a prompt, or a list for a list: new ids for ids, and else new text.
+        """The reply to a prompt, or a list of replies to a list of prompts.
 
-        With `logprobs` a reply is a `Reply`, and with `n` each prompt has a list of them.
+        A reply is token ids if its prompt was, and otherwise text. With `logprobs` it is a `Reply`.
+        With `n`, each prompt has a list of replies.
         """
         if is_prompt(prompts):
             return self.generate([prompts], max_new_tokens, **options)[0]
@@ -64,10 +65,10 @@ class LLM:
         return results
 
     def stream(self, prompt: Any, max_new_tokens: int = 64, **options: Any) -> Iterator[Any]:
-        """The reply as it is made: each id for ids, and else pieces of text, or `Reply` parts.
+        """Yields the reply as it is generated: token ids, pieces of text, or `Reply` parts.
 
-        For a list of prompts, or with `n`, each item follows its reply's position. Closing or
-        dropping the iterator cancels what is left.
+        For a list of prompts, or with `n`, each item is a pair (index of the reply, piece). Closing
+        or dropping the iterator cancels what is left.
         """
         chosen = Options({"max_new_tokens": max_new_tokens, **options})
         is_single = is_prompt(prompt)
@@ -126,7 +127,7 @@ class LLM:
         return detokeniser.decode([x for x in ids if x < last_word], hidden=detokeniser.special)
 
     def encode(self, prompt: Any, **variables: Any) -> list[int]:
-        """A chat's template also sees `variables`, such as `tools`."""
+        """Returns a prompt's token ids. A chat template also gets `variables`, such as `tools`."""
         return self.engine.encode(prompt, variables)
 
     def statistics(self) -> dict[str, int]:
@@ -134,7 +135,7 @@ class LLM:
         return self.engine.native.statistics()
 
     def new_cache(self, pages: int) -> PagedCache:
-        """For `forward`, to fork and roll back sequences yourself."""
+        """A KV cache for `forward`, in which you fork and roll back sequences yourself."""
         cache = wrap(_runtime.Decoder(self._model._native).new_cache(pages))
         assert isinstance(cache, PagedCache)
         return cache
@@ -142,7 +143,10 @@ class LLM:
     def forward(
         self, cache: PagedCache, tokens: Mapping[int, Sequence[int]], *, every: bool = False
     ) -> NDArray[np.float32]:
-        """Adds tokens to sequences. Gives the logits after each one's last, or after all."""
+        """Appends tokens to sequences, and returns the logits after each sequence's last token.
+
+        With `every`, it returns the logits after every new token.
+        """
         if self._settings.start_tokens:
             raise InputError("forward is for decoders; an encoder-decoder only generates")
         rows = [(int(sequence), list(map(int, ids))) for sequence, ids in tokens.items()]
@@ -173,7 +177,7 @@ class LLM:
         return streams
 
     def _parts(self, streams: list[ReplyStream]) -> Iterator[tuple[int, Reply]]:
-        """Takes the engine's steps in turn with other threads, until these replies have ended."""
+        """Runs the engine's steps, in turn with other threads, until these replies have ended."""
         unfinished = dict(enumerate(streams))
         try:
             while unfinished:

@@ -1,4 +1,4 @@
-"""From a model's name, its folder or its file to an LLM."""
+"""Makes an LLM from a model's name, its folder or its file."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def compile(
     def write(path: Path) -> None:
         from flambeau.llm._convert import convert
 
-        # In a context of its own, which would otherwise keep the model's last pass alive.
+        # Run in a copied context, or the ContextVar `running` would keep the last pass alive.
         copy_context().run(convert, checkpoint, dtype, page_dtype, settings, path)
 
     key = "llm", checkpoint.stamps(), targets, quantize, dtype, page_dtype

@@ -1,4 +1,4 @@
-"""The options of one call. The engine checks their ranges, and this their names and types."""
+"""The options of one call. This module checks names and types, and the engine checks ranges."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ class Options:
             raise InputError(f"expected {name} to be {expected}, got {value!r:.80}")
 
     def _set(self, name: str, value: Any) -> bool:
-        """Gives whether the value suits."""
+        """Returns whether the value is valid."""
         match name:
             case "n":
                 self.n = int(value)

@@ -17,7 +17,7 @@ _MOST_TOKENS_IN_A_PART = 64  # A reader that has fallen behind catches up in sma
 
 
 class Logprob(NamedTuple):
-    """By the model alone, before any option."""
+    """Log-probabilities from the model's raw logits, before any sampling option is applied."""
 
     token: int
     logprob: float
@@ -56,7 +56,7 @@ class ReplyStream:
         """`check` raises if the whole text of a reply is not what was asked for."""
         self._engine, self._request, self._text, self._stop = engine, request, text, options.stop
         self._wants_logprobs, self._check = options.native.logprobs is not None, check
-        self._held = ""  # It may be the start of a stop string.
+        self._held = ""  # Text held back because it may be the start of a stop string.
         self._pieces: list[str] = []  # The text so far, if it is to be checked.
         self.reused_tokens, self.new_tokens = 0, 0
         self.finish_reason: str | None = None
@@ -78,7 +78,7 @@ class ReplyStream:
         return self.finish_reason is None and self._request.has_output
 
     def read(self) -> Reply:
-        """The next part of what has come. It never waits."""
+        """Returns the next part of the output so far. It never waits."""
         tokens, finish, self.reused_tokens = self._request.take(_MOST_TOKENS_IN_A_PART)
         part = Reply(finish_reason=finish)
         for position, token in enumerate(tokens, 1):
@@ -101,15 +101,15 @@ class ReplyStream:
         return self._check is not None and self.finish_reason == "stop"
 
     def check(self, seconds: float = MOST_SECONDS) -> None:
-        """Call it before the last part is passed on. It may take a tenth of a second."""
+        """Validates the reply, which may take 0.1 s. Call it before passing on the last part."""
         if self._check and self.needs_check:
             self._check("".join(self._pieces), seconds)
 
     def _add_text(self, stream: TextStream, token: int, ending: str | None, part: Reply) -> bool:
-        """Gives whether a stop string has come."""
+        """Returns whether a stop string was found."""
         if ending != "stop":  # The token that stops a reply is no part of its text.
             self._held += stream.add(token)
-        # Looking into held tokens only ends a reply sooner, so a long run is looked into seldom.
+        # Searching the held-back tokens only ends a reply sooner, so a long run is searched rarely.
         count = len(stream.held)
         looks_ahead = self._stop and (count <= 16 or count.bit_count() == 1)
         whole = self._held + stream.rest() if ending or looks_ahead else self._held

@@ -1,4 +1,4 @@
-"""A program that does the work on a JSON schema that could take any time, memory or stack.
+"""A subprocess for the work on a JSON schema, which could use unbounded time, memory or stack.
 
 It reads {"schema": ...} and writes the grammar, or reads {"schema": ..., "reply": ...} and checks
 the reply. Its argument is the CPU time that it may take, in seconds. It imports nothing of
@@ -16,7 +16,7 @@ import threading
 from typing import Any
 
 MOST_SECONDS, MOST_BYTES = 5, 768 << 20
-_STACK_BYTES = 2 << 20  # A quarter of a usual thread's, so what passes here is safe to repeat.
+_STACK_BYTES = 2 << 20  # A quarter of a usual stack, so what passes here is safe in the parent.
 
 _LARGEST_EXACT = 2**53  # llguidance holds a number as a float64.
 _BOUNDS = "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"
@@ -33,7 +33,7 @@ _STYLE: Any = {
 
 
 def _start_clock() -> None:
-    """After the imports, whose time is no fault of the schema. The signal ends the process."""
+    """Call it after the imports, which should not count. The timer's signal ends the process."""
     signal.setitimer(signal.ITIMER_PROF, float(sys.argv[1]))
 
 
@@ -51,7 +51,7 @@ def _grammar_for(schema: Any) -> dict[str, Any]:
 
 
 def _relaxed(schema: Any, loose: list[str]) -> Any:
-    """Without the keywords that llguidance refuses. `loose` gets those that it may not enforce."""
+    """Drops the keywords that llguidance refuses. Adds to `loose` those it may not enforce."""
     if isinstance(schema, list):
         return [_relaxed(each, loose) for each in schema]
     if not isinstance(schema, dict):
@@ -69,7 +69,7 @@ def _relaxed(schema: Any, loose: list[str]) -> Any:
         elif key != "x-guidance":
             kept[key] = value if key in _DATA else _relaxed(value, loose)
         if key.startswith("exclusive") and schema.get("type") != "integer":
-            loose.append(key)  # It may let the bound itself through.
+            loose.append(key)  # llguidance may allow the bound itself.
     return kept
 
 
@@ -85,7 +85,7 @@ def _verdict_on(schema: Any, reply: str) -> dict[str, Any]:
 
     _start_clock()
     kind = jsonschema.validators.validator_for(schema)
-    validator = kind(schema, registry=referencing.Registry())  # An empty one fetches nothing.
+    validator = kind(schema, registry=referencing.Registry())  # So it fetches no remote $ref.
     error = jsonschema.exceptions.best_match(validator.iter_errors(json.loads(reply)))
     return {"error": f"{error.validator} at {error.json_path}: {error.message}"} if error else {}
 

@@ -1,5 +1,7 @@
-"""Chat templates, which see what they see in transformers. A template is code from a stranger, so
-it runs in Jinja's sandbox and is given only plain data."""
+"""Renders chat templates, with the variables and functions that transformers gives them.
+
+A template is untrusted code, so it runs in Jinja's sandbox and is given only plain data.
+"""
 
 from __future__ import annotations
 
@@ -22,7 +24,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from flambeau._errors import InputError, UnsupportedError
 
 _SAFE_JINJA = 3, 1, 6
-_END_OF_MESSAGE = "\U000f0000 "  # A character for private use, and a space that shows any trimming.
+_END_OF_MESSAGE = "\U000f0000 "  # A private-use character, and a space that reveals any trimming.
 _REASONING_FIELDS = "reasoning_content", "thinking", "reasoning"
 _MEDIA = re.compile("(input_)?(image|video|audio|file)(s|_url|_embeds|_pil)?")
 _DEEPEST_NESTING, _MOST_VALUES = 100, 100_000
@@ -35,7 +37,7 @@ def render(
     variables: dict[str, Any],
     escape: Callable[[str], str],
 ) -> str:
-    """`escape` is applied to each text in `variables`, and in the messages but the assistant's."""
+    """`escape` is applied to each text in `variables` and in the non-assistant messages."""
     continued = variables.pop("continue_final_message", False)
     if continued and variables.get("add_generation_prompt"):
         raise InputError("continue_final_message cannot go with add_generation_prompt")
@@ -66,7 +68,7 @@ def variables_of(source: str) -> set[str]:
 
 
 def literal_text_of(source: str) -> str:
-    """The texts that a template writes or compares with, apart from each other."""
+    """The literal strings that a template writes or compares with, joined by NULs."""
     tree = _parsed(source)
     texts = [node.data for node in tree.find_all(jinja2.nodes.TemplateData)]
     return "\0".join([*texts, *(str(node.value) for node in tree.find_all(jinja2.nodes.Const))])
@@ -81,7 +83,7 @@ def _running_template() -> Iterator[None]:
 
 
 def _mark_end(message: dict[str, Any], field: str) -> None:
-    """Of the field that the reply is to continue."""
+    """Marks the end of the field that the reply is to continue."""
     value = message.get(field)
     places = [(message, field)]
     if field in _REASONING_FIELDS:
@@ -109,7 +111,7 @@ def _fields_of(value: Any) -> dict[str, Any] | None:
 
 
 def _plain(data: Any, escape: Callable[[str], str]) -> Any:
-    """Rebuilt from JSON's types, since another object's methods could do anything."""
+    """Rebuilds the data from JSON's types, since another object's methods could do anything."""
     seen = itertools.count(1)
 
     def rebuilt(value: Any, depth: int) -> Any:
@@ -140,7 +142,7 @@ def _message(given: dict[str, Any], escape: Callable[[str], str]) -> dict[str, A
     _refuse_media(message)
     if message.get("role") != "assistant":
         message = _plain(message, escape)
-    # Templates know a model's reasoning by one or the other name.
+    # Some templates read a model's reasoning as `thinking`, and others as `reasoning_content`.
     for name in _REASONING_FIELDS:
         if name in message:
             return {"thinking": message[name], **message, "reasoning_content": message[name]}
@@ -161,7 +163,7 @@ def _refuse_media(message: dict[str, Any]) -> None:
 
 
 class _GenerationTag(jinja2.ext.Extension):
-    """It marks the assistant's turns for training, and changes no text."""
+    """`{% generation %}` marks the assistant's turns for training, and changes no text."""
 
     tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
 
@@ -173,7 +175,7 @@ class _GenerationTag(jinja2.ext.Extension):
 
 
 class _Namespace(jinja2.utils.Namespace):
-    """Names that start with an underscore could stand in for Python's own."""
+    """Refuses names that start with an underscore, which could override Python's own."""
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
         super().__init__()
@@ -187,7 +189,7 @@ class _Namespace(jinja2.utils.Namespace):
 
 
 class _Dict(SimpleNamespace):
-    """Makes dicts, without showing the class, whose methods change them."""
+    """Makes dicts without exposing the `dict` class, whose methods could mutate them."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> dict[Any, Any]:
         return dict(*args, **kwargs)

@@ -32,7 +32,7 @@ class Text:
         self.detokeniser = Detokeniser(self.tokenizer, settings.get("cleans_up_spaces", False))
 
     def named_tokens(self, *names: str) -> set[int]:
-        """The ids of tokens such as "eos_token", as far as the tokenizer has them."""
+        """The ids of those named tokens, such as "eos_token", that the tokenizer has."""
         ids = (self.tokenizer.token_to_id(self._variables.get(name, "")) for name in names)
         return {token for token in ids if token is not None}
 
@@ -90,7 +90,7 @@ class Text:
 
     @staticmethod
     def _ids_in_the_middle(text: str, ids_of: Any) -> list[int]:
-        """SentencePiece puts a space before a whole text, so this one comes after a line's end."""
+        """Tokenises after a newline, since SentencePiece adds a space at the start of a text."""
         line_end, ids = ids_of("\n"), ids_of("\n" + text)
         return list(ids[len(line_end) :] if ids[: len(line_end)] == line_end else ids_of(text))
 
@@ -101,7 +101,7 @@ class Text:
         return [token.id for word in words for token in self.tokenizer.model.tokenize(word)]
 
     def _ids_of(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        # Only the functions for batches let other threads run meanwhile.
+        # Only the batch functions release the GIL.
         (made,) = self.tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(made.ids)
 

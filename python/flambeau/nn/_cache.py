@@ -14,11 +14,11 @@ from flambeau.nn._trace import builder_for
 
 
 class CacheStep:
-    """Adds `counts[i]` tokens to each of `sequences`, which is `tokens` in all, laid end to end.
+    """Adds `counts[i]` tokens to `sequences[i]`. The `tokens` new tokens are concatenated.
 
     The sequences grow when the method returns. If it fails, they stay as they were. `dtype` is the
-    cache's. For cross-attention, `sources` has another sequence of the cache for each one. `groups`
-    maps each layer to its group, for a language model's cache that has several.
+    cache's. For cross-attention, `sources[i]` is the cached sequence that `sequences[i]` attends
+    to. `groups` maps each layer to its group, if the cache has several.
     """
 
     def __init__(
@@ -48,7 +48,7 @@ class CacheStep:
 
     @property
     def positions(self) -> Tensor:
-        """Of each token, in its sequence."""
+        """Each new token's position in its sequence."""
         return Tensor(self._step.positions)
 
     def attention(
@@ -66,10 +66,11 @@ class CacheStep:
     ) -> Tensor:
         """Stores the keys and values, and attends causally. Call it once for each layer.
 
-        Each tensor is [tokens, heads, width]; neighbouring query heads share a key. A token sees
-        `window` tokens, itself included. `softcap` bounds the scores by tanh. `bias`, of [heads,
-        distances], is added by how far back a key lies, and its last entry serves all beyond.
-        `sinks`, of [heads], are one more score each, whose value is zero.
+        Each tensor is [tokens, heads, head_dim]; with GQA, adjacent query heads share a KV head. A
+        token attends to `window` tokens, itself included. `softcap` bounds the scores by tanh.
+        `bias`, of shape [heads, distances], is a relative position bias, whose last entry serves
+        all greater distances. `sinks`, of shape [heads], are attention sinks: one extra score for
+        each head, with a value of zero.
         """
         self._append(layer, key, value, window or 0)
         extras = [x._native for x in (bias, sinks) if x is not None]
@@ -78,7 +79,7 @@ class CacheStep:
         return _attend(query, rest, scale, window or 0, softcap or 0, *flags)
 
     def append(self, layer: int, key: Tensor, value: Tensor) -> None:
-        """Only stores them, in place of `attention`. That makes a source."""
+        """Stores keys and values without attending, to fill a source for cross-attention."""
         self._append(layer, key, value, 0)
 
     def cross_attention(self, layer: int, query: Tensor, *, scale: float | None = None) -> Tensor:

@@ -58,7 +58,7 @@ def _trace(
 def as_converter(
     function: Callable[[dict[str, Any]], Any], files: list[Path]
 ) -> Callable[[_compiler.Builder, dict[str, Any]], list[_compiler.Tensor]]:
-    """For the importer, from a function of an operator's arguments by name."""
+    """Makes a converter for the importer from a function of an operator's named arguments."""
 
     def wrap(value: Any) -> Any:
         if isinstance(value, list):

@@ -20,7 +20,8 @@ def compute(
 ) -> Tensor:
     """The tensor that has `element(i, j, ...)` at each index. It is fused like any other operator.
 
-    By default its dtype is the element's. Half types are read as float32, so name them here.
+    By default its dtype is the element's. Half types are read as float32, so pass `dtype` to get a
+    half result.
     """
     counters = [_compiler.counter(native_expr(size)) for size in shape]
     value = native_expr(element(*map(Expr, counters)))

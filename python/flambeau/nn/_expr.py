@@ -36,7 +36,7 @@ def plain(native: _compiler.Expr) -> Any:
 
 def apply(name: str, *args: Number) -> Expr:
     operands = list(map(native_expr, args))
-    # A size or an index counts as a float beside one, as an int does in Python.
+    # Beside a float, a size or an index is promoted to float, as an int is in Python.
     if any(x.is_float for x in operands):
         like = next((x for x in operands if x.is_float and x.value is None), None)
         dtype = like.dtype if like else "float32"
@@ -114,7 +114,7 @@ class Expr:
         return Expr(self._native.cast(dtype))
 
     def where(self, condition: Number, otherwise: Number) -> Expr:
-        """This where the condition holds, and `otherwise` elsewhere."""
+        """This value where the condition holds, and `otherwise` elsewhere."""
         return apply("select", condition, self, otherwise)
 
     def _as_float(self) -> Expr:

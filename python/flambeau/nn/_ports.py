@@ -1,4 +1,4 @@
-"""Between specs and nested values, and the flat values of the compiler."""
+"""Converts between specs or nested values and the flat values of the compiler."""
 
 from __future__ import annotations
 

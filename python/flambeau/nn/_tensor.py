@@ -15,7 +15,7 @@ Axes: TypeAlias = "int | Sequence[int] | None"
 
 
 def convert_all(op: str, /, **args: Any) -> list[Tensor]:
-    """Arguments have their names in ATen."""
+    """Calls an operator's converter. The arguments have their ATen names."""
     natives = {name: _native_argument(value) for name, value in args.items()}
     return list(map(Tensor, builder_for(op).convert(op, natives)))
 
@@ -160,7 +160,7 @@ class Tensor:
         return plain(builder_for("item").item(self.reshape(())._native))
 
     def at(self, *index: Size, otherwise: Number | None = None) -> Expr:
-        """One element, for an index expression. `otherwise` stands for those outside the tensor."""
+        """One element, for an index expression. `otherwise` is the value out of bounds."""
         fallback = None if otherwise is None else native_expr(otherwise)
         return Expr(self._native.read(list(map(native_expr, index)), fallback))
 

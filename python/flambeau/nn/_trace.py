@@ -20,11 +20,11 @@ _current: ContextVar[Trace | None] = ContextVar("trace", default=None)
 class Trace:
     builder: _compiler.Builder
     files: list[Path]
-    """Those that hold the C functions that are called."""
+    """The files that hold the C functions that are called."""
     method: _compiler.Method | None = None
     """None for a custom operator of an exported program."""
     paths: dict[int, str] = field(default_factory=dict)
-    """Of modules and parameters, by their ids."""
+    """The path of each module and parameter, by its `id`."""
     path: str = ""
     sizes: dict[str, _compiler.Expr] = field(default_factory=dict)
     weights: dict[object, _compiler.Tensor] = field(default_factory=dict)
@@ -52,7 +52,7 @@ def current() -> Trace:
 
 
 def builder_for(op: str) -> _compiler.Builder:
-    """The builder, told which line of the user's the next nodes come from."""
+    """Returns the builder, after telling it which line of user code the next nodes come from."""
     trace = current()
     if trace.method is not None:
         frame: FrameType = sys._getframe()

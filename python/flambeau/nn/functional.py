@@ -29,7 +29,7 @@ def conv(
     dilation: _PerAxis = 1,
     groups: int = 1,
 ) -> Tensor:
-    """Over as many axes as the weight's window has."""
+    """Convolves over as many spatial axes as the weight has."""
     window = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
     return convert(f"conv{weight.ndim - 2}d", input=x, weight=weight, bias=bias, **window)
 

@@ -1,7 +1,7 @@
-"""From an ordinary transformers model to an artifact over the paged cache.
+"""Converts an ordinary transformers model to an artifact that uses the paged KV cache.
 
-The model is not rewritten: transformers lets its attention be replaced by name. This package is
-all of `flambeau.llm` that needs torch.
+The model is not rewritten: transformers lets its attention be replaced by name. This package is the
+only part of `flambeau.llm` that needs torch.
 """
 
 from __future__ import annotations
@@ -88,8 +88,11 @@ def _settings_of(model: Any) -> Generation:
 
 
 def _watch_routers(model: Any) -> set[str]:
-    """Gets the name of each router that runs. They are small, and rounding would change the experts
-    that they choose."""
+    """Returns a set that collects the name of each MoE router as it runs.
+
+    Routers are not quantised: they are small, and rounding would change the experts that they
+    choose.
+    """
     names: set[str] = set()
     for path, module in model.named_modules(prefix="model"):
         for name in ("gate", "router") if hasattr(module, "experts") else ():

@@ -1,4 +1,4 @@
-"""The attention that takes the place of a model's own, through transformers' interface for that."""
+"""Replaces a model's attention, through transformers' `AttentionInterface`."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _HARMLESS = {"position_ids", "use_cache", "cache_position", "output_attentions"}
 
 @dataclass(frozen=True)
 class Mask:
-    """Some models state their window here alone."""
+    """Stands in for an attention mask. Some models state their sliding window only here."""
 
     window: int
     allows: Callable[..., Tensor]
@@ -27,7 +27,7 @@ class Mask:
 
 @dataclass
 class Pass:
-    """One run through the model's layers. Its tensors are [tokens, heads, width]."""
+    """One forward pass through the model's layers. Its tensors are [tokens, heads, head_dim]."""
 
     attend: Callable[..., Tensor]
     """(query, key, value, bias, sinks, layer, scale, window, softcap)"""
@@ -37,7 +37,7 @@ class Pass:
     lengths: Tensor
     encoder: Collection[torch.nn.Module]
     biases: Sequence[Tensor]
-    """If the model has a bias by distance, each layer's table."""
+    """Each layer's table of relative position biases, if the model has them."""
     masks: list[Mask] = field(default_factory=list)
     given_biases: list[Tensor] = field(default_factory=list)
 

@@ -16,14 +16,14 @@ _library = torch.library.Library("flambeau", "FRAGMENT")
 
 
 def _declare(schema: str, like: int) -> None:
-    """Only Flambeau runs it. Its result is like its argument at `like`."""
+    """Declares an operator that only Flambeau runs. Its result is shaped like argument `like`."""
     name = _library.define(schema)
     torch.library.register_fake(
         f"flambeau::{name}", lambda *args: args[like].new_empty(args[like].shape), lib=_library
     )
 
 
-# An attention takes the positions so that the step is begun before it, even if nothing else does.
+# `attend` takes the positions so that it depends on `begin`, even if nothing else uses them.
 _declare(
     "begin(Tensor ids, Tensor sequences, Tensor counts, Tensor? sources, Tensor cache) -> Tensor", 0
 )
@@ -39,7 +39,7 @@ _declare(
 
 
 class Lowering:
-    """What those operators become in one method."""
+    """Lowers those operators to `flambeau.nn`, for one method."""
 
     def __init__(self, page_dtype: str, groups: Iterable[list[int]]) -> None:
         self._dtype = page_dtype
@@ -92,7 +92,7 @@ def sees(query: Tensor, key: Tensor, window: int) -> Tensor:
 
 
 class DenseCache:
-    """What the operators do for one sequence."""
+    """A reference implementation of the operators in PyTorch, for one sequence."""
 
     def __init__(self) -> None:
         self.layers: dict[int, Tensor] = {}

@@ -1,4 +1,4 @@
-"""Switches a model to the cache, and shows in PyTorch that it still gives its own logits."""
+"""Switches a model to the KV cache, and checks in PyTorch that its logits are unchanged."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from flambeau.llm._convert.methods import Encode, Step
 
 _LONGEST_CHECK = 160
 Groups = dict[tuple[int, int, int], list[int]]
-"""For each kv_heads, head_dim and window, the layers that have them."""
+"""Maps (kv_heads, head_dim, window) to the layers that have them."""
 
 
 def switch_to_cache(
     model: Any, source: Tensor | None, generation: Generation
 ) -> tuple[Groups, list[Tensor]]:
-    """Gives the cache's groups, and the layers' biases by distance."""
+    """Returns the cache's groups, and the layers' relative position biases."""
     config = model.config.get_text_config(decoder=True)
     _refuse_by_config(config)
     farthest = getattr(config, "relative_attention_max_distance", 0)
@@ -86,7 +86,7 @@ def _refuse_by_config(config: Any) -> None:
 
 
 def _check_mask(mask: attention.Mask) -> None:
-    """On both sides of the window's edge, however long the window is."""
+    """Checks that the mask is causal, on both sides of the window's edge, however far that is."""
     places = torch.tensor([max(n * mask.window + k, 0) for n in range(3) for k in range(-2, 3)])
     zero = torch.tensor(0)
     allowed = mask.allows(zero, zero, places[:, None], places[None])
@@ -95,7 +95,10 @@ def _check_mask(mask: attention.Mask) -> None:
 
 
 def _biases_by_distance(model: Any, filled: DenseCache, farthest: int) -> list[Tensor]:
-    """T5's, as a long sequence's last token gets them. Beyond `farthest` they do not change."""
+    """T5's relative position biases, as the last token of a long sequence gets them.
+
+    They are constant beyond the distance `farthest`.
+    """
     cache = DenseCache()
     cache.source = filled.source
     _step(Step(model, cache), torch.zeros(farthest + 2, dtype=torch.int64), farthest + 2)

@@ -1,4 +1,4 @@
-"""Has transformers build a model over the mapped files of a checkpoint, and read a tokenizer."""
+"""Loads a transformers model over a checkpoint's memory-mapped files, and its tokenizer."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from flambeau.llm._hub import ADAPTER_WEIGHTS, Checkpoint, weight_files
 
 library: Any = transformers  # Its annotations do not cover these calls.
 
-# Heads for other tasks, and the towers of other senses, which text does not pass through.
+# Heads for other tasks, and vision and audio towers, which text does not pass through.
 _OTHER_PART = re.compile(
     r"(model\.)?(\w+_head|score|classifier|pooler|mtp|connector|visual|multi_modal_projector"
     r"|(embed_)?(vision|audio)\w*)(?=\.)"
@@ -118,7 +118,7 @@ def _some(names: list[str]) -> str:
 
 
 def _class_for(config: Any) -> tuple[Any, Any]:
-    """With the part of the configuration that it takes."""
+    """Returns the model's class, and the part of the configuration that the class takes."""
     if packed := getattr(config, "quantization_config", None):
         method = packed.get("quant_method", "bitsandbytes")
         raise UnsupportedError(

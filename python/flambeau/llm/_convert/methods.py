@@ -55,13 +55,13 @@ class Step(_Method):
         return call_in_float32(self.model, **arguments, use_cache=False).logits[0]
 
     def _decode(self, ids: Tensor, positions: Tensor, keep: Tensor) -> Any:
-        """Most of these models take neither positions nor rows to keep, so hooks put them in."""
+        """Most encoder-decoders take neither positions nor rows to keep, so hooks supply them."""
 
         def place(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
             if kwargs.get("position_ids") is not None:
                 kwargs["position_ids"] = positions.expand_as(kwargs["position_ids"])
 
-        # The keys and values that it makes of this are dropped for those in the cache.
+        # A dummy encoder output. The keys and values computed from it are replaced by cached ones.
         unused: Any = torch.zeros(1, 2, self.model.get_encoder().config.hidden_size)
         arguments = {"encoder_outputs": BaseModelOutput(unused), "decoder_input_ids": ids[None]}
         if "decoder_position_ids" in inspect.signature(self.model.forward).parameters:
@@ -75,8 +75,7 @@ class Step(_Method):
 
 
 class Encode(_Method):
-    """Runs the whole model, of which only the encoder and the cross-attention's keys and values
-    reach the result."""
+    """Runs the whole model, but keeps only the encoder and cross-attention's keys and values."""
 
     def forward(self, source: Tensor, sequences: Tensor, cache: Tensor) -> Any:
         keys, values = [], []

@@ -1,7 +1,7 @@
-"""Rotary embeddings that change with a sequence's length.
+"""RoPE whose scaling changes with a sequence's length.
 
-transformers scales a whole call for its longest sequence, and remembers that. Here each token is
-told the length of its own sequence, so that it does not depend on the others in its step.
+transformers scales a whole call for its longest sequence, and remembers that scaling. Here each
+token is given the length of its own sequence, so that it does not depend on the rest of the batch.
 """
 
 from __future__ import annotations
@@ -40,7 +40,7 @@ def scale_by_token(model: Any, generation: Generation) -> None:
         if kind == "dynamic":
             generation.rotary, threshold = Rotary.DYNAMIC, config.max_position_embeddings
         else:
-            # Phi-3 and its kin have a method of their own, which drops the cache at that length.
+            # Phi-3 and similar models override this method to drop the cache at that length.
             usual = transformers.GenerationMixin.prepare_inputs_for_generation
             restarts = type(model).prepare_inputs_for_generation is not usual
             generation.rotary = Rotary.LONG_FROM_START if restarts else Rotary.LONG

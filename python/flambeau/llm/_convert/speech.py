@@ -55,7 +55,7 @@ def languages_of(model: Any) -> dict[str, int]:
 
 
 def speech_asset(model: Any) -> str:
-    """The languages, and the one and the task that transformers takes if it is given neither."""
+    """JSON of the languages, and of the language and task that transformers uses by default."""
     given, languages = model.generation_config.to_dict(), languages_of(model)
     language, task = given.get("language"), given.get("task")
     if language is None and task is None:

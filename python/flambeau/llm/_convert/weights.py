@@ -15,13 +15,13 @@ from torch.utils import _pytree as pytree
 
 from flambeau._errors import UnsupportedError
 
-_PIECE = 1 << 20  # The elements that are widened at a time.
+_PIECE = 1 << 20  # How many elements are converted to float32 at a time.
 
 
 class MappedWeight(Tensor):
-    """Looks like float32 to transformers, which loads and runs it, but is never widened whole.
+    """Looks like float32 to transformers, but is never converted to float32 all at once.
 
-    What loading makes of it, such as a stack of experts, goes to a file in `scratch`.
+    Tensors that loading derives from it, such as a stack of experts, go to a file in `scratch`.
     """
 
     stored: Tensor
@@ -69,7 +69,7 @@ class MappedWeight(Tensor):
 
 
 def _multiply(left: Tensor, right: Tensor) -> Tensor:
-    """One buffer serves every piece. With one for each, the heap would grow to hold them all."""
+    """Multiplies piece by piece, in one buffer: with one each, the heap would grow to hold all."""
     product, step = torch.empty(len(left), right.shape[1]), _PIECE // max(len(right), 1) + 1
     wide = torch.empty_like(right[:, :step], dtype=torch.float32)
     for first in range(0, right.shape[1] if len(left) else 0, step):
@@ -79,7 +79,7 @@ def _multiply(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _on_disk(shape: Sequence[int], dtype: torch.dtype, scratch: Path) -> Tensor:
-    """Memory that the system can take back, since a file holds it. The file has no name."""
+    """A tensor backed by an unlinked file, so that the system can reclaim its memory."""
     count = math.prod(shape)
     if count < _PIECE:
         return torch.empty(shape, dtype=dtype)
@@ -107,6 +107,6 @@ def unwrap(model: torch.nn.Module) -> None:
 
 
 def call_in_float32(model: torch.nn.Module, **arguments: Any) -> Any:
-    """The compiler sees that a weight is only widened for its use, and keeps it half."""
+    """Casts half weights to float32 for the call. The compiler still stores them as halves."""
     halves = {name: x.float() for name, x in model.named_parameters() if x.dtype != torch.float32}
     return torch.func.functional_call(model, halves, (), arguments)

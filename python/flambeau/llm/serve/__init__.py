@@ -28,7 +28,7 @@ __all__ = ["create_app"]
 
 
 def create_app(llm: LLM, name: str, *, api_key: str | None = None, **settings: Any) -> Starlette:
-    """The server as an ASGI application, whose model clients know as `name`.
+    """The server as an ASGI application. Clients refer to the model as `name`.
 
     With an `api_key`, every route but /health asks for it. The settings are the command's flags,
     such as `max_batch=8` or `allow_origin=["https://a.example"]`.

@@ -33,7 +33,7 @@ def main() -> None:
         _add_flag(parser, field)
     given = parser.parse_args()
     given.allow_host.append(given.host)
-    # A wrong setting is told before the model is compiled, and so is a port in use.
+    # Report a wrong setting or a port in use before the model is compiled.
     settings, timeouts = _from_flags(Settings, given), _from_flags(Timeouts, given)
     with _bound(given.host, given.port) as listener:
         name = given.name or given.model

@@ -54,8 +54,10 @@ class Access:
         await app(scope, receive, send)
 
     def _is_own(self, host: str) -> bool:
-        """A page can point its own public name at this machine, which is called DNS rebinding. It
-        cannot own an address, or a name with no dot."""
+        """Guards against DNS rebinding, in which a page points its own name at this machine.
+
+        A page cannot own an IP address or a name with no dot, so those are accepted.
+        """
         try:
             name = urlsplit(f"//{host}").hostname or ""
             if "." in name and not name.endswith(_PRIVATE_DOMAINS) and name not in self._hosts:

@@ -15,7 +15,7 @@ class Bodies:
 
     def __init__(self, most_bytes: int) -> None:
         self._most_bytes = most_bytes
-        self._large: dict[int, bytearray] = {}  # By their ids, the oldest first.
+        self._large: dict[int, bytearray] = {}  # Keyed by `id`, the oldest first.
 
     async def read(self, request: Request) -> bytearray:
         self._require_room(int(request.headers.get("content-length", 0)))

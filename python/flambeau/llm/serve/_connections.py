@@ -16,7 +16,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from flambeau.llm.serve._settings import Timeouts
 
 _MOST_CONNECTIONS = 2048
-_SILENCES_IN_A_REQUEST = 6  # Sending a whole request may take so many times `silence_seconds`.
+_SILENCES_IN_A_REQUEST = 6  # Sending a whole request may take this many times `silence_seconds`.
 
 
 def run(app: ASGIApp, listener: socket.socket, timeouts: Timeouts) -> None:

@@ -1,4 +1,4 @@
-"""Takes the engine's steps on a thread, and wakes the coroutines whose replies have new output."""
+"""Runs the engine's steps on a thread, and wakes the coroutines whose replies have new output."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Driver:
     async def wait_for_output(self, replies: Replies) -> None:
         self._drive()
         if replies.has_output:
-            return await asyncio.sleep(0)  # A reader that has fallen behind lets the others in.
+            return await asyncio.sleep(0)  # Yield, so that a backlog does not starve others.
         woken = asyncio.get_running_loop().create_future()
         self._waiting[woken] = replies
         try:
@@ -44,7 +44,7 @@ class Driver:
                 woken.set_result(None)
 
     def _end(self, steps: asyncio.Future[None]) -> None:
-        """All are woken, since one may have come just as the engine found that it had no work."""
+        """Wakes every waiter, since one may have arrived just as the engine ran out of work."""
         self._is_driving = False
         for woken in self._waiting:
             if not woken.done():

@@ -1,4 +1,4 @@
-"""The life of one request for completions."""
+"""Handles one completion request, from reading its body to sending the response."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 Deltas = AsyncIterator[list[tuple[int, Reply]]]
 
 _CLIENT_LEFT = 499
-_USUAL_COMPLETION_TOKENS = 16  # As OpenAI has it. A chat goes on to the end of the context.
+_USUAL_COMPLETION_TOKENS = 16  # OpenAI's default. A chat goes on to the end of the context.
 _MOST_LOGPROBS = 1 << 18  # In an answer that is not streamed, and so is held in memory.
 
 
@@ -45,7 +45,7 @@ class RequestHandler:
         self._prompts: list[Prompt] = []
 
     async def run(self, kind: type[Body]) -> int:
-        """Gives the status."""
+        """Returns the HTTP status."""
         try:
             await self._unless_client_leaves(self._serve(await self._read_body(kind)))
         except ClientDisconnect:
@@ -58,7 +58,7 @@ class RequestHandler:
 
     async def _read_body(self, kind: type[Body]) -> Body:
         data = await self._service.bodies.read(self._request)
-        # Some editors start a file with this mark.
+        # Some editors start a file with a byte-order mark.
         return kind.model_validate_json(data.removeprefix(b"\xef\xbb\xbf"))
 
     async def _unless_client_leaves(self, work: Any) -> None:

@@ -1,4 +1,4 @@
-"""The replies that one request asks for, of which only its share is in the engine at a time."""
+"""The replies that one request asks for. At most `share` of them are in the engine at a time."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ class Replies:
 
     @property
     def places(self) -> int:
-        """In the batch and the queue. A reply that waits only for its client to read takes none."""
+        """Places used in the batch and the queue. A finished but unread reply uses none."""
         if not self.streams:
             return min(self.count, self._share)
         return sum(stream.is_running for stream in self._unfinished.values())
@@ -25,14 +25,14 @@ class Replies:
         return any(stream.has_output for stream in self._unfinished.values())
 
     def start_more(self, start: Callable[[int], ReplyStream]) -> bool:
-        """`start` is given a reply's position. Gives whether any reply is still to be read."""
+        """Calls `start(position)` for each reply with room. Returns whether any is left to read."""
         while len(self.streams) < self.count and len(self._unfinished) < self._share:
             position = len(self.streams)
             self.streams.append(self._unfinished.setdefault(position, start(position)))
         return bool(self._unfinished)
 
     def read(self) -> list[tuple[int, Reply]]:
-        """The parts that have come, each after its reply's position."""
+        """The new parts, as pairs of (the reply's position, part)."""
         parts = [(i, stream.read()) for i, stream in self._unfinished.items() if stream.has_output]
         for position, part in parts:
             if part.finish_reason:

@@ -12,7 +12,7 @@ from flambeau.llm._engine import TextEngine
 from flambeau.llm.serve._errors import ApiError
 
 _Item = TypeVar("_Item")
-# A record of every wrong item could take gigabytes.
+# Stop at the first invalid item, since an error for each could take gigabytes.
 _List = Annotated[list[_Item], Field(fail_fast=True)]
 _Stop = Annotated[str, Field(min_length=1, max_length=256)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -108,7 +108,7 @@ class Body(_Closed):
     cache_salt: str | None = None
 
     def owner(self) -> list[str | None]:
-        """Only requests that agree in these share cached prefixes."""
+        """Only requests that agree in these fields share cached prefixes."""
         return [self.user, self.safety_identifier, self.prompt_cache_key, self.cache_salt]
 
     @property
@@ -122,7 +122,7 @@ class Body(_Closed):
         return self.max_tokens
 
     def options(self, engine: TextEngine) -> dict[str, Any]:
-        """Those of `LLM.generate`."""
+        """The request's options, as `LLM.generate` takes them."""
         alike = (
             "min_p",
             "repetition_penalty",
@@ -139,7 +139,7 @@ class Body(_Closed):
             "top_p": 1e-30 if self.top_p == 0 else self.top_p,
             "top_k": None
             if self.top_k in (0, -1)
-            else self.top_k,  # Other servers' ways to say none.
+            else self.top_k,  # Other servers use these for "off".
             "seed": None if self.seed is None else self.seed % 2**64,
             "logit_bias": self._biases(),
             "stop_tokens": [
@@ -200,7 +200,7 @@ class _Message(_Strict):
     tool_calls: _List[dict[str, Any]] | None = None
 
     def for_template(self) -> dict[str, Any]:
-        """Templates know a system's role, plain text, and a call's arguments as values."""
+        """Templates expect the role "system", plain text, and parsed tool-call arguments."""
         if self.content is None and self.role != "assistant":
             raise ApiError(400, f"a {self.role} message needs content", param="messages")
         message = self.model_dump()

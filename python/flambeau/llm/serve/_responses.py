@@ -72,7 +72,7 @@ class Completion:
         return {
             "tokens": tokens,
             "token_logprobs": [_finite(entry.logprob) for entry in entries],
-            # Where two tokens are spelled alike, the likelier one stands.
+            # If two tokens have the same text, the more likely one wins.
             "top_logprobs": [
                 {text_of(token): _finite(x) for token, x in [entry[:2], *reversed(entry.likeliest)]}
                 for entry in entries

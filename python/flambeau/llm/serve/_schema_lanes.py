@@ -18,7 +18,7 @@ _MOST_SLOW_SCHEMAS = 8
 
 
 class SchemaLanes:
-    """Work gets a short time in the quick lane. If it needs more, it starts again in the slow."""
+    """Work first gets a short time in the quick lane. On a timeout it restarts in the slow lane."""
 
     def __init__(self, most_waiting: int) -> None:
         self._quick = _Lane(_QUICK_SECONDS, most_waiting)

@@ -44,7 +44,7 @@ class Settings:
 
 @dataclasses.dataclass(frozen=True)
 class Timeouts:
-    """In seconds. They are the command's alone, since another ASGI server has its own."""
+    """In seconds. Only the command uses them, since another ASGI server has its own timeouts."""
 
     silence_seconds: float = _setting(10.0, "a connection that sends nothing for so long is closed")
     stall_seconds: float = _setting(30.0, "and so is one that reads nothing of its answer")
