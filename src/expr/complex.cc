@@ -77,7 +77,7 @@ Expr complex_cosh(Z z) {
                  times_exact_zero(call("sinh", {real(z)}), call("sin", {imag(z)})));
 }
 
-// By the sum of two tangents, which overflows nowhere.
+// Uses the addition formula for tanh, in which no step overflows.
 Expr complex_tanh(Z z) {
   const Expr a = call("tanh", {real(z)}), b = call("tan", {imag(z)});
   return complex(a, b) / complex(cast(a.type(), 1), a * b);

@@ -8,12 +8,13 @@
 
 namespace flambeau {
 
-/// These are what `make`, `call` and `reduce` do if an operand is complex. The others may be real.
+/// `make`, `call` and `reduce` forward to these if any operand is complex. Other operands may be
+/// real.
 Expr complex_operation(Kind kind, const Exprs& args);
 Expr complex_call(std::string_view function, const Exprs& args);
 Expr complex_reduction(Combiner combiner, const Exprs& counters, const Expr& body);
 
-/// The square of the magnitude, of a real number too.
+/// |z|^2. Also takes a real number.
 Expr norm(const Expr& z);
 inline Expr angle(const Expr& z) { return call("atan2", {imag(z), real(z)}); }
 inline Expr times_minus_i(const Expr& z) { return complex(imag(z), -real(z)); }

@@ -17,7 +17,7 @@ namespace flambeau {
 
 enum class Kind : uint8_t {
   Const,
-  Var,     ///< A size symbol, a named value, or a counter: then its one argument is its extent.
+  Var,     ///< A size symbol, a named value, or a loop counter, whose one argument is its extent.
   Buffer,  ///< Names memory. Its type is that of the elements; in a graph, its arguments are its
            ///< shape.
   Load,    ///< buffer, index...
@@ -55,7 +55,8 @@ enum class Kind : uint8_t {
   Dot,  ///< These three work on words of narrow elements: see expr/dot.h.
   MulHigh,
   Word,
-  /// A complex expression is a Load, or else this, of its two parts: see expr/complex.h.
+  /// Makes a complex number from two parts. Every complex expression is a Complex or a Load: see
+  /// expr/complex.h.
   Complex,
   Real,  ///< These two are the parts of a complex Load.
   Imag,
@@ -77,7 +78,7 @@ class Expr {
     requires std::is_arithmetic_v<T>
   Expr(T value)  // NOLINT(google-explicit-constructor)
       : Expr(literal(static_cast<Wide<T>>(value))) {}
-  /// The shared node with these contents, taken as they are.
+  /// Finds or creates the shared node with exactly these contents, without simplifying.
   explicit Expr(ExprNode contents);
 
   const ExprNode* operator->() const { return node_.get(); }
@@ -113,18 +114,18 @@ struct ExprNode {
   Kind kind = Kind::Const;
   DType type = DType::Index;
   Exprs args = {};
-  /// A constant's value (a double's bits), a variable's or buffer's identity, a Combiner, or the
-  /// element types of a Dot.
+  /// A constant's value (a double's bits), a variable's or buffer's id, a Combiner, or the element
+  /// types of a Dot.
   int64_t value = 0;
   std::string name = {};             ///< Of a variable, buffer or called function.
   Interval range = {};               ///< Of an index. Given for a symbol, and derived for all else.
   std::optional<int64_t> hint = {};  ///< Of a size symbol: its value in the export's example.
   std::string label = {};            ///< Of a size symbol: what messages call it, if not `name`.
 
-  // Derived when the node is shared.
+  // Computed when the node is interned.
   size_t hash = 0;
   uint64_t mentions = 0;  ///< One bit for each variable and buffer inside; bits may collide.
-  int64_t newest = 0;     ///< The greatest identity inside.
+  int64_t newest = 0;     ///< The highest id of any variable or buffer inside.
   int64_t depth = 0;
 };
 
@@ -132,17 +133,17 @@ inline Kind Expr::kind() const { return node_->kind; }
 inline DType Expr::type() const { return node_->type; }
 inline const Exprs& Expr::args() const { return node_->args; }
 
-/// A total order that is the same on every run, with older variables first.
+/// A total order that is the same on every run. Variables sort in order of creation.
 struct ExprOrder {
   bool operator()(const Expr& a, const Expr& b) const;
 };
 
-// Leaves. Each call gives a new identity, whatever the name.
+// Leaves. Each call makes a distinct leaf with a new id, even if the name is the same.
 
 Expr symbol(std::string name, Interval range = {0, Interval::kMax},
             std::optional<int64_t> hint = {}, std::string label = {});
 Expr variable(std::string name, DType type);
-/// An index in [0, extent).
+/// A loop variable: an index in [0, extent).
 Expr counter(std::string name, const Expr& extent);
 Expr buffer(std::string name, DType type, Exprs shape = {});
 
@@ -155,15 +156,16 @@ Expr operand(int64_t position, DType type);
 /// The axis of a coordinate, or the position of an operand.
 std::optional<int64_t> placeholder_position(const Expr& e);
 
-// Operations. Operands of unfit types throw an Error.
+// Operations. They throw an Error if an operand has the wrong type.
 
 /// Any operation whose type follows from its operands.
 Expr make(Kind kind, Exprs args);
 /// `e` with other arguments.
 Expr rebuild(const Expr& e, Exprs args);
 
-/// Integers wrap. Floats truncate to int32, or to int64 for that type, as x86 does it: NaN and what
-/// is out of range give MIN. A complex number becomes a real one only by `real`.
+/// Integers wrap. A float is first truncated to int32 (int64 if that is the target type), as on
+/// x86: NaN and out-of-range values give the lowest integer. To go from complex to real, use
+/// `real`.
 Expr cast(DType type, const Expr& e);
 Expr bitcast(DType type, const Expr& e);
 Expr load(const Expr& memory, const Exprs& index);
@@ -225,7 +227,7 @@ inline Expr guard(const Expr& condition, const Expr& yes, const Expr& no) {
 }
 inline Expr in_range(const Expr& i, const Expr& extent) { return 0 <= i && i < extent; }
 
-/// Whether the condition is known to hold. False says nothing.
+/// Whether the condition is known to hold. False means only that it was not proved.
 inline bool proved(const Expr& condition) { return condition.is(1); }
 /// Whether the condition is known to fail.
 inline bool refuted(const Expr& condition) { return condition.is(0); }

@@ -1,4 +1,5 @@
-// Float8 is for storage. Its conversions are formulas over its bits, so no back end knows of it.
+// Float8 is only a storage type. Its conversions are formulas over its bits, so back ends need no
+// support for it.
 #pragma once
 
 #include "expr/expr.h"

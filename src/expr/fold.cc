@@ -83,7 +83,7 @@ std::optional<Expr> fold_reals(Kind kind, DType type, double a, double b) {
 }  // namespace
 
 std::optional<Expr> evaluate_constant(const ExprNode& node) {
-  // The upper half of uint64 would pass for negative numbers here.
+  // A uint64 of 2^63 or more would be mistaken for a negative number, so it is not folded.
   const auto is_known = [](const Expr& e) {
     return e.kind() == Kind::Const && (e.type() != DType::U64 || e->value >= 0);
   };

@@ -107,7 +107,7 @@ Expr from_parts(DType part, Exprs args) {
   return Expr(ExprNode{.kind = Kind::Complex, .type = complex_type(part), .args = std::move(args)});
 }
 
-/// The conversions that are formulas over those which the back ends have.
+/// Expands a cast that back ends lack into a formula over the casts that they have.
 std::optional<Expr> spelled_out_cast(DType type, const Expr& e) {
   const DType from = e.type();
   if (is_complex(type)) {

@@ -114,7 +114,7 @@ class NodeTable {
   std::unordered_multimap<size_t, Entry> nodes_;
 };
 
-/// Placeholders count from here, which makes them newer than any identity from `fresh`.
+/// Placeholder ids start here, so that they sort after every id that `fresh` gives.
 constexpr int64_t kFirstCoordinate = int64_t{1} << 60, kFirstOperand = 2 * kFirstCoordinate + 32;
 
 Expr fresh(ExprNode node) {

@@ -31,11 +31,11 @@ class Polynomial {
   Polynomial operator*(const Polynomial& other) const;
   Polynomial operator+(int64_t constant) const { return *this + Polynomial({}, constant); }
 
-  /// Whether each term of `other` stands here with the same coefficient.
+  /// Whether each term of `other` appears here with the same coefficient.
   bool includes(const Polynomial& other) const;
 
-  /// A quotient and a rest with `*this == quotient * divisor + rest`. Terms that the divisor does
-  /// not divide stay whole in the rest.
+  /// Returns {quotient, rest}, with `*this == quotient * divisor + rest`. A term that the divisor
+  /// does not divide exactly goes into the rest unchanged.
   std::pair<Polynomial, Polynomial> split(const Polynomial& divisor) const;
 
  private:

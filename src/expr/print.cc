@@ -35,14 +35,16 @@ std::string print_constant(const Expr& e) {
   return e.type() == DType::F64 ? text : cat(e.type(), "(", text, ")");
 }
 
-/// Without names for these, the text of a chain such as x = x * x would double at each step.
+/// Whether a repeated node gets a name. Without names, the text of a chain such as x = x * x would
+/// double at each step.
 bool worth_naming(const Expr& e) {
   if (e.type() == DType::Index) return !nodes_of(e, Kind::Load).empty();
   return e.kind() != Kind::Load && e.kind() != Kind::Buffer && !e.args().empty();
 }
 
-/// Parts are sorted, so that the text does not depend on the age of variables. But a name must be
-/// defined before it is used.
+/// Terms and factors are sorted, so that the text does not depend on the order in which variables
+/// were created. But those that hold a `$` name are not, since it must be defined before it is
+/// used.
 bool has_name(const std::string& text) { return text.find('$') != std::string::npos; }
 
 }  // namespace

@@ -9,12 +9,12 @@
 
 namespace flambeau {
 
-/// Prints expressions, giving each variable and buffer one name that no other has. The text does
-/// not depend on the order in which variables were made.
+/// Prints expressions, giving each variable and buffer a unique name. The text does not depend on
+/// the order in which variables were created.
 class ExprPrinter {
  public:
-  /// Text for people uses the labels of symbols. Text IR does not, so that it names a kernel alike
-  /// however the program was exported.
+  /// Messages for users show the labels of symbols. Text IR does not, so that a kernel's text,
+  /// which identifies it, is the same however the program was exported.
   explicit ExprPrinter(bool uses_labels = false) : uses_labels_(uses_labels) {}
 
   std::string print(const Expr& e);
@@ -34,7 +34,8 @@ class ExprPrinter {
   bool uses_labels_;
   std::unordered_map<int64_t, std::string> names_;
   std::unordered_set<std::string> taken_;
-  /// The data nodes that the current expression uses twice; named once they have been printed.
+  /// The data nodes that the current expression uses more than once. Each gets a name when it is
+  /// first printed.
   std::unordered_map<Expr, std::string> shared_;
   int shared_count_ = 0;
 };

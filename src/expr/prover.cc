@@ -10,7 +10,8 @@ namespace {
 
 constexpr int kStepsForOneProof = 48;
 
-/// The atom whose bounds mention the others: the newest, and of those the outermost.
+/// The atom to eliminate next, whose bounds may mention the others: the one with the most recently
+/// created variable, and among those the outermost.
 std::optional<Expr> next_atom(const Polynomial& p) {
   std::optional<Expr> best;
   for (const auto& [atoms, coefficient] : p.terms()) {

@@ -5,8 +5,8 @@
 
 namespace flambeau {
 
-/// Sound but not complete: false says nothing. A divisor that may be zero is taken as positive,
-/// since a size is only divided by where there are elements to index.
+/// Sound but not complete: false means only that no proof was found. A divisor that may be zero is
+/// assumed to be positive, since an index is only divided by a size if there are elements to index.
 bool prove_nonnegative(const Polynomial& p);
 
 }  // namespace flambeau

@@ -14,21 +14,21 @@ using ExprMap = std::unordered_map<Expr, Expr>;
 Exprs nodes_of(const Expr& e);
 Exprs nodes_of(const Expr& e, Kind kind);
 
-/// Whether `part` stands anywhere inside `e`.
+/// Whether `part` occurs anywhere inside `e`.
 bool depends_on(const Expr& e, const Expr& part);
 
 /// The variables that no reduction inside `e` binds.
 Exprs free_variables(const Expr& e);
 
-/// Replaces all the keys at once, and simplifies what is above them.
+/// Replaces all the keys at once, and simplifies the expressions that contained them.
 Expr substitute(const Expr& e, const ExprMap& replacements);
 Expr substitute(const Expr& e, const Exprs& from, const Exprs& to);
 
 /// Rebuilds from the leaves up; `change` sees each node with its arguments already changed.
 Expr rewrite(const Expr& e, const std::function<Expr(const Expr&)>& change);
 
-/// A likely value of an index, for heuristics alone. Each symbol is taken at its hint, any other
-/// variable at `otherwise`, and every load as zero.
+/// Estimates an index, for heuristics only. Each symbol counts as its hint, any other variable as
+/// `otherwise`, and every load as zero.
 int64_t guess(const Expr& index, int64_t otherwise = 64);
 
 /// The value of an index that the caller knows to be a constant.

@@ -39,7 +39,7 @@ class Checker {
     std::unordered_set<Expr> bound;
     Exprs varying;              ///< What differs between lanes; empty outside a vector loop.
     Exprs by_thread;            ///< What may differ between the threads of a block.
-    bool has_diverged = false;  ///< Whether some of them may be elsewhere.
+    bool has_diverged = false;  ///< Whether only some of those threads may get here.
   };
 
   void check(const Block& block) {

@@ -13,9 +13,10 @@ namespace flambeau {
 struct Stmt;
 using Block = std::vector<Stmt>;
 
-/// Runs `body` for each value of `counter`. With `lanes` set, the iterations are the lanes of one
-/// vector: there are at most that many, they advance in step, and each has its own copy of what
-/// the body allocates. Loops, branches and local indices inside must be the same for every lane.
+/// Runs `body` for each value of `counter`. If `lanes` is not zero, the iterations are the lanes of
+/// one vector: there are at most `lanes` of them, they run in lockstep, and each has its own copy
+/// of what the body allocates. Loops, branches and local indices inside must be the same for every
+/// lane.
 struct For {
   Expr counter;
   int64_t lanes = 0;
@@ -48,31 +49,33 @@ struct Prefetch {
   Expr element;
 };
 
-/// Waits for all threads of the block, whose stores to shared memory and scratch can then be read.
-/// They must all reach it.
+/// Waits for all threads of the block, after which their stores to shared memory and scratch are
+/// visible. Every thread must reach the barrier.
 struct Barrier {};
 
-/// The threads that go in step on a GPU, if its target has warps.
+/// The threads in a warp, on GPU targets that have warps.
 inline constexpr int64_t kWarpLanes = 32;
 
-/// Binds `name` to the `value` of the thread whose number is ours XOR `mask`, in the same warp.
+/// Binds `name` to `value` from the thread in this warp whose number is this thread's XOR `mask`.
 struct Shuffle {
   Expr name, value;
   int64_t mask;
 };
 
-/// A warp adds the product of two matrices, of 16 rows and of 8 columns, to float32 sums. They are
-/// 8 words deep, and a word is an int32 that holds `factors`. Lane 4g + t gives
-///   left    the word t of the rows g and g + 8, and then their word t + 4
-///   right   the words t and t + 4 of the column g
-///   sums    the columns 2t and 2t + 1 of the row g, and then of the row g + 8. They are Loads
+/// A warp-level matrix multiply-add: a left matrix of 16 rows times a right one of 8 columns, added
+/// to float32 sums. K is 8 words, each an int32 packed with elements of type `factors`.
+/// Lane 4g + t supplies:
+///   left    word t of rows g and g + 8, and then word t + 4 of the same rows
+///   right   words t and t + 4 of column g
+///   sums    columns 2t and 2t + 1 of row g, and then of row g + 8, as Loads
 struct Mma {
   DType factors;
   Exprs sums, left, right;
 };
 
-/// Copies `count` elements by one load or store of 4, 8 or 16 bytes, between a GPU thread's own
-/// array and other memory. The offset in that must be a multiple of the count. Both are Loads.
+/// Copies `count` elements with one load or store of 4, 8 or 16 bytes, between a GPU thread's
+/// private array and other memory. The offset into the other memory must be a multiple of `count`.
+/// `to` and `from` are Loads.
 struct WideCopy {
   Expr to, from;
   int64_t count;
@@ -92,20 +95,21 @@ struct Scratch {
 struct Kernel {
   std::string name;
   Exprs buffers;
-  Exprs scalars;  ///< The symbols that it mentions.
+  Exprs scalars;  ///< The symbols that the kernel uses.
   std::vector<Scratch> scratch;
   Expr task;
   Expr work;  ///< Roughly, the operations in the whole launch; small launches stay on one thread.
   Block body;
-  /// On a GPU a task is a block of threads, which run `body` at once, one for each value of this.
+  /// On a GPU a task is a block of threads, which run `body` concurrently. This is the thread
+  /// index.
   Expr thread = counter("thread", 1);
-  std::vector<Allocate> shared = {};  ///< What they have in common.
+  std::vector<Allocate> shared = {};  ///< The block's shared memory.
 
   int64_t threads() const { return thread.extent()->value; }
 };
 
-/// A symbol for the threads that the model runs on. It may decide how a result is cut into tasks,
-/// but never the order of a sum.
+/// A symbol for the number of threads that the model runs on. It may decide how a result is split
+/// into tasks, but never the order of a sum.
 const Expr& thread_count();
 
 /// Where each scratch buffer starts, in bytes, and then their total size.

@@ -8,8 +8,8 @@
 namespace flambeau {
 namespace {
 
-/// The partial sums of a vectorised reduction. They are as many on every processor, so that the
-/// order of a sum depends on its length alone.
+/// The number of partial sums in a vectorised reduction. It is the same on every processor, so that
+/// the order of a sum depends only on its length.
 constexpr int64_t kLanes = 32;
 /// The error of a float32 sum grows with its length; a longer chain is added in float64.
 constexpr int64_t kLongestSingleChain = 256;
@@ -49,7 +49,7 @@ class ReductionWriter {
   }
 
  private:
-  /// The counter to spread over lanes: the last of those along which most loads are contiguous.
+  /// The counter to vectorise over: the one with the fewest scattered loads, and the last on a tie.
   std::optional<Expr> lane_counter(const Exprs& counters) const {
     if (style_ == Reductions::Serial || w_.in_vector()) return std::nullopt;
     const Expr& body = reduction_.arg(0);

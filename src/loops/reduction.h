@@ -12,19 +12,20 @@ enum class Reductions : uint8_t {
 };
 
 /// Writes the loops for each reduction in `e` that can be evaluated at the writer's position, and
-/// gives `e` with their results in their place. Calling it on entering each loop therefore hoists
-/// every reduction as far as it goes: that is all that makes softmax three passes over a row.
+/// returns `e` with those reductions replaced by their results. Calling this on entering each loop
+/// hoists every reduction as far out as it can go. That alone makes softmax three passes over a
+/// row.
 Expr lower_reductions(Writer& w, const Expr& e, Reductions style);
 
-/// The type to combine a chain of so many of a reduction's terms in.
+/// The accumulator type for a reduction that combines `chain` terms in sequence.
 DType accumulator_type(const Expr& reduction, const Expr& chain);
-/// The same for a sum of terms of this type.
+/// The accumulator type for a sum of `chain` terms of type `terms`.
 DType sum_type(DType terms, const Expr& chain);
 
 /// Whether the inner loops of `e` are the same for every value of `lane`.
 bool can_vectorise(const Expr& e, const Expr& lane);
 
-/// How many loads in `e` neither stay put nor move to the next element when `var` grows by one.
+/// How many loads in `e` have a stride other than 0 or 1 along `var`.
 int64_t scattered_loads(const Expr& e, const Expr& var);
 
 }  // namespace flambeau

@@ -45,8 +45,8 @@ Tensor reduce(Combiner combiner, const Tensor& x, const Ints& axes) {
   });
 }
 
-// In float64, copies of a narrower number add up exactly. Float64 has no wider type, so it takes
-// a second pass, over what the first left.
+// Summing in float64 is exact for equal values of a narrower type. Float64 data has no wider type,
+// so a second pass adds the mean of the residuals.
 Tensor wide_mean(const Tensor& x, const Ints& axes) {
   if (is_complex(x.dtype())) {
     const Tensor re = wide_mean({x.shape(), real(x.element())}, axes),
@@ -105,7 +105,7 @@ Index unflatten(const Expr& offset, const Shape& shape) {
   return index;
 }
 
-// Axes that both shapes begin or end with are kept out of the division.
+// Leading and trailing axes that both shapes share are passed through, with no division.
 Index reshape_index(const Index& index, const Shape& from, const Shape& to) {
   const int64_t from_rank = std::ssize(from), to_rank = std::ssize(to);
   const int64_t shortest = std::min(from_rank, to_rank);

@@ -12,7 +12,7 @@ using Shape = Exprs;
 /// One position for each axis.
 using Index = Exprs;
 
-/// Positions that follow each other.
+/// A range of consecutive positions.
 struct Range {
   Expr first, count;
 };
@@ -20,7 +20,7 @@ struct Range {
 /// Calling a tensor inlines its formula, so composing definitions is what fuses them.
 class Tensor {
  public:
-  /// `element` is written over `coordinates(shape)`.
+  /// `element` is an expression in the variables `coordinates(shape)`.
   Tensor(Shape shape, Expr element) : shape_(std::move(shape)), element_(std::move(element)) {}
 
   const Shape& shape() const { return shape_; }
@@ -43,12 +43,12 @@ Index coordinates(const Shape& shape);
 Tensor compute(const Shape& shape, const Formula& formula);
 /// Combines `formula` over every index below `extents`.
 Expr reduce_over(Combiner combiner, const Shape& extents, const Formula& formula);
-/// Combines over `axes`, which stay with size one; any index along them gives the same element.
+/// Reduces over `axes`, as with keepdim=True. Any index along those axes gives the same element.
 Tensor reduce(Combiner combiner, const Tensor& x, const Ints& axes);
 /// The mean of equal elements is exactly that element, which the norms rely on. Half types give
 /// float32.
 Tensor mean(const Tensor& x, const Ints& axes);
-/// The same before it is rounded: in float64.
+/// The mean in float64, before it is rounded.
 Tensor wide_mean(const Tensor& x, const Ints& axes);
 Tensor widen(const Tensor& x);
 
@@ -64,7 +64,7 @@ Expr flatten(const Index& index, const Shape& shape);
 Index unflatten(const Expr& offset, const Shape& shape);
 /// The index in `to` that has the same row-major offset as `index` has in `from`.
 Index reshape_index(const Index& index, const Shape& from, const Shape& to);
-/// `index` with `values` along `axes`.
+/// A copy of `index`, with its entries at `axes` replaced by `values`.
 Index with(Index index, const Ints& axes, const Index& values);
 
 }  // namespace flambeau

@@ -11,7 +11,7 @@ Tensor iota(const Shape& shape);
 Tensor cast(DType dtype, const Tensor& x);
 Tensor transform(const Tensor& x, const std::function<Expr(const Expr&)>& function);
 
-/// A complex tensor with a last axis for its two parts, and the reverse of that.
+/// As torch.view_as_real and torch.view_as_complex.
 Tensor as_real(const Tensor& z);
 Tensor as_complex(const Tensor& pairs);
 
@@ -36,8 +36,8 @@ Tensor concat(const Tensors& parts, int64_t axis);
 
 /// `x(index)` where the index is inside `x`, and `fill` elsewhere.
 Expr read_or(const Tensor& x, const Index& index, const Expr& fill);
-/// `x` at the nearest index inside it. For positions that come from data: they are checked apart,
-/// and this keeps the read safe whatever they hold.
+/// Reads `x` with the index clamped into bounds. It is for indices that come from data: those are
+/// checked separately, and clamping keeps the read safe whatever their values.
 Expr read_clamped(const Tensor& x, const Index& index);
 
 }  // namespace flambeau

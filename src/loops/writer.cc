@@ -99,8 +99,8 @@ Expr Writer::let(const std::string& name, const Expr& value) {
     const Expr re = let(name, real(value));
     return complex(re, let(name, imag(value)));
   }
-  // A counter gets a name too, since a kernel that `run` takes may use symbols but no outer
-  // counter.
+  // A counter is bound to a symbol too, since a kernel that is passed to `run` may use symbols but
+  // no outer counters.
   if (value.args().empty()) return value;
   Expr named =
       value.type() == DType::Index ? symbol(name, value->range) : variable(name, value.type());

@@ -27,10 +27,10 @@ class Writer {
   explicit Writer(int64_t largest_stack_bytes = int64_t{64} << 10)
       : largest_stack_bytes_(largest_stack_bytes) {}
 
-  /// Declares the kernel's tasks, one for each index below `extents`, and gives the index of the
-  /// running one. Without this call there is one task.
+  /// Declares the kernel's parallel tasks, one for each index below `extents`, and returns the
+  /// current task's index. Without this call there is one task.
   Index tasks(const Shape& extents, const Expr& work);
-  /// Makes each task a block of threads, and gives the index of the running one.
+  /// Makes each task a block of `count` threads, and returns the current thread's index.
   Expr threads(int64_t count);
   Array shared(const std::string& name, DType type, int64_t count);
   void barrier() { kernel_.body.emplace_back(Barrier()); }
@@ -39,11 +39,11 @@ class Writer {
 
   void loop(const std::string& name, const Expr& extent, const LoopBody& body);
   void loops(const Shape& extents, const NestBody& body);
-  /// A loop that takes `steps` positions in each round, and then the rest one at a time. The body
-  /// gets the first position and how many it takes.
+  /// A loop unrolled by `steps`, followed by a loop over the remainder. The body gets the first
+  /// position and the number of positions to handle.
   void unrolled_loop(const Expr& extent, int64_t steps,
                      const std::function<void(const Expr&, int64_t)>& body);
-  /// One vector, of `extent` lanes out of `lanes`.
+  /// One vector of `lanes` lanes, of which the first `extent` are active.
   void vector(const Expr& extent, int64_t lanes, const LoopBody& body);
   /// A loop of whole vectors, and then a partial one. The body gets the first position and the
   /// lane. The extent must not be negative.
@@ -57,10 +57,10 @@ class Writer {
   /// On the stack if the count is a small constant, and otherwise in the task's scratch.
   Array allocate(const std::string& name, DType type, const Expr& count);
   Array scratch(const std::string& name, DType type, const Expr& count);
-  /// An element that can be stored to.
+  /// A mutable scalar: returns a Load that `store` accepts.
   Expr cell(const std::string& name, const Expr& initial);
   void store(const Expr& element, const Expr& value);
-  /// Asks for the memory that lies `ahead` elements past one. It does nothing for a constant.
+  /// Prefetches the memory `ahead` elements past the Load `element`. Does nothing for a constant.
   void prefetch(const Expr& element, const Expr& ahead = 0);
 
   /// Whether every counter that `e` needs belongs to an open loop.

@@ -1,4 +1,4 @@
-// The circular functions and their inverses, and what else angles are reduced or measured by.
+// The trigonometric functions and their inverses, and also hypot and fmod.
 #include <cmath>
 #include <numbers>
 
@@ -10,7 +10,8 @@ namespace {
 
 using std::numbers::pi;
 
-/// An angle, as a number of quarter turns and the sine and cosine of what is left.
+/// Range reduction: an angle as a number of quarter turns, and the sine and cosine of the
+/// remainder.
 class Angle {
  public:
   explicit Angle(const Expr& x) : x_(x), quarters_(x, 2 / pi) {
@@ -25,7 +26,7 @@ class Angle {
     cosine_ = series(z, 6, 9, [](int k) { return alternating(k) / factorial(2 * k); });
   }
 
-  /// After so many more quarter turns.
+  /// The sine of this angle plus `more` quarter turns.
   InlineCall sine(int more) const {
     const Expr turns = quarters_.integer + more;
     const Expr sign = bitcast(x_.type(), turns << (8 * size_of(x_.type()) - 2));
@@ -58,7 +59,7 @@ InlineCall atan(const Expr& x) {
   return {atan2(clamp(x, -0x1p100, 0x1p100), cast(x.type(), 1)).value};
 }
 
-// The angle is a number of eighths of a turn, and at most a sixteenth more or less.
+// Writes the angle as a whole number of eighths of a turn, plus or minus at most a sixteenth.
 InlineCall atan2(const Expr& y, const Expr& x) {
   const Expr small = min(abs(x), abs(y)), large = max(abs(x), abs(y));
   const Expr is_diagonal = small > large * (std::numbers::sqrt2 - 1);

@@ -62,7 +62,8 @@ Expr moderate_exp(const Expr& x) {
 }
 
 InlineCall exp(const Expr& x) {
-  // Masked scores come here as -inf. They take a harmless path, since underflow is slow.
+  // Masked attention scores arrive as -inf. Inputs that would underflow are replaced by 0, and
+  // their result is set to 0 afterwards, since underflow is slow.
   const Expr vanishes = x < by_type(x, -104, -746);
   const InPowersOfTwo parts(select(vanishes, 0, min(x, by_type(x, 89, 710))));
   return {select(vanishes, 0, scaled(small_exp(parts.rest), parts.n.integer))};
@@ -74,7 +75,7 @@ InlineCall exp2(const Expr& x) {
   return {scaled(small_exp((inside - n.real) * ln2), n.integer)};
 }
 
-// With half the power of two, only the last step can overflow.
+// Computes half the result and doubles it, so that only the last step can overflow.
 InlineCall expm1(const Expr& x) {
   const InPowersOfTwo parts(clamp(x, -40, by_type(x, 89, 710)));
   const Expr &r = parts.rest, half = power_of_two(parts.n.integer - 1);
@@ -128,7 +129,7 @@ InlineCall erf(const Expr& x) {
 
 InlineCall erfc(const Expr& x) {
   const Expr a = min(abs(x), by_type(x, 10.1, 27.3)), square = a * a, factor = scaled_erfc(a);
-  // The exponential would magnify what the square lost in rounding.
+  // Corrects for the rounding error of `square`, which the exponential would magnify.
   const Expr above = maths::exp(-square).value * fma(fma(-a, a, square), factor, factor);
   return {select(x < 0, 2 - above, above)};
 }

@@ -48,7 +48,8 @@ Expr scaled(const Expr& x, const Expr& exponent);
 /// (exp(r) - 1 - r) / r^2, for |r| up to half of ln 2.
 Expr exp_tail(const Expr& r);
 
-/// ln 2 in two parts. The first has so few bits that its products with an exponent are exact.
+/// ln 2 as high + low. The high part has few enough bits that its product with an exponent is
+/// exact.
 double ln2_high(const Expr& like);
 double ln2_low(const Expr& like);
 

@@ -38,8 +38,8 @@ Expr or_special(const Expr& finite, const Expr& x) {
   return select(x > 0 && x < INFINITY, finite, select(eq(x, 0), -INFINITY, select(x < 0, NAN, x)));
 }
 
-/// A number with twice the digits of its type, as a sum of two. It makes a power or a logarithm
-/// exact where its true value is a float, as that of 1000 to the base 10 is.
+/// A double-word number, high + low, with twice the precision of its type. It makes a power or a
+/// logarithm exact when the true result is representable, such as log10(1000).
 struct Pair {
   Expr high, low;
 
@@ -48,7 +48,7 @@ struct Pair {
     return {first, cast(like.type(), high - first.as_real().value_or(0) + low)};
   }
   Expr rounded() const { return high + low; }
-  /// The first must be the larger in magnitude, or zero.
+  /// The left operand must be the larger in magnitude, or zero.
   Pair operator+(const Pair& b) const {
     const Expr sum = high + b.high;
     return {sum, high - sum + b.high + (low + b.low)};
@@ -122,8 +122,9 @@ InlineCall atanh(const Expr& x) {
   return {with_sign_of(0.5 * log1p(2 * a / (1 - a)).value, x)};
 }
 
-// Stirling's series in float64, at a point that is far enough out, and reflected for a negative x.
-// That is too coarse beside the function's zeros, and for float64 itself.
+// Stirling's series in float64, with the argument shifted up until the series is accurate, and the
+// reflection formula for negative x. This is not accurate enough near the zeros of lgamma, or for
+// float64 results, so those call the library.
 InlineCall lgamma(const Expr& x) {
   using std::numbers::pi;
   constexpr int kShift = 7;
@@ -148,7 +149,7 @@ InlineCall logb(const Expr& x) {
   return {or_special(select(parts.f < 0, parts.n - 1, parts.n), abs(x))};
 }
 
-// Over x it is a smooth function of log(1 - x^2), to which these polynomials are Chebyshev fits.
+// erfinv(x) / x is a smooth function of log(1 - x^2). The polynomials are Chebyshev fits to it.
 InlineCall erfinv(const Expr& x) {
   if (x.type() == DType::F64) return {x, false};
   const Expr w = -maths::log(fma(-x, x, 1)).value;

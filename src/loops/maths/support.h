@@ -8,7 +8,7 @@
 
 namespace flambeau::maths {
 
-/// The one of two numbers that suits the type of `x`.
+/// Returns `single` if `x` is float32, and `twice` if it is float64.
 template <class T>
 T by_type(const Expr& x, const T& single, const T& twice) {
   return x.type() == DType::F32 ? single : twice;
@@ -17,13 +17,13 @@ T by_type(const Expr& x, const T& single, const T& twice) {
 inline int mantissa_bits(const Expr& x) { return by_type(x, 23, 52); }
 inline Expr bits_of(const Expr& x) { return bitcast(by_type(x, DType::I32, DType::I64), x); }
 
-/// For an integer as wide as the float that it gives, and a result that is a normal number.
+/// 2^n: a float32 for an int32, and a float64 for an int64. The result must be a normal number.
 inline Expr power_of_two(const Expr& n) {
   return n.type() == DType::I32 ? bitcast(DType::F32, (n + 127) << 23)
                                 : bitcast(DType::F64, (n + 1023) << 52);
 }
 
-/// `x`, with its sign turned over if that of `model` is set.
+/// `x`, negated if the sign bit of `model` is set.
 inline Expr with_sign_of(const Expr& x, const Expr& model) {
   const Expr sign = bits_of(model) & lowest_integer(bits_of(model).type());
   return bitcast(x.type(), bits_of(x) ^ sign);
@@ -31,7 +31,7 @@ inline Expr with_sign_of(const Expr& x, const Expr& model) {
 
 /// The whole number nearest to `x * factor`, as a float and as an integer.
 struct Nearest {
-  // Adding 1.5 times the first power of two that has no fraction leaves it in the low bits.
+  // Adding 1.5 * 2^mantissa_bits rounds to an integer, and leaves that integer in the low bits.
   Nearest(const Expr& x, double factor) {
     const Expr shifter = cast(x.type(), by_type(x, 0x1.8p23, 0x1.8p52));
     const Expr shifted = fma(x, factor, shifter);
@@ -49,7 +49,7 @@ inline Expr horner(const Expr& x, const std::vector<double>& coefficients) {
   return sum;
 }
 
-/// The first terms of a power series: one count of them for float32, and one for float64.
+/// Sums the first `single` terms of a power series in float32, or the first `twice` in float64.
 inline Expr series(const Expr& x, int single, int twice,
                    const std::function<double(int)>& coefficient) {
   std::vector<double> coefficients(by_type(x, single, twice));
