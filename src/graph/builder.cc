@@ -105,7 +105,7 @@ bool Builder::is_asserted(const Expr& condition) const {
 Expr Builder::item(const Tensor& scalar, Interval range) {
   const bool real = is_float(scalar.dtype());
   const Expr element = cast(real ? DType::F64 : DType::I64, scalar(Index(scalar.rank())));
-  // What depends on no data is known without a kernel.
+  // A constant needs no kernel.
   Expr direct = real ? element : cast(DType::Index, element);
   if (direct.kind() == Kind::Const) return direct;
   Expr bound = real ? variable("f", DType::F64) : symbol("u", range);

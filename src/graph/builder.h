@@ -14,12 +14,12 @@ class Builder {
   /// For a region of the function that `parent` is building.
   explicit Builder(const Builder* parent) : parent_(parent), origin_(parent->origin_) {}
 
-  /// The name is for messages about what is computed from it.
+  /// Error messages use `name` to say which input a value was computed from.
   Value parameter(const TensorType& type, const std::string& name = {});
 
-  /// The value that holds a formula. Unless the formula only names a value, that adds a Map.
+  /// Adds a Map that computes `formula`. If the formula is just an existing value, returns that.
   Value emit(const Tensor& formula);
-  /// Adds an operator with one result. A size condition that its rule cannot prove becomes an
+  /// Adds an operator with one result. A size condition that its type rule cannot prove becomes an
   /// Assert.
   Value emit(const Op& op, const Tensors& operands) { return emit_all(op, operands).at(0); }
   Values emit_all(const Op& op, const Tensors& operands, std::vector<Function> regions = {});
@@ -34,7 +34,7 @@ class Builder {
   Expr item(const Tensor& scalar, Interval range = {});
 
   int64_t node_count() const { return std::ssize(nodes_); }
-  /// Takes back the nodes that were added since there were `count`.
+  /// Removes and returns all nodes after the first `count`.
   std::vector<Node> take_nodes(int64_t count);
 
   /// Null for a parameter or a constant.
@@ -42,7 +42,7 @@ class Builder {
   /// The named parameters that `formula` is computed from, sorted: the first few, for a message.
   std::vector<std::string> inputs_behind(const Tensor& formula) const;
 
-  /// Marks the nodes that follow.
+  /// Sets the origin of the nodes that are added from now on.
   void set_origin(std::shared_ptr<const Origin> origin) { origin_ = std::move(origin); }
   const std::shared_ptr<const Origin>& origin() const { return origin_; }
 

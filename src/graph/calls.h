@@ -6,7 +6,8 @@
 
 namespace flambeau {
 
-/// The caller makes each Output, as a new value of the type that it will have.
+/// The operand types of a built-in call in a graph. The caller creates each Output, as a new Value
+/// of the result's type.
 struct InGraph {
   using Input = Value;
   using Output = Value;
@@ -33,7 +34,8 @@ class CallMaker {
   std::vector<std::string> output_objects_;
 };
 
-/// `sizes` are the symbols in the results' shapes that a function which lends gives values to.
+/// For a function with `returns_borrowed`, `sizes` are the symbols in its results' shapes that the
+/// call defines.
 template <template <class> class Builtin>
 Node call_node(Builtin<InGraph> function, Exprs sizes = {}) {
   CallMaker maker(function.kTraits);

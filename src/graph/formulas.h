@@ -6,17 +6,17 @@
 
 namespace flambeau {
 
-/// The node's result over its own inputs.
+/// The node's result, as a formula over the node's inputs.
 Tensor formula_of(const Node& node);
 
 /// The places where `formula` reads `source`.
 Exprs reads_of(const Tensor& formula, const Value& source);
 
-/// If `formula` reads each element of `source` for exactly one of its own, and only reorders axes
-/// to do so, gives the index whose element reads `source` at `at`.
+/// Returns the index of the element of `formula` that reads `source` at `at`. The formula must read
+/// each element of `source` exactly once, and only permute axes; otherwise returns nullopt.
 std::optional<Index> follow_permutation(const Tensor& formula, const Value& source,
                                         const Index& at);
-/// The same, for a formula that reorders axes or reshapes.
+/// Like `follow_permutation`, but the formula may also be a reshape.
 std::optional<Index> follow(const Tensor& formula, const Value& source, const Index& at);
 
 /// The tensors of a kernel's body as formulas over flat buffers.
@@ -28,7 +28,7 @@ class KernelFormulas {
   const Exprs& buffers() const { return buffers_; }
   /// Overrides the formula of a value. Call it before asking for anything computed from it.
   void set(const Value& value, const Tensor& formula) { known_.insert_or_assign(value, formula); }
-  /// With everything that it is computed from inlined.
+  /// The value's formula, with everything that it is computed from inlined.
   Tensor of(const Value& value);
   Tensors of(const Values& values);
 
@@ -38,8 +38,8 @@ class KernelFormulas {
   ByValue<Tensor> known_;
 };
 
-/// The offset that the kernel's main operand is read at, for each element of its result. That
-/// operand is the tiled node's result, as if it were stored, or else the largest input.
+/// For each element of the kernel's result, the offset at which it reads the main operand. The main
+/// operand is the tiled node's result, as if that were stored, or else the largest input.
 std::optional<Tensor> main_offsets(const Function& body);
 
 }  // namespace flambeau

@@ -1,4 +1,5 @@
-// The type rules of the host operators, and the one entry to every rule.
+// The type rules of the operators that the VM runs, and `infer_types`, which dispatches to the rule
+// of any operator.
 
 namespace flambeau {
 namespace {

@@ -43,7 +43,8 @@ struct Constant {
   Bytes data;
   /// False for a buffer or a plain tensor, such as a mask or a table of sines.
   bool is_learned = true;
-  /// Whether some method of the artifact is known to multiply by its transpose, and so to pack it.
+  /// Whether some method of the artifact is known to multiply by this constant's transpose, and so
+  /// will pack it.
   bool is_multiplied = false;
 };
 
@@ -52,20 +53,20 @@ struct Parameter {
   std::string name;
   /// Set for state: a session keeps the tensor between calls, starting from this constant.
   std::optional<Value> initial = std::nullopt;
-  /// Whether one of the last results is its new value.
+  /// Whether the function writes to it. If so, its new value is among the last results.
   bool written = false;
   /// If not empty, the strides that the caller's tensor must have.
   Exprs strides = {};
   /// If not empty, the shape that it was exported with. Benchmarks use it.
   Ints example = {};
-  /// If not empty, it is an object of this type.
+  /// If not empty, the parameter is an opaque object, such as a KV cache, and this names its type.
   std::string object = {};
   /// If not empty, the value is the caller's tensor with its axes in this order.
   Ints order = {};
   /// Whether the caller's tensor is complex, and the value has a last axis for its two parts.
   bool is_complex = false;
 
-  /// The caller's type, from that of the value.
+  /// The type that the caller sees, given the type of the value in the graph.
   TensorType type_for_caller(TensorType type) const {
     if (is_complex) type = type.as_complex();
     return {type.dtype,
@@ -76,7 +77,7 @@ struct Parameter {
 /// How a weight is stored, for `inspect`. Only quantised models have these.
 struct WeightNote {
   std::string name, format;
-  std::string reason = {};  ///< Why it was left alone, if it was.
+  std::string reason = {};  ///< Why it was not quantised, if it was not.
 
   auto operator<=>(const WeightNote&) const = default;
 };
@@ -91,11 +92,11 @@ struct Module {
   std::vector<std::string> outputs;
   /// How Python nests the tensors of a call, as JSON; see docs/artifact.md. May be empty.
   std::string structure;
-  /// Empty, or for each output the type of the object that it is, and "" for a tensor.
+  /// For each output, its object type, or "" for a tensor. May be empty.
   std::vector<std::string> output_objects = {};
-  /// The positions of the outputs that are complex in the way that a parameter may be.
+  /// The positions of the outputs that are complex, in the sense of `Parameter::is_complex`.
   Ints complex_outputs = {};
-  /// Of the method that it becomes in an artifact.
+  /// The name of the method that this module becomes in an artifact.
   std::string name = "main";
   std::vector<WeightNote> weight_notes = {};
 };
@@ -112,13 +113,13 @@ Values used_values(const Node& node);
 Values free_values(const Function& function);
 /// The symbols in the node's fields and types, and in its regions.
 Exprs mentioned_symbols(const Node& node);
-/// Those that are stored, and those that `prepare` computes.
+/// The stored constants, and those that `prepare` computes.
 Values constants_of(const Module& module);
 /// How often the nodes and results of a function use each value.
 ByValue<int> count_uses(const Function& function);
 
 std::string print(const Module& module);
-/// Two functions have the same text if they differ only in which values and symbols they use.
+/// Two functions print the same if they differ only by a renaming of values and symbols.
 std::string print(const Function& function);
 /// Whether `text` begins as a module does.
 bool looks_like_text_ir(std::string_view text);

@@ -1,4 +1,4 @@
-// What a kernel must do at the least, for profiles.
+// A lower bound on a kernel's work, for profiles.
 #pragma once
 
 #include "graph/ir.h"
@@ -6,12 +6,12 @@
 namespace flambeau {
 
 struct KernelCost {
-  Expr operations;  ///< A multiply-add is two, and a call is one.
-  Expr bytes;       ///< Read and written, each once.
+  Expr operations;  ///< A multiply-add counts as two, and a maths function as one.
+  Expr bytes;       ///< Bytes read and written, each counted once.
   DType multiplies = DType::F32;
 };
 
-/// Of the body of a Fused node, from what its operators declare.
+/// The cost of a Fused node's body, from the costs that its operators declare.
 KernelCost cost_of(const Function& body);
 
 }  // namespace flambeau

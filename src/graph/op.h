@@ -25,14 +25,14 @@
 namespace flambeau {
 
 using Op = std::variant<
-    // Those with a meaning, which the front ends emit.
+    // High-level operators, which front ends emit. passes/quantise/ also emits Dequantise.
     Map, Copy, Softmax, LayerNorm, GroupNorm, ChannelAffine, Matmul, GroupedMatmul, Conv, Attention,
     PagedAttention, Scan, Argsort, Scatter, Fft, Lu, Cholesky, TriangularSolve, Qr, Jacobi, Nms,
     Dequantise,
     // Lowered ones, which only passes emit.
     Contraction, Pack, Quantise, DirectConv, WinogradWindows, WinogradProduct,
     CompactWinogradProduct, SplitAttention, SplitPagedAttention,
-    // Those that the VM carries out.
+    // Operators that the VM runs.
     Item, Assert, Branch, Loop, Call, Fused>;
 
 template <class T>
@@ -67,24 +67,25 @@ bool is_computation(const Op& op);
 /// Whether it is computed by microkernels. A kernel has at most one such operator.
 bool is_tiled(const Op& op);
 
-// What operators declare, with the defaults. See graph/ops/rules.h.
+// Properties that an operator may declare, with their defaults. See graph/ops/rules.h.
 
-/// Nothing if the operator's formula shows it.
+/// How the operator reads an operand. Nullopt if that follows from its formula.
 std::optional<Access> declared_access(const Op& op, int64_t operand);
-/// For a result of that rank. Empty if a slice along `axis` needs all of the operator's work.
+/// The operand axes to slice in order to slice the result, of rank `rank`, along `axis`. Empty if
+/// such a slice needs all of the operator's work.
 OperandAxes operand_axes(const Op& op, int64_t axis, int64_t rank);
-/// Whether the compiler may compute it once, if its operands are constants.
+/// Whether it may be computed at compile time if its operands are constants.
 bool is_foldable(const Op& op);
 bool keeps_layout(const Op& op);
 bool updates_base(const Op& op);
-/// For a tiled operator with a result of that shape.
+/// Whether a tiled operator with a result of this shape can give `quantiser` whole blocks.
 bool writes_blocks(const Op& op, const Shape& result, const Quantise& quantiser);
-/// For a computation.
+/// Requires `is_computation(op)`.
 Cost cost_of(const Op& op, const Tensors& in);
 
-/// For an operator that has a formula.
+/// Requires `has_formula(op)`.
 Tensor define(const Op& op, const Tensors& in);
-/// For a computation that has none.
+/// For a computation that has no formula.
 void write_loops(const Op& op, Writer& w, const Tensors& in, const Arrays& out);
 
 /// The symbols that the operator gives a value to.

@@ -240,7 +240,7 @@ class GraphParser {
   Lexer lexer_;
   ExprParser exprs_{lexer_};
   std::map<std::string, Value> values_;
-  size_t statement_ = 0;  ///< Where the one that is being read starts.
+  size_t statement_ = 0;  ///< Where the current statement starts.
 };
 
 }  // namespace

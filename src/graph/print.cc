@@ -37,7 +37,7 @@ class GraphPrinter {
   }
 
   std::string print(const Function& function) {
-    // This text names a kernel, which is the same kernel whatever the example was.
+    // This text identifies a kernel, so it omits the hints, which depend on the export's example.
     declare_symbols(function, /*with_hints=*/false);
     print_region(function);
     return out_.str();

@@ -1,4 +1,4 @@
-// Values inside a program that are to be looked at.
+// Named intermediate values of a program, for debugging.
 #pragma once
 
 #include "graph/ir.h"

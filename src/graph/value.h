@@ -30,8 +30,8 @@ using Types = std::vector<TensorType>;
 /// "f32[n, 4]"
 std::ostream& operator<<(std::ostream& out, const TensorType& type);
 
-/// A tensor that is defined once, by a node or as a parameter or constant. Its formula reads its
-/// own memory, so formulas over values say which values they need.
+/// A tensor that is defined once, by a node or as a parameter or constant. Its formula is a load
+/// from its own buffer, so any formula built from values shows which values it reads.
 class Value : public Tensor {
  public:
   explicit Value(const TensorType& type) : Value(buffer("v", type.dtype, type.shape)) {}

@@ -5,7 +5,8 @@
 namespace flambeau {
 namespace {
 
-/// What a function defines. A region also sees the scopes around it; a kernel, only their symbols.
+/// The values and symbols that a function defines. A region also sees the enclosing scopes, but a
+/// kernel sees only their symbols.
 struct Scope {
   const Scope* outer = nullptr;
   bool sees_outer_values = true;

@@ -7,7 +7,7 @@
 namespace flambeau {
 namespace {
 
-/// Whether `e` is only `product` times at most `most`.
+/// Whether `e` is `product` times a factor whose magnitude is at most `most`.
 Expr is_multiple(const Expr& e, const Expr& product, const Expr& most) {
   if (e == product) return most >= 1;
   if (e.kind() != Kind::Mul && e.kind() != Kind::Div) return false;
@@ -92,7 +92,8 @@ Tensor Attention::all_scores(const Tensors& in) const {
   });
 }
 
-// A task must then take as many heads as make whole blocks, so those should be few.
+// To write whole quantisation blocks, a task must take enough heads to fill them. This is only
+// allowed if that is few heads.
 bool Attention::writes_blocks(const Shape& result, int64_t depth, int64_t block) {
   constexpr int64_t kMostHeads = 4;
   const int64_t width = result[3].as_int().value_or(0);

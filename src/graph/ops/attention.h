@@ -7,22 +7,23 @@
 
 namespace flambeau {
 
-/// What a softmax subtracts from its scores. If all are hidden, subtracting their maximum would
-/// give NaN.
+/// What a softmax subtracts from its scores. If all are masked, subtracting their maximum, -inf,
+/// would give NaN.
 inline Expr softmax_shift(const Expr& maximum) {
   return select(eq(maximum, -INFINITY), 0, maximum);
 }
 
 /// (query [B, Q, H, D], key [B, K, G, D], value [B, K, G, E], [mask [B, H, Q, K]]) to [B, Q, H, E].
-/// Neighbouring heads share each of the G keys. The mask has the result's type, and is added to
-/// the scaled scores. A query that may see no key gives zeros.
+/// G is the number of KV heads: as in GQA, consecutive query heads share one. The mask has the
+/// result's type, and is added to the scaled scores. A query whose keys are all masked gives zeros.
 struct Attention {
   enum Operand : uint8_t { kQuery, kKey, kValue, kMask };
 
   Expr scale;
   bool causal = false;
-  /// Unless it is a constant, the score: a formula over the product a0[] and the elements a3[],
-  /// a4[], ... of further operands of the mask's shape. A query that sees no key then gives NaN.
+  /// A custom score, unless it is a constant. It is a formula over the query-key product a0[] and
+  /// the elements a3[], a4[], ... of extra operands, which have the mask's shape. With a custom
+  /// score, a query whose keys are all masked gives NaN.
   Expr formula = 0;
 
   static constexpr std::string_view name = "attention";
@@ -52,8 +53,8 @@ struct Attention {
   static Expr key_head(const Tensors& in, const Expr& head);
   /// The score at [batch, head, query, key], from the product of that query and key.
   Expr score(const Tensors& in, const Index& at, const Expr& product) const;
-  /// Whether that score is minus infinity for any product below kLargestProduct. False says
-  /// nothing.
+  /// Whether that score is masked: -inf for any product below kLargestProduct. False means only
+  /// that this could not be shown.
   Expr hides(const Tensors& in, const Index& at) const;
   static constexpr double kLargestProduct = 0x1p96;
   /// [batch, head, query, key]

@@ -1,5 +1,5 @@
-// Operators that the VM carries out itself. Their type rules are in graph/infer.cc, since they
-// look at regions and may have any number of results.
+// Operators that the VM runs itself. Their type rules are in graph/infer.cc, since they look at
+// regions and may have any number of results.
 #pragma once
 
 #include "graph/ops/rules.h"
@@ -35,8 +35,8 @@ struct Assert {
   std::string text() const { return got.empty() ? message : cat(message, ", got ", got); }
 };
 
-/// The results of the first region if `condition` holds, and else of the second. Each size that
-/// the two disagree on becomes the next of the symbols in `sizes`.
+/// Gives the results of the first region if `condition` holds, and else of the second. Each result
+/// size on which the regions differ is bound to the next symbol in `sizes`.
 struct Branch {
   Expr condition;
   Exprs sizes = {};
@@ -63,19 +63,19 @@ struct Loop {
 };
 
 /// Calls a function of the runtime, or a user's C function. Calls keep their order, and only a pure
-/// one is ever dropped. An object is a value of type i64[], which only calls and the function's
-/// ports can make sense of.
+/// one is ever dropped. An opaque object, such as a KV cache, is a handle of type i64[], which has
+/// meaning only to calls and as an input or output of the function.
 struct Call {
   std::string function;
   Types results = {};
-  /// For each operand and then each result, the type of the object that it is, or "" for a tensor.
+  /// For each operand and then each result, its object type, or "" for a tensor.
   std::vector<std::string> objects = {};
 
-  // The rest is for built-in functions, whose calls graph/calls.h makes from their signatures.
+  // The other fields are for built-in functions. graph/calls.h fills them in from the signature.
   Exprs numbers = {};
   std::string text = {};
   bool returns_borrowed = false, writable = false, is_pure = false, is_provisional = false;
-  /// The symbols in its results' shapes that a function which lends gives values to.
+  /// With `returns_borrowed`: the symbols in the results' shapes that the call defines.
   Exprs sizes = {};
 
   static constexpr std::string_view name = "call";

@@ -22,7 +22,7 @@ struct Conv {
   TensorType infer(Operands& in) const;
   Tensor define(const Tensors& in) const;
   Shape result_shape(const Shape& data, const Shape& weight) const;
-  /// Where one tap of the window at `position` falls in the padded data.
+  /// The position in the padded data that filter tap `tap` reads for output `position`.
   Index padded_position(const Index& position, const Index& tap) const;
 };
 

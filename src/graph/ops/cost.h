@@ -1,4 +1,4 @@
-// The least work that an operator does, for profiles.
+// A lower bound on an operator's work, for profiles.
 #pragma once
 
 #include "loops/tensor.h"
@@ -6,11 +6,11 @@
 namespace flambeau {
 
 struct Cost {
-  Expr operations;  ///< A multiply-add is two, and a call is one.
-  Exprs reads;      ///< The elements that it reads of each operand.
-  /// The elements that it writes, if that is not all of its result.
+  Expr operations;  ///< A multiply-add counts as two, and a maths function as one.
+  Exprs reads;      ///< How many elements it reads of each operand.
+  /// How many elements it writes, if not the whole result.
   std::optional<Expr> writes = std::nullopt;
-  /// The type of its factors, which sets how many operations a processor can do in a second.
+  /// The dtype that it multiplies in, which sets the processor's peak rate.
   DType multiplies = DType::F32;
 };
 
@@ -20,7 +20,7 @@ Cost cost_of(const Expr& operations, const Tensors& in);
 /// The operations on floats that it takes to compute every element.
 Expr operations_in(const Tensor& formula);
 
-/// How many values `e` takes: one for each value of the counters that it depends on.
+/// How often `e` must be evaluated: once for each combination of the counters that it depends on.
 Expr evaluations(const Expr& e);
 
 }  // namespace flambeau

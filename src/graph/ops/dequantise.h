@@ -6,12 +6,14 @@
 
 namespace flambeau {
 
-/// The numbers that a weight's stored parts stand for. The parts have the result's axes, but with K
-/// moved from `axis` to the end, and the integers are unpacked. It is one of two kinds:
-/// - Rounded by `quantize`. The parts are those of `encoding`, and K is padded to whole blocks.
+/// Computes a float weight from its stored parts: integers, scales and so on. The parts have the
+/// result's axes, but with K moved from `axis` to the end, and the integers are unpacked. There are
+/// two kinds of weight:
+/// - Quantised by `quantize`. The parts are those of `encoding`, and K is padded to whole blocks.
 /// - Quantised by the program, as `(integers - zeros) * scales`. The zeros are optional. The scales
 ///   and the zeros have an entry for each block, and may broadcast.
-/// Simplifying passes carry it, and `lower_quantised` turns its products into contractions.
+/// The simplifying passes keep the node, and `lower_quantised` turns products with it into
+/// contractions.
 struct Dequantise {
   enum Operand : uint8_t { kIntegers, kScales, kZeros };
 
@@ -34,11 +36,11 @@ struct Dequantise {
   static bool is_foldable() { return false; }
 
   bool is_the_programs() const { return encoding.format->element == DType::F32; }
-  /// Scales or zeros, with one for each integer.
+  /// Expands scales or zeros to one for each integer.
   Tensor spread(const Tensor& part, const Shape& integers) const;
 };
 
-/// What the parts of a matrix of that shape stand for, with the integers unpacked or in words.
+/// Dequantises a matrix of this shape from its parts. The integers may be unpacked or in words.
 Tensor decode_rows(const Encoding& encoding, const Tensors& parts, const Shape& shape);
 
 }  // namespace flambeau

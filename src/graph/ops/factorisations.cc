@@ -27,7 +27,7 @@ class Matrix {
   Expr operator()(const Expr& i, const Expr& j) const {
     return element_of(flat(memory_.memory, shape_), batch_, i, j);
   }
-  /// The element as it is now, whatever is stored later.
+  /// Reads the element now, so that later stores do not change the returned value.
   Expr hold(const Expr& i, const Expr& j) const { return w_.let("element", (*this)(i, j)); }
 
   void set(const Expr& i, const Expr& j, const Expr& value) const {
@@ -55,7 +55,7 @@ class Matrix {
   }
   void fill(const Tensor& x) const { fill(std::bind_front(element_of, x, batch_)); }
 
-  /// Row `i` becomes itself less `factor` times `element`.
+  /// Subtracts `factor * element(j)` from each column j of row `i` within `range`.
   void subtract(const Expr& i, const Range& range, const Expr& factor,
                 const Element& element) const {
     const Expr held = w_.let("factor", factor);
@@ -63,7 +63,7 @@ class Matrix {
   }
   Element row(const Expr& i) const { return std::bind_front(*this, i); }
 
-  /// Rows `p` and `q` become what `mix` makes of each pair of their elements.
+  /// Replaces the two elements of rows `p` and `q` in each column by `mix` of them.
   void mix_rows(const Expr& p, const Expr& q, const std::function<Exprs(const Exprs&)>& mix) const {
     for_columns(from(0), [&](const Expr& j) {
       const Exprs mixed = mix({hold(p, j), hold(q, j)});
@@ -199,7 +199,8 @@ Types Qr::infer(Operands& in) const {
   return {{x.dtype, with(x.shape, 2, columns)}, x};
 }
 
-// Reflection k is I - tau v v^H. Its v starts with 1, and the rest is kept where R is zero.
+// Reflection k is I - tau v v^H. The first element of v is 1, and the rest are stored in R's zero
+// triangle.
 void Qr::write(Writer& w, const Tensors& in, const Arrays& out) const {
   const Shape& shape = in[0].shape();
   const Expr batch = task_for_matrix(w, in[0], 4), steps = min(shape[2], shape[3]);
@@ -237,7 +238,8 @@ Types Jacobi::infer(Operands& in) {
 }
 
 void Jacobi::write(Writer& w, const Tensors& in, const Arrays& out) {
-  // It converges quadratically, in about ten sweeps. A row below kNegligible holds only rounding.
+  // It converges quadratically, in about ten sweeps. A row below kNegligible is only rounding
+  // noise.
   constexpr int64_t kMostSweeps = 60, kLikelyPasses = 50;
   constexpr double kNegligible = 1e-40;
   const Shape& shape = in[0].shape();

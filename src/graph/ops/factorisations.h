@@ -1,5 +1,5 @@
-// Factorisations of matrices, and the triangular solve. Each operand and result that is a matrix is
-// [batch, parts, rows, columns] of float32 or float64, with two parts if it is complex.
+// Matrix factorisations, and the triangular solve. Each matrix operand or result is float32 or
+// float64 [batch, parts, rows, columns], where `parts` is 2 for complex numbers and otherwise 1.
 #pragma once
 
 #include "graph/ops/rules.h"
@@ -7,9 +7,10 @@
 
 namespace flambeau {
 
-/// Gaussian elimination with partial pivoting. It gives L below the diagonal and U from there on,
-/// the operand's row that each of theirs stands for, as int64 [batch, n], and the sign of that
-/// permutation, as [batch]. A singular matrix leaves a zero on the diagonal.
+/// Gaussian elimination with partial pivoting. Its results are: one matrix with L below the
+/// diagonal and U on and above it; the row permutation, as int64 [batch, n], giving the operand's
+/// row for each row of the result; and the permutation's sign, as [batch]. A singular matrix leaves
+/// a zero on the diagonal.
 struct Lu {
   static constexpr std::string_view name = "lu";
   static auto fields() { return std::tuple{}; }
@@ -19,8 +20,8 @@ struct Lu {
   static void write(Writer& w, const Tensors& in, const Arrays& out);
 };
 
-/// The lower triangular L for which the operand is L L^H. It reads the lower triangle alone. The
-/// diagonal of L is positive only as far as the operand is positive definite.
+/// The lower triangular L for which the operand is L L^H. Only the lower triangle is read. If the
+/// operand is not positive definite, some diagonal element of L is not positive.
 struct Cholesky {
   static constexpr std::string_view name = "cholesky";
   static auto fields() { return std::tuple{}; }
@@ -30,9 +31,9 @@ struct Cholesky {
   static void write(Writer& w, const Tensors& in, const Array& out);
 };
 
-/// (L, B) to the X for which L X = B, by the lower triangle of L.
+/// (L, B) to the X for which L X = B. Only the lower triangle of L is read.
 struct TriangularSolve {
-  bool unit = false;  ///< Whether the diagonal is taken for ones.
+  bool unit = false;  ///< Whether to assume ones on the diagonal.
 
   static constexpr std::string_view name = "triangular_solve";
   static auto fields() { return std::tuple{Field{"unit", &TriangularSolve::unit}}; }
@@ -43,9 +44,9 @@ struct TriangularSolve {
   void write(Writer& w, const Tensors& in, const Array& out) const;
 };
 
-/// Householder's QR, with LAPACK's signs. Its operand and results are transposed, so that a column
-/// lies in order. It gives the first `columns` of Q, and R, which has the operand's shape and
-/// something else below its diagonal.
+/// Householder QR, with LAPACK's signs. The operand and results are transposed, so that columns are
+/// contiguous. It gives the first `columns` columns of Q, and R. R has the operand's shape, and is
+/// not zeroed below its diagonal.
 struct Qr {
   Expr columns = 0;
 

@@ -1,10 +1,10 @@
-// Cooley and Tukey's FFT, in place so that it stays in L1, and with a column in each lane so that
-// its passes shuffle nothing.
+// The Cooley-Tukey FFT. It works in place so that it stays in L1, and is vectorised across columns
+// so that its passes need no shuffles.
 //   parallel for each 16 columns
 //     load them into scratch
 //     for each radix
 //       for each butterfly               a small DFT, and then its twiddles
-//     store the frequencies that are kept, from where their reversed digits say
+//     store the frequencies that are kept, undoing the digit-reversed order
 #include "graph/ops/fft.h"
 
 #include "expr/complex.h"
@@ -41,7 +41,7 @@ Exprs butterfly(Writer& w, const Exprs& x) {
     const Exprs even{sum(0, 2), difference(0, 2)}, odd{sum(1, 3), times_minus_i(difference(1, 3))};
     return {even[0] + odd[0], even[1] + odd[1], even[0] - odd[0], even[1] - odd[1]};
   }
-  // Elements k and n - k have one cosine and opposite sines, and so have frequencies j and n - j.
+  // Elements k and n - k have the same cosine and opposite sines. So do frequencies j and n - j.
   const Ints pairs = sequence(1, n / 2 + 1);
   const Exprs sums = mapped(pairs, [&](int64_t k) { return sum(k, n - k); });
   const Exprs differences = mapped(pairs, [&](int64_t k) { return difference(k, n - k); });
@@ -66,7 +66,7 @@ Exprs butterfly(Writer& w, const Exprs& x) {
 
 using Read = std::function<Expr(const Expr& i, const Expr& j)>;
 using Write = std::function<void(const Expr& i, const Expr& j, const Expr& z)>;
-/// Which side of a copy has its vectors along the points, and not across the columns.
+/// Which side of a copy is vectorised along the transformed axis, rather than across columns.
 enum class Along : uint8_t { Neither, Reading, Writing };
 
 /// Reads up to 16 x 16 complex numbers with vectors along `j`, and writes them with vectors along
@@ -105,7 +105,7 @@ void transpose_square(Writer& w, const Shape& size, const Read& read, const Writ
 /// The columns of one task.
 class Columns {
  public:
-  /// `roots` are those of `n`, or of twice that.
+  /// `roots` are the roots of unity for `n` points, or for 2n.
   Columns(Writer& w, const Ints& radices, const Expr& n, const Tensor& roots, int64_t lanes)
       : w_(w),
         radices_(radices),
@@ -120,7 +120,7 @@ class Columns {
     w_.store(element(k, 1, lane), imag(z));
   }
   Expr root(const Expr& k) const { return complex(roots_({0, k}), roots_({1, k})); }
-  /// Once it is transformed.
+  /// Valid after `transform`.
   Expr frequency(const Expr& k, const Expr& lane) const { return get(places_[k], lane); }
 
   void transform() const {
@@ -153,7 +153,7 @@ class Columns {
     return complex(element(k, 0, lane), element(k, 1, lane));
   }
 
-  /// The radices before this one have left `done` blocks, and this cuts each again.
+  /// One pass: earlier passes have left `done` blocks, and this one splits each into `radix`.
   void pass(int64_t radix, const Expr& done) const {
     const Expr left = w_.let("left", n_ / (done * radix));
     w_.loop("p", left, [&](const Expr& p) {
@@ -181,7 +181,7 @@ class Columns {
   Expr n_;
   int64_t lanes_;
   Array scratch_;
-  Array places_;  ///< Where each frequency lies.
+  Array places_;  ///< Where each frequency is in the scratch.
 };
 
 }  // namespace
@@ -224,7 +224,7 @@ void Fft::write(Writer& w, const Tensors& in, const Array& out) const {
   };
   const Read found = [&](const Expr& k, const Expr& column) {
     if (!paired) return fft.frequency(k, column);
-    // The spectra of the even and the odd points are its Hermitian part and the rest.
+    // The Hermitian part of the spectrum belongs to the even points, and the rest to the odd ones.
     const Expr z = fft.frequency(k % n, column),
                mirrored = conj(fft.frequency((2 * n - k) % n, column));
     return scale_and_add(z + mirrored, 0.5,
@@ -236,7 +236,7 @@ void Fft::write(Writer& w, const Tensors& in, const Array& out) const {
       return out[flatten(oriented({part, task[0], k, first + column}, transposed),
                          oriented({2, shape[0], kept, shape[2]}, transposed))];
     };
-    // The rows lie far apart, so each asks for the next task's part of it.
+    // Output rows are far apart, so prefetch the next task's part of each row.
     if (!transposed) {
       for (const int64_t part : {0, 1}) {
         w.prefetch(substitute(element(part), {{column, 0}}), 2 * lanes);
@@ -245,7 +245,8 @@ void Fft::write(Writer& w, const Tensors& in, const Array& out) const {
     w.store(element(0), real(z));
     w.store(element(1), imag(z));
   };
-  // A side that does not lie along the columns is taken along the points.
+  // Copies to or from the scratch. If the other side is not contiguous across columns, it is
+  // vectorised along the points and transposed.
   const auto move = [&](const Expr& points, const Read& read, const Write& write, Along along) {
     if (along == Along::Neither || lanes < kFftLanes) {
       return w.vector(columns, lanes, [&](const Expr& lane) {

@@ -8,13 +8,13 @@
 namespace flambeau {
 
 /// (real [outer, n, inner], imaginary [outer, n, inner], roots [2, n]) to [2, outer, kept, inner]:
-/// the two parts of the first `kept` frequencies along the middle axis. Root j is exp(-2 pi i j /
-/// n).
+/// the real and imaginary parts of the first `kept` frequencies along the middle axis.
+/// Root j is exp(-2 pi i j / n).
 struct Fft {
   enum Operand : uint8_t { kReal, kImaginary, kRoots };
   static constexpr std::array<int64_t, 7> kRadices{4, 2, 3, 5, 7, 11, 13};
 
-  /// Each is used as often as it divides what is left of n, which must come to 1.
+  /// n must be a product of these. Each in turn is used as often as it divides the rest of n.
   Ints radices = {};
   Expr kept = 0;
   /// If set, the two operands are the even and the odd points of a real signal, which halves the

@@ -22,7 +22,7 @@ struct Map {
   Cost cost(const Tensors& in) const;
 };
 
-/// Its operand, as row-major memory of its own. No pass inlines it or changes its layout.
+/// A contiguous, row-major copy of its operand. No pass inlines it or changes its layout.
 struct Copy {
   static constexpr std::string_view name = "copy";
   static auto fields() { return std::tuple{}; }

@@ -29,7 +29,8 @@ TensorType Matmul::infer(Operands& in) const {
   return {widened(in[kLeft].dtype), with(left, in[kLeft].rank() - 1, columns)};
 }
 
-// Columns stay whole, since a part of a weight would be stored beside the rest of it.
+// A slice of the columns is not moved to the operands, since the slice of the weight would be
+// stored in addition to the whole weight.
 OperandAxes Matmul::operand_axes(int64_t axis, int64_t rank) {
   if (axis < rank - 2) return {{kLeft, axis}, {kRight, axis}};
   return axis == rank - 2 ? OperandAxes{{kLeft, axis}} : OperandAxes();

@@ -21,9 +21,9 @@ struct Matmul {
   static OperandAxes operand_axes(int64_t axis, int64_t rank);
 };
 
-/// The product of a mixture of experts: [M, K] by [groups, K, N], and then the int64 ends [groups].
-/// The rows from one end up to the next are multiplied by their group's matrix. The ends must not
-/// fall, and the last group takes all rows that are left.
+/// The product of a mixture of experts: (rows [M, K], matrices [groups, K, N], int64 ends
+/// [groups]). The rows from one end up to the next are multiplied by their group's matrix. The ends
+/// must not decrease, and the last group takes all remaining rows.
 struct GroupedMatmul {
   enum Operand : uint8_t { kLeft, kRight, kEnds };
 
@@ -34,15 +34,15 @@ struct GroupedMatmul {
   static TensorType infer(Operands& in);
   static Tensor define(const Tensors& in);
 
-  /// From each group's product with all the rows, [groups, M, N], each row's own.
+  /// Given every group's product with all the rows, [groups, M, N], takes each row from its group.
   static Tensor pick_groups(const Tensor& products, const Tensor& ends);
-  /// Whatever the ends hold, they lie inside the matrix.
+  /// The rows of one group, clamped to the matrix whatever `ends` holds.
   static Range rows_of(const Tensor& ends, const Expr& group, const Expr& rows);
 };
 
 void require_matrices(const TensorType& x);
-/// The dtype that a right operand must have: its own, if that is half beside float32, and otherwise
-/// the left's.
+/// The dtype that a right operand must have: its own if it is half and the left is float32, and
+/// otherwise the left's.
 DType factor_beside(DType left, DType right);
 
 /// A shape or an index, with its last two axes swapped if `transposed`.

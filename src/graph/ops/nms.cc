@@ -17,7 +17,7 @@ TensorType Nms::infer(Operands& in) {
 void Nms::write(Writer& w, const Tensors& in, const Array& out) const {
   constexpr int64_t kLanes = 16;
   const Expr& n = in[0].size(1);
-  // Rounded down, a threshold orders the numbers of the boxes' dtype as it does in float64.
+  // The threshold is rounded down to the boxes' dtype, so that comparisons agree with float64.
   double limit = round_to(in[0].dtype(), threshold);
   if (limit > threshold) limit = std::nextafter(static_cast<float>(limit), -INFINITY);
   const auto box_at = [&](const Expr& i) {

@@ -6,9 +6,8 @@
 
 namespace flambeau {
 
-/// From boxes [4, n], the best first, as left, top, right and bottom, to an int32 for each: one if
-/// no box that is kept before it overlaps it by more than `threshold`, and else zero. The overlap
-/// is the intersection over the union.
+/// Takes boxes [4, n] as (left, top, right, bottom), sorted by descending score. Gives an int32 for
+/// each box: 1 to keep it, or 0 if its IoU with an earlier kept box is above `threshold`.
 struct Nms {
   double threshold = 0;
 

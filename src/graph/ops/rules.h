@@ -1,16 +1,16 @@
 // What every operator is made of. docs/adding-an-operator.md walks through one.
 //
-// An operator is a struct with a `name`, its `fields()`, a type rule `infer`, and a meaning:
-//   define        gives the result as a formula over the operands, or
-//   write         gives it as loops, where no formula would do. It may then have several results.
+// An operator is a struct with a `name`, its `fields()`, a type rule `infer`, and one of:
+//   define        gives the result as a formula over the operands
+//   write         gives it as loops, where no formula would do. It may then have several results
 //
-// It may also declare what passes need to know of it:
+// It may also declare what passes need to know about it:
 //   access(operand)   how its kernel reads an operand, if its formula does not show that
 //   cost(in)          the work that it does, if its formula does not show that
-//   operand_axes      the axes of its operands that a slice of its result moves up to
-//   is_foldable()     whether constant folding may take it
+//   operand_axes      which operand axes to slice, in order to slice its result along an axis
+//   is_foldable()     whether it may be constant-folded
 //   keeps_layout      that its result must be stored, and in row-major order
-//   writes_blocks     whether its generator can give an epilogue whole blocks of rows of some depth
+//   writes_blocks     whether its generator can give whole blocks of a row to a fused Quantise
 //   updates_base      that its result is its first operand, changed in place
 //
 // An operator is *tiled* if `write_tiled(op, Tiling)` is declared beside it. That function is its
@@ -28,13 +28,14 @@ namespace flambeau {
 
 struct Tiling;
 
-/// How a kernel reads a value, from the cheapest to compute in place to the dearest.
+/// How a kernel reads a value. The later the entry, the more it costs to inline the value's
+/// producer.
 enum class Access : uint8_t {
   Aligned,   ///< Once, at the kernel's own index.
   Once,      ///< Each element about once.
   Repeated,  ///< Each element many times.
   Hot,       ///< In the inner loop of a microkernel.
-  Stored,    ///< As memory.
+  Stored,    ///< Directly from memory, so it must be stored.
 };
 
 /// Pairs of an operand and one of its axes. The operands that are left out are needed whole.
@@ -49,10 +50,10 @@ struct Field {
 template <class Op, class T>
 Field(const char*, T Op::*) -> Field<Op, T>;
 
-/// What a type rule sees, and how it objects.
+/// The operand types that a type rule sees, and the checks that it can make on them.
 class Operands {
  public:
-  /// A condition on sizes that only a run can settle.
+  /// A condition on sizes that can only be checked at run time.
   struct Obligation {
     Expr condition;
     std::string message;

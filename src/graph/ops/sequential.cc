@@ -11,7 +11,7 @@ Expr sorts_below(const Expr& a, const Expr& b) {
   return is_float(a.type()) ? a < b || (is_nan(b) && !is_nan(a)) : a < b;
 }
 
-/// Merges each pair of neighbouring runs of `from`, of `width` positions each, into `to`.
+/// Merges each pair of adjacent sorted runs of `from`, each `width` long, into `to`.
 void merge_runs(Writer& w, const Array& from, const Array& to, const Expr& length,
                 const Expr& width, const std::function<Expr(const Expr&, const Expr&)>& precedes) {
   w.loop("pair", ceil_div(length, 2 * width), [&](const Expr& pair) {
@@ -37,8 +37,8 @@ void update(Writer& w, const Scatter& op, const Expr& element, const Expr& value
 
 constexpr int64_t kScatterLanes = 16;
 
-/// For updates whose last axis goes to neighbouring elements. Two such runs either lie apart, or go
-/// to the same place. Each place belongs to one thread, so its updates keep their order.
+/// For updates whose last axis goes to a contiguous run of elements. Two such runs are either
+/// disjoint or identical. Each destination belongs to one thread, so its updates keep their order.
 void write_runs(Writer& w, const Scatter& op, const Tensors& in, const Array& out,
                 const Ints& parallel) {
   using enum Scatter::Operand;
@@ -108,7 +108,7 @@ Range Argsort::wanted(const Tensors& in, const Index& row) const {
   return {clamp(cast(DType::Index, in[1](inserted(row, axis, 0))), 0, length - count), count};
 }
 
-// A bottom-up merge sort, two levels to a round so that the positions end where they began.
+// A bottom-up merge sort. Each round does two levels, so that the result ends up in `order`.
 void Argsort::write(Writer& w, const Tensors& in, const Array& out) const {
   constexpr int kMostRounds = 24;
   const Tensor x = widen(in[0]);
@@ -136,7 +136,7 @@ void Argsort::write(Writer& w, const Tensors& in, const Array& out) const {
   });
 }
 
-// An axis is parallel if one coordinate of the destination moves with it, and with nothing else.
+// An axis is parallel if some coordinate of the destination varies with that axis and no other.
 Scatter Scatter::at(const Shape& base, const Tensor& offsets, std::optional<Combiner> combiner) {
   const Index from = coordinates(offsets.shape()),
               to = unflatten(cast(DType::Index, offsets.element()), base);

@@ -6,7 +6,7 @@
 
 namespace flambeau {
 
-/// The running combination along an axis, each element included.
+/// An inclusive scan along an axis, such as cumsum.
 struct Scan {
   Combiner combiner = Combiner::Sum;
   int64_t axis = 0;
@@ -21,14 +21,15 @@ struct Scan {
   void write(Writer& w, const Tensors& in, const Array& out) const;
 };
 
-/// The int64 positions that sort an axis. Ties keep their order, and NaN is the greatest. A second
-/// operand gives an int64 rank for each row, and then only `count` positions from there on are
-/// wanted.
+/// The int64 indices that sort an axis. The sort is stable, and NaN is the greatest. An optional
+/// second operand gives an int64 starting rank for each row; the result then has only the `count`
+/// indices from that rank on.
 struct Argsort {
   int64_t axis = 0;
   bool descending = false;
   Expr count = 0;
-  /// Every rank is 0, and ties may fall in any order. A CPU breaks them as PyTorch's `topk` does.
+  /// If set, every starting rank is 0, and ties may come in any order. A CPU breaks them as
+  /// PyTorch's `topk` does.
   bool is_top_k = false;
 
   static constexpr std::string_view name = "argsort";
@@ -56,10 +57,11 @@ struct Scatter {
   enum Operand : uint8_t { kBase, kOffsets, kUpdates };
 
   std::optional<Combiner> combiner = std::nullopt;
-  /// Updates that differ along one of these axes never meet, and so may be made at once.
+  /// Updates that differ along one of these axes never hit the same element, so they may run in
+  /// parallel.
   Ints parallel_axes = {};
 
-  /// With the axes that the formula of the offsets shows to be parallel.
+  /// Makes a Scatter, deriving `parallel_axes` from the formula of `offsets`.
   static Scatter at(const Shape& base, const Tensor& offsets,
                     std::optional<Combiner> combiner = std::nullopt);
 
@@ -76,7 +78,7 @@ struct Scatter {
   static Cost cost(const Tensors& in);
   /// `out` holds the base on entry.
   void write(Writer& w, const Tensors& in, const Array& out) const;
-  /// The updates that have `position` along `axes`.
+  /// Applies, in order, the updates whose coordinates along `axes` are `position`.
   void write_in_order(Writer& w, const Tensors& in, const Array& out, const Ints& axes,
                       const Index& position) const;
 };

@@ -54,7 +54,7 @@ TensorType Contraction::infer(Operands& in) const {
       joined(types(left, shape, 0),
              types(right, joined(grouped ? ends.shape : Shape(), with(shape, last - 1, columns)),
                    left.part_count()));
-  if (a.is_integer()) expected[0] = {plain, shape};  // They are loose.
+  if (a.is_integer()) expected[0] = {plain, shape};  // The integers are unpacked.
   for (const int64_t i : sequence(0, std::ssize(expected))) {
     in.assume_type(i, i < left.part_count() ? "left operand" : "right operand", expected[i]);
   }
@@ -83,7 +83,7 @@ Tensor Contraction::define(const Tensors& in) const {
   return x.ends ? GroupedMatmul::pick_groups(products, *x.ends) : products;
 }
 
-// Panels are made to be read in order, so nothing is gained by inlining them.
+// Panels exist to be read sequentially from memory, so inlining the packing would gain nothing.
 Access Contraction::access(int64_t operand) const {
   const bool is_packed = operand == left.part_count() && right.packing == Packing::Panels;
   return is_packed ? Access::Stored : Access::Hot;

@@ -13,7 +13,8 @@ struct Contraction {
   Expr columns;
   Encoding left = {};
   Encoding right = {.packing = Packing::Panels};
-  /// If so, the left matrix has no batch, and a last operand has the ends of a GroupedMatmul.
+  /// For a GroupedMatmul: the left matrix has no batch, and an extra last operand holds the row at
+  /// which each group ends.
   bool grouped = false;
 
   static constexpr std::string_view name = "contraction";
@@ -39,16 +40,16 @@ void write_tiled(const Contraction& op, const Tiling& tiling);
 struct Factors {
   Factors(const Contraction& op, const Tensors& in);
 
-  std::optional<Tensor> ends;  ///< If it is grouped. Each group is then one of the batch.
+  std::optional<Tensor> ends;  ///< Set if grouped. The groups are then the batch.
   Shape batch;
   Encoded left, right;
   DType result;  ///< The type of the result.
 
-  /// The elements along K that share a scale, or zero.
+  /// How many elements along K share a scale. Zero if there are no scales.
   int64_t block() const { return right.encoding().block; }
-  /// Nothing if the elements are multiplied one by one.
+  /// The types of the dot instruction. Nullopt if elements are multiplied one by one.
   std::optional<DotTypes> dot() const;
-  /// What steps are summed in: within a block, if there are blocks.
+  /// The accumulator's type. If there are blocks, it is for the sum within one block.
   DType accumulator() const { return right.format().is_integer() ? DType::I32 : result; }
 };
 

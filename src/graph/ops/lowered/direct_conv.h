@@ -7,11 +7,11 @@
 namespace flambeau {
 
 /// (data [N, height, width, channels], panels of the filters) to [N, height, width, filters]. Each
-/// filter is packed as [down, channels of its group, across].
+/// filter is packed as [kernel height, channels of its group, kernel width].
 struct DirectConv {
   enum Operand : uint8_t { kData, kWeight };
 
-  /// [filters, channels of a group, down, across], of which the last is a constant.
+  /// [filters, channels of a group, kernel height, kernel width]. The width is a constant.
   Shape weight;
   Ints strides, padding, dilations;
 
@@ -33,7 +33,7 @@ struct DirectConv {
   }
 
   Shape result_shape(const Shape& data) const;
-  /// [down, channels of a group, across]
+  /// [kernel height, channels of a group, kernel width]
   Shape taps() const { return picked(weight, {2, 1, 3}); }
   /// The weight of a filter at one of its taps.
   Expr factor(const Tensors& in, const Expr& filter, const Index& tap) const;

@@ -37,8 +37,8 @@ Expr signed_bits(const Expr& word, const Expr& first, int64_t bits) {
   return cast(DType::I32, word << cast(word.type(), rest - first) >> rest);
 }
 
-/// Pairs each element with the one that is half a line further on, which vectors do cheaply. Both
-/// operands have that order, so their product is the same.
+/// Pairs each element with the one half a line further on, which is cheap to vectorise. Both
+/// operands are reordered alike, so their product is unchanged.
 Tensor bfloat16_pairs(const Tensor& x, int64_t axis) {
   const Tensor rounded = cast(DType::BF16, x);
   const Expr steps = ceil_div(x.size(axis), 2);
@@ -165,7 +165,8 @@ Expr Encoded::element(const Index& at) const {
   return encoding_.has_sub_scales() ? stored_element(at) * sub_scale_of(at) : stored_element(at);
 }
 
-// What a group shares is multiplied first, so that it can leave a loop.
+// The sub-scale and the scale are multiplied first, so that their product can be hoisted out of the
+// loop over a group.
 Expr Encoded::number(const Index& at) const {
   if (encoding_.block == 0) return element(at);
   return cast(DType::F32, stored_element(at)) *

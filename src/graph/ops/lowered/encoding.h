@@ -2,13 +2,14 @@
 // memory.
 //
 // An operand is a set of *lines* of K elements: the rows of the left matrix, or the columns of the
-// right. It is held in up to three tensors, its *parts*, each with one entry for so many elements:
-//   words        the elements, packed. Integers may also stand one by one, as the left's always do
-//   scales       what the elements of each block of K are multiplied by
+// right. It is held in up to three tensors, its *parts*. An entry of a part covers a fixed number
+// of elements along K:
+//   words        the packed elements. Integers may also be unpacked, as the left's always are
+//   scales       one factor for each block of K
 // and one of
-//   sub-scales   for each group in a block, an int8 that its stored integers are multiplied by. The
-//                groups then have scales of their own, and a whole block is still one integer sum
-//   sums         of each block's integers, which cancel the zero point of an unsigned left operand
+//   sub-scales   an int8 factor for each group in a block. It gives each group its own scale,
+//                while a whole block is still one integer sum
+//   sums         the sum of each block's integers, to cancel an unsigned left operand's zero point
 #pragma once
 
 #include <span>
@@ -21,9 +22,9 @@ namespace flambeau {
 /// One row of the table in encoding.cc. docs/adding-an-operator.md shows how to add one.
 struct NumberFormat {
   std::string_view name;
-  /// What elements are multiplied as. Nothing leaves them as they are.
+  /// The dtype that elements are multiplied in. With nullopt, they keep their own.
   std::optional<DType> element = std::nullopt;
-  /// The elements that `dot` multiplies in one step.
+  /// How many elements `dot` multiplies in one step.
   int64_t interleave = 1;
   DotForm form = DotForm::Plain;
   /// If not zero, elements are stored as signed integers of this many bits, and must be unpacked.
@@ -39,18 +40,18 @@ struct NumberFormat {
   int64_t steps_in_word() const { return field_bits() / bits(); }
   int64_t elements_in_word() const { return interleave * steps_in_word(); }
 
-  /// The words of `x`, whose K runs along `axis`. Floats are rounded, and integers must fit.
+  /// Packs `x` into words along `axis`, which is K. Floats are rounded, and integers must fit.
   Tensor encode(const Tensor& x, int64_t axis) const;
 };
 
 /// Throws an Error if there is none of that name.
 const NumberFormat& number_format(std::string_view name);
 
-/// The lines in one panel. It does not depend on the processor, so that one copy of the weights
-/// serves every target.
+/// The number of lines in one panel. It does not depend on the processor, so that one copy of the
+/// weights serves every target.
 inline constexpr int64_t kPanelWidth = 16;
 
-/// What stands for zero in a block of unsigned bytes.
+/// The zero point of blocks of unsigned bytes.
 inline constexpr int64_t kZeroPoint = 128;
 
 /// The axes of each part, after those of the batch.
@@ -66,7 +67,7 @@ enum class Part : uint8_t { Words, Scales, SubScales, Sums };
 struct Encoding {
   const NumberFormat* format = &number_format("full");
   Packing packing = Packing::Rows;
-  /// The elements along K that share a scale. With zero there are no scales.
+  /// How many elements along K share a scale. Zero if there are no scales.
   int64_t block = 0;
   bool has_sums = false;
 
@@ -75,21 +76,22 @@ struct Encoding {
   bool has_sub_scales() const {
     return block != 0 && format->stored_bits != 0 && format->is_integer();
   }
-  /// The elements that share a sub-scale.
+  /// How many elements share a sub-scale.
   int64_t group() const { return std::gcd(block, 32); }
   /// In the order of the operands.
   std::vector<Part> parts() const;
   int64_t part_count() const { return std::ssize(parts()); }
-  /// How many elements along K one entry of the part is for.
+  /// How many elements along K one entry of the part covers.
   int64_t span_of(Part part) const;
-  /// The types of the parts of an operand in words, of [batch..., lines, K].
+  /// The types of the parts, for an operand of shape [batch..., lines, K] that is packed in words.
   Types types(const Shape& shape, DType plain, DType scales) const;
-  /// Of a part, from [batch..., lines, entries].
+  /// The stored shape of a part whose logical shape is [batch..., lines, entries].
   Shape packed(const Shape& shape) const;
 };
 
-/// An operand by what its parts mean. Each index is [batch..., line, position along K], where the
-/// position counts whatever is asked for.
+/// Reads an encoded operand, whatever its packing. Each index is
+/// [batch..., line, position along K], where the position is in units of what the method returns:
+/// words, scales, elements and so on.
 class Encoded {
  public:
   Encoded(Encoding encoding, Tensors parts, Expr lines)
@@ -98,13 +100,13 @@ class Encoded {
   const Encoding& encoding() const { return encoding_; }
   const NumberFormat& format() const { return *encoding_.format; }
   const Expr& lines() const { return lines_; }
-  /// Whether its first part has integers one by one, and not in words.
+  /// Whether the first part holds individual integers, rather than packed words.
   bool is_unpacked() const { return format().is_packed() && size_of(parts_[0].dtype()) < 4; }
   /// K, in elements.
   Expr depth() const;
-  /// K, with one for each multiply-add or `dot`.
+  /// K, in steps: one for each multiply-add or `dot`.
   Expr steps() const { return depth() / format().interleave; }
-  /// The line in a lane of a panel. Past the last line it is one that may be read all the same.
+  /// The line in one lane of a panel. Past the last line, it returns a line that is safe to read.
   Expr line_in_panel(const Expr& panel, const Expr& lane) const;
 
   Expr word(const Index& at) const { return read(Part::Words, at); }
@@ -118,14 +120,14 @@ class Encoded {
   Expr step(const Index& at) const;
   /// One element, before its block's scale.
   Expr element(const Index& at) const;
-  /// The number that one element stands for.
+  /// One element, dequantised.
   Expr number(const Index& at) const;
-  /// The numbers that it stands for, as [batch..., lines, K].
+  /// The whole operand, dequantised, as [batch..., lines, K].
   Tensor decoded() const;
 
  private:
   Expr read(Part which, const Index& at) const;
-  /// These multiply to the element.
+  /// `element` is the product of these two.
   Expr stored_element(const Index& at) const;
   Expr sub_scale_of(const Index& at) const;
 

@@ -17,7 +17,7 @@ struct Pack {
 
   TensorType infer(Operands& in) const;
   Tensor define(const Tensors& in) const;
-  /// The operand, of `columns` columns, as a view of the result.
+  /// The inverse of packing: views `packed` as the original matrix, which has `columns` columns.
   Tensor unpack(const Tensor& packed, const Expr& columns) const;
 };
 

@@ -90,7 +90,8 @@ void Quantise::write(Writer& w, const Tensors& in, const Arrays& out) const {
   constexpr int64_t kWorkOfElement = 8;
   const Expr count = element_count(in[0].shape()), k = counter("k", depth);
   const Expr row = w.tasks({count / depth}, count * kWorkOfElement)[0];
-  // A norm's reductions are made once for the row, and a pool's for each element.
+  // Reductions that are the same for the whole row, as in a norm, are computed once here. The
+  // others, as in a pool, are computed for each element below.
   const Expr element =
       lower_reductions(w, reshape(in[0], {count / depth, depth})({row, k}), Reductions::Vectorised);
   w.loop("block", blocks_in_row(), [&](const Expr& which) {

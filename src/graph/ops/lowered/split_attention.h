@@ -1,8 +1,8 @@
-// Attention with its keys split among tasks, as in flash decoding, so that one query can keep many
-// cores busy. Each part of the keys gives a partial softmax, and passes/lower/split_keys.cc merges
-// them.
+// Split-KV attention, as in flash decoding: the keys are split among tasks, so that one query can
+// keep many cores busy. Each part of the keys gives a partial softmax, and
+// passes/lower/split_keys.cc merges them.
 //
-// The result has one more axis than the whole operator's, before its last, with an entry for each
+// The result has one more axis than unsplit attention, before the last, with an entry for each
 // part. An entry holds the weighted sum of that part's values, and then two more elements: the
 // highest score, which the weights are relative to, and the sum of the weights.
 #pragma once
@@ -12,16 +12,16 @@
 
 namespace flambeau {
 
-/// Blocks of a fixed size are dealt to the parts in turn. Which part a key falls in depends on its
-/// position alone, so the result has the same bits at any thread count and in any batch.
+/// Fixed-size blocks of keys are assigned to the parts round-robin. A key's part depends only on
+/// its position, so the result has the same bits at any thread count and in any batch.
 struct SplitKv {
-  /// Whole pages, and whole blocks of the dense generator.
+  /// A multiple of the page size, and of the key block of the dense attention generator.
   static constexpr int64_t kBlockKeys = 240;
   static constexpr int64_t kMostParts = 8;
-  /// Where an entry's two further elements lie, after the values.
+  /// The positions of an entry's two extra elements, after the values.
   enum Statistic : uint8_t { kMaximum, kTotal, kStatistics };
 
-  /// The parts that so many keys need.
+  /// The number of parts for this many keys.
   static Expr count(const Expr& keys) { return clamp(ceil_div(keys, kBlockKeys), 1, kMostParts); }
   /// How many of the first `keys` keys fall in a part.
   static Expr keys_in(const Expr& part, const Expr& keys);
@@ -31,7 +31,7 @@ struct SplitKv {
 
 // NOLINTBEGIN(bugprone-derived-method-shadowing-base-method): operators are never polymorphic.
 
-/// It is never causal.
+/// Split-KV dense attention. It is never causal.
 struct SplitAttention : Attention {
   static constexpr std::string_view name = "split_attention";
 
@@ -40,7 +40,7 @@ struct SplitAttention : Attention {
   Cost cost(const Tensors& in) const;
 };
 
-/// It has no window. Sinks are left to the merging of the parts.
+/// Split-KV paged attention. It has no sliding window. Sinks are applied when the parts are merged.
 struct SplitPagedAttention : PagedAttention {
   static constexpr std::string_view name = "split_paged_attention";
 

@@ -8,7 +8,7 @@
 namespace flambeau {
 namespace {
 
-/// From the lowest power up, of the polynomial with these roots; `count` of them.
+/// The first `count` coefficients, lowest power first, of the polynomial with these roots.
 std::vector<double> coefficients(const std::vector<double>& roots, int64_t count) {
   std::vector<double> result(count);
   result[0] = 1;
@@ -41,7 +41,7 @@ Expr weighted_sum(const std::vector<double>& weights, const Formula& term) {
   return sum;
 }
 
-/// The windows are a product's first operand. Gives their channels.
+/// Checks the types of a product's windows (operand 0) and `direct` flags. Returns the channels.
 Expr check_windows(Operands& in, int64_t side, const Shape& result, int64_t direct) {
   require(result.size() == 4, "expected a shape of four axes");
   require(in[0].rank() == 3, "expected windows of three axes, got ", in[0]);
@@ -55,8 +55,8 @@ Expr check_windows(Operands& in, int64_t side, const Shape& result, int64_t dire
 
 }  // namespace
 
-// Lagrange interpolation through these points and infinity. Those for a side of 4 are exact in
-// binary, and give a third of the error of the usual 1 and 2.
+// Lagrange interpolation through these points and infinity. The points for a side of 4 are exact in
+// binary, and give a third of the error of the usual points, 1 and 2.
 Winograd::Winograd(int64_t side) : side_(side), pixels_(side == 4 ? 4 : 2) {
   require(side == 2 || side == 4, "expected a side of 2 or 4, got ", side);
   points_ =
@@ -106,7 +106,7 @@ Tensor Winograd::from_filters(const Tensor& weight) const {
   });
 }
 
-// Three taps are a polynomial. Opposite points share its even part.
+// Evaluates three taps as a quadratic at each point. Points x and -x share its even part.
 Exprs Winograd::from_taps(const Exprs& taps) const {
   const auto at = [&](int64_t point, const Exprs& g) {
     if (point == span() - 1) return g[2];
@@ -195,8 +195,8 @@ TensorType WinogradProduct::infer(Operands& in) const {
   return {DType::F32, shape};
 }
 
-// The definition repeats each product for every pixel that it goes into, and the taps are seldom
-// read.
+// The default cost would be too high: `define` repeats each product for every pixel that uses it,
+// and the taps are only read for direct tiles, which are rare.
 Cost WinogradProduct::cost(const Tensors& in) const {
   const Expr operations = 2 * element_count(in[kWindows].shape()) * shape[3];
   return {operations, with(cost_of(0, in).reads, kTaps, 0)};

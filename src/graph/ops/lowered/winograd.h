@@ -1,11 +1,11 @@
 // A 3x3 convolution by Winograd's method, F(m x m, 3 x 3), where m is `side`. The result is cut
-// into Winograd tiles of m x m pixels, which are not the register tiles of a microkernel. The
-// window of each tile and each filter are both transformed to (m + 2)^2 points, where the
-// convolution is one product for each point, rather than nine for each pixel.
+// into Winograd tiles of m x m pixels, which are not the register tiles of a microkernel. A tile's
+// *window* is its receptive field. Each window and each filter is transformed to (m + 2)^2 points,
+// where the convolution is one product for each point, rather than nine for each pixel.
 //
 // The transform mixes a tile's whole window, so its rounding errors reach every pixel. A tile
-// that this would harm is marked `direct`: its window is kept as it is, and its pixels are summed
-// tap by tap. passes/lower/winograd.cc says which those are.
+// that this would harm is marked `direct`: its window is not transformed, and its pixels are summed
+// tap by tap. passes/lower/winograd.cc chooses those tiles.
 #pragma once
 
 #include "graph/ops/lowered/contraction.h"
@@ -13,25 +13,26 @@
 
 namespace flambeau {
 
-/// The three transforms, for a side of 2 or 4. Each acts on a row-major tile.
+/// The input, filter and output transforms, for a side of 2 or 4. Each acts on a row-major tile.
 class Winograd {
  public:
   explicit Winograd(int64_t side);
 
   int64_t span() const { return side_ + 2; }
-  /// [batch, down, across], for a result of [batch, height, width, ...].
+  /// The grid of tiles, [batch, rows, columns], for a result of [batch, height, width, ...].
   Shape tiles(const Shape& result) const;
 
   Exprs from_window(const Exprs& window) const { return apply(window_, window); }
   Exprs to_pixels(const Exprs& points) const { return apply(pixels_, points); }
   /// From [filters, channels, 3, 3] to [points, filters, channels].
   Tensor from_filters(const Tensor& weight) const;
-  /// The same for one filter and channel, with few operations: each point still lacks a factor.
+  /// The filter transform for one filter and channel, in few operations. Each point must still be
+  /// multiplied by its `missing_factor`.
   Exprs from_taps(const Exprs& taps) const;
   Expr missing_factor(const Expr& point) const;
-  /// What one point counts for in one pixel of a tile.
+  /// The output transform's weight for one point in one pixel of a tile.
   Expr output_coefficient(const Expr& point, const Expr& row, const Expr& column) const;
-  /// Where a direct tile keeps the element that one tap of one of its pixels reads.
+  /// For a direct tile: the point that holds the input which `tap` reads for the given pixel.
   Expr point_under(const Expr& row, const Expr& column, const Expr& tap) const {
     return (row + tap / 3) * span() + column + tap % 3;
   }
@@ -41,7 +42,7 @@ class Winograd {
   static Exprs apply(const Matrix& matrix, const Exprs& tile);
 
   int64_t side_;
-  std::vector<double> points_;  ///< But for the last, which is infinity.
+  std::vector<double> points_;  ///< The interpolation points, except infinity.
   Matrix window_, filter_, pixels_;
 };
 
@@ -63,7 +64,7 @@ struct WinogradWindows {
   TensorType infer(Operands& in) const;
   void write(Writer& w, const Tensors& in, const Array& out) const;
   static Access access(int64_t /*operand*/) { return Access::Hot; }
-  /// Of the convolution's result, less the filters.
+  /// The convolution's output shape, without the filter axis.
   Shape pixels(const Shape& data) const;
 };
 
@@ -90,8 +91,9 @@ struct WinogradProduct {
   Contraction contraction() const { return {shape[3]}; }
 };
 
-/// The same, from (windows, direct, the parts of the filters for each tap). It transforms the
-/// filters as it goes, so that they are stored only once, and may be narrow.
+/// Like WinogradProduct, from (windows, direct, the parts of the filters for each tap). It
+/// transforms the filters on the fly, so that they are stored only once, and may be in a narrow
+/// format.
 struct CompactWinogradProduct {
   enum Operand : uint8_t { kWindows, kDirect, kTaps };
 
