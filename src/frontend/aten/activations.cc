@@ -74,7 +74,7 @@ Results softplus(Builder& b, Args& args) {
   });
 }
 
-/// `outside(x, lambda)` beyond lambda of zero, and zero within.
+/// `outside(x, lambda)` where |x| > lambda, and zero elsewhere.
 Convert shrink(const Binary& outside) {
   return [=](Builder& b, Args& args) {
     return elementwise(

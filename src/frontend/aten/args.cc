@@ -152,8 +152,8 @@ const NamedArgs& Args::read_all() {
 }
 
 void Args::require_all_read() const {
-  // These say where and how a tensor is stored. What that decides, whether two tensors alias, is
-  // taken from the recorded strides.
+  // These say where and how a tensor is stored. That only affects whether two tensors alias, which
+  // is taken from the recorded strides instead.
   constexpr std::array<std::string_view, 5> kPlacement{"device", "layout", "pin_memory",
                                                        "memory_format", "non_blocking"};
   for (const auto& [name, arg] : values_) {

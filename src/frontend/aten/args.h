@@ -10,7 +10,7 @@
 namespace flambeau {
 
 struct Arg {
-  /// Nothing stands for None, and an Expr for a Python bool, int or float, literal or symbolic.
+  /// std::monostate is None. An Expr is a Python bool, int or float, literal or symbolic.
   std::variant<std::monostate, Tensor, Expr, std::string, DType, std::vector<Arg>, Opaque> value;
 
   template <class T>
@@ -25,8 +25,8 @@ inline Arg list_of(const Tensors& tensors) {
   return {mapped(tensors, [](const Tensor& x) { return Arg{x}; })};
 }
 
-/// An argument that may be a tensor or a Python number. A number is a tensor of rank zero here,
-/// but counts for less in type promotion.
+/// An argument that may be a tensor or a Python number. A number is a tensor of rank zero here, but
+/// has lower priority in type promotion.
 struct Operand {
   Tensor tensor;
   bool is_number = false;
@@ -35,7 +35,8 @@ struct Operand {
   explicit Operand(const Expr& number);
 };
 
-/// How a view shows its source where no plain read would do: as another dtype, or conjugated.
+/// A reinterpreting view, such as `x.view(dtype)`, `z.real` or `z.conj()`, as a pair of functions:
+/// `show` reads the view from its source, and `update` applies a write to the source.
 struct Reinterpretation {
   std::function<Tensor(const Tensor& source)> show;
   /// The source's new value, after a write to the view.
@@ -43,14 +44,14 @@ struct Reinterpretation {
   bool conjugates = false;
 };
 
-/// Remembers what was read, so that an argument that a converter forgot is an error and never a
-/// wrong answer. An export leaves out arguments that have their default, so a reader gives it.
+/// Tracks which arguments were read, so that one that a converter forgets is an error and never a
+/// wrong answer. An export omits arguments that have their default, so getters take a fallback.
 class Args {
  public:
   Args(std::string overload, NamedArgs values, int64_t result_count = 1)
       : overload_(std::move(overload)), values_(std::move(values)), result_count_(result_count) {}
 
-  /// As PyTorch recorded it, with lists flattened.
+  /// The number of results that PyTorch recorded, with lists flattened.
   int64_t result_count() const { return result_count_; }
 
   /// "Tensor", for aten.add.Tensor.
@@ -86,13 +87,13 @@ class Args {
   std::string text(const std::string& name, const std::string& fallback = {});
   std::optional<DType> dtype(const std::string& name = "dtype");
 
-  /// Counted from the front. A tensor of rank zero has the axis 0.
+  /// A non-negative axis. A tensor of rank zero accepts the axis 0.
   int64_t axis(const std::string& name, int64_t rank,
                std::optional<int64_t> fallback = std::nullopt);
   /// Sorted. Every axis, if none is given.
   Ints axes(const std::string& name, int64_t rank);
 
-  /// As they are listed. A tensor of rank zero has none.
+  /// In the order given. Empty for a tensor of rank zero.
   Ints ordered_axes(const std::string& name, int64_t rank);
 
   /// Writes to a tensor argument other than the first, as batch norm does to its statistics.
@@ -100,12 +101,12 @@ class Args {
     writes_.insert_or_assign(name, value);
   }
   const std::map<std::string, Tensor>& writes() const { return writes_; }
-  /// Says that the result holds only while the first argument has the recorded strides.
+  /// Marks the result as valid only if the first argument has the recorded strides.
   void depend_on_strides() { depends_on_strides_ = true; }
   bool depends_on_strides() const { return depends_on_strides_; }
 
-  /// Gives the view of the argument `self` through `reinterpretation`, which later writes go
-  /// through too.
+  /// Returns a reinterpreting view of the argument `self`, and records `reinterpretation` so that
+  /// later writes to the view reach `self`.
   Tensor view_through(Reinterpretation reinterpretation) {
     return reinterpretation_.emplace(std::move(reinterpretation)).show(tensor("self"));
   }
@@ -114,7 +115,7 @@ class Args {
   /// Swaps the arguments of these names with the ones given.
   void exchange(NamedArgs& others);
 
-  /// Dismisses an argument that cannot change the result.
+  /// Marks as read an argument that cannot change the result.
   void ignore(const std::string& name) { read_.insert(name); }
   void require_all_read() const;
   const NamedArgs& read_all();
@@ -134,7 +135,7 @@ class Args {
 
 int64_t wrap_axis(int64_t axis, int64_t rank);
 
-/// Refuses a call that PyTorch allows.
+/// Reports a call that is valid in PyTorch but that Flambeau does not support.
 [[noreturn]] void refuse(const Mismatch& mismatch);
 
 }  // namespace flambeau

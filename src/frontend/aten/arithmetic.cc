@@ -16,7 +16,7 @@ Convert scaled(const std::function<Expr(const Expr&, const Expr&, const Expr&)>&
   };
 }
 
-/// A lone second factor or divisor is not rounded to a half type first.
+/// If the second operand has one element, it is not rounded to a half type first.
 Tensor by_scalar_or_tensor(Builder& b, const OperandList& in, DType dtype,
                            const Formula& function) {
   if (!is_half(dtype) || !element_count(in[1].tensor.shape()).is(1)) {
@@ -49,7 +49,7 @@ Expr truncated_quotient(const Expr& a, const Expr& n) {
   return is_float(a.type()) ? trunc(a / n) : select(signs_differ(a % n, a), a / n + 1, a / n);
 }
 
-// Through the remainder, since a / n may round up to a whole number.
+// Computed from the remainder, since a / n may round up to a whole number.
 Expr floored_quotient(const Expr& a, const Expr& n) {
   if (!is_float(a.type())) return a / n;
   const Expr rest = truncated_rest(a, n);
@@ -116,7 +116,7 @@ Results clamp_between(Builder& b, Args& args) {
   for (const char* name : {"min", "max"}) {
     if (args.has(name)) in.push_back(args.operand(name));
   }
-  // A number beyond the range of an integer dtype is no bound, rather than one that wraps around.
+  // A scalar bound outside the range of an integer dtype saturates, rather than wrapping around.
   const DType dtype = result_type(in);
   for (Operand& bound : in) {
     if (!bound.is_number || !is_integer(dtype) || !is_integer(bound.tensor.dtype())) continue;

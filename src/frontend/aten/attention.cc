@@ -15,7 +15,8 @@ Tensor additive(const Tensor& mask, DType dtype) {
                    [&](const Expr& allowed) { return select(allowed, cast(dtype, 0), -INFINITY); });
 }
 
-/// Attention with its weights stored: its result, and those as [batch, head, query, key].
+/// Unfused attention, which stores its weights. Returns the result, and the weights as
+/// [batch, head, query, key].
 Tensors spelled_out(Builder& b, const Attention& op, const Tensors& in, double dropout) {
   const Tensor queries = transpose(in[Attention::kQuery], 1, 2);
   const auto for_each_head = [&](const Tensor& x) {
@@ -34,7 +35,7 @@ Tensors spelled_out(Builder& b, const Attention& op, const Tensors& in, double d
           weights};
 }
 
-/// The fused kernels take fewer heads of keys than of queries without being told.
+/// `groups_heads` is the default of `enable_gqa`: PyTorch's fused kernels allow GQA without it.
 Convert dot_product_attention(bool groups_heads) {
   return [=](Builder& b, Args& args) {
     for (const char* name : {"compute_log_sumexp", "return_debug_mask"}) args.ignore(name);
@@ -75,7 +76,8 @@ Convert dot_product_attention(bool groups_heads) {
   };
 }
 
-// Its causal mask ends at the last key, and the others' begins at the first.
+// Flash attention aligns its causal mask to the last key, and the other operators to the first. The
+// two agree only if there are as many queries as keys.
 Results flash_attention(Builder& b, Args& args) {
   b.assume(
       !args.flag("is_causal") || eq(args.tensor("query").size(-2), args.tensor("key").size(-2)),
@@ -87,7 +89,7 @@ Tensor dense(Builder& b, Args& args, const Tensor& x, const char* weight, const 
   return cast(x.dtype(), linear(b, x, args.tensor(weight), args.tensor(bias)));
 }
 
-/// Its result, and the weights of each head. The mask is true for a key that is hidden.
+/// Returns the result, and the weights of each head. The mask is true for a key that is hidden.
 Tensors multi_head(Builder& b, Args& args, const Tensors& given, const Expr& heads) {
   constexpr int64_t kOfPadding = 1;
   const Expr width = args.number("embed_dim");

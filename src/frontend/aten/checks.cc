@@ -70,8 +70,8 @@ Tensor checked_positions(Builder& b, const Tensor& positions, const Expr& size,
   const Tensor given = cast(DType::I64, positions);
   const Expr least = negatives == Negatives::FromEnd ? -size : 0;
   const Expr low = cast(DType::I64, least), end = cast(DType::I64, size);
-  // One reduction finds both whether there is a position out of range and what it is: the highest
-  // int64, which no size reaches, stands for none.
+  // One reduction finds both whether an index is out of range and its value. INT64_MAX, which no
+  // size reaches, means that all are in range.
   const Expr none = identity(Combiner::Min, DType::I64);
   const Tensor outside = transform(
       given, [&](const Expr& i) { return select(low <= i && i < end, none, min(i, none - 1)); });

@@ -5,7 +5,7 @@
 
 namespace flambeau::aten {
 
-/// Ends the call with an InputError unless every element holds.
+/// Ends the call with an InputError unless every element of `holds` is true.
 void check_all(Builder& b, const Tensor& holds, const std::string& message);
 
 enum class Negatives : uint8_t { Refused, FromEnd };

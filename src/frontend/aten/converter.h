@@ -34,7 +34,7 @@ enum class Aliasing : uint8_t {
 };
 
 struct Converter {
-  /// Without an overload, and with their library unless it is aten. Synonyms stand between spaces.
+  /// Operator names, separated by spaces. They have no overload, and no library prefix for aten.
   std::string_view names;
   Convert convert;
   Aliasing aliasing = Aliasing::Never;
@@ -62,7 +62,7 @@ std::vector<std::string> supported_operators();
 
 /// For a converter that is built on another.
 Results convert_as(std::string_view name, Builder& b, NamedArgs values);
-/// The same with the caller's own arguments, but for `changes`.
+/// Like `convert_as`, with the caller's own arguments overridden by `changes`.
 Results convert_with(std::string_view name, Builder& b, Args& args, NamedArgs changes);
 
 /// "add" for "aten.add.Tensor".

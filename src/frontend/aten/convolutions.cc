@@ -1,4 +1,4 @@
-// Convolutions, and the cutting and pasting of their windows.
+// Convolutions, and unfold and fold (im2col and col2im).
 #include "expr/traverse.h"
 #include "frontend/aten/families.h"
 #include "frontend/aten/support/promotion.h"
@@ -36,14 +36,15 @@ Tensor paste(const Conv& conv, const Tensor& windows, const Shape& space) {
   });
 }
 
-/// Stores what each pixel adds at each tap, which one product gives, and then pastes that.
+/// A transposed convolution in two steps: one product gives each input pixel's contribution at each
+/// tap, and `paste` sums those into the result.
 Tensor by_taps(Builder& b, const Conv& conv, const Tensor& x, const Tensor& weight,
                const Shape& space) {
   const int64_t axes = x.rank() - 2;
   const Shape taps = part(weight.shape(), 2), places = part(x.shape(), 2);
   const Expr channels = weight.size(0) / conv.groups, &each = weight.size(1),
              area = element_count(taps);
-  // The filters of one tap are neighbours, so that pasting reads them in order.
+  // The filters of one tap are adjacent, so that `paste` reads them contiguously.
   const Tensor filters =
       reshape(permute(reshape(weight, {conv.groups, channels, each, area}), {0, 3, 2, 1}),
               joined({conv.groups * area * each, channels}, Shape(axes, 1)));
@@ -56,15 +57,17 @@ Tensor by_taps(Builder& b, const Conv& conv, const Tensor& x, const Tensor& weig
                space);
 }
 
-/// The pixels that leave one remainder by the stride, their *phase*, are a plain convolution with
-/// every stride'th tap. Phases that have as many taps share one.
+/// A transposed convolution by polyphase decomposition. An output pixel's *phase* is its position
+/// modulo the stride. The pixels of one phase are a plain convolution with every stride'th tap.
+/// Phases with the same number of taps share one convolution.
 class PhasedConvolution {
  public:
   PhasedConvolution(Builder& b, const Conv& conv, const Tensor& x, const Tensor& weight,
                     Shape space)
       : b_(b), conv_(conv), x_(x), weight_(weight), space_(std::move(space)) {}
 
-  /// `chosen` is for the first axes.
+  /// Consecutive phases along one axis that each have `taps` taps. In `result`, `chosen` holds one
+  /// such range for each axis that has been handled so far.
   struct Phases {
     int64_t first, count, taps;
   };
@@ -114,7 +117,7 @@ class PhasedConvolution {
     });
   }
 
-  /// How many places at each end of a full convolution no pixel needs.
+  /// How many positions at each end of the full convolution no output pixel needs.
   int64_t cropped(int64_t d, int64_t taps) const {
     const Expr full = x_.size(2 + d) + taps - 1,
                needed = (space_[d] - 1 + conv_.padding[d]) / conv_.strides[d] + 1;
@@ -149,7 +152,7 @@ Tensor forward(Builder& b, Args& args, Tensor x, const Tensor& weight) {
   const bool named = args.overload() == "padding";
   Conv conv = geometry(args, x.rank() - 2, !named);
   if (named && args.text("padding", "valid") == "same") {
-    Exprs odd(x.rank());  // An uneven total puts the extra one after.
+    Exprs odd(x.rank());  // If the total padding is odd, the extra pixel goes at the end.
     for (int64_t axis = 2; axis < x.rank(); ++axis) {
       const std::optional<int64_t> size = weight.size(axis).as_int();
       const Expr total = (weight.size(axis) - 1) * conv.dilations[axis - 2];

@@ -21,7 +21,7 @@ Results suppress(Builder& b, Args& args) {
 /// In position-sensitive pooling, each bin reads channels of its own.
 enum class Channels : uint8_t { Shared, ByBin };
 
-/// What all kinds of pooling share. A region is its image's number, and then a box.
+/// What the RoI pooling operators share. A region is an image index, followed by a box.
 class Regions {
  public:
   Regions(Builder& b, Args& args, Channels kind)
@@ -38,7 +38,7 @@ class Regions {
              "expected a multiple of as many channels as there are bins");
   }
 
-  // An index is into the result: [region, channel, row, column]. Axis 0 runs down, and 1 across.
+  // `i` indexes the result: [region, channel, row, column]. `axis` is 0 for y, and 1 for x.
 
   Expr edge(const Index& i, int64_t axis, int64_t side) const {
     return rois_({i[0], 2 - axis + 2 * side}) * scale_;
@@ -102,7 +102,7 @@ Results align_regions(Channels kind, Builder& b, Args& args) {
   });
 }
 
-// It passes over NaN, and an empty bin gives zero.
+// RoI max pooling. It ignores NaN, and an empty bin gives zero.
 Results pool_regions(Builder& b, Args& args) {
   const Regions regions(b, args, Channels::Shared);
   return regions.pool(b, [&](const Index& i) {
@@ -127,7 +127,7 @@ Results pool_regions(Builder& b, Args& args) {
   });
 }
 
-// The samples of each window become the channels of a convolution of one pixel.
+// The samples of each window become the channels of a 1x1 convolution.
 Results deformable_convolution(Builder& b, Args& args) {
   const Tensor x = channels_last(b, args.tensor("input")), weight = args.tensor("weight");
   const int64_t groups = args.integer("groups"), offset_groups = args.integer("offset_groups");

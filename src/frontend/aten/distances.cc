@@ -36,8 +36,9 @@ Tensor all_distances(Builder& b, const Tensor& x, const Tensor& y, double p) {
   return squeeze(distance(offsets, {offsets.rank() - 1}, p), {offsets.rank() - 1});
 }
 
-/// By |x|^2 + |y|^2 - 2 x.y, of [batch, points, depth]. That cancels where two points are near for
-/// their norms, so each run of the result that has such a pair is also computed directly.
+/// Uses |x|^2 + |y|^2 - 2 x.y, for operands [batch, points, depth]. That loses precision where two
+/// points are close relative to their norms, so each run of kRun results that has such a pair is
+/// also computed directly.
 Tensor euclidean_distances(Builder& b, const Tensor& x, const Tensor& y) {
   constexpr int64_t kRun = 32;
   constexpr double kLeastShare = 0.125, kSmallestNorm = 1e-30;

@@ -1,4 +1,5 @@
-// The converters, one file for each family. docs/adding-an-operator.md shows how to add one.
+// The converters, one file for each family of operators. docs/adding-an-operator.md shows how to
+// add one.
 #pragma once
 
 #include <array>

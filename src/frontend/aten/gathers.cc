@@ -69,7 +69,7 @@ Results take_along_dim(Builder& b, Args& args) {
   return gather_along(x, axis, checked_positions(b, positions, x.size(axis), Negatives::FromEnd));
 }
 
-/// Enough for a binary search of this many elements.
+/// The number of steps that a binary search of `length` elements needs.
 Expr halvings(const Expr& length) {
   constexpr int64_t kMostBits = 48;
   Expr count = 0;
@@ -127,8 +127,8 @@ Results is_in(Builder& b, Args& args) {
       return ne(reduce_over(Combiner::Max, set.shape(), matches), inverts);
     });
   }
-  // A search needs an order, so NaN counts as infinity there. It sorts after that, and equals
-  // nothing.
+  // The search needs a total order, so it treats NaN as infinity. NaN sorts after any true
+  // infinity, and never compares equal.
   const Tensor sorted = b.emit(take_along(set, 0, b.emit(Argsort(), {set})));
   const Tensor ordered = transform(sorted, [](const Expr& e) {
     return is_float(e.type()) ? select(is_nan(e), INFINITY, e) : e;

@@ -23,7 +23,7 @@ class GridSampler {
  private:
   static constexpr int64_t kNearest = 1, kCubic = 2, kZeros = 0, kReflection = 2;
 
-  /// Blends along the axes that `at` lacks.
+  /// Interpolates along the remaining axes. `at` holds the coordinates that are already chosen.
   Expr sample(const Index& i, const Index& at) const {
     const int64_t axis = std::ssize(at);
     if (axis == x_.rank()) return widen(read_or(x_, at, 0));

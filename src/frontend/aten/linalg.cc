@@ -27,17 +27,17 @@ Tensor over_last_axis(Combiner combiner, const Tensor& x) {
   return squeeze(reduce(combiner, x, {x.rank() - 1}), {x.rank() - 1});
 }
 
-/// Each in the precision of `like`, and real if it is.
+/// Rounds each tensor to the precision of `like`. Real tensors stay real.
 Tensors rounded_as(const Tensor& like, const Tensors& wide) {
   return mapped(wide, [&](const Tensor& x) {
     return cast(is_complex(x.dtype()) ? like.dtype() : real_type(like.dtype()), x);
   });
 }
 
-/// Whether a failure raises, or is given as LAPACK's `info`, as by the operators that end in `_ex`.
+/// Whether a failure raises, or is returned as LAPACK's `info`, as the `_ex` operators do.
 enum class Failure : uint8_t { Raises, IsGiven };
 
-/// `holds` says which pivots are usable. The info counts from 1 to the first that is not.
+/// `holds` says which pivots are usable. `info` is the 1-based index of the first bad one, or 0.
 Tensors with_info(Builder& b, Args& args, Failure failure, const Tensor& result,
                   const Tensor& holds, const std::string& message) {
   if (failure == Failure::Raises || args.flag("check_errors")) check_all(b, holds, message);
@@ -77,7 +77,8 @@ Convert solve(Failure failure) {
   };
 }
 
-/// Between the solution and its info stand the factors, which serve gradients and are left out.
+/// The operator returns its factors between the solution and `info`. Only gradients need them, so
+/// they are left empty.
 Results solve_with_factors(Builder& b, Args& args) {
   Results results = solve(Failure::IsGiven)(b, args);
   results.items.insert(results.items.begin() + 1, 2, Arg());
@@ -260,7 +261,8 @@ Results matrix_power(Builder& b, Args& args) {
   return result.value_or(identity_like(a));
 }
 
-// Scaling and squaring: Taylor's series for a matrix that is halved until its norm is below one.
+// Scaling and squaring: halve the matrix until its norm is below one, sum the Taylor series, and
+// square the result once for each halving.
 Results matrix_exponential(Builder& b, Args& args) {
   constexpr int64_t kTerms = 18, kMostHalvings = 1100;
   const Tensor given = args.tensor("self"), a = cast(widest(given.dtype()), given);

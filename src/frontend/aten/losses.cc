@@ -25,7 +25,7 @@ Tensor reduced(Builder& b, Args& args, const Tensor& losses, DType dtype,
   return {{}, cast(dtype, how == kMean ? total(losses) / count : total(losses))};
 }
 
-/// A loss of the named tensors, element by element. One that is not given counts as ones.
+/// An elementwise loss of the named tensors. A tensor that is not given counts as all ones.
 Convert pointwise(const std::vector<std::string>& names,
                   const std::function<Expr(Args&, const Exprs&)>& loss) {
   return [=](Builder& b, Args& args) {
@@ -51,8 +51,7 @@ Expr huber(Args& args, const Exprs& x) {
   return select(error < delta, 0.5 * square(error), delta * (error - 0.5 * delta));
 }
 
-/// One step of a loss. Integers take it in their own type, as in PyTorch, where they may wrap
-/// around.
+/// One binary operation of a loss. As in PyTorch, integers stay in their own type, and may wrap.
 Tensor step(Builder& b, const Tensor& x, const Tensor& y, const Binary& function) {
   return elementwise(b, {x, y}, widened(result_type({x, y})),
                      [&](const Exprs& e) { return function(e[0], e[1]); });

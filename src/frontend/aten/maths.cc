@@ -86,7 +86,7 @@ Results frexp(Builder& /*b*/, Args& args) {
   return Tensors{{x.shape(), cast(x.dtype(), mantissa)}, {x.shape(), cast(DType::I32, exponent)}};
 }
 
-// Neighbouring floats have neighbouring bits.
+// Adjacent floats have bit patterns that are adjacent integers.
 Results next_after(Builder& b, Args& args) {
   const DType dtype = result_type({args.tensor("self"), args.tensor("other")});
   const DType bits = size_of(dtype) == 2   ? DType::I16

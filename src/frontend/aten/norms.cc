@@ -33,7 +33,7 @@ Tensor normalise(Builder& b, Args& args, const Op& op, const Shape& affine_shape
   return cast(x.dtype(), b.emit(op, promoted(in)));
 }
 
-/// The mean and the reciprocal of the deviation, as the native forms also give them.
+/// The mean and the reciprocal standard deviation, which the `native_` operators also return.
 Tensors saved_statistics(Args& args, const Tensor& x, const Ints& axes, const Shape& shape) {
   const DType dtype = args.has("weight") ? args.tensor("weight").dtype() : x.dtype();
   const Tensor centre = transform(

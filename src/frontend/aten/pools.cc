@@ -59,7 +59,7 @@ class Pool {
     return cast(x_.dtype(), each([&](const Index& i) { return peak(i); }));
   }
 
-  /// The first place of the maximum, or the last NaN.
+  /// The index of the first maximum, or of the last NaN if there is one.
   Tensor place_of_maximum() const {
     return each([&](const Index& i) {
       const Expr best = peak(i);

@@ -7,7 +7,7 @@
 namespace flambeau::aten {
 namespace {
 
-/// The graph lets float32 multiply a half type, and PyTorch does not.
+/// Requires equal dtypes, as PyTorch does. The graph itself would allow float32 times a half type.
 Value emit_product(Builder& b, const Op& op, const Tensors& in) {
   require(in[0].dtype() == in[1].dtype(), "expected factors of one dtype, got ",
           long_name(in[0].dtype()), " and ", long_name(in[1].dtype()));
@@ -33,7 +33,7 @@ Results linear_layer(Builder& b, Args& args) {
   return cast(x.dtype(), linear(b, x, args.tensor("weight"), args.optional_tensor("bias")));
 }
 
-/// Of float8 matrices, each with one scale, or with one for each row or column.
+/// Multiplies float8 matrices. Each has one scale, or one for each row or column.
 Results scaled_product(Builder& b, Args& args) {
   args.ignore("use_fast_accum");
   const auto with_operand = [&](const Tensor& x, const char* name, const Binary& function) {
@@ -110,7 +110,8 @@ struct Labelled {
     return mapped(order, [&](int64_t label) { return size(label); });
   }
 
-  /// With one axis for each label of `order`. A repeated label of its own takes the diagonal.
+  /// The tensor with one axis for each label of `order`. A label that it repeats takes the
+  /// diagonal.
   Tensor arranged(const Ints& order) const {
     return compute(sizes(order), [&](const Index& i) {
       return tensor(mapped(labels, [&](int64_t label) { return i.at(position_of(order, label)); }));
@@ -175,7 +176,7 @@ Tensor sum_of_products(Builder& b, const std::vector<Labelled>& factors, const I
   return total.keeping(b, result).tensor;
 }
 
-/// Letters stand for themselves, and the axes of an ellipsis count up to -1.
+/// A letter's label is its character code. The axes of an ellipsis get negative labels, up to -1.
 Ints labels_of(std::string term, int64_t ellipsis_rank) {
   std::erase(term, ' ');
   const size_t dots = term.find("...");

@@ -1,6 +1,6 @@
 // The operators of programs that PyTorch or torchao has quantised. Each rounds where PyTorch does,
-// since a last bit can move an element to the next integer. passes/quantise/integer_layers.cc later
-// finds the products whose weights are integers.
+// since a last bit can move an element to the next integer. passes/quantise/find_dequantise.cc
+// later finds the weights that are stored as integers.
 #include <cfloat>
 
 #include "frontend/aten/families.h"
@@ -79,7 +79,7 @@ Grid per_block(Builder& b, Args& args, const Tensor& x) {
   return in_blocks(b, {scale, zeros_or(args, "zero_point", scale)}, x, args.numbers("block_size"));
 }
 
-/// One step of PyTorch's, with its promotion and its rounding.
+/// One binary operation, with PyTorch's type promotion and rounding.
 template <class Function>
 Tensor step(Builder& b, const Tensor& x, Function function, const Tensor& y) {
   return elementwise(b, {x, y}, Common, [&](const Exprs& e) { return function(e[0], e[1]); });
@@ -91,7 +91,7 @@ Tensor nearest(const Tensor& x) {
 
 enum class Rounds : uint8_t { BeforeZero, AfterZero };
 
-/// The integers of `x`, as floats, and before they are clamped.
+/// Quantises `x`, but leaves the integers as floats, and does not clamp them.
 Tensor on_grid(Builder& b, const Tensor& x, const Grid& grid, Rounds when) {
   Tensor inverse = elementwise(b, {grid.scale}, Floating, [](const Exprs& e) { return 1 / e[0]; });
   if (inverse.rank() == 0) inverse = cast(x.dtype(), inverse);
@@ -116,7 +116,7 @@ Convert quantise(ReadGrid read, Rounds when, bool widens) {
   };
 }
 
-/// Some operators subtract the zero point from the integers as they are, which may wrap.
+/// Some operators subtract the zero point in the integer dtype, which may wrap.
 Convert dequantise(ReadGrid read, bool subtracts_floats) {
   return [=](Builder& b, Args& args) {
     for (const char* name : {"quant_min", "quant_max", "dtype", "input_dtype"}) args.ignore(name);
@@ -132,8 +132,8 @@ Convert dequantise(ReadGrid read, bool subtracts_floats) {
   };
 }
 
-/// Gives the floats, and whether each was left unclamped. Where it can, it goes through bytes, so
-/// that a weight may be stored as those.
+/// Returns the floats, and a mask of those that were not clamped. Where possible it casts through a
+/// byte dtype, so that a weight can be stored as bytes.
 Convert fake_quantise(ReadGrid read, bool is_learned = false) {
   return [=](Builder& b, Args& args) {
     args.ignore("grad_factor");
@@ -160,7 +160,7 @@ Convert fake_quantise(ReadGrid read, bool is_learned = false) {
   };
 }
 
-/// The scale and the zero point of a block, from its least and greatest element and zero.
+/// Chooses a block's scale and zero point from its minimum and maximum, extended to include zero.
 using ChooseGrid = std::function<Exprs(const Expr& low, const Expr& high)>;
 
 Tensors choose_grids(Builder& b, const Tensor& x, const Shape& block, const Shape& shape,
@@ -181,7 +181,7 @@ Tensors choose_grids(Builder& b, const Tensor& x, const Shape& block, const Shap
   });
 }
 
-/// `e`, rounded as a step of PyTorch's on `x` would be.
+/// Rounds `e` to the dtype of `x`, as each PyTorch operation on `x` would.
 Expr like(const Tensor& x, const Expr& e) { return widen(cast(x.dtype(), e)); }
 
 Convert choose_per_tensor(bool is_symmetric) {
@@ -257,7 +257,8 @@ Exprs grid_for_range(const Levels& levels, bool is_symmetric, Expr low, Expr hig
   return {max(scale, kLeastScale), cast(DType::I32, round(levels.clamped(zero)))};
 }
 
-/// The default fake quantiser of training, whose buffers say whether it observes and quantises.
+/// The default fake quantiser of quantisation-aware training. Its buffers say whether it observes,
+/// and whether it quantises.
 Results observe_and_fake_quantise(Builder& b, Args& args) {
   const Tensor x = args.tensor("self");
   const bool by_channel = args.flag("per_row_fake_quant");
@@ -316,7 +317,7 @@ Converters quantisation() {
       {"torchao.dequantize_affine", dequantise(per_block, true)},
       {"quantized_decomposed.choose_qparams", choose_per_tensor(false)},
       {"quantized_decomposed.choose_qparams_symmetric", choose_per_tensor(true)},
-      // The symmetric one is left out: its export records other dtypes than it gives.
+      // The symmetric form is unsupported: its export records dtypes that it does not return.
       {"quantized_decomposed.choose_qparams_per_token_asymmetric", choose_per_token},
       {"torchao.choose_qparams_affine", choose_per_block},
       {"fake_quantize_per_tensor_affine fake_quantize_per_tensor_affine_cachemask",

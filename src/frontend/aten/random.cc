@@ -28,7 +28,7 @@ Convert sampled(const Sampler& sampler, DType usual = DType::F32) {
 Tensor uniform(Builder& /*b*/, Args& args, const Noise& noise, DType dtype) {
   const Expr from = cast(real_type(dtype), args.number("from", 0)),
              to = cast(real_type(dtype), args.number("to", 1));
-  // Rounding may reach the end, which the range leaves out.
+  // Rounding may give `to`, which the range excludes.
   const auto stretch = [&](const Expr& u) {
     const Expr x = cast(from.type(), widen(from) + widen(u) * (widen(to) - widen(from)));
     return select(eq(widen(x), widen(to)), from, x);
@@ -60,7 +60,7 @@ Results normal(Builder& b, Args& args) {
       shifted_normal(b, args, Noise(b, broadcast_shape(b, {shape("mean"), shape("std")})), dtype));
 }
 
-/// With no end, they go up to the last integer that the dtype holds with all before it.
+/// Without an upper bound, the range ends at the dtype's largest integer that has no gaps below it.
 Tensor whole_numbers(Builder& b, Args& args, const Noise& noise, DType dtype) {
   const std::map<DType, int> digits{
       {DType::F16, 11}, {DType::BF16, 8}, {DType::F32, 24}, {DType::F64, 53}};
@@ -128,7 +128,7 @@ Results multinomial(Builder& b, Args& args) {
   check_all(b, transform(totals, [](const Expr& e) { return e > 0; }),
             "expected probabilities with a positive sum");
   if (!args.flag("replacement")) {
-    // Each runs a race at a speed of its weight, and the first to arrive are drawn.
+    // Divide each weight by an exponential sample, and take the top k (the Gumbel top-k trick).
     const Tensor keys =
         zip(b, {weights, cast(DType::F64, Noise(b, weights.shape()).exponential(DType::F32))},
             [](const Exprs& e) { return e[0] / e[1]; });
@@ -144,7 +144,7 @@ Results multinomial(Builder& b, Args& args) {
       {{"sorted_sequence", {ends}}, {"self", {b.emit(points)}}, {"right", {Expr(true)}}});
 }
 
-// It keeps the mean and the variance of what SELU gives.
+// Alpha dropout, which keeps the mean and the variance of SELU's output.
 Tensor alpha_drop_out(Builder& b, const Tensor& x, double p, const Shape& mask) {
   constexpr double kSaturation = 1.7580993408473766;
   const Tensors plain = drop_out(b, x, p, mask);

@@ -100,7 +100,8 @@ Results roll(Builder& /*b*/, Args& args) {
   for (size_t k = 0; k < axes.size(); ++k) {
     const int64_t axis = axes[k];
     const Expr size = x.size(axis), shift = shifts.at(k) % max(size, 1);
-    // Along the last axis, two runs are vectors where a remainder would be a gather.
+    // Along the last axis, two slices vectorise, whereas an index modulo the size would be a
+    // gather.
     x = axis == x.rank() - 1
             ? concat({slice(x, axis, size - shift, shift), slice(x, axis, 0, size - shift)}, axis)
             : compute(x.shape(),
@@ -152,8 +153,8 @@ Tensor padded(Builder& b, const Tensor& x, const Exprs& amounts, const std::stri
     }
     return read_clamped(x, i);
   });
-  // The middle of a signal is then one run of vectors, and not a gather. An image stays a plain
-  // read, which a convolution takes in.
+  // With one padded axis, `pad` makes the middle a contiguous read and not a gather. An image stays
+  // a plain read, which can be fused into a convolution.
   return amounts.size() == 2 ? pad(x, before, after, folded.element()) : folded;
 }
 

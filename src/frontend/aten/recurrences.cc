@@ -11,8 +11,8 @@
 namespace flambeau::aten {
 namespace {
 
-/// Gives the next states, the output first, from the projections of the input and of the last
-/// output.
+/// Returns the next states, with the output first, from the projections of the input and of the
+/// previous output.
 using Cell = std::function<Tensors(Builder& b, const Tensor& input, const Tensor& hidden,
                                    const Tensors& states)>;
 
@@ -93,8 +93,9 @@ Convert one_step(const Cell& cell) {
   };
 }
 
-/// Gives the last states, and then every output. The input is projected once, outside the loop.
-/// With `batch_sizes`, only so many sequences take each step, and the others keep their states.
+/// Returns the final states, and then every output. The input is projected once, outside the loop.
+/// With `batch_sizes`, only the first `batch_sizes[step]` sequences take each step, and the others
+/// keep their states.
 Tensors run_layer(Builder& b, const Cell& cell, const Weights& weights, const Tensor& x,
                   const Tensors& initial, const std::optional<Tensor>& batch_sizes, bool reversed) {
   const Tensor projected = b.emit(linear(b, x, weights.input, weights.input_bias));

@@ -77,7 +77,7 @@ Tensor extreme_of(Builder& b, Args& args, Combiner combiner) {
   });
 }
 
-/// The first place, in row-major order, that holds the extreme. NaN counts as the extreme.
+/// The first row-major index of the minimum or maximum. NaN counts as the extreme.
 Tensor place_of_extreme(Builder& b, Args& args, Combiner combiner) {
   return over_axes(
       args, widen(args.tensor("self")), DType::I64, [&](const Tensor& x, const Ints& axes) {

@@ -53,13 +53,13 @@ Tensor reinterpret(const Tensor& x, DType dtype) {
   return is_complex(dtype) ? as_complex(reshape(y, joined(rows, {y.size(-1) / 2, 2}))) : y;
 }
 
-/// For a view that has all of its source.
+/// For a view from which the whole source can be recovered, by `back`.
 Reinterpretation lossless(const Change& there, const Change& back, bool conjugates = false) {
   return {there, [=](const Tensor& /*source*/, const Tensor& shown) { return back(shown); },
           conjugates};
 }
 
-/// `change` undoes itself. On a real tensor it is a plain read.
+/// `change` must be its own inverse. For a real tensor, the result is an ordinary view.
 Convert conjugating(const Change& change) {
   return [=](Builder&, Args& args) {
     const Tensor x = args.tensor("self");

@@ -1,12 +1,11 @@
-// Views that show the same memory as other numbers: another dtype, a part, or a conjugate.
+// Reinterpreting views: another dtype, the real or imaginary part, or the conjugate.
 #pragma once
 
 #include "frontend/aten/args.h"
 
 namespace flambeau::aten {
 
-/// The bytes of the argument `self` as another dtype. If the widths differ, the last axis takes up
-/// the difference.
+/// As `self.view(dtype)`. If the element sizes differ, the last axis changes length to match.
 Tensor view_as_dtype(Builder& b, Args& args, DType dtype);
 
 }  // namespace flambeau::aten

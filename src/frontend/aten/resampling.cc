@@ -33,8 +33,8 @@ struct Resize {
 /// The element at `i`, from a function that reads the source along the same axis.
 using Filter = std::function<Expr(const Resize&, const Expr& i, const Unary& read)>;
 
-/// The source pixel that nearest resizing takes. PyTorch has two kernels for it, which differ in
-/// rare cases. One serves small images and channels-last ones, and the other all the rest.
+/// The source pixel that nearest resizing takes. PyTorch has two kernels, which differ in rare
+/// cases: `of_small` is for small images and channels-last ones, and `of_large` for all the rest.
 struct Nearest {
   Expr of_small, of_large;
 
@@ -45,7 +45,7 @@ struct Nearest {
     return {select(eq(r.to, r.from), i, select(eq(r.to, 2 * r.from), i / 2, scaled)), scaled};
   }
 
-  /// They round differently where a pixel's centre lies on the edge between two others.
+  /// The kernels round differently where a pixel's centre lies on the edge between two others.
   static Nearest by_centre(const Resize& r, const Expr& i) {
     const Expr centre = (cast(DType::F64, i) + 0.5) * cast(DType::F64, r.scale());
     return {below(centre), below(cast(DType::F64, max(cast(r.real, centre - 0.5), 0)) + 0.5)};
@@ -75,7 +75,7 @@ Expr window_sum(const Resize& r, const Expr& low, const Expr& high, const Unary&
 /// these tables.
 struct Footprints {
   Tensor begins, ends;
-  Tensor weights;  ///< [pixels, the most in a footprint]
+  Tensor weights;  ///< [result pixels, largest footprint]
 
   Expr first(const Expr& i) const { return as_index(begins({i})); }
   Expr count(const Expr& i) const {
@@ -119,7 +119,7 @@ MakeFootprints antialiasing(int64_t radius, const Unary& kernel) {
   };
 }
 
-/// The taps past a border are added to the one on it.
+/// A tap beyond the border adds its weight to the border pixel.
 MakeFootprints interpolating(const std::function<Taps(const Expr&)>& taps_at) {
   return [=](Builder& b, const Resize& r) {
     const auto taps = [&](const Index& i) {
@@ -201,8 +201,8 @@ Tensor resize_by(Builder& b, const Tensor& given, const std::vector<Resize>& res
 
 Tensor image_of(Args& args) { return args.tensor(args.either({"input", "self"})); }
 
-// Vectors run across the axis that is filtered, so the image is turned for the other one. Bytes are
-// rounded after each axis, so theirs go in PyTorch's order.
+// Filtering is vectorised along the width, so the image is transposed to filter the width itself. A
+// uint8 image is rounded after each axis, so its axes go in PyTorch's order: width first.
 Convert separable(const MakeFootprints& footprints) {
   return [=](Builder& b, Args& args) -> Tensor {
     const Tensor x = image_of(args);
@@ -217,7 +217,7 @@ Convert separable(const MakeFootprints& footprints) {
   };
 }
 
-/// `for_bytes` serves a uint8 image, if that must not go by `filter`.
+/// If `for_bytes` is given, it handles uint8 images instead of `filter`.
 Convert resize(const Filter& filter, const Convert& for_bytes = {}) {
   return [=](Builder& b, Args& args) -> Results {
     const Tensor x = image_of(args);
@@ -261,8 +261,9 @@ Convert resize_by_nearest(Nearest (*nearest)(const Resize&, const Expr& i)) {
   };
 }
 
-// As OpenCV does it: by overlap if neither axis grows, and else between two neighbours. Its weights
-// are float32 whatever the data, and it drops slivers.
+// As OpenCV's INTER_AREA: pixels are weighted by overlap if neither axis grows, and otherwise
+// interpolated between two neighbours. The weights are float32 for any dtype, and tiny overlaps are
+// dropped.
 Results resize_by_area(Builder& b, Args& args) {
   const std::vector<Resize> resizes = resizes_of(b, args, image_of(args));
   const Expr shrinks = resizes.at(0).scale() >= 1 && resizes.at(1).scale() >= 1;

@@ -8,7 +8,7 @@
 namespace flambeau::aten {
 namespace {
 
-/// PyTorch carries float32 in float64, and half types in float32.
+/// PyTorch accumulates float32 in float64, and half types in float32.
 Tensor running(Builder& b, Combiner combiner, const Tensor& x, int64_t axis) {
   if (x.rank() == 0) return x;
   return cast(x.dtype(), b.emit(Scan{combiner, axis},

@@ -1,5 +1,5 @@
-// Operators that write at chosen positions. Each finds its offsets by applying the matching read to
-// a tensor that holds its own offsets.
+// Operators that write at chosen positions. Each finds its offsets by applying the matching read
+// operator to `iota`, a tensor whose elements are their own offsets.
 #include "frontend/aten/families.h"
 #include "frontend/aten/support/indexing.h"
 #include "frontend/aten/support/promotion.h"
@@ -8,7 +8,7 @@
 namespace flambeau::aten {
 namespace {
 
-/// Sums and products of half types are carried in float32, and rounded once.
+/// Sums and products of half types are accumulated in float32, and rounded once.
 Tensor put(Builder& b, const Tensor& x, const Tensor& offsets, const Tensor& updates,
            std::optional<Combiner> combiner = std::nullopt) {
   const bool accumulates = combiner == Combiner::Sum || combiner == Combiner::Product;
@@ -146,7 +146,7 @@ Results masked_scatter(Builder& b, Args& args) {
 }
 
 Results max_unpool(Builder& b, Args& args) {
-  for (const char* name : {"stride", "padding"}) args.ignore(name);  // The output size says it all.
+  for (const char* name : {"stride", "padding"}) args.ignore(name);  // The output size suffices.
   const Tensor x = args.tensor("self");
   const Shape space = args.numbers("output_size"),
               batch = part(x.shape(), 0, x.rank() - std::ssize(space));

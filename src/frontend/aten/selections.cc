@@ -70,7 +70,7 @@ Tensor row_order(Builder& b, const Tensor& rows) {
       true)[0];
 }
 
-/// Gives the distinct slices, the group of each slice, and the size of each group.
+/// Returns the unique slices, the inverse indices, and the counts.
 Convert unique(bool consecutive) {
   return [=](Builder& b, Args& args) {
     args.ignore("sorted");  // A CPU always sorts.
@@ -134,8 +134,8 @@ Results bincount(Builder& b, Args& args) {
                     widens ? cast(DType::F64, weights) : weights);
 }
 
-/// The range of a histogram: as given if it is not empty, or else the data's, widened by `margin`
-/// if that is.
+/// The range of a histogram: `given`, or the data's range if none is given. A range of zero width
+/// is widened by `margin` on each side.
 std::pair<Expr, Expr> outer_edges(Builder& b, const Tensor& x, const Exprs& given, double margin) {
   const auto extreme = [&](Combiner combiner, int fallback) {
     return select(x.size(0) > 0, b.emit(reduce(combiner, x, {0}))({0}), fallback);

@@ -41,7 +41,7 @@ class Sorted {
     return given_.rank() == 0 ? mapped(both, [](const Tensor& t) { return reshape(t, {}); }) : both;
   }
 
-  /// The value and position that have one rank in each row.
+  /// The value and index of the element with the given rank in each row.
   Tensors at(const Tensor& ranks) const { return taken(window(ranks, 1)); }
   /// The value at one position in each row, and that position.
   Tensors taken(const Tensor& positions) const {
@@ -93,14 +93,14 @@ Convert median(bool skips_nan) {
     const Sorted sorted(b, args, std::nullopt);
     const Expr length = cast(DType::I64, sorted.length());
     b.assume(sorted.length() > 0, "there is no median of no elements");
-    // NaN sorts last, so the first one has the rank `numbers`.
+    // NaN sorts last, so the first NaN has the rank `numbers`.
     return sorted.at(b.emit(transform(sorted.numbers(), [&](const Expr& numbers) {
       return select(skips_nan || eq(numbers, length), max(numbers - 1, 0) / 2, numbers);
     })));
   };
 }
 
-// The end of the first of the longest runs.
+// Takes the last element of the first longest run of equal sorted values.
 Results mode(Builder& b, Args& args) {
   const Sorted sorted(b, args, -1);
   const int64_t axis = sorted.axis();

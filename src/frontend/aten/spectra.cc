@@ -62,7 +62,7 @@ Divisor divisor_for(const std::string& norm, Direction direction) {
   return (norm == "forward") == (direction == Direction::Forward) ? Divisor::Count : Divisor::One;
 }
 
-/// `usual` counts the axes of a call that names none; with zero, it is all of them.
+/// `usual` is the number of axes to transform if the call names none. Zero means all of them.
 Convert fourier(Direction direction, Halved halved, int64_t usual) {
   return [=](Builder& b, Args& args) {
     const Tensor x = args.tensor("self");
@@ -81,7 +81,7 @@ Convert fourier(Direction direction, Halved halved, int64_t usual) {
   };
 }
 
-/// What those decompose into.
+/// The primitives that the torch.fft operators decompose into.
 Results primitive_fourier(Builder& b, Args& args) {
   const Tensor x = args.tensor("self");
   const Ints axes = args.ordered_axes("dim", x.rank());
@@ -175,7 +175,7 @@ Results inverse_short_time_transform(Builder& b, Args& args) {
   const Framing f(b, args, z.dtype());
   b.assume(z.size(2) > 0, "expected at least one frame");
   const bool gives_complex = args.flag("return_complex");
-  args.ignore("onesided");  // The count of frequencies says it, and the export has checked that.
+  args.ignore("onesided");  // The number of frequencies implies it, as the export has checked.
   const Tensor frames = b.emit(Transform{Direction::Inverse,
                                          gives_complex ? Halved::Neither : Halved::Argument,
                                          f.is_normalised ? Divisor::RootOfCount : Divisor::Count,
@@ -185,7 +185,7 @@ Results inverse_short_time_transform(Builder& b, Args& args) {
              start = args.flag("center", true) ? f.n / 2 : 0;
   const Expr length = args.number("length", covered - 2 * start),
              known = min(length, covered - start);
-  // The sum over the frames that hold a sample, of a term for a place in a frame.
+  // Overlap-add: sums `term(offset in frame, frame)` over the frames that contain a sample.
   const auto overlap = [&](const Expr& sample, const Binary& term) {
     return reduce_over(Combiner::Sum, {ceil_div(f.n, f.hop)}, [&](const Index& k) {
       const Expr frame = (start + sample) / f.hop - k[0],

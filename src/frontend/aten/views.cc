@@ -168,7 +168,7 @@ Convert split_at(std::optional<int64_t> fixed_axis) {
     const int64_t count = args.result_count();
     const Expr& size = x.size(axis);
     const std::optional<Tensor> given = args.optional_tensor("tensor_indices_or_sections");
-    args.ignore("sections");  // It is the count.
+    args.ignore("sections");  // `count` already gives it.
     const Exprs listed = args.numbers("indices");
     const Exprs cuts = mapped(sequence(0, count + 1), [&](int64_t i) -> Expr {
       if (i == 0 || i == count) return i == 0 ? 0 : size;

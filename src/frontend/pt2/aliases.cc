@@ -7,8 +7,8 @@
 namespace flambeau {
 namespace {
 
-/// The runs of (size, stride) that a walk in row-major order goes through, each as long as it can
-/// be.
+/// The (size, stride) of each axis, after dropping axes of size one and merging adjacent axes
+/// wherever their strides allow.
 std::optional<std::vector<std::pair<int64_t, int64_t>>> runs_of(const pt2::TensorMeta& meta) {
   std::vector<std::pair<int64_t, int64_t>> runs;
   for (size_t axis = 0; axis < meta.sizes.size(); ++axis) {

@@ -12,38 +12,38 @@ namespace flambeau {
 struct ViewSource;
 
 struct Storage {
-  Value current;  ///< Use `value`, if it may have a source.
+  Value current;  ///< Read it through `value` if `source` may be set.
   /// How PyTorch laid the value out. Null if that is row-major.
   const pt2::TensorMeta* meta = nullptr;
   bool written = false;
-  /// Set if it only shows another tensor's memory, through a reinterpretation.
+  /// Set if this is a reinterpreting view of another tensor's memory.
   std::shared_ptr<ViewSource> source = nullptr;
-  /// Whether PyTorch holds it as a conjugate that is yet to be computed.
+  /// Whether PyTorch holds it as a lazy conjugate.
   bool is_lazy = false;
 
-  /// With any writes to its source since the last time.
+  /// The current value, updated with any writes to `source` since the last call.
   const Value& value(Builder& b);
 };
 
 /// One of PyTorch's tensors.
 class Alias {
  public:
-  /// The whole of a storage.
+  /// A tensor that covers all of `storage`.
   explicit Alias(std::shared_ptr<Storage> storage);
-  /// The whole of a new one.
+  /// A tensor that covers all of a new storage.
   explicit Alias(const Value& value, const pt2::TensorMeta* meta = nullptr)
       : Alias(std::make_shared<Storage>(value, meta)) {}
 
-  /// The view whose elements `formula` reads from `source`, which is this tensor's value. Nothing
-  /// if the formula is not a plain read.
+  /// The view that `formula` describes, as a read of `source`, which is this tensor's value.
+  /// Nullopt if the formula is not a plain read.
   std::optional<Alias> view(const Tensor& formula, const Value& source) const;
 
-  /// The view through a reinterpretation, whose value is `shown` now.
+  /// A reinterpreting view, whose current value is `shown`.
   Alias view(Builder& b, const Reinterpretation& reinterpretation, const Value& shown,
              const pt2::TensorMeta* meta);
 
   Value read(Builder& b);
-  /// Says that `value` is what a read would give now.
+  /// Caches `value` as the result of `read`, until the storage changes.
   void remember(const Value& value);
   void write(Builder& b, const Tensor& value);
   const std::shared_ptr<Storage>& storage() const { return storage_; }
@@ -51,7 +51,7 @@ class Alias {
   StrideGuard::StrideClass stride_class() const { return stride_class_; }
   void set_stride_class(StrideGuard::StrideClass stride_class) { stride_class_ = stride_class; }
   const Shape& shape() const { return shape_; }
-  /// Where in the storage's value its first element is.
+  /// The index of this tensor's first element in the storage's value.
   Index origin() const {
     return mapped(position_,
                   [&](const Expr& i) { return Tensor(shape_, i)(Index(shape_.size())); });
@@ -62,23 +62,23 @@ class Alias {
 
   std::shared_ptr<Storage> storage_;
   Shape shape_;
-  Index position_;  ///< In the storage's value, over this tensor's coordinates.
+  Index position_;  ///< The index into the storage's value, in terms of this tensor's coordinates.
   StrideGuard::StrideClass stride_class_ = StrideGuard::kNone;
-  /// The value of this tensor, and of the storage when it was read.
+  /// The last value read, and the storage's value at that time.
   std::optional<std::pair<Value, Value>> cached_;
 };
 
 struct ViewSource {
   Alias alias;
   Reinterpretation reinterpretation;
-  Value seen;  ///< The alias's value when it was last shown.
+  Value seen;  ///< The alias's value when the view was last computed.
 };
 
-/// With zero for an axis of one element, whose stride means nothing.
+/// The strides in the export's example. An axis of size one gets zero, as its stride means nothing.
 std::vector<double> example_strides(const pt2::TensorMeta& meta);
 
-/// Whether a result that has the elements of `source` in the same row-major order has them at the
-/// same addresses of the same device too, going by the example's sizes.
+/// For a result with the elements of `source` in the same row-major order: whether they also have
+/// the same addresses on the same device, going by the example's sizes.
 bool same_addresses(const pt2::TensorMeta& source, const pt2::TensorMeta& result);
 
 }  // namespace flambeau

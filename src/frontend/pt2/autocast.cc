@@ -1,5 +1,5 @@
-// The lists of the CPU and of CUDA are taken together. Where the device's own leaves an operator
-// alone, its operands have the result's dtype already, or are promoted to it.
+// The operator lists of the CPU and of CUDA are merged. That is safe: if a device does not autocast
+// an operator, its operands already have the result's dtype, or are promoted to it.
 #include "frontend/pt2/autocast.h"
 
 #include "frontend/aten/converter.h"
@@ -7,7 +7,7 @@
 namespace flambeau {
 namespace {
 
-/// Those that it lowers to a half type.
+/// The operators that autocast runs in a half type.
 constexpr std::string_view kLowered =
     " _convolution _scaled_dot_product_flash_attention _thnn_fused_gru_cell _thnn_fused_lstm_cell"
     " addbmm addmm addmv addr baddbmm bmm chain_matmul conv1d conv2d conv3d conv_tbc"
@@ -15,7 +15,7 @@ constexpr std::string_view kLowered =
     " linalg_multi_dot linalg_vecdot linear lstm_cell matmul mm mv prelu rnn_relu_cell"
     " rnn_tanh_cell scaled_dot_product_attention ";
 
-/// Those that it raises to float32, or to their widest operand.
+/// The operators that autocast runs in float32, or in their widest operand's dtype.
 constexpr std::string_view kRaised =
     " _upsample_bicubic2d_aa _upsample_bilinear2d_aa _upsample_nearest_exact1d"
     " _upsample_nearest_exact2d _upsample_nearest_exact3d acos adaptive_avg_pool3d"

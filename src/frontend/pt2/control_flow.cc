@@ -142,7 +142,7 @@ Bindings map_rows(GraphImporter& importer, const pt2::Node& node) {
   return scan_over(importer, node, {}, 1);
 }
 
-// (combine, [sequences], [operands]). It goes in order, which is the least work.
+// (combine, [sequences], [operands]). It is computed sequentially, which is the least work.
 Bindings associative_scan(GraphImporter& importer, const pt2::Node& node) {
   Builder& b = importer.builder();
   const Tensors sequences = as_tensors(b, importer.bindings_of(argument(node, 1)));

@@ -26,7 +26,7 @@ bool has_effect(const pt2::Node& node) {
   const bool updates_statistics = std::ranges::any_of(node.arguments, [](const auto& each) {
     return each.first.starts_with("running_") && !each.second.names().empty();
   });
-  // A program may call one of these only for its error.
+  // A program may call one of these only to raise an error on a bad matrix.
   constexpr auto kChecksMatrix = std::to_array<std::string_view>(
       {"linalg_cholesky", "cholesky", "linalg_inv", "inverse", "linalg_solve"});
   const bool checks_matrix =

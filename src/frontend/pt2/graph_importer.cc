@@ -46,8 +46,9 @@ std::vector<pt2::Argument> outs_of(const pt2::Node& node) {
   return flattened(mapped(last, [](const auto& each) { return each.second; }));
 }
 
-/// A floating result of no floating operand has the dtype of `torch.set_default_dtype`, which
-/// converters take for float32. For any other, this states it. Gives whether it did.
+/// A floating result with no floating operand has the dtype of `torch.set_default_dtype`, which
+/// converters assume is float32. If it is another dtype, this passes it explicitly, and returns
+/// true.
 bool apply_default_dtype(NamedArgs& values, DType result) {
   const std::function<bool(const Arg&)> decides_dtype = [&](const Arg& arg) {
     if (const auto* items = arg.as<std::vector<Arg>>())
@@ -111,8 +112,8 @@ Bindings GraphImporter::run(const Bindings& inputs, Probes* probes) {
   return bindings_of({graph_.outputs});
 }
 
-/// An operator that has a converter is not at fault for an operand of a foreign dtype: whatever
-/// made that has been reported.
+/// Whether a supported operator has an operand of an unsupported dtype. It is then not reported,
+/// since the node that made that operand has been already.
 bool GraphImporter::inherits_obstacle(const pt2::Node& node) const {
   const auto is_foreign = [&](const pt2::Name& name) {
     const auto meta = graph_.tensors.find(name.text);
@@ -350,7 +351,7 @@ Binding GraphImporter::result_of(const pt2::Node& node, const Conversion& conver
   return *alias;
 }
 
-/// Checks a result against what PyTorch recorded, and gives it PyTorch's spelling of each size.
+/// Checks a result against what PyTorch recorded, and gives it PyTorch's expression for each size.
 Tensor GraphImporter::conform(const Tensor& formula, const pt2::TensorMeta& meta) {
   if (formula.dtype() != meta.dtype || formula.rank() != std::ssize(meta.sizes)) {
     refuse({cat("the recorded result, ", long_name(meta.dtype.value_or(DType::F32)), " of rank ",
@@ -374,7 +375,7 @@ void GraphImporter::bind(const pt2::Argument& output, Binding binding) {
   if (auto* alias = std::get_if<Alias>(&binding); alias != nullptr && name->is_tensor) {
     const pt2::TensorMeta& meta = meta_of(output);
     if (alias->stride_class() == StrideGuard::kNone) {
-      // New memory has no gaps, so a vector can lie in only one way.
+      // A new tensor is dense, so with fewer than two axes it has only one possible layout.
       alias->set_stride_class(meta.sizes.size() < 2 ? context_.strides.result({})
                                                     : context_.strides.result(layout_sources_));
     }

@@ -29,7 +29,7 @@ class GraphImporter {
   GraphImporter(const pt2::Graph& graph, Builder& b, SymbolTable symbols, ImportContext& context)
       : graph_(graph), b_(b), symbols_(std::move(symbols)), context_(context) {}
 
-  /// Gives the graph's outputs. Notes the tensors that each node gives in `probes`, if that is set.
+  /// Returns the graph's outputs. If `probes` is set, adds each node's result tensors to it.
   Bindings run(const Bindings& inputs, Probes* probes = nullptr);
 
   // For the higher-order operators of control_flow.h.
@@ -76,14 +76,14 @@ class GraphImporter {
   std::map<std::string, Binding> names_;
   std::set<std::string> used_;
   bool autocast_ = false;
-  /// The tensors whose strides a new result of the present node takes after.
+  /// The tensors whose strides decide the strides of the current node's new results.
   std::vector<StrideGuard::StrideClass> layout_sources_;
 
   struct Vmap {
     aten::BatchedRegion region;
     std::vector<Alias> operands = {};
     Tensors results = {};
-    /// For each result, the node that takes it out of the region, and the axis of the examples.
+    /// For each result, the node that takes it out of the region, and its batch axis.
     std::vector<std::pair<const pt2::Node*, int64_t>> destinations = {};
   };
   std::vector<Vmap> vmaps_;  ///< Those that are open, the outermost first.
@@ -91,11 +91,11 @@ class GraphImporter {
 
 /// Whether the operator opens or closes a vmap, or takes a tensor into or out of one.
 bool marks_vmap(std::string_view op);
-/// Whether the operator asks how a tensor lies in memory, which needs no converter.
+/// Whether the operator queries a tensor's memory layout. Such operators need no converter.
 bool asks_layout(std::string_view op);
 /// Whether the node's result has the same strides whatever its operands have.
 bool fixes_layout(const pt2::Node& node);
-/// For an operator that may give its operand back: whether it does so only with some strides.
+/// For an operator that may return its operand: whether that depends on the operand's strides.
 bool strides_decide_aliasing(const pt2::Node& node);
 bool is_channels_last(const pt2::TensorMeta& meta);
 

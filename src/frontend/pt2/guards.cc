@@ -13,7 +13,7 @@ int64_t leaf_count(const pt2::Tree& tree) {
   return count;
 }
 
-/// A part of the inputs, and the flat position of its first leaf.
+/// A subtree of the inputs' pytree, and the flat position of its first leaf.
 struct Subtree {
   const pt2::Tree* tree;
   int64_t first = 0;
@@ -36,7 +36,8 @@ class GuardReader {
   void assert_guard(Builder& b, const std::string& guard) {
     labels_.clear();
     shown_.clear();
-    const size_t comment = guard.rfind("  # ");  // One of our own guards says there what it means.
+    // A guard that Flambeau added ends with a Python comment, which is its error message.
+    const size_t comment = guard.rfind("  # ");
     const Expr holds =
         pt2::parse_python(guard.substr(0, comment), [&](const std::string& name, Lexer& lexer) {
           if (name != "L") lexer.fail(cat("unknown name ", name));
@@ -126,8 +127,8 @@ class GuardReader {
     return Error{cat("the example of '", input, "' is a view; export with a clone of it")};
   }
 
-  /// A call knows nothing of the tensor that the example was a view of, so its size is a new
-  /// symbol.
+  /// At run time an input has no `_base`, the tensor that the example was a view of. So the base's
+  /// size becomes a new symbol.
   Expr read_base_size(const UserInput& input, Lexer& lexer) {
     for (const char* token : {".", "size", "(", ")"}) {
       if (!lexer.accept(token)) throw view_error(input.name);
@@ -135,7 +136,8 @@ class GuardReader {
     return base_sizes_.try_emplace({input.name, read_key(lexer)}, symbol("base")).first->second;
   }
 
-  /// Cancels such a size where it is a factor of both sides of an equation.
+  /// Cancels each size of a `_base` that is a factor of both sides of an equation. Throws if one
+  /// remains.
   Expr without_bases(Expr holds) const {
     for (const auto& [place, size] : base_sizes_) {
       if (holds.kind() == Kind::Eq && holds.arg(0).type() == DType::Index) {
@@ -195,8 +197,8 @@ void assert_guards(Builder& b, const pt2::Program& program, const std::vector<Us
     attempt(range.first, [&] { assert_range(b, range.first, range.second, symbols); });
   }
   GuardReader reader(program, inputs, symbols);
-  // An example that is a view brings conditions on its base, which no operator can see. They are
-  // void, unless one of them ties a size of the base to another.
+  // An example that is a view brings guards on its `_base`, which no operator can see. They are
+  // skipped, unless one of them equates a size of the base with another size.
   const auto is_on_base = [](const std::string& guard) {
     return guard.find("._base.") != std::string::npos;
   };

@@ -1,4 +1,4 @@
-// The edges of a program: its weights, inputs, state and outputs.
+// Imports a program's interface: its weights, inputs, state and outputs.
 #include "frontend/pt2/import.h"
 
 #include "expr/traverse.h"
@@ -200,10 +200,10 @@ class ProgramImporter {
     return results;
   }
 
-  /// Only now is it known which weights are written, and so are state.
+  /// Runs last, since only then is it known which weights are written, and so become state.
   void finish(Tensors results) {
     for (const Source& input : inputs_) {
-      context_.strides.note_read(input.stride_class, b_);  // By the caller.
+      context_.strides.note_read(input.stride_class, b_);  // The caller may read it.
       if (contains(program_.depends_on, "strides")) context_.strides.pin(input.stride_class);
     }
     for (const auto& [name, original, storage, data, is_parameter, stride_class] : inputs_) {
@@ -242,7 +242,8 @@ class ProgramImporter {
     for (size_t i = 0; i < inputs_.size(); ++i) take_as_laid_out(i);
   }
 
-  /// An input that is laid out as its example was, such as with its channels last, needs no copy.
+  /// Makes the parameter use the example's axis order, such as channels-last, so that an input with
+  /// that layout needs no copy.
   void take_as_laid_out(size_t input) {
     Value& param = module_.main.params[input];
     const Storage& storage = *inputs_[input].storage;

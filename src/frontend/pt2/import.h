@@ -7,8 +7,8 @@
 
 namespace flambeau {
 
-/// Throws one Obstructed error that lists every obstacle. `probes` may take the value of each
-/// tensor that PyTorch names.
+/// Throws one Obstructed error that lists every obstacle. If `probes` is set, it receives the value
+/// of each tensor that PyTorch names.
 Module import_program(const pt2::Program& program, const CustomOperators& custom = {},
                       Probes* probes = nullptr);
 /// A module with the program's inputs, which computes nothing.

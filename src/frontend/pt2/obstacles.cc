@@ -10,7 +10,7 @@ void Obstacles::add(const Origin& origin, const std::string& details) {
 }
 
 void Obstacles::add(const Origin& origin, const std::string& headline, const std::string& details) {
-  // Each layer of a model repeats the same line of source.
+  // The module path is left out, so that a line of source is reported once and not once per layer.
   const std::string message =
       describe({.location = origin.location, .source = origin.source}, headline) + details;
   if (!contains(messages_, message)) messages_.push_back(message);

@@ -122,7 +122,7 @@ Argument argument_of(const Json& json) {
   return argument_of(tag, body);
 }
 
-/// The innermost frame that is not PyTorch's own: that line is the user's.
+/// Finds the innermost frame outside PyTorch, which is the user's line.
 void read_stack_trace(const std::string& trace, Origin& origin) {
   std::istringstream lines(trace);
   bool wants_source = false;
@@ -310,7 +310,7 @@ void add_weights(Program& program, std::string_view config_json,
                  const std::function<Bytes(const std::string&)>& storage) {
   reporting_json_errors([&] {
     const Json root = parse_json(config_json);
-    std::map<std::string, Bytes> payloads;  // Many weights may be views of one.
+    std::map<std::string, Bytes> payloads;  // Weights may share a payload.
     for (const auto& [name, entry] : root.at("config").items()) {
       if (entry.value("use_pickle", false)) {
         throw UnsupportedError(cat("the weight '", name,

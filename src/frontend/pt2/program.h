@@ -21,7 +21,7 @@ struct Name {
 };
 
 struct Argument {
-  /// Nothing stands for None, and an Expr for a literal number.
+  /// std::monostate is None, and an Expr is a literal number.
   std::variant<std::monostate, Name, Expr, std::string, DType, std::vector<Argument>,
                std::shared_ptr<const Graph>, Opaque>
       value;
@@ -34,7 +34,7 @@ struct Argument {
   std::vector<Name> names() const;
 };
 
-/// Sizes are in sympy's notation, or plain integers; see sizes.h.
+/// Sizes are in sympy's notation, or plain integers; see symbols.h.
 struct Size {
   std::string text;
   std::optional<int64_t> hint;  ///< Its value for the example inputs.
@@ -69,13 +69,13 @@ struct Weight {
   bool is_parameter = true;
 };
 
-/// How the flat inputs or outputs nest in Python.
+/// The pytree: how the flat inputs or outputs nest in Python.
 struct Tree {
   enum class Kind : uint8_t { Leaf, Tuple, List, Dict, NamedTuple, Record } kind = Kind::Leaf;
   std::string type_name = {};
-  std::vector<std::string> keys = {};  ///< As JSON, since a dict's may be numbers.
+  std::vector<std::string> keys = {};  ///< As JSON, since dict keys may be numbers.
   std::vector<Tree> children = {};
-  /// Of a class that was registered with PyTorch: all of an instance that is no child.
+  /// For a class that is registered as a pytree node: its context, the data that is not a child.
   std::optional<std::string> context = {};
 };
 
@@ -83,8 +83,8 @@ struct Program {
   Graph graph;
   /// For each input of the graph, the name of its weight; empty for the user's own inputs.
   std::vector<std::string> input_weights;
-  /// For each output of the graph, the graph input that it is the new value of; empty for the
-  /// user's.
+  /// For each output of the graph, the graph input whose new value it is; empty for the user's own
+  /// outputs.
   std::vector<std::string> output_targets;
   std::map<std::string, Weight> weights;
   std::map<std::string, Interval> ranges;
@@ -92,7 +92,7 @@ struct Program {
   std::vector<std::string> guards;
   Tree inputs, outputs;
   std::vector<std::string> argument_names;  ///< Of the positional arguments, then the keywords.
-  /// Whether PyTorch has had its try at the operators that have no converter.
+  /// Whether PyTorch has already tried to decompose the operators that have no converter.
   bool is_decomposed = false;
   /// What the module's results depend on although its export does not show it: any of "strides",
   /// "seed", and the names that docs/artifact.md lists for a call's structure.

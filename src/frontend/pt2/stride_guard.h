@@ -1,8 +1,8 @@
-// Finds the inputs whose strides decide what a program means, so that each call can check them.
+// Finds the inputs whose strides affect a program's results, so that each call can check them.
 //
-// In PyTorch a result takes its operands' order of strides, and strides decide whether `reshape` or
-// `contiguous` gives a view or a copy. That shows when one side is written and the other then read.
-// It also shows to any operator that looks at memory as it lies, such as `as_strided`.
+// In PyTorch a result inherits its operands' stride order, and strides decide whether `reshape` or
+// `contiguous` returns a view or a copy. That matters if one of the two tensors is written and the
+// other is then read. Strides also matter to operators that read raw storage, such as `as_strided`.
 #pragma once
 
 #include <cstdint>
@@ -14,8 +14,8 @@ namespace flambeau {
 
 class StrideGuard {
  public:
-  /// Stands for tensors that share memory whatever the inputs' strides are: one, and its sure
-  /// views.
+  /// Identifies tensors that share memory whatever the inputs' strides are: one tensor, and those
+  /// that are always views of it.
   using StrideClass = int;
   static constexpr StrideClass kNone = -1;
 
@@ -23,35 +23,35 @@ class StrideGuard {
   StrideClass input();
   /// New memory, whose strides follow from those of `sources`.
   StrideClass result(const std::vector<StrideClass>& sources);
-  /// What is a view of `source` with some strides, and a copy with others. `is_normalised` says
-  /// that it has the same strides either way.
-  /// `as_recorded` says for which sizes the recorded strides choose as in the example.
+  /// A tensor that is a view of `source` for some strides, and a copy for others. `is_normalised`
+  /// says that its own strides are the same either way. `as_recorded` is the condition on sizes
+  /// under which the recorded strides make the same choice as in the example.
   StrideClass view_or_copy(StrideClass source, bool is_normalised, const Expr& as_recorded);
 
   void note_write(StrideClass stride_class);
-  /// Asserts in `b` what this read needs of the sizes.
+  /// Records a read, and asserts in `b` any conditions on sizes that its result depends on.
   void note_read(StrideClass stride_class, Builder& b);
   /// Says that the stride class must have the strides that the export recorded.
   void pin(StrideClass stride_class);
   bool is_pinned(StrideClass stride_class) const { return stride_classes_[stride_class].is_pinned; }
 
-  /// Whether any input's strides can change the stride class's.
+  /// Whether the strides of the class depend on those of any input.
   bool varies(StrideClass stride_class) const { return stride_classes_[stride_class].varies; }
 
  private:
   struct Write {
     StrideClass stride_class = kNone;
-    int64_t stride_classes_before =
-        0;  ///< How many there were. Only those can have missed or seen it.
+    /// The number of classes at the time of the write. Only those can be affected by it.
+    int64_t stride_classes_before = 0;
   };
   struct Facts {
     std::vector<StrideClass> sources;
     bool varies = false, is_pinned = false;
-    StrideClass root = kNone;  ///< The oldest that it may share memory with.
-    // These are kept at the root, for all that may share its memory.
+    StrideClass root = kNone;  ///< The oldest class that this one may share memory with.
+    // These are kept at the root, for all the classes that may share its memory.
     Exprs conditions = {};
-    std::vector<StrideClass> deciders =
-        {};  ///< Those whose strides chose between a view and a copy.
+    /// The classes whose strides chose between a view and a copy.
+    std::vector<StrideClass> deciders = {};
     Write last_write = {}, last_write_by_another = {};
   };
 

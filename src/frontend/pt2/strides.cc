@@ -17,7 +17,7 @@ bool names_memory_format(const pt2::Node& node) {
 
 }  // namespace
 
-// One that is missing here only makes a guard stricter than it need be.
+// An operator that is missing from this list only makes a guard stricter than it need be.
 bool fixes_layout(const pt2::Node& node) {
   constexpr auto kRowMajor = std::to_array<std::string_view>(
       {"contiguous", "linear", "matmul", "mm", "bmm", "addmm", "embedding", "layer_norm", "softmax",
@@ -65,8 +65,9 @@ bool strides_decide_aliasing(const pt2::Node& node) {
   return (name != "to" && name != "type_as") || names_memory_format(node);
 }
 
-/// PyTorch copies if it must merge two axes that do not lie one within the other. It passes over
-/// axes of size 1, so a dynamic size can turn a copy into a view.
+/// The condition on sizes under which the node is a view, or a copy, as it was at export. PyTorch
+/// copies if it must merge two axes whose strides are not contiguous. It ignores axes of size 1, so
+/// a dynamic size can turn a copy into a view.
 Expr GraphImporter::aliases_as_recorded(const pt2::Node& node, const Shape& from, const Shape& to,
                                         bool is_view) const {
   if (names_memory_format(node) || element_count(from).as_int()) return true;
@@ -76,7 +77,7 @@ Expr GraphImporter::aliases_as_recorded(const pt2::Node& node, const Shape& from
     if (!known) return true;
     strides.push_back(*known);
   }
-  // To be contiguous is to merge all axes, and one more of stride 1 after them.
+  // Being contiguous means that all axes can be merged, along with an extra last one of stride 1.
   const std::string name = base_name(node.origin.op);
   const bool merges_all = name == "contiguous" || name == "ravel";
   const int64_t rank = std::ssize(from);
@@ -102,8 +103,8 @@ bool asks_layout(std::string_view op) {
          op.starts_with("aten.sym_is_contiguous.");
 }
 
-/// A stride, an offset or a test of contiguity is what PyTorch recorded, for inputs laid out as the
-/// example's.
+/// Answers a query for a stride, an offset or contiguity with what PyTorch recorded. That is valid
+/// for inputs with the example's layout.
 Expr GraphImporter::recorded_layout(const pt2::Node& node) {
   const Alias& alias = alias_of(node.arguments.at(0).second);
   const pt2::TensorMeta* base = alias.storage()->meta;
@@ -128,9 +129,9 @@ Expr GraphImporter::known(const pt2::Size& size) const {
   return *value;
 }
 
-/// Further arguments for as_strided and resize_: the flat storage behind the first, in PyTorch's
-/// order, and where in it the first lies. The storage begins there, unless the call gives an
-/// offset.
+/// Extra arguments for as_strided and resize_: the flat storage behind the first argument, in
+/// PyTorch's order, and that argument's place in it. The storage starts at the argument's first
+/// element, unless the call gives an offset.
 NamedArgs GraphImporter::storage_of(const pt2::Node& node) {
   const pt2::Argument& first = node.arguments.at(0).second;
   Storage& storage = *alias_of(first).storage();
@@ -151,8 +152,8 @@ NamedArgs GraphImporter::storage_of(const pt2::Node& node) {
                       [&](int64_t axis) { return std::pair(-guess(strides[axis]), axis); });
   }
   const Shape shape = picked(base.shape(), order);
-  // PyTorch writes the stride over an axis of n elements as max(n, 1), which only an empty tensor
-  // shows.
+  // In strides, PyTorch counts an axis of n elements as max(n, 1). That differs from n only for an
+  // empty tensor.
   const auto may_be_dense = [](const Expr& stride, const Shape& inner) {
     const Shape padded = mapped(inner, [](const Expr& n) { return max(n, 1); });
     return stride == element_count(inner) || stride == element_count(padded);

@@ -7,7 +7,7 @@ namespace {
 
 bool is_one_name(const pt2::Size& size) { return size.text.starts_with("Symbol("); }
 
-/// A size of 0 or 1 would hide its axis from the heuristics.
+/// Hints are at least 2, since a size of 0 or 1 would hide its axis from the heuristics.
 std::optional<int64_t> hint_for(const pt2::Size& size) {
   if (!is_one_name(size) || !size.hint) return std::nullopt;
   return std::max<int64_t>(*size.hint, 2);

@@ -11,18 +11,19 @@ class SymbolTable {
   /// and its size in the example as a hint. Messages call it by the user's name for it, or else by
   /// `place`, such as "x_dim0".
   Expr declare(const pt2::Size& size, const pt2::Program& program, const std::string& place = {});
-  /// Nothing if the size mentions a name that has no meaning yet.
+  /// Nullopt if the size mentions a name that is not yet bound.
   std::optional<Expr> find(const pt2::Size& size) const;
   std::optional<Expr> find(const std::string& name) const;
-  /// If the size is a name that has no meaning yet, gives it `value`. A data-dependent size belongs
-  /// to the first result that mentions it.
+  /// If the size is a name that is not yet bound, binds it to `value`. A data-dependent size is
+  /// defined by the first result that mentions it.
   void adopt(const pt2::Size& size, const Expr& value);
 
  private:
   std::map<std::string, Expr> meanings_;
 };
 
-/// The limits that PyTorch enforces for a recorded range: a minimum of 2 or less is not one.
+/// The limits that PyTorch enforces for a recorded range. It does not enforce a minimum of 2 or
+/// less.
 Interval enforced(Interval recorded);
 
 }  // namespace flambeau

@@ -1,5 +1,5 @@
-// The part of GraphImporter for vmap. An export has the nodes of one example in line, between calls
-// that open and close the region, and that take tensors into it and out of it.
+// The part of GraphImporter for vmap. An export holds the nodes for one example inline. Marker
+// calls open and close the region, and take tensors into it and out of it.
 #include "frontend/pt2/graph_importer.h"
 
 namespace flambeau {

@@ -6,8 +6,8 @@
 namespace flambeau {
 namespace {
 
-/// Where each of [tokens, keys and values, kv_heads, head_dim] goes, given a pool of its own
-/// offsets.
+/// The pool offset for each element of [tokens, key or value, kv_heads, head_dim]. In `operands`,
+/// each element of the pool must be its own offset.
 Tensor places_in_pool(const Tensors& operands, const Shape& shape) {
   const PagedOperands x(operands);
   return compute(shape, [&](const Index& i) {
@@ -37,7 +37,7 @@ builtin::BeginStep<InGraph> begin_step(Builder& b, const Tensor& cache, const Te
   return begin;
 }
 
-/// Calls a built-in function that takes the step and `choice`, and lends two tables.
+/// Calls a built-in function that takes the step and `choice`, and returns two borrowed tables.
 template <template <class> class Read>
 Tensors read_tables(Builder& b, const builtin::BeginStep<InGraph>& begin, const auto& choice) {
   const Expr most_pages = symbol("pages", {1, Interval::kMax});

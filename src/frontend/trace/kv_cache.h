@@ -7,28 +7,30 @@
 
 namespace flambeau {
 
-/// The calls that take new tokens through the paged cache.
+/// The built-in calls for one step that adds new tokens to the paged cache.
 class CacheStepCalls {
  public:
   CacheStepCalls(Builder& b, const Tensor& cache, const Tensor& sequences, const Tensor& counts,
                  const Expr& tokens);
 
   const Value& positions() const { return begin_.positions; }
-  /// Stores a layer's new keys and values, of [tokens, kv_heads, head_dim], as `page_dtype`. Gives
-  /// the layer's pool. No attention over that may see more than `window` tokens.
+  /// Stores a layer's new keys and values, of [tokens, kv_heads, head_dim], as `page_dtype`, and
+  /// returns the layer's pool. Attention over that pool must not see more than `window` tokens.
   Value append(Builder& b, int64_t layer, const Tensors& tables, const Tensor& key,
                const Tensor& value, int64_t window, DType page_dtype) const;
 
-  /// The tables by which each token sees those before it, in one group of the cache's layers.
+  /// The tables for self-attention in one group of the cache's layers: each token sees those before
+  /// it.
   Tensors own_tables(Builder& b, int64_t group) const;
-  /// Those by which it sees all of its sequence's entry of `sources`.
+  /// The tables for cross-attention: each token sees all of its sequence's entry in `sources`.
   Tensors tables_of_sources(Builder& b, const Tensor& sources) const;
 
  private:
   builtin::BeginStep<InGraph> begin_;
 };
 
-/// Commits each step that the function begins. That comes last, so that nothing can fail after it.
+/// Commits each cache step that the function begins. The commits come last, so that nothing can
+/// fail after them.
 void commit_cache_steps(Function& function);
 
 }  // namespace flambeau

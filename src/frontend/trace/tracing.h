@@ -12,12 +12,13 @@ class Method {
 
   Builder& builder() { return main_; }
   Value input(const std::string& name, const TensorType& type, const std::string& object);
-  /// If it is stored in another dtype, it is converted at compile time.
+  /// If it is stored in a dtype other than `dtype`, it is converted at compile time.
   Value weight(const Constant& stored, DType dtype);
-  /// What the state holds on entry. Methods that start it from the same constant share it.
+  /// The state's value on entry. Methods that pass the same initial constant share the state.
   Value state(const Constant& initial);
 
-  /// `objects` is as in Module. `states` are what each state holds at the end, in their order.
+  /// `objects` is as `Module::output_objects`. `states` are the final values of the states, in
+  /// order.
   Module finish(const Tensors& outputs, std::vector<std::string> objects, const Tensors& states,
                 std::string structure);
 
@@ -32,8 +33,8 @@ class Method {
 /// Calls the converter of that name, and gives a value for each result.
 Tensors convert_to_values(Builder& b, const std::string& name, NamedArgs args);
 
-/// The tensor that has `element` at each value of the counters. If it depends on the index of a
-/// formula around it, it is no value of the graph, and can only be read there.
+/// The tensor that has `element` at each value of the counters. If it depends on an index of an
+/// enclosing formula, it is not a graph value, and can only be read inside that formula.
 Tensor tensor_over(Builder& b, const Exprs& counters, const Expr& element);
 
 /// An element, widened. Throws unless the index is proved to be in bounds, or there is a fallback.

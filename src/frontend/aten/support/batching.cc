@@ -1,5 +1,5 @@
-// Nodes that are the same for every example run once. The rest each get a first axis, if all of
-// them can, and otherwise they become the body of a loop.
+// Nodes that are the same for every example run once. If all the other nodes can take a leading
+// batch axis, they are given one. Otherwise they become the body of a loop over the examples.
 #include "frontend/aten/support/batching.h"
 
 #include "expr/traverse.h"
@@ -10,13 +10,14 @@
 namespace flambeau::aten {
 namespace {
 
-/// The formulas of convolution and attention would be slower than a loop of their kernels.
+/// Whether the node can take a batch axis. Convolution and attention are excluded, since their
+/// batched formulas would be slower than a loop over their kernels.
 bool can_lift(const Node& node) {
   return (has_formula(node.op) && !node.is<Conv>() && !node.is<Attention>()) || node.is<Item>() ||
          node.is<Assert>() || node.is<Scan>() || node.is<Argsort>() || node.is<Scatter>();
 }
 
-/// Draws once for all the examples, and gives the node that makes one example's key from that.
+/// Draws one random key for the batch, and returns a node that derives each example's key from it.
 Node draw_for_example(Builder& b, Node draw, const Expr& example) {
   constexpr int64_t kOddMultiplier = 0x5851F42D4C957F2D;
   const Value own = draw.output(), shared(own.type());
@@ -46,7 +47,7 @@ class Lifter {
     }
   }
 
-  /// Of all the examples.
+  /// The value for all the examples, along a new first axis.
   Tensor all(const Value& value) const { return stacked_over(one(value)); }
 
  private:
@@ -104,7 +105,7 @@ class Lifter {
   Builder& b_;
   Expr count_, example_;
   ByValue<Value> lifted_;
-  ExprMap numbers_;  ///< What each symbol that is read from a tensor is, for one example.
+  ExprMap numbers_;  ///< Each Item's symbol, as a formula for one example.
 };
 
 }  // namespace

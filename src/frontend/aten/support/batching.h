@@ -1,17 +1,17 @@
-// vmap: what is built for one example is turned into nodes that do them all.
+// vmap: turns the nodes that were built for one example into nodes for the whole batch.
 #pragma once
 
 #include "frontend/aten/support/shapes.h"
 
 namespace flambeau::aten {
 
-/// It covers the nodes that the builder gets between its making and `finish`.
+/// Covers the nodes that are added to the builder between construction and `finish`.
 class BatchedRegion {
  public:
   /// Unless `draws_differ`, all the examples get the same random numbers.
   BatchedRegion(Builder& b, const Expr& count, bool draws_differ);
 
-  /// One example, of those that lie along `axis`.
+  /// The current example of `x`, whose batch axis is `axis`.
   Tensor one_of(const Tensor& x, int64_t axis) const;
   /// Gives each result for all the examples, along a new first axis.
   Tensors finish(const Tensors& results) const;
@@ -19,7 +19,7 @@ class BatchedRegion {
  private:
   Builder& b_;
   int64_t start_;
-  Expr count_, example_;  ///< The second is a symbol for the number of the example.
+  Expr count_, example_;  ///< `example_` is a symbol for the index in the batch.
   bool draws_differ_;
 };
 

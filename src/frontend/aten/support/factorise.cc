@@ -9,7 +9,7 @@
 namespace flambeau::aten {
 namespace {
 
-/// As the operators of graph/ops/factorisations.h take matrices, and the reverse.
+/// To and from the [batch, parts, rows, columns] layout of graph/ops/factorisations.h.
 Tensor stacked(const Tensor& x) {
   const Tensor all = reshape(x, {element_count(batch_of(x)), x.size(-2), x.size(-1)});
   return is_complex(x.dtype()) ? move_axis(as_real(all), 3, 1) : unsqueeze(all, 1);
@@ -34,7 +34,7 @@ struct Scaled {
             a.shape(), [&](const Index& i) { return cast(widest(a.dtype()), a(i)) / scale(i); }))) {
   }
 
-  /// For a matrix that is in proportion to the operand.
+  /// Undoes the scaling, for a result that is proportional to the operand.
   Tensor restore(const Tensor& x) const {
     return compute(x.shape(), [&](const Index& i) { return x(i) * scale(i); });
   }

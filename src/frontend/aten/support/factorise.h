@@ -7,7 +7,7 @@ namespace flambeau::aten {
 
 enum class Triangle : uint8_t { Lower, Upper };
 
-/// The X for which `a` X = `rhs`, where only that triangle of `a` is read. Batches broadcast.
+/// Solves `a` X = `rhs`, reading only the given triangle of `a`. Batches broadcast.
 Tensor solve_triangular(Builder& b, const Tensor& a, const Tensor& rhs, Triangle triangle,
                         bool has_unit_diagonal = false);
 
@@ -18,22 +18,22 @@ struct LuFactors {
   /// The diagonal of U.
   Tensor pivots() const;
 
-  Tensor packed;  ///< L below the diagonal, and U from there on.
-  Tensor order;   ///< [batch..., n]
-  Tensor sign;    ///< Of that permutation: [batch...]
+  Tensor packed;  ///< L below the diagonal, and U on and above it.
+  Tensor order;   ///< The row permutation: [batch..., n]
+  Tensor sign;    ///< The permutation's sign: [batch...]
 
  private:
   LuFactors(const Shape& batch, const Values& results);
 };
 
-/// From the lower triangle, to a lower triangular factor.
+/// Reads the lower triangle, and returns the lower triangular factor.
 Tensor cholesky(Builder& b, const Tensor& a);
 
 // These work in float64, and leave the rounding to the caller.
 
 /// Q, of `columns` columns, and R, of as many rows.
 Tensors qr(Builder& b, const Tensor& a, const Expr& columns);
-/// U, the singular values from the largest down, and V^H. With `is_full`, both are square.
+/// U, the singular values in descending order, and V^H. With `is_full`, U and V^H are square.
 Tensors svd(Builder& b, const Tensor& a, bool is_full);
 /// The eigenvalues of a Hermitian matrix from the lowest up, and an eigenvector in each column.
 Tensors eigh(Builder& b, const Tensor& a);

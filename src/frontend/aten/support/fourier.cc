@@ -14,7 +14,7 @@
 namespace flambeau::aten {
 namespace {
 
-/// The columns of one task then fit in L2.
+/// Up to this length, the columns of one task fit in L2.
 constexpr int64_t kLongestFft = 4096;
 
 /// exp(-2 pi i k / n). Only the angle past the nearest quarter turn is rounded.
@@ -27,7 +27,7 @@ Expr root_of_unity(DType dtype, const Expr& k, const Expr& n) {
   return select(eq(whole & 2, 0), turned, -turned);
 }
 
-/// Nothing if `n` has a factor that is no radix.
+/// Factors `n` into radices. Nullopt if it has any other prime factor.
 std::optional<Ints> radices_of(int64_t n) {
   Ints radices;
   for (const int64_t radix : Fft::kRadices) {
@@ -38,7 +38,8 @@ std::optional<Ints> radices_of(int64_t n) {
 
 Ints all_radices() { return {Fft::kRadices.begin(), Fft::kRadices.end()}; }
 
-/// A transform of rows is stored by rows.
+/// One Fft node. With `is_of_rows`, the result is stored transposed, so that each row is
+/// contiguous.
 Tensor one_fft(Builder& b, const Tensor& z, const Expr& kept, const Ints& radices,
                bool is_of_rows = false) {
   constexpr int64_t kFewestColumns = 8;
@@ -86,7 +87,7 @@ Tensor smooth_dft(Builder& b, const Tensor& z, const Expr& kept) {
   return slice(four_step(b, z, rows, n / rows), 1, 0, kept);
 }
 
-/// The least power of two that is not below `n`, as a product of one or two that are alike.
+/// The least power of two that is at least `n`, as one factor or two nearly equal ones.
 Shape power_of_two(Builder& b, const Expr& n) {
   constexpr int64_t kMostBits = 48;
   if (n.as_int()) return {static_cast<int64_t>(std::bit_ceil<uint64_t>(constant(n)))};

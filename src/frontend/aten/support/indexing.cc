@@ -96,7 +96,7 @@ Tensor advanced_index(Builder& b, const Tensor& x,
   }
   if (axes.empty()) return x;
   positions = broadcast(b, positions);
-  // The new axes stand where the indexed ones stood if those are neighbours, and else in front.
+  // The new axes replace the indexed ones in place if those are adjacent, and otherwise go first.
   const int64_t first = axes.back() - axes[0] + 1 == std::ssize(axes) ? axes[0] : 0,
                 end = first + positions[0].rank();
   const Ints kept = other_axes(axes, x.rank());

@@ -1,4 +1,4 @@
-// Ways of reading a tensor that several families share.
+// Ways of indexing a tensor that several converter files share.
 #pragma once
 
 #include "frontend/aten/checks.h"
@@ -14,20 +14,20 @@ Tensor diagonal(const Tensor& x, const Expr& offset, int64_t rows, int64_t colum
 /// A view of flat memory.
 Tensor strided(Builder& b, const Tensor& memory, const Shape& shape, const Exprs& strides,
                const Expr& offset);
-/// Shaped like `positions`, each of which replaces its own coordinate along `axis`.
+/// As torch.gather: the result has the shape of `positions`, which give the index along `axis`.
 Tensor gather_along(const Tensor& x, int64_t axis, const Tensor& positions);
-/// Replaces `axis` by the axes of `positions`.
+/// As numpy.take: replaces `axis` by the axes of `positions`.
 Tensor take_along(const Tensor& x, int64_t axis, const Tensor& positions);
 /// Each element is its own coordinate along `axis`, as int64.
 Tensor positions_along(const Shape& shape, int64_t axis);
 
 /// The row-major offsets of the true elements, as an int64 vector whose size depends on the data.
 Tensor true_offsets(Builder& b, const Tensor& mask);
-/// The same as one vector of coordinates for each axis.
+/// The coordinates of the true elements, as one vector for each axis.
 Tensors true_coordinates(Builder& b, const Tensor& mask);
 
-/// `x[indices]` in NumPy's advanced indexing, where nothing stands for a whole axis. `checked` says
-/// whether a stray index is an error, or is clamped.
+/// `x[indices]` in NumPy's advanced indexing, where nullopt is `:`. An index out of range is an
+/// error if `checked`, and is otherwise clamped.
 Tensor advanced_index(Builder& b, const Tensor& x,
                       const std::vector<std::optional<Tensor>>& indices, bool checked = true);
 

@@ -1,12 +1,13 @@
-// Random numbers, by Philox4x32-10. An element is a function of the draw and of its own row-major
-// offset alone, so it does not depend on the threads or on the schedule.
+// Random numbers, by Philox4x32-10. An element depends only on the draw's key and its own row-major
+// offset, and so not on the threads or the schedule.
 #pragma once
 
 #include "frontend/aten/support/shapes.h"
 
 namespace flambeau::aten {
 
-/// One draw, with 128 bits for each element of a shape. Use one of its functions.
+/// One draw, with 128 random bits for each element of a shape. Call only one of its methods, since
+/// they all use the same bits.
 class Noise {
  public:
   Noise(Builder& b, Shape shape);
@@ -26,8 +27,8 @@ class Noise {
   Exprs words_;  ///< Four uint32s.
 };
 
-/// `x` with each element zeroed with probability `p`, and the rest scaled up; then the mask of
-/// those that are kept, which has the shape `mask`.
+/// Dropout: returns `x` with each element zeroed with probability `p` and the rest scaled up, and
+/// then the mask of kept elements, which has the shape `mask`.
 Tensors drop_out(Builder& b, const Tensor& x, double p, const Shape& mask);
 
 }  // namespace flambeau::aten

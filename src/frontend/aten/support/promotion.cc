@@ -18,7 +18,7 @@ DType promote(DType a, DType b) {
 }
 
 DType result_type(const OperandList& operands) {
-  std::array<std::optional<DType>, 3> classes;  // With axes, of rank zero, and numbers.
+  std::array<std::optional<DType>, 3> classes;  // Rank above 0, rank 0, Python numbers.
   for (const auto& [tensor, is_number] : operands) {
     DType dtype = tensor.dtype();
     if (is_number && !is_whole(dtype)) dtype = is_complex(dtype) ? DType::C64 : DType::F32;

@@ -8,7 +8,8 @@ namespace flambeau::aten {
 using OperandList = std::vector<Operand>;
 
 DType promote(DType a, DType b);
-/// Tensors of rank zero, and then numbers, only count if they are of a higher kind than the rest.
+/// As torch.result_type. Tensors of rank zero, and then Python numbers, only count if they are of a
+/// higher category (bool, integer, float, complex) than the rest.
 DType result_type(const OperandList& operands);
 /// Each tensor in the dtype that all of them promote to, whatever their ranks.
 Tensors promoted(const Tensors& tensors);
@@ -26,9 +27,9 @@ inline Tensor converted(DType dtype, const Tensor& x) {
 enum class Promotion : uint8_t { Common, Floating };
 using enum Promotion;
 
-/// Rounds the operands to `dtype`, widens them, applies `function` and rounds once. A function
-/// that gives a bool is a test, and the result is bool; one that gives a real number from complex
-/// ones has a real result. Bool operands arrive as uint8.
+/// Rounds the operands to `dtype`, widens them, applies `function` and rounds once. If `function`
+/// returns a bool, so does the result; if it returns a real number for complex operands, the result
+/// is real. Bool operands arrive as uint8.
 Tensor elementwise(Builder& b, const OperandList& operands, DType dtype, const Formula& function);
 Tensor elementwise(Builder& b, const OperandList& operands, Promotion promotion,
                    const Formula& function);

@@ -1,4 +1,4 @@
-// Scalar formulas that several families share.
+// Scalar formulas that several converter files share.
 #pragma once
 
 #include <cmath>
@@ -37,7 +37,7 @@ inline Expr copy_sign(const Expr& magnitude, const Expr& x) {
   return select(sign_bit(x), -abs(magnitude), abs(magnitude));
 }
 
-/// `x` to a power that is known now, without a call where there is a cheaper way.
+/// `x` to a constant power. It avoids calling `pow` where there is a cheaper way.
 inline Expr power(const Expr& x, double exponent) {
   if (exponent == 0) return cast(x.type(), 1);
   if (exponent == 1) return x;

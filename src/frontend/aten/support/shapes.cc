@@ -9,7 +9,8 @@ void assume_equal(Builder& b, const Expr& ours, const Expr& theirs, const Expr& 
   b.assume(unless || eq(ours, theirs), "expected two sizes to match", {ours, theirs}, "{} and {}");
 }
 
-/// If two sizes are equal in the example, the export holds only while they are.
+/// Whether `size` may be a 1 that broadcasts to `target`. Not if a symbolic size equals the target
+/// in the example, since the export is then only valid while they are equal.
 bool may_stretch(const Expr& size, const Expr& target) {
   return !refuted(eq(size, 1)) && (size.is(1) || guess(size) != guess(target));
 }

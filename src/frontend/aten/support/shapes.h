@@ -6,12 +6,12 @@
 
 namespace flambeau::aten {
 
-/// `x`, with its sizes spelled as in `shape`.
+/// Checks that `x` has this shape, and returns it with the size expressions of `shape`.
 Tensor with_shape(Builder& b, const Tensor& x, const Shape& shape);
 /// `x` reshaped; one size may be -1.
 Tensor view_as(Builder& b, const Tensor& x, Shape shape);
 
-/// A symbolic size may be 1 at run time, so only `broadcast_to` can take a tensor to this shape.
+/// A symbolic size may be 1 at run time, so use `broadcast_to`, not `expand`, to reach this shape.
 Shape broadcast_shape(Builder& b, const std::vector<Shape>& shapes);
 Tensor broadcast_to(Builder& b, const Tensor& x, const Shape& shape);
 Tensors broadcast(Builder& b, const Tensors& tensors);
@@ -27,7 +27,7 @@ inline Tensor transposed(const Tensor& x) {
 inline Tensor adjoint(const Tensor& x) { return transform(transposed(x), conj); }
 /// With leading axes of size one added, up to `rank`.
 Tensor at_least(int64_t rank, const Tensor& x);
-/// A vector as a tensor of that rank which lies along `axis`.
+/// Reshapes a vector to rank `rank`, with its elements along `axis` and size one elsewhere.
 Tensor along(const Tensor& vector, int64_t axis, int64_t rank);
 /// Joins tensors whose other sizes must agree.
 Tensor join_along(Builder& b, const Tensors& parts, int64_t axis);

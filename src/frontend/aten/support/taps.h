@@ -33,7 +33,7 @@ inline Expr weighted(const Taps& taps, const Unary& read) {
   return std::accumulate(terms.begin() + 1, terms.end(), terms[0]);
 }
 
-/// The same image, stored with its channels last. Each tap is then a vector, and not a gather.
+/// The same image, stored channels-last. Reading a tap is then a vector load, and not a gather.
 inline Tensor channels_last(Builder& b, const Tensor& x) {
   return move_axis(b.emit(Copy(), {move_axis(x, 1, x.rank() - 1)}), x.rank() - 1, 1);
 }
