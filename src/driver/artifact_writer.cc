@@ -47,7 +47,7 @@ class ArtifactWriter::WeightSource {
       return TensorView{const_cast<char*>(stored_.at(constant).view.data()), constant.dtype(),
                         mapped(constant.shape(), [](const Expr& size) { return size->value; })};
     });
-    // A session keeps its working memory, so one for all weights would hold the most of each slot.
+    // Each weight gets a new session: a shared one would keep every slot at its peak size.
     const std::vector<OutputTensor> made = Session(model_).run(inputs, function);
     for (const Value& constant : operands) stored_.at(constant).evict();
     return container.add(made[0].bytes());
@@ -99,7 +99,9 @@ class ArtifactWriter::WeightSource {
 ArtifactWriter::ArtifactWriter(std::span<const Module> modules, OutputFile& file,
                                const std::string& precision, Progress progress)
     : modules_(modules), shared_(modules), container_(file), progress_(std::move(progress)) {
-  thread_count();  // Its age orders the terms of sums, so the two threads must not race to make it.
+  // Create this symbol before the second thread starts. Symbolic sums order their terms by when
+  // each variable was created, so a race to create this one would make the output vary.
+  thread_count();
   const bool prepares = std::ranges::any_of(
       modules, [](const Module& module) { return !module.prepare.results.empty(); });
   source_ = std::async(prepares ? std::launch::async : std::launch::deferred,

@@ -21,13 +21,13 @@ class ArtifactWriter {
   /// `objects` are the contents of users' object files, to link with the kernels.
   KernelSet add_variant(const Target& target, const Scheduler& scheduler,
                         const std::vector<std::string>& objects = {});
-  /// Runs `prepare` for those that it computes.
+  /// Writes the weights, running `prepare` for the ones that it computes.
   void add_weights();
   void add_asset(const std::string& name, std::string_view data);
   void set_generation(const stored::GenerationT& generation) {
     header_.generation = std::make_unique<stored::GenerationT>(generation);
   }
-  /// Makes the file whole. It may then go on with other variants over the same weights.
+  /// Completes the file. The writer may then be reused, with new variants over the same weights.
   void finish();
 
  private:
@@ -38,7 +38,7 @@ class ArtifactWriter {
   ContainerWriter container_;
   stored::ArtifactT header_;
   Progress progress_;
-  /// It is compiled on another thread, while this one schedules the kernels.
+  /// The code for `prepare` is compiled on another thread, while this thread schedules the kernels.
   std::future<std::shared_ptr<WeightSource>> source_;
 };
 

@@ -5,10 +5,11 @@
 
 namespace flambeau {
 
-/// Treats the named inputs as constants whose values come later. Each name maps to whether it is a
-/// parameter that `looks_learned`, and so may be quantised. The artifact has two methods:
-/// `prepare` takes those inputs, and `main` takes all of the module's and then prepare's results.
-/// An input that is written, or has no fixed size, is left out of them, as is any for a GPU.
+/// Treats the inputs named in `weights` as constants whose values come later. A name maps to true
+/// if it is a parameter that `looks_learned`, and so may be quantised. The artifact has two
+/// methods: `prepare` takes those inputs, and `main` takes all the module's inputs and then
+/// `prepare`'s results. An input stays an ordinary one if it is written to, if its size is dynamic,
+/// or if the target is a GPU.
 void compile_with_late_weights(Module module, const std::map<std::string, bool>& weights,
                                const CompileOptions& options, OutputFile& file);
 

@@ -13,7 +13,8 @@ struct Holder {
   Constant* constant;
 };
 
-/// The methods' weights, each with all its holders. A weight is known by its memory, as in PyTorch.
+/// The methods' weights, each with all its holders. A weight is identified by its address, as in
+/// PyTorch.
 std::map<const char*, std::vector<Holder>> table_of_weights(std::span<Module> methods) {
   std::map<const char*, std::vector<Holder>> table;
   for (Module& method : methods) {
@@ -30,7 +31,7 @@ bool is_state(const Holder& holder) {
                             &Parameter::initial) != 0;
 }
 
-/// Makes the holder's constant the state that `initial` starts.
+/// Turns the holder's constant into the shared state whose initial value is `initial`.
 void share_state(const Holder& holder, const Constant& initial) {
   auto& [module, constant] = holder;
   if (constant->value == initial.value) return;
@@ -66,7 +67,8 @@ std::vector<Module> as_methods(std::vector<std::pair<std::string, Module>> progr
     if (std::ranges::count(methods, name, &Module::name) != 0) {
       throw InputError(cat("the method '", name, "' is given twice"));
     }
-    // That pass makes new values of complex constants, so it must come before any is shared.
+    // `lower_complex` replaces the values of complex constants, so it must run before any is
+    // shared.
     methods.emplace_back(lower_complex(std::move(module))).name = name;
   }
   for (const auto& [memory, holders] : table_of_weights(methods)) {

@@ -17,10 +17,10 @@ struct Precision {
   enum class Level : uint8_t { Highest, High, Medium };
 
   Level matmul = Level::Highest, conv = Level::Highest;
-  std::string policy = "highest";  ///< As it was given. The artifact records it.
+  std::string policy = "highest";  ///< The user's text, which the artifact records.
 };
 
-/// Size stores each weight once, where speed also stores Winograd's transforms of filters.
+/// `Size` stores each weight once. `Speed` also stores the Winograd transforms of filters.
 enum class Prefer : uint8_t { Speed, Size };
 
 /// From one level, or a list such as "matmul=high,conv=highest".

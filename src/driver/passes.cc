@@ -6,10 +6,11 @@
 namespace flambeau {
 namespace {
 
-/// An OpenCL device need take only 128 arguments, and each operand may bring a size of its own.
+/// An OpenCL device may accept as few as 128 arguments, and each operand may add a size argument.
 constexpr int64_t kMostGpuOperands = 60;
 
-/// A level is an allowance: a target that gains nothing from it computes in full.
+/// A precision level permits rounding, but does not require it: a target that would gain nothing
+/// computes in full precision.
 const NumberFormat* format_for(Precision::Level level, const Target& target) {
   using enum Precision::Level;
   if (level == Medium && target.is_gpu()) return &number_format("bf16");
@@ -89,7 +90,8 @@ Passes lower_for_gpu(const ContractionPlan& contractions, const Target& target) 
 }
 // clang-format on
 
-// Variants share their weights, so the most capable target decides, and the others imitate it.
+// Variants share their weights, so the first (most capable) target chooses the formats, and the
+// others emulate them.
 Passes passes_for(const CompileOptions& options) {
   const Target& target = options.targets.at(0);
   QuantisePlan quantising{.keep = {options.keep},
@@ -101,7 +103,7 @@ Passes passes_for(const CompileOptions& options) {
       quantising.cost_of_product = cost_of_product(formats, target);
   }
   if (options.reference) {
-    // It optimises nothing, except that it must round the same weights in the same way.
+    // The reference optimises nothing, but it must round the same weights in the same way.
     const Passes plain{{"lower_complex", lower_complex}, {"cse_and_dce", cse_and_dce}};
     return joined(options.quantize ? simplify(quantising) : plain,
                   {{"own_results", own_results}, {"fuse_nothing", fuse_nothing}});

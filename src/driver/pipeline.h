@@ -14,13 +14,13 @@ enum class Stage : uint8_t { Imported, Graph, Loops, Llvm, Source, Assembly };
 /// Reads a .pt2 archive or a file of text IR.
 Module read_module(const std::filesystem::path& path);
 
-/// From any module to one of kernel launches; or to what it is after the pass named `last`. Of a
-/// pass that runs several times, that is its last run.
+/// Runs the passes, which turn any module into one of kernel launches. If `last` names a pass, it
+/// stops after the last run of that pass.
 Module optimise(Module module, const CompileOptions& options, std::string_view last = {});
 
 /// The same for an initialiser: a part of `prepare`, which runs once on a CPU.
 Module fuse_initialiser(Module initialiser);
-/// From modules of kernel launches.
+/// The modules must have been through `optimise`.
 void write_artifact(std::span<const Module> modules, const CompileOptions& options,
                     OutputFile& file);
 

@@ -13,8 +13,8 @@ bool may_fail(const Node& node) {
   return !node.is<Fused>() && !(node.is<Call>() && node.as<Call>()->is_pure);
 }
 
-/// The results of the scatters that can work in the caller's own tensor: those that lead from a
-/// written input to its new value, once nothing is left that may fail.
+/// The results of the scatters that can write directly to the caller's tensor. Those scatters lead
+/// from a mutated input to its new value, and come after the last node that may fail.
 ValueSet updates_of_inputs(const Module& module) {
   const Function& main = module.main;
   ByValue<Value> bases;
@@ -103,8 +103,8 @@ class MemoryPlanner {
     }
   }
 
-  /// The free slot nearest in size, and of those the one freed last, which is likely still in
-  /// cache. An output takes its memory away, so it gets a slot of its own.
+  /// Takes the free slot nearest in size. On a tie it takes the one freed last, which is probably
+  /// still in cache. An output's memory goes to the caller, so an output gets a new slot.
   int acquire(const Value& value) {
     if (free_.empty() || leaving_.contains(value)) free_.push_back(new_slot());
     const int64_t bytes = value.type().likely_bytes();

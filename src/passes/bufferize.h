@@ -8,8 +8,8 @@ namespace flambeau {
 
 /// A slot is memory that grows to fit each value put in it, so the plan holds for every size.
 struct BufferPlan {
-  /// For each parameter of `main` and each value that it computes. The parameters come first.
-  /// A scatter or loop whose result has its operand's slot works in place.
+  /// The slot of each parameter of `main`, and of each value that `main` computes. The parameters
+  /// have the first slots. A scatter or loop whose result shares its operand's slot works in place.
   ByValue<int> slots;
   int slot_count = 0;
 };
@@ -17,10 +17,11 @@ struct BufferPlan {
 /// For a module that has been through `own_results` and `fuse`.
 BufferPlan bufferize(const Module& module);
 
-/// Whether it returns borrowed memory, as a call that opens the KV cache does.
+/// Whether the node's results are memory that the runtime owns, as when a call opens the KV cache.
 bool returns_borrowed(const Node& node);
 
-/// The operands that a node starts its results from, one for each result, and may overwrite.
+/// The operands that hold the initial contents of a node's results, one for each result. The node
+/// may overwrite them.
 Values overwritten_inputs(const Node& node);
 
 }  // namespace flambeau

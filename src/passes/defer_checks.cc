@@ -1,6 +1,7 @@
-// The host must wait for a GPU to learn whether a check on data has passed. Kernels cannot fail, so
-// they may run ahead of it. This moves checks down to where the host must know: the end, or a node
-// whose effect would outlast a failure. One wait then serves them all.
+// The host must wait for the GPU to learn whether a check on data has passed. Kernels cannot fail,
+// so they may run before the check. This pass delays checks until the host must know the outcome:
+// the end of the function, or a node whose side effect would outlast a failure. One wait then
+// serves all the delayed checks.
 #include "expr/traverse.h"
 #include "passes/bufferize.h"
 #include "passes/passes.h"

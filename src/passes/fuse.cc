@@ -1,14 +1,14 @@
-// Operator fusion. It decides which values are stored: each is the root of one kernel, which holds
-// every node that is inlined into it.
+// Operator fusion. It decides which values are stored in memory. Each stored value is the *root* of
+// one kernel, which also holds every node that is inlined into the root.
 //
-// 1. Epilogues. An *anchor* is a tiled operator or a reduction. It takes in the longest run of the
-//    nodes after it that map its elements one to one, such as a bias, an activation or a transpose.
+// 1. Epilogues. An *anchor* is a tiled operator or a reduction. It absorbs the longest sequence of
+//    later nodes that map its elements one to one, such as a bias, an activation or a transpose.
 // 2. Producers. From the last node to the first, each other node is inlined into the kernels that
-//    read it, if their worst Access to it is no more than it tolerates:
+//    read it, if no kernel's Access to it is worse than the limit for its kind:
 //      a view                       Hot: it may be read in a microkernel's inner loop
 //      a few integer operations     Repeated: it may be computed many times, in many kernels
 //      any other formula            Once, and in one kernel
-//    Otherwise it is stored, and is a root itself.
+//    Otherwise the node is stored, and is a root itself.
 #include <map>
 #include <set>
 
@@ -21,7 +21,7 @@ namespace {
 
 /// The most nodes that are inlined one into the next, which bounds the depth of a formula.
 constexpr int kLongestChain = 64;
-/// In integer operations. A formula that costs no more is cheaper to compute again than to store.
+/// A formula of at most this many integer operations is cheaper to recompute than to store.
 constexpr int64_t kMostCheapOperations = 24;
 
 bool is_plain_read(const Expr& e) {
@@ -64,14 +64,15 @@ class Fuser {
     bool is_view = false;
     int64_t cost = INT32_MAX;  ///< In operations, with its cheap producers inlined.
     bool escapes = false;      ///< Something other than a kernel uses it.
-    /// If it reads a part of what a node updates in place, that node. Inlining it there or later
-    /// would cost a copy of the whole.
+    /// If this node reads part of a tensor that a later node updates in place, that later node.
+    /// Inlining this one there, or after it, would force a copy of the whole tensor.
     size_t deadline = SIZE_MAX;
     std::set<size_t> consumers;
-    /// The root of each kernel that it is computed in, and how that kernel reads it.
+    /// For each kernel that computes this node: the kernel's root, and how the kernel reads the
+    /// node.
     std::map<size_t, Access> kernels;
     int depth = 0;
-    ValueSet operands;  ///< If it is a root, those of its kernel so far.
+    ValueSet operands;  ///< For a root, its kernel's operands so far.
   };
 
   const Node& node(size_t i) const { return function_.nodes[i]; }
@@ -123,7 +124,8 @@ class Fuser {
     return cost;
   }
 
-  /// Joins to an anchor the longest run of one-to-one consumers that leaves a single value live.
+  /// Fuses into an anchor the longest sequence of one-to-one consumers that leaves a single value
+  /// live.
   void claim_epilogue(size_t anchor) {
     const Value& first = node(anchor).output();
     ByValue<Index> positions{{first, mapped(first.shape(), [](const Expr& n) {
@@ -142,7 +144,7 @@ class Fuser {
       if (!position || std::ssize(operands) > most_operands_) break;
       positions.emplace(node(next).output(), *position);
       run.push_back(next);
-      // A view at the end is free for its readers to inline.
+      // Do not end on a view: its readers can inline it at no cost.
       if (waiting.empty() && (!facts_[next].is_view || facts_[next].escapes)) length = run.size();
       waiting.insert(facts_[next].consumers.begin(), facts_[next].consumers.end());
     }
@@ -152,14 +154,15 @@ class Fuser {
     for (size_t k = length - 1; k-- > 0;) take_operands(run[length - 1], run[k]);
   }
 
-  /// Notes that a kernel computes node `i` itself.
+  /// Updates the operands of the kernel at `root`, now that node `i` is inlined into it.
   void take_operands(size_t root, size_t i) {
     ValueSet& operands = facts_[root].operands;
     operands.erase(node(i).output());
     operands.insert(node(i).inputs.begin(), node(i).inputs.end());
   }
 
-  /// Where node `i` puts the element that its inputs have at `positions`, if they all agree.
+  /// The index in node `i`'s result that the elements of its inputs at `positions` map to, if all
+  /// the inputs agree.
   std::optional<Index> position_in(size_t i, const ByValue<Index>& positions,
                                    bool may_reshape) const {
     const Facts& facts = facts_[i];
@@ -241,8 +244,7 @@ class Fuser {
   int64_t most_operands_;
   std::vector<Facts> facts_;
   ByValue<size_t> producers_;
-  ByValue<size_t>
-      updates_;  ///< For each base of a scatter and each whole view of one, the scatter.
+  ByValue<size_t> updates_;  ///< Maps a scatter's base, or a whole view of it, to the scatter.
 };
 
 Function fuse_function(const Function& function, bool alone, int64_t most_operands = 0) {
@@ -275,7 +277,7 @@ Node make_kernel(std::vector<Node> nodes) {
     kernel.inputs.push_back(outer);
     return body.params.emplace_back(outer.type());
   };
-  // The base of a scatter is the first operand, and is named again if anything reads it.
+  // A scatter's base is the first operand. If a node also reads it, it is passed a second time.
   if (updates_base(nodes.back().op)) nodes.back().inputs[0] = add_parameter(nodes.back().inputs[0]);
   ByValue<Value> inner;
   for (const Value& param : body.params) inner.emplace(param, param);

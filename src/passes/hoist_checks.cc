@@ -1,5 +1,5 @@
 // A call that fails must leave the caller's tensors as they were, so an input is updated in place
-// only after the last check. This moves checks, with what they read, ahead of the first update.
+// only after the last check. This moves checks, and their operands, ahead of the first update.
 #include "passes/passes.h"
 
 namespace flambeau {
@@ -16,7 +16,7 @@ Module hoist_checks(Module module) {
     return updates_base(node.op) && written.contains(node.inputs[0]);
   };
   const auto is_check = [](const Node& node) { return node.is<Item>() || node.is<Assert>(); };
-  // Nothing passes a check that reads an update, or a node that may have effects.
+  // The search stops at a check that depends on an update, or at a node that may have side effects.
   const auto first = std::ranges::find_if(nodes, updates);
   auto end = first;
   for (; end != nodes.end(); ++end) {

@@ -9,7 +9,7 @@
 namespace flambeau {
 namespace {
 
-/// The likely distance between neighbours along each axis.
+/// An estimate of the stride of each axis.
 std::vector<double> likely_strides(const Tensor& offsets) {
   const Index origin(offsets.rank());
   return mapped(sequence(0, offsets.rank()), [&](int64_t axis) {
@@ -20,7 +20,7 @@ std::vector<double> likely_strides(const Tensor& offsets) {
   });
 }
 
-/// The values that something needs as they are.
+/// The values whose layout must not change.
 ValueSet fixed_values(const Function& function) {
   ValueSet fixed(function.results.begin(), function.results.end());
   for (const Node& node : function.nodes) {

@@ -7,7 +7,8 @@
 namespace flambeau {
 namespace {
 
-// Names such as "layers[0]" would not match themselves as patterns.
+// Literal matches are tried too, because a name such as "layers[0]" does not match itself as a
+// glob.
 bool matches(const std::string& pattern, const std::string& module) {
   return module == pattern || module.starts_with(pattern + ".") ||
          fnmatch(pattern.c_str(), module.c_str(), 0) == 0 ||

@@ -7,7 +7,8 @@
 
 namespace flambeau {
 
-/// Shell patterns for the names of modules. One that matches a module also takes those inside it.
+/// Glob patterns for the names of modules. A pattern that matches a module also matches its
+/// submodules.
 struct ModulePatterns {
   std::vector<std::string> patterns = {};
 

@@ -19,7 +19,8 @@ Function with_own_results(Function function) {
       if (!node.is<Fused>()) region = with_own_results(std::move(region));
     }
   }
-  // From the back, so that new state keeps the memory that it was updated in.
+  // In reverse order, so that updated state keeps the memory that it was updated in, and an equal
+  // output gets the copy.
   for (Value& result : std::views::reverse(function.results)) {
     if (unclaimed.erase(result) != 0) continue;
     const Value copy(result.type());

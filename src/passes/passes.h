@@ -12,79 +12,85 @@ namespace flambeau {
 /// Merges nodes that compute the same thing, and then removes nodes and constants that nothing
 /// needs. Assertions are always needed.
 Module cse_and_dce(Module module);
-/// The second half of `cse_and_dce`, for one function.
+/// Only the dead code elimination of `cse_and_dce`, for one function.
 Function eliminate_dead_code(Function function);
 
-/// Makes matmuls and lookups read the half weights that a program widens for them.
+/// Where a program casts a half-precision weight to float32 for a matmul or a lookup, makes that
+/// operator read the half-precision weight itself.
 Module defer_widening(Module module);
 
-/// Moves what depends on constants alone into `prepare`. What would be larger stored than its
+/// Moves nodes that depend only on constants into `prepare`. A node whose result is larger than its
 /// operands, such as a broadcast, stays in `main`.
 Module fold_constants(Module module);
 
-/// Makes each node compute only the positions that are read of it, where those are few.
+/// Where only a few positions of a node's result are read, makes the node compute only those.
 Module move_slices_upstream(Module module);
 
-/// Makes one matmul of those that multiply the same input by constants. Those of the modules
-/// `apart` stay as they are.
+/// Merges matmuls that multiply the same input by constant weights. Matmuls in the modules that
+/// `apart` matches are not merged.
 Module merge_projections(Module module, const ModulePatterns& apart = {});
 
 /// Folds a constant scale and shift into the convolution before it.
 Module fold_batch_norms(Module module);
 
-/// Makes one operator of attention that is spelled out as two matmuls around a softmax.
+/// Replaces attention that is written as two matmuls around a softmax with one Attention operator.
 Module find_attention(Module module);
 
-// Quantising passes. Those in passes/quantise/ make a Dequantise of a weight, and `lower_quantised`
-// then makes contractions of integers.
+// Quantising passes. The first ones, in passes/quantise/, replace a weight with a Dequantise of
+// integers. `lower_quantised`, in passes/lower/, then turns its layers into integer contractions.
 
 struct Layer;
 
 struct QuantisePlan {
-  /// What weights are rounded to. With nothing, neither weights nor activations are rounded.
+  /// The formats that activations and weights are rounded to. If unset, neither is rounded.
   std::optional<FormatPair> formats;
   ModulePatterns keep = {};
-  /// What one of their multiply-adds takes, beside one of float32. With zero, no convolution goes
-  /// by Winograd's method.
+  /// The time of one multiply-add in `formats`, relative to float32. If zero, no quantised
+  /// convolution uses Winograd's method.
   double cost_of_product = 0;
-  /// For a layer that the program has quantised to bytes on both sides.
+  /// The formats for a layer whose weights and activations the program has itself quantised to 8
+  /// bits.
   FormatPair bytes = formats_for(Quantisation::W8A8, {});
 
-  /// Winograd's method, in float32, may save more than integers do. Zero if it does not.
+  /// The side of the Winograd tile, if Winograd's method in float32 is faster than the integer
+  /// contraction. Otherwise zero.
   int64_t winograd_side(const Layer& layer, const Tensor& weight) const;
 };
 
-/// Finds the weights that the program makes from bytes. It must see those before constant folding
-/// does.
+/// Finds the weights that the program itself dequantises from 8-bit integers. It must run before
+/// constant folding, which would turn them into floats.
 Module find_dequantise(Module module, const ModulePatterns& keep = {});
 
 /// Rounds the constant weights of matmuls, convolutions and embeddings to integers.
 Module quantise_weights(Module module, const QuantisePlan& plan);
-/// The operand that it would round, if that were constant.
+/// The operand of `node` that `quantise_weights` would round, if that operand were constant.
 std::optional<Value> rounded_operand(const Node& node);
 
-/// Leaves no Dequantise.
+/// Turns each layer whose weight is a Dequantise into a contraction that reads the integers. Any
+/// other Dequantise is replaced by its formula.
 Module lower_quantised(Module module, const QuantisePlan& plan);
 
-/// Joins each kernel that only quantises to the one that makes its operand. It follows `fuse`.
+/// Merges each kernel that only quantises into the kernel that produces its operand. It runs after
+/// `fuse`.
 Module fuse_quantisers(Module module);
 
 // Lowering passes, in passes/lower/. They choose how a target computes an operator.
 
-/// Leaves only real values. It runs first, for every target, so no other pass meets a complex one.
+/// Replaces complex values with pairs of real ones. It runs first, for every target, so no other
+/// pass sees a complex value.
 Module lower_complex(Module module);
 
 /// Turns the group norm of a large image into sums that suit any layout, and a pointwise map.
 Module split_group_norms(Module module);
 
 struct ContractionPlan {
-  /// A CPU's kernels read the right operand from panels. A GPU's read it as it lies, and have no
-  /// direct or Winograd convolution.
+  /// A CPU's kernels read the right operand from packed panels. A GPU's kernels read it unpacked;
+  /// they have no Winograd convolution, and only a depthwise one is direct.
   bool packs_weights = true;
-  /// What each kind may round float32 operands to.
+  /// The formats that matmuls and convolutions may round float32 operands to.
   const NumberFormat* matmuls = &number_format("full");
   const NumberFormat* convolutions = &number_format("full");
-  /// Whether Winograd's filters are made on each call, and not stored.
+  /// Whether Winograd's filter transform is computed on each call instead of being stored.
   bool prefers_size = false;
 };
 
@@ -92,39 +98,41 @@ struct ContractionPlan {
 /// im2col, by Winograd's method or directly.
 Module lower_contractions(Module module, const ContractionPlan& plan = {});
 
-/// Makes the other readers of a weight that `prepare` packs read the packed copy, so that a tied
-/// embedding is stored once.
+/// When `prepare` packs a weight, makes the weight's other readers use the packed copy too, so that
+/// a tied embedding is stored once.
 Module share_packed_weights(Module module);
 
-/// Turns the large products of a GPU into calls of cuBLASLt, if the backend has that.
+/// Turns large matrix products into calls of cuBLASLt, if the backend is CUDA.
 Module use_cublas(Module module, Backend backend);
 
 /// Turns sorts and selections into calls of the runtime, for a CPU.
 Module lower_sorts(Module module);
 
-/// Makes the query heads that share a KV head (GQA) into queries of one head, where they are few.
+/// With few queries, treats the query heads that share a KV head (GQA) as more queries of one head.
 Module fold_query_heads(Module module);
 
-/// Splits the keys of attention with few queries among tasks.
+/// Split-KV: divides the keys among tasks, for paged attention and for dense attention with few
+/// queries.
 Module split_keys(Module module);
 
 /// What computes the pieces of a long reduction: a few cores, or many blocks of threads.
 enum class Workers : uint8_t { Cores, Blocks };
-/// Cuts long reductions into pieces that run in parallel, and for blocks long scans too.
+/// Cuts long reductions into pieces that run in parallel. For Workers::Blocks it cuts long scans
+/// too.
 Module split_reductions(Module module, Workers workers);
 
-/// Cuts up each formula that reads more tensors than that.
+/// Splits each formula that reads more than `most` tensors.
 Module limit_operands(Module module, int64_t most);
 
 // Passes that make kernels. passes/bufferize.h then gives their results memory.
 
-/// Moves checks ahead of the updates of inputs, which can then be made in place.
+/// Moves checks ahead of writes to the inputs, so that those writes can be made in place.
 Module hoist_checks(Module module);
 
-/// Gives each result of each function memory of its own, copying where it has none.
+/// Gives each result of each function memory of its own, by inserting a copy where needed.
 Module own_results(Module module);
 
-/// A Fused node that does what `nodes` do, over values of its own.
+/// A Fused node whose body is `nodes`, with their values replaced by fresh ones.
 Node make_kernel(std::vector<Node> nodes);
 /// Puts every computation into a Fused node, with as many others as is profitable. No fusion
 /// gives a kernel more than `most_operands`.
@@ -132,11 +140,12 @@ Module fuse(Module module, int64_t most_operands = INT64_MAX);
 /// Puts every computation into a Fused node of its own.
 Module fuse_nothing(Module module);
 
-/// Gathers the checks on data where a GPU's host must know their outcome, so that it waits once.
+/// Delays checks on tensor data until the host needs their outcome, so that it waits for the GPU
+/// only once.
 Module defer_checks(Module module);
 
-/// Stores each kernel's result with its axes in the order that the kernel's main operand has
-/// them. What follows a convolution therefore stays channels-last, and transposes cost nothing.
+/// Stores each kernel's result with its axes in the same memory order as the kernel's main operand.
+/// What follows a convolution therefore stays channels-last, and transposes cost nothing.
 Module choose_layouts(Module module);
 
 }  // namespace flambeau

@@ -17,7 +17,7 @@ Tensor from_planes(const Tensor& re, const Tensor& im) {
   return {re.shape(), complex(re.element(), im.element())};
 }
 
-/// One for a real tensor, and two for a complex one.
+/// One plane for each real tensor, and two for each complex one.
 Tensors planes_of(const Tensors& tensors) {
   Tensors planes;
   for (const Tensor& x : tensors) {
@@ -60,8 +60,8 @@ Tensor combine_by_planes(Builder& b, Combining op, const Tensors& in) {
 
 constexpr int64_t kDeepestInlined = 100;
 
-/// The complex maps whose one reader takes each element once, or once for each part. Fusion would
-/// store their planes, since it sees each of those read twice.
+/// The complex Maps to inline here: those with a single reader, which reads each element once, or
+/// once for each plane. Fusion would store their planes, because it sees each plane read twice.
 ValueSet read_once(const Function& function) {
   ByValue<int> uses = count_uses(function);
   ValueSet plain, found;
@@ -84,7 +84,7 @@ ValueSet read_once(const Function& function) {
 
 class ComplexLowering {
  public:
-  /// Gives the real value that holds the same memory.
+  /// Returns a real value over the same memory, with the two parts interleaved.
   Value interleaved(const Value& value) {
     if (!is_complex_value(value)) return value;
     const Value pairs(value.type().as_real());
@@ -140,7 +140,7 @@ class ComplexLowering {
     }
   }
 
-  /// A real value stays itself.
+  /// Makes two new planes for each complex value. A real value is returned unchanged.
   Values new_planes(const Values& values) {
     Values planes;
     for (const Value& value : values) {

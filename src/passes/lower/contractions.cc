@@ -9,7 +9,8 @@
 namespace flambeau {
 namespace {
 
-/// Only float32 is ever rounded. A format that loses nothing of an operand serves it too.
+/// Only float32 is ever rounded. An operand that already has the allowed format's element type uses
+/// that format too, since nothing is lost.
 const NumberFormat& format_for(DType dtype, const NumberFormat* allowed) {
   return dtype == DType::F32 || dtype == allowed->element ? *allowed : number_format("full");
 }
@@ -35,7 +36,7 @@ Value lower_grouped(Builder& b, const Values& in, const NumberFormat& format, bo
 /// With this few rows, packing a matrix would take longer than multiplying by it.
 constexpr int64_t kMostRowsUnpacked = 4;
 
-/// Reads the right matrix once, in the order that it lies in.
+/// Reads the right matrix once, in memory order.
 Value multiply_unpacked(Builder& b, const Matmul& matmul, const Values& in) {
   constexpr int64_t kRowsAtOnce = 32;
   const Tensor left = widen(in[Matmul::kLeft]), right = widen(in[Matmul::kRight]);
@@ -93,7 +94,7 @@ Module lower_contractions(Module module, const ContractionPlan& plan) {
       const ConvolutionPlan chosen{
           .format = &format_for(node.inputs[Conv::kData].dtype(), plan.convolutions),
           .packs_weights = plan.packs_weights,
-          // Winograd's filters would cost too much to make on each call.
+          // Transforming a weight that is not constant would cost too much on each call.
           .allows_winograd = plan.packs_weights &&
                              is_constant.contains(node.inputs[Conv::kWeight]) &&
                              !discretised.contains(node.output()),

@@ -44,7 +44,7 @@ class ChannelsLastConv {
 
   Tensor by_im2col(const ConvolutionPlan& plan) {
     const Contraction op{filters_, {plan.format}, {plan.format}};
-    // Rounded data is stored as an image, as padded data is. Otherwise its windows would be.
+    // Store the rounded image, as a padded one is stored. Otherwise its im2col matrix would be.
     if (!plan.packs_weights && plan.format->element && !im2col_.has_padding())
       data_ = b_.emit(data_);
     const Tensor rows = im2col_.rows(b_, data_);
@@ -52,7 +52,7 @@ class ChannelsLastConv {
     return im2col_.image(b_, emit_contraction(b_, op, {rows}, {columns}, plan.packs_weights));
   }
 
-  /// For groups of too few filters to fill a panel. Its vectors run along the filters.
+  /// For groups with too few filters to fill a panel. The reduction is vectorised across filters.
   Tensor by_reduction() {
     const Tensor padded =
         im2col_.has_padding() ? b_.emit(Copy(), {im2col_.padded(data_, 0)}) : data_;
@@ -65,8 +65,8 @@ class ChannelsLastConv {
     });
   }
 
-  /// Whether a product would leave most of each panel empty, or have too little depth to pay for
-  /// padding the data first.
+  /// Whether to convolve directly: a matrix product would leave most of each panel empty, or its K
+  /// would be too short to pay for padding the data first.
   bool goes_directly(const ConvolutionPlan& plan) const {
     constexpr int64_t kWidestUnrolledWindow = 16, kMostColours = 4, kLargestGroup = 32;
     const int64_t channels = weight_.size(1).as_int().value_or(0),
@@ -86,7 +86,7 @@ class ChannelsLastConv {
     return filters % kPanelWidth == 0 && std::max(filters, channels) <= kLargestGroup && has_window;
   }
 
-  /// A sequence is an image of one row.
+  /// A 1-D convolution is treated as a 2-D one of height 1.
   Tensor directly() {
     const bool flat = window_.size() == 1;
     const auto two = [&](const Ints& setting, int64_t neutral) {

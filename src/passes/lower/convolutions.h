@@ -7,7 +7,7 @@
 namespace flambeau {
 
 struct ConvolutionPlan {
-  const NumberFormat* format;  ///< What it may round to.
+  const NumberFormat* format;  ///< The format that the operands may be rounded to.
   bool packs_weights;
   bool allows_winograd;
   bool prefers_size;

@@ -9,13 +9,14 @@
 namespace flambeau {
 namespace {
 
-/// Below these, a kernel that fuses its operands' views and its whole epilogue is the better.
+/// Below these sizes our own kernel is faster, since it fuses its operands' views and its whole
+/// epilogue.
 constexpr int64_t kFewestProducts = int64_t{1} << 24, kFewestRows = 16;
 
 bool asks_for_tf32(const Contraction& op) { return op.left.format == &number_format("tf32"); }
 
-/// Whether it is a view that reads elements many times, as overlapping windows do. The library
-/// would need it copied out, where our own kernel gathers it as it goes.
+/// Whether `operand` is a view that reads elements many times, as overlapping windows do. cuBLASLt
+/// would need it materialised, whereas our own kernel gathers it on the fly.
 bool is_larger_than_its_source(const Builder& b, const Value& operand) {
   const Node* view = b.producer(operand);
   if (view == nullptr || !view->is<Map>() || view->inputs.size() != 1) return false;
@@ -57,7 +58,8 @@ class BiasFolder {
  public:
   BiasFolder(Builder& b, const ValueSet& shared) : b_(b), shared_(shared) {}
 
-  /// For a node that adds a vector along the columns of a product, which it may see through views.
+  /// If `node` adds a bias vector to each row of a product, possibly through views, replaces both
+  /// with one cuBLASLt call.
   std::optional<Values> fold(const Node& node) {
     if (!node.is<Map>() || node.output().dtype() != DType::F32) return std::nullopt;
     const Expr sum = formula_of(node).element();

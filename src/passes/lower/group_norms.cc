@@ -1,6 +1,6 @@
-// A group's few channels would fill a small part of a vector in channels-last memory, and each
-// group would walk the whole image. Summing along one axis first, for each channel apart, reads
-// memory in order whatever the layout, and leaves the rest little to do.
+// Splits group norms. In channels-last memory a group's few channels would fill little of a vector,
+// and each group would traverse the whole image. So each channel is first summed along one axis.
+// That reads memory in order in any layout, and leaves little work for the later steps.
 #include "expr/traverse.h"
 #include "graph/builder.h"
 #include "loops/views.h"

@@ -1,13 +1,13 @@
-// A convolution as a matrix product, over channels-last data. Each pixel's window is a row of the
-// left matrix. That is a view, and is never stored.
+// A convolution as a matrix product, over channels-last data. Each output pixel's receptive field
+// is a row of the left matrix. That matrix is a view, and is never stored.
 #pragma once
 
 #include "graph/builder.h"
 
 namespace flambeau {
 
-/// Its images are [batch, space..., entries]. An entry may be a channel, or a word or a scale of
-/// several; each group has its own run of them.
+/// Images are [batch, space..., entries]. An entry is a channel or, in a quantised image, a packed
+/// word or a scale that covers several channels. Each group's entries are contiguous.
 class Im2col {
  public:
   /// The shapes are those of the operator's operands.
@@ -17,12 +17,13 @@ class Im2col {
   const Shape& window() const { return window_; }
   /// [batch, space...] of the result.
   const Shape& pixels() const { return pixels_; }
-  /// Of one group.
+  /// The number of filters in one group.
   const Expr& filters() const { return filters_; }
 
   bool has_padding() const { return conv_.padding != Ints(conv_.padding.size()); }
   Tensor padded(const Tensor& image, const Expr& fill) const;
-  /// `tap` is a position in the window, and then an entry of the group.
+  /// The element that one filter tap reads for an output pixel. `tap` is a position in the window,
+  /// followed by an entry within the group.
   Expr under_tap(const Tensor& padded, const Index& pixel, const Expr& group,
                  const Index& tap) const;
 

@@ -59,7 +59,7 @@ Tensor Layer::widened_data(const Tensor& image, int64_t count) const {
   return reshape(wide, joined(pixels, {groups() * wide.size(-1)}));
 }
 
-// A GPU reads narrow weights from panels too.
+// Quantised weights are packed into panels for a GPU too.
 Tensor Layer::multiply(Builder& b, const Encoding& left, const Tensors& rows, const Encoding& right,
                        const Tensors& columns) const {
   const Value products =

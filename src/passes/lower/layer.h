@@ -1,5 +1,5 @@
-// A matmul, a convolution or a product of experts, as the passes that quantise see them. A matmul
-// is a convolution with no spatial axes.
+// A matmul, a convolution or a mixture of experts' grouped matmul, as the quantising passes see it.
+// A matmul is treated as a convolution with no spatial axes.
 #pragma once
 
 #include "passes/lower/im2col.h"
@@ -11,43 +11,45 @@ struct Layer {
   Tensor data;    ///< [batch, space..., channels]
   Tensor weight;  ///< [filters, window..., channels of a group]
   Values bias;    ///< One or none.
-  /// For experts, their ends. The weight is then [experts, filters, channels].
+  /// For a grouped matmul, the row where each expert's rows end. The weight is then [experts,
+  /// filters, channels].
   Tensors ends = {};
 
   /// The operand that is the weight, if the node is such a layer.
   static std::optional<Value> weight_of(const Node& node);
-  /// Why its shapes do not suit a contraction of narrow numbers, or nothing if they do.
+  /// Why the node's shapes do not suit a quantised contraction. Empty if they do.
   static std::string unsuited(const Node& node);
-  /// For a node that suits.
+  /// `unsuited(node)` must be empty.
   static Layer of(const Node& node);
 
-  /// Where the channels are in the node's own weight.
+  /// The axis of the input channels (K) in the node's weight operand.
   static int64_t depth_axis(const Node& node);
 
-  /// The two matrices of the product, from an image and from a weight, or from a part of those.
+  /// The left and right matrices of the product, from an image and a weight, or from one part of
+  /// their encoding, such as the scales.
   Tensor rows(Builder& b, const Tensor& image) const {
     return ends.empty() ? im2col.rows(b, image) : image;
   }
   Tensor columns(const Tensor& x) const { return ends.empty() ? im2col.columns(x) : x; }
   int64_t groups() const { return im2col.conv().groups; }
   int64_t channels() const;  ///< Of one group.
-  /// Fills each group's channels out with zeros, to a multiple of `count`.
+  /// Pads each group's channels with zeros, to a multiple of `count`.
   Tensor widened_data(const Tensor& image, int64_t count) const;
 
-  /// The product of the parts of two operands, as an image.
+  /// The product of two encoded operands, as an image.
   Tensor multiply(Builder& b, const Encoding& left, const Tensors& rows, const Encoding& right,
                   const Tensors& columns) const;
-  /// The node's result.
+  /// The node's result: the image with its channels second, plus the bias.
   Value finish(Builder& b, const Tensor& image) const;
 };
 
-/// Fills the last axis out with zeros, to a multiple of `count`.
+/// Pads the last axis with zeros, to a multiple of `count`.
 Tensor padded_to_multiple(const Tensor& x, int64_t count);
 
-/// The length of block that wastes least on rows of `depth` elements.
+/// The quantisation block length that wastes least time on rows of `depth` elements.
 int64_t block_for(int64_t depth, int64_t longest = 128);
 
-/// "int8, in blocks of 128", for `inspect`.
+/// Text such as "int8 in blocks of 128", for `inspect`.
 std::string describe(const Encoding& weights);
 
 }  // namespace flambeau

@@ -1,5 +1,6 @@
-// A GPU's kernel takes only so many arguments. A formula that reads more tensors than that, such as
-// a long concatenation, has parts of itself stored first, each in the shape of the whole.
+// A GPU kernel takes a limited number of arguments. If a formula reads more tensors than that, as a
+// long concatenation may, some of its subexpressions are stored first, each with the shape of the
+// whole result.
 #include "expr/traverse.h"
 #include "graph/builder.h"
 #include "graph/formulas.h"
@@ -32,7 +33,8 @@ class OperandLimiter {
  private:
   static int64_t operands_of(const Expr& e) { return std::ssize(nodes_of(e, Kind::Buffer)); }
 
-  /// What depends on a reduction's counter stays as it is.
+  /// Stores `e` and returns a read of it. An expression that depends on a reduction's counter
+  /// cannot be stored, and is returned unchanged.
   Expr stored(const Expr& e, const Expr& reached) {
     const Expr whole = e.type() == DType::Index ? cast(DType::I64, e) : e;
     const auto is_inner = [&](const Expr& v) {

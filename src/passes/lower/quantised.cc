@@ -1,10 +1,11 @@
 // Lowers each layer whose weight is a Dequantise to a contraction of integers. A weight that
-// `quantize` has rounded is multiplied by activations that are quantised on each call. For one with
-// the program's own scales, that depends on the activations:
-//   bytes, and a scale for each filter   the bytes, in one exact int32 sum
-//   bytes, and scales along K            the bytes less their zero point, in blocks
-//   floats, with `quantize`              int16s, in blocks
-//   floats                               the floats, so that nothing is rounded
+// `quantize` has rounded is multiplied by activations that are quantised on each call. For a weight
+// that the program itself has quantised, the left operand depends on the activations:
+//   activations                            left operand
+//   8-bit, per-filter weight scales        the 8-bit integers, in one exact int32 sum
+//   8-bit, weight scales in blocks of K    the integers minus their zero point, in blocks
+//   floats, with `quantize`                int16, in blocks
+//   floats                                 the floats, so that nothing is rounded
 #include "expr/traverse.h"
 #include "graph/formulas.h"
 #include "loops/views.h"
@@ -16,10 +17,10 @@
 namespace flambeau {
 namespace {
 
-/// With more products of bytes, a sum might not fit an int32.
+/// A sum of more uint8 x int8 products than this might overflow an int32.
 constexpr int64_t kDeepestExactSum = INT32_MAX / (255 * 128);
 
-/// For a tensor that depends on its first axis alone.
+/// The element of `x` at index `line` of the first axis. `x` must depend on no other axis.
 Expr of_line(const Tensor& x, const Expr& line) { return x(with(Index(x.rank()), 0, line)); }
 
 /// The integers and the scales of an image. `depth` is the channels of one group.
@@ -58,8 +59,8 @@ Value by_winograd(Builder& b, int64_t side, const Layer& layer, const Node& weig
                                                in_words(encoding, taps)));
 }
 
-/// A table that is also multiplied by is read from the words that the product reads, so that it is
-/// stored once.
+/// The dequantised embedding table. If it is tied to a matmul's weight, it is read from the packed
+/// words that the matmul reads, so that it is stored once.
 Tensor table_of(Builder& b, const Node& table, bool is_multiplied) {
   const Dequantise& op = *table.as<Dequantise>();
   if (!is_multiplied) return op.define(tensors_of(table.inputs));
@@ -81,7 +82,7 @@ Affine affine_of(const Node& weight) {
           op.spread(weight.inputs[Dequantise::kScales], shape)};
 }
 
-/// A layer whose weight has the program's own scales.
+/// A layer whose weight the program itself has quantised.
 class IntegerLayer {
  public:
   IntegerLayer(Builder& b, const Weights& weights, Layer layer, const Node& weight, DType result)
@@ -96,7 +97,8 @@ class IntegerLayer {
         is_by_line_(w_.is_by_line()),
         run_(w_.run()) {}
 
-  /// Nothing for a product of integers that are not bytes on both sides.
+  /// Returns nothing for a layer with an integer result that cannot be one exact sum of 8-bit
+  /// products.
   std::optional<Value> lower(const QuantisePlan& plan) {
     const std::optional<Affine> x = layer_.ends.empty() ? activations() : std::nullopt;
     const bool is_exact =
@@ -109,7 +111,8 @@ class IntegerLayer {
   }
 
  private:
-  /// If they are bytes with one scale for each row, and a zero point that is a byte too.
+  /// The quantised activations, if they are 8-bit with at most one scale for each row, and their
+  /// zero point fits the same type.
   std::optional<Affine> activations() const {
     std::optional<Affine> x = Affine::of(b_, layer_.data);
     if (!x || !x->is_by_line()) return std::nullopt;
@@ -132,12 +135,13 @@ class IntegerLayer {
     return layer_.im2col.rows_of_padded(b_.emit(Copy(), {layer_.im2col.padded(wide, fill)}));
   }
 
-  /// One entry for each run of `length` along the last axis.
+  /// The first of every `length` elements along the last axis.
   static Tensor sampled(const Tensor& x, int64_t length) {
     return slice(x, x.rank() - 1, 0, x.size(-1) / length, length);
   }
 
-  /// The weight's parts, in `right_`. Scales by line are left for `scaled_by_filter`.
+  /// The weight's parts, in the encoding `right_`. Per-filter scales are left for the caller to
+  /// apply, as `scaled_by_filter` does.
   Tensors columns() const {
     const NumberFormat& format = *right_.format;
     const Tensor integers =
@@ -165,7 +169,8 @@ class IntegerLayer {
   }
 
   Tensor in_one_sum(const Affine& x, const FormatPair& bytes) {
-    // Seven bits on either side keep the sum of two products within an int16.
+    // A SmallPairs instruction adds two products in a saturating int16. That is safe if either
+    // operand has only seven bits.
     const Interval range = bounds_of(b_, weights_, x.integers),
                    zeros = bounds_of(b_, weights_, x.zero);
     const int64_t least = std::min(range.lo, zeros.lo), most = std::max(range.hi, zeros.hi);
@@ -214,7 +219,8 @@ class IntegerLayer {
     return scaled_by_filter(layer_.multiply(b_, left, rows, right_, columns()));
   }
 
-  /// The weights' zero points count once for each activation, which is a small product of its own.
+  /// Subtracts the weights' zero points. Their contribution is a smaller matrix product: each
+  /// block's sum of activations, times its zero point and scale.
   Tensor less_zero_points(const Tensor& image) {
     const int64_t run = run_, last = layer_.data.rank() - 1;
     const Tensor data = widen(layer_.data);
@@ -237,7 +243,7 @@ class IntegerLayer {
   Affine w_;
   DType result_;
   int64_t bits_;
-  int64_t largest_;  ///< The magnitude of the stored integers.
+  int64_t largest_;  ///< A bound on the stored integers' magnitude.
   bool has_zero_, is_by_line_;
   int64_t run_;  ///< How many elements along K share a scale.
   Encoding right_;

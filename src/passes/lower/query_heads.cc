@@ -8,8 +8,8 @@
 namespace flambeau {
 namespace {
 
-/// Few queries leave lanes empty, so the heads that share a key become queries of one head. The
-/// keys are then read once.
+/// A few queries leave vector lanes empty, so the query heads that share a KV head become more
+/// queries of one head. The keys are then read only once.
 std::optional<Values> heads_as_queries(Builder& b, const Node& node) {
   const auto* op = node.as<Attention>();
   if (op == nullptr || op->causal) return std::nullopt;

@@ -1,5 +1,5 @@
-// Turns sorts into calls of the runtime's, which sorts integers. A kernel first gives each element
-// the integer that has its place in the order.
+// Turns sorts into calls of the runtime's sort, which handles only integers. A kernel first maps
+// each element to an integer key with the same ordering.
 #include <cmath>
 
 #include "graph/builder.h"
@@ -10,7 +10,8 @@
 namespace flambeau {
 namespace {
 
-/// A float's magnitude rises with its bits. Both zeros get one key, and every NaN the highest.
+/// A float's magnitude is ordered as its bits are. Both zeros get the same key, and every NaN gets
+/// the highest.
 Expr key_of(const Expr& x) {
   const DType type = size_of(x.type()) == 8 || x.type() == DType::U32 ? DType::I64 : DType::I32;
   if (x.type() == DType::U64) return cast(type, x) ^ INT64_MIN;

@@ -1,5 +1,5 @@
-// Attention has a task for each head and each tile of queries, which is too few for many cores when
-// a model decodes one token. So its keys are split too, and the partial softmaxes are merged:
+// Split-KV. Attention has a task for each head and each query tile, which is too few for many cores
+// when a model decodes one token. So the keys are split too, and the partial softmaxes are merged:
 //   weight(part) = exp(maximum(part) - the highest maximum)
 //   result = sum of weight * values, over the sum of weight * total
 #include <cmath>
@@ -49,7 +49,8 @@ Value split_paged(Builder& b, const PagedAttention& op, const Tensors& in) {
 Module split_keys(Module module) {
   module.main = rewrite(module.main, [](Builder& b, const Node& node) -> std::optional<Values> {
     const Tensors in = tensors_of(node.inputs);
-    // A prompt is split as a lone token is, so that a token's bits do not depend on its step.
+    // Prefill is split in the same way as decoding, so that a token's result is bit-identical
+    // whichever step computes it.
     if (const auto* paged = node.as<PagedAttention>(); paged != nullptr && paged->window == 0) {
       return Values{split_paged(b, *paged, in)};
     }

@@ -1,6 +1,6 @@
-// One task reduces one row, so a few long rows would leave most of a processor idle. They are cut
-// into pieces of a fixed size, and a second kernel combines the results of those. The pieces do not
-// depend on the thread count, so neither do the bits.
+// One task reduces one row, so a few long rows would leave most of a processor idle. Such rows are
+// cut into pieces of a fixed size, and a second kernel combines the pieces' results. The pieces do
+// not depend on the thread count, so results are bit-identical for any count.
 #include "expr/traverse.h"
 #include "graph/builder.h"
 #include "graph/formulas.h"
@@ -11,12 +11,12 @@
 namespace flambeau {
 namespace {
 
-/// In elements: what one task takes on a CPU, and one block of threads on a GPU.
+/// The elements in one piece: the work of one task on a CPU, or of one thread block on a GPU.
 constexpr int64_t kCpuPiece = 16384, kGpuPiece = 4096;
 /// A row is long if it makes at least this many pieces.
 constexpr int64_t kFewestPieces = 4;
 constexpr int64_t kFewRows = 64;
-/// In pixels.
+/// The pixels in one piece of a pooled image.
 constexpr int64_t kImagePiece = 256;
 
 class ReductionSplitter {
@@ -27,7 +27,7 @@ class ReductionSplitter {
         by_blocks_(by_blocks),
         piece_(by_blocks ? kGpuPiece : kCpuPiece) {}
 
-  /// `reduction` is a part of a formula of the shape.
+  /// `reduction` is a subexpression of a formula whose shape is `shape_`.
   std::optional<Expr> split(const Expr& reduction) {
     const Index own = coordinates(shape_);
     const Expr length = element_count(extents_of(part(reduction.args(), 1)));
@@ -56,23 +56,26 @@ class ReductionSplitter {
   bool pays(const Shape& rows, const Expr& length) const {
     const bool may_be_long = !proved(length < kFewestPieces * piece_);
     if (by_blocks_) return may_be_long && guess(element_count(rows)) <= kFewRows;
-    // On a CPU a dynamic batch has no say, so a row gives the same bits alone as among others.
+    // On a CPU a dynamic batch size is ignored, so a row's result is bit-identical in any batch.
     const bool is_long = guess(length) >= kFewestPieces * piece_;
     const bool are_few = proved(element_count(rows) <= kFewRows);
-    // A softmax or a norm loses more, since each of its passes becomes kernels of its own.
+    // Splitting costs a softmax or a norm more, since each of its reductions becomes separate
+    // kernels.
     if (rows != shape_) return is_long && are_few;
     return is_long || (are_few && may_be_long);
   }
 
-  /// Whole, each task would take a few channels of every pixel, which other cores have just made.
-  /// With a piece of the image, it reads memory in order.
+  /// Whether this pools over a whole image. Unsplit, each task would read a few channels of every
+  /// pixel, which other cores have just written. With a piece of the image, a task reads memory in
+  /// order.
   bool pools_an_image(const Expr& reduction, const Shape& rows, const Expr& length) const {
     return !by_blocks_ && rows == shape_ && reduction.args().size() == 3 &&
            proved(length >= 3 * kImagePiece) && proved(length < kFewestPieces * piece_);
   }
 
-  /// [pieces..., rows...]. One counter is cut, so that no index needs a division: those outside it
-  /// number the pieces, and those inside it stay whole.
+  /// Returns [pieces..., rows...]. Only one of the reduction's loops is split, so that no index
+  /// needs a division. The loops outside it enumerate the pieces, and the loops inside it stay
+  /// whole.
   Tensor reduce_pieces(const Expr& reduction, const Shape& rows, int64_t piece) const {
     const Combiner combiner = combiner_of(reduction);
     const Exprs counters = part(reduction.args(), 1);
@@ -85,7 +88,7 @@ class ReductionSplitter {
     const Shape inside = part(extents, cut + 1);
     const Expr step = max(piece / max(element_count(inside), 1), 1);
     const Shape counts = joined(part(extents, 0, cut), {ceil_div(extents[cut], step)});
-    // A CPU adds a long row in float64, and goes on doing so between the pieces.
+    // A CPU sums a long row in float64, so the pieces' sums are float64 too.
     const DType dtype = by_blocks_ ? reduction.type() : accumulator_type(reduction, piece);
     const Exprs replaced = joined(coordinates(shape_), counters);
     return compute(joined(counts, rows), [&](const Index& i) {

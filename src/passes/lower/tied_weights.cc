@@ -5,7 +5,8 @@
 namespace flambeau {
 namespace {
 
-/// Packs the tables that only another method multiplies by. The artifact then finds the two equal.
+/// Packs the embedding tables that only another method uses in a matmul. Both methods' packed
+/// copies are then equal, and the artifact stores one.
 void pack_as_other_methods_do(Module& module) {
   Builder prepare;
   Tensors results = tensors_of(module.prepare.results);

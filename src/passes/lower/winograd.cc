@@ -1,7 +1,7 @@
-// A direct sum's error is relative to what lies under one pixel's 3x3 receptive field. Winograd's
-// is relative to the whole window of the tile. The two are alike only while the receptive fields of
-// a tile are alike in magnitude, so each call measures that, and sends any other tile the direct
-// way.
+// A direct sum's rounding error is relative to the values in one pixel's 3x3 receptive field.
+// Winograd's error is relative to the tile's whole input window. The two errors are similar only if
+// the tile's receptive fields are similar in magnitude. Each call measures that, and computes the
+// other tiles by direct sums.
 #include "passes/lower/winograd.h"
 
 #include <cmath>
@@ -12,19 +12,20 @@
 namespace flambeau {
 namespace {
 
-/// Between the receptive fields of one tile. In trained networks the ratio stays under 8.
+/// The largest ratio allowed between the magnitudes of one tile's receptive fields. In trained
+/// networks the ratio stays under 8.
 constexpr double kWidestRatio = 16;
 /// Beyond these, a transform might overflow where the direct sum does not.
 constexpr double kLargestPixel = 0x1p64, kLargestWeight = 0x1p32;
-/// A filter or a channel that weighs this little beside the heaviest is dead, as training leaves
-/// some.
+/// A filter or a channel with less than this share of the largest weight is dead. Training leaves
+/// some like that.
 constexpr double kDead = 0x1p-20;
 /// A filter ignores a tap or a channel that it gives less than this share of the usual weight.
 constexpr double kIgnored = 0x1p-12;
 
-/// How much each channel counts for in the filters, from kDead to 1. A receptive field's magnitude
-/// says nothing of a filter that ignores a part of it, as a masked or selecting one does; then all
-/// are NaN, which makes every tile direct.
+/// The influence of each input channel on the filters, from kDead to 1. If a filter ignores part of
+/// its receptive field, as a masked or selecting filter does, the field's magnitude says nothing
+/// about its error. Every influence is then NaN, which makes every tile direct.
 Value channel_influence(Builder& b, const Tensor& weight) {
   const Tensor sizes = transform(weight, [](const Expr& w) { return abs(w); });
   const Value kernels = b.emit(reduce(Combiner::Max, sizes, {2, 3}));
@@ -51,8 +52,8 @@ Value channel_influence(Builder& b, const Tensor& weight) {
   }));
 }
 
-/// For each tile, whether it must go the direct way. Magnitudes are compared by their bits, which
-/// is faster, and puts infinity and NaN above every number.
+/// For each Winograd tile, whether it must be computed by direct sums. Magnitudes are compared as
+/// integers, which is faster, and puts infinity and NaN above every number.
 Value direct_tiles(Builder& b, const WinogradWindows& op, const Tensor& data,
                    const Tensor& influence) {
   const Expr& channels = data.size(3);
@@ -137,7 +138,8 @@ int64_t winograd_side(const Conv& conv, const Tensor& weight, const Shape& pixel
       conv.dilations != Ints{1, 1} || weight.dtype() != DType::F32) {
     return 0;
   }
-  if (std::ranges::max(conv.padding) > 2) return 0;  // Some fields would hold nothing but padding.
+  // Some receptive fields would hold only padding.
+  if (std::ranges::max(conv.padding) > 2) return 0;
   const auto likely = [](const Expr& count) { return static_cast<double>(guess(count)); };
   const double channels = likely(weight.size(1));
   const double filters = likely(ceil_div(weight.size(0), kPanelWidth)) * kPanelWidth;

@@ -1,4 +1,4 @@
-// When a convolution goes by Winograd's method, and which of its tiles must not.
+// Decides when a convolution uses Winograd's method, and which tiles fall back to direct sums.
 #pragma once
 
 #include "graph/builder.h"
@@ -6,15 +6,15 @@
 
 namespace flambeau {
 
-/// What Winograd's method is weighed by, in float32 multiply-adds.
+/// The cost model for choosing Winograd's method, in units of float32 multiply-adds.
 struct WinogradCosts {
-  double filter = 8;  ///< To fetch one element of a filter, or to make it.
-  double direct = 1;  ///< One multiply-add of the direct way.
+  double filter = 8;  ///< To load or compute one element of a filter.
+  double direct = 1;  ///< One multiply-add of a direct convolution.
 };
 
-/// The side of the tiles that is fastest, or zero if the direct way is. `pixels` is the result's
-/// [batch, height, width]. The batch has no say, so an image gives the same bits alone as among
-/// others.
+/// The side of the fastest Winograd tile, or zero if a direct convolution is faster. `pixels` is
+/// the result's [batch, height, width]. The batch size is ignored, so an image gives bit-identical
+/// results alone and in a batch.
 int64_t winograd_side(const Conv& conv, const Tensor& weight, const Shape& pixels,
                       const WinogradCosts& costs = {});
 
@@ -24,12 +24,14 @@ Tensor filters_by_tap(const Tensor& weight);
 /// The convolution of channels-last data, with its channels last too.
 Value emit_winograd(Builder& b, const WinogradWindows& op, const Tensor& data,
                     const Tensor& weight);
-/// The same, from the parts of the weight as [9, filters, entries], which stay as they are.
+/// As `emit_winograd`, but the filters are stored untransformed, and transformed on each call.
+/// `taps` are the parts of the encoded weight, each [9, filters, entries].
 Value emit_compact_winograd(Builder& b, const WinogradWindows& op, const Tensor& data,
                             const Tensor& weight, Encoding encoding, const Tensors& taps);
 
-/// The values that are compared, rounded or cast to an integer before any contraction mixes them.
-/// A last bit may decide what becomes of those, so Winograd's method does not make them.
+/// The values that are compared, rounded or cast to an integer before they reach another
+/// contraction. A change in the last bit could flip such a result, so Winograd's method is not used
+/// for them.
 ValueSet discretised_values(const Function& function);
 
 }  // namespace flambeau

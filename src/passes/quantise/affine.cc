@@ -6,7 +6,8 @@
 namespace flambeau {
 namespace {
 
-/// The most nodes that are visited in a search, which any tensor of floats may start.
+/// The most nodes that one match may visit. Matching is tried on any float tensor, so it must be
+/// cheap.
 constexpr int kMostSteps = 64;
 
 /// The formula of the map that a load reads.
@@ -58,7 +59,7 @@ class Matcher {
     return is_wide_float || (!is_float(from) && size_of(e.type()) > size_of(from));
   }
 
-  /// As an int32, if it is known to be a whole number.
+  /// `e` as an int32, if it is known to be a whole number.
   std::optional<Expr> whole_number(const Expr& e) const {
     if (e.kind() == Kind::Cast && widens(e)) return whole_number(e.arg(0));
     if (!is_float(e.type())) return cast(DType::I32, e);
@@ -91,7 +92,7 @@ class Matcher {
   int steps_ = 0;
 };
 
-/// The limits of an expression that ends as `clamp` does, if they are constants.
+/// The bounds of `min(max(x, lo), hi)`, if `e` has that form and both are constants.
 std::optional<Interval> limits_of_clamp(const Expr& e) {
   if (e.kind() != Kind::Min || e.arg(0).kind() != Kind::Max) return std::nullopt;
   const auto whole = [](const Expr& limit) { return cast(DType::I64, limit).as_int(); };

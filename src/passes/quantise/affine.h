@@ -1,4 +1,4 @@
-// Recognises a tensor that is made from bytes, as dequantising makes one.
+// Recognises a tensor that the program dequantises from 8-bit integers.
 #pragma once
 
 #include "graph/builder.h"
@@ -11,13 +11,14 @@ namespace flambeau {
 struct Affine {
   Tensor integers, zero, scale;
 
-  /// It looks through the maps that `b` has for the tensor's operands.
+  /// Matches `x` against that form, looking through the Map nodes in `b` that produce its operands.
   static std::optional<Affine> of(const Builder& b, const Tensor& x);
 
-  /// The longest run along the last axis that shares a scale and a zero point: the whole axis, a
-  /// multiple of 16 that divides it, or else zero.
+  /// How many consecutive elements of the last axis share a scale and a zero point: the whole axis,
+  /// or a multiple of 16 that divides it. Zero if it is neither.
   int64_t run() const;
-  /// Whether they depend on the first axis alone.
+  /// Whether the scale and the zero point depend only on the first axis (per-channel or
+  /// per-tensor).
   bool is_by_line() const;
 };
 
@@ -25,7 +26,7 @@ struct Affine {
 /// from the clamp that makes it.
 Interval bounds_of(const Builder& b, const Weights& weights, const Tensor& x);
 
-/// `x` less `amount`, as `type`.
+/// `x - amount`, cast to `type`.
 Tensor shifted(const Tensor& x, int64_t amount, DType type);
 
 }  // namespace flambeau

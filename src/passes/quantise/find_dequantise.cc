@@ -1,5 +1,5 @@
-// Finds the weights that a program makes from bytes, as `(q - zero) * scale`, and gives each layer
-// a Dequantise in their place. They then stay integers, with the program's own scales.
+// Finds the weights that a program computes from 8-bit integers, as `(q - zero) * scale`, and
+// replaces each with a Dequantise. They then stay integers, with the program's own scales.
 #include "expr/traverse.h"
 #include "loops/views.h"
 #include "passes/lower/layer.h"
@@ -17,7 +17,7 @@ Tensor for_each_block(const Tensor& x, const Shape& shape, int64_t block) {
 Value emit_dequantise(Builder& b, const Weights& weights, const Affine& w, Dequantise op) {
   const Interval range = bounds_of(b, weights, w.integers), zeros = bounds_of(b, weights, w.zero);
   const int64_t bits = range.hi - range.lo < 16 ? 4 : 8, lowest = -(int64_t{1} << (bits - 1));
-  // They are stored signed, so the integers and their zero point may both have to move.
+  // The integers are stored signed, so they and their zero point may both need shifting.
   const int64_t shift = lowest <= range.lo && range.hi < -lowest ? 0 : range.lo - lowest;
   op.encoding = {.format = &number_format(cat("i", bits, "_as_f32")), .block = w.run()};
   op.largest = std::max(shift - range.lo, range.hi - shift);

@@ -1,5 +1,5 @@
-// Moves the quantising of activations into the kernel that makes them, so that their floats are
-// stored only if something else reads them.
+// Fuses the quantisation of activations into the kernel that produces them, so that the float
+// values are stored only if something else reads them.
 #include <utility>
 
 #include "expr/traverse.h"
@@ -11,7 +11,7 @@
 namespace flambeau {
 namespace {
 
-/// The kernel's last node, if it only quantises one tensor in the order that it is stored.
+/// The kernel's Quantise, if all that the kernel does is quantise one tensor in memory order.
 const Quantise* lone_quantiser(const Node& kernel) {
   if (!kernel.is<Fused>() || kernel.inputs.size() != 1) return nullptr;
   const Node& last = kernel.regions[0].nodes.back();
@@ -23,7 +23,7 @@ const Quantise* lone_quantiser(const Node& kernel) {
   return is_whole ? last.as<Quantise>() : nullptr;
 }
 
-/// Whether a kernel can make its result block by block.
+/// Whether a kernel can produce its result one quantisation block at a time.
 bool can_quantise(const Function& body, const Quantise& quantiser) {
   if (!has_formula(body.nodes.back().op)) return false;
   const Value& result = body.results[0];

@@ -12,7 +12,7 @@
 namespace flambeau {
 namespace {
 
-/// A smaller table saves too little to be worth its error.
+/// Quantising an embedding table with fewer elements saves too little to be worth the error.
 constexpr int64_t kSmallestTable = int64_t{1} << 20;
 
 class Quantiser {
@@ -71,7 +71,7 @@ class Quantiser {
     if (plan_.keep.has(node)) return "`keep` names it";
     if (widened(weight.dtype()) != DType::F32) return "float64 is never rounded";
     if (!prepared_.contains(weight)) return "it is expanded on each call";
-    // A mask, a table of sines or a bank of filters has small values that matter beside large ones.
+    // In a mask, a table of sines or a filter bank, small values matter even next to large ones.
     if (weights_.all_sources(
             weight, [](const Constant& c) { return !c.is_learned || is_filter_bank(c); })) {
       return "it is fixed, and not learned";
@@ -90,10 +90,10 @@ class Quantiser {
   }
 
   FormatPair formats_of(const Node& node, const Value& weight) const {
-    // A table's errors are not averaged over a sum, so it gets at least eight bits.
+    // An embedding table's errors are not averaged by a sum, so it gets at least eight bits.
     const bool is_too_coarse = tables_.contains(weight) && plan_.formats->weights->bits() < 8;
-    // The weights of w8a8 are rotated to suit its activations, which Winograd's method does not
-    // round.
+    // w8a8 rotates its weights to match its rotated int8 activations. Winograd's method keeps the
+    // activations as floats, so a layer that uses it gets plain int8 weights.
     const bool is_rotated_in_vain = plan_.formats->activations->bits() == 8 && !node.is<Map>() &&
                                     !discretised_.contains(node.output()) &&
                                     plan_.winograd_side(Layer::of(node), weight) != 0;

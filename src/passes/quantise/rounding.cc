@@ -7,7 +7,7 @@
 namespace flambeau {
 namespace {
 
-/// Each run of `length` along the last axis of a matrix, combined.
+/// Reduces every `length` consecutive elements along the last axis of a matrix.
 Tensor over_runs(Combiner combiner, const Tensor& x, int64_t length) {
   return compute({x.size(0), x.size(1) / length}, [&](const Index& i) {
     return reduce_over(combiner, {length},
@@ -15,7 +15,7 @@ Tensor over_runs(Combiner combiner, const Tensor& x, int64_t length) {
   });
 }
 
-/// Each element of a matrix, `length` times along the last axis.
+/// Repeats each element of a matrix `length` times along the last axis.
 Tensor repeated(const Tensor& x, int64_t length) {
   return compute({x.size(0), x.size(1) * length},
                  [&](const Index& i) { return x({i[0], i[1] / length}); });
@@ -32,8 +32,8 @@ class GroupRounder {
         x_(std::move(lines)) {}
 
   Tensors parts() {
-    // There is one more integer below zero than above, so the sign of a group's scale turns its
-    // extreme element towards that one.
+    // The signed range has one more integer below zero than above. So the sign of a group's scale
+    // is chosen to map the group's largest magnitude to the negative end.
     const Tensor high = over_runs(Combiner::Max, x_, group_);
     const Tensor low = over_runs(Combiner::Min, x_, group_);
     const Value extremes = b_.emit(compute(
@@ -58,7 +58,7 @@ class GroupRounder {
   static Expr ratio(const Expr& a, const Expr& b) { return select(eq(b, 0), 0, a / b); }
   Expr nearest(const Expr& x) const { return clamp(round(x), -levels_, levels_ - 1); }
 
-  /// Of several steps for the group at `i`, the one that rounds it best.
+  /// Of several candidate step sizes for the group at `i`, the one with the least squared error.
   Expr best_of(const Index& i, const Exprs& steps, const Expr& unit) const {
     const auto error_of = [&](const Expr& step) {
       return reduce_over(Combiner::Sum, {group_}, [&](const Index& k) {
@@ -78,7 +78,7 @@ class GroupRounder {
 
   bool has_few_levels() const { return levels_ <= 8; }
 
-  /// With few levels, it pays to try several for the extreme element.
+  /// With few levels (int4), it pays to try several levels for the element of largest magnitude.
   Tensor best_scales(const Tensor& extremes) const {
     const auto trials = has_few_levels() ? std::vector<double>{0, -1, -0.75, -0.5, -0.25, 0.25, 0.5}
                                          : std::vector<double>{0};
@@ -88,7 +88,8 @@ class GroupRounder {
                    [&](const Index& i) { return extremes(i) * best_of(i, steps, extremes(i)); });
   }
 
-  /// With many levels, each larger sub-scale rounds the elements anew, and may do so better.
+  /// With many levels (int8), slightly larger sub-scales are tried too. Each rounds the elements
+  /// differently, and may give less error.
   Tensor best_sub_scales(const Tensor& wanted, const Tensor& units) const {
     return compute(wanted.shape(), [&](const Index& i) {
       const Exprs trials = mapped(sequence(0, has_few_levels() ? 1 : 4), [&](int64_t more) {
@@ -99,7 +100,8 @@ class GroupRounder {
     });
   }
 
-  /// The multiplied integers are int16s, and must keep to their bound on a block's norm.
+  /// An integer times its sub-scale is an int16. Each block's scale is large enough to keep the
+  /// norm of those int16s within kLargestNorm.
   Tensor block_scales(const Tensor& extremes, const Tensor& wanted) {
     const auto largest = [&](const Tensor& of_groups) {
       const Tensor sizes = transform(of_groups, [](const Expr& e) { return abs(e); });
@@ -121,7 +123,7 @@ class GroupRounder {
 
   Builder& b_;
   int64_t block_, group_;
-  double levels_;  ///< Those below zero.
+  double levels_;  ///< The number of levels below zero.
   Tensor x_;
 };
 
@@ -132,7 +134,7 @@ Tensors round_lines(Builder& b, const Encoding& encoding, const Tensor& lines) {
   const Values made = b.emit_all(
       Quantise{encoding.format, constant(lines.size(1)), encoding.block, /*bfloat16_scales=*/true},
       {lines});
-  // This makes up for what the two operands' rotations divide their product by.
+  // The rotations of the two operands divide their product by `pieces`, so the scale undoes that.
   const int64_t pieces = rotated_pieces(*encoding.format, encoding.block);
   Tensors parts{made[0], b.emit(transform(made[1], [&](const Expr& scale) {
                   return cast(DType::BF16, widen(scale) * pieces);
@@ -147,7 +149,7 @@ Tensors round_lines(Builder& b, const Encoding& encoding, const Tensor& lines) {
 }  // namespace
 
 Encoding encoding_for(const FormatPair& formats, int64_t depth) {
-  // Where groups have scales of their own, a long block costs the weights no precision.
+  // With sub-scales, a long block costs the weights no precision.
   const int64_t block =
       formats.weights->stored_bits == 0 ? block_for(depth) : block_for(depth, 256);
   return {.format = formats.weights,

@@ -1,5 +1,5 @@
-// Rounds float weights to integers. It is all formulas and operators, which constant folding
-// computes once.
+// Rounds float weights to integers. The rounding is emitted as graph nodes, which constant folding
+// then computes once.
 #pragma once
 
 #include "graph/builder.h"
@@ -10,7 +10,8 @@ namespace flambeau {
 /// The encoding of weights whose rows have `depth` elements.
 Encoding encoding_for(const FormatPair& formats, int64_t depth);
 
-/// The parts of `weight`, whose last axis is K. The integers are not yet packed into words.
+/// The encoded parts (integers, scales and so on) of `weight`, whose last axis is K. The integers
+/// are not yet packed into words.
 Tensors round_weights(Builder& b, const Encoding& encoding, const Tensor& weight);
 
 }  // namespace flambeau

@@ -8,7 +8,7 @@ struct Scheme {
   std::string_view activations, weights;
 };
 
-/// A name may have several rows, the fastest first. Its last suits any target.
+/// A scheme may have several rows, the fastest first. Its last row suits any target.
 constexpr auto kSchemes = std::to_array<Scheme>({
     {Quantisation::Int16, "i16x2", "i16x2"},
     {Quantisation::Int8, "i16x2", "i8_as_i16x2"},

@@ -1,4 +1,4 @@
-// What each choice of `quantize` multiplies.
+// The number formats of the activations and the weights, for each choice of `quantize`.
 #pragma once
 
 #include <span>
@@ -17,7 +17,7 @@ struct FormatPair {
 FormatPair formats_for(Quantisation quantize, std::span<const Target> targets);
 /// The format of the activations that weights of this encoding are multiplied by.
 const NumberFormat* activations_for(const Encoding& weights);
-/// The time that one of their multiply-adds takes, beside one of float32.
+/// The time of one multiply-add in these formats, relative to float32.
 double cost_of_product(const FormatPair& formats, const Target& target);
 
 }  // namespace flambeau

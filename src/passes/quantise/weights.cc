@@ -25,7 +25,8 @@ bool is_below(const Constant& constant, Bits exponent) {
   return range_of(constant, exponent).hi < exponent;
 }
 
-/// A float has the sign of the integer with its bits, but for -0, which is the least integer.
+/// A float has the same sign as its bits read as an integer, except -0, which reads as the least
+/// integer.
 template <class Bits>
 bool is_sparse_and_positive(std::string_view data) {
   size_t positive = 0;
@@ -74,7 +75,8 @@ const Constant* Weights::stored(const Value& value) const {
   return found->second[0]->value == value ? found->second[0] : nullptr;
 }
 
-// Scales and the statistics of a folded norm are smaller than the weight that they go with.
+// The weight is taken to be the largest source, since scales and a folded norm's statistics are
+// smaller.
 void Weights::note(const Value& value, const std::string& format, const std::string& reason) {
   const auto size = [](const Constant* c) { return element_count(c->value.shape())->range.hi; };
   const std::vector<const Constant*>& sources = sources_.at(value);

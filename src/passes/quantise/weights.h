@@ -9,14 +9,15 @@ class Weights {
  public:
   explicit Weights(const Module& module);
 
-  /// Whether it is computed from constants alone.
+  /// Whether `value` is computed from constants alone.
   bool has(const Value& value) const { return sources_.contains(value); }
-  /// Whether all those pass the test.
+  /// Whether every constant that `value` is computed from passes the test.
   bool all_sources(const Value& value, const std::function<bool(const Constant&)>& test) const;
-  /// Null unless it is a stored constant.
+  /// Null unless `value` is itself a stored constant.
   const Constant* stored(const Value& value) const;
 
-  /// Records a format, or a reason, for the matrices that `value` is computed from.
+  /// Records, for `inspect`, the format of the weights that `value` is computed from, and the
+  /// reason if they were not quantised.
   void note(const Value& value, const std::string& format, const std::string& reason = {});
   const std::vector<WeightNote>& notes() const { return notes_; }
 
@@ -30,10 +31,10 @@ class Weights {
 /// The Dequantise that gives `weight`, or null.
 const Node* dequantise_behind(const Builder& b, const Value& weight);
 
-/// Whether it has no infinity and no NaN.
+/// Whether the constant has no infinity and no NaN.
 bool is_finite(const Constant& constant);
-/// Whether it is mostly zeros and has no negative number, as mel filters are. They are often kept
-/// as a frozen parameter.
+/// Whether the constant is mostly zeros with no negative number, like a mel filter bank. Models
+/// often hold such filters as a frozen parameter.
 bool is_filter_bank(const Constant& constant);
 /// The least and the greatest element of a constant of integers.
 Interval range_of(const Constant& constant);

@@ -15,7 +15,7 @@ Module fold_batch_norms(Module module) {
     if (conv == nullptr || !conv->is<Conv>() || is_half(conv->inputs[Conv::kWeight].dtype())) {
       return std::nullopt;
     }
-    // A quantised weight keeps its integers, and takes the norm into its scales.
+    // A quantised weight keeps its integers, and the norm is folded into its scales.
     const Node* quantised = dequantise_behind(b, conv->inputs[Conv::kWeight]);
     const Value& weight =
         quantised != nullptr ? quantised->inputs[Dequantise::kScales] : conv->inputs[Conv::kWeight];

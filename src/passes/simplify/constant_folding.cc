@@ -7,8 +7,8 @@
 namespace flambeau {
 namespace {
 
-/// A table of sines, or of what an index picks, is worth storing up to this size, however small its
-/// operands.
+/// The result of a maths function or of a gather is worth storing up to this size, however small
+/// its operands are.
 constexpr int64_t kLargestTableBytes = int64_t{1} << 20;
 
 bool worth_storing(const Node& node, int64_t operand_bytes) {
@@ -27,7 +27,7 @@ bool worth_storing(const Node& node, int64_t operand_bytes) {
 Module fold_constants(Module module) {
   struct Known {
     Value in_prepare;
-    int64_t stored_bytes;  ///< Its own if it is stored, and otherwise its operands'.
+    int64_t stored_bytes;  ///< The value's size if it is stored, or else its operands' size.
   };
   ByValue<Known> known;
   for (const Value& value : constants_of(module)) {

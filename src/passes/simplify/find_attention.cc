@@ -9,7 +9,8 @@
 namespace flambeau {
 namespace {
 
-/// Flash attention has a query in each lane, so with fewer the two matmuls are faster.
+/// Flash attention puts one query in each vector lane, so with fewer queries than this the two
+/// matmuls are faster.
 constexpr int64_t kFewestQueries = 8;
 
 class Matcher {
@@ -53,7 +54,7 @@ class Matcher {
     return uses_.contains(value) && uses_.at(value) == 1 ? b_.producer(value) : nullptr;
   }
 
-  /// The element of `x` that has the place of the score at the coordinates.
+  /// The element of `x` that corresponds to the score at [batch, head, query, key].
   Expr in_place(const Tensor& x) const { return reshape(x, shape_).element(); }
 
   bool is_reshape(const Node& node) const {
@@ -76,7 +77,7 @@ class Matcher {
     }
     if (!node->is<Map>()) return std::nullopt;
     const Tensor formula = reshape(formula_of(*node), shape_);
-    // These would read their operands out of bounds if they were taken apart.
+    // Moving a read out of a reduction or a guard could make it go out of bounds.
     for (const Kind kind : {Kind::Reduce, Kind::Guard}) {
       if (!nodes_of(formula.element(), kind).empty()) return std::nullopt;
     }
@@ -93,7 +94,7 @@ class Matcher {
     return std::nullopt;
   }
 
-  /// Each largest part that does not depend on the product becomes an operand.
+  /// Each maximal subexpression that does not depend on the product becomes an operand.
   Expr over_operands(const Expr& e) {
     if (e == product() || e.kind() == Kind::Const) return e;
     if (!rewritten_.contains(e)) {
@@ -129,7 +130,7 @@ Module find_attention(Module module) {
   module.main = rewrite(module.main, [&](Builder& b, const Node& node) -> std::optional<Values> {
     if (!node.is<Matmul>()) return std::nullopt;
     const Value& weights = node.inputs[Matmul::kLeft];
-    // Half types are rounded between the steps.
+    // Half types are left alone, because the program rounds them between the steps.
     const bool suits = contains(std::array{DType::F32, DType::F64}, weights.dtype()) &&
                        node.inputs[Matmul::kRight].dtype() == weights.dtype() &&
                        !proved(weights.size(-2) < kFewestQueries) &&

@@ -32,7 +32,7 @@ class Deferrer {
   }
 
  private:
-  /// The element of a half weight that `e` is, widened.
+  /// If `e` is an element of a half-precision weight cast to float32, the element before the cast.
   std::optional<Expr> half_read_by(const Expr& e) const {
     if (e.kind() == Kind::Load && half_of_.contains(Value(e.arg(0)))) {
       return half_of_.at(Value(e.arg(0)))(part(e.args(), 1));
@@ -43,7 +43,7 @@ class Deferrer {
   }
 
   ValueSet halves_;
-  ByValue<Value> half_of_;  ///< By the float32 value that it widens to.
+  ByValue<Value> half_of_;  ///< Keyed by the float32 value that it widens to.
 };
 
 }  // namespace

@@ -25,7 +25,8 @@ struct Projection {
   }
 };
 
-/// Quantised weights are joined part by part, and so stay integers.
+/// Quantised weights are concatenated part by part (integers, scales, zero points), and so stay
+/// integers.
 Tensor joined_weights(Builder& b, const std::vector<Projection>& group) {
   if (group[0].quantised == nullptr)
     return concat(mapped(group, [](const Projection& p) { return p.weight; }), 0);
@@ -99,7 +100,8 @@ class Finder {
   ByValue<std::vector<const Node*>> readers_;
 };
 
-/// Notes the part of the merged result that stands for each projection's.
+/// Emits one matmul for the group, and records in `parts` the slice that replaces each projection's
+/// result.
 void merge(Builder& b, const Value& left, const std::vector<Projection>& group,
            ByValue<Tensor>& parts) {
   Value merged = b.emit(Matmul{true}, {left, joined_weights(b, group)});
@@ -120,8 +122,8 @@ void merge(Builder& b, const Value& left, const std::vector<Projection>& group,
 
 Module merge_projections(Module module, const ModulePatterns& apart) {
   Finder finder(module);
-  ByValue<std::vector<Projection>> groups;  // By the result of the first matmul of each.
-  ByValue<Value> first_of;                  // By the input that a group shares.
+  ByValue<std::vector<Projection>> groups;  // Keyed by the result of the group's first matmul.
+  ByValue<Value> first_of;                  // Keyed by the input that a group shares.
   for (const Node& node : module.main.nodes) {
     if (apart.has(node)) continue;
     if (const std::optional<Projection> found = finder.projection_at(node)) {

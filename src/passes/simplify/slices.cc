@@ -1,7 +1,8 @@
-// Moves slices upstream, so that nothing computes what no output needs: a classifier that reads one
-// token computes one row of its last layer. It goes from the last node to the first. Where all that
-// read a value are maps that read only a few positions along one of its axes, the value's node
-// computes only those. That node then reads only a few positions of its own operands, and so on.
+// Moves slices upstream, so that nothing computes what no output needs. For example, a classifier
+// that reads one token computes one row of its last layer. The pass goes from the last node to the
+// first. If every reader of a value is a Map that reads only a few positions along one axis, the
+// value's node computes only those. That node then reads only a few positions of its own operands,
+// and so on.
 #include <ranges>
 
 #include "expr/traverse.h"
@@ -12,7 +13,7 @@
 namespace flambeau {
 namespace {
 
-/// Each further one makes the indices longer.
+/// The most distinct selections of one axis. Each one makes the index expressions longer.
 constexpr size_t kMostSelections = 4;
 
 /// Some positions along an axis.
@@ -34,7 +35,7 @@ Tensor take(const Tensor& x, int64_t axis, const Selection& selection) {
                  [&](const Index& i) { return x(with(i, axis, selection(i[axis]))); });
 }
 
-/// What a read's index takes along one axis, and which of those positions it is.
+/// The positions that a read takes along one axis, and the read's index within those positions.
 struct Read {
   Selection selection;
   Expr place;
@@ -83,7 +84,7 @@ class Slicer {
     }
   }
 
-  /// The nodes that compute what is read of this one's result, if that is little.
+  /// Nodes that compute only the part of `node`'s result that is read, if that part is small.
   std::optional<Function> slice(const Node& node) {
     if (!has_formula(node.op) || whole_.contains(node.output())) return std::nullopt;
     for (const int64_t axis : sequence(0, node.output().rank())) {
@@ -120,7 +121,7 @@ class Slicer {
                 flatten(counters, extents)};
   }
 
-  /// Empty if they are not all known.
+  /// The selections that the readers take along `axis`. Empty unless all of them are known.
   std::vector<Selection> selections(const Value& value, int64_t axis) {
     std::vector<Selection> found;
     for (const Node* reader : readers_[value]) {
@@ -175,9 +176,9 @@ class Slicer {
     if (!contains(readers_[part], &reader)) readers_[part].push_back(&reader);
   }
 
-  ValueSet whole_;  ///< The values that something needs as they are.
+  ValueSet whole_;  ///< The values that must be computed in full.
   std::unordered_set<Expr> late_symbols_;
-  std::deque<Node> done_;  ///< From the last.
+  std::deque<Node> done_;  ///< In reverse order.
   ByValue<std::vector<Node*>> readers_;
   bool has_sliced_ = false;
 };
