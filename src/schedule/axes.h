@@ -15,8 +15,8 @@ struct Axes {
   Exprs at(const Index& index) const;
 };
 
-/// Splits each counter that the expressions divide, and merges neighbours that they only use
-/// together. The elements are still visited in the same order.
+/// Splits each counter that the expressions divide, and merges adjacent counters that the
+/// expressions only use together. The elements are still visited in the same order.
 Axes split_and_coalesce(Axes axes);
 
 }  // namespace flambeau

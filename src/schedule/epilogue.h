@@ -18,20 +18,21 @@ class Epilogue {
   Epilogue(Writer& w, const Function& body, const Node& anchor, const KernelFormulas& formulas,
            const Arrays& outs);
 
-  /// Zero, unless the kernel ends by quantising. Then it is the length of a block, and the
-  /// generator calls `write_block` in place of `operator()`.
+  /// The length of a quantisation block if the kernel ends by quantising, and otherwise zero. If it
+  /// is not zero, the generator calls `write_block` instead of `operator()`.
   int64_t block() const { return quantiser_ == nullptr ? 0 : quantiser_->block; }
 
   void operator()(const Index& at, const Expr& element) const;
-  /// `element` gives each element by its place in the block. They follow each other in row-major
-  /// order, and those past the end of a row are not asked for.
+  /// `element` gives each element from its position in the block. The elements are consecutive in
+  /// row-major order, and none past the end of a row is asked for.
   void write_block(const std::function<Element(const Expr&)>& element) const;
 
-  /// The floats that it reads and writes for one element, as loads.
+  /// The memory that the epilogue reads and writes for one element, as loads. Quantised outputs are
+  /// left out.
   Exprs accesses(const Index& at) const;
 
  private:
-  /// What the formulas make of one element, and its row-major offset.
+  /// The row-major offset and the final value of one element.
   std::pair<Expr, Expr> offset_and_value(const Element& element) const;
 
   Writer& w_;

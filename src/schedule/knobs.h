@@ -8,7 +8,7 @@
 
 namespace flambeau {
 
-/// No knob changes the order of a sum, so every setting gives the same bits.
+/// No knob changes the order of a sum, so every setting gives bit-identical results.
 class Knobs {
  public:
   using Settings = std::map<std::string, int64_t>;

@@ -31,8 +31,8 @@ class KernelWriter {
   }
   Epilogue epilogue_after(const Node& node) { return {w, body_, node, formulas_, outs}; }
 
-  /// Writes the kernel with `generator`, unless it is empty, or has no formula and brings its
-  /// loops.
+  /// Writes the kernel with `generator`. An empty result needs no code, and an operator that has no
+  /// formula writes its own loops.
   Kernel write(const Writer::Body& generator) {
     if (!has_formula(last().op)) {
       write_loops(last().op, w, operands_of(last()), outs);
@@ -42,7 +42,7 @@ class KernelWriter {
     return finish();
   }
 
-  /// Its name, for profiles and listings, is that of its most telling operator.
+  /// The kernel's name, for profiles and listings, is that of its first operator other than a Map.
   Kernel finish() {
     const auto telling =
         std::ranges::find_if(body_.nodes, [](const Node& node) { return !node.is<Map>(); });
@@ -123,7 +123,8 @@ Kernel cpu_schedule(const Function& body, const Target& target, Knobs& knobs) {
   return kernel.finish();
 }
 
-// What has no generator, such as a factorisation, runs its own loops in blocks of one thread.
+// An operator with no generator, such as a factorisation, runs its own loops in blocks of one
+// thread.
 Kernel gpu_schedule(const Function& body, const Target& target, Knobs& knobs) {
   constexpr int64_t kLargestPrivateBytes = 1024;
   KernelWriter kernel(body, Writer(kLargestPrivateBytes));

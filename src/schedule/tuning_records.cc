@@ -12,7 +12,8 @@ namespace {
 
 constexpr int kRecordsVersion = 1;
 
-/// Version 1 hashes a kernel's text as it was first spelled, when contractions had other names.
+/// Version 1 of the records hashes a kernel's text in an older spelling of contractions. This
+/// converts to that spelling, so that saved records still match.
 std::string first_spelling(std::string_view kernel) {
   static const std::vector<std::pair<std::regex, const char*>> spellings{
       {std::regex(", grouped = false"), ""},

@@ -5,7 +5,7 @@
 //         for each row of the window, and each channel of a group
 //           load the taps of that row
 //           for each element under the run   load it once, for all the taps over it
-//         epilogue                           one that quantises waits for a block of filters
+//         epilogue                           if it quantises, after a whole block of filters
 #include <map>
 
 #include "expr/traverse.h"
@@ -50,7 +50,8 @@ class DirectConvWriter {
   }
 
  private:
-  /// The longest that the registers hold, or a shorter one if that wastes less of a row.
+  /// The longest run of pixels whose sums fit in registers, or a shorter one if that wastes less of
+  /// a row.
   int64_t run_length() const {
     constexpr int64_t kShortest = 4, kLongest = 14;
     const Target& target = tiling_.target;
@@ -111,7 +112,8 @@ class DirectConvWriter {
       return first_pixel_ * op_.strides[1] + offset - op_.padding[1];
     };
     const auto is_inside = [&](int64_t offset) { return in_range(place(offset), line.size(0)); };
-    // What needs a test is loaded first. A branch among the multiply-adds would make LLVM spill.
+    // Elements that need a bounds test are loaded first. A branch among the multiply-adds would
+    // make LLVM spill registers.
     const auto add = [&](const Ints& tested) {
       std::map<int64_t, Expr> loaded;
       for (const int64_t offset : tested) {
@@ -147,7 +149,7 @@ class DirectConvWriter {
 
   // Of the running task.
   Expr image_, row_, first_pixel_;
-  int64_t pitch_ = 0;  ///< Between the pixels of `results_`.
+  int64_t pitch_ = 0;  ///< The stride between pixels in `results_`.
   Array results_;
 };
 

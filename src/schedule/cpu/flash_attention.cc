@@ -1,12 +1,12 @@
 // Flash attention: an online softmax, which never stores more than one block of scores.
-//   parallel for each batch, head and NR queries, and each part of the keys if they are split
-//     for each block of keys           less the tiles at either end that the mask hides
+//   parallel for each batch, head and NR queries, and each split-KV part
+//     for each block of keys           skipping fully masked tiles at either end
 //       scores = keys x queries        the microkernel
 //       weights = exp(score - max)     the running maximum rises, and earlier sums decay
 //       sums += values x weights       the microkernel
 //     epilogue of sums / total
 // Each lane holds one query, so the softmax needs no reduction across lanes. Keys and values are
-// the microkernel's A, so they are read where they lie, with any strides.
+// the microkernel's A, so they are read in place, with any strides.
 #include <cmath>
 
 #include "loops/reduction.h"
@@ -17,8 +17,8 @@
 namespace flambeau {
 namespace {
 
-/// The keys whose scores are held at once. It is a multiple of every MR but 7, so tiles come out
-/// whole.
+/// How many keys' scores are held at once. It is a multiple of every MR except 7, to avoid partial
+/// tiles.
 constexpr int64_t kKeyBlock = 120;
 static_assert(SplitKv::kBlockKeys % kKeyBlock == 0);
 
@@ -92,7 +92,8 @@ class AttentionWriter {
     return in_.size() > kMask && !refuted(op_.hides(in_, coordinates(in_[kMask].shape())));
   }
 
-  /// Their weights would be zeros, so the sums keep their bits.
+  /// Narrows the block to skip fully masked tiles at either end. Their weights would be zero, so
+  /// the sums are bit-identical.
   void leave_out_hidden(Expr& first, Expr& count) {
     const Expr tiles = ceil_div(count, tile_.mr);
     const auto hidden_run = [&](const Expr& most, const std::function<Expr(const Expr&)>& tile_at) {
@@ -111,7 +112,8 @@ class AttentionWriter {
     first = w_.let("first", first + begin * tile_.mr);
   }
 
-  /// A hidden key still makes a NaN if its product or its value is not finite.
+  /// Runs `then` if these keys are masked for every query, and can be skipped. A masked key still
+  /// gives NaN if its product or its value is not finite, so that is tested too.
   void if_hidden(const Expr& first, const Expr& count, const Writer::Body& then) {
     const Expr key_head = Attention::key_head(in_, head_);
     const Expr hidden = reduce_over(Combiner::Min, {query_count(), count}, [&](const Index& i) {
@@ -126,7 +128,7 @@ class AttentionWriter {
     const auto holds = [&](const Expr& e) {
       return lower_reductions(w_, e, Reductions::Vectorised);
     };
-    // One element settles it for most of the tiles that are seen.
+    // Testing one element first rules out most of the tiles that are not masked.
     w_.branch(op_.hides(in_, {batch_, head_, query_at(width_ - 1), first}), [&] {
       w_.branch(holds(hidden && magnitude(kValue) < INFINITY &&
                       magnitude(kKey) * query_magnitude_ < Attention::kLargestProduct),
@@ -207,7 +209,7 @@ class AttentionWriter {
         for_panels([&](int64_t p, const Expr& q) {
           const Expr element = scores_[k * width_ + q];
           w_.store(element, op_.score(in_, {batch_, head_, query_at(q), first + k}, element));
-          // A NaN is passed over here, and spoils the total below.
+          // The maximum ignores a NaN, which still makes the total NaN below.
           w_.store(maxima[p], select(element > maxima[p], element, maxima[p]));
         });
       });

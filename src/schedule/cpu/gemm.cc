@@ -6,8 +6,8 @@
 //                                 operands are summed in int32, and scaled after each block
 //         prefetch                a share of the next KC of B, and what the epilogue will touch
 //         epilogue                after the last KC: bias, activation and residual, as fused
-// A is never packed. For a convolution it is an implicit im2col: K comes apart into the loops over
-// the window and the channels, so the microkernel divides nothing.
+// A is never packed. For a convolution it is an implicit im2col: K is split into the loops over
+// the window and the channels, so the microkernel needs no division.
 #include "schedule/cpu/gemm.h"
 
 #include <bit>
@@ -20,21 +20,21 @@
 namespace flambeau {
 namespace {
 
-/// MC. It is whole tiles of 4, 6 or 8 rows, and enough of them that fetching B's panels takes a
+/// MC: a multiple of the tile heights 4, 6 and 8, and large enough that fetching B's panels takes a
 /// small part of the time.
 constexpr int64_t kMc = 216;
 /// KC, in steps. 128 x 48 floats take 24 KB, which leaves room in the smallest L1. It is the same
 /// on every processor, since it sets the order of the sums.
 constexpr int64_t kKc = 128;
-/// With this few rows the weights go by at a steady rate, and the hardware prefetches them.
+/// With this few rows the weights are read at a steady rate, and the hardware prefetches them.
 constexpr int64_t kMostStreamingRows = 2;
-/// With this many rows, weights that fit in half of L2 are there for most of the blocks.
+/// With this many rows, weights that fit in half of L2 are already cached for most of the blocks.
 constexpr int64_t kFewestReusingRows = 768;
 /// With this few rows, the epilogue touches too little memory to be worth a prefetch.
 constexpr int64_t kMostUnfetchedRows = 32;
 
 /// Splits one of the loops along K, so that the loops inside the split make at most KC steps. Each
-/// position of the loops is a *unit* of so many steps.
+/// iteration of the innermost loop is a *unit*, which has `unit` steps.
 class KBlocks {
  public:
   KBlocks(Shape extents, int64_t unit, int64_t kc)
@@ -43,7 +43,7 @@ class KBlocks {
     while (split_ > 0 && proved(element_count(part(extents_, split_)) <= most)) --split_;
     const int64_t inner_units = element_count(part(extents_, split_ + 1))->range.hi;
     step_ = std::max<int64_t>(most / std::max<int64_t>(inner_units, 1), 1);
-    // A known length is cut evenly, and into whole rounds of the microkernel's loop.
+    // A known length is cut evenly, into multiples of the microkernel's unrolling.
     if (const int64_t length = extents_[split_].as_int().value_or(0); length > 0) {
       const bool is_innermost = split_ + 1 == std::ssize(extents_);
       const int64_t round = is_innermost ? std::max<int64_t>(kUnrolledSteps / unit, 1) : 1;
@@ -59,7 +59,7 @@ class KBlocks {
     return joined({min(extents_[split_] - block.back() * step_, step_)},
                   part(extents_, split_ + 1));
   }
-  /// The index in the loops before the split.
+  /// The index in the original, unsplit loops.
   Index position(const Index& block, const Index& k) const {
     return joined(part(block, 0, split_), with(k, 0, block.back() * step_ + k[0]));
   }
@@ -80,7 +80,8 @@ bool choose_flag(Knobs& knobs, const std::string& name, bool usual) {
   return knobs.choose(name, usual ? 1 : 0, {0, 1}) == 1;
 }
 
-/// One step of A, whose position is `step`. Integers that follow each other are read as one word.
+/// The element or word of A at `step` along K. Integers that are adjacent in memory are read as one
+/// word.
 Expr step_of(const Encoded& a, const Index& line, const Expr& step) {
   if (!a.is_unpacked()) return a.step(joined(line, {step}));
   const NumberFormat& format = a.format();
@@ -127,8 +128,8 @@ class GemmWriter {
     } else {
       w_.branch((plan_.group ? block_.rows() : plan_.m) <= few_.mr,
                 [&] {
-                  // One tile reads B once, so KC only keeps the order of float sums that have no
-                  // blocks.
+                  // A single tile reads B once, so KC is needed only to keep the order of float
+                  // sums that have no scaled blocks.
                   for_spans(is_scaled() ? INT32_MAX : kKc,
                             [&](const Span& span) { multiply(span, few_, in_panels(), true); });
                 },
@@ -152,8 +153,8 @@ class GemmWriter {
 
   /// One KC: the steps [start, start + length) of K.
   struct Span {
-    Shape loops;  ///< Over its units.
-    /// The expressions of `k_loops_`, at an index that begins with one for those loops.
+    Shape loops;  ///< The loops over the span's units.
+    /// The expressions of `k_loops_`, at an index whose first entries are for `loops`.
     std::function<Exprs(const Index&)> at;
     Expr start, length;
     Expr is_first, is_last;
@@ -192,8 +193,8 @@ class GemmWriter {
             .is_one_sum = count.is(1) && (!is_scaled() || element_count(loops).is(1))};
   }
 
-  /// The loops over the steps of a unit, of which the last is unrolled. Where B is unpacked, they
-  /// follow its sub-scales and its words.
+  /// The loops over the steps of a unit, of which the last is unrolled. When B is being unpacked,
+  /// the loops are over its sub-scales, its words, and the steps in a word.
   Shape loops_in_unit(bool unpacks) const {
     if (!is_scaled()) return {unit_};
     if (!unpacks) return {unit_, 1};
@@ -293,7 +294,7 @@ class GemmWriter {
     w_.store(total, span.is_one_sum ? sum : combine(Combiner::Sum, total, sum));
   }
 
-  /// The tile's rows are spread over its steps, one in each period.
+  /// Spreads the prefetches for the tile's epilogue over its steps: one row in each period.
   void prefetch_rows(const Span& span, const Tile& tile, const Expr& first_row, const Expr& step,
                      int64_t steps) {
     const int64_t steps_for_row = std::max(guess(span.length, 0) / tile.mr, steps);
@@ -322,14 +323,16 @@ class GemmWriter {
       }
     };
     prefetch_steps(0, 1);
-    // With a tile for each word of a round, the round moves the pointer by one cache line at most.
+    // With at least as many tiles as one unrolled iteration has words, the iteration moves the
+    // pointer by at most one cache line, so the prefetch above is enough.
     const int64_t few_rows = (steps / in_word - 1) * tile.mr;
     const bool has_many_rows = !plan_.group && proved(plan_.m > kUnrolledSteps * few_rows);
     if (few_rows <= 0 || has_many_rows) return;
     w_.branch(block_.rows() <= few_rows, [&] { prefetch_steps(in_word, steps); });
   }
 
-  /// The other parts of B are small, so this KC of the next task's panels is fetched at once.
+  /// B's scales, sub-scales and sums are small, so those for this KC of the next task's panels are
+  /// prefetched all at once.
   void prefetch_scales(const Span& span) {
     if (!is_scaled()) return;
     const int64_t panels = block_.tile().panels;
@@ -342,7 +345,7 @@ class GemmWriter {
     });
   }
 
-  /// The epilogue's rows lie far apart, in an order that the hardware does not foresee.
+  /// The epilogue's rows lie far apart, in an order that the hardware prefetcher does not predict.
   void prefetch_row(const Expr& row) {
     const Expr column = counter("column", plan_.n);
     for (const Expr& element : epilogue_.accesses(row_, column)) {
@@ -367,7 +370,7 @@ class GemmWriter {
   Index batch_;
   Expr matrix_;
   int64_t unit_;             ///< The steps of a scaled block, or else of one of B's words.
-  Expr row_, step_in_unit_;  ///< They stand for any.
+  Expr row_, step_in_unit_;  ///< Placeholders, for which actual indices are substituted.
   bool prefetches_weights_, prefetches_rows_;
   Axes k_loops_;
 };

@@ -1,5 +1,5 @@
-// Generators write the final tiled, parallel, vector loops of a kernel. That of a tiled operator is
-// declared beside the operator.
+// Generators write the final tiled, parallel, vectorised loops of a kernel. A tiled operator's
+// generator is declared next to that operator.
 #pragma once
 
 #include "base/target.h"

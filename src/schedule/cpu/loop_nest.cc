@@ -30,7 +30,7 @@ constexpr int64_t kAcrossBlock = 128;
 /// A task takes whole inner axes until it has this many elements.
 constexpr int64_t kSmallestTask = 256;
 
-/// Each is a copy of the formula.
+/// The most ranges that `write_runs` cuts an axis into. Each range has its own copy of the formula.
 constexpr int64_t kMostRuns = 64;
 
 /// A place along an axis where a comparison changes, as between the parts of a concatenation.
@@ -56,7 +56,7 @@ std::optional<Border> border_of(const Expr& test, const Expr& k) {
   return std::nullopt;
 }
 
-/// That of the outermost guard which has one. A short axis is not worth cutting.
+/// The border of the outermost guard that has one. A short axis is not worth cutting.
 std::optional<Border> border_in(const Expr& value, const Expr& k) {
   if (guess(k.extent()) <= 2 * kPointwiseLanes) return std::nullopt;
   const Exprs guards = nodes_of(value, Kind::Guard);
@@ -100,8 +100,8 @@ class NestWriter {
     return Axes{counters, exprs}.at(values);
   }
 
-  /// A reduction reads more than it writes, so the lanes follow its operands if they cannot follow
-  /// both.
+  /// A reduction reads more than it writes. So if no axis is contiguous in both its operands and
+  /// its result, the axis that suits the operands is vectorised.
   void put_cheapest_axis_last() {
     const auto cost = [&](const Expr& k) {
       int64_t scattered = 0;
@@ -137,7 +137,8 @@ class NestWriter {
              bind(axes_.exprs, {pair, side}, {both / 2, both % 2})};
   }
 
-  /// This sets the order of the sums, so it goes by the ranges of sizes and never by their hints.
+  /// This choice sets the order of the sums, so it depends on the ranges of dynamic sizes, and
+  /// never on their example values.
   bool prefers_across() const {
     if (rows_.empty() || rows_.back() != axes_.counters.back()) return false;
     const Expr& last = rows_.back();

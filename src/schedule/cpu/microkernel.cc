@@ -38,7 +38,7 @@ class Sums {
     const Exprs b = mapped(sequence(0, tile_.panels),
                            [&](int64_t p) { return w_.let("b", widen(kernel_.b(k, p, lane_))); });
     for (const int64_t g : sequence(0, groups_)) {
-      // A last row that has no partner is taken twice.
+      // If an instruction takes two rows and MR is odd, the last row is used twice.
       const Exprs a = mapped(sequence(g * together_, (g + 1) * together_), [&](int64_t r) {
         return w_.let("a", widen(kernel_.a(first_row_ + std::min(r, tile_.mr - 1), k)));
       });
@@ -67,7 +67,7 @@ class Sums {
   const Tile& tile_;
   const Microkernel& kernel_;
   Expr first_row_, lane_;
-  int64_t together_, groups_;  ///< The rows that one instruction takes, and such groups of rows.
+  int64_t together_, groups_;  ///< Rows in one instruction, and such groups in the tile.
   Array sums_;
 };
 
@@ -109,7 +109,7 @@ int64_t vectors_in_panel(const Target& target, DType dtype) {
   return std::max<int64_t>(kPanelWidth * size_of(dtype) / target.vector_bytes, 1);
 }
 
-/// With 32 registers of a panel each, 8 x 48 is best unless another NR leaves less padding.
+/// With 32 registers that each hold a panel, 8 x 48 is best unless another NR leaves less padding.
 int64_t least_wasteful_panels(const Expr& n) {
   // The time that one panel takes in tiles of one to five, in percent of the best, as measured
   // with AVX-512. A narrow tile loads more for each multiply-add, and a wide one has fewer rows.
@@ -145,7 +145,8 @@ Tile Tile::fitting(const Tiling& tiling, DType dtype, const Expr& m, const Expr&
                                registers_for_dot(target, needs.dot, nr_vectors);
   const int64_t together = rows_in_dot(needs.dot);
   const int64_t mr = std::min(accumulators / nr_vectors, kLargestMr) / together * together;
-  // Known rows are spread evenly: 49 run faster as seven tiles of 7 than as six of 8 and one of 1.
+  // A fixed number of rows is spread evenly: 49 rows run faster as seven tiles of 7 than as six of
+  // 8 and one of 1.
   const bool is_fixed = m.as_int() && proved(m > 0) && together == 1;
   return {is_fixed ? constant(ceil_div(m, ceil_div(m, mr))) : mr, panels};
 }
@@ -153,13 +154,14 @@ Tile Tile::fitting(const Tiling& tiling, DType dtype, const Expr& m, const Expr&
 Tile Tile::unpacking(const Target& target) const {
   constexpr int64_t kMostRows = 4;
   const int64_t nr_vectors = panels * vectors_in_panel(target, DType::I32);
-  // B's words, their sub-scales and the unpacked row; a mask, an element of A and a product.
+  // Reserves registers for B's words, their sub-scales and the unpacked row, and one each for a
+  // mask, an element of A and a product.
   const int64_t accumulators = target.vector_registers - 3 * nr_vectors - 3;
   return {std::min({accumulators / nr_vectors, kMostRows, mr}), panels};
 }
 
-// Short tiles are unrolled only if they must be: there may be many heights of them, and little
-// time goes to each.
+// Partial tiles are unrolled only if they must be: there may be code for many heights, and little
+// time is spent in each.
 void write_tiles(Writer& w, const Tile& tile, const Microkernel& kernel) {
   const Expr remainder = kernel.remainder_hint % tile.mr;
   w.loop("tile", ceil_div(kernel.m, tile.mr), [&](const Expr& t) {

@@ -17,7 +17,7 @@ struct Tile {
   struct Needs {
     std::optional<DotTypes> dot = std::nullopt;
     int64_t most_panels = INT64_MAX;
-    int64_t divides = 0;  ///< If not zero, a number of columns that must be whole tiles.
+    int64_t divides = 0;  ///< If not zero, NR must divide this number of columns.
   };
 
   int64_t mr;
@@ -26,26 +26,27 @@ struct Tile {
   /// The tile that fits the target's registers and wastes least of an M x N result.
   static Tile fitting(const Tiling& tiling, DType dtype, const Expr& m, const Expr& n,
                       const Needs& needs);
-  /// One as wide, with few enough rows to leave registers for unpacking B.
+  /// A tile of the same width, with few enough rows to leave registers for unpacking B.
   Tile unpacking(const Target& target) const;
   int64_t nr() const { return panels * kPanelWidth; }
 };
 
-/// The steps of K in one round of the microkernel's loop.
+/// The steps of K in one iteration of the microkernel's loop.
 inline constexpr int64_t kUnrolledSteps = 4;
 
-/// A product of A, which is read an element at a time, and one tile's width of B. An index along K
-/// has one position for each of `blocks`, one for each of `k`, and last one below `steps`.
+/// The product of A, which is read one element at a time, and NR columns of B. An index along K has
+/// an entry for each loop of `blocks`, then one for each loop of `k`, and last one below `steps`.
 struct Microkernel {
   DType dtype;  ///< Of the sums.
   std::optional<DotTypes> dot = std::nullopt;
   Expr m;
-  /// A count that leaves the same remainder by MR as `m` does, unless that leaves none. If it is a
-  /// constant, only one tile of fewer than MR rows is generated, and otherwise every height is.
+  /// A count with the same remainder modulo MR as `m`, whenever `m` has a remainder. If it is a
+  /// constant, code is generated for only one height of partial tile, and otherwise for every
+  /// height.
   Expr remainder_hint;
-  Shape blocks = {};  ///< The loops along K in which the sums start anew.
-  Shape k;            ///< The loops along K that they run through.
-  int64_t steps = 1;  ///< At each position of those. They are always unrolled.
+  Shape blocks = {};  ///< The outer loops along K. Each iteration restarts the sums.
+  Shape k;            ///< The inner loops along K, over which the sums accumulate.
+  int64_t steps = 1;  ///< The steps in one iteration of `k`. They are always unrolled.
   std::function<Expr(const Expr& row, const Index& k)> a;
   std::function<Expr(const Index& k, int64_t panel, const Expr& lane)> b;
   /// Takes each sum, with its column in the tile.
@@ -59,7 +60,7 @@ struct Microkernel {
   std::function<void(const Expr& first_row, const Expr& rows)> prologue = {}, epilogue = {};
 };
 
-/// Covers the rows with whole tiles, and then a short one.
+/// Covers the rows with full tiles, and then a partial one.
 void write_tiles(Writer& w, const Tile& tile, const Microkernel& kernel);
 
 }  // namespace flambeau

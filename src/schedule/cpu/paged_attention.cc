@@ -1,12 +1,12 @@
 // Attention over the paged KV cache.
-//   parallel for each head of the keys, run of tokens, and part of the keys if they are split
+//   parallel for each KV head, query tile, and split-KV part
 //     for each NR keys        scores = queries x keys, by the microkernel
 //     for each row            a softmax over the keys that it sees
 //     for each NR columns     weights x values, by the microkernel; then the epilogue
-// A row is one token's query for one of the heads that share the key. Each lane holds a key, and a
-// page of keys is a panel, so a lone token fills the vectors as well as a prompt does. A row's sums
-// run over its own keys in order, so a token gives the same bits however its sequence is cut into
-// steps.
+// A row is one token's query for one of the heads that share the KV head (GQA). Each lane holds a
+// key, and a page of keys is a panel, so decoding fills the vectors as well as prefill does. A
+// row's sums run over its own keys in order, so a token's result is bit-identical however its
+// sequence is cut into steps.
 #include <cmath>
 
 #include "abi/kv_cache_layout.h"
@@ -57,7 +57,7 @@ class PagedWriter {
     return is_split_ ? inserted(query_at(row, d), 2, part_) : query_at(row, d);
   }
 
-  /// The first part has the most.
+  /// The most keys that one task can have. With split-KV, the first part has the most.
   Expr most_own_keys() const {
     const Expr keys = x_.most_pages() * kPageTokens;
     return is_split_ ? SplitKv::keys_in(0, keys) : keys;
@@ -77,7 +77,8 @@ class PagedWriter {
     const Expr sequence = w_.let("sequence", x_.sequence(first_token_));
     const Expr position = w_.let("position", x_.position(first_token_));
     const Expr first_page = w_.let("first_page", op_.first_key(position) / kPageTokens);
-    // From here on, keys count from the first page that the run sees, and within the part.
+    // From here on, keys are numbered from the first page that the query tile sees, and within the
+    // split-KV part.
     position_ = position - first_page * kPageTokens;
     keys_ = w_.let(
         "keys", clamp(own_keys(op_.position_in_run(position_, count - 1) + 1), 0, most_own_keys()));
@@ -85,7 +86,7 @@ class PagedWriter {
 
     pages_ = w_.allocate("pages", DType::I64, x_.most_pages() + 2 * key_tile_.panels);
     w_.loop("page", ceil_div(keys_, kPageTokens) + 2 * key_tile_.panels, [&](const Expr& page) {
-      // Past the last page that it needs, a tile reads that one again.
+      // A tile that runs past the last page needed reads that page again.
       const Expr key = min(page, max(keys_ - 1, 0) / kPageTokens) * kPageTokens;
       const Expr number = (is_split_ ? SplitKv::position(part_, key) : key) / kPageTokens;
       w_.store(pages_[page], cast(DType::I64, x_.page(sequence, first_page + number)));
@@ -105,8 +106,8 @@ class PagedWriter {
 
   Expr page(const Expr& number) const { return cast(DType::Index, pages_[number]); }
 
-  /// Widening halves takes the ports of the multiply-adds, so for many rows it is done once, first.
-  /// The product has at most `depth` steps.
+  /// Converting half floats uses the same execution ports as the multiply-adds, so with many rows
+  /// it is done once, beforehand. The product has at most `depth` steps.
   void multiply(const Tile& tile, const Expr& depth, const Microkernel& product) {
     const auto as_stored = [&] { write_tiles(w_, tile, product); };
     if (in_[PagedAttention::kPool].dtype() == DType::F32) return as_stored();
@@ -132,7 +133,8 @@ class PagedWriter {
   void score(const Expr& first_page) {
     const Exprs pages = mapped(sequence(0, 2 * key_tile_.panels),
                                [&](int64_t p) { return w_.let("page", page(first_page + p)); });
-    // Pages lie anywhere, so the first tile asks for the next keys, and for these pages' values.
+    // Pages are scattered in memory, so the first tile prefetches the next pages' keys and these
+    // pages' values.
     const auto prefetch = [&](const Expr& first_row, const Index& d, int64_t steps) {
       w_.branch(eq(first_row, 0), [&] {
         for (const int64_t p : sequence(0, key_tile_.panels)) {
@@ -184,8 +186,8 @@ class PagedWriter {
     }
   }
 
-  /// Changes each score in [begin, end), and combines the new ones in the same pass. The maximum
-  /// passes over a NaN, which then spoils the sum.
+  /// Changes each score in [begin, end), and reduces the new scores in the same pass. The maximum
+  /// ignores a NaN, which still makes the sum NaN later.
   Expr update_scores(const Expr& row, const Expr& begin, const Expr& end, Combiner combiner,
                      const std::function<Expr(const Expr& k, const Expr& old)>& change) {
     constexpr int64_t kLanes = 2 * kPanelWidth;
@@ -253,7 +255,7 @@ class PagedWriter {
   const Epilogue& epilogue_;
   Expr most_rows_;
   Tile key_tile_, value_tile_;
-  Expr stride_;  ///< Between rows of scores.
+  Expr stride_;  ///< The stride between rows of `scores_`.
   // Of the running task.
   Expr head_, part_, first_token_, position_, keys_, rows_;
   Array pages_, queries_, scores_, maxima_, totals_, sums_;

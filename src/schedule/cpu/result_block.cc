@@ -8,20 +8,22 @@ namespace {
 /// From this many threads on, uneven loads cost more than small tasks do.
 constexpr int64_t kManyThreads = 8;
 
-/// For one of the batch. The 16 multiply-adds of a panel's step take as long as 4 plain operations.
+/// The work for one batch. The 16 multiply-adds of a panel's step take as long as 4 plain
+/// operations.
 Expr work_of(const ResultBlock::Plan& plan) {
   return element_count(plan.matrices) * plan.m * plan.k * ceil_div(plan.n, kPanelWidth) * 4;
 }
 
-/// The rows of a block: whole tiles, and as even as they can be. Where `others`, the blocks along
-/// the other axes, are too few for the threads, the rows are cut finer.
+/// The rows in one block: whole tiles, divided as evenly as possible. `others` is the number of
+/// blocks along the other axes. If that is too few for the threads, the rows are cut finer.
 Expr rows_per_block(const Expr& rows, const Expr& others, int64_t most_tiles, const Tile& tile,
                     Knobs& knobs) {
   // Each block fetches its panels of B anew, which pays only over a few tiles. With many threads,
   // waiting for the last task costs more, so blocks may be smaller: one tile, if a thread would
   // otherwise have none.
   constexpr int64_t kFewestTiles = 3, kFewestTilesForMany = 2;
-  // The knob counts the tasks for two threads. With several each, stealing evens out their loads.
+  // The knob is the number of tasks for two threads. With several tasks each, work stealing evens
+  // out the threads' loads.
   const Expr tasks = knobs.choose("tasks", 8, {2, 4, 8, 16, 32}) / 2 * max(thread_count(), 2);
   const Expr tiles = max(ceil_div(rows, tile.mr), 1);
   if (tiles.is(1)) return tile.mr;
@@ -60,7 +62,7 @@ struct ResultBlock::Grid {
   Range band;  ///< All the rows, or those of one group.
   int64_t width;
   Expr across, down;  ///< The counts of blocks.
-  Expr rows;          ///< In each.
+  Expr rows;          ///< In each block.
   int64_t most_rows;
   Expr rows_outside;
 };
@@ -70,7 +72,7 @@ void ResultBlock::for_each(const Tiling& tiling, const Plan& plan,
   // With very few rows the time goes to fetching B, so the threads should divide its columns.
   constexpr int64_t kFewRows = 16, kFewColumns = 2 * kManyThreads * kPanelWidth;
   const int64_t narrow_panels = proved(plan.m <= kFewRows && plan.n <= kFewColumns) ? 1 : 2;
-  // With fewer, some threads get one more than others, and that shows.
+  // With fewer tiles for each thread, it is noticeable that some threads get one more than others.
   constexpr int64_t kFewestTilesForThread = 3;
   const auto grid_for = [&](int64_t most_panels) {
     const Tile::Needs needs{plan.dot, most_panels, plan.width};
@@ -93,7 +95,7 @@ void ResultBlock::for_each(const Tiling& tiling, const Plan& plan,
       [&] { ResultBlock(tiling.w, plan, usual, task).for_tiles_across(body); });
 }
 
-// A task takes all the rows of one group, so a group that has none reads nothing.
+// A task takes all the rows of one group, so an empty group's weights are never read.
 void ResultBlock::for_each_in_groups(const Tiling& tiling, const Plan& plan, const Grid& whole,
                                      const std::function<void(const ResultBlock&)>& body) {
   Writer& w = tiling.w;
@@ -117,7 +119,7 @@ ResultBlock::ResultBlock(Writer& w, const Plan& plan, const Grid& grid, const In
       width_(grid.width),
       batch_(without(task, std::ssize(plan.batches))),
 
-      // If every group starts on a whole tile, only the last one has a short one.
+      // If the first row is a multiple of MR, only the last block has a partial tile.
       remainder_hint_((grid.band.first % tile_.mr).is(0) ? plan.m : grid.band.count) {
   const Expr& block = task.back();
   first_row_ = w_.let("first_row", grid.band.first + select(grid.rows_outside, block / grid.across,

@@ -1,5 +1,5 @@
-// Cuts a matrix product into tasks. Each does a block of at most MC rows, and usually NR columns,
-// in memory of its own.
+// Cuts a matrix product into tasks. Each task computes a block of at most MC rows, and usually NR
+// columns, in a buffer of its own.
 #pragma once
 
 #include "schedule/cpu/microkernel.h"
@@ -8,7 +8,7 @@ namespace flambeau {
 
 /// What is done with the rows of one tile as soon as they are complete.
 struct RowEpilogue {
-  /// The memory that it touches for a row and a column of the whole result.
+  /// The memory that the epilogue touches for a row and a column of the whole result.
   std::function<Exprs(const Expr& row, const Expr& column)> accesses;
   /// Takes a range of the block's rows.
   std::function<void(const Expr& first, const Expr& count)> write;
@@ -18,22 +18,22 @@ class ResultBlock {
  public:
   struct Plan {
     DType dtype;     ///< Of the sums.
-    Shape batches;   ///< Each has tasks of its own.
-    Shape matrices;  ///< Each task does all of these.
+    Shape batches;   ///< Batch axes that are divided among tasks.
+    Shape matrices;  ///< Batch axes that each task loops over.
     Expr m, k, n;
     int64_t mc;  ///< The most rows in a block, unless tuning says otherwise.
     std::optional<DotTypes> dot = std::nullopt;
-    /// If not zero, the columns of a task, which then does several tiles across.
+    /// If not zero, the columns in one task's block, which may then be several tiles wide.
     int64_t width = 0;
     /// Whether to write the kernel a second time with a narrow tile, for when the usual one gives
     /// too few tasks for the threads.
     bool may_narrow = false;
-    /// If set, the batches are groups of the rows of one result, and this gives those of each.
+    /// For a grouped matmul: each batch is a group of the rows of one result, and this gives the
+    /// group's rows.
     std::function<Range(const Index& batch)> group = {};
   };
 
-  /// Declares the kernel's tasks, and has `body` write what one does with each NR columns of its
-  /// block.
+  /// Declares the kernel's tasks. `body` writes the code for each NR columns of a task's block.
   static void for_each(const Tiling& tiling, const Plan& plan,
                        const std::function<void(const ResultBlock&)>& body);
 
@@ -48,20 +48,22 @@ class ResultBlock {
   const Index& batch() const { return batch_; }
   const Expr& first_row() const { return first_row_; }
   const Expr& rows() const { return rows_; }
-  /// A tile that overhangs the last panel computes that one again.
+  /// The index in B of one of the tile's panels. A tile that runs past the last panel repeats that
+  /// panel.
   Expr panel(const Expr& in_tile) const;
 
   /// A sum, by its matrix's flattened index, and its place in the block.
   Expr total(const Expr& matrix, const Expr& row, const Expr& column) const;
   void clear(const Expr& matrix, const Expr& first_row, const Expr& count) const;
 
-  /// Runs `body` for the first column in the block of each panel.
+  /// Runs `body` for each panel of the tile, with the offset of the panel's first column.
   void for_panels(const Writer::LoopBody& body) const;
-  /// Runs `body` in a vector over the real columns of a panel, with each one's lane and number.
+  /// Runs `body`, vectorised, over the columns of a panel that are not padding. It gets each
+  /// column's lane and its index in the result.
   void for_columns(const Expr& panel_start,
                    const std::function<void(const Expr&, const Expr&)>& body) const;
 
-  /// Sends the sums of a lone matrix to the epilogue as they are.
+  /// For a plan with a single matrix: sends the sums to the epilogue unchanged.
   RowEpilogue plain_epilogue(const Epilogue& epilogue) const;
 
  private:
@@ -84,7 +86,7 @@ class ResultBlock {
   int64_t mc_, width_;
   Index batch_;
   Expr remainder_hint_, first_row_, rows_, first_panel_;
-  Expr first_column_ = 0;  ///< Of the tile, among the task's columns.
+  Expr first_column_ = 0;  ///< The tile's first column, within the task's block.
   Array totals_;
 };
 

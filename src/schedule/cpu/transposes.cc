@@ -1,4 +1,4 @@
-// Memory is read and written in whole lines only if both axes of a transpose go in tiles.
+// Memory is read and written in whole cache lines only if both axes of a transpose are tiled.
 //   parallel for each tile, and each index of the other axes
 //     for each transposed operand        copy its tile to the stack, along its own last axis
 //     for each row of the tile           the formula, which finds those operands in the cache
@@ -11,12 +11,12 @@ namespace flambeau {
 namespace {
 
 constexpr int64_t kRun = 16, kSide = 64, kCacheLine = 64;
-/// Between the rows of a copy. With a power of two, they would fall in few sets of the cache.
+/// The row stride of a copied tile. With a power of two, the rows would map to few cache sets.
 constexpr int64_t kPitch = kSide + kRun;
 constexpr size_t kMostCopies = 4;
 
-/// The loads that are contiguous along `down`, and leap along `across`. One under a guard may not
-/// be made beforehand.
+/// The loads that are contiguous along `down`, and have a large stride along `across`. Loads under
+/// a guard are left out, since they are not safe to make in advance.
 Exprs transposed_loads(const Expr& value, const Expr& down, const Expr& across) {
   const Exprs guards = nodes_of(value, Kind::Guard);
   Exprs loads = nodes_of(value, Kind::Load);
@@ -59,7 +59,8 @@ void write_in_squares(Writer& w, const Axes& axes, const Array& out, const Expr&
   const Axes in_tile{
       {row, column},
       Axes{axes.counters, {axes.exprs[0], substitute(axes.exprs[1], copies)}}.at(at(row, column))};
-  // The hardware does not foresee runs this short, so each row asks for one run of the next tile.
+  // The hardware does not prefetch runs this short, so each row prefetches one run of the next
+  // tile.
   const auto prefetch = [&](const Expr& element, const Index& place, const Expr& ahead) {
     for (int64_t line = 0; line < kSide; line += kCacheLine / size_of(element.type())) {
       w.prefetch(substitute(element, axes.counters, place), ahead + line);

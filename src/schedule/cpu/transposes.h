@@ -1,4 +1,4 @@
-// Pointwise formulas that read some operand across the order that it is stored in.
+// Pointwise formulas that read an operand transposed.
 #pragma once
 
 #include "loops/writer.h"
@@ -6,8 +6,8 @@
 
 namespace flambeau {
 
-/// The expressions of `axes` are the offset and the value of an element. False, with nothing
-/// written, if the formula transposes nothing that is large enough to need tiles.
+/// The expressions of `axes` are the offset and the value of an element. Returns false, and writes
+/// nothing, if the formula has no transpose large enough to need tiling.
 bool try_transposing(Writer& w, const Axes& axes, const Array& out, const Expr& work);
 
 }  // namespace flambeau

@@ -1,7 +1,6 @@
 // The products and the output transform of Winograd's method.
 //   parallel for each block of Winograd tiles and of filters
-//     for each point                 a matmul over the channels, unless every Winograd tile is
-//     direct
+//     for each point                 a matmul over the channels, unless all the tiles are direct.
 //                                    Compact filters are first transformed, KC channels at a time
 //     for each Winograd tile and panel
 //       its pixels                   by the output transform or, if it is direct, tap by tap
@@ -13,7 +12,7 @@
 namespace flambeau {
 namespace {
 
-/// The operands of either product.
+/// The operands of a WinogradProduct or a CompactWinogradProduct.
 struct Product {
   int64_t side;
   Shape shape;
@@ -53,7 +52,7 @@ class WinogradWriter {
 
  private:
   Expr is_direct(const Expr& row) const { return op_.direct({block_.first_row() + row}); }
-  /// Whether all are, or any.
+  /// Whether all of the block's Winograd tiles are direct (Combiner::Min), or any is (Max).
   Expr are_direct(Combiner combiner) const {
     const auto of_row = [&](const Index& row) { return is_direct(row[0]); };
     return lower_reductions(w_, reduce_over(combiner, {block_.rows()}, of_row), Reductions::Serial);
@@ -62,7 +61,7 @@ class WinogradWriter {
     return pixels_[position * block_.tile().nr() + column];
   }
 
-  /// Once for all the direct Winograd tiles.
+  /// Converts the filters to floats, once for all of the block's direct Winograd tiles.
   void unpack_taps() {
     const Shape shape{9, block_.tile().panels, windows_.size(2), kPanelWidth};
     const Array floats = w_.allocate("taps", DType::F32, element_count(shape));
@@ -111,7 +110,7 @@ class WinogradWriter {
     });
   }
 
-  /// Four pixels at a time are the rows of a register tile.
+  /// Computes a direct Winograd tile. Each register tile has four pixels as its rows.
   void sum_taps(const Expr& row) {
     const int64_t side = op_.side, count = side * side;
     const Expr winograd_tile = block_.first_row() + row;
@@ -145,11 +144,11 @@ class WinogradWriter {
   Winograd method_;
   const Tensor& windows_;
   const ResultBlock& block_;
-  /// By tap, panel of the tile, channel and lane.
+  /// Indexed by tap, panel of the register tile, channel and lane.
   Formula tap_ = [this](const Index& i) {
     return op_.taps.number({i[0], op_.taps.line_in_panel(block_.panel(i[1]), i[3]), i[2]});
   };
-  Array pixels_;  ///< Those of one Winograd tile, for the tile's filters.
+  Array pixels_;  ///< One Winograd tile's pixels, for the register tile's NR filters.
 };
 
 /// Transforms the filters of KC channels, and multiplies by them while they are in the cache.
@@ -165,7 +164,7 @@ void multiply_by_taps(Writer& w, const Product& op, const ResultBlock& block) {
     return filters[point * stride + k * tile.nr() + panel * kPanelWidth + lane];
   };
   const auto transform = [&](const Expr& first, const Expr& count, const Expr& panel) {
-    const int64_t run = op.taps.encoding().group();  // Its elements share their scales.
+    const int64_t run = op.taps.encoding().group();  // The channels that share a sub-scale.
     const Expr own_panel = w.let("panel", block.panel(panel));
     w.loop("run", ceil_div(count, run), [&](const Expr& r) {
       w.vector(kPanelWidth, kPanelWidth, [&](const Expr& lane) {
@@ -218,8 +217,7 @@ void multiply_by_taps(Writer& w, const Product& op, const ResultBlock& block) {
 
 void write_tiled(const WinogradProduct& op, const Tiling& tiling) {
   using enum WinogradProduct::Operand;
-  // MC, in Winograd tiles. The totals of all their 36 points take at most 280 KB, and so stay in
-  // L2.
+  // MC, in Winograd tiles. The totals for all 36 points take at most 280 KB, and so stay in L2.
   constexpr int64_t kMostWinogradTiles = 24;
   const Tensors& in = tiling.in;
   const Product product{op.side,
@@ -236,7 +234,7 @@ void write_tiled(const WinogradProduct& op, const Tiling& tiling) {
 
 void write_tiled(const CompactWinogradProduct& op, const Tiling& tiling) {
   using enum CompactWinogradProduct::Operand;
-  // Each block transforms its filters anew, so it has more Winograd tiles.
+  // Each block transforms its filters again, so blocks are larger, to spread that cost.
   constexpr int64_t kMostWinogradTiles = 54;
   const Tensors& in = tiling.in;
   const Product product{op.side, op.shape, in[kWindows], in[kDirect], op.taps_in(in)};

@@ -1,4 +1,4 @@
-// Dense and paged attention, whole or with their keys in parts, as problems for FlashAttention.
+// Dense and paged attention, with or without split-KV, as problems for FlashAttention.
 #include <cmath>
 
 #include "abi/kv_cache_layout.h"
@@ -34,7 +34,8 @@ void write_dense(const Attention& op, const Tiling& tiling, bool is_split) {
   });
 }
 
-// The queries of a tile are tokens of one run, each with the heads that share one key.
+// A tile's queries are the tokens of one query tile, each with all the heads that share one KV
+// head.
 void write_paged(const PagedAttention& op, const Tiling& tiling, bool is_split) {
   Writer& w = tiling.w;
   const PagedOperands x(tiling.in);

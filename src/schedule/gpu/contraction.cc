@@ -1,10 +1,10 @@
-// GEMM through shared memory. Narrow operands are decoded as they are loaded, and so are a
-// convolution's windows gathered: that is an implicit GEMM.
+// GEMM through shared memory. Quantised operands are decoded as they are loaded. A convolution's
+// windows are gathered in the same way, which makes it an implicit GEMM.
 //   a block for each tile of the result
 //     for each stage of K           both operands go through shared memory
 //       each thread                 its sums in registers, on tensor cores if the types allow
 //     epilogue
-// With a few rows it is a GEMV. If their number is dynamic, the kernel has both.
+// A product with few rows uses a GEMV. If the row count is dynamic, the kernel has both forms.
 #include "expr/traverse.h"
 #include "schedule/gpu/gemv.h"
 #include "schedule/gpu/tile.h"

@@ -7,11 +7,12 @@
 namespace flambeau::gpu {
 namespace {
 
-/// In a tile. Those of a part must not straddle its blocks.
+/// The keys in one tile. With split-KV, a tile must not straddle two of SplitKv's blocks of keys.
 constexpr int64_t kTileKeys = 64, kTileKeysOfPart = SplitKv::kBlockKeys / 3;
-/// Wider queries do not fit in the registers.
+/// With a larger head_dim, the queries do not fit in registers.
 constexpr int64_t kWidestOnTensorCores = 256;
-/// Wider values take several blocks, each with its own scores.
+/// If one query's sums need more bytes, the values' columns are divided among several thread
+/// blocks, each of which computes the scores again.
 constexpr int64_t kMostBytesOfSums = 512;
 
 TileShape shape_for(const Tiling& tiling, const FlashAttention::Sizes& sizes) {
@@ -56,7 +57,8 @@ void FlashAttention::write(const Shape& tiles,
   maxima_ = for_each_query_with("maxima", -INFINITY);
   const LeftOperand queries = tile_->keep({problem_.query, problem_.queries, sizes_.width});
 
-  // Tiles start at multiples of their length, so a key's place in its sum depends on nothing else.
+  // Key tiles start at multiples of their length, so the order of the sums does not depend on the
+  // first visible key.
   const Expr skipped = problem_.first_key / tile_keys_, &end = problem_.end_key;
   const Expr keys = sizes_.parts ? SplitKv::keys_in(part, end) : end;
   w_.loop("keys", ceil_div(keys, tile_keys_) - skipped, [&](const Expr& n) {
@@ -92,7 +94,8 @@ Fragment FlashAttention::score(const LeftOperand& queries, const Expr& first) {
   return scores;
 }
 
-// The total is of the rounded weights, so that equal values give exactly that value.
+// The total sums the rounded weights, so that if all the values are equal the result is exactly
+// that value.
 void FlashAttention::turn_into_weights(const Fragment& scores) {
   const Array highest = for_each_query_with("highest", -INFINITY);
   tile_->for_each(scores, [&](const Expr& r, const Expr& c) {

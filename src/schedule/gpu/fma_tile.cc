@@ -1,10 +1,10 @@
-// The block's threads stand in a square, and each has every kSide-th row and column of the result.
+// The block's threads form a square grid, and each has every kSide-th row and column of the result.
 #include "schedule/gpu/tile.h"
 
 namespace flambeau::gpu {
 namespace {
 
-/// Also the depth of a stage.
+/// The side of the grid of threads, and also the depth of a stage.
 constexpr int64_t kSide = 16;
 static_assert(kSide * kSide == kBlockThreads);
 
@@ -16,7 +16,8 @@ class FmaTile : public Tile {
   Expr row(const Expr& r) const override { return r * kSide + thread_ / kSide; }
   Expr column(const Expr& c) const override { return c * kSide + thread_ % kSide; }
 
-  // Each stage is summed apart, which keeps the chain of additions, and so its error, short.
+  // Each stage is summed separately, which shortens the chain of additions and so reduces its
+  // error.
   void accumulate(const Fragment& sums, const Expr& depth, const LeftOperand& left,
                   const TileOperand& right) override {
     const Stage a = stage("left", shape_.rows), b = stage("right", sums.columns * kSide);

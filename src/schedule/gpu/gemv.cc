@@ -8,7 +8,7 @@
 namespace flambeau::gpu {
 namespace {
 
-/// A block's neighbouring threads take a panel's width of columns together.
+/// The most columns for one thread. Neighbouring threads together cover a panel's width of columns.
 constexpr int64_t kMostColumns = 4;
 constexpr int64_t kPiecesForEachLane = 4;
 
@@ -50,7 +50,7 @@ void Gemv::add_piece(const Array& sums, const Index& group, const Expr& first) c
   if (columns_ == 1) {
     w.loop("d", depth_, [&](const Expr& d) { decode(0, d); });
   } else {
-    // The elements of a word are spelled out, so that they share one load.
+    // The loop over a word's elements is unrolled, so that they share one load.
     w.loop("c", columns_, [&](const Expr& c) {
       for (const int64_t d : sequence(0, depth_)) decode(c, d);
     });
@@ -88,7 +88,7 @@ void Gemv::write(const ThreadId& id) const {
   group.combine_each(Combiner::Sum, totals, count);
   w.branch(group.has_row(), [&] {
     group.stride_loop(min(left_.size(-2), rows_) * columns_, 1, [&](const Expr& i) {
-      Expr total = totals[0];  // An index that varies would put the array in memory.
+      Expr total = totals[0];  // A dynamic index would move the array out of registers.
       for (const int64_t each : sequence(1, count)) {
         total = select(eq(i, each), totals[each], total);
       }

@@ -1,6 +1,6 @@
-// A product with a few rows, which cannot fill a tile and need only read the right operand fast. It
-// reads each word of that once, for all the rows, and decodes it in registers.
-//   a thread group for each column, or for a few if those are what is contiguous
+// A product with too few rows to fill a tile, which is limited by reading the right operand. Each
+// word of that operand is read once, for all the rows, and decoded in registers.
+//   a thread group for each column, or for a few if the columns are contiguous in memory
 //     for each piece of K          a grid-stride loop, with one wide load of the right operand
 //       for each row
 //     a block reduction, and the epilogue
@@ -28,7 +28,7 @@ class Gemv {
   const Tiling& tiling_;
   Shape batch_;
   Tensor left_, right_;          ///< [batch..., lines, depth]
-  int64_t rows_;                 ///< The most that there can be.
+  int64_t rows_;                 ///< An upper bound on the rows.
   int64_t columns_ = 1, depth_;  ///< Of a piece.
   GroupShape layout_;
 };

@@ -10,7 +10,7 @@
 
 namespace flambeau::gpu {
 
-/// The most in a block.
+/// The most threads in a block.
 inline constexpr int64_t kBlockThreads = 256;
 
 /// What every generator works with.
@@ -20,7 +20,7 @@ struct Context {
   Knobs& knobs;
 };
 
-/// Where a thread stands in its launch.
+/// A thread's position in its launch.
 struct ThreadId {
   Expr block, thread;
 
@@ -30,8 +30,9 @@ struct ThreadId {
 /// Declares the kernel's blocks and their threads.
 ThreadId launch(Writer& w, const Expr& blocks, int64_t threads);
 
-/// Each thread of a block is a lane of one set of `lanes`, whose threads are `stride` apart. Both
-/// are powers of two. All threads of the block must make each call that combines.
+/// Divides a block's threads into sets of `lanes` threads that are `stride` apart; each thread is
+/// one lane of its set. Both numbers are powers of two. Every thread of the block must reach each
+/// call of a `combine_` method.
 class Lanes {
  public:
   Lanes(const Context& context, Expr thread, int64_t lanes, int64_t stride = 1);
@@ -47,7 +48,7 @@ class Lanes {
   Expr combine_earlier(Combiner combiner, const Expr& partial);
 
  private:
-  /// With a cell for `earlier`, there is one value.
+  /// If `earlier` is given, `count` must be one, and `earlier` receives the exclusive scan.
   void combine_in_rounds(Combiner combiner, const Array& values, int64_t count,
                          const std::optional<Expr>& earlier);
   const Array& exchange(DType type, int64_t count);

@@ -12,10 +12,12 @@ namespace {
 
 /// The words along K that one Mma takes: a step.
 constexpr int64_t kStepWords = 8;
-/// In a stage. With the left operand in registers, the right may take more of shared memory.
+/// The most steps in a stage. With the left operand in registers, the right one may take more
+/// shared memory.
 constexpr int64_t kMostSteps = 2, kMostStepsOfRight = 5;
 
-/// The hardware drops the last 13 bits, so they are rounded first. A NaN must not carry.
+/// Tensor cores drop the low 13 bits of a float32, so it is rounded first. A NaN is handled
+/// separately, since the rounding's carry could turn it into a number.
 Expr tf32_word(const Expr& x) {
   return select(is_nan(x), bitcast(DType::I32, cast(DType::F32, NAN)),
                 (bitcast(DType::I32, x) + 0x1000) & ~0x1FFF);
@@ -108,7 +110,7 @@ class MmaTile : public Tile {
     return word_of(DType::I32, {bits(x(r, c)), bits(x(r, c + 1))});
   }
 
-  /// Four spare words in each line put the 32 that a warp reads in different banks.
+  /// Four spare words in each line put the 32 words that a warp reads in different banks.
   Stage fill(const std::string& name, const TileOperand& operand, int64_t lines, int64_t steps,
              const Expr& number) {
     const int64_t pitch = steps * kStepWords + 4, depth = steps * step_depth();

@@ -9,7 +9,8 @@
 namespace flambeau::gpu {
 namespace {
 
-/// The terms of a reduction in one line, in which neighbours lie close together in memory.
+/// The terms of a reduction as a flat sequence, ordered so that consecutive terms are close in
+/// memory.
 class Terms {
  public:
   Terms(const Expr& term, Exprs counters) {
@@ -80,8 +81,9 @@ std::optional<Moments> match_moments(const Expr& squares) {
   return Moments{squares, inner[0], x, centre};
 }
 
-// One pass over memory. Each lane sums its terms' distances from its first, and their squares,
-// which do not cancel as E[x^2] - E[x]^2 does. Once the centre is known, it moves them there.
+// Computes both sums in one pass over memory. Each lane sums its terms' differences from its first
+// term, and their squares, which avoids the cancellation of E[x^2] - E[x]^2. Once the centre is
+// known, each lane shifts its sums to be relative to the centre.
 ExprMap block_moments(ThreadGroup& group, const Moments& moments) {
   Writer& w = group.writer();
   const Terms x(moments.x, counters_of(moments.squares));

@@ -14,9 +14,10 @@
 namespace flambeau::gpu {
 namespace {
 
-/// With this many more columns than terms, reducing again for each is better than a few long rows.
+/// With this many times more columns than terms, repeating the reduction for each column is faster
+/// than a few long rows.
 constexpr int64_t kMostColumnsForATerm = 16;
-/// A formula of more nodes is not held up by memory, and is not worth compiling several times.
+/// A formula with more nodes is not memory-bound, so it is not worth unrolling.
 constexpr size_t kLargestUnrolledFormula = 128;
 
 class Rows {
@@ -37,7 +38,7 @@ class Rows {
     } else {
       cut_by_reductions(axes.counters);
     }
-    if (layout_.across_rows) return;  // Its sums would change their order.
+    if (layout_.across_rows) return;  // Another block size would reorder the sums.
     Ints choices{64, 128, kBlockThreads};
     std::erase_if(choices, [&](int64_t threads) { return threads < layout_.lanes; });
     layout_.threads = context.knobs.choose("threads", kBlockThreads, choices);

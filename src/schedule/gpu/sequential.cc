@@ -57,7 +57,7 @@ void write_parallel(const Quantise& op, const Context& context, const Tensors& i
     group.stride_loop(count, 1, body);
     w.barrier();
   };
-  // Each thread makes a sum in a CPU's order, so that the integers are the same on every target.
+  // Each thread sums in the same order as a CPU, so that the integers are the same on every target.
   const auto lower = [&](const Expr& e) {
     const bool is_sum = e.kind() == Kind::Reduce && combiner_of(e) == Combiner::Sum;
     return is_sum ? lower_reductions(w, e, Reductions::Vectorised) : reduce_together(group, e);

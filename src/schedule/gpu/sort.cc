@@ -3,7 +3,7 @@
 //     for each level               the runs double in length
 //       each thread                finds where its few results start, by a binary search along the
 //                                  merge path, and merges them
-// A run keeps only as many elements as ranks are wanted, so the levels of a selection soon shrink.
+// A sorted run is cut off after the last rank that is wanted, so the levels of a top-k soon shrink.
 #include <bit>
 
 #include "schedule/gpu/generators.h"
@@ -12,7 +12,8 @@
 namespace flambeau::gpu {
 namespace {
 
-/// The results that a thread merges after each search: for a row in shared memory, and for another.
+/// How many results a thread merges after each search, for rows in shared memory and in global
+/// memory.
 constexpr int64_t kShortStretch = 4, kLongStretch = 16;
 constexpr int64_t kLongestSharedRow = kShortStretch * kBlockThreads;
 constexpr int64_t kMostLevels = 48;
@@ -41,7 +42,7 @@ class SortWriter {
     });
     w_.barrier();
     const Expr side =
-        w_.cell("side", 0);  // Where the row starts: at zero, or after its other copy.
+        w_.cell("side", 0);  // The offset of the current copy of the row: 0 or `length_`.
     const int64_t levels = std::min<int64_t>(std::bit_width<uint64_t>(fixed_), kMostLevels);
     w_.loop("level", levels, [&](const Expr& level) {
       const Expr width = w_.let("width", max(Expr(1) << level, 1));
@@ -61,7 +62,7 @@ class SortWriter {
   }
 
  private:
-  /// Each level merges from one into the other.
+  /// Room for two copies of the row. Each level merges from one copy into the other.
   Array two_rows(const std::string& name, DType type) {
     const Expr count = max(2 * length_ * layout_.rows_in_block(), 1);
     const Array all = fixed_ <= kLongestSharedRow ? w_.shared(name, type, count->value)

@@ -9,12 +9,12 @@
 namespace flambeau::gpu {
 namespace {
 
-/// What a dynamic size with no hint is taken for.
+/// The value assumed for a dynamic size that has no hint.
 constexpr int64_t kUsualSize = 256;
 constexpr int64_t kTermsForEachLane = 8;
 /// Across rows, one thread takes a row up to this length, or when there are this many rows.
 constexpr int64_t kShortRow = 64, kEnoughRows = 32768;
-/// Sixteen floats fill two of memory's sectors.
+/// Sixteen floats fill two 32-byte memory sectors.
 constexpr int64_t kRowsAcross = 16;
 
 int64_t usual_count(const Exprs& counters) {

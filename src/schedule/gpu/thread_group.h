@@ -5,7 +5,7 @@
 
 namespace flambeau::gpu {
 
-/// The least power of two that is no less, within the threads of a block.
+/// `least` rounded up to a power of two, and capped at the threads in a block.
 int64_t lanes_for(int64_t least);
 
 struct GroupShape {
@@ -14,8 +14,8 @@ struct GroupShape {
   bool across_rows = false;
   int64_t threads = kBlockThreads;  ///< Of the block.
 
-  /// The layout in which neighbouring threads read neighbouring memory, for a `value` with these
-  /// counters for its rows, each of which then has `columns` results.
+  /// The layout in which neighbouring threads read neighbouring memory. `rows` are the counters for
+  /// the rows of `value`, and each row has `columns` results.
   static GroupShape choose(const Expr& value, const Exprs& rows, const Expr& columns = 1);
 
   int64_t rows_in_block() const { return threads / lanes; }
@@ -27,21 +27,22 @@ struct GroupShape {
 class ThreadGroup : public Lanes {
  public:
   ThreadGroup(const Context& context, const ThreadId& id, const Shape& rows, GroupShape layout);
-  /// For a kernel that has nothing else: this declares its blocks.
+  /// For a kernel that consists only of these thread groups: this also declares its blocks.
   ThreadGroup(const Context& context, const Shape& rows, GroupShape layout)
       : ThreadGroup(context, launch(context.w, layout.blocks(rows), layout.threads), rows, layout) {
   }
 
   const Index& row() const { return row_; }
   const Expr& has_row() const { return has_row_; }
-  /// Its place among the rows of its block.
+  /// The index of the group's row within its block.
   const Expr& local_row() const { return local_row_; }
 
   /// How many of `count` positions a lane should take at once, to read `e` by wide loads.
   int64_t neighbours_for(const Expr& e, const Expr& count) const;
-  /// Deals the positions below `count` out to the lanes in turn, so many `neighbours` at a time.
+  /// Deals the positions below `count` out to the lanes in turn, `neighbours` consecutive ones at a
+  /// time.
   void stride_loop(const Expr& count, int64_t neighbours, const Writer::LoopBody& body) const;
-  /// How many of them this lane gets.
+  /// How many positions `stride_loop` gives this lane.
   Expr share_of(const Expr& count, int64_t neighbours) const {
     return ceil_div(count / neighbours - lane(), lanes()) * neighbours;
   }

@@ -18,16 +18,16 @@ struct Fragment {
 /// A line is a row of the left operand, or a column of the right.
 using ReadElement = std::function<Expr(const Expr& line, const Expr& k)>;
 
-/// Whether neighbours along K lie closer together in memory than those in neighbouring lines.
+/// Whether the operand's stride along K is smaller than its stride between lines.
 bool lies_along_depth(const ReadElement& read);
 
-/// A matrix in memory. Beyond its lines and its depth it is not read, and counts as zero.
+/// A matrix in memory. Elements beyond `lines` and `depth` are not read, and count as zero.
 struct TileOperand {
   ReadElement read;
   Expr lines, depth;
 };
 
-/// The left operand may also be one that the threads hold, as they do a result.
+/// The left operand may also be held in the threads' registers, as a result is.
 using LeftOperand = std::variant<TileOperand, Fragment>;
 
 struct TileShape {
@@ -35,7 +35,8 @@ struct TileShape {
   bool on_tensor_cores;
   int64_t rows, threads;
 
-  /// On tensor cores if the target has them for this type, and `may_round` or nothing is lost.
+  /// Uses tensor cores if the target has them for this type, and either they lose no precision or
+  /// `may_round` is set.
   static TileShape choose(const Target& target, DType factors, bool may_round);
 
   DType sums() const { return widened(factors); }
@@ -51,13 +52,13 @@ class Tile {
   Tile& operator=(const Tile&) = delete;
   virtual ~Tile() = default;
 
-  /// Where a fragment's row or column is in the whole.
+  /// The row or column of the whole tile that a fragment's row or column stands for.
   virtual Expr row(const Expr& r) const = 0;
   virtual Expr column(const Expr& c) const = 0;
   /// The threads that hold parts of the same rows.
   Lanes& lanes_of_row() { return lanes_; }
 
-  /// A thread's part of a matrix of the tile's rows, and so many columns in all.
+  /// This thread's fragment of a zero matrix, which has the tile's rows and `columns` columns.
   Fragment zeros(const std::string& name, int64_t columns) const;
   void for_each(const Fragment& fragment,
                 const std::function<void(const Expr& r, const Expr& c)>& body) const;
@@ -73,11 +74,12 @@ class Tile {
 
   /// The elements that one thread brings to shared memory at once.
   struct Piece {
-    Expr line, k;       ///< Where it starts in its stage.
+    Expr line, k;       ///< Where the piece starts in its stage.
     Fragment elements;  ///< Its rows are lines.
   };
-  /// A stage is so many `lines` of an operand, over a range of its depth. A piece has at least
-  /// `least_depth`, and lies along whichever direction is contiguous.
+  /// A stage is what shared memory holds at once: `lines` lines of an operand, over the range
+  /// `stage` of K. A piece covers at least `least_depth` of K, and lies along whichever axis is
+  /// contiguous.
   void for_each_piece(const TileOperand& operand, int64_t lines, const Range& stage,
                       int64_t least_depth, const std::function<void(const Piece&)>& store) const;
   /// Shared memory. The same arguments give the same array.
