@@ -19,11 +19,11 @@ struct GpuSource {
 GpuSource gpu_source(std::span<const Kernel> kernels, const Target& target,
                      bool soft_float = false);
 
-/// What a driver loads, the most specific first. For CUDA it throws an UnsupportedError if there is
-/// no NVRTC.
+/// The images that a driver can load, the most specific first. For CUDA it throws an
+/// UnsupportedError if there is no NVRTC.
 std::vector<std::string> compile_for_gpu(std::span<const Kernel> kernels, const Target& target);
 
-/// PTX, after the assembler's report of registers and spills for each architecture.
+/// The assembler's report of registers and spills for each architecture, followed by the PTX.
 std::string ptx_listing(std::span<const Kernel> kernels, const Target& target);
 
 }  // namespace flambeau

@@ -1,4 +1,4 @@
-// It must agree with expr/fold.cc, and never be undefined.
+// Each operation must agree with expr/fold.cc, and never have undefined behaviour.
 #include "codegen/gpu/arithmetic.h"
 
 #include <bit>
@@ -12,7 +12,8 @@
 namespace flambeau {
 namespace {
 
-/// With room for the partial sums of several such operands.
+/// Whether `e` fits in an int. For an index, the limit leaves room for the partial sums of several
+/// such operands.
 bool is_narrow(const Expr& e) {
   constexpr int64_t kLimit = int64_t{1} << 28;
   return e.type() == DType::Index ? -kLimit <= e->range.lo && e->range.hi <= kLimit
@@ -89,7 +90,7 @@ class Arithmetic {
     }
   }
 
-  // Data wraps around, which C allows only of unsigned types.
+  // Tensor integers wrap on overflow, which C defines only for unsigned types.
   std::string on_integers() const {
     const std::string ring = type_ == DType::Index && word_ == "int" ? word_ : "u" + word_;
     const std::string negated = cat("0 - (u", word_, ")", a_);
@@ -150,7 +151,7 @@ class Arithmetic {
   const std::vector<std::string>& args_;
   const std::string &a_, &b_;
   DType type_;        ///< Of the operands.
-  std::string word_;  ///< What integer arithmetic is done in.
+  std::string word_;  ///< The C type for integer arithmetic: int or long.
 };
 
 }  // namespace

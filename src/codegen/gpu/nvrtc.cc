@@ -10,15 +10,15 @@
 namespace flambeau {
 namespace {
 
-/// A later GPU's driver compiles the PTX of the last.
+/// For any other later GPU, the driver compiles the PTX of the last of these.
 constexpr std::array kArchitectures{"sm_120", "sm_100", "sm_90", "sm_80"};
-/// The first two need this release of NVRTC.
+/// The first two architectures need this release of NVRTC.
 constexpr std::pair kFirstForBlackwell{12, 8};
-/// From this release on it uses the driver's cache, and a hit there leaves the log empty.
+/// From this release on, NVRTC uses the driver's cache, and a cache hit leaves the log empty.
 constexpr std::pair kFirstWithCache{12, 9};
 
 struct Nvrtc {
-  /// Something that a program holds.
+  /// One output of an NVRTC program: its log, cubin or PTX.
   struct Part {
     int (*size)(void*, size_t*);
     int (*read)(void*, char*);
@@ -50,7 +50,8 @@ struct Nvrtc {
 
   Nvrtc() {
     get_version(&version.first, &version.second);
-    // It opens this by its bare name, which finds one that is open already wherever that lies.
+    // NVRTC opens its builtins library by name, without a path. Loading the library first lets that
+    // succeed, wherever the file is.
     const std::string builtins = cat("libnvrtc-builtins.so.", version.first, ".", version.second);
     SharedLibrary({library.folder() / builtins, builtins}, "NVRTC needs that beside it");
   }
@@ -67,7 +68,7 @@ Compiled compile_for(const Nvrtc& nvrtc, const std::string& source, const char* 
           "NVRTC cannot start");
   const std::unique_ptr<void*, int (*)(void**)> owner(&program, nvrtc.destroy);
   const std::string choice = cat("--gpu-architecture=", architecture);
-  // Only the multiply-adds that the IR spells are fused.
+  // Only the IR's explicit FMAs are fused.
   std::vector options{choice.c_str(), "--fmad=false", "--disable-warnings", "--ptxas-options=-v"};
   if (needs_log && nvrtc.version >= kFirstWithCache) options.push_back("--no-cache");
   const int status = nvrtc.compile(program, static_cast<int>(options.size()), options.data());

@@ -68,7 +68,7 @@ KERNEL(256) void strided_copy(char* to, const char* from, const long* axes, long
 }
 )c";
 
-// Its compilers unroll what they must by themselves.
+// UNROLLED is empty, since OpenCL compilers unroll the loops that need it by themselves.
 constexpr const char* kOpenCl = R"c(
 #pragma OPENCL FP_CONTRACT OFF
 #define KERNEL(threads) __kernel __attribute__((reqd_work_group_size(threads, 1, 1)))

@@ -9,9 +9,9 @@ namespace flambeau {
 
 std::string prelude(Backend backend, bool with_special_functions, bool soft_float);
 
-/// Whether both dialects have this function of abi/math_library.h, for float and for double. The
-/// others are special: they take doubles, or floats where float64 is imitated, and their names
-/// begin with "special_".
+/// Whether CUDA C and OpenCL C both have this function of abi/math_library.h, for float and for
+/// double. The prelude defines the others, with names that begin with "special_". Those take
+/// doubles, or floats where float64 is emulated.
 bool is_built_in(std::string_view function);
 
 }  // namespace flambeau

@@ -9,10 +9,11 @@
 
 namespace flambeau {
 
-/// OpenCL C, in which `double` then names the bits of one. Results are those of IEEE 754.
+/// OpenCL C source, after which `double` is a ulong that holds a float64's bits. Results follow
+/// IEEE 754.
 extern const char* const kSoftFloatText;
 
-/// As `c_operation`, if `e` takes or gives a float64. A call is made in float32.
+/// As `c_operation`, if `e` takes or gives a float64. Maths functions are computed in float32.
 std::optional<std::string> soft_operation(const Expr& e, const std::vector<std::string>& args);
 
 }  // namespace flambeau

@@ -1,4 +1,5 @@
-// Statements, and the function around them. Each operation gets a line and a name of its own.
+// Prints a kernel's statements, and the function around them. Each operation gets a line and a name
+// of its own.
 #include <set>
 
 #include "base/containers.h"
@@ -26,7 +27,7 @@ class SourcePrinter {
   }
 
   const std::string& text() const { return text_; }
-  /// The functions that it calls and that the GPU's language lacks.
+  /// The functions that the kernel calls and that the GPU's language lacks.
   const std::set<std::string>& special_functions() const { return special_functions_; }
 
  private:
@@ -35,7 +36,7 @@ class SourcePrinter {
     text_ += cat(std::string(2 * depth_, ' '), parts..., "\n");
   }
 
-  /// What the body computes is not known after it.
+  /// Values that `body` computes go out of scope after it.
   void nested(const std::function<void()>& body) {
     const auto outer = values_;
     ++depth_;
@@ -86,7 +87,7 @@ class SourcePrinter {
     }
   }
 
-  // The lanes of a vector take turns.
+  // A vector loop is printed as a plain loop over its lanes.
   void print(const For& loop) {
     const std::string extent = value(loop.counter.extent()), i = declare(loop.counter);
     const size_t start = text_.size() + 2 * depth_;
@@ -172,7 +173,8 @@ class SourcePrinter {
     if (const auto known = values_.find(e); known != values_.end()) return known->second.name;
     if (e.kind() == Kind::Dot || e.kind() == Kind::MulHigh) return value(imitate(e));
     require(e.kind() != Kind::Word, "a GPU cannot read a word of elements");
-    // Drivers lack these two, and the special functions would work in float64.
+    // Prefers an inline formula where drivers lack the function, since the special functions work
+    // in float64, and where float64 is emulated.
     if (e.kind() == Kind::Call && (!is_built_in(e->name) || is_soft)) {
       const std::optional<InlineCall> formula = inline_call(e);
       if (formula && proved(formula->holds)) return value(formula->value);
@@ -224,7 +226,7 @@ class SourcePrinter {
 
   struct Known {
     std::string name;
-    bool reads_memory;  ///< If so, it lasts for one statement.
+    bool reads_memory;  ///< If so, the name is reused only within one statement.
   };
 
   const Target& target_;

@@ -1,4 +1,5 @@
-// Each operation as LLVM instructions. It must agree with expr/fold.cc, and never be undefined.
+// Each operation as LLVM instructions. It must agree with expr/fold.cc, and never have undefined
+// behaviour.
 #include <bit>
 #include <cmath>
 
@@ -156,7 +157,7 @@ class Arithmetic {
         ir_.CreateSelect(fits, whole, like(whole, is_long ? INT64_MIN : INT32_MIN)), target);
   }
 
-  // Bfloat16 is spelled out, since LLVM would make a call for each lane.
+  // Bfloat16 is converted by integer operations, since LLVM would make a call for each lane.
   Value* convert_half(DType to, llvm::Type* target) {
     llvm::Type *half = shaped(ir_.getHalfTy()), *word = shaped(ir_.getInt32Ty());
     if (type_ == DType::F16) return ir_.CreateFPExt(ir_.CreateBitCast(a_, half), target);

@@ -1,5 +1,5 @@
-// The operations of expr/dot.h. A Dot is the instruction that the target's table names, or else its
-// imitation.
+// The operations of expr/dot.h. A Dot becomes the instruction that the target's table names, or
+// else is emulated.
 #include "expr/dot.h"
 
 #include <llvm/Analysis/VectorUtils.h>
@@ -99,7 +99,7 @@ llvm::Value* ExprEmitter::emit_instruction(const DotInstruction& instruction, co
   return ir_.CreateFreeze(ir_.CreateAdd(sum, products));
 }
 
-// Each back end knows this spelling of its instruction.
+// Each LLVM back end recognises this pattern as its multiply-high instruction.
 llvm::Value* ExprEmitter::emit_mul_high(const Expr& e) {
   llvm::Value* a = spread_like(ir_, emit(e.arg(0)), emit(e.arg(1)));
   llvm::Value* b = spread_like(ir_, emit(e.arg(1)), a);

@@ -28,7 +28,7 @@ llvm::Value* emit_arithmetic(llvm::IRBuilder<>& ir, const Expr& e, std::vector<l
 /// Emits expressions and the memory accesses in them.
 class ExprEmitter {
  public:
-  /// The open vector loop.
+  /// The vector loop that is being emitted.
   struct Lanes {
     Expr counter;
     unsigned count = 0;
@@ -37,7 +37,7 @@ class ExprEmitter {
 
   struct Memory {
     llvm::Value* address;
-    int64_t stack_count = 0;  ///< Its elements, if it is on the stack.
+    int64_t stack_count = 0;  ///< The element count, if it is on the stack.
     bool per_lane = false;    ///< Each element is a whole vector.
   };
 
@@ -87,7 +87,8 @@ class ExprEmitter {
   Access locate(const Expr& element);
   llvm::Value* lane_address(const Access& access, unsigned lane);
   llvm::Value* read(const Access& access);
-  /// Null unless the lanes read near each other, at known distances.
+  /// Reads by contiguous loads and a shuffle. Null unless the lanes' elements are close together,
+  /// at constant offsets.
   llvm::Value* read_by_shuffle(const Expr& element);
   llvm::Value* spread(llvm::Value* value);
   llvm::Type* memory_type(DType type);

@@ -124,7 +124,7 @@ Value* ExprEmitter::read(const Access& access) {
   return lanes;
 }
 
-// Two vectors that overlap cover the elements from the first to the last, and read nothing beyond.
+// Two overlapping vector loads cover the first element to the last, and read nothing outside them.
 Value* ExprEmitter::read_by_shuffle(const Expr& element) {
   constexpr int64_t kWidestSpread = 4;
   const Expr& index = element.arg(1);
@@ -205,13 +205,13 @@ Value* ExprEmitter::emit_call(const Expr& e) {
         Value* exact = emit_library_call(e);
         return ir_.CreateSelect(holds, spread_like(ir_, value, exact), exact);
       });
-  // Registers are then saved only on the way that calls.
+  // Marks the inline path as likely, so that registers are saved only on the path that calls.
   before->getTerminator()->setMetadata(
       llvm::LLVMContext::MD_prof, llvm::MDBuilder(ir_.getContext()).createLikelyBranchWeights());
   return mended;
 }
 
-// Through the runtime's table, a lane at a time.
+// Calls the function through the runtime's table, one lane at a time.
 Value* ExprEmitter::emit_library_call(const Expr& e) {
   Value *x = emit(cast(DType::F64, e.args().front())), *y = emit(cast(DType::F64, e.args().back()));
   llvm::Type* real = ir_.getDoubleTy();

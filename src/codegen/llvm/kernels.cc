@@ -1,4 +1,4 @@
-// Statements, and the function around them.
+// Emits a kernel's statements, and the function around them.
 #include <llvm/IR/Module.h>
 
 #include <cstddef>
@@ -75,7 +75,8 @@ class StmtEmitter {
   ExprEmitter& exprs_;
 };
 
-/// A function of (arguments, begin, end) and then `pointers` more, which do not alias.
+/// Starts a function whose parameters are (arguments, begin, end), followed by `pointers` noalias
+/// pointers.
 llvm::Function* begin_function(llvm::IRBuilder<>& ir, llvm::Module& module, const std::string& name,
                                size_t pointers, llvm::Function::LinkageTypes linkage) {
   std::vector<llvm::Type*> params{ir.getPtrTy(), ir.getInt64Ty(), ir.getInt64Ty()};

@@ -37,9 +37,9 @@ constexpr const char* kPasses =
     "loop-mssa(licm,loop-deletion),early-cse<memssa>,instcombine<no-verify-fixpoint>,"
     "simplifycfg,loop-mssa(licm),adce)";
 
-/// The back end's strength reduction writes each address anew from its parts. It hoists no division
-/// by a variable, so one that was outside every loop would be done in the innermost. It does not
-/// look through a `freeze`.
+/// LLVM's loop strength reduction rebuilds each address from its parts, and does not hoist a
+/// division by a variable. A division outside every loop could thus end up in the innermost one. A
+/// `freeze` prevents that, since strength reduction does not look through it.
 void freeze_divisions(llvm::Function& function) {
   for (llvm::Instruction& division : llvm::make_early_inc_range(llvm::instructions(function))) {
     if (!division.isIntDivRem() || llvm::isa<llvm::Constant>(division.getOperand(1))) continue;
@@ -48,8 +48,8 @@ void freeze_divisions(llvm::Function& function) {
   }
 }
 
-/// The back end chooses instructions one block at a time. It sees that a product is of narrow
-/// elements only if they are extended in the same block, and not before the loop.
+/// The back end selects instructions one basic block at a time. It recognises a widening multiply
+/// only if the operands are extended in the same block, and not before the loop.
 void sink_extensions(llvm::Function& function) {
   for (llvm::Instruction& product : llvm::instructions(function)) {
     if (product.getOpcode() != llvm::Instruction::Mul || !product.getType()->isVectorTy()) continue;
@@ -146,7 +146,8 @@ class Unit {
       LLVMInitializeAArch64Target();
       LLVMInitializeAArch64TargetMC();
       LLVMInitializeAArch64AsmPrinter();
-      // It regroups chains of integer additions, and so spills the microkernel's sums.
+      // Turns off the machine combiner, which reassociates chains of integer additions, and so
+      // spills the microkernel's sums.
       llvm::cl::getRegisteredOptions().lookup("x86-machine-combiner")->addOccurrence(0, "", "0");
     });
     const llvm::Triple triple(cat(target.is_arm() ? "aarch64" : "x86_64", "-unknown-linux-gnu"));
@@ -155,7 +156,8 @@ class Unit {
     require(backend != nullptr, error);
     llvm::TargetOptions options;
     options.AllowFPOpFusion = llvm::FPOpFusion::Strict;  // Loop IR says where an FMA is allowed.
-    // Microcode makes these instructions slower than plain loads and stores on most processors.
+    // Gathers and scatters are microcoded, and slower than plain loads and stores on most
+    // processors.
     const std::string features =
         (target.is_arm() ? "" : "+prefer-no-gather,+prefer-no-scatter,") + target.features;
     return std::unique_ptr<llvm::TargetMachine>(backend->createTargetMachine(
@@ -179,7 +181,7 @@ std::string link(const std::vector<std::string>& objects) {
     args.push_back(inputs.back().handle_path());
   }
   const char* folder = std::getenv("TMPDIR");
-  // lld writes to no other kind of file.
+  // lld can write its output only to a named, regular file.
   const TemporaryFile library(folder == nullptr ? "/tmp" : folder, ".so");
   args.insert(args.end(), {"-o", library.path()});
   std::string messages;
@@ -223,7 +225,7 @@ std::string compile_kernels(std::span<const Kernel> kernels, const Target& targe
   try {
     work(progress);
   } catch (...) {
-    next = objects.size();  // The helpers are waited for.
+    next = objects.size();  // Stops the helpers early, since unwinding waits for them.
     throw;
   }
   for (std::future<void>& helper : helpers) helper.get();

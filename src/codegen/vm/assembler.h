@@ -13,8 +13,8 @@ namespace flambeau {
 /// The distinct kernels of one variant.
 class KernelSet {
  public:
-  /// The position of the kernel that has this key, made by `make` if it is new.
-  /// `symbols` are those that it may mention, in an order that every user of the key shares.
+  /// The position of the kernel that has this key. `make` is called if the key is new. `symbols`
+  /// are the symbols that the kernel may use, in an order that every user of the key shares.
   int find_or_add(const std::string& key, const Exprs& symbols,
                   const std::function<std::pair<Kernel, KernelCost>()>& make);
   const std::vector<Kernel>& all() const { return kernels_; }
@@ -61,16 +61,17 @@ class Assembler {
 
   void emit_branch(const Expr& condition, const std::function<void()>& then,
                    const std::function<void()>& otherwise);
-  /// `condition` writes the test that comes before each round, and gives its register.
+  /// `condition` emits the test that comes before each iteration, and returns its register.
   void emit_loop(const std::function<int()>& condition, const std::function<void()>& body);
 
  private:
   int compute(const Expr& e);
   int compute_by_kernel(const Expr& e);
   int binary(stored::Opcode opcode, int x, int y);
-  /// Emits a jump, and gives the action that makes it land at the end of the code by then.
+  /// Emits a jump. Calling the returned function points the jump at the current end of the code.
   std::function<void()> jump_unless(int condition);
-  /// What `body` computes is not known after it, since it may not have run.
+  /// Runs `body`, and then forgets the registers that it computed, since its code may be skipped at
+  /// run time.
   void scoped(const std::function<void()>& body);
 
   stored::FunctionT& function_;

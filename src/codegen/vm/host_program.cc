@@ -35,8 +35,9 @@ class HostWriter {
     }
     function_.inputs = bind_inputs(code_, inputs);
     function_.symbols = describe_symbols(main.params);
-    // A caller's own outputs are checked once their sizes are known, so that is as early as it can
-    // be: after the checks on the inputs, and before anything is overwritten.
+    // Output tensors that the caller supplies are checked once their sizes are known. So the sizes
+    // are computed as early as possible: after the checks on the inputs, and before anything is
+    // overwritten.
     Exprs unknown =
         mentioned_symbols({Fused(), part(main.results, 0, std::ssize(module_.outputs))});
     for (const Node& node : main.nodes) {
@@ -109,7 +110,7 @@ class HostWriter {
     move_slots(from, to);
   }
 
-  /// Whether one kernel makes it, in a slot that nothing else has had.
+  /// Whether one kernel writes `result`, in a slot that no other value uses.
   bool is_written_once(const Value& result) const {
     const auto makes = [&](const Node& node) {
       return node.is<Fused>() && contains(node.outputs, result);
@@ -150,7 +151,8 @@ class HostWriter {
                node.op);
   }
 
-  /// Makes room for a node's results, and starts them from the operands that it updates.
+  /// Reserves memory for a node's results, and initialises them from the operands that the node
+  /// updates.
   void prepare_outputs(const Node& node) {
     const Values bases = overwritten_inputs(node);
     for (size_t i = 0; i < node.outputs.size(); ++i) {
@@ -262,7 +264,7 @@ class HostWriter {
   stored::FunctionT& function_;
   Assembler code_;
   ValueSet inputs_;
-  std::unordered_set<Expr> computed_symbols_;  ///< Those that are read from a kernel's result.
+  std::unordered_set<Expr> computed_symbols_;  ///< Symbols read from a kernel's result.
   ByValue<int> slots_;
   std::vector<int> state_slots_;
 };

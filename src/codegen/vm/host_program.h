@@ -13,7 +13,7 @@ using Scheduler = std::function<Kernel(const Function& body)>;
 /// What the functions of one artifact share, in the order of their slots.
 struct SharedValues {
   Values weights;
-  Values states;  ///< Each is known by the weight that it starts from.
+  Values states;  ///< Each is identified by the weight that holds its initial value.
 
   explicit SharedValues(std::span<const Module> modules);
 };
