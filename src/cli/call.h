@@ -13,9 +13,10 @@ struct CallOptions {
   std::string file_of_inputs;
   int threads = 0;
   std::optional<uint64_t> seed;
-  /// Whether an input that is not given is made up: floats at random, and anything else ones.
+  /// Whether an input that is not given is made up: random values for floats, and ones for other
+  /// types.
   bool invents_inputs = false;
-  /// Of made-up inputs, each "name=2,128".
+  /// The shapes of made-up inputs, each as "name=2,128".
   std::vector<std::string> shapes;
 };
 

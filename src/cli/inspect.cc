@@ -20,7 +20,7 @@ namespace {
 using Json = nlohmann::ordered_json;
 
 struct Subject {
-  Bytes artifact;  ///< With obstacles, it has only the program's inputs, or is empty.
+  Bytes artifact;  ///< If there are obstacles, this has only the program's inputs, or is empty.
   std::vector<std::string> obstacles = {};
 };
 
@@ -87,7 +87,7 @@ void require_inputs_exist(const stored::VariantT& variant, Shapes shapes) {
   if (!shapes.empty()) throw InputError(cat("there is no input '", shapes.begin()->first, "'"));
 }
 
-/// The one that this processor would run, or else the first.
+/// The variant that this processor would run, or else the first.
 const stored::VariantT& likely_variant(const stored::ArtifactT& header) {
   const auto found =
       std::ranges::find_if(header.variants, [](const auto& v) { return host_supports(v->target); });
@@ -185,7 +185,7 @@ std::string format_text(const Json& note) {
              reason.empty() ? "" : ", since ", reason);
 }
 
-/// Empty unless the weights are much larger than they were.
+/// Empty unless the stored weights are much larger than the program's own.
 std::string growth_text(const Json& weights) {
   constexpr double kNoticeable = 1.1;
   if (!weights.contains("source_bytes")) return "";

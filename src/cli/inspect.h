@@ -1,4 +1,4 @@
-// `flambeau inspect`. It loads no code, so it serves a file for any machine.
+// `flambeau inspect`. It loads no code, so it works on a file that was compiled for any machine.
 #pragma once
 
 #include "cli/call.h"
@@ -9,7 +9,7 @@ namespace flambeau {
 struct InspectOptions {
   bool json = false;
   bool verify = false;
-  std::string graph;  ///< The file to draw in.
+  std::string graph;  ///< Where to write the Graphviz graph.
 };
 
 /// A model that is not compiled yet is compiled with `compiler`, in memory.

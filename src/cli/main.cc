@@ -21,7 +21,7 @@ CLI::App& add_command(CLI::App& app, const std::string& name, const std::string&
               ->footer(cat("Example:\n  flambeau ", name, " ", example));
 }
 
-/// Gives the way to get the options once the line is parsed.
+/// Returns a function that gives the options, once the command line has been parsed.
 std::function<CompileOptions()> add_compiler_options(CLI::App& command) {
   struct Given {
     std::string target = "host", quantize, prefer = "speed", precision = "highest";
@@ -56,7 +56,7 @@ void require_distinct(const std::string& model, const std::string& output) {
           "the output would replace the model itself");
 }
 
-/// One file, or else each a method's name, "=" and its file.
+/// `given` is either one file, or a list of METHOD=FILE.
 std::vector<Module> read_programs(const std::vector<std::string>& given,
                                   const std::string& output) {
   const auto read = [&](const std::string& path) {

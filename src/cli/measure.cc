@@ -105,7 +105,7 @@ void write_trace(const std::string& path, const Model& model,
                        -1, ' ', false, nlohmann::json::error_handler_t::replace));
 }
 
-/// Calls on one thread take turns with modelled ones, since a machine's speed drifts.
+/// Single-threaded calls alternate with modelled ones, since a machine's speed drifts.
 void profile_on_ideal_cores(const CallOptions& call_options, const MeasureOptions& options) {
   const auto model = Model::load(call_options.model, {options.cores});
   Measured call(model, call_options);
@@ -127,7 +127,8 @@ void profile_on_ideal_cores(const CallOptions& call_options, const MeasureOption
   const double uncut = percentile(on_one_thread, 50) * 1e3;
   double serial = percentile(between_launches, 50) * 1e3;
   double parallel = serial;
-  // A launch limits the speed-up by what it takes beyond an even share of its own time.
+  // A launch's loss is its modelled time, minus the time that it would take with a perfect
+  // speed-up.
   std::multimap<double, std::pair<const stored::Launch*, IdealCores::Times>, std::greater<>>
       by_loss;
   for (const auto& [launch, times] : cores.times()) {

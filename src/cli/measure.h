@@ -8,7 +8,7 @@ namespace flambeau {
 struct MeasureOptions {
   double seconds = 2;
   std::string trace;  ///< Where a profile writes its last call, as Chrome's trace events.
-  int cores = 0;      ///< If not zero, a profile models a machine with so many.
+  int cores = 0;      ///< If not zero, a profile models a machine with this many cores.
 };
 
 /// Prints latency, throughput, memory and the time to load.

@@ -10,8 +10,8 @@ namespace flambeau {
 
 using Shapes = std::map<std::string, Ints>;
 
-/// One for each input. A dynamic size that a `known` shape has is the same in the others, and any
-/// other is as in the example.
+/// Returns a shape for each input. A dynamic size that appears in a `known` shape has that value in
+/// the other inputs too. Any other size is as in the export's example.
 std::vector<Ints> shapes_of_inputs(const stored::FunctionT& function, const Shapes& known);
 
 }  // namespace flambeau

@@ -12,7 +12,7 @@ int64_t take_size(Shapes& shapes, const std::string& name, int64_t usual, int64_
   return given.mapped()[0];
 }
 
-/// Each differs from the last, so that a mixture uses many of its experts.
+/// Each token differs from the one before, so that a mixture of experts uses many of its experts.
 Ints made_up_tokens(int64_t first, int64_t count, int64_t vocabulary) {
   return mapped(sequence(first, first + count), [&](int64_t i) { return i * 7919 % vocabulary; });
 }

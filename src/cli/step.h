@@ -9,8 +9,9 @@ namespace flambeau {
 /// One call of `main` or `encode`, on made-up tokens, which can be made again and again.
 class RepeatedStep {
  public:
-  /// Of `shapes`, it reads `ids` for the new tokens in all, `sequences` for those that share them,
-  /// `cache` for the tokens that each has already, and `source` for an encoder's.
+  /// It reads these entries of `shapes`: `ids`, the total number of new tokens; `sequences`, how
+  /// many sequences they are divided among; `cache`, the tokens that each sequence has already; and
+  /// `source`, the length of an encoder's input.
   RepeatedStep(std::shared_ptr<const Model> model, bool encodes, Shapes shapes);
 
   Session& session() { return decoder_.session(); }

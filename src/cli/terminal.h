@@ -1,4 +1,4 @@
-// The command's manners: a bar on a terminal and nothing in a pipe, and a clean end on Ctrl-C.
+// Terminal handling: a progress bar, which is hidden in a pipe, and a clean exit on Ctrl-C.
 #pragma once
 
 #include <chrono>
@@ -33,7 +33,8 @@ class ProgressBar {
 /// thread is started.
 void clean_up_on_signals();
 
-/// With a space for each control character, so that a name from a model cannot steer the terminal.
+/// Replaces each control character but newline with a space, so that a name from a model cannot
+/// send escape sequences to the terminal.
 std::string printable(std::string text);
 
 }  // namespace flambeau

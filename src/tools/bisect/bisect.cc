@@ -1,6 +1,6 @@
 // To look at a value, a build makes it an output. That stops passes from fusing or rewriting it
-// away, and so may hide a fault of theirs. Builds therefore expose only the values from some
-// position on, and are as they would ship before it.
+// away, and so may hide a bug in those passes. A build therefore exposes only the values from some
+// position on; the nodes before that position are optimised as usual.
 #include "tools/bisect/bisect.h"
 
 #include "driver/options.h"
@@ -13,8 +13,8 @@ namespace flambeau {
 namespace {
 
 double usual_tolerance(const Probes& probes, const CompileOptions& options) {
-  // A last bit can move an activation to the next of only 256 levels, and the layers after it then
-  // round differently too.
+  // A change in the last bit can move an activation to the next of only 256 levels, and the later
+  // layers then round differently too.
   if (options.quantize == Quantisation::W8A8) {
     return 0.25;
   }
@@ -61,7 +61,8 @@ class Search {
     if (std::optional<Difference> plain = exposing_from(0, how_)) return plain;
     std::optional<Difference> found = exposing_from(std::ssize(probes_), how_);
     if (!found) return found;
-    // The fault needs some values to be hidden: the last of them is where it shows first.
+    // The fault appears only when some values are not exposed. Bisect for the fewest that must stay
+    // hidden.
     for (int64_t good = 0, bad = std::ssize(probes_); bad - good > 1;) {
       const int64_t middle = (good + bad) / 2;
       const std::optional<Difference> here = exposing_from(middle, how_);

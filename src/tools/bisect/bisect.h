@@ -11,7 +11,8 @@ struct Difference {
   std::string name;
   Origin origin;
   std::string details;
-  /// Otherwise the reference schedule is right, and a pass or a schedule is not.
+  /// Whether the operator's converter is at fault. If not, the reference schedule is right, and the
+  /// fault is in a pass or a schedule.
   bool is_in_converter = false;
 };
 
@@ -25,19 +26,19 @@ struct Verification {
   /// in.
   std::optional<double> tolerance = std::nullopt;
   int threads = 0;
-  /// Makes the build that is in question.
+  /// Compiles the build under test.
   std::function<void(Module, const CompileOptions&, OutputFile&)> compiler =
       [](Module module, const CompileOptions& how, OutputFile& file) {
         compile(std::move(module), how, file);
       };
 };
 
-/// Those that follow from random numbers, and so are not PyTorch's.
+/// The values that depend on random numbers, and so cannot match PyTorch's.
 ValueSet random_values(const Function& function);
 
-/// Holds every value against the reference schedule.
+/// Compares every value with the reference schedule's.
 std::optional<Difference> first_difference(Module module, const Verification& how);
-/// Holds each probe against the tensor at its position in `expected`.
+/// Compares each probe with the tensor at the same position in `expected`.
 std::optional<Difference> first_difference(const Module& module, const Probes& probes,
                                            std::span<const TensorView> expected,
                                            const Verification& how);

@@ -11,13 +11,14 @@ namespace {
 
 /// Masks hold values near a type's limit, which say nothing of the scale of the rest.
 constexpr double kMaskMagnitude = 1e8;
-/// What cancels leaves noise, however small the tensor's own values are.
+/// A floor for the scale: cancellation leaves rounding noise, however small the tensor's values
+/// are.
 constexpr double kLeastScale = 1e-3;
 
 /// Float8 is compared by its bits, as integers are.
 bool is_real(DType dtype) { return is_float(dtype) && !is_float8(dtype); }
 
-/// With an axis for the two parts, if it is complex.
+/// A complex tensor as a real one, with a last axis for the two parts.
 TensorView in_parts(const TensorView& x) {
   return is_complex(x.dtype) ? TensorView{x.data, real_type(x.dtype), joined(x.shape, {2})} : x;
 }

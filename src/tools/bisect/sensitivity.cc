@@ -1,5 +1,5 @@
-// One build serves for every layer. It has each layer twice, quantised and not, and counts its own
-// calls: in each call it is the turn of one layer to be quantised.
+// One build measures every layer. It holds each layer twice, quantised and not, and counts its own
+// calls. Each call uses the quantised form of a different layer.
 #include "tools/bisect/sensitivity.h"
 
 #include <iomanip>
@@ -16,7 +16,8 @@ namespace {
 /// No user's module has this name.
 constexpr const char* kUnrounded = "<float32>";
 
-/// Gives the symbol that is zero in the first call. Other state stays as it begins.
+/// Adds a call counter to the module, and returns its symbol, which is zero in the first call.
+/// Other state is no longer updated.
 Expr count_calls(Module& module) {
   const TensorType type{DType::I64, {}};
   const Value calls(type), initial(type);
@@ -33,7 +34,8 @@ Expr count_calls(Module& module) {
   return count;
 }
 
-/// Gives the layers' names, in the order of their turns. The first call is nobody's turn.
+/// Returns the layers' names, in the order of the calls that quantise them. The first call
+/// quantises no layer.
 std::vector<std::string> take_turns(Module& module, const ModulePatterns& keep) {
   const Expr call = count_calls(module);
   const Weights weights(module);

@@ -84,7 +84,7 @@ class DryRun {
       return number ? cat(*number) : "?";
     });
     if (holds == 0) throw InputError(fill_in(message.text, shown));
-    // This call's sizes must not pass for limits.
+    // Shows "?" for the numbers, so that this call's sizes are not mistaken for limits.
     const std::string demand = fill_in(message.demand.empty() ? message.text : message.demand,
                                        std::vector<std::string>(shown.size(), "?"));
     if (message.subject != stored::Subject::Signature && !contains(result_.checks, demand)) {

@@ -7,18 +7,19 @@
 namespace flambeau {
 
 struct DryRunReport {
-  /// Of the outputs, and of what the session holds besides its state, after a first call.
+  /// The memory of the outputs, plus what the session holds after a first call, not counting its
+  /// state.
   int64_t working_bytes = 0;
   /// False if a size or a branch depends on data, so that the call may need more.
   bool is_exact = true;
   /// Why the call would fail, if it would.
   std::string refusal;
-  /// What it demands of its inputs besides their signature.
+  /// The conditions that the call checks, other than the inputs' signature.
   std::vector<std::string> checks;
 };
 
-/// `shapes` has one for each input. The header need not be trusted: if it makes no sense, this
-/// throws a FormatError.
+/// `shapes` has one shape for each input. `function` may come from an untrusted file: if it is
+/// malformed, this throws a FormatError.
 DryRunReport dry_run(const stored::FunctionT& function, const std::vector<Ints>& shapes,
                      bool is_gpu, int threads);
 

@@ -43,7 +43,7 @@ class GraphvizWriter {
     writers_.clear();
     for (const auto& port : function.inputs) add_port(*port, {}, {port->slot});
     std::map<int64_t, Writers> at_landing;
-    std::set<int> varying;  // Registers. A jump on any other is always taken.
+    std::set<int> varying;  // Registers that are written. The others are constants.
     for (int64_t i = 0; i <= std::ssize(function.code); ++i) {
       merge(at_landing[i], writers_);
       if (i == std::ssize(function.code)) break;

@@ -14,13 +14,14 @@ inline constexpr double kBarrierSeconds = 1e-6, kBarrierSecondsForWorker = 0.1e-
 /// The time until the last of `workers` ends, if each takes the next chunk whenever it is free.
 double modelled_seconds(const std::vector<double>& chunks, int64_t workers);
 
-/// While it lives, the session runs on one thread. The model's thread count is the count of cores.
+/// While this object lives, the session runs on one thread. The Model's thread count is the number
+/// of cores to simulate.
 class IdealCores {
  public:
   /// Of one launch of the program, in seconds, over all the times that it ran.
   struct Times {
     double serial = 0;    ///< The sum of its tasks.
-    double parallel = 0;  ///< By the model.
+    double parallel = 0;  ///< The estimate for the ideal cores.
     int64_t tasks = 0;
   };
 
@@ -30,7 +31,7 @@ class IdealCores {
   IdealCores& operator=(const IdealCores&) = delete;
   ~IdealCores() { session_.set_launcher({}); }
 
-  /// Each task counts at its median time, so that an interruption is not taken for its own.
+  /// Each task counts at its median time, so that an interruption is not blamed on the task.
   std::map<const stored::Launch*, Times> times() const;
   /// The real time that launches have taken. The rest of a call's time is serial.
   double seconds_in_launches() const { return seconds_in_launches_; }

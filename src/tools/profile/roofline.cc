@@ -77,7 +77,7 @@ Roofline measure_roofline(int threads) {
   std::vector<Kernel> kernels{
       chains("compute", DType::F32, lanes, [](const Exprs& e) { return fma(e[1], e[1], e[0]); }),
       chains("stream", DType::F32, lanes, [](const Exprs& e) { return fma(e[2], e[1], e[0]); })};
-  std::map<DType, DotInstruction> fastest;  // A target lists them in that order.
+  std::map<DType, DotInstruction> fastest;  // A target lists its fastest instructions first.
   for (const DotInstruction& instruction : target.dots) {
     if (fastest.emplace(instruction.types.right, instruction).second) {
       kernels.push_back(chains_of(instruction));

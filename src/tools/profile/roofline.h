@@ -8,11 +8,13 @@
 namespace flambeau {
 
 struct Roofline {
-  /// With a multiply-add as two. It has float32, and each type of factor that an instruction takes.
+  /// A multiply-add counts as two operations. There is an entry for float32, and for each operand
+  /// type that a dot-product instruction takes.
   std::map<DType, double> operations_per_second;
   double bytes_per_second = 0;  ///< Read from main memory.
 
-  /// Float32's, for a type whose products are imitated. Zero if nothing was measured.
+  /// The rate for a type; float32's rate if the type's products are emulated. Zero if nothing was
+  /// measured.
   double operations_on(DType factors) const;
 };
 

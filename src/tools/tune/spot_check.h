@@ -1,4 +1,4 @@
-// Holds what a kernel has just computed against the reference schedule, at a sample of elements.
+// Compares a sample of the elements that a kernel has just computed with the reference schedule's.
 #pragma once
 
 #include "base/target.h"
@@ -12,11 +12,11 @@ class SpotCheck {
   /// For the body of a Fused node that ends in a formula.
   SpotCheck(const Function& body, const Target& target);
 
-  /// `kernel` is a schedule of that body, and has just run on `arguments`.
+  /// `kernel` is a schedule of that body, and has just run with the arguments in `call`.
   bool passes(const Kernel& kernel, const KernelCall& call) const;
 
  private:
-  double tolerance_;  ///< Of the largest magnitude.
+  double tolerance_;  ///< Relative to the largest magnitude.
   Kernel sampler_;
   Library library_;
 };

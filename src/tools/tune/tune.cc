@@ -9,12 +9,13 @@ namespace {
 
 /// A smaller gain may be noise.
 constexpr double kLeastGain = 1.02;
-/// A race has at least this many calls of each side, and lasts at least this long.
+/// A race, which times two builds against each other, has at least this many calls of each, and
+/// lasts at least this many seconds.
 constexpr int kFewestCalls = 9;
 constexpr double kShortestRace = 0.5;
 
 using Change = std::pair<std::string, int64_t>;
-/// Kernels are known by the text of their bodies.
+/// Kernels are identified by the text of their bodies.
 template <class T>
 using ByKernel = std::map<std::string, T>;
 
@@ -119,7 +120,8 @@ class Tuner {
     return mapped(call(build, observer), [](const OutputTensor& y) { return checksum(y.bytes()); });
   }
 
-  /// The model must keep its bits. On a CPU, each changed kernel is held against the reference too.
+  /// The model's outputs must stay bit-identical. On a CPU, each changed kernel is also compared
+  /// with the reference schedule.
   bool is_right(Build& trial, const ByKernel<Change>& changes) {
     if (target_.is_gpu()) return outputs_of(trial) == expected_;
     std::set<std::string> seen;
@@ -190,7 +192,7 @@ class Tuner {
   void adopt_if_faster(const ByKernel<Change>& changes) {
     const TuningRecords changed = with(changes);
     Build better = build(changed);
-    outputs_of(better);  // Warms it.
+    outputs_of(better);  // A warm-up call.
     const double gain = percentile(race(best_, better).whole, 50);
     if (gain <= 1) return;
     records_ = changed;
