@@ -90,8 +90,8 @@ Passes lower_for_gpu(const ContractionPlan& contractions, const Target& target) 
 }
 // clang-format on
 
-// Variants share their weights, so the first (most capable) target chooses the formats, and the
-// others emulate them.
+// Variants share their weights, so the passes are set up for the first (most capable) target, and
+// the others emulate what they lack. Only the integer formats are chosen over all the targets.
 Passes passes_for(const CompileOptions& options) {
   const Target& target = options.targets.at(0);
   QuantisePlan quantising{.keep = {options.keep},
