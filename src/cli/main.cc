@@ -106,7 +106,7 @@ void add_compile(CLI::App& app) {
                                            [](const std::string& text) {
                                              return text.starts_with(kAfter)
                                                         ? ""
-                                                        : "it is no after=PASS";
+                                                        : "expected after= and the name of a pass";
                                            },
                                            "after=PASS"));
   command.add_flag("--reference", options->reference,
@@ -237,9 +237,10 @@ void add_verify(CLI::App& app) {
   const auto compiler_options = add_compiler_options(command);
   const auto tolerance = std::make_shared<std::optional<double>>();
   command
-      .add_option("--tolerance", *tolerance,
-                  "A share of each tensor's largest magnitude: by default 0.001, or 0.05 for "
-                  "narrow numbers")
+      .add_option(
+          "--tolerance", *tolerance,
+          "A share of each tensor's largest magnitude: by default 0.001, or 0.05 to 0.25 for "
+          "narrow numbers")
       ->check(CLI::NonNegativeNumber);
   command.callback([=] {
     Verification how{compiler_options(), workload_of(*call), *tolerance, call->threads};
@@ -289,7 +290,7 @@ int run(int argc, char** argv) {
                   "model.flam --trace trace.json");
   const auto profiling = add_measurement(profiler, profile);
   profiler.add_option("--trace", profiling->trace, "A JSON file to write, which Perfetto opens");
-  profiler.add_option("--cores", profiling->cores, "Model the speed-up on so many ideal cores")
+  profiler.add_option("--cores", profiling->cores, "Model the speed-up on this many ideal cores")
       ->check(CLI::Range(1, kMostThreads))
       ->excludes("--trace")
       ->excludes("--threads");

@@ -80,11 +80,6 @@ void Writer::vector_loop(const Expr& extent, int64_t lanes,
   vector(extent % lanes, lanes, [&](const Expr& lane) { body(extent / lanes * lanes, lane); });
 }
 
-void Writer::run(Kernel other) {
-  kernel_.scratch = joined(std::move(kernel_.scratch), other.scratch);
-  kernel_.body.push_back({For{other.task, 0, std::move(other.body)}});
-}
-
 void Writer::branch(const Expr& condition, const Body& then, const Body& otherwise) {
   if (condition.kind() == Kind::Const) {
     if (const Body& taken = proved(condition) ? then : otherwise) taken();

@@ -49,8 +49,6 @@ class Writer {
   /// lane. The extent must not be negative.
   void vector_loop(const Expr& extent, int64_t lanes,
                    const std::function<void(const Expr&, const Expr&)>& body);
-  /// Runs all the tasks of another kernel, one after another.
-  void run(Kernel other);
   void branch(const Expr& condition, const Body& then, const Body& otherwise = {});
 
   Expr let(const std::string& name, const Expr& value);

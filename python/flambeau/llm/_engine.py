@@ -70,7 +70,8 @@ class TextEngine:
     def longest_prompt(self) -> int:
         """No prompt of more tokens fits, in the context or in the cache."""
         if self.settings.start_tokens:  # The prompt goes to an encoder.
-            return self.settings.source_positions or 16 * self.native.statistics()["pages"]
+            pages = self.native.statistics()["pages"]
+            return self.settings.source_positions or _runtime.PAGE_TOKENS * pages
         return self.native.room_after(0)
 
     def encode(

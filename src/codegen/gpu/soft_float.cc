@@ -135,7 +135,7 @@ FUNCTION float f64_to_float(double x) {
   const Parts parts = f64_parts(x);
   return f64_is_nan(x) ? NAN : as_float((uint)(x >> 63 << 31 | pack(parts.m, parts.e, 24, 127)));
 }
-// What does not fit in so many bits gives the lowest number that does.
+// What does not fit in this many bits gives the lowest number that does.
 FUNCTION long f64_to_integer(double x, int bits) {
   const Parts parts = f64_parts(x);
   if (parts.e + 52 >= bits - 1) return (long)(~0UL << (bits - 1));

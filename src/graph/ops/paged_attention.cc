@@ -75,13 +75,13 @@ Tensor PagedAttention::define(const Tensors& in) const {
   });
 }
 
-Expr PagedOperands::first_token(const Expr& run) const {
-  return below(in_[kQueryTiles]({run, 0}), query().size(0));
+Expr PagedOperands::first_token(const Expr& tile) const {
+  return below(in_[kQueryTiles]({tile, 0}), query().size(0));
 }
 
-Expr PagedOperands::token_count(const Expr& run) const {
-  return below(in_[kQueryTiles]({run, 1}),
-               min(query().size(0) - first_token(run), kQueryTileTokens) + 1);
+Expr PagedOperands::token_count(const Expr& tile) const {
+  return below(in_[kQueryTiles]({tile, 1}),
+               min(query().size(0) - first_token(tile), kQueryTileTokens) + 1);
 }
 
 Expr PagedOperands::position(const Expr& token) const {

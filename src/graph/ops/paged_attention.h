@@ -47,7 +47,7 @@ struct PagedAttention {
   /// What the weighted values are divided by, if weights relative to `maximum` add up to `total`.
   Expr divisor(const Tensors& in, const Expr& head, const Expr& maximum, const Expr& total) const;
   /// The position of token `step` of a query tile, given the position of the tile's first token.
-  Expr position_in_run(const Expr& first, const Expr& step) const {
+  Expr position_in_tile(const Expr& first, const Expr& step) const {
     return causal ? first + step : first;
   }
   Expr first_key(const Expr& position) const;
@@ -65,14 +65,14 @@ class PagedOperands {
 
   const Tensor& query() const { return in_[kQuery]; }
   const Expr& head_dim() const { return query().size(2); }
-  const Expr& key_heads() const { return in_[kPool].size(2); }
+  const Expr& kv_heads() const { return in_[kPool].size(2); }
   /// How many query heads share each KV head (GQA).
-  Expr group() const { return query().size(1) / key_heads(); }
+  Expr group() const { return query().size(1) / kv_heads(); }
   const Expr& most_pages() const { return in_[kBlockTable].size(1); }
   const Expr& query_tiles() const { return in_[kQueryTiles].size(0); }
 
-  Expr first_token(const Expr& run) const;
-  Expr token_count(const Expr& run) const;
+  Expr first_token(const Expr& tile) const;
+  Expr token_count(const Expr& tile) const;
   Expr position(const Expr& token) const;
   Expr sequence(const Expr& token) const;
   /// The index in the pool of page `number` of a sequence.

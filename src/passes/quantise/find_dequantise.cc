@@ -47,8 +47,8 @@ Module find_dequantise(Module module, const ModulePatterns& keep) {
     if (const std::string reason = Layer::unsuited(node); !reason.empty()) return leave(reason);
     const Layer layer = Layer::of(node);
     const std::optional<Affine> affine = Affine::of(b, layer.weight);
-    if (!affine || affine->run() == 0 || (!layer.ends.empty() && affine->is_by_line()))
-      return leave("its scales are not for runs of 16 elements");
+    if (!affine || affine->run() == 0) return leave("its scales are not for runs of 16 elements");
+    if (!layer.ends.empty() && affine->is_by_line()) return leave("each expert has only one scale");
     const Value made = emit_dequantise(
         b, weights, *affine, {{}, Layer::depth_axis(node), layer.channels(), weight->dtype()});
     const int64_t bits = b.producer(made)->as<Dequantise>()->encoding.format->bits();

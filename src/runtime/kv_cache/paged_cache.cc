@@ -11,8 +11,8 @@ void check(const CacheGroup& group) {
   if (std::min({std::ssize(group.layers), group.kv_heads, group.head_dim, group.pages}) <= 0 ||
       group.window < 0) {
     throw InputError(
-        "a cache needs at least one layer, head, element of width and page, and a window that is "
-        "not negative");
+        "a cache's layers, heads, width and pages must each be at least 1, and its window must not "
+        "be negative");
   }
   if (widened(group.dtype) != DType::F32 || is_float8(group.dtype)) {
     throw InputError(

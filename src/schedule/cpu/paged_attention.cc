@@ -68,7 +68,7 @@ class PagedWriter {
   void start() {
     const Expr most_keys = x_.most_pages() * kPageTokens;
     const Index task =
-        w_.tasks({x_.key_heads(), x_.query_tiles(), is_split_ ? SplitKv::count(most_keys) : 1},
+        w_.tasks({x_.kv_heads(), x_.query_tiles(), is_split_ ? SplitKv::count(most_keys) : 1},
                  element_count(x_.query().shape()) * most_keys);
     head_ = task[0];
     part_ = task[2];
@@ -80,8 +80,8 @@ class PagedWriter {
     // From here on, keys are numbered from the first page that the query tile sees, and within the
     // split-KV part.
     position_ = position - first_page * kPageTokens;
-    keys_ = w_.let(
-        "keys", clamp(own_keys(op_.position_in_run(position_, count - 1) + 1), 0, most_own_keys()));
+    keys_ = w_.let("keys", clamp(own_keys(op_.position_in_tile(position_, count - 1) + 1), 0,
+                                 most_own_keys()));
     rows_ = count * x_.group();
 
     pages_ = w_.allocate("pages", DType::I64, x_.most_pages() + 2 * key_tile_.panels);
@@ -165,7 +165,7 @@ class PagedWriter {
 
   /// Turns the row's products into weights, which are zero for the keys that it does not see.
   void exponentiate(const Expr& row) {
-    const Expr position = op_.position_in_run(position_, row / x_.group());
+    const Expr position = op_.position_in_tile(position_, row / x_.group());
     const Expr end = w_.let("end", clamp(own_keys(position + 1), 0, keys_));
     const Expr begin = w_.let("begin", min(op_.first_key(end - 1), end));
     const Expr maximum =

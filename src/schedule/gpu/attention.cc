@@ -46,7 +46,7 @@ void write_paged(const PagedAttention& op, const Tiling& tiling, bool is_split) 
                                 is_split ? std::optional(parts) : std::nullopt});
   const int64_t rows = flash.tile_queries();
   flash.write(
-      {x.query_tiles(), x.key_heads(), ceil_div(x.group() * kQueryTileTokens, rows)},
+      {x.query_tiles(), x.kv_heads(), ceil_div(x.group() * kQueryTileTokens, rows)},
       [&](const Index& tile) {
         const Expr &key_head = tile[1], first = tile[2] * rows;
         const Expr first_token = w.let("token", x.first_token(tile[0])),
@@ -63,7 +63,7 @@ void write_paged(const PagedAttention& op, const Tiling& tiling, bool is_split) 
             .queries = queries,
             .first_key = op.first_key(first_position),
             .end_key = w.let(
-                "end", select(queries > 0, op.position_in_run(first_position, tokens - 1) + 1, 0)),
+                "end", select(queries > 0, op.position_in_tile(first_position, tokens - 1) + 1, 0)),
             .query = [=](const Expr& q,
                          const Expr& d) { return x.query()({first_token + step(q), head(q), d}); },
             .key = [=](const Expr& k,
@@ -72,7 +72,7 @@ void write_paged(const PagedAttention& op, const Tiling& tiling, bool is_split) 
                          const Expr& k) { return x.value(page(k), key_head, k % kPageTokens, c); },
             .score =
                 [=, &in = tiling.in](const Expr& q, const Expr& k, const Expr& product) {
-                  const Expr position = op.position_in_run(first_position, step(q));
+                  const Expr position = op.position_in_tile(first_position, step(q));
                   return select(op.first_key(position) <= k && k <= position,
                                 op.score(in, head(q), position - k, product), -INFINITY);
                 },
