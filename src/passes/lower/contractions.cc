@@ -15,6 +15,12 @@ const NumberFormat& format_for(DType dtype, const NumberFormat* allowed) {
   return dtype == DType::F32 || dtype == allowed->element ? *allowed : number_format("full");
 }
 
+/// A CPU's microkernel would convert each half-precision element of the left operand once for every
+/// panel. So that operand is stored in float32, usually by the kernel that computes it.
+Tensor left_operand(const Value& x, const NumberFormat& format, bool packs) {
+  return packs && !format.element ? widen(x) : format.encode(x, x.rank() - 1);
+}
+
 Value lower_matmul(Builder& b, const Matmul& matmul, const Values& in, const NumberFormat& format,
                    bool packs) {
   const Value &left = in[Matmul::kLeft], &right = in[Matmul::kRight];
@@ -22,15 +28,15 @@ Value lower_matmul(Builder& b, const Matmul& matmul, const Values& in, const Num
   const Contraction op{.columns = oriented(right.shape(), matmul.transposed).back(),
                        .left = {&format},
                        .right = {&format, matmul.transposed ? Packing::Rows : Packing::Columns}};
-  return emit_contraction(b, op, {format.encode(left, last)},
+  return emit_contraction(b, op, {left_operand(left, format, packs)},
                           {format.encode(right, matmul.transposed ? last : last - 1)}, packs);
 }
 
 Value lower_grouped(Builder& b, const Values& in, const NumberFormat& format, bool packs) {
   using enum GroupedMatmul::Operand;
   const Contraction op{in[kRight].size(2), {&format}, {&format, Packing::Columns}};
-  return emit_contraction(b, op, {format.encode(in[kLeft], 1)}, {format.encode(in[kRight], 1)},
-                          packs, {in[kEnds]});
+  return emit_contraction(b, op, {left_operand(in[kLeft], format, packs)},
+                          {format.encode(in[kRight], 1)}, packs, {in[kEnds]});
 }
 
 /// With this few rows, packing a matrix would take longer than multiplying by it.

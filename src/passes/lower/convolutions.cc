@@ -22,23 +22,35 @@ class ChannelsLastConv {
 
   /// [batch, space..., filters]
   Tensor result(ConvolutionPlan plan) {
-    if (goes_directly(plan)) return directly();
+    if (goes_directly(plan)) {
+      if (!is_depthwise()) store_widened();
+      return directly();
+    }
     // Interleaving would pair channels of different groups.
     if (proved(filters_ < kFewestColumns) || (conv_.groups != 1 && plan.format->interleave != 1)) {
       plan.format = &number_format("full");
     }
     data_ = plan.format->encode(data_, last_);
     weight_ = plan.format->encode(weight_, 1);
-    if (const int64_t side = plan.allows_winograd ? winograd_side(conv_, weight_, pixels_) : 0) {
+    const Tensor wide = widen(weight_);
+    if (const int64_t side = plan.allows_winograd ? winograd_side(conv_, wide, pixels_) : 0) {
       const WinogradWindows windows{side, conv_.padding};
       return plan.prefers_size
-                 ? emit_compact_winograd(b_, windows, data_, weight_, {}, {filters_by_tap(weight_)})
-                 : emit_winograd(b_, windows, data_, weight_);
+                 ? emit_compact_winograd(b_, windows, data_, wide, {}, {filters_by_tap(wide)})
+                 : emit_winograd(b_, windows, data_, wide);
     }
+    if (plan.packs_weights) store_widened();
     return proved(filters_ < kFewestColumns) ? by_reduction() : by_im2col(plan);
   }
 
  private:
+  bool is_depthwise() const { return weight_.size(1).is(1) && filters_.is(1); }
+
+  /// For a kernel that reads each element many times, and one at a time.
+  void store_widened() {
+    if (is_half(data_.dtype())) data_ = b_.emit(widen(data_));
+  }
+
   Shape taps() const { return joined(window_, {weight_.size(1)}); }
   Shape shape() const { return joined(pixels_, {weight_.size(0)}); }
 

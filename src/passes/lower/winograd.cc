@@ -55,7 +55,9 @@ Value channel_influence(Builder& b, const Tensor& weight) {
 /// For each Winograd tile, whether it must be computed by direct sums. Magnitudes are compared as
 /// integers, which is faster, and puts infinity and NaN above every number.
 Value direct_tiles(Builder& b, const WinogradWindows& op, const Tensor& data,
-                   const Tensor& influence) {
+                   const Tensor& influence, DType given) {
+  // The last four bits that `given` has, in a float32.
+  const int64_t low_bits = 0xF << (given == DType::F16 ? 13 : given == DType::BF16 ? 16 : 0);
   const Expr& channels = data.size(3);
   const Value magnitudes = b.emit(compute(part(data.shape(), 0, 3), [&](const Index& pixel) {
     return reduce_over(Combiner::Max, {channels}, [&](const Index& c) {
@@ -87,7 +89,7 @@ Value direct_tiles(Builder& b, const WinogradWindows& op, const Tensor& data,
     // Masks and counts have few significant bits, so their direct sums are exact and should stay
     // so. The low bits of one pixel's channels are enough to tell.
     const Expr has_digits = reduce_over(Combiner::Max, {channels}, [&](const Index& c) {
-      return bitcast(DType::I32, read_clamped(data, joined(place({1, 1}, 4), c))) & 0xF;
+      return bitcast(DType::I32, read_clamped(data, joined(place({1, 1}, 4), c))) & low_bits;
     });
     return !(most <= least * kWidestRatio && most < kLargestPixel && has_digits > 0);
   }));
@@ -100,8 +102,8 @@ struct Windows {
 
 Windows emit_windows(Builder& b, const WinogradWindows& op, const Tensor& data,
                      const Tensor& weight) {
-  const Value image = b.emit(data);
-  const Value direct = direct_tiles(b, op, image, channel_influence(b, weight));
+  const Value image = b.emit(widen(data));
+  const Value direct = direct_tiles(b, op, image, channel_influence(b, weight), data.dtype());
   return {transpose(b.emit(op, {image, direct}), 0, 1), direct,
           joined(op.pixels(data.shape()), {weight.size(0)})};
 }
