@@ -55,6 +55,8 @@ Passes lower_for_cpu(const ContractionPlan& contractions) {
   return {
       {"find_attention", find_attention},
       {"split_group_norms", split_group_norms},
+      {"split_windows", split_windows},
+      {"fold_constants", fold_constants},
       {"lower_contractions", lower_contractions, contractions},
       {"fold_constants", fold_constants},
       {"share_packed_weights", share_packed_weights},

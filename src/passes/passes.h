@@ -83,6 +83,9 @@ Module lower_complex(Module module);
 /// Turns the group norm of a large image into sums that suit any layout, and a pointwise map.
 Module split_group_norms(Module module);
 
+/// Splits a convolution by the taps of its window, if many lie in the padding or it is 3-D.
+Module split_windows(Module module);
+
 struct ContractionPlan {
   /// A CPU's kernels read the right operand from packed panels. A GPU's kernels read it unpacked;
   /// they have no Winograd convolution, and only a depthwise one is direct.
