@@ -8,11 +8,9 @@
 namespace flambeau::aten {
 namespace {
 
-/// PyTorch accumulates float32 in float64, and half types in float32.
 Tensor running(Builder& b, Combiner combiner, const Tensor& x, int64_t axis) {
   if (x.rank() == 0) return x;
-  return cast(x.dtype(), b.emit(Scan{combiner, axis},
-                                {x.dtype() == DType::F32 ? cast(DType::F64, x) : widen(x)}));
+  return cast(x.dtype(), b.emit(Scan{combiner, axis}, {widen(x)}));
 }
 
 Convert cumulative(Combiner combiner) {

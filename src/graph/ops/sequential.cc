@@ -77,14 +77,34 @@ TensorType Scan::infer(Operands& in) const {
   return in[0];
 }
 
+// Along any axis but the last, neighbouring rows are scanned together, one in each lane.
 void Scan::write(Writer& w, const Tensors& in, const Array& out) const {
+  constexpr int64_t kLanes = 8, kRowsInTask = 128;
   const Tensor& x = in[0];
-  const Index row = w.tasks(without(x.shape(), axis), element_count(x.shape()));
-  const Expr total = w.cell("total", identity(combiner, x.dtype()));
+  const DType carried = accumulator(x.dtype());
+  const auto step = [&](const Expr& total, const Index& i) {
+    w.store(total, combine(combiner, total, cast(carried, x(i))));
+    w.store(out[flatten(i, x.shape())], cast(x.dtype(), total));
+  };
+  const Shape rows = without(x.shape(), axis);
+  if (axis == x.rank() - 1 || proved(rows.back() < kLanes / 2)) {
+    const Index row = w.tasks(rows, element_count(x.shape()) * 4);
+    const Expr total = w.cell("total", identity(combiner, carried));
+    return w.loop("k", x.size(axis), [&](const Expr& k) { step(total, inserted(row, axis, k)); });
+  }
+  const int64_t last = std::ssize(rows) - 1;
+  const Index task =
+      w.tasks(with(rows, last, ceil_div(rows[last], kRowsInTask)), element_count(x.shape()) * 2);
+  const Expr first = task[last] * kRowsInTask;
+  const Array totals = w.allocate("totals", carried, kRowsInTask);
+  const auto for_rows = [&](const Writer::LoopBody& body) {
+    w.vector_loop(min(rows[last] - first, kRowsInTask), kLanes,
+                  [&](const Expr& start, const Expr& lane) { body(start + lane); });
+  };
+  for_rows([&](const Expr& r) { w.store(totals[r], identity(combiner, carried)); });
   w.loop("k", x.size(axis), [&](const Expr& k) {
-    const Index i = inserted(row, axis, k);
-    w.store(total, combine(combiner, total, x(i)));
-    w.store(out[flatten(i, x.shape())], total);
+    for_rows(
+        [&](const Expr& r) { step(totals[r], inserted(with(task, last, first + r), axis, k)); });
   });
 }
 

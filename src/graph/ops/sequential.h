@@ -17,6 +17,9 @@ struct Scan {
   }
   bool operator==(const Scan&) const = default;
 
+  /// As in PyTorch, the running total of float32 is kept in float64.
+  static DType accumulator(DType dtype) { return dtype == DType::F32 ? DType::F64 : dtype; }
+
   TensorType infer(Operands& in) const;
   void write(Writer& w, const Tensors& in, const Array& out) const;
 };

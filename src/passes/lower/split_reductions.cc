@@ -114,7 +114,8 @@ class ReductionSplitter {
   int64_t piece_;
 };
 
-Value split_scan(Builder& b, const Scan& scan, const Tensor& x) {
+Value split_scan(Builder& b, const Scan& scan, const Tensor& given) {
+  const Tensor x = cast(Scan::accumulator(given.dtype()), given);
   const int64_t axis = scan.axis;
   const Expr neutral = identity(scan.combiner, x.dtype());
   const Shape cut =
@@ -126,8 +127,9 @@ Value split_scan(Builder& b, const Scan& scan, const Tensor& x) {
   const Value through = b.emit(scan, {pick(within, axis + 1, kGpuPiece - 1)});
   return b.emit(compute(x.shape(), [&](const Index& i) {
     const Expr piece = i[axis] / kGpuPiece;
-    return combine(scan.combiner, read_or(through, with(i, axis, piece - 1), neutral),
-                   within(inserted(with(i, axis, i[axis] % kGpuPiece), axis, piece)));
+    return cast(given.dtype(),
+                combine(scan.combiner, read_or(through, with(i, axis, piece - 1), neutral),
+                        within(inserted(with(i, axis, i[axis] % kGpuPiece), axis, piece))));
   }));
 }
 

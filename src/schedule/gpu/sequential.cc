@@ -14,7 +14,7 @@ namespace flambeau::gpu {
 // Each lane takes one stretch of a row. It reads that once for its total, and again to write it.
 void write_parallel(const Scan& op, const Context& context, const Tensors& in, const Arrays& out) {
   Writer& w = context.w;
-  const Tensor& x = in[0];
+  const Tensor x = cast(Scan::accumulator(in[0].dtype()), in[0]);
   const Shape rows = without(x.shape(), op.axis);
   const Expr& length = x.size(op.axis);
   const Exprs any_row = mapped(rows, [](const Expr& n) { return counter("i", n); });
@@ -29,7 +29,7 @@ void write_parallel(const Scan& op, const Context& context, const Tensors& in, c
     w.loop("k", min(stretch, length - first), [&](const Expr& k) {
       const Index i = inserted(group.row(), op.axis, first + k);
       w.store(total, combine(op.combiner, total, x(i)));
-      if (writes) w.store(out[0][flatten(i, x.shape())], total);
+      if (writes) w.store(out[0][flatten(i, x.shape())], cast(in[0].dtype(), total));
     });
   };
   if (group.lanes() > 1) {
