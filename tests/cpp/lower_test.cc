@@ -51,6 +51,19 @@ TEST(SplitGroupNorms, SumsEachLineAndChannelOfALargeImageApart) {
       testing::ElementsAre("map f32[2, 6, 9, 1]", "map f32[2, 6, 1, 1]", "map f32[2, 3, 1, 1, 1]"));
 }
 
+TEST(SplitWindows, ComputesEachTapOnlyWhereItIsInside) {
+  const std::string head = R"(input "x" %x: f32[1, 32, 5] input "w" %w: f32[16, 32, 2] main {)";
+  const Module module = split_windows(parse_module(head + R"(
+      %y = conv(%x, %w) {strides = [1], padding = [4], dilations = [8]}
+      return (%y)
+    })"));
+  std::vector<std::string> products;
+  for (const Node& node : module.main.nodes) {
+    if (node.is<Conv>()) products.push_back(cat(node.output().type()));
+  }
+  EXPECT_THAT(products, testing::ElementsAre("f32[1, 16]", "f32[1, 16]"));
+}
+
 TEST(LowerContractions, PacksTheRightOperand) {
   const std::string head = R"(input "x" %x: f32[5, 8] input "w" %w: f32[20, 8] main {)";
   expect_pass([](Module m) { return lower_contractions(std::move(m)); },

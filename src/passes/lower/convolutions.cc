@@ -80,15 +80,15 @@ class ChannelsLastConv {
   /// Whether to convolve directly: a matrix product would leave most of each panel empty, or its K
   /// would be too short to pay for padding the data first.
   bool goes_directly(const ConvolutionPlan& plan) const {
-    constexpr int64_t kWidestUnrolledWindow = 16, kMostColours = 4, kLargestGroup = 32;
+    constexpr int64_t kWidestWindow = 16, kMostColours = 4, kLargestGroup = 32;
     const int64_t channels = weight_.size(1).as_int().value_or(0),
                   filters = filters_.as_int().value_or(0);
-    if (window_.size() > 2 || channels == 0 || filters == 0 ||
-        window_.back().as_int().value_or(INT64_MAX) > kWidestUnrolledWindow) {
+    if (window_.empty() || window_.size() > 2 || channels == 0 || filters == 0 ||
+        !window_.back().as_int()) {
       return false;
     }
-    if (channels == 1 && filters == 1) return true;
-    if (!plan.packs_weights) return false;
+    if (is_depthwise()) return true;
+    if (!plan.packs_weights || !proved(window_.back() <= kWidestWindow)) return false;
     const bool is_exact = !plan.format->element, has_window = !element_count(window_).is(1);
     if (conv_.groups == 1) {
       return channels <= kMostColours && filters >= kPanelWidth / 2 && im2col_.has_padding() &&

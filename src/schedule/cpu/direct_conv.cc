@@ -15,6 +15,9 @@
 namespace flambeau {
 namespace {
 
+/// A row of the window with more taps than fit in registers is taken in pieces.
+constexpr int64_t kMostTaps = 16, kTapsInPiece = 5;
+
 class DirectConvWriter {
  public:
   DirectConvWriter(const DirectConv& op, const Tiling& tiling)
@@ -23,7 +26,9 @@ class DirectConvWriter {
         tiling_(tiling),
         data_(widen(tiling.in[DirectConv::kData])),
         shape_(op.result_shape(data_.shape())),
-        taps_(constant(op.weight[3])),
+        width_(constant(op.weight[3])),
+        taps_(width_ <= kMostTaps ? width_
+                                  : constant(ceil_div(width_, ceil_div(width_, kTapsInPiece)))),
         lanes_(std::max(tiling.target.vector_bytes / 4, 8)),
         run_(run_length()) {}
 
@@ -86,12 +91,17 @@ class DirectConvWriter {
       w_.branch(in_range(row, data_.size(1)), [&] {
         w_.loop("channel", op_.weight[1], [&](const Expr& k) {
           const Expr channel = op_.first_channel(tiling_.in, filter) + k;
-          const Exprs factors = mapped(sequence(0, taps_), [&](int64_t tap) {
-            return w_.let("factor", op_.factor(tiling_.in, filter, {down, k, tap}));
-          });
-          add_line(sums, factors, compute({data_.size(2)}, [&](const Index& x) {
-                     return data_({image_, row, x[0], channel});
-                   }));
+          const Tensor line = compute(
+              {data_.size(2)}, [&](const Index& x) { return data_({image_, row, x[0], channel}); });
+          const auto add_piece = [&](const Expr& first_tap, int64_t count) {
+            const auto factor = [&](int64_t tap) {
+              return w_.let("factor", op_.factor(tiling_.in, filter, {down, k, first_tap + tap}));
+            };
+            w_.branch(taps_ == width_ ? Expr(true) : touches(line, first_tap, count),
+                      [&] { add_line(sums, mapped(sequence(0, count), factor), line, first_tap); });
+          };
+          w_.loop("piece", width_ / taps_, [&](const Expr& i) { add_piece(i * taps_, taps_); });
+          if (width_ % taps_ != 0) add_piece(width_ / taps_ * taps_, width_ % taps_);
         });
       });
     });
@@ -100,17 +110,27 @@ class DirectConvWriter {
     }
   }
 
-  void add_line(const Exprs& sums, const Exprs& factors, const Tensor& line) {
+  /// Where in a line the run's first pixel has that tap.
+  Expr start_of(const Expr& tap) const {
+    return first_pixel_ * op_.strides[1] + tap * op_.dilations[1] - op_.padding[1];
+  }
+
+  /// Whether any of these taps lies inside the line, for any pixel of the run.
+  Expr touches(const Tensor& line, const Expr& first_tap, int64_t count) const {
+    return start_of(first_tap) < line.size(0) &&
+           start_of(first_tap + count - 1) + (run_ - 1) * op_.strides[1] >= 0;
+  }
+
+  void add_line(const Exprs& sums, const Exprs& factors, const Tensor& line,
+                const Expr& first_tap) {
     std::map<int64_t, std::vector<std::pair<int64_t, int64_t>>>
         uses;  // Pixels and taps, by offset.
     for (const int64_t pixel : sequence(0, run_)) {
-      for (const int64_t tap : sequence(0, taps_)) {
+      for (const int64_t tap : sequence(0, std::ssize(factors))) {
         uses[pixel * op_.strides[1] + tap * op_.dilations[1]].emplace_back(pixel, tap);
       }
     }
-    const auto place = [&](int64_t offset) {
-      return first_pixel_ * op_.strides[1] + offset - op_.padding[1];
-    };
+    const auto place = [&](int64_t offset) { return start_of(first_tap) + offset; };
     const auto is_inside = [&](int64_t offset) { return in_range(place(offset), line.size(0)); };
     // Elements that need a bounds test are loaded first. A branch among the multiply-adds would
     // make LLVM spill registers.
@@ -145,7 +165,8 @@ class DirectConvWriter {
   const Tiling& tiling_;
   Tensor data_;
   Shape shape_;
-  int64_t taps_, lanes_, run_;
+  int64_t width_, taps_;  ///< Of a row of the window, and of a piece of that row.
+  int64_t lanes_, run_;
 
   // Of the running task.
   Expr image_, row_, first_pixel_;

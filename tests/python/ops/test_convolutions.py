@@ -1,9 +1,9 @@
-"""Transposed, grouped and integer convolutions."""
+"""Convolutions, in the shapes and dtypes that reach each method."""
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import check, peak_bytes
+from support import check, compiled, peak_bytes
 from torch import nn, randn
 from torch.nn.utils import parametrizations
 
@@ -50,3 +50,34 @@ def test_parametrised_weights():
         parametrizations.weight_norm(nn.Conv1d(3, 1, 1), dim=None),
     )
     check(layers.eval(), randn(1, 4, 8), randn(1, 4, 21), dynamic=True)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    ("layer", "sizes"),
+    [
+        (nn.Conv2d(32, 20, 3, padding=12, dilation=12), [(17, 9), (30, 40), (1, 1)]),
+        (nn.Conv2d(64, 8, (3, 2), (2, 3), (9, 5), (7, 4), groups=2), [(12, 8), (5, 33)]),
+        (nn.Conv1d(32, 16, 2, padding=40, dilation=60), [(9,), (70,)]),
+        (nn.Conv3d(32, 32, 3, padding=1), [(3, 14, 15), (1, 2, 9)]),
+        (nn.Conv3d(32, 32, (1, 3, 3), (2, 1, 1), (0, 1, 1)), [(5, 14, 15), (2, 3, 3)]),
+        (nn.Conv2d(20, 20, (3, 31), padding=(1, 15), groups=20), [(4, 28), (2, 3), (3, 90)]),
+        (nn.Conv1d(9, 9, 18, 2, 7, 3, groups=9), [(60,), (38,)]),
+    ],
+    ids=["dilated", "strided", "gaps", "video", "frames", "wide", "long"],
+)
+def test_taps_in_the_padding_add_nothing(layer, sizes, dynamic):
+    calls = [randn(2 + n, layer.in_channels, *size) for n, size in enumerate(sizes)]
+    calls[0].view(-1)[5] = torch.nan
+    check(layer, *calls[: 9 if dynamic else 1], dynamic=dynamic)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("arguments", [(64, 64, 3, 1, 1), (3, 16, 7, 2, 3), (32, 20, 2, 2)])
+def test_a_half_convolution_rounds_once_and_counts_exactly(dtype, arguments):
+    layer, x = nn.Conv2d(*arguments).to(dtype), randn(1, arguments[0], 20, 20).to(dtype)
+    check(layer, x)
+    for weight in layer.parameters():
+        weight.copy_(torch.randint_like(weight, -1, 2))
+    x = torch.randint_like(x, -1, 2)
+    assert torch.equal(compiled(layer, x)(x), layer(x))

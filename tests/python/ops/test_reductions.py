@@ -72,3 +72,12 @@ def test_softmax_of_a_huge_product():
         return scores.softmax(1) @ x.t(), (scores - scores.amax(1, keepdim=True)).exp()
 
     check(function, (randn(7, 21), torch.tensor(5e12)))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int32], ids=str)
+def test_scans_along_each_axis(dtype):
+    def scans(x):
+        return [(x.cumsum(axis), x.cummax(axis)) for axis in range(3)], x.transpose(0, 2).cumsum(1)
+
+    calls = [torch.randn(shape).mul(9).to(dtype) for shape in [(3, 50, 301), (2, 7, 1), (2, 1, 5)]]
+    check(scans, *calls, dynamic=True)
