@@ -104,7 +104,7 @@ class ChannelsLastConv {
     const auto two = [&](const Ints& setting, int64_t neutral) {
       return flat ? Ints{neutral, setting[0]} : setting;
     };
-    const Tensor weight = flat ? unsqueeze(weight_, 2) : weight_;
+    const Tensor weight = cast(data_.dtype(), flat ? unsqueeze(weight_, 2) : weight_);
     const DirectConv op{weight.shape(), two(conv_.strides, 1), two(conv_.padding, 0),
                         two(conv_.dilations, 1)};
     const Tensor filters =
