@@ -86,8 +86,9 @@ def prepare(page):
     names |= {"module": module, "model": model if "pipelines" in page else module}
     if SMOL in (ROOT / page).read_text("utf-8"):
         save_tiny(SMOL, "llama", vocab_size=3200, num_hidden_layers=1, max_position_embeddings=99)
-        byte_tokenizer().save_pretrained(SMOL)
         save_tiny_whisper("openai/whisper-tiny")
+        for folder in SMOL, "openai/whisper-tiny":
+            byte_tokenizer().save_pretrained(folder)
         names |= {"name_or_folder": SMOL, "samples": np.zeros(999, np.float32)}
     if page == "docs/nn.md":
         layers = nn.ModuleDict({"hidden": nn.Linear(784, 256), "out": nn.Linear(256, 10)})
@@ -106,7 +107,7 @@ def run_shell(line, stack, addresses):
     else:
         line = re.sub("^python", sys.executable, line).replace("--seconds 300", "--seconds 1")
         line = re.sub("^flambeau (bench|profile)", r"\g<0> --seconds 0.1", line)
-        subprocess.run(line, shell=True, check=True, stdin=subprocess.DEVNULL)
+        subprocess.run(line, shell=True, check=True, stdin=subprocess.DEVNULL, timeout=300)
 
 
 def check_console(text, cli):

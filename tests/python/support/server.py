@@ -23,29 +23,22 @@ ENDLESS = {"prompt": "x", "max_tokens": 7000, "logit_bias": {END: -100}}
 
 @contextlib.contextmanager
 def serving(file, *flags, key=KEY):
-    command = [
-        sys.executable,
-        "-m",
-        "flambeau.llm.serve",
-        file,
-        "--port",
-        "0",
-        "--threads",
-        "1",
-        *flags,
-    ]
+    command = [sys.executable, "-m", "flambeau.llm.serve", file, "--port=0", "--threads=1", *flags]
     environment = {**os.environ, "FLAMBEAU_API_KEY": key} if key else None
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
         try:
-            url = process.stderr.readline().removeprefix("Serving at ").strip()
-            assert url.startswith("http://127.0.0.1:"), url + process.stderr.read()
+            said = []
+            for line in process.stderr:  # Libraries may print warnings while it compiles.
+                said.append(line)
+                if line.startswith("Serving at "):
+                    break
+            url = said[-1].removeprefix("Serving at ").strip()
+            assert url.startswith("http://127.0.0.1:"), "".join(said)
             with openai.OpenAI(base_url=url, api_key=KEY, max_retries=0, timeout=60) as client:
                 yield SimpleNamespace(process=process, client=client, port=client.base_url.port)
             process.terminate()
-            assert (process.wait(60), process.stderr.read()) == (
-                0,
-                "",
-            ) or "--drain-seconds" in flags
+            assert process.wait(60) == 0
+            assert not process.stderr.read() or "--drain-seconds" in flags
         finally:
             process.kill()
 
