@@ -38,7 +38,7 @@ class WindowSplitter {
       if (taps < 1 || taps > kMostTapsToSplit) continue;
       int64_t inside = 0;
       for (const int64_t tap : sequence(0, taps)) inside += guess(reach(axis, tap).count);
-      if (4 * inside < 3 * taps * guess(shape_[2 + axis]) || leaves_winograd(axis)) return axis;
+      if (5 * inside < 4 * taps * guess(shape_[2 + axis]) || leaves_winograd(axis)) return axis;
     }
     return std::nullopt;
   }
