@@ -15,18 +15,28 @@ constexpr int64_t kRun = 16, kSide = 64, kCacheLine = 64;
 constexpr int64_t kPitch = kSide + kRun;
 constexpr size_t kMostCopies = 4;
 
-/// The loads that are contiguous along `down`, and have a large stride along `across`. Loads under
-/// a guard are left out, since they are not safe to make in advance.
-Exprs transposed_loads(const Expr& value, const Expr& down, const Expr& across) {
+/// The one load in a read, or nothing if it has several.
+std::optional<Expr> load_in(const Expr& read) {
+  const Exprs loads = nodes_of(read, Kind::Load);
+  return loads.size() == 1 ? std::optional(loads[0]) : std::nullopt;
+}
+
+/// The reads that are contiguous along `down`, and have a large stride along `across`. A load under
+/// a guard, as in padding, is safe to make in advance only together with that guard.
+Exprs transposed_reads(const Expr& value, const Expr& down, const Expr& across) {
   const Exprs guards = nodes_of(value, Kind::Guard);
-  Exprs loads = nodes_of(value, Kind::Load);
-  std::erase_if(loads, [&](const Expr& load) {
-    const std::optional<Expr> leap = stride_along(load.arg(1), across);
-    return !leap || proved(*leap <= kRun) || stride_along(load.arg(1), down) != Expr(1) ||
-           std::ranges::any_of(guards, [&](const Expr& g) { return depends_on(g, load); });
+  Exprs reads = joined(nodes_of(value, Kind::Load), guards);
+  std::erase_if(reads, [&](const Expr& read) {
+    const std::optional<Expr> load = read.kind() == Kind::Load ? read : load_in(read);
+    const std::optional<Expr> leap = load ? stride_along(load->arg(1), across) : std::nullopt;
+    const auto encloses = [&](const Expr& guard) {
+      return guard != read && depends_on(guard, read);
+    };
+    return !leap || proved(*leap <= kRun) || stride_along(load->arg(1), down) != Expr(1) ||
+           read.type() == DType::Index || std::ranges::any_of(guards, encloses);
   });
-  loads.resize(std::min(loads.size(), kMostCopies));
-  return loads;
+  reads.resize(std::min(reads.size(), kMostCopies));
+  return reads;
 }
 
 void write_in_squares(Writer& w, const Axes& axes, const Array& out, const Expr& work,
@@ -44,15 +54,15 @@ void write_in_squares(Writer& w, const Axes& axes, const Array& out, const Expr&
     return with(task, {axis, last}, {top + row, left + column});
   };
   const Expr row = counter("row", height), column = counter("column", width);
-  const Exprs loads = transposed_loads(axes.exprs[1], down, across);
+  const Exprs reads = transposed_reads(axes.exprs[1], down, across);
   ExprMap copies;
-  for (const Expr& load : loads) {
-    const Array copy = w.allocate("tile", load.type(), kSide * kPitch);
-    copies.emplace(load, copy[column * kPitch + row]);
+  for (const Expr& read : reads) {
+    const Array copy = w.allocate("tile", read.type(), kSide * kPitch);
+    copies.emplace(read, copy[column * kPitch + row]);
     w.loop("column", width, [&](const Expr& j) {
       w.vector_loop(height, kRun, [&](const Expr& first, const Expr& lane) {
         w.store(copy[j * kPitch + first + lane],
-                substitute(load, axes.counters, at(first + lane, j)));
+                substitute(read, axes.counters, at(first + lane, j)));
       });
     });
   }
@@ -68,7 +78,8 @@ void write_in_squares(Writer& w, const Axes& axes, const Array& out, const Expr&
   };
   w.loop("row", height, [&](const Expr& i) {
     prefetch(out[axes.exprs[0]], at(i, 0), kSide);
-    for (const Expr& load : loads) {
+    for (const Expr& read : reads) {
+      const Expr load = load_in(read).value_or(read);
       prefetch(load, at(0, 0), (kSide + i) * stride_along(load.arg(1), across).value_or(0));
     }
     w.vector_loop(width, kRun, [&](const Expr& first, const Expr& lane) {
@@ -85,7 +96,7 @@ bool try_transposing(Writer& w, const Axes& axes, const Array& out, const Expr& 
   if (guess(across.extent()) < kRun) return false;
   for (int64_t axis = std::ssize(axes.counters) - 2; axis >= 0; --axis) {
     const Expr& down = axes.counters[axis];
-    if (guess(down.extent()) < kRun / 2 || transposed_loads(axes.exprs[1], down, across).empty()) {
+    if (guess(down.extent()) < kRun / 2 || transposed_reads(axes.exprs[1], down, across).empty()) {
       continue;
     }
     write_in_squares(w, axes, out, work, axis);

@@ -10,7 +10,8 @@ from torch import randn
 @pytest.mark.parametrize("dtype", [torch.float32, torch.uint8, torch.float64], ids=str)
 def test_transposes_go_in_tiles(dtype):
     def turn(x, y):
-        return x.transpose(0, 2) + y, x.transpose(1, 2).contiguous()
+        padded = F.pad(x.transpose(1, 2), (2, 30, 3, 1), value=7).contiguous()
+        return x.transpose(0, 2) + y, x.transpose(1, 2).contiguous(), padded
 
     shapes = [(70, 3, 130), (1, 2, 64), (128, 65, 17)]
     calls = [(torch.randint(99, s).to(dtype), torch.randint(99, s[::-1]).to(dtype)) for s in shapes]
