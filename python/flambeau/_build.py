@@ -69,7 +69,7 @@ def options(settings: Settings, files: Iterable[Path] = ()) -> _compiler.Options
         objects = [_object_file(file, Path(folder, f"{i}.o")) for i, file in enumerate(files)]
         return _compiler.Options(
             target=settings.target,
-            precision=settings.precision,
+            precision=str(settings.precision),
             tuning=settings.tuning,
             quantize=settings.quantize or "",
             keep=settings.patterns,

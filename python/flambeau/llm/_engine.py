@@ -86,18 +86,16 @@ class TextEngine:
         return self.text.encode_chat(prompt, variables, most_tokens)
 
     def prompt_of(self, given: Any, options: Options, most_tokens: int | None = None) -> Prompt:
-        ids, vocabulary = (
-            self.encode(given, options.variables, most_tokens),
-            self.settings.vocabulary,
-        )
+        is_chat, vocabulary = _holds_only(given, _is_message), self.settings.vocabulary
+        if not is_chat and any(map(options.variables.get, ("tools", "documents"))):
+            raise InputError("tools and documents go into a chat template; pass a list of messages")
+        ids = self.encode(given, options.variables, most_tokens)
         if strays := [token for token in ids if not 0 <= token < vocabulary]:
             raise InputError(f"expected token ids from 0 to {vocabulary - 1}, got {strays[0]}")
         stop_tokens = options.stop_tokens
         if stop_tokens is None:
             stop_tokens = self.settings.stop_tokens if is_ids(given) else self.end_tokens
-        is_open = not _holds_only(given, _is_message) or options.variables.get(
-            "continue_final_message"
-        )
+        is_open = not is_chat or options.variables.get("continue_final_message")
         continues = False
         if is_open and self.has_tokenizer and not self.settings.start_tokens:
             detokeniser = self.text.detokeniser

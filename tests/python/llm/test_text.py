@@ -206,6 +206,11 @@ def test_a_special_token_is_shown_unless_it_stops_the_reply_or_is_to_be_skipped(
     assert tiny.llm.generate("a", logit_bias={letter: 100}, stop_tokens=[letter]) == ""
 
 
+def test_tools_beside_a_plain_text_are_refused(tiny):
+    with pytest.raises(flambeau.InputError, match="list of messages"):
+        tiny.llm.generate("hi", tools=[TOOL])
+
+
 def test_a_chat_is_its_template_with_the_options_for_that(tiny):
     llm = tiny.llm
     assert "".join(llm.stream("héllo", 40)) == llm.generate("héllo", 40) != ""
