@@ -238,7 +238,7 @@ def _is_close(x: Any, y: Any) -> bool:
         return x.equal(y)
     rounding = 1e-4 if x.itemsize >= 4 else 3e-2
     x, y = (z.to(torch.promote_types(z.dtype, torch.float32)) for z in (x, y))
-    return x.allclose(y, 0, rounding * x.abs().nan_to_num(0, 0).max().item(), equal_nan=True)
+    return bool(x.allclose(y, 0, rounding * x.abs().nan_to_num(0, 0).max().item(), equal_nan=True))
 
 
 def _reorderings(items: list[Any]) -> list[list[Any]]:
@@ -294,9 +294,10 @@ def _guards_on_small_sizes(probe: _Probe, trace: Trace) -> Iterator[str]:
     if not places:
         return
     symbols = sorted({x for _, size in places for x in size.node.expr.free_symbols}, key=str)
+    shape_env: Any = places[0][1].node.shape_env
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", FutureWarning)  # Older versions of torch have only this.
-        usual = {symbol: places[0][1].node.shape_env.size_hint(symbol) for symbol in symbols}
+        usual = {symbol: shape_env.size_hint(symbol) for symbol in symbols}
     comparisons = {
         (compare, _expression(left), _expression(right))
         for compare, left, right in trace.comparisons

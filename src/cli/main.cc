@@ -119,8 +119,9 @@ void add_compile(CLI::App& app) {
     if (!options->stage.empty()) {
       const std::string text =
           join(read_programs(options->inputs, options->output), "\n", [&](const Module& module) {
-            if (kStages.contains(options->stage))
+            if (kStages.contains(options->stage)) {
               return listing(module, compiler, kStages.at(options->stage));
+            }
             return print(optimise(module, compiler, options->stage.substr(kAfter.size())));
           });
       if (!options->output.empty()) return write_file(options->output, text);

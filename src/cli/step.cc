@@ -60,8 +60,9 @@ void RepeatedStep::run() {
     return PagedCache::Lock(cache_).remove(sequence);
   }
   decoder_.step(cache_, rows_);
-  for (const Decoder::Row& row : rows_)
+  for (const Decoder::Row& row : rows_) {
     PagedCache::Lock(cache_).roll_back(row.sequence, std::ssize(row.tokens));
+  }
 }
 
 std::string RepeatedStep::describe() const {

@@ -21,9 +21,10 @@ void compile_with_late_weights(Module module, const std::map<std::string, bool>&
     Module& taker = is_late ? initialiser : module;
     taker.main.params.push_back(params[i]);
     taker.parameters.push_back(parameters[i]);
-    if (is_late)
+    if (is_late) {
       module.constants.push_back(
           {params[i], parameters[i].name, {}, weights.at(parameters[i].name)});
+    }
   }
 
   module = optimise(std::move(module), options);

@@ -19,8 +19,9 @@ std::map<const char*, std::vector<Holder>> table_of_weights(std::span<Module> me
   std::map<const char*, std::vector<Holder>> table;
   for (Module& method : methods) {
     for (Constant& constant : method.constants) {
-      if (!constant.data.view.empty())
+      if (!constant.data.view.empty()) {
         table[constant.data.view.data()].push_back({&method, &constant});
+      }
     }
   }
   return table;
@@ -33,7 +34,7 @@ bool is_state(const Holder& holder) {
 
 /// Turns the holder's constant into the shared state whose initial value is `initial`.
 void share_state(const Holder& holder, const Constant& initial) {
-  auto& [module, constant] = holder;
+  const auto& [module, constant] = holder;
   if (constant->value == initial.value) return;
   if (constant->value.type() != initial.value.type()) {
     throw UnsupportedError(cat("the methods see the buffer '", initial.name,

@@ -30,8 +30,9 @@ Precision parse_precision(const std::string& policy) {
 
 std::optional<Quantisation> parse_quantisation(const std::string& name) {
   if (name.empty()) return std::nullopt;
-  if (contains(kQuantisationNames, name))
+  if (contains(kQuantisationNames, name)) {
     return static_cast<Quantisation>(position_of(kQuantisationNames, name));
+  }
   throw UnsupportedError(
       cat("unknown quantisation '", name, "': use one of ", join(kQuantisationNames)));
 }

@@ -25,7 +25,7 @@ struct Pass {
   std::function<Module(Module)> run;
 
   template <class Function, class... Settings>
-  Pass(std::string_view called, Function function, Settings... settings)
+  Pass(std::string_view called, Function function, const Settings&... settings)
       : name(called),
         run([=](Module module) { return function(std::move(module), settings...); }) {}
 };
@@ -101,8 +101,9 @@ Passes passes_for(const CompileOptions& options) {
   if (options.quantize) {
     const FormatPair formats =
         quantising.formats.emplace(formats_for(*options.quantize, options.targets));
-    if (!options.reference && !target.is_gpu())
+    if (!options.reference && !target.is_gpu()) {
       quantising.cost_of_product = cost_of_product(formats, target);
+    }
   }
   if (options.reference) {
     // The reference optimises nothing, but it must round the same weights in the same way.

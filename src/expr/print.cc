@@ -3,7 +3,6 @@
 #include <array>
 #include <charconv>
 #include <ostream>
-#include <utility>
 
 #include "base/containers.h"
 #include "base/text.h"

@@ -131,8 +131,9 @@ void Batcher::start(Job& job) {
   }
   job.lease = cache_.open(PrefixCache::root(scaling, job.options.cache_salt),
                           decoder_.length_of(job.source));
-  if (decoder_.has_encoder())
+  if (decoder_.has_encoder()) {
     decoder_.encode(cache_.cache(), job.lease.source_sequence, job.source);
+  }
 }
 
 int64_t Batcher::restart_length(const Job& job) const {

@@ -67,8 +67,9 @@ FlambeauToken next_token(FlambeauRequest& r) {
   }
   if (r.delta.tokens.empty()) return {.finish = static_cast<FlambeauFinish>(r.delta.finish)};
   const Token& token = r.delta.tokens[r.read++];
-  if (token.top_logprobs.empty())
+  if (token.top_logprobs.empty()) {
     return {FLAMBEAU_NOT_FINISHED, token.id, token.logprob, nullptr, 0};
+  }
   const auto& likeliest = r.likeliest.emplace_back(
       mapped(token.top_logprobs, [](const auto& x) { return FlambeauLogprob{x.first, x.second}; }));
   return {FLAMBEAU_NOT_FINISHED, token.id, token.logprob, likeliest.data(), likeliest.size()};

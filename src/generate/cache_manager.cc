@@ -148,8 +148,9 @@ void CacheManager::roll_back(const Lease& lease, int64_t tokens) {
 std::optional<PrefixCache::Key> CacheManager::reusable_page(const Lease& lease,
                                                             const Ints& tokens) const {
   const bool is_next = length(lease) == lease.cursors[0].pages * kPageTokens;
-  if (!shares_prefixes_ || !is_next || length(lease) + kPageTokens >= std::ssize(tokens))
+  if (!shares_prefixes_ || !is_next || length(lease) + kPageTokens >= std::ssize(tokens)) {
     return std::nullopt;
+  }
   return PrefixCache::next_key(lease.cursors[0], tokens);
 }
 

@@ -168,9 +168,8 @@ class GraphParser {
   void read(int64_t& number) { number = checked_setting(lexer_.integer()); }
   void read(double& number) { number = lexer_.real(); }
   void read(DType& dtype) {
-    const std::optional<DType> named = parse_dtype(lexer_.name());
-    require(named && named != DType::Index, "expected a dtype");
-    dtype = *named;
+    dtype = parse_dtype(lexer_.name()).value_or(DType::Index);
+    require(dtype != DType::Index, "expected a dtype");
   }
   void read(Ints& numbers) { numbers = mapped(integers(), checked_setting); }
   void read(std::string& text) { text = lexer_.string(); }

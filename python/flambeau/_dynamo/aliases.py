@@ -57,7 +57,7 @@ def rebuild(described: tuple[list[Any], list[Any]], inputs: Sequence[Any]) -> li
     return results
 
 
-def _storage_of(y: torch.Tensor, computed: Sequence[Any]) -> torch.Tensor:
+def _storage_of(y: torch.Tensor, computed: Sequence[Any]) -> Any:
     """A tensor over y's storage that covers all of it that the graph can reach."""
     by_node = ([x for x in pytree.tree_leaves(value) if _shares(x, y)] for value in computed)
     first, *siblings = next(filter(None, by_node))

@@ -80,7 +80,7 @@ class Text:
     @functools.cached_property
     def _control_tokens(self) -> ControlTokens:
         unknown = map(self.tokenizer.id_to_token, self.named_tokens("unk_token"))
-        return ControlTokens([*self._control_ids.values(), *unknown])
+        return ControlTokens([*self._control_ids.values(), *filter(None, unknown)])
 
     def _spelled_out(self, token: str) -> list[int]:
         ids = self._ids_in_the_middle(token, self._ids_without_added_tokens)

@@ -116,8 +116,9 @@ Tensors run_layer(Builder& b, const Cell& cell, const Weights& weights, const Te
 
 Convert layers(const Cell& cell) {
   return [=](Builder& b, Args& args) {
-    if (args.has("data"))
+    if (args.has("data")) {
       refuse({"a padded batch", "a PackedSequence", "give flambeau.compile the module"});
+    }
     const bool training = args.flag("train"), biased = args.flag("has_biases"),
                batch_first = args.flag("batch_first");
     const double dropout = args.real("dropout");

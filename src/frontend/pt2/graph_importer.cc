@@ -51,8 +51,9 @@ std::vector<pt2::Argument> outs_of(const pt2::Node& node) {
 /// true.
 bool apply_default_dtype(NamedArgs& values, DType result) {
   const std::function<bool(const Arg&)> decides_dtype = [&](const Arg& arg) {
-    if (const auto* items = arg.as<std::vector<Arg>>())
+    if (const auto* items = arg.as<std::vector<Arg>>()) {
       return std::ranges::any_of(*items, decides_dtype);
+    }
     return arg.as<DType>() != nullptr ||
            (arg.as<Tensor>() != nullptr && !aten::is_whole(arg.as<Tensor>()->dtype()));
   };
@@ -251,8 +252,9 @@ Args GraphImporter::arguments_of(const pt2::Node& node, std::optional<DType> pre
     values[node.arguments[i].first] = at_precision(evaluate(node.arguments[i].second));
   }
   const std::vector<pt2::Argument> outputs = flattened(node.outputs);
-  const bool has_default = !outputs.empty() && is_tensor(outputs[0]) && outs.empty() &&
-                           apply_default_dtype(values, *meta_of(outputs[0]).dtype);
+  const bool has_default =
+      !outputs.empty() && is_tensor(outputs[0]) && outs.empty() &&
+      apply_default_dtype(values, meta_of(outputs[0]).dtype.value_or(DType::F32));
   if (reads_storage(node)) values.merge(storage_of(node));
   if (!outs.empty()) values["out_dtype"] = {alias_of(outs[0]).read(b_).dtype()};
   const bool has_self = !node.arguments.empty() && is_tensor(node.arguments[0].second);

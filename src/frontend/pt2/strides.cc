@@ -55,8 +55,9 @@ void GraphImporter::note_operands(const pt2::Node& node) {
   for (const auto& [name, argument] : node.arguments) {
     layout_sources_ = joined(std::move(layout_sources_), stride_classes_in(argument));
   }
-  for (const StrideGuard::StrideClass stride_class : layout_sources_)
+  for (const StrideGuard::StrideClass stride_class : layout_sources_) {
     context_.strides.note_read(stride_class, b_);
+  }
   if (fixes_layout(node)) layout_sources_.clear();
 }
 

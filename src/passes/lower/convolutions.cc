@@ -57,8 +57,9 @@ class ChannelsLastConv {
   Tensor by_im2col(const ConvolutionPlan& plan) {
     const Contraction op{filters_, {plan.format}, {plan.format}};
     // Store the rounded image, as a padded one is stored. Otherwise its im2col matrix would be.
-    if (!plan.packs_weights && plan.format->element && !im2col_.has_padding())
+    if (!plan.packs_weights && plan.format->element && !im2col_.has_padding()) {
       data_ = b_.emit(data_);
+    }
     const Tensor rows = im2col_.rows(b_, data_);
     const Tensor columns = im2col_.columns(move_axis(weight_, 1, last_));
     return im2col_.image(b_, emit_contraction(b_, op, {rows}, {columns}, plan.packs_weights));

@@ -1,6 +1,5 @@
 // Turns sorts into calls of the runtime's sort, which handles only integers. A kernel first maps
 // each element to an integer key with the same ordering.
-#include <cmath>
 
 #include "graph/builder.h"
 #include "graph/calls.h"

@@ -2,8 +2,6 @@
 // when a model decodes one token. So the keys are split too, and the partial softmaxes are merged:
 //   weight(part) = exp(maximum(part) - the highest maximum)
 //   result = sum of weight * values, over the sum of weight * total
-#include <cmath>
-#include <ranges>
 
 #include "graph/builder.h"
 #include "loops/views.h"

@@ -37,8 +37,9 @@ Module find_dequantise(Module module, const ModulePatterns& keep) {
   module.main = rewrite(module.main, [&](Builder& b, const Node& node) -> std::optional<Values> {
     const std::optional<Value> weight = Layer::weight_of(node);
     if (!weight || !weights.has(*weight) || !Affine::of(b, *weight)) return std::nullopt;
-    if (node.output().dtype() != DType::F32 && node.output().dtype() != DType::I32)
+    if (node.output().dtype() != DType::F32 && node.output().dtype() != DType::I32) {
       return std::nullopt;
+    }
     const auto leave = [&](const std::string& reason) {
       weights.note(*weight, std::string(long_name(weight->dtype())), reason);
       return std::nullopt;

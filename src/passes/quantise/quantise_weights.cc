@@ -17,8 +17,11 @@ constexpr int64_t kSmallestTable = int64_t{1} << 20;
 
 class Quantiser {
  public:
-  Quantiser(const Module& module, const QuantisePlan& plan, Weights& weights)
-      : plan_(plan), weights_(weights), discretised_(discretised_values(module.main)) {
+  Quantiser(const Module& module, const QuantisePlan& plan, FormatPair formats, Weights& weights)
+      : plan_(plan),
+        formats_(formats),
+        weights_(weights),
+        discretised_(discretised_values(module.main)) {
     for (const Value& value : constants_of(module)) prepared_.insert(value);
     for (const Constant& constant : module.constants) {
       if (constant.is_multiplied) multiplied_.insert(constant.value);
@@ -29,8 +32,9 @@ class Quantiser {
   std::optional<Values> operator()(Builder& b, const Node& node) {
     const std::optional<Value> weight = rounded_operand(node);
     if (!weight || !weights_.has(*weight) || !is_float(weight->dtype()) ||
-        dequantise_behind(b, *weight))
+        dequantise_behind(b, *weight) != nullptr) {
       return std::nullopt;
+    }
     if (const std::string reason = reason_to_leave(node, *weight); !reason.empty()) {
       weights_.note(*weight, std::string(long_name(weight->dtype())), reason);
       return std::nullopt;
@@ -91,17 +95,17 @@ class Quantiser {
 
   FormatPair formats_of(const Node& node, const Value& weight) const {
     // An embedding table's errors are not averaged by a sum, so it gets at least eight bits.
-    const bool is_too_coarse = tables_.contains(weight) && plan_.formats->weights->bits() < 8;
+    const bool is_too_coarse = tables_.contains(weight) && formats_.weights->bits() < 8;
     // w8a8 rotates its weights to match its rotated int8 activations. Winograd's method keeps the
     // activations as floats, so a layer that uses it gets plain int8 weights.
-    const bool is_rotated_in_vain = plan_.formats->activations->bits() == 8 && !node.is<Map>() &&
+    const bool is_rotated_in_vain = formats_.activations->bits() == 8 && !node.is<Map>() &&
                                     !discretised_.contains(node.output()) &&
                                     plan_.winograd_side(Layer::of(node), weight) != 0;
-    return is_too_coarse || is_rotated_in_vain ? formats_for(Quantisation::Int8, {})
-                                               : *plan_.formats;
+    return is_too_coarse || is_rotated_in_vain ? formats_for(Quantisation::Int8, {}) : formats_;
   }
 
   const QuantisePlan& plan_;
+  FormatPair formats_;
   Weights& weights_;
   ValueSet discretised_, prepared_, tables_, multiplied_;
   ByValue<Value> rounded_;
@@ -114,8 +118,9 @@ std::optional<Value> rounded_operand(const Node& node) {
   for (const Value& table : node.inputs) {
     for (const Expr& read : reads_of(formula_of(node), table)) {
       if (table.rank() == 2 && is_float(table.dtype()) &&
-          !nodes_of(read.arg(1), Kind::Load).empty())
+          !nodes_of(read.arg(1), Kind::Load).empty()) {
         return table;
+      }
     }
   }
   return std::nullopt;
@@ -124,7 +129,7 @@ std::optional<Value> rounded_operand(const Node& node) {
 Module quantise_weights(Module module, const QuantisePlan& plan) {
   if (!plan.formats) return module;
   Weights weights(module);
-  module.main = rewrite(module.main, Quantiser(module, plan, weights));
+  module.main = rewrite(module.main, Quantiser(module, plan, *plan.formats, weights));
   module.weight_notes = weights.notes();
   return cse_and_dce(std::move(module));
 }

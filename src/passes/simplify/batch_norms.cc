@@ -32,9 +32,10 @@ Module fold_batch_norms(Module module) {
                                                : shift(i);
     });
     b.set_origin(conv->origin);
-    if (quantised != nullptr)
+    if (quantised != nullptr) {
       scaled =
           b.emit(quantised->op, with(tensors_of(quantised->inputs), Dequantise::kScales, scaled));
+    }
     return Values{b.emit(conv->op, {conv->inputs[Conv::kData], scaled, bias})};
   });
   return cse_and_dce(std::move(module));

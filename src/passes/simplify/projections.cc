@@ -28,12 +28,14 @@ struct Projection {
 /// Quantised weights are concatenated part by part (integers, scales, zero points), and so stay
 /// integers.
 Tensor joined_weights(Builder& b, const std::vector<Projection>& group) {
-  if (group[0].quantised == nullptr)
+  if (group[0].quantised == nullptr) {
     return concat(mapped(group, [](const Projection& p) { return p.weight; }), 0);
+  }
   Dequantise op = *group[0].quantised->as<Dequantise>();
   op.axis = 1;
-  for (const Projection& p : group)
+  for (const Projection& p : group) {
     op.largest = std::max(op.largest, p.quantised->as<Dequantise>()->largest);
+  }
   return b.emit(
       op, mapped(sequence(0, std::ssize(group[0].quantised->inputs)), [&](int64_t i) {
         return concat(
@@ -71,8 +73,9 @@ class Finder {
     if (uses_[product] == 1 && readers_[product].size() == 1) {
       const Node& reader = *readers_[product][0];
       for (const Value& input : reader.inputs) {
-        if (adds_bias(reader, product, input))
+        if (adds_bias(reader, product, input)) {
           found = {found.weight, input, reader.output(), found.quantised};
+        }
       }
     }
     const std::vector<const Node*>& readers = readers_[found.result];

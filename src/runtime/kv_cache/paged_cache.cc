@@ -35,8 +35,9 @@ PagedCache::PagedCache(CacheGroups groups) : FlambeauObject(), groups_(std::move
     allocators_.emplace_back(group.pages, group.window);
   }
   for (const auto& [layer, group] : by_layer) {
-    if (layer != std::ssize(group_of_))
+    if (layer != std::ssize(group_of_)) {
       throw FormatError("a cache's groups must have each layer once");
+    }
     group_of_.push_back(group);
   }
 }
@@ -126,8 +127,9 @@ void CacheStep::make_room() {
   for (size_t group = 0; group < changed.size(); ++group) {
     for (const int64_t id : sequences_) changed[group].drop_unseen(id);
     for (size_t i = 0; i < sequences_.size(); ++i) {
-      if (const auto copy = changed[group].make_room(sequences_[i], counts_[i]))
+      if (const auto copy = changed[group].make_room(sequences_[i], counts_[i])) {
         copies.emplace_back(group, *copy);
+      }
     }
   }
   for (const auto& [group, copy] : copies) cache_.copy_page(cache_.groups()[group], copy);
@@ -219,8 +221,9 @@ void CacheStep::commit() {
                          " layers, but the model does not write layer ", layer));
   }
   for (size_t i = 0; i < sequences_.size(); ++i) {
-    for (BlockAllocator& allocator : cache_.allocators())
+    for (BlockAllocator& allocator : cache_.allocators()) {
       allocator.lengthen(sequences_[i], counts_[i]);
+    }
   }
   written_.assign(written_.size(), false);
 }

@@ -7,7 +7,6 @@
 // key, and a page of keys is a panel, so decoding fills the vectors as well as prefill does. A
 // row's sums run over its own keys in order, so a token's result is bit-identical however its
 // sequence is cut into steps.
-#include <cmath>
 
 #include "abi/kv_cache_layout.h"
 #include "loops/vector_math.h"

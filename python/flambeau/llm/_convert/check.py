@@ -57,16 +57,11 @@ def switch_to_cache(
     generation.vocabulary, groups = expected.shape[-1], Groups()
     for layer, mask in enumerate(masks):
         *_, kv_heads, head_dim = cache.layers[layer].shape
-        groups.setdefault((kv_heads, head_dim, mask.window if source is None else 0), []).append(
-            layer
-        )
-    if (
-        len({held.shape[2:] for held in [*cache.layers.values(), *cache.source]}) > 1
-        and cache.source
-    ):
-        raise UnsupportedError(
-            "its decoder's layers and its source differ in the shape of their keys"
-        )
+        window = mask.window if source is None else 0
+        groups.setdefault((kv_heads, head_dim, window), []).append(layer)
+    shapes = {held.shape[2:] for held in [*cache.layers.values(), *cache.source]}
+    if cache.source and len(shapes) > 1:
+        raise UnsupportedError("its decoder's layers and its source have keys of different shapes")
     return groups, biases
 
 
@@ -75,11 +70,8 @@ def _step(step: Step, ids: Tensor, length: int) -> Any:
 
 
 def _refuse_by_config(config: Any) -> None:
-    kinds = set(getattr(config, "layer_types", None) or ()) - {
-        "full_attention",
-        "sliding_attention",
-    }
-    if kinds:
+    known = {"full_attention", "sliding_attention"}
+    if kinds := set(getattr(config, "layer_types", None) or ()) - known:
         raise UnsupportedError(f"it has layers of the type {', '.join(sorted(kinds))}")
     if getattr(config, "attn_temperature_tuning", False):
         raise UnsupportedError("it has attn_temperature_tuning")

@@ -75,11 +75,8 @@ class _Connection(H11Protocol):
             super().shutdown()
 
     def _watch(self) -> None:
-        now, silence, stall = (
-            self.loop.time(),
-            self._timeouts.silence_seconds,
-            self._timeouts.stall_seconds,
-        )
+        now = self.loop.time()
+        silence, stall = self._timeouts.silence_seconds, self._timeouts.stall_seconds
         unread = self.transport.get_write_buffer_size()
         if unread == 0 or unread < self._unread_bytes:
             self._read = now

@@ -132,8 +132,9 @@ Tensors BatchedRegion::finish(const Tensors& results) const {
   bool lifts = true;
   for (Node& node : b_.take_nodes(start_)) {
     const auto memory = [](const Value& x) { return x.memory(); };
-    if (draws_differ_ && is_call_of<builtin::Draw>(node))
+    if (draws_differ_ && is_call_of<builtin::Draw>(node)) {
       node = draw_for_example(b_, node, example_);
+    }
     if (!any_varies(mapped(used_values(node), memory)) && !any_varies(mentioned_symbols(node)) &&
         !(draws_differ_ && draws_numbers(node))) {
       b_.append(std::move(node));

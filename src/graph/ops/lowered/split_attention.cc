@@ -1,7 +1,5 @@
 #include "graph/ops/lowered/split_attention.h"
 
-#include <cmath>
-
 #include <utility>
 #include "abi/kv_cache_layout.h"
 
