@@ -31,7 +31,8 @@ TEST(Tune, DropsAWrongCandidateAndNoOther) {
         return true;
       },
       planted);
-  EXPECT_EQ(last.tried, 2);
+  // If noise makes the right candidate look faster, its knob's first value is tried too.
+  EXPECT_THAT(last.tried, testing::AnyOf(2, 3));
   EXPECT_EQ(last.wrong, 1);
 }
 
