@@ -1,5 +1,7 @@
 #include "generate/speculation.h"
 
+#include <tuple>
+
 namespace flambeau {
 
 Ints draft_from_ngrams(const Ints& tokens, int64_t most) {

@@ -1,5 +1,7 @@
 #include "runtime/memory.h"
 
+#include <map>
+
 #include "base/error.h"
 #include "runtime/strided_copy.h"
 

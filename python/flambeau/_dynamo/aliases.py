@@ -7,6 +7,7 @@ for each view its shape, strides and offset in that storage.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -62,9 +63,15 @@ def _storage_of(y: torch.Tensor, computed: Sequence[Any]) -> Any:
     by_node = ([x for x in pytree.tree_leaves(value) if _shares(x, y)] for value in computed)
     first, *siblings = next(filter(None, by_node))
     if siblings:  # One node returned several views, and perhaps none covers the whole storage.
-        first = first.as_strided([first.untyped_storage().nbytes() // first.itemsize], [1], 0)
+        end = functools.reduce(torch.sym_max, map(_end_in_bytes, [first, *siblings]))
+        first = first.as_strided([end // first.itemsize], [1], 0)
     first = first.conj() if first.is_conj() else first
     return first._neg_view() if first.is_neg() else first
+
+
+def _end_in_bytes(x: torch.Tensor) -> Any:
+    spans = ((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+    return sum(spans, x.storage_offset() + 1) * x.itemsize
 
 
 def _stored(y: Any) -> tuple[Any, ...]:

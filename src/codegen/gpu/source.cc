@@ -3,6 +3,7 @@
 #include <set>
 
 #include "base/containers.h"
+#include "base/error.h"
 #include "base/text.h"
 #include "codegen/gpu.h"
 #include "codegen/gpu/arithmetic.h"

@@ -1,5 +1,7 @@
 #include "frontend/pt2/effects.h"
 
+#include <ranges>
+
 #include "frontend/aten/converter.h"
 #include "frontend/pt2/python.h"
 
