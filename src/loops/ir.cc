@@ -184,13 +184,6 @@ Exprs scratch_offsets(const Kernel& kernel) {
   return offsets;
 }
 
-void verify(const Kernel& kernel) {
-  const Checker checker(kernel);
-  for (const Expr& name : checker.unbound()) {
-    require(contains(kernel.scalars, name), name, " is used outside its scope");
-  }
-}
-
-void collect_scalars(Kernel& kernel) { kernel.scalars = Checker(kernel).unbound(); }
+Exprs verify(const Kernel& kernel) { return Checker(kernel).unbound(); }
 
 }  // namespace flambeau

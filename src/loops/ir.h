@@ -115,13 +115,10 @@ const Expr& thread_count();
 /// Where each scratch buffer starts, in bytes, and then their total size.
 Exprs scratch_offsets(const Kernel& kernel);
 
-/// Throws an Error if a name is unbound or a rule above is broken.
-void verify(const Kernel& kernel);
-
-/// Sets `scalars` to the symbols that the kernel mentions.
-void collect_scalars(Kernel& kernel);
+/// Throws an Error if a counter or a buffer is unbound, or a rule above is broken. Returns the
+/// other variables that nothing binds, which must be the kernel's `scalars`.
+Exprs verify(const Kernel& kernel);
 
 std::string print(const Kernel& kernel);
-Kernel parse_kernel(std::string_view text);
 
 }  // namespace flambeau

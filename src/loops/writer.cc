@@ -139,7 +139,7 @@ bool Writer::can_evaluate(const Expr& e) const {
 Kernel Writer::finish(std::string name, Exprs buffers) {
   kernel_.name = std::move(name);
   kernel_.buffers = std::move(buffers);
-  collect_scalars(kernel_);
+  kernel_.scalars = verify(kernel_);
   return std::move(kernel_);
 }
 

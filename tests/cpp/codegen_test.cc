@@ -1,5 +1,6 @@
 #include <random>
 #include "codegen/native.h"
+#include "parse_kernel.h"
 #include "runtime/devices/library.h"
 #include "support.h"
 

@@ -1,5 +1,6 @@
 #include "graph/builder.h"
 #include "loops/ir.h"
+#include "parse_kernel.h"
 #include "support.h"
 
 namespace flambeau {
