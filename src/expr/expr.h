@@ -176,6 +176,9 @@ Expr identity(Combiner combiner, DType type);
 inline Combiner combiner_of(const Expr& reduction) {
   return static_cast<Combiner>(reduction->value);
 }
+inline Exprs counters_of(const Expr& reduction) {
+  return {reduction.args().begin() + 1, reduction.args().end()};
+}
 
 inline Expr operator+(const Expr& a, const Expr& b) { return make(Kind::Add, {a, b}); }
 inline Expr operator-(const Expr& a, const Expr& b) { return make(Kind::Sub, {a, b}); }

@@ -91,7 +91,7 @@ std::string ExprPrinter::print_node(const Expr& e, int precedence) {
       return cat(memory, "[", join(part(e.args(), 1), ", ", each), "]");
     }
     case Kind::Reduce: {
-      const std::string counters = join(part(e.args(), 1), ", ", [&](const Expr& k) {
+      const std::string counters = join(counters_of(e), ", ", [&](const Expr& k) {
         const std::string counted = name(k);
         return cat(counted, " < ", each(k.extent()));
       });

@@ -54,7 +54,7 @@ bool depends_on(const Expr& e, const Expr& part) {
 Exprs free_variables(const Expr& e) {
   Exprs variables = nodes_of(e, Kind::Var);
   for (const Expr& reduction : nodes_of(e, Kind::Reduce)) {
-    for (const Expr& bound : part(reduction.args(), 1)) std::erase(variables, bound);
+    for (const Expr& bound : counters_of(reduction)) std::erase(variables, bound);
   }
   return variables;
 }

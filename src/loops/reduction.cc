@@ -20,7 +20,7 @@ class ReductionWriter {
       : w_(w), style_(style), combiner_(combiner_of(reduction)), reduction_(reduction) {}
 
   Expr write() {
-    Exprs counters = part(reduction_.args(), 1);
+    Exprs counters = counters_of(reduction_);
     const Expr& body = reduction_.arg(0);
     const std::optional<Expr> along = lane_counter(counters);
     if (!along) {

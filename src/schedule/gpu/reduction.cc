@@ -33,8 +33,6 @@ class Terms {
   Axes axes_;
 };
 
-Exprs counters_of(const Expr& reduction) { return part(reduction.args(), 1); }
-
 bool can_reduce_together(const Writer& w, const Expr& reduction) {
   return w.can_evaluate(reduction) &&
          std::ranges::all_of(counters_of(reduction),

@@ -76,7 +76,7 @@ class Rows {
   void cut_by_reductions(const Exprs& counters) {
     const Exprs reductions = nodes_of(exprs_.back(), Kind::Reduce);
     int64_t terms = 0;
-    for (const Expr& r : reductions) terms += guess(element_count(extents_of(part(r.args(), 1))));
+    for (const Expr& r : reductions) terms += guess(element_count(extents_of(counters_of(r))));
     for (const Expr& k : counters) {
       const auto needs = [&](const Expr& reduction) { return depends_on(reduction, k); };
       (std::ranges::any_of(reductions, needs) ? rows_ : columns_).push_back(k);

@@ -34,7 +34,7 @@ GroupShape GroupShape::choose(const Expr& value, const Exprs& rows, const Expr& 
   for (const Expr& reduction : nodes_of(value, Kind::Reduce)) {
     const auto is_inner = [&](const Expr& v) { return v.is_counter() && !contains(rows, v); };
     if (std::ranges::any_of(free_variables(reduction), is_inner)) continue;
-    const Exprs counters = part(reduction.args(), 1);
+    const Exprs counters = counters_of(reduction);
     terms = std::max(terms, usual_count(counters));
     along = along || std::ranges::any_of(counters, [&](const Expr& k) {
               return scattered_loads(reduction, k) <= scattered_loads(reduction, rows.back());
