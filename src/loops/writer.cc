@@ -24,7 +24,7 @@ Array Writer::shared(const std::string& name, DType type, int64_t count) {
 }
 
 Expr Writer::shuffle(const Expr& value, int64_t mask) {
-  Expr named = value.type() == DType::Index ? symbol("other", {}) : variable("other", value.type());
+  Expr named = variable("other", value.type());
   kernel_.body.push_back({Shuffle{named, value, mask}});
   return named;
 }

@@ -47,8 +47,7 @@ class Arithmetic {
       case Kind::Bitcast:
         if (is_float(type_) == is_float(e_.type()) || size_of(type_) < 4) return a_;
         return cat("as_", memory_type(e_.type()), "((", memory_type(type_), ")", a_, ")");
-      case Kind::Select:
-      case Kind::Guard: return cat(a_, " ? ", args_[1], " : ", b_);
+      case Kind::Select: return cat(a_, " ? ", args_[1], " : ", b_);
       case Kind::Call: return c_call(e_->name, args_);
       case Kind::Eq: return join(args_, " == ");
       case Kind::Lt: return join(args_, " < ");

@@ -146,15 +146,15 @@ FUNCTION long f64_to_integer(double x, int bits) {
 
 namespace {
 
+// No cast joins float64 to a half type: `cast` goes through float32.
 std::string soft_conversion(DType from, DType to, const std::string& x) {
   if (to == DType::F64) {
-    if (!is_float(from)) return cat(from == DType::U64 ? "f64_of_ulong(" : "f64_of_long(", x, ")");
-    return cat("f64_of_float(", is_half(from) ? cat("from_", from, "(", x, ")") : x, ")");
+    if (is_float(from)) return cat("f64_of_float(", x, ")");
+    return cat(from == DType::U64 ? "f64_of_ulong(" : "f64_of_long(", x, ")");
   }
   if (to == DType::Bool) return cat("f64_abs(", x, ") != 0");
-  if (!is_float(to)) return cat("f64_to_integer(", x, size_of(to) == 8 ? ", 64)" : ", 32)");
-  const std::string single = cat("f64_to_float(", x, ")");
-  return is_half(to) ? cat("to_", to, "(", single, ")") : single;
+  if (is_float(to)) return cat("f64_to_float(", x, ")");
+  return cat("f64_to_integer(", x, size_of(to) == 8 ? ", 64)" : ", 32)");
 }
 
 }  // namespace

@@ -10,8 +10,7 @@ static_assert(kSide * kSide == kBlockThreads);
 
 class FmaTile : public Tile {
  public:
-  FmaTile(const Context& context, const Expr& thread, const TileShape& shape)
-      : Tile(context, thread, shape) {}
+  using Tile::Tile;
 
   Expr row(const Expr& r) const override { return r * kSide + thread_ / kSide; }
   Expr column(const Expr& c) const override { return c * kSide + thread_ % kSide; }

@@ -23,8 +23,6 @@ struct Context {
 /// A thread's position in its launch.
 struct ThreadId {
   Expr block, thread;
-
-  int64_t threads() const { return thread.extent()->value; }
 };
 
 /// Declares the kernel's blocks and their threads.

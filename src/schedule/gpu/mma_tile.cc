@@ -25,8 +25,7 @@ Expr tf32_word(const Expr& x) {
 
 class MmaTile : public Tile {
  public:
-  MmaTile(const Context& context, const Expr& thread, const TileShape& shape)
-      : Tile(context, thread, shape) {}
+  using Tile::Tile;
 
   Expr row(const Expr& r) const override {
     return (thread_ / kWarpLanes * fragment_rows_ + r) * 8 + group();

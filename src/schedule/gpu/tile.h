@@ -48,6 +48,7 @@ struct TileShape {
 
 class Tile {
  public:
+  Tile(const Context& context, const Expr& thread, const TileShape& shape);
   Tile(const Tile&) = delete;
   Tile& operator=(const Tile&) = delete;
   virtual ~Tile() = default;
@@ -70,8 +71,6 @@ class Tile {
                           const TileOperand& right) = 0;
 
  protected:
-  Tile(const Context& context, const Expr& thread, const TileShape& shape);
-
   /// The elements that one thread brings to shared memory at once.
   struct Piece {
     Expr line, k;       ///< Where the piece starts in its stage.
