@@ -26,10 +26,6 @@ Exprs divisions_of(const Exprs& exprs, const Expr& k) {
   return divisions;
 }
 
-Exprs substitute_all(const Exprs& exprs, const ExprMap& replacements) {
-  return mapped(exprs, [&](const Expr& e) { return substitute(e, replacements); });
-}
-
 bool split(Axes& axes, int64_t position) {
   const Expr k = axes.counters[position];
   for (const Expr& division : divisions_of(axes.exprs, k)) {
@@ -40,7 +36,7 @@ bool split(Axes& axes, int64_t position) {
     const std::optional<Expr> periods = exact_quotient(k.extent(), *period);
     if (!periods || periods->is(1)) continue;
     const Expr outer = counter("i", *periods), inner = counter("i", *period);
-    axes.exprs = substitute_all(axes.exprs, {{k, outer * *period + inner}});
+    axes.exprs = Axes{{k}, axes.exprs}.at({outer * *period + inner});
     axes.counters = inserted(with(axes.counters, position, inner), position, outer);
     return true;
   }
@@ -51,7 +47,7 @@ bool merge(Axes& axes, int64_t position) {
   const Expr outer = axes.counters[position], inner = axes.counters[position + 1];
   const Expr both = counter("i", outer.extent() * inner.extent());
   Exprs merged =
-      substitute_all(axes.exprs, {{outer, both / inner.extent()}, {inner, both % inner.extent()}});
+      Axes{{outer, inner}, axes.exprs}.at({both / inner.extent(), both % inner.extent()});
   if (!divisions_of(merged, both).empty()) return false;
   axes = {without(with(axes.counters, position, both), position + 1), std::move(merged)};
   return true;
