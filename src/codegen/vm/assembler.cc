@@ -120,16 +120,16 @@ void Assembler::launch(int kernel, const std::vector<int>& operands,
                        const std::vector<int>& results, const Exprs& symbols,
                        const std::string& origin) {
   const Kernel& code = kernels_.all()[kernel];
-  // Copied out first, since evaluating may add kernels.
-  const auto threads = static_cast<int>(code.threads());
   const KernelCost& cost = kernels_.cost_of(kernel);
-  const DType multiplies = cost.multiplies;
+  auto entry = std::make_unique<stored::LaunchT>();
+  // `code` and `cost` are read first, since evaluating may add kernels.
+  entry->threads = static_cast<int>(code.threads());
+  entry->multiplies = static_cast<uint8_t>(cost.multiplies);
   const Exprs needed = joined(
       {code.task.extent(), code.work, scratch_offsets(code).back(), cost.operations, cost.bytes},
       code.scalars);
   const std::vector<int> registers = evaluate(mapped(
       needed, [&](const Expr& e) { return substitute(e, kernels_.symbols_of(kernel), symbols); }));
-  auto entry = std::make_unique<stored::LaunchT>();
   entry->kernel = kernel;
   entry->slots = joined(operands, results);
   entry->results = static_cast<int>(results.size());
@@ -140,8 +140,6 @@ void Assembler::launch(int kernel, const std::vector<int>& operands,
   entry->bytes = registers[4];
   entry->scalars = part(registers, 5);
   entry->origin = origin;
-  entry->threads = threads;
-  entry->multiplies = static_cast<uint8_t>(multiplies);
   emit(Opcode::Launch, static_cast<int>(function_.launches.size()));
   function_.launches.push_back(std::move(entry));
 }

@@ -130,12 +130,11 @@ std::vector<std::unique_ptr<stored::PortT>> bind_inputs(Assembler& code,
     }
   }
   for (Solver solver(code); !unsolved.empty();) {
-    if (std::erase_if(unsolved, [&](const Axis& axis) { return solver.solve(axis); }) != 0) {
-      continue;
+    if (std::erase_if(unsolved, [&](const Axis& axis) { return solver.solve(axis); }) == 0) {
+      throw UnsupportedError(cat("input '", unsolved[0].input,
+                                 "': cannot find the symbols of the size ", unsolved[0].expected,
+                                 " from the sizes of the inputs"));
     }
-    throw UnsupportedError(cat("input '", unsolved[0].input,
-                               "': cannot find the symbols of the size ", unsolved[0].expected,
-                               " from the sizes of the inputs"));
   }
   for (size_t i = 0; i < inputs.size(); ++i) check_strides(code, inputs[i], *ports[i]);
   return ports;
