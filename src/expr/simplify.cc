@@ -105,8 +105,13 @@ Division divide(const Expr& dividend, const Expr& divisor) {
   return result(plain(Kind::Div, rest, divisor), remainder);
 }
 
-std::optional<Expr> simplify_binary(Kind kind, const Expr& a, const Expr& b) {
+}  // namespace
+
+std::optional<Expr> simplify_index(Kind kind, const Exprs& args) {
+  const Expr &a = args.front(), &b = args.back();
   switch (kind) {
+    case Kind::Neg: return 0 - a;
+    case Kind::Abs: return max(a, 0 - a);
     case Kind::Add: return rejoin_quotients(Polynomial(a) + Polynomial(b)).expr();
     case Kind::Sub: return rejoin_quotients(Polynomial(a) - Polynomial(b)).expr();
     case Kind::Mul: return (Polynomial(a) * Polynomial(b)).expr();
@@ -133,14 +138,6 @@ std::optional<Expr> simplify_binary(Kind kind, const Expr& a, const Expr& b) {
       return less(a, b) || less(b, a) ? std::optional<Expr>(false) : std::nullopt;
     default: return std::nullopt;
   }
-}
-
-}  // namespace
-
-std::optional<Expr> simplify_index(Kind kind, const Exprs& args) {
-  if (kind == Kind::Neg) return 0 - args[0];
-  if (kind == Kind::Abs) return max(args[0], 0 - args[0]);
-  return args.size() == 2 ? simplify_binary(kind, args[0], args[1]) : std::nullopt;
 }
 
 }  // namespace flambeau
