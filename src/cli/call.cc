@@ -25,7 +25,7 @@ StoredTensors read_inputs(const CallOptions& options) {
 
 OutputTensor copy_of(const TensorView& view) {
   OutputTensor copy{{}, view.dtype, view.shape};
-  copy.memory.reserve(view.count() * size_of(view.dtype));
+  copy.memory.reserve(view.bytes());
   view.copy_to(copy.memory.data());
   return copy;
 }
@@ -89,7 +89,7 @@ CallInputs::CallInputs(const Model& model, const CallOptions& options)
   });
   StoredTensors given = read_inputs(options);
   Shapes shapes = read_shapes(options), known = shapes;
-  for (const auto& [name, tensor] : given) known[name] = tensor.view().shape;
+  for (const auto& [name, tensor] : given) known[name] = tensor.shape;
   const std::vector<Ints> sizes =
       shapes_of_inputs(*std::unique_ptr<stored::FunctionT>(function.UnPack()), known);
   for (const stored::Port* port : ports) {

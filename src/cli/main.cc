@@ -9,7 +9,6 @@
 #include "driver/methods.h"
 #include "driver/pipeline.h"
 #include "frontend/pt2/import.h"
-#include "passes/quantise/schemes.h"
 #include "tools/bisect/sensitivity.h"
 
 namespace flambeau {

@@ -182,7 +182,7 @@ void write_safetensors(const std::filesystem::path& path,
   auto header = nlohmann::ordered_json::object();
   int64_t end = 0;
   for (const auto& [name, view] : tensors) {
-    const int64_t begin = std::exchange(end, end + view.count() * size_of(view.dtype));
+    const int64_t begin = std::exchange(end, end + view.bytes());
     const std::string_view dtype = kSafetensorsNames.at(static_cast<size_t>(view.dtype));
     if (dtype.empty()) {
       throw UnsupportedError(cat("safetensors has no ", long_name(view.dtype), " for '", name,
@@ -197,8 +197,7 @@ void write_safetensors(const std::filesystem::path& path,
   file.append({reinterpret_cast<const char*>(&length), sizeof(length)});
   file.append(text);
   for (const auto& [name, view] : tensors) {
-    file.append({static_cast<const char*>(view.data),
-                 static_cast<size_t>(view.count() * size_of(view.dtype))});
+    file.append({static_cast<const char*>(view.data), static_cast<size_t>(view.bytes())});
   }
   file.commit();
 }

@@ -6,7 +6,6 @@
 #include "driver/options.h"
 #include "graph/calls.h"
 #include "passes/passes.h"
-#include "passes/quantise/schemes.h"
 #include "tools/bisect/compare.h"
 
 namespace flambeau {
@@ -113,8 +112,7 @@ ValueSet random_values(const Function& function) {
   ValueSet values;
   std::unordered_set<Expr> symbols;
   for (const Node& node : function.nodes) {
-    const auto draws = [](const Function& region) { return !random_values(region).empty(); };
-    if (is_call_of<builtin::Draw>(node) || std::ranges::any_of(node.regions, draws) ||
+    if (draws_numbers(node) ||
         std::ranges::any_of(used_values(node),
                             [&](const Value& x) { return values.contains(x); }) ||
         std::ranges::any_of(mentioned_symbols(node),

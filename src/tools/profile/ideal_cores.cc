@@ -29,19 +29,14 @@ void IdealCores::launch(const stored::Launch& site, const KernelCall& call) {
   chunk.workers = 1;
   for (std::vector<double>& times : chunks) {
     chunk.tasks = std::min(size, call.tasks - chunk.first_task);
-    const Clock::time_point start = Clock::now();
-    host_device().launch(chunk);
-    times.push_back(std::chrono::duration<double>(Clock::now() - start).count());
+    times.push_back(host_device().time(chunk));
     chunk.first_task += size;
   }
   seconds_in_launches_ += std::chrono::duration<double>(Clock::now() - begin).count();
 }
 
 std::map<const stored::Launch*, IdealCores::Times> IdealCores::times() const {
-  const auto median = [](std::vector<double> values) {
-    std::ranges::sort(values);
-    return values[(values.size() - 1) / 2];
-  };
+  const auto median = [](const std::vector<double>& values) { return percentile(values, 50); };
   std::map<const stored::Launch*, Times> result;
   for (const auto& [key, chunks] : samples_) {
     const auto& [site, tasks, workers] = key;
