@@ -5,14 +5,13 @@
 namespace flambeau {
 
 void Obstacles::add(const Origin& origin, const std::string& details) {
-  add(origin, "cannot compile " + origin.op,
-      details.starts_with(' ') ? "\n" + details : "\n  " + details);
+  // The module path is left out, so that a line of source is reported once and not once per layer.
+  const Origin line{.location = origin.location, .source = origin.source};
+  add(cat(describe(line, "cannot compile " + origin.op), details.starts_with(' ') ? "\n" : "\n  ",
+          details));
 }
 
-void Obstacles::add(const Origin& origin, const std::string& headline, const std::string& details) {
-  // The module path is left out, so that a line of source is reported once and not once per layer.
-  const std::string message =
-      describe({.location = origin.location, .source = origin.source}, headline) + details;
+void Obstacles::add(const std::string& message) {
   if (!contains(messages_, message)) messages_.push_back(message);
 }
 

@@ -18,13 +18,11 @@ struct Obstructed : UnsupportedError {
 class Obstacles {
  public:
   void add(const Origin& origin, const std::string& details);
-  void add(const std::string& message) { add({}, "", message); }
+  void add(const std::string& message);
   /// Throws an Obstructed error if there are any.
   void report() const;
 
  private:
-  void add(const Origin& origin, const std::string& headline, const std::string& details);
-
   std::vector<std::string> messages_;
 };
 
