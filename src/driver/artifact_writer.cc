@@ -36,7 +36,7 @@ class ArtifactWriter::WeightSource {
   }
 
   stored::Extent write(const Value& weight, ContainerWriter& container) {
-    if (!model_ || stored_.contains(weight)) {
+    if (stored_.contains(weight)) {
       const stored::Extent extent = container.add(stored_.at(weight).view);
       stored_.at(weight).evict();
       return extent;

@@ -4,6 +4,7 @@
 #include "codegen/native.h"
 #include "driver/artifact_writer.h"
 #include "driver/methods.h"
+#include "frontend/pt2/archive.h"
 #include "frontend/pt2/import.h"
 #include "passes/passes.h"
 #include "schedule/schedule.h"
@@ -24,7 +25,8 @@ Scheduler scheduler_for(const Target& target, const CompileOptions& options) {
 Module read_module(const std::filesystem::path& path) {
   const Bytes file = map_file(path);
   try {
-    return looks_like_text_ir(file.view) ? parse_module(file.view) : import_archive(file);
+    if (looks_like_text_ir(file.view)) return parse_module(file.view);
+    return import_program(pt2::read_archive(file));
   } catch (const FormatError& error) {
     throw FormatError(cat(path.string(), ": ", error.what()));
   }

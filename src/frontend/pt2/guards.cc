@@ -175,11 +175,11 @@ void assert_range(Builder& b, const std::string& size, Interval range, const Sym
   // The graph itself asserts the ranges of data-dependent sizes.
   if (!of_inputs || value.type() != DType::Index) return;
   if (range.lo > 2) {
-    b.assume(value >= range.lo, cat("expected the size ", size, " to be at least ", range.lo, ""),
+    b.assume(value >= range.lo, cat("expected the size ", size, " to be at least ", range.lo),
              {value}, "{}");
   }
-  b.assume(value <= range.hi, cat("expected the size ", size, " to be at most ", range.hi, ""),
-           {value}, "{}");
+  b.assume(value <= range.hi, cat("expected the size ", size, " to be at most ", range.hi), {value},
+           "{}");
 }
 
 }  // namespace

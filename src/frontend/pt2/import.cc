@@ -3,7 +3,6 @@
 
 #include "expr/traverse.h"
 #include "frontend/aten/support/shapes.h"
-#include "frontend/pt2/archive.h"
 #include "frontend/pt2/control_flow.h"
 #include "frontend/pt2/effects.h"
 #include "frontend/pt2/guards.h"
@@ -302,8 +301,6 @@ Module import_signature(pt2::Program program) {
   program.outputs = {pt2::Tree::Kind::Tuple};
   return import_program(program);
 }
-
-Module import_archive(const Bytes& file) { return import_program(pt2::read_archive(file)); }
 
 std::vector<std::string> missing_operators(const pt2::Program& program) {
   std::vector<std::string> missing;

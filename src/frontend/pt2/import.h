@@ -13,8 +13,6 @@ Module import_program(const pt2::Program& program, const CustomOperators& custom
                       Probes* probes = nullptr);
 /// A module with the program's inputs, which computes nothing.
 Module import_signature(pt2::Program program);
-/// From the bytes of a .pt2 file. The module's constants point into them.
-Module import_archive(const Bytes& file);
 
 /// `op` is as in "aten.add.Tensor".
 bool is_supported(const std::string& op);

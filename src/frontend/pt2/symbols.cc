@@ -13,9 +13,11 @@ std::optional<int64_t> hint_for(const pt2::Size& size) {
   return std::max<int64_t>(*size.hint, 2);
 }
 
-}  // namespace
-
+/// The limits that PyTorch enforces for a recorded range. It does not enforce a minimum of 2 or
+/// less.
 Interval enforced(Interval recorded) { return {recorded.lo > 2 ? recorded.lo : 0, recorded.hi}; }
+
+}  // namespace
 
 Expr SymbolTable::declare(const pt2::Size& size, const pt2::Program& program,
                           const std::string& place) {

@@ -22,8 +22,4 @@ class SymbolTable {
   std::map<std::string, Expr> meanings_;
 };
 
-/// The limits that PyTorch enforces for a recorded range. It does not enforce a minimum of 2 or
-/// less.
-Interval enforced(Interval recorded);
-
 }  // namespace flambeau

@@ -11,16 +11,14 @@ Value Method::input(const std::string& name, const TensorType& type, const std::
   return main_.parameter(type, name);
 }
 
-void Method::add_constant(const Constant& constant) { module_.constants.push_back(constant); }
-
 Value Method::weight(const Constant& stored, DType dtype) {
-  add_constant(stored);
+  module_.constants.push_back(stored);
   if (stored.value.dtype() == dtype) return stored.value;
   return module_.prepare.results.emplace_back(prepare_.emit(cast(dtype, stored.value)));
 }
 
 Value Method::state(const Constant& initial) {
-  add_constant(initial);
+  module_.constants.push_back(initial);
   module_.parameters.push_back({.name = initial.name, .initial = initial.value});
   return states_.emplace_back(main_.parameter(initial.value.type(), initial.name));
 }

@@ -23,8 +23,6 @@ class Method {
                 std::string structure);
 
  private:
-  void add_constant(const Constant& constant);
-
   Builder main_, prepare_;
   Module module_;
   Values states_;
