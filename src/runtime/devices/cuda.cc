@@ -140,9 +140,9 @@ class Cuda : public Device {
 
   void launch(const KernelCall& call) override {
     const InCudaContext context;
-    for_each_grid(call, [&](unsigned blocks, void** arguments) {
+    for_each_grid(call, [&](unsigned blocks, std::span<void*> arguments) {
       cu_.check(cu_.launch(call.kernel, blocks, 1, 1, call.block_threads, 1, 1, 0, stream_,
-                           arguments, nullptr),
+                           arguments.data(), nullptr),
                 "launch a kernel");
     });
   }

@@ -1,8 +1,6 @@
 #include "runtime/devices/cuda_graph.h"
 
-#include <algorithm>
 #include <array>
-#include <vector>
 
 #include "runtime/devices/cuda_driver.h"
 
@@ -39,11 +37,11 @@ class GraphBuilder : public Queue {
 
   void launch(const KernelCall& call) override {
     const auto threads = static_cast<unsigned>(call.block_threads);
-    for_each_grid(call, [&](unsigned blocks, void** arguments) {
+    for_each_grid(call, [&](unsigned blocks, std::span<void*> arguments) {
       const KernelNode node{.function = call.kernel,
                             .blocks = {blocks, 1, 1},
                             .threads = {threads, 1, 1},
-                            .arguments = arguments};
+                            .arguments = arguments.data()};
       append(cu_.add_kernel_node, &node);
     });
   }
@@ -76,19 +74,6 @@ class GraphBuilder : public Queue {
 };
 
 }  // namespace
-
-void for_each_grid(const KernelCall& call, const std::function<void(unsigned, void**)>& launch) {
-  int64_t first = 0;
-  std::vector<void*> arguments;
-  const auto pass = [&](const void* value) { arguments.push_back(const_cast<void*>(value)); };
-  for (void* const& memory : call.buffers) pass(static_cast<const void*>(&memory));
-  for (const int64_t& scalar : call.scalars) pass(&scalar);
-  pass(static_cast<const void*>(&call.scratch));
-  pass(&first);
-  for (; first < call.tasks; first += call.workers) {
-    launch(std::min(call.workers, call.tasks - first), arguments.data());
-  }
-}
 
 Recording record_cuda_graph(const Work& work) {
   const CudaDriver& cu = CudaDriver::get();

@@ -6,9 +6,6 @@
 
 namespace flambeau {
 
-/// Calls `launch(blocks, arguments)` for each grid that the call needs.
-void for_each_grid(const KernelCall& call, const std::function<void(unsigned, void**)>& launch);
-
 Recording record_cuda_graph(const Work& work);
 
 }  // namespace flambeau

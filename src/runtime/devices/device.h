@@ -37,6 +37,11 @@ struct KernelCall {
   int64_t first_task = 0;  ///< Nonzero only on the host.
 };
 
+/// For a GPU: calls `launch(blocks, arguments)` for each grid that the call needs. It is given the
+/// address of each argument, in the order of abi/kernel.h.
+void for_each_grid(const KernelCall& call,
+                   const std::function<void(unsigned, std::span<void*>)>& launch);
+
 struct Download {
   void* to;
   const void* from;

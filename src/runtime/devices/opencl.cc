@@ -114,28 +114,22 @@ class OpenCl : public Device {
   void launch(const KernelCall& call) override {
     const std::scoped_lock lock(arguments_mutex_);
     auto* kernel = static_cast<cl_kernel>(call.kernel);
-    cl_uint position = 0;
-    const auto pass = [&](const void* value) {
-      check(cl_.set_argument(kernel, position++, sizeof(int64_t), value), "pass an argument");
-    };
-    for (int64_t first = 0; first < call.tasks; first += call.workers, position = 0) {
-      for (void* const& memory : call.buffers) pass(static_cast<const void*>(&memory));
-      for (const int64_t& scalar : call.scalars) pass(&scalar);
-      pass(static_cast<const void*>(&call.scratch));
-      pass(&first);
-      const size_t block = call.block_threads,
-                   all = block * std::min(call.workers, call.tasks - first);
+    for_each_grid(call, [&](unsigned blocks, std::span<void*> arguments) {
+      for (cl_uint i = 0; i < arguments.size(); ++i) {
+        check(cl_.set_argument(kernel, i, sizeof(int64_t), arguments[i]), "pass an argument");
+      }
+      const size_t block = call.block_threads, all = block * blocks;
       const cl_int status =
           cl_.enqueue(queue_, kernel, 1, nullptr, &all, &block, 0, nullptr, nullptr);
       // Some drivers accept more arguments than they report, so the limit only explains a failure.
       const uint64_t most = device_.most_argument_bytes / sizeof(int64_t);
-      if (status != CL_SUCCESS && position > most) {
-        throw UnsupportedError(cat("a kernel has ", position,
+      if (status != CL_SUCCESS && arguments.size() > most) {
+        throw UnsupportedError(cat("a kernel has ", arguments.size(),
                                    " tensors and sizes for arguments, but ", device_.name,
                                    " takes ", most));
       }
       check(status, "launch a kernel");
-    }
+    });
   }
   void synchronise() override { check(cl_.finish(queue_), "finish its work"); }
 
