@@ -3,7 +3,6 @@
 #include <map>
 
 #include "base/error.h"
-#include "runtime/strided_copy.h"
 
 namespace flambeau {
 
@@ -109,14 +108,6 @@ TensorView TensorView::permuted(const Ints& order) const {
   view.shape = picked(shape, order);
   view.strides = mapped(order, [&](int64_t axis) { return stride(axis); });
   return view;
-}
-
-void TensorView::copy_to(void* row_major, int threads) const {
-  copy_elements({row_major, dtype, shape}, *this, threads);
-}
-
-void TensorView::copy_from(void* row_major, int threads) const {
-  copy_elements(*this, {row_major, dtype, shape}, threads);
 }
 
 }  // namespace flambeau

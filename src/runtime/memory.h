@@ -61,8 +61,9 @@ struct TensorView {
   /// Axis `i` of the result is axis `order[i]` of this view.
   TensorView permuted(const Ints& order) const;
 
+  /// Both sides are in host memory, and do not overlap.
   void copy_to(void* row_major, int threads = 1) const;
-  void copy_from(void* row_major, int threads = 1) const;
+  void copy_from(void* row_major, int threads) const;
 };
 
 /// A row-major result, which the caller owns.

@@ -1,10 +1,10 @@
-// The copy is tiled over two axes: the destination's innermost axis and the source's. Both sides
-// then use whole cache lines.
-#include "runtime/strided_copy.h"
-
+// Copying between tensors whose elements lie in different orders. The copy is tiled over two axes:
+// the destination's innermost axis and the source's. Both sides then use whole cache lines.
+#include <array>
 #include <cstring>
 
 #include "runtime/devices/executor.h"
+#include "runtime/memory.h"
 
 namespace flambeau {
 namespace {
@@ -97,8 +97,7 @@ void copy_axes(char* to, const char* from, std::vector<CopiedAxis> axes, int wor
   });
 }
 
-}  // namespace
-
+/// The two tensors have the same dtype and shape.
 void copy_elements(const TensorView& to, const TensorView& from, int threads) {
   constexpr int64_t kBytesForWorker = 128 << 10;
   if (to.count() == 0) return;
@@ -110,6 +109,16 @@ void copy_elements(const TensorView& to, const TensorView& from, int threads) {
                                  : copy_axes<16>;
   copy(static_cast<char*>(to.data), static_cast<const char*>(from.data), axes_of(to, from),
        static_cast<int>(std::clamp<int64_t>(to.bytes() / kBytesForWorker, 1, threads)));
+}
+
+}  // namespace
+
+void TensorView::copy_to(void* row_major, int threads) const {
+  copy_elements({row_major, dtype, shape}, *this, threads);
+}
+
+void TensorView::copy_from(void* row_major, int threads) const {
+  copy_elements(*this, {row_major, dtype, shape}, threads);
 }
 
 }  // namespace flambeau
