@@ -75,13 +75,6 @@ int64_t wrap_to(DType t, int64_t value) {
 std::string_view long_name(DType t) { return facts(t).long_name; }
 std::string_view short_name(DType t) { return facts(t).short_name; }
 
-std::vector<DType> tensor_dtypes() {
-  std::vector<DType> all(kDTypeCount);
-  for (int i = 0; i < kDTypeCount; ++i) all[i] = static_cast<DType>(i);
-  std::erase(all, DType::Index);
-  return all;
-}
-
 std::optional<DType> parse_dtype(std::string_view name) {
   for (int i = 0; i < kDTypeCount; ++i) {
     const auto dtype = static_cast<DType>(i);

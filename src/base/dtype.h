@@ -54,8 +54,6 @@ int64_t wrap_to(DType t, int64_t value);
 
 /// The name that users know: "float32".
 std::string_view long_name(DType t);
-/// The types that a tensor may have.
-std::vector<DType> tensor_dtypes();
 /// The name in the IR, which `operator<<` also prints: "f32".
 std::string_view short_name(DType t);
 std::optional<DType> parse_dtype(std::string_view name);

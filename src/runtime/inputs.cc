@@ -66,26 +66,6 @@ void check_writable(const PortRef& where, const TensorView& written, const Ports
   }
 }
 
-struct Managed {
-  explicit Managed(OutputTensor from)
-      : output(std::move(from)), tensor{describe(), this, release} {}
-
-  DLTensor describe() {
-    return {output.memory.data(),
-            {output.memory.backend() == Backend::Cuda ? kDLCUDA : kDLCPU, 0},
-            static_cast<int>(output.shape.size()),
-            {dlpack_code(output.dtype), static_cast<uint8_t>(8 * size_of(output.dtype)), 1},
-            output.shape.data(),
-            nullptr,
-            0};
-  }
-
-  static void release(DLManagedTensor* self) { delete static_cast<Managed*>(self->manager_ctx); }
-
-  OutputTensor output;
-  DLManagedTensor tensor;
-};
-
 }  // namespace
 
 void check_inputs(const stored::Function& function, std::span<const TensorView> inputs,
@@ -132,12 +112,26 @@ uint8_t dlpack_code(DType dtype) {
 }
 
 DLManagedTensor* to_dlpack(OutputTensor output) {
-  return &(new Managed(std::move(output)))->tensor;
+  struct Managed {
+    OutputTensor output;
+    DLManagedTensor tensor;
+  };
+  auto* managed = new Managed{std::move(output), {}};
+  OutputTensor& x = managed->output;
+  managed->tensor = {
+      {.data = x.memory.data(),
+       .device = {x.memory.backend() == Backend::Cuda ? kDLCUDA : kDLCPU, 0},
+       .ndim = static_cast<int>(x.shape.size()),
+       .dtype = {dlpack_code(x.dtype), static_cast<uint8_t>(8 * size_of(x.dtype)), 1},
+       .shape = x.shape.data()},
+      managed,
+      [](DLManagedTensor* self) { delete static_cast<Managed*>(self->manager_ctx); }};
+  return &managed->tensor;
 }
 
 DType from_dlpack(uint8_t code, uint8_t bits, const PortRef& where) {
-  static const std::vector<DType> all = tensor_dtypes();
-  for (const DType dtype : all) {
+  for (int i = 0; i < kDTypeCount; ++i) {
+    const auto dtype = static_cast<DType>(i);  // I64 comes before Index, which no tensor has.
     if (dlpack_code(dtype) == code && 8 * size_of(dtype) == bits) return dtype;
   }
   const char* family = code == kDLComplex ? "complex" : "a type of width ";
