@@ -18,8 +18,7 @@ inline TensorView view_of(nb::handle object, const stored::Port& port, Borrowed&
     return {.shape = {}, .object = nb::cast<ObjectRef>(object)};
   }
   if (!nb::try_cast(object, held, false)) {
-    throw InputError(cat("input '", port.name()->str(), "': expected ", describe(port),
-                         ", got another kind of array"));
+    reject({port}, cat("expected ", describe(port), ", got another kind of array"));
   }
   TensorView view{const_cast<void*>(held.data()),
                   from_dlpack(held.dtype().code, held.dtype().bits, {port}),

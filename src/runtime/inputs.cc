@@ -11,10 +11,6 @@ namespace {
 constexpr uint8_t kDlpackBool = 6;
 constexpr std::array<uint8_t, 4> kDlpackFloat8{10, 12, 11, 13};
 
-[[noreturn]] void reject(const PortRef& where, const std::string& problem) {
-  throw InputError(cat(where.role, " '", where.port.name()->str(), "': ", problem));
-}
-
 void check_type(const PortRef& where, const TensorView& given, Backend backend) {
   const stored::Port& port = where.port;
   if (given.on_device && backend != Backend::Cuda) {
@@ -67,6 +63,10 @@ void check_writable(const PortRef& where, const TensorView& written, const Ports
 }
 
 }  // namespace
+
+void reject(const PortRef& where, const std::string& problem) {
+  throw InputError(cat(where.role, " '", where.port.name()->str(), "': ", problem));
+}
 
 void check_inputs(const stored::Function& function, std::span<const TensorView> inputs,
                   Backend backend) {

@@ -18,6 +18,9 @@ struct PortRef {
   std::string_view role = "input";
 };
 
+/// Throws an InputError that names the tensor.
+[[noreturn]] void reject(const PortRef& where, const std::string& problem);
+
 /// Throws an InputError for a wrong count, dtype, rank or device, or a written input that cannot be
 /// written.
 void check_inputs(const stored::Function& function, std::span<const TensorView> inputs,

@@ -18,7 +18,7 @@ const char* name_at(const Ports& ports, size_t position) {
 
 TensorView view_of(const DLTensor& tensor, const PortRef& where) {
   if (tensor.dtype.lanes != 1 || tensor.ndim < 0 || (tensor.ndim > 0 && tensor.shape == nullptr)) {
-    throw InputError(cat(where.role, " '", where.port.name()->str(), "': expected a plain tensor"));
+    reject(where, "expected a plain tensor");
   }
   TensorView view{
       tensor.data == nullptr ? nullptr : static_cast<char*>(tensor.data) + tensor.byte_offset,
@@ -29,6 +29,21 @@ TensorView view_of(const DLTensor& tensor, const PortRef& where) {
   return view;
 }
 
+TensorView view_of(const FlambeauArgument& argument, const PortRef& where) {
+  if (argument.object == nullptr) return view_of(argument.tensor, where);
+  return {.shape = {}, .object = ObjectRef(argument.object)};
+}
+
+template <class Given>
+std::vector<TensorView> views_of(std::span<const Given> given, const Ports& ports,
+                                 std::string_view role) {
+  std::vector<TensorView> views(given.size());  // The session rejects a wrong count.
+  for (size_t i = 0; i < std::min<size_t>(given.size(), ports.size()); ++i) {
+    views[i] = view_of(given[i], {*ports[i], role});
+  }
+  return views;
+}
+
 void call(Session& session, int position, std::span<const FlambeauArgument> inputs,
           std::span<FlambeauResult> outputs) {
   const stored::Function& function = session.model().function(position);
@@ -36,13 +51,7 @@ void call(Session& session, int position, std::span<const FlambeauArgument> inpu
     throw InputError(
         cat("expected room for ", function.outputs()->size(), " outputs, got ", outputs.size()));
   }
-  std::vector<TensorView> views(inputs.size());  // The session rejects a wrong count.
-  for (size_t i = 0; i < std::min<size_t>(inputs.size(), function.inputs()->size()); ++i) {
-    views[i].object = ObjectRef(inputs[i].object);
-    if (inputs[i].object == nullptr) {
-      views[i] = view_of(inputs[i].tensor, {*function.inputs()->Get(i)});
-    }
-  }
+  const std::vector<TensorView> views = views_of(inputs, *function.inputs(), "input");
   auto next = outputs.begin();
   for (OutputTensor& output : session.run(views, position)) {
     FlambeauObject* object = output.object.release();
@@ -60,15 +69,6 @@ void run(Session& session, std::span<const DLTensor> inputs, std::span<DLManaged
   call(session, 0, mapped(inputs, [](const DLTensor& x) { return FlambeauArgument{x, nullptr}; }),
        results);
   std::ranges::transform(results, outputs.begin(), &FlambeauResult::tensor);
-}
-
-std::vector<TensorView> views_of(std::span<const DLTensor> tensors, const Ports& ports,
-                                 std::string_view role) {
-  std::vector<TensorView> views(tensors.size());  // The session rejects a wrong count.
-  for (size_t i = 0; i < std::min<size_t>(tensors.size(), ports.size()); ++i) {
-    views[i] = view_of(tensors[i], {*ports[i], role});
-  }
-  return views;
 }
 
 void run_into(Session& session, std::span<const DLTensor> inputs,
