@@ -70,7 +70,6 @@ bool TensorView::overlaps(const TensorView& other) const {
   const intptr_t apart = reinterpret_cast<intptr_t>(other.data) - reinterpret_cast<intptr_t>(data);
   const auto ours = reach(), theirs = other.reach();
   if (ours.first >= theirs.second + apart || theirs.first + apart >= ours.second) return false;
-  if (&other == this) return true;
   // They may interleave, as the chunks of one tensor do. They share a byte if `apart` is a sum of
   // multiples of the strides, each multiple within its axis's range.
   struct Multiples {

@@ -52,7 +52,6 @@ class BlockAllocator {
   void skip_page(int64_t id);
   int64_t first_seen_page(int64_t position) const;
 
-  int64_t pages() const { return pages_; }
   int64_t window() const { return window_; }
   int64_t free_pages() const { return pages_ - std::ssize(users_) + std::ssize(free_); }
 
