@@ -114,7 +114,7 @@ Values free_values(const Function& function);
 /// The symbols in the node's fields and types, and in its regions.
 Exprs mentioned_symbols(const Node& node);
 /// The stored constants, and those that `prepare` computes.
-Values constants_of(const Module& module);
+ValueSet constants_of(const Module& module);
 /// How often the nodes and results of a function use each value.
 ByValue<int> count_uses(const Function& function);
 

@@ -48,9 +48,10 @@ Exprs mentioned_symbols(const Node& node) {
   return symbols;
 }
 
-Values constants_of(const Module& module) {
-  return joined(mapped(module.constants, [](const Constant& c) { return c.value; }),
-                module.prepare.results);
+ValueSet constants_of(const Module& module) {
+  ValueSet values(module.prepare.results.begin(), module.prepare.results.end());
+  for (const Constant& constant : module.constants) values.insert(constant.value);
+  return values;
 }
 
 ByValue<int> count_uses(const Function& function) {

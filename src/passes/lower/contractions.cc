@@ -90,8 +90,7 @@ Value emit_contraction(Builder& b, Contraction op, const Tensors& left, Tensors 
 }
 
 Module lower_contractions(Module module, const ContractionPlan& plan) {
-  const Values constants = constants_of(module);
-  const ValueSet is_constant(constants.begin(), constants.end());
+  const ValueSet is_constant = constants_of(module);
   const ValueSet discretised = discretised_values(module.main);
   module.main = rewrite(module.main, [&](Builder& b, const Node& node) -> std::optional<Values> {
     const auto is_empty = [](const Value& value) { return element_count(value.shape()).is(0); };

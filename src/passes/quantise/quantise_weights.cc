@@ -21,8 +21,8 @@ class Quantiser {
       : plan_(plan),
         formats_(formats),
         weights_(weights),
-        discretised_(discretised_values(module.main)) {
-    for (const Value& value : constants_of(module)) prepared_.insert(value);
+        discretised_(discretised_values(module.main)),
+        prepared_(constants_of(module)) {
     for (const Constant& constant : module.constants) {
       if (constant.is_multiplied) multiplied_.insert(constant.value);
     }

@@ -6,8 +6,7 @@
 namespace flambeau {
 
 Module fold_batch_norms(Module module) {
-  const Values constants = constants_of(module);
-  const ValueSet is_constant(constants.begin(), constants.end());
+  const ValueSet is_constant = constants_of(module);
   ByValue<int> uses = count_uses(module.main);
   module.main = rewrite(module.main, [&](Builder& b, const Node& node) -> std::optional<Values> {
     if (!node.is<ChannelAffine>() || uses[node.inputs[Norm::kData]] != 1) return std::nullopt;

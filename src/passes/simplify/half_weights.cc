@@ -11,10 +11,8 @@ namespace {
 
 class Deferrer {
  public:
-  explicit Deferrer(const Module& module) {
-    for (const Value& value : constants_of(module)) {
-      if (is_half(value.dtype())) halves_.insert(value);
-    }
+  explicit Deferrer(const Module& module) : halves_(constants_of(module)) {
+    std::erase_if(halves_, [](const Value& value) { return !is_half(value.dtype()); });
   }
 
   std::optional<Values> operator()(Builder& b, const Node& node) {

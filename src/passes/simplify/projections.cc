@@ -50,8 +50,8 @@ Tensor with_bias(const Tensor& y, const Tensor& bias) {
 
 class Finder {
  public:
-  explicit Finder(const Module& module) : uses_(count_uses(module.main)) {
-    for (const Value& value : constants_of(module)) constants_.insert(value);
+  explicit Finder(const Module& module)
+      : uses_(count_uses(module.main)), constants_(constants_of(module)) {
     for (const Node& node : module.main.nodes) {
       if (node.is<Dequantise>()) quantised_.emplace(node.output(), &node);
       for (const Value& input : node.inputs) readers_[input].push_back(&node);
