@@ -247,29 +247,7 @@ class Fuser {
   ByValue<size_t> updates_;  ///< Maps a scatter's base, or a whole view of it, to the scatter.
 };
 
-Function fuse_function(const Function& function, bool alone, int64_t most_operands = 0) {
-  std::map<size_t, std::vector<size_t>> kernels;
-  if (!alone) kernels = Fuser(function, most_operands).groups();
-  Function fused{function.params, {}, function.results};
-  for (size_t i = 0; i < function.nodes.size(); ++i) {
-    Node node = function.nodes[i];
-    if (!is_computation(node.op)) {
-      for (Function& region : node.regions) {
-        if (!node.is<Fused>()) region = fuse_function(region, alone, most_operands);
-      }
-      fused.nodes.push_back(std::move(node));
-    } else if (alone) {
-      fused.nodes.push_back(make_kernel({node}));
-    } else if (kernels.contains(i)) {
-      fused.nodes.push_back(
-          make_kernel(mapped(kernels.at(i), [&](size_t k) { return function.nodes[k]; })));
-    }
-  }
-  return fused;
-}
-
-}  // namespace
-
+/// A Fused node whose body is `nodes`, with their values replaced by fresh ones.
 Node make_kernel(std::vector<Node> nodes) {
   Node kernel{Fused(), {}, nodes.back().outputs, {}, nodes.back().origin};
   Function body;
@@ -296,6 +274,29 @@ Node make_kernel(std::vector<Node> nodes) {
   kernel.regions.push_back(std::move(body));
   return kernel;
 }
+
+Function fuse_function(const Function& function, bool alone, int64_t most_operands = 0) {
+  std::map<size_t, std::vector<size_t>> kernels;
+  if (!alone) kernels = Fuser(function, most_operands).groups();
+  Function fused{function.params, {}, function.results};
+  for (size_t i = 0; i < function.nodes.size(); ++i) {
+    Node node = function.nodes[i];
+    if (!is_computation(node.op)) {
+      for (Function& region : node.regions) {
+        if (!node.is<Fused>()) region = fuse_function(region, alone, most_operands);
+      }
+      fused.nodes.push_back(std::move(node));
+    } else if (alone) {
+      fused.nodes.push_back(make_kernel({node}));
+    } else if (kernels.contains(i)) {
+      fused.nodes.push_back(
+          make_kernel(mapped(kernels.at(i), [&](size_t k) { return function.nodes[k]; })));
+    }
+  }
+  return fused;
+}
+
+}  // namespace
 
 Module fuse(Module module, int64_t most_operands) {
   module.main = fuse_function(module.main, false, most_operands);

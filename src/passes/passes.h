@@ -135,8 +135,6 @@ Module hoist_checks(Module module);
 /// Gives each result of each function memory of its own, by inserting a copy where needed.
 Module own_results(Module module);
 
-/// A Fused node whose body is `nodes`, with their values replaced by fresh ones.
-Node make_kernel(std::vector<Node> nodes);
 /// Puts every computation into a Fused node, with as many others as is profitable. No fusion
 /// gives a kernel more than `most_operands`.
 Module fuse(Module module, int64_t most_operands = INT64_MAX);

@@ -22,8 +22,8 @@ Expr Im2col::under_tap(const Tensor& padded, const Index& pixel, const Expr& gro
   return padded(joined(joined({pixel[0]}, space), {entry}));
 }
 
-Tensor Im2col::rows(Builder& b, const Tensor& image, const Expr& fill) const {
-  return rows_of_padded(has_padding() ? b.emit(Copy(), {padded(image, fill)}) : image);
+Tensor Im2col::rows(Builder& b, const Tensor& image) const {
+  return rows_of_padded(has_padding() ? b.emit(Copy(), {padded(image, 0)}) : image);
 }
 
 Tensor Im2col::rows_of_padded(const Tensor& padded) const {

@@ -29,7 +29,7 @@ class Im2col {
 
   /// [groups, pixels, taps and entries]. Any padding is stored first, so that the hot loop tests no
   /// bounds.
-  Tensor rows(Builder& b, const Tensor& image, const Expr& fill = 0) const;
+  Tensor rows(Builder& b, const Tensor& image) const;
   Tensor rows_of_padded(const Tensor& padded) const;
   /// From [filters, window..., entries] to [groups, filters of a group, taps and entries].
   Tensor columns(const Tensor& weight) const;
