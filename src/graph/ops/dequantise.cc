@@ -32,9 +32,7 @@ TensorType Dequantise::infer(Operands& in) const {
 
 Tensor Dequantise::spread(const Tensor& part, const Shape& integers) const {
   return compute(integers, [&](const Index& i) {
-    const Index at = with(i, part.rank() - 1, i.back() / encoding.block);
-    return part(mapped(sequence(0, part.rank()),
-                       [&](int64_t k) { return part.size(k).is(1) ? 0 : at[k]; }));
+    return part(with(i, part.rank() - 1, i.back() / encoding.block));
   });
 }
 

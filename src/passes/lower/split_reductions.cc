@@ -93,18 +93,12 @@ class ReductionSplitter {
     const Exprs replaced = joined(coordinates(shape_), counters);
     return compute(joined(counts, rows), [&](const Index& i) {
       const Expr first = i[cut] * step;
-      return reduce_over(combiner, joined({min(extents[cut] - first, step)}, inside),
-                         [&](const Index& k) {
-                           const Index position = joined(part(i, 0, cut), with(k, 0, first + k[0]));
-                           const Index values = joined(part(i, cut + 1), position);
-                           ExprMap replacements;
-                           for (size_t n = 0; n < replaced.size(); ++n) {
-                             if (replaced[n].is_counter()) {
-                               replacements.emplace(replaced[n], values[n]);
-                             }
-                           }
-                           return cast(dtype, substitute(reduction.arg(0), replacements));
-                         });
+      const Shape within = joined({min(extents[cut] - first, step)}, inside);
+      return reduce_over(combiner, within, [&](const Index& k) {
+        const Index position = joined(part(i, 0, cut), with(k, 0, first + k[0]));
+        const Index values = joined(part(i, cut + 1), position);
+        return cast(dtype, substitute(reduction.arg(0), replaced, values));
+      });
     });
   }
 
