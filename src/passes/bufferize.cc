@@ -106,14 +106,12 @@ class MemoryPlanner {
   /// Takes the free slot nearest in size. On a tie it takes the one freed last, which is probably
   /// still in cache. An output's memory goes to the caller, so an output gets a new slot.
   int acquire(const Value& value) {
-    if (free_.empty() || leaving_.contains(value)) free_.push_back(new_slot());
     const int64_t bytes = value.type().likely_bytes();
     const auto misfit = [&](int slot) {
       return std::pair(sizes_[slot] < bytes, std::abs(sizes_[slot] - bytes));
     };
-    auto newest_first = std::views::reverse(free_);
-    const int slot = leaving_.contains(value) ? free_.back()
-                                              : *std::ranges::min_element(newest_first, {}, misfit);
+    const bool is_new = free_.empty() || leaving_.contains(value);
+    const int slot = is_new ? new_slot() : std::ranges::min(std::views::reverse(free_), {}, misfit);
     std::erase(free_, slot);
     sizes_[slot] = std::max(sizes_[slot], bytes);
     return slot;

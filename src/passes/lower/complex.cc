@@ -98,8 +98,9 @@ class ComplexLowering {
     for (const Node& node : function.nodes) {
       b.set_origin(node.origin);
       const Tensors in = current(node.inputs);
-      if (is_computation(node.op) &&
-          std::ranges::any_of(joined(node.inputs, node.outputs), is_complex_value)) {
+      const bool has_complex =
+          std::ranges::any_of(joined(node.inputs, node.outputs), is_complex_value);
+      if (has_complex && is_computation(node.op)) {
         const Tensor y = lower_computation(b, node, in);
         if (inlined.contains(node.output()) && y.element()->depth < kDeepestInlined) {
           formulas_.emplace(node.output(), y);
@@ -108,8 +109,7 @@ class ComplexLowering {
         }
         continue;
       }
-      if (node.is<Call>() &&
-          std::ranges::any_of(joined(node.inputs, node.outputs), is_complex_value)) {
+      if (has_complex && node.is<Call>()) {
         throw UnsupportedError(
             cat(node.as<Call>()->function, " cannot take or give complex tensors"));
       }

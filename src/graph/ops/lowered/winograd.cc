@@ -30,13 +30,13 @@ Expr entry(const std::vector<std::vector<double>>& matrix, const Expr& row, cons
   return found;
 }
 
-Expr weighted_sum(const std::vector<double>& weights, const Formula& term) {
+Expr weighted_sum(const std::vector<double>& weights, const Exprs& terms) {
   // Starting from a weight of one saves a multiplication.
   const auto merit = [](double weight) { return std::pair(weight == 1, weight != 0); };
   const int64_t first = std::ranges::max_element(weights, {}, merit) - weights.begin();
-  Expr sum = term({first}) * weights[first];
+  Expr sum = terms.at(first) * weights[first];
   for (int64_t k = 0; k < std::ssize(weights); ++k) {
-    if (k != first && weights[k] != 0) sum = fma(term({k}), weights[k], sum);
+    if (k != first && weights[k] != 0) sum = fma(terms.at(k), weights[k], sum);
   }
   return sum;
 }
@@ -82,11 +82,10 @@ Exprs Winograd::apply(const Matrix& matrix, const Exprs& tile) {
   Exprs result;
   for (const std::vector<double>& down : matrix) {
     const Exprs row = mapped(sequence(0, width), [&](int64_t x) {
-      return weighted_sum(down, [&](const Index& y) { return tile.at(y[0]->value * width + x); });
+      const auto in_column = [&](int64_t y) { return tile.at(y * width + x); };
+      return weighted_sum(down, mapped(sequence(0, width), in_column));
     });
-    for (const std::vector<double>& across : matrix) {
-      result.push_back(weighted_sum(across, [&](const Index& x) { return row[x[0]->value]; }));
-    }
+    for (const std::vector<double>& across : matrix) result.push_back(weighted_sum(across, row));
   }
   return result;
 }
