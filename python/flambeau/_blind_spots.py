@@ -22,6 +22,7 @@ from torch._subclasses.fake_tensor import is_fake
 from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
+from flambeau._rewrite import inputs_of_kind
 from flambeau._tracing import Trace
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -56,15 +57,8 @@ class _Probe:
 
     def __init__(self, program: ExportedProgram, model: torch.nn.Module, example: Call) -> None:
         self.program, self._model, self._given = program, model, example
-        specs, nodes = (
-            program.graph_signature.input_specs,
-            program.graph.find_nodes(op="placeholder"),
-        )
-        values = [
-            (spec.kind.name, node.meta.get("val")) for spec, node in zip(specs, nodes, strict=True)
-        ]
-        self.inputs = [value for kind, value in values if kind == "USER_INPUT"]
-        self._parameters = [value for kind, value in values if kind == "PARAMETER"]
+        inputs = inputs_of_kind("USER_INPUT", program.graph_signature, program.graph)
+        self.inputs = [node.meta.get("val") for node in inputs]
 
     @property
     def example(self) -> Call:
@@ -107,10 +101,8 @@ class _Probe:
 
     def _run_export(self, args: Any, kwargs: Any) -> Any:
         program = self.program
-        weights, given = (
-            {**program.state_dict, **program.constants},
-            iter(pytree.tree_leaves((args, kwargs))),
-        )
+        weights = {**program.state_dict, **program.constants}
+        given = iter(pytree.tree_leaves((args, kwargs)))
         specs = program.graph_signature.input_specs
         inputs = [weights[spec.target] if spec.target else next(given) for spec in specs]
         results = torch.fx.Interpreter(program.graph_module).run(
@@ -166,7 +158,8 @@ class _Probe:
                         x.data.copy_(before)
 
     def _writes_parameters(self) -> bool:
-        storages = {x.untyped_storage()._cdata for x in self._parameters}
+        parameters = inputs_of_kind("PARAMETER", self.program.graph_signature, self.program.graph)
+        storages = {node.meta["val"].untyped_storage()._cdata for node in parameters}
         return any(
             node.args[0].meta["val"].untyped_storage()._cdata in storages
             for graph in self.program.graph_module.modules()

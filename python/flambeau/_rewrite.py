@@ -33,11 +33,9 @@ tracing_lock = compile_lock
 def decompose(program: ExportedProgram, operators: Collection[str]) -> ExportedProgram:
     """Replaces each of `operators` that PyTorch can decompose into supported ones."""
     module = copy_of(program.graph_module)
-    return (
-        with_module(program, module, program.graph_signature)
-        if _decompose_in(module, operators)
-        else program
-    )
+    if not _decompose_in(module, operators):
+        return program
+    return with_module(program, module, program.graph_signature)
 
 
 def spell_out_flex_attention(program: ExportedProgram) -> ExportedProgram:
@@ -120,10 +118,7 @@ def _merged_inputs(program: ExportedProgram, graph: fx.Graph) -> list[tuple[fx.N
     """Pairs each input that the export merged away with the input that replaced it."""
     if not program.example_inputs:
         return []
-    specs = zip(
-        program.graph_signature.input_specs, graph.find_nodes(op="placeholder"), strict=True
-    )
-    inputs = [node for spec, node in specs if spec.kind.name == "USER_INPUT"]
+    inputs = inputs_of_kind("USER_INPUT", program.graph_signature, graph)
     pairs = list(zip(pytree.tree_leaves(program.example_inputs), inputs, strict=False))
     last = {id(x): node for x, node in pairs if isinstance(x, torch.Tensor)}
     return [
@@ -135,6 +130,11 @@ def _merged_inputs(program: ExportedProgram, graph: fx.Graph) -> list[tuple[fx.N
 
 def _assert_equal(message: str, a: torch.Tensor, b: torch.Tensor) -> None:
     aten._assert_async.msg(((a == b) | (a.isnan() & b.isnan())).all(), message)
+
+
+def inputs_of_kind(kind: str, signature: ExportGraphSignature, graph: fx.Graph) -> list[fx.Node]:
+    inputs = zip(signature.input_specs, graph.find_nodes(op="placeholder"), strict=True)
+    return [node for spec, node in inputs if spec.kind.name == kind]
 
 
 def copy_of(module: fx.GraphModule) -> fx.GraphModule:
