@@ -23,6 +23,7 @@ from torch.export import ExportedProgram
 from torch.utils import _pytree as pytree
 
 from flambeau._rewrite import inputs_of_kind
+from flambeau._subclasses import is_plain
 from flambeau._tracing import Trace
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -170,8 +171,7 @@ class _Probe:
 
 
 def _has_plain_data(x: Any) -> bool:
-    is_plain = type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided
-    return not isinstance(x, Tensor) or (is_plain and not x.is_meta and not is_fake(x))
+    return not isinstance(x, Tensor) or (is_plain(x) and not x.is_meta and not is_fake(x))
 
 
 def _tensors_in(tree: Any) -> list[Tensor]:

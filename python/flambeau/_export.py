@@ -71,10 +71,10 @@ def _nms_may_keep_few() -> Iterator[None]:
 def _kept_apart(examples: Any, model: torch.nn.Module) -> Any:
     """Gives each tensor its own storage, or the export would merge arguments that share one."""
     weights = [*model.parameters(), *model.buffers()]
-    seen = {x.untyped_storage()._cdata for x in weights if _is_plain(x)}
+    seen = {x.untyped_storage()._cdata for x in weights if _subclasses.is_plain(x)}
 
     def own(x: Any) -> Any:
-        if not _is_plain(x):
+        if not _subclasses.is_plain(x):
             return x
         if x.untyped_storage()._cdata not in seen:
             seen.add(x.untyped_storage()._cdata)
@@ -84,10 +84,6 @@ def _kept_apart(examples: Any, model: torch.nn.Module) -> Any:
         return like_it
 
     return pytree.tree_map(own, examples)
-
-
-def _is_plain(x: Any) -> bool:
-    return type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout == torch.strided
 
 
 def import_program(
@@ -107,7 +103,7 @@ def parse(program: ExportedProgram) -> tuple[ExportedProgram, _compiler.Program]
     config: dict[str, Any] = {}
     storages, parameters = {}, set(program.graph_signature.parameters)
     for name, tensor in {**program.state_dict, **program.constants}.items():
-        if not _is_plain(tensor):
+        if not _subclasses.is_plain(tensor):
             config[name] = {"use_pickle": True}
             continue
         if tensor.is_meta:

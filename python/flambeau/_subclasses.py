@@ -16,6 +16,10 @@ from flambeau import _rewrite
 from flambeau._errors import UnsupportedError
 
 
+def is_plain(x: Any) -> bool:
+    return type(x) in (torch.Tensor, torch.nn.Parameter) and x.layout == torch.strided
+
+
 def unwrap_weights(program: ExportedProgram) -> ExportedProgram:
     """The inner tensor `scale` of `layer.weight` becomes the weight `layer.weight.scale`."""
     state, constants = dict(program.state_dict), dict(program.constants)
@@ -38,14 +42,10 @@ def unwrap_weights(program: ExportedProgram) -> ExportedProgram:
         return specs
 
     signature = program.graph_signature
-    inputs = zip(signature.input_specs, _placeholders(module), strict=True)
+    inputs = zip(signature.input_specs, module.graph.find_nodes(op="placeholder"), strict=True)
     specs = [part for spec, node in inputs for part in unwrapped(spec, node)]
     signature = ExportGraphSignature(specs, signature.output_specs)
     return _rewrite.with_module(program, module, signature, state_dict=state, constants=constants)
-
-
-def _placeholders(module: fx.GraphModule) -> list[fx.Node]:
-    return list(module.graph.find_nodes(op="placeholder"))
 
 
 def _split(module: fx.GraphModule, node: fx.Node, names: list[str]) -> list[fx.Node]:
@@ -64,7 +64,7 @@ def _split(module: fx.GraphModule, node: fx.Node, names: list[str]) -> list[fx.N
             operands = pytree.tree_leaves(user.args)
             position = operands.index(node) - len(operands)
             for subgraph in (getattr(module, str(x.target)) for x in subgraphs):
-                _split(subgraph, _placeholders(subgraph)[position], names)
+                _split(subgraph, subgraph.graph.find_nodes(op="placeholder")[position], names)
             user.args = _spliced(user.args, node, parts)
         else:
             raise UnsupportedError(

@@ -80,7 +80,7 @@ def _stored(y: Any) -> tuple[Any, ...]:
         return (y,)
     if has_free_unbacked_symbols(y) or y.is_contiguous():
         return y, str(y.device)
-    order = _outermost_first(y)
+    order = outermost_first(y)
     return y.permute(order), str(y.device), [order.index(x) for x in range(y.ndim)], y.stride()
 
 
@@ -99,7 +99,7 @@ def _restored(stored: tuple[Any, ...]) -> Any:
     return laid_out
 
 
-def _outermost_first(y: torch.Tensor) -> list[int]:
+def outermost_first(y: torch.Tensor) -> list[int]:
     strides = [x.node.hint if isinstance(x, torch.SymInt) else x for x in y.stride()]
     return sorted(range(y.ndim), key=lambda axis: -strides[axis])
 
@@ -109,7 +109,7 @@ def _repeats_elements(y: Any) -> bool:
     if not isinstance(y, torch.Tensor) or has_free_unbacked_symbols(y) or y.is_contiguous():
         return False
     reach: Any = 0
-    for axis in reversed(_outermost_first(y)):
+    for axis in reversed(outermost_first(y)):
         if not statically_known_true(y.shape[axis] == 1) and y.stride(axis) <= reach:
             return True
         reach += (y.shape[axis] - 1) * y.stride(axis)

@@ -98,7 +98,7 @@ def _has_version(x: Any) -> bool:
         isinstance(x, torch.Tensor)
         and x.is_cpu
         and not x.is_inference()
-        and x.permute(sorted(range(x.ndim), key=x.stride, reverse=True)).is_contiguous()
+        and x.permute(aliases.outermost_first(x)).is_contiguous()
     )
 
 
