@@ -54,7 +54,7 @@ def thread_count(threads: int | None) -> int:
 
 
 @progress("compiling")
-def build(methods: list[_compiler.Module], settings: Settings, files: Iterable[Path] = ()) -> Model:
+def build(methods: list[_compiler.Module], settings: Settings, files: Iterable[Path]) -> Model:
     """`files` hold the C functions that the methods call."""
     from flambeau import _compiler
 

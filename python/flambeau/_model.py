@@ -207,10 +207,6 @@ def device_name(model: Model) -> str:
     return model._native.device
 
 
-def functions_of(model: Model) -> list[_runtime.Function]:
-    return model._native.functions
-
-
 def call_with_capsules(
     target: Model | Session, method: str, args: tuple[Any, ...], capsules: list[Any]
 ) -> tuple[Signature, list[Any]]:

@@ -14,7 +14,7 @@ from flambeau._build import Settings, options, thread_count
 from flambeau._disk_cache import cached_model
 from flambeau._dynamo import aliases, wrapper
 from flambeau._errors import UnsupportedError
-from flambeau._model import Model, call_with_capsules, functions_of
+from flambeau._model import Model, call_with_capsules
 from flambeau._progress import progress
 
 _SAMPLES = 32  # How many bytes of each frozen weight every call samples, to detect writes.
@@ -53,7 +53,7 @@ class Build:
         module = _export.import_program(program, {}, [])
         # A float that keeps changing would leave an entry on the disk for each value.
         self.model = _compile(module, weights, settings, is_kept=float not in map(type, constants))
-        main, prepare = functions_of(self.model)
+        main, prepare = self.model._native.functions
         self._weights = [positions[name] for name in prepare.inputs]
         self._has_work, self._draws = bool(prepare.outputs), main.draws
         pairs = zip(main.inputs, main.written, strict=True)

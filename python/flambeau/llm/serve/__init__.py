@@ -16,8 +16,9 @@ try:
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(f"{error}; install Flambeau's extra 'serve'") from None
 
+from flambeau._errors import InputError
 from flambeau.llm._llm import LLM
-from flambeau.llm.serve._access import Access, check_key
+from flambeau.llm.serve._access import Access
 from flambeau.llm.serve._errors import ApiError
 from flambeau.llm.serve._handler import RequestHandler
 from flambeau.llm.serve._requests import Body, ChatBody, CompletionBody
@@ -33,7 +34,8 @@ def create_app(llm: LLM, name: str, *, api_key: str | None = None, **settings: A
     With an `api_key`, every route but /health asks for it. The settings are the command's flags,
     such as `max_batch=8` or `allow_origin=["https://a.example"]`.
     """
-    check_key(api_key)
+    if api_key == "":
+        raise InputError("the API key is empty")
     service = Service(llm.engine, name, Settings(**settings))
     routes = [
         Route("/v1/chat/completions", _Completions(service, ChatBody), methods=["POST"]),

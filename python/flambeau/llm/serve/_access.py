@@ -11,7 +11,6 @@ from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from flambeau._errors import InputError
 from flambeau.llm.serve._errors import ApiError
 from flambeau.llm.serve._settings import Settings
 
@@ -65,8 +64,3 @@ class Access:
         except ValueError:
             return "*" in self._hosts
         return True
-
-
-def check_key(api_key: str | None) -> None:
-    if api_key == "":
-        raise InputError("the API key is empty")
