@@ -80,14 +80,13 @@ class Signature:
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         rest = self._names[len(args) :]
+        keywords = self._names[self._most_positional :]
         if len(args) > self._most_positional or kwargs.keys() != set(rest):
-            expected = self._names[: self._most_positional]
-            expected += [f"{name}=" for name in self._names[self._most_positional :]]
+            expected = [*self._names[: self._most_positional], *(f"{name}=" for name in keywords)]
             given = [f"{len(args)} positional", *(f"{name}=" for name in kwargs)]
             raise InputError(
                 f"expected the arguments ({', '.join(expected)}), got {', '.join(given)}"
             )
-        keywords = self._names[self._most_positional :]
         if "keyword_order" in self._depends_on and [x for x in kwargs if x in keywords] != keywords:
             raise InputError(f"expected the keywords in the order {keywords}, which the model uses")
         return (*args, *(kwargs[name] for name in rest))
