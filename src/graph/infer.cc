@@ -1,5 +1,6 @@
 // The type rules of the operators that the VM runs, and `infer_types`, which dispatches to the rule
 // of any operator.
+#include "graph/ir.h"
 
 namespace flambeau {
 namespace {

@@ -36,9 +36,9 @@ class ReductionWriter {
     const Array totals = w_.allocate("totals", zero.type(), lanes);
     w_.vector(lanes, lanes, [&](const Expr& lane) { w_.store(totals[lane], zero); });
     nest(counters, body, [&](const Expr& term) {
-      w_.vector_loop(length, lanes, [&](const Expr& first, const Expr& lane) {
-        accumulate(totals[lane],
-                   lower_reductions(w_, substitute(term, {{*along, first + lane}}), style_));
+      w_.vector_loop(length, lanes, [&](const Expr& k) {
+        accumulate(totals[k % lanes],
+                   lower_reductions(w_, substitute(term, {{*along, k}}), style_));
       });
     });
     for (int64_t half = lanes / 2; half > 0; half /= 2) {

@@ -72,12 +72,11 @@ void Writer::vector(const Expr& extent, int64_t lanes, const LoopBody& body) {
   open(counter("lane", min(extent, lanes)), count > kNarrowestRegister ? rounded : count, body);
 }
 
-void Writer::vector_loop(const Expr& extent, int64_t lanes,
-                         const std::function<void(const Expr&, const Expr&)>& body) {
+void Writer::vector_loop(const Expr& extent, int64_t lanes, const LoopBody& body) {
   loop("v", extent / lanes, [&](const Expr& v) {
-    vector(lanes, lanes, [&](const Expr& lane) { body(v * lanes, lane); });
+    vector(lanes, lanes, [&](const Expr& lane) { body(v * lanes + lane); });
   });
-  vector(extent % lanes, lanes, [&](const Expr& lane) { body(extent / lanes * lanes, lane); });
+  vector(extent % lanes, lanes, [&](const Expr& lane) { body(extent / lanes * lanes + lane); });
 }
 
 void Writer::branch(const Expr& condition, const Body& then, const Body& otherwise) {

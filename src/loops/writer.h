@@ -45,10 +45,8 @@ class Writer {
                      const std::function<void(const Expr&, int64_t)>& body);
   /// One vector of `lanes` lanes, of which the first `extent` are active.
   void vector(const Expr& extent, int64_t lanes, const LoopBody& body);
-  /// A loop of whole vectors, and then a partial one. The body gets the first position and the
-  /// lane. The extent must not be negative.
-  void vector_loop(const Expr& extent, int64_t lanes,
-                   const std::function<void(const Expr&, const Expr&)>& body);
+  /// A loop of whole vectors, and then a partial one. The extent must not be negative.
+  void vector_loop(const Expr& extent, int64_t lanes, const LoopBody& body);
   void branch(const Expr& condition, const Body& then, const Body& otherwise = {});
 
   Expr let(const std::string& name, const Expr& value);

@@ -229,7 +229,7 @@ class Fuser {
     }
     Expr count = element_count(formula->shape());
     for (const Expr& reduction : nodes_of(formula->element(), Kind::Reduce)) {
-      for (const Expr& k : part(reduction.args(), 1)) count = count * k.extent();
+      for (const Expr& k : counters_of(reduction)) count = count * k.extent();
     }
     // The count overstates what is read: by a little where the last piece of a reduction is short,
     // and by much where a guard pads or concatenates.

@@ -42,8 +42,7 @@ class Matrix {
     if (proved(columns() < kLanes / 2)) {
       return w_.loop("j", count, [&](const Expr& j) { body(range.first + j); });
     }
-    w_.vector_loop(count, kLanes,
-                   [&](const Expr& first, const Expr& lane) { body(range.first + first + lane); });
+    w_.vector_loop(count, kLanes, [&](const Expr& j) { body(range.first + j); });
   }
   Range from(const Expr& column) const { return {column, columns() - column}; }
 

@@ -28,8 +28,8 @@ void Nms::write(Writer& w, const Tensors& in, const Array& out) const {
   w.loop("i", n, [&](const Expr& i) {
     w.branch(ne(out[i], 0), [&] {
       const Exprs kept = box_at(i);
-      w.vector_loop(max(n - i - 1, 0), kLanes, [&](const Expr& first, const Expr& lane) {
-        const Expr j = i + 1 + first + lane;
+      w.vector_loop(max(n - i - 1, 0), kLanes, [&](const Expr& later) {
+        const Expr j = i + 1 + later;
         const Exprs other = box_at(j);
         const auto common = [&](int axis) {
           return max(min(kept[axis + 2], other[axis + 2]) - max(kept[axis], other[axis]), 0);

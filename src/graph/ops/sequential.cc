@@ -59,11 +59,10 @@ void write_runs(Writer& w, const Scatter& op, const Tensors& in, const Array& ou
     const Expr begin = w.let("begin", max(block, -place));
     const Expr end = min(min(block + kBlock, length), element_count(in[kBase].shape()) - place);
     w.branch(eq(place / max(length, 1) % owners, task.back()), [&] {
-      w.vector_loop(w.let("count", max(end - begin, 0)), kScatterLanes,
-                    [&](const Expr& first, const Expr& lane) {
-                      const Expr k = begin + first + lane;
-                      update(w, op, out[place + k], in[kUpdates](joined(row, {k})));
-                    });
+      w.vector_loop(w.let("count", max(end - begin, 0)), kScatterLanes, [&](const Expr& i) {
+        const Expr k = begin + i;
+        update(w, op, out[place + k], in[kUpdates](joined(row, {k})));
+      });
     });
   });
 }
@@ -98,8 +97,7 @@ void Scan::write(Writer& w, const Tensors& in, const Array& out) const {
   const Expr first = task[last] * kRowsInTask;
   const Array totals = w.allocate("totals", carried, kRowsInTask);
   const auto for_rows = [&](const Writer::LoopBody& body) {
-    w.vector_loop(min(rows[last] - first, kRowsInTask), kLanes,
-                  [&](const Expr& start, const Expr& lane) { body(start + lane); });
+    w.vector_loop(min(rows[last] - first, kRowsInTask), kLanes, body);
   };
   for_rows([&](const Expr& r) { w.store(totals[r], identity(combiner, carried)); });
   w.loop("k", x.size(axis), [&](const Expr& k) {

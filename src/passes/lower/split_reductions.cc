@@ -30,7 +30,7 @@ class ReductionSplitter {
   /// `reduction` is a subexpression of a formula whose shape is `shape_`.
   std::optional<Expr> split(const Expr& reduction) {
     const Index own = coordinates(shape_);
-    const Expr length = element_count(extents_of(part(reduction.args(), 1)));
+    const Expr length = element_count(extents_of(counters_of(reduction)));
     const auto is_inner = [&](const Expr& v) { return v.is_counter() && !contains(own, v); };
     const auto varies = [](const Expr& e) { return e.is_counter() || e.kind() == Kind::Load; };
     const Shape rows = mapped(own, [&](const Expr& i) {
@@ -78,7 +78,7 @@ class ReductionSplitter {
   /// whole.
   Tensor reduce_pieces(const Expr& reduction, const Shape& rows, int64_t piece) const {
     const Combiner combiner = combiner_of(reduction);
-    const Exprs counters = part(reduction.args(), 1);
+    const Exprs counters = counters_of(reduction);
     const Shape extents = mapped(extents_of(counters), [](const Expr& n) { return max(n, 0); });
     int64_t cut = std::ssize(extents) - 1;
     while (cut > 0 && !element_count(part(extents, 0, cut)).is(1) &&

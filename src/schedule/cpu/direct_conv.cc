@@ -44,10 +44,10 @@ class DirectConvWriter {
       // The last run overlaps the one before, so that only padding is ever out of bounds.
       first_pixel_ = w_.let("first", min(r * run_, max(shape_[2] - run_, 0)));
       if (block != 0) return write_blocks(block);
-      w_.vector_loop(shape_[3], lanes_, [&](const Expr& first, const Expr& lane) {
-        convolve(first + lane, lane);
+      w_.vector_loop(shape_[3], lanes_, [&](const Expr& filter) {
+        convolve(filter, filter % lanes_);
         w_.loop("pixel", pixels(), [&](const Expr& pixel) {
-          const auto [at, value] = result(pixel, first + lane, lane);
+          const auto [at, value] = result(pixel, filter, filter % lanes_);
           tiling_.epilogue(at, value);
         });
       });
@@ -73,9 +73,7 @@ class DirectConvWriter {
   void write_blocks(int64_t block) {
     w_.loop("block", ceil_div(shape_[3], block), [&](const Expr& b) {
       w_.vector_loop(min(shape_[3] - b * block, block), lanes_,
-                     [&](const Expr& first, const Expr& lane) {
-                       convolve(b * block + first + lane, first + lane);
-                     });
+                     [&](const Expr& place) { convolve(b * block + place, place); });
       w_.loop("pixel", pixels(), [&](const Expr& pixel) {
         tiling_.epilogue.write_block(
             [&](const Expr& place) { return result(pixel, b * block + place, place); });

@@ -144,10 +144,7 @@ class AttentionWriter {
   Expr number(double value) const { return cast(dtype_, value); }
   const Expr& value_width() const { return in_[kValue].size(3); }
 
-  void for_queries(const Writer::LoopBody& body) {
-    w_.vector_loop(width_, kPanelWidth,
-                   [&](const Expr& first, const Expr& lane) { body(first + lane); });
-  }
+  void for_queries(const Writer::LoopBody& body) { w_.vector_loop(width_, kPanelWidth, body); }
 
   void start() {
     const Expr& depth = in_[kQuery].size(3);
@@ -158,8 +155,7 @@ class AttentionWriter {
     totals_ = w_.allocate("totals", dtype_, width_);
     decays_ = w_.allocate("decays", dtype_, width_);
     w_.loop("q", width_, [&](const Expr& q) {
-      w_.vector_loop(depth, kPanelWidth, [&](const Expr& first, const Expr& lane) {
-        const Expr d = first + lane;
+      w_.vector_loop(depth, kPanelWidth, [&](const Expr& d) {
         w_.store(queries_[d * width_ + q], widen(in_[kQuery]({batch_, query_at(q), head_, d})));
       });
     });
@@ -257,8 +253,7 @@ class AttentionWriter {
       const Index whole{batch_, first_query_ + q, head_};
       const Index at = is_split_ ? joined(whole, {part_}) : whole;
       const Expr factor = is_split_ ? number(1) : w_.let("factor", 1 / op_.divisor(totals_[q]));
-      w_.vector_loop(value_width(), kPanelWidth, [&](const Expr& first, const Expr& lane) {
-        const Expr e = first + lane;
+      w_.vector_loop(value_width(), kPanelWidth, [&](const Expr& e) {
         output(joined(at, {e}), sums_[e * width_ + q] * factor);
       });
       if (!is_split_) return;

@@ -144,7 +144,7 @@ class NestWriter {
     const Expr& last = rows_.back();
     if (!can_vectorise(axes_.exprs[1], last)) return false;
     for (const Expr& reduction : reductions_) {
-      for (const Expr& k : part(reduction.args(), 1)) {
+      for (const Expr& k : counters_of(reduction)) {
         const auto waste = [&](const Expr& along) {
           return std::pair(scattered_loads(reduction, along),
                            -std::min(along.extent()->range.hi, kPointwiseLanes));
@@ -205,9 +205,7 @@ class NestWriter {
     }
     const Expr start = w_.let("start", begin);
     w_.vector_loop(w_.let("count", max(end - begin, 0)), kPointwiseLanes,
-                   [&](const Expr& first, const Expr& lane) {
-                     write_columns({}, bind(row, {last}, {start + first + lane}));
-                   });
+                   [&](const Expr& i) { write_columns({}, bind(row, {last}, {start + i})); });
   }
 
   /// `exprs` are the offset and the value of an element, over `columns`.
@@ -219,8 +217,7 @@ class NestWriter {
       write_columns(part(columns, 1), bind(exprs, {k}, {i}));
     };
     if (columns.size() > 1 || w_.in_vector()) return w_.loop("i", k.extent(), rest);
-    w_.vector_loop(k.extent(), kPointwiseLanes,
-                   [&](const Expr& first, const Expr& lane) { rest(first + lane); });
+    w_.vector_loop(k.extent(), kPointwiseLanes, rest);
   }
 
   Expr work() const {
@@ -230,7 +227,7 @@ class NestWriter {
                          kCallCost * std::ssize(nodes_of(value, Kind::Call));
     Expr count = element_count(axes_.extents());
     for (const Expr& reduction : reductions_) {
-      const Expr terms = element_count(extents_of(part(reduction.args(), 1)));
+      const Expr terms = element_count(extents_of(counters_of(reduction)));
       if (w_.can_evaluate(terms) && nodes_of(terms, Kind::Load).empty()) {
         count = count + element_count(extents_of(rows_)) * terms;
       }

@@ -96,9 +96,8 @@ class PagedWriter {
     totals_ = w_.allocate("totals", DType::F32, most_rows_);
     sums_ = w_.allocate("weighted", DType::F32, value_tile_.mr * value_tile_.nr());
     w_.loop("row", rows_, [&](const Expr& row) {
-      w_.vector_loop(x_.head_dim(), kPanelWidth, [&](const Expr& first, const Expr& lane) {
-        w_.store(queries_[row * x_.head_dim() + first + lane],
-                 widen(x_.query()(query_at(row, first + lane))));
+      w_.vector_loop(x_.head_dim(), kPanelWidth, [&](const Expr& d) {
+        w_.store(queries_[row * x_.head_dim() + d], widen(x_.query()(query_at(row, d))));
       });
     });
   }
@@ -179,8 +178,8 @@ class PagedWriter {
                return softmax_weight(score - shift);
              }));
     for (const Range& hidden : {Range{0, begin}, Range{end, keys_ - end}}) {
-      w_.vector_loop(hidden.count, kPanelWidth, [&](const Expr& first, const Expr& lane) {
-        w_.store(scores_[row * stride_ + hidden.first + first + lane], cast(DType::F32, 0));
+      w_.vector_loop(hidden.count, kPanelWidth, [&](const Expr& k) {
+        w_.store(scores_[row * stride_ + hidden.first + k], cast(DType::F32, 0));
       });
     }
   }
@@ -198,11 +197,11 @@ class PagedWriter {
     };
     w_.vector(kLanes, kLanes,
               [&](const Expr& lane) { w_.store(partial[lane], identity(combiner, DType::F32)); });
-    w_.vector_loop(end - begin, kLanes, [&](const Expr& first, const Expr& lane) {
-      const Expr k = begin + first + lane, element = scores_[row * stride_ + k];
+    w_.vector_loop(end - begin, kLanes, [&](const Expr& i) {
+      const Expr k = begin + i, element = scores_[row * stride_ + k];
       const Expr changed = w_.let("score", change(k, element));
       w_.store(element, changed);
-      add(lane, changed);
+      add(i % kLanes, changed);
     });
     for (int64_t half = kLanes / 2; half > 0; half /= 2) {
       w_.vector(half, half, [&](const Expr& lane) { add(lane, partial[lane + half]); });
@@ -223,9 +222,9 @@ class PagedWriter {
             op_.divisor(in_, head_of(first + r), maxima_[first + r], totals_[first + r]);
         const Expr factor = is_split_ ? cast(DType::F32, 1) : w_.let("factor", 1 / divisor);
         w_.vector_loop(min(x_.head_dim() - first_column, value_tile_.nr()), kPanelWidth,
-                       [&](const Expr& start, const Expr& lane) {
-                         epilogue_(result_at(first + r, first_column + start + lane),
-                                   sums_[r * value_tile_.nr() + start + lane] * factor);
+                       [&](const Expr& column) {
+                         epilogue_(result_at(first + r, first_column + column),
+                                   sums_[r * value_tile_.nr() + column] * factor);
                        });
       });
     };

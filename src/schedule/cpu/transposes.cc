@@ -60,9 +60,8 @@ void write_in_squares(Writer& w, const Axes& axes, const Array& out, const Expr&
     const Array copy = w.allocate("tile", read.type(), kSide * kPitch);
     copies.emplace(read, copy[column * kPitch + row]);
     w.loop("column", width, [&](const Expr& j) {
-      w.vector_loop(height, kRun, [&](const Expr& first, const Expr& lane) {
-        w.store(copy[j * kPitch + first + lane],
-                substitute(read, axes.counters, at(first + lane, j)));
+      w.vector_loop(height, kRun, [&](const Expr& i) {
+        w.store(copy[j * kPitch + i], substitute(read, axes.counters, at(i, j)));
       });
     });
   }
@@ -82,8 +81,8 @@ void write_in_squares(Writer& w, const Axes& axes, const Array& out, const Expr&
       const Expr load = load_in(read).value_or(read);
       prefetch(load, at(0, 0), (kSide + i) * stride_along(load.arg(1), across).value_or(0));
     }
-    w.vector_loop(width, kRun, [&](const Expr& first, const Expr& lane) {
-      const Exprs element = in_tile.at({i, first + lane});
+    w.vector_loop(width, kRun, [&](const Expr& j) {
+      const Exprs element = in_tile.at({i, j});
       w.store(out[element[0]], element[1]);
     });
   });

@@ -115,9 +115,7 @@ class WinogradWriter {
     const int64_t side = op_.side, count = side * side;
     const Expr winograd_tile = block_.first_row() + row;
     w_.vector_loop(count * block_.tile().nr(), kPanelWidth,
-                   [&](const Expr& first, const Expr& lane) {
-                     w_.store(pixels_[first + lane], cast(DType::F32, 0));
-                   });
+                   [&](const Expr& i) { w_.store(pixels_[i], cast(DType::F32, 0)); });
     write_tiles(
         w_, {.mr = 4, .panels = block_.tile().panels},
         {

@@ -104,8 +104,7 @@ void Quantise::write(Writer& w, const Tensors& in, const Arrays& out) const {
 
 Quantise::Walk Quantise::in_vectors(Writer& w) const {
   const auto for_places = [&w](const Expr& count, const Writer::LoopBody& body) {
-    w.vector_loop(count, kPanelWidth,
-                  [&](const Expr& first, const Expr& lane) { body(first + lane); });
+    w.vector_loop(count, kPanelWidth, body);
   };
   return {w.allocate("values", DType::F32, block), for_places,
           [&w](const Expr& e) { return lower_reductions(w, e, Reductions::Vectorised); }};

@@ -162,8 +162,8 @@ void WinogradWindows::write(Writer& w, const Tensors& in, const Array& out) cons
   const auto copy = [&] {
     w.loops({method.span(), method.span()}, [&](const Index& i) {
       const Expr row = place(1, i[0]), column = place(2, i[1]);
-      w.vector_loop(x.size(3), kPanelWidth, [&](const Expr& first, const Expr& lane) {
-        store(i[0] * method.span() + i[1], first + lane, pixel(row, column, first + lane));
+      w.vector_loop(x.size(3), kPanelWidth, [&](const Expr& channel) {
+        store(i[0] * method.span() + i[1], channel, pixel(row, column, channel));
       });
     });
   };
@@ -171,15 +171,15 @@ void WinogradWindows::write(Writer& w, const Tensors& in, const Array& out) cons
     const Ints steps = sequence(0, method.span());
     const Exprs rows = mapped(steps, [&](int64_t k) { return place(1, k); });
     const Exprs columns = mapped(steps, [&](int64_t k) { return place(2, k); });
-    w.vector_loop(x.size(3), kPanelWidth, [&](const Expr& first, const Expr& lane) {
+    w.vector_loop(x.size(3), kPanelWidth, [&](const Expr& channel) {
       Exprs window;
       for (const Expr& row : rows) {
         for (const Expr& column : columns) {
-          window.push_back(w.let("pixel", pixel(row, column, first + lane)));
+          window.push_back(w.let("pixel", pixel(row, column, channel)));
         }
       }
       int64_t point = 0;
-      for (const Expr& value : method.from_window(window)) store(point++, first + lane, value);
+      for (const Expr& value : method.from_window(window)) store(point++, channel, value);
     });
   };
   w.branch(in[kDirect]({flatten(tile, grid)}), copy, transform);
