@@ -115,8 +115,8 @@ class Args {
   /// Swaps the arguments of these names with the ones given.
   void exchange(NamedArgs& others);
 
-  /// Marks as read an argument that cannot change the result.
-  void ignore(const std::string& name) { read_.insert(name); }
+  /// Marks as read the arguments that cannot change the result.
+  void ignore(const auto&... names) { (read_.insert(names), ...); }
   void require_all_read() const;
   const NamedArgs& read_all();
 

@@ -38,7 +38,7 @@ Tensors spelled_out(Builder& b, const Attention& op, const Tensors& in, double d
 /// `groups_heads` is the default of `enable_gqa`: PyTorch's fused kernels allow GQA without it.
 Convert dot_product_attention(bool groups_heads) {
   return [=](Builder& b, Args& args) {
-    for (const char* name : {"compute_log_sumexp", "return_debug_mask"}) args.ignore(name);
+    args.ignore("compute_log_sumexp", "return_debug_mask");
     const Tensors given{args.tensor("query"), args.tensor("key"), args.tensor("value")};
     const int64_t rank = std::max({given[0].rank(), given[1].rank(), given[2].rank()});
     const Tensors in =

@@ -31,7 +31,7 @@ Results assert_tensor(Builder& b, Args& args) {
 Results assert_metadata(Builder& b, Args& args) {
   const Tensor x = args.tensor("a");
   // Under autocast the dtype may differ; `conform` has checked it against the record already.
-  for (const char* name : {"dtype", "stride"}) args.ignore(name);
+  args.ignore("dtype", "stride");
   if (args.has("size")) with_shape(b, x, args.numbers("size"));
   return {};
 }

@@ -14,7 +14,7 @@ Convert filled(std::optional<int> fixed) {
                                 : args.operand(args.either({"value", "s", "fill_value"}));
     const Shape shape = like && !args.has("size") ? like->shape() : args.numbers("size");
     for (const Expr& size : shape) b.assume(size >= 0, "expected a size", {size}, "{}");
-    for (const char* name : {"stride", "physical_layout"}) args.ignore(name);
+    args.ignore("stride", "physical_layout");
     const DType dtype = args.dtype().value_or(like            ? like->dtype()
                                               : args.has("s") ? DType::F32
                                                               : result_type({value}));

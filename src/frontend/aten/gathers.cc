@@ -20,9 +20,7 @@ Results masked_index(Builder& b, Args& args) {
 }
 
 Results embedding(Builder& b, Args& args) {
-  for (const char* name : {"padding_idx", "scale_grad_by_freq", "sparse"}) {
-    args.ignore(name);  // For gradients.
-  }
+  args.ignore("padding_idx", "scale_grad_by_freq", "sparse");  // For gradients.
   const Tensor weight = args.tensor("weight");
   return take_along(weight, 0, checked_positions(b, args.tensor("indices"), weight.size(0)));
 }

@@ -133,7 +133,7 @@ Results cross_entropy(Builder& b, Args& args) {
 
 /// PyTorch takes the rows in chunks to save memory. Here the scores are stored whole.
 Tensor linear_cross_entropy(Builder& b, Args& args, int64_t reduction) {
-  for (const char* name : {"batch_chunk_size", "acc_policy", "acc_dtype"}) args.ignore(name);
+  args.ignore("batch_chunk_size", "acc_policy", "acc_dtype");
   const Tensor x = args.tensor("input");
   std::optional<Tensor> bias = args.optional_tensor("linear_bias");
   if (bias) bias = widen(*bias);

@@ -59,7 +59,7 @@ Convert layer_norm(bool centred) {
 }
 
 Results group_norm(Builder& b, Args& args) {
-  for (const char* name : {"cudnn_enabled", "N", "C", "HxW"}) args.ignore(name);
+  args.ignore("cudnn_enabled", "N", "C", "HxW");
   const Tensor x = args.tensor("input");
   const int64_t groups = args.integer(args.either({"group", "num_groups"}));
   const Tensors y{normalise(
@@ -115,10 +115,7 @@ Convert batch_norm(bool trains_by_default, Statistics statistics = Statistics::W
     args.ignore("cudnn_enabled");
     const Tensor x = args.tensor("input");
     if (x.rank() == 1 && x.size(0).is(0)) {
-      for (const char* name :
-           {"weight", "bias", "running_mean", "running_var", "training", "momentum", "eps"}) {
-        args.ignore(name);
-      }
+      args.ignore("weight", "bias", "running_mean", "running_var", "training", "momentum", "eps");
       return Tensors{x};
     }
     const Ints axes =

@@ -119,7 +119,7 @@ Convert quantise(ReadGrid read, Rounds when, bool widens) {
 /// Some operators subtract the zero point in the integer dtype, which may wrap.
 Convert dequantise(ReadGrid read, bool subtracts_floats) {
   return [=](Builder& b, Args& args) {
-    for (const char* name : {"quant_min", "quant_max", "dtype", "input_dtype"}) args.ignore(name);
+    args.ignore("quant_min", "quant_max", "dtype", "input_dtype");
     const DType dtype = args.dtype(args.either({"output_dtype", "out_dtype"})).value_or(DType::F32);
     const Tensor q = args.tensor("input");
     const auto [scale, zero] = read(b, args, q);

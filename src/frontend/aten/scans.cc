@@ -189,7 +189,7 @@ Results segment_reduce(Builder& b, Args& args) {
 }
 
 Results embedding_bag(Builder& b, Args& args) {
-  for (const char* name : {"scale_grad_by_freq", "sparse"}) args.ignore(name);
+  args.ignore("scale_grad_by_freq", "sparse");
   const Tensor weight = args.tensor("weight"),
                ids = checked_positions(b, args.tensor("indices"), weight.size(0));
   const Tensor offsets = checked_positions(b, args.tensor("offsets"), ids.size(0) + 1),

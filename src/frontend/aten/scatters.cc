@@ -146,7 +146,7 @@ Results masked_scatter(Builder& b, Args& args) {
 }
 
 Results max_unpool(Builder& b, Args& args) {
-  for (const char* name : {"stride", "padding"}) args.ignore(name);  // The output size suffices.
+  args.ignore("stride", "padding");  // The output size suffices.
   const Tensor x = args.tensor("self");
   const Shape space = args.numbers("output_size"),
               batch = part(x.shape(), 0, x.rank() - std::ssize(space));
