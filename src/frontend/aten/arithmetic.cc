@@ -197,8 +197,7 @@ Tensor greatest_divisor(Builder& b, const Tensors& pair) {
   const Value x = body.parameter({pair[0].dtype(), pair[0].shape()}), y = body.parameter(x.type());
   const Tensor larger(x.shape(), select(eq(y.element(), 0), x.element(), y.element()));
   const Tensor rest = body.emit(Tensor(x.shape(), x.element() % y.element()));
-  const Tensor unfinished =
-      reduce(Combiner::Max, transform(rest, is_nonzero), sequence(0, x.rank()));
+  const Tensor unfinished = reduce(Combiner::Max, transform(rest, is_nonzero), every_axis(x));
   const Function step = body.finish({cast(DType::I64, reshape(unfinished, {})), larger, rest});
   return b.emit_all(Loop{symbol("step"), 12 * size_of(x.dtype()), /*conditional=*/true},
                     joined({full({}, cast(DType::I64, 1))}, start), {step})[1];

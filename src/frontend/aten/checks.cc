@@ -13,9 +13,7 @@ std::string blame(const Builder& b, const Tensor& data) {
   return cat(names.size() == 1 ? "input '" : "inputs '", join(names, "', '"), "': ");
 }
 
-Tensor reduce_all(Combiner combiner, const Tensor& x) {
-  return reduce(combiner, x, sequence(0, x.rank()));
-}
+Tensor minimum_of(const Tensor& x) { return reduce(Combiner::Min, x, every_axis(x)); }
 
 Results assert_scalar(Builder& b, Args& args) {
   b.assume(is_nonzero(args.number("self")), args.text("assert_msg"));
@@ -60,7 +58,7 @@ Results size(Builder& /*b*/, Args& args) {
 
 void check_all(Builder& b, const Tensor& holds, const std::string& message) {
   if (proved(holds.element()) || element_count(holds.shape()).is(0)) return;
-  b.assume(ne(b.item(reduce_all(Combiner::Min, holds)), 0), blame(b, holds) + message);
+  b.assume(ne(b.item(minimum_of(holds)), 0), blame(b, holds) + message);
 }
 
 Tensor checked_positions(Builder& b, const Tensor& positions, const Expr& size,
@@ -76,7 +74,7 @@ Tensor checked_positions(Builder& b, const Tensor& positions, const Expr& size,
   const Tensor outside = transform(
       given, [&](const Expr& i) { return select(low <= i && i < end, none, min(i, none - 1)); });
   if (!element_count(given.shape()).is(0)) {
-    const Expr lowest_outside = b.item(reduce_all(Combiner::Min, outside));
+    const Expr lowest_outside = b.item(minimum_of(outside));
     b.assume(eq(lowest_outside, Interval::kMax),
              blame(b, given) + "index out of bounds: expected an index between {} and {}",
              {least, size - 1, lowest_outside}, "{}");

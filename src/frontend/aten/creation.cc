@@ -95,7 +95,7 @@ Results one_hot(Builder& b, Args& args) {
   const Tensor given = args.tensor("self");
   Expr classes = args.number("num_classes", -1);
   if (classes.is(-1)) {
-    classes = max(b.item(reduce(Combiner::Max, given, sequence(0, given.rank()))), 0) + 1;
+    classes = max(b.item(reduce(Combiner::Max, given, every_axis(given))), 0) + 1;
   }
   const Tensor x = checked_positions(b, given, classes);
   return compute(joined(x.shape(), {classes}), [&](const Index& i) {

@@ -81,12 +81,9 @@ Results cdist(Builder& b, Args& args) {
   if (p != 2 || is_half(x.dtype()) || !proved(x.size(-1) >= kShallowestProduct)) {
     return all_distances(b, x, y, p);
   }
-  const Shape batch =
-      broadcast_shape(b, {part(x.shape(), 0, x.rank() - 2), part(y.shape(), 0, y.rank() - 2)});
+  const Shape batch = broadcast_shape(b, {batch_of(x), batch_of(y)});
   const auto in_batch = [&](const Tensor& t) {
-    const Shape points{t.size(-2), t.size(-1)};
-    return reshape(broadcast_to(b, t, joined(batch, points)),
-                   joined({element_count(batch)}, points));
+    return reshape(broadcast_batch(b, t, batch), {element_count(batch), t.size(-2), t.size(-1)});
   };
   return reshape(euclidean_distances(b, in_batch(x), in_batch(y)),
                  joined(batch, {x.size(-2), y.size(-2)}));

@@ -146,7 +146,7 @@ Results older_solve_by_triangle(Builder& b, Args& args) {
   const Tensor x =
       solve_triangular(b, turns ? transposed(a) : a, args.tensor("self"),
                        triangle_if(args.flag("upper", true) != turns), args.flag("unitriangular"));
-  return Tensors{x, broadcast_to(b, a, joined(batch_of(x), {a.size(-2), a.size(-1)}))};
+  return Tensors{x, broadcast_batch(b, a, batch_of(x))};
 }
 
 Results factor_orthogonal(Builder& b, Args& args) {

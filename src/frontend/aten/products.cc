@@ -284,12 +284,9 @@ Tensor matmul(Builder& b, const Tensor& left, const Tensor& right) {
   if (right.rank() == 1) return linear(b, left, right);
   if (right.rank() == 2) return by_matrix(b, left, right, false);
   const Tensor x = at_least(2, left);
-  const Shape batch = broadcast_shape(
-      b, {part(x.shape(), 0, x.rank() - 2), part(right.shape(), 0, right.rank() - 2)});
-  const auto batched = [&](const Tensor& t) {
-    return broadcast_to(b, t, joined(batch, {t.size(-2), t.size(-1)}));
-  };
-  const Tensor y = emit_product(b, Matmul(), {batched(x), batched(right)});
+  const Shape batch = broadcast_shape(b, {batch_of(x), batch_of(right)});
+  const Tensor y =
+      emit_product(b, Matmul(), {broadcast_batch(b, x, batch), broadcast_batch(b, right, batch)});
   return left.rank() == 1 ? squeeze(y, {y.rank() - 2}) : y;
 }
 

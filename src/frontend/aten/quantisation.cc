@@ -5,7 +5,6 @@
 
 #include "frontend/aten/families.h"
 #include "frontend/aten/support/promotion.h"
-#include "frontend/aten/support/statistics.h"
 
 namespace flambeau::aten {
 namespace {

@@ -84,7 +84,7 @@ Results repeat(Builder& /*b*/, Args& args) {
   Exprs counts = args.numbers(args.either({"dims", "repeats"}));
   const Tensor x = at_least(std::ssize(counts), args.tensor("self"));
   counts.insert(counts.begin(), x.rank() - std::ssize(counts), 1);
-  const Ints axes = sequence(0, x.rank());
+  const Ints axes = every_axis(x);
   return compute(mapped(axes, [&](int64_t axis) { return x.size(axis) * counts[axis]; }),
                  [&](const Index& i) {
                    return x(mapped(axes, [&](int64_t axis) { return i[axis] % x.size(axis); }));
@@ -223,7 +223,7 @@ Results channel_shuffle(Builder& b, Args& args) {
   const Tensor x = args.tensor("self");
   const Expr groups = args.number("groups");
   return reshape(
-      transpose(view_as(b, x, inserted(with(x.shape(), 1, x.size(1) / groups), 1, groups)), 1, 2),
+      transpose(view_as(b, x, spliced(x.shape(), 1, 2, {groups, x.size(1) / groups})), 1, 2),
       x.shape());
 }
 

@@ -199,7 +199,7 @@ Tensors histogram_of(Builder& b, Args& args, const Tensor& points,
                                      Tensor({points.size(0)}, select(inside, offset, -1)), weights),
                           shape);
   if (args.flag("density")) {
-    const Tensor total = b.emit(reduce(Combiner::Sum, counts, sequence(0, counts.rank())));
+    const Tensor total = b.emit(reduce(Combiner::Sum, counts, every_axis(counts)));
     counts = compute(shape, [&](const Index& i) {
       Expr density = counts(i) / total(i);
       for (size_t axis = 0; axis < i.size(); ++axis) {

@@ -98,7 +98,7 @@ Convert shift_spectrum(int64_t sign) {
   return [=](Builder& b, Args& args) -> Results {
     const Tensor x = args.tensor("self");
     if (x.rank() == 0) return x;
-    const Ints axes = args.has("dim") ? args.ordered_axes("dim", x.rank()) : sequence(0, x.rank());
+    const Ints axes = args.has("dim") ? args.ordered_axes("dim", x.rank()) : every_axis(x);
     const auto shift = [&](int64_t axis) { return Arg{x.size(axis) / 2 * sign}; };
     const auto named = [](int64_t axis) { return Arg{Expr(axis)}; };
     return convert_as(

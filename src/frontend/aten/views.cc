@@ -31,16 +31,14 @@ Results flatten_axes(Builder& /*b*/, Args& args) {
   const Tensor x = at_least(1, args.tensor("self"));
   const int64_t first = args.axis("start_dim", x.rank(), 0),
                 end = args.axis("end_dim", x.rank(), -1) + 1;
-  return reshape(
-      x, joined(joined(part(x.shape(), 0, first), {element_count(part(x.shape(), first, end))}),
-                part(x.shape(), end)));
+  return reshape(x, spliced(x.shape(), first, end, {element_count(part(x.shape(), first, end))}));
 }
 
 Results unflatten_axis(Builder& b, Args& args) {
   const Tensor x = args.tensor("self");
   const int64_t axis = args.axis("dim", x.rank());
   const Shape sizes = view_as(b, full({x.size(axis)}, false), args.numbers("sizes")).shape();
-  return reshape(x, joined(joined(part(x.shape(), 0, axis), sizes), part(x.shape(), axis + 1)));
+  return reshape(x, spliced(x.shape(), axis, axis + 1, sizes));
 }
 
 Results expand_to(Builder& b, Args& args) {
@@ -75,22 +73,16 @@ Results swap_axes(Builder& /*b*/, Args& args) {
 
 Results reverse_axes(Builder& /*b*/, Args& args) {
   const Tensor x = args.tensor("self");
-  return permute(x,
-                 mapped(sequence(0, x.rank()), [&](int64_t axis) { return x.rank() - 1 - axis; }));
+  return permute(x, mapped(every_axis(x), [&](int64_t axis) { return x.rank() - 1 - axis; }));
 }
 
 Results move_axes(Builder& /*b*/, Args& args) {
   const Tensor x = args.tensor("self");
   const Ints from = args.ordered_axes("source", x.rank()),
              to = args.ordered_axes("destination", x.rank());
-  Ints rest = other_axes(from, x.rank());
-  std::ranges::reverse(rest);
-  return permute(x, mapped(sequence(0, x.rank()), [&](int64_t axis) {
-                   if (contains(to, axis)) return from.at(position_of(to, axis));
-                   const int64_t next = rest.back();
-                   rest.pop_back();
-                   return next;
-                 }));
+  require(from.size() == to.size(), "expected a destination for each axis that moves");
+  const auto with_rest = [&](const Ints& axes) { return joined(axes, other_axes(axes, x.rank())); };
+  return permute(x, picked(with_rest(from), inverse_permutation(with_rest(to))));
 }
 
 Tensor slice_between(const Tensor& x, int64_t axis, const Expr& from, const Expr& to,

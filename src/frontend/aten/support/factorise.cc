@@ -66,7 +66,7 @@ Tensor solve_triangular(Builder& b, const Tensor& a, const Tensor& rhs, Triangle
   const Shape batch = broadcast_shape(b, {batch_of(a), batch_of(rhs)});
   const int64_t rows = std::ssize(batch);
   const auto in_order = [&](const Tensor& x, const Ints& axes) {
-    const Tensor all = broadcast_to(b, x, joined(batch, {x.size(-2), x.size(-1)}));
+    const Tensor all = broadcast_batch(b, x, batch);
     return triangle == Triangle::Upper ? flip(all, axes) : all;
   };
   const Value x = b.emit(TriangularSolve{has_unit_diagonal},

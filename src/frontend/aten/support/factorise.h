@@ -40,9 +40,5 @@ Tensors eigh(Builder& b, const Tensor& a);
 
 /// The Hermitian matrix that has that triangle of `a`.
 Tensor hermitian(const Tensor& a, Triangle triangle);
-inline Shape batch_of(const Tensor& matrices) {
-  require(matrices.rank() >= 2, "expected matrices");
-  return part(matrices.shape(), 0, matrices.rank() - 2);
-}
 
 }  // namespace flambeau::aten

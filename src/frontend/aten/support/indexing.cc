@@ -42,13 +42,9 @@ Tensor gather_along(const Tensor& x, int64_t axis, const Tensor& positions) {
 
 Tensor take_along(const Tensor& x, int64_t axis, const Tensor& positions) {
   const int64_t end = axis + positions.rank();
-  return compute(
-      joined(joined(part(x.shape(), 0, axis), positions.shape()), part(x.shape(), axis + 1)),
-      [&](const Index& i) {
-        return read_clamped(
-            x, joined(joined(part(i, 0, axis), {as_index(positions(part(i, axis, end)))}),
-                      part(i, end)));
-      });
+  return compute(spliced(x.shape(), axis, axis + 1, positions.shape()), [&](const Index& i) {
+    return read_clamped(x, spliced(i, axis, end, {as_index(positions(part(i, axis, end)))}));
+  });
 }
 
 Tensor positions_along(const Shape& shape, int64_t axis) {
@@ -101,14 +97,12 @@ Tensor advanced_index(Builder& b, const Tensor& x,
                 end = first + positions[0].rank();
   const Ints kept = other_axes(axes, x.rank());
   const Shape rest = picked(x.shape(), kept);
-  return compute(joined(joined(part(rest, 0, first), positions[0].shape()), part(rest, first)),
-                 [&](const Index& i) {
-                   const Index chosen = mapped(positions, [&](const Tensor& p) {
-                     return as_index(p(part(i, first, end)));
-                   });
-                   return read_clamped(x, with(with(Index(x.rank()), axes, chosen), kept,
-                                               joined(part(i, 0, first), part(i, end))));
-                 });
+  return compute(spliced(rest, first, first, positions[0].shape()), [&](const Index& i) {
+    const Index chosen =
+        mapped(positions, [&](const Tensor& p) { return as_index(p(part(i, first, end))); });
+    return read_clamped(
+        x, with(with(Index(x.rank()), axes, chosen), kept, spliced(i, first, end, {})));
+  });
 }
 
 }  // namespace flambeau::aten

@@ -18,6 +18,16 @@ Tensors broadcast(Builder& b, const Tensors& tensors);
 /// Applies `function` to the matching elements of tensors that broadcast.
 Tensor zip(Builder& b, const Tensors& tensors, const Formula& function);
 
+/// The sizes ahead of the rows and the columns.
+inline Shape batch_of(const Tensor& matrices) {
+  require(matrices.rank() >= 2, "expected matrices");
+  return part(matrices.shape(), 0, matrices.rank() - 2);
+}
+inline Tensor broadcast_batch(Builder& b, const Tensor& matrices, const Shape& batch) {
+  return broadcast_to(b, matrices, joined(batch, {matrices.size(-2), matrices.size(-1)}));
+}
+
+inline Ints every_axis(const Tensor& x) { return sequence(0, x.rank()); }
 inline Tensor flattened(const Tensor& x) { return reshape(x, {element_count(x.shape())}); }
 /// With its last two axes swapped, if it has two.
 inline Tensor transposed(const Tensor& x) {
@@ -32,6 +42,11 @@ Tensor along(const Tensor& vector, int64_t axis, int64_t rank);
 /// Joins tensors whose other sizes must agree.
 Tensor join_along(Builder& b, const Tensors& parts, int64_t axis);
 Tensor stack(Builder& b, const Tensors& parts, int64_t axis);
+
+/// A shape or an index, with its entries [begin, end) replaced by `middle`.
+inline Exprs spliced(const Exprs& items, int64_t begin, int64_t end, const Exprs& middle) {
+  return joined(joined(part(items, 0, begin), middle), part(items, end));
+}
 
 /// Counts a negative position from the end.
 inline Expr from_end(const Expr& position, const Expr& size) {

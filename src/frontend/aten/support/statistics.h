@@ -16,6 +16,5 @@ Tensor variance(const Tensor& x, const Ints& axes, double correction = 0);
 Tensor accumulated(Args& args);
 /// Drops `axes` unless the argument `keepdim` is set.
 Tensor keep_or_drop(Args& args, const Tensor& reduced, const Ints& axes);
-inline Ints every_axis(const Tensor& x) { return sequence(0, x.rank()); }
 
 }  // namespace flambeau::aten
