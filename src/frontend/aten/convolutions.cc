@@ -1,7 +1,7 @@
 // Convolutions, and unfold and fold (im2col and col2im).
 #include "expr/traverse.h"
 #include "frontend/aten/families.h"
-#include "frontend/aten/support/promotion.h"
+#include "frontend/aten/products.h"
 
 namespace flambeau::aten {
 namespace {
@@ -143,9 +143,7 @@ Tensor transposed_convolution(Builder& b, Args& args, const Tensor& x, const Ten
   const bool has_phases = conv.dilations == Ints(axes, 1) && element_count(weight.shape()).as_int();
   const Tensor y = has_phases ? PhasedConvolution(b, conv, x, weight, space).result()
                               : by_taps(b, conv, x, weight, space);
-  return args.has("bias") ? zip(b, {y, along(widen(args.tensor("bias")), 1, y.rank())},
-                                [](const Exprs& e) { return e[0] + e[1]; })
-                          : y;
+  return args.has("bias") ? add_bias(b, y, along(args.tensor("bias"), 1, y.rank())) : y;
 }
 
 Tensor forward(Builder& b, Args& args, Tensor x, const Tensor& weight) {

@@ -135,8 +135,7 @@ Results cross_entropy(Builder& b, Args& args) {
 Tensor linear_cross_entropy(Builder& b, Args& args, int64_t reduction) {
   args.ignore("batch_chunk_size", "acc_policy", "acc_dtype");
   const Tensor x = args.tensor("input");
-  std::optional<Tensor> bias = args.optional_tensor("linear_bias");
-  if (bias) bias = widen(*bias);
+  const std::optional<Tensor> bias = args.optional_tensor("linear_bias");
   const Tensor scores = b.emit(linear(b, widen(x), widen(args.tensor("linear_weight")), bias));
   return cast(x.dtype(), convert_with("cross_entropy_loss", b, args,
                                       {{"self", {scores}}, {"reduction", {Expr(reduction)}}})

@@ -247,9 +247,7 @@ Results bilinear(Builder& b, Args& args) {
                                     {widen(args.tensor("weight")), {0, 1, 2}},
                                     {widen(args.tensor("input2")), joined(batch, {2})}},
                                    joined(batch, {0}));
-  return cast(x.dtype(), args.has("bias") ? zip(b, {y, widen(args.tensor("bias"))},
-                                                [](const Exprs& e) { return e[0] + e[1]; })
-                                          : y);
+  return cast(x.dtype(), add_bias(b, y, args.optional_tensor("bias")));
 }
 
 Results kronecker(Builder& b, Args& args) {
@@ -294,6 +292,10 @@ Tensor linear(Builder& b, const Tensor& x, const Tensor& weight,
               const std::optional<Tensor>& bias) {
   Tensor y = by_matrix(b, x, at_least(2, weight), true);
   if (weight.rank() == 1) y = squeeze(y, {y.rank() - 1});
+  return add_bias(b, y, bias);
+}
+
+Tensor add_bias(Builder& b, const Tensor& y, const std::optional<Tensor>& bias) {
   return bias ? zip(b, {y, widen(*bias)}, [](const Exprs& e) { return e[0] + e[1]; }) : y;
 }
 

@@ -10,5 +10,7 @@ Tensor matmul(Builder& b, const Tensor& left, const Tensor& right);
 /// As torch.nn.functional.linear.
 Tensor linear(Builder& b, const Tensor& x, const Tensor& weight,
               const std::optional<Tensor>& bias = std::nullopt);
+/// Adds the bias, if there is one, to a product.
+Tensor add_bias(Builder& b, const Tensor& y, const std::optional<Tensor>& bias);
 
 }  // namespace flambeau::aten

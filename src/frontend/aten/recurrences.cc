@@ -71,10 +71,7 @@ Tensors states_of(Args& args) {
 Convert from_gates(const Cell& cell, const char* state) {
   return [=](Builder& b, Args& args) {
     const auto gates = [&](const std::string& side) {
-      const Tensor x = widen(args.tensor(side + "_gates"));
-      if (!args.has(side + "_bias")) return x;
-      return zip(b, {x, widen(args.tensor(side + "_bias"))},
-                 [](const Exprs& e) { return e[0] + e[1]; });
+      return add_bias(b, widen(args.tensor(side + "_gates")), args.optional_tensor(side + "_bias"));
     };
     const Tensor old = args.tensor(state), input = gates("input");
     return mapped(cell(b, input, with_shape(b, gates("hidden"), input.shape()),
