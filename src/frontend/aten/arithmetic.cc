@@ -190,8 +190,7 @@ Convert logical(const Binary& function) {
 
 /// Euclid's algorithm takes at most 1.44 steps for each bit.
 Tensor greatest_divisor(Builder& b, const Tensors& pair) {
-  const Tensors start = mapped(
-      pair, [](const Tensor& x) { return transform(x, [](const Expr& e) { return abs(e); }); });
+  const Tensors start = mapped(pair, [](const Tensor& x) { return transform(x, abs); });
   Builder body(&b);
   body.parameter({DType::I64, {}});
   const Value x = body.parameter({pair[0].dtype(), pair[0].shape()}), y = body.parameter(x.type());
@@ -232,14 +231,14 @@ Converters arithmetic() {
       {"gcd", [](Builder& b, Args& args) { return greatest_divisor(b, integer_pair(b, args)); }},
       {"lcm", least_multiple},
       {"neg negative", unary(Common, std::negate())},
-      {"abs absolute", unary(Common, [](E x) { return abs(x); })},
+      {"abs absolute", unary(Common, abs)},
       {"sign sgn", unary(Common, sign_of)},
       {"square",
        [](Builder& b, Args& args) {
          return convert_as("pow", b, {{"self", {args.tensor("self")}}, {"exponent", {Expr(2)}}});
        }},
-      {"maximum", binary(Common, [](E x, E y) { return max(x, y); })},
-      {"minimum", binary(Common, [](E x, E y) { return min(x, y); })},
+      {"maximum", binary(Common, max)},
+      {"minimum", binary(Common, min)},
       {"fmax", binary(Common, [](E x, E y) { return select(is_nan(x) || y > x, y, x); })},
       {"fmin", binary(Common, [](E x, E y) { return select(is_nan(x) || y < x, y, x); })},
       {"clamp clip clamp_min clamp_max", clamp_between},

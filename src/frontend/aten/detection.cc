@@ -3,7 +3,6 @@
 
 #include "frontend/aten/families.h"
 #include "frontend/aten/support/indexing.h"
-#include "frontend/aten/support/scalars.h"
 #include "frontend/aten/support/taps.h"
 
 namespace flambeau::aten {

@@ -1,5 +1,4 @@
 // Rounding, and the elementary and special functions.
-#include <cfloat>
 #include <numbers>
 
 #include "frontend/aten/families.h"
@@ -71,11 +70,6 @@ Convert log_add(double unit) {
   });
 }
 
-Results ldexp(Builder& b, Args& args) {
-  return elementwise(b, {args.tensor("self"), args.tensor("other")}, Floating,
-                     [](const Exprs& x) { return x[0] * call("exp2", {x[1]}); });
-}
-
 Results frexp(Builder& /*b*/, Args& args) {
   const Tensor x = args.tensor("self");
   const Expr wide = cast(DType::F64, x.element());
@@ -138,7 +132,7 @@ Converters maths() {
       {"round special_round", round_to_decimals},
       {"frac", unary(Floating, [](E x) { return x - trunc(x); })},
       {"reciprocal", unary(Floating, [](E x) { return 1 / x; })},
-      {"sqrt", unary(Floating, [](E x) { return sqrt(x); })},
+      {"sqrt", unary(Floating, sqrt)},
       {"rsqrt", unary(Floating, [](E x) { return 1 / sqrt(x); })},
       {"deg2rad", unary(Floating, [](E x) { return x * (pi / 180); })},
       {"rad2deg", unary(Floating, [](E x) { return x * (180 / pi); })},
@@ -202,7 +196,7 @@ Converters maths() {
       {"logaddexp2", log_add(std::numbers::ln2)},
       {"logit special_logit", logit},
       {"nan_to_num", nan_to_num},
-      {"ldexp", ldexp},
+      {"ldexp", binary(Floating, [](E x, E y) { return x * call("exp2", {y}); })},
       {"frexp", frexp},
       {"nextafter", next_after},
   };

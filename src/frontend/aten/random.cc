@@ -1,10 +1,9 @@
 // Random operators. They have PyTorch's distributions, and not its values.
 #include <numbers>
 
+#include "frontend/aten/checks.h"
 #include "frontend/aten/families.h"
-#include "frontend/aten/support/indexing.h"
 #include "frontend/aten/support/noise.h"
-#include "frontend/aten/support/promotion.h"
 #include "frontend/aten/support/scalars.h"
 
 namespace flambeau::aten {
@@ -62,12 +61,10 @@ Results normal(Builder& b, Args& args) {
 
 /// Without an upper bound, the range ends at the dtype's largest integer that has no gaps below it.
 Tensor whole_numbers(Builder& b, Args& args, const Noise& noise, DType dtype) {
-  const std::map<DType, int> digits{
-      {DType::F16, 11}, {DType::BF16, 8}, {DType::F32, 24}, {DType::F64, 53}};
   const std::string end = args.either({"high", "to"});
   const Expr low = cast(DType::I64, args.number(args.either({"low", "from"}), 0));
-  const int64_t most =
-      digits.contains(dtype) ? int64_t{1} << digits.at(dtype) : highest_integer(dtype);
+  const int64_t most = is_float(dtype) && !is_float8(dtype) ? int64_t{1} << digits_of(dtype)
+                                                            : highest_integer(dtype);
   const Expr last =
       args.has(end) ? cast(DType::I64, args.operand(end).tensor({})) - 1 : cast(DType::I64, most);
   check_all(b, full({}, low <= last), "expected a range that holds a number");

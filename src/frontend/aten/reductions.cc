@@ -96,10 +96,7 @@ Tensor place_of_extreme(Builder& b, Args& args, Combiner combiner) {
 
 Convert min_or_max(Combiner combiner) {
   return [=](Builder& b, Args& args) -> Results {
-    if (args.has("other")) {
-      return binary(Common, [=](const Expr& x, const Expr& y) { return combine(combiner, x, y); })(
-          b, args);
-    }
+    if (args.has("other")) return binary(Common, std::bind_front(combine, combiner))(b, args);
     if (!args.has("dim")) return extreme_of(b, args, combiner);
     return Tensors{extreme_of(b, args, combiner), place_of_extreme(b, args, combiner)};
   };

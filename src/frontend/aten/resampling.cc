@@ -146,16 +146,11 @@ MakeFootprints interpolating(const std::function<Taps(const Expr&)>& taps_at) {
 Tensor blend_bytes(Builder& b, const Tensor& x, int64_t axis, Footprints f) {
   constexpr int64_t kMostBits = 22;
   const Tensor largest = b.emit(reshape(reduce(Combiner::Max, f.weights, {0, 1}), {}));
-  const Expr bits =
-      b.emit(Tensor({}, reduce_over(Combiner::Sum, {kMostBits},
-                                    [&](const Index& k) {
-                                      const Expr scaled =
-                                          largest.element() *
-                                          cast(DType::F64, cast(DType::I32, 2)
-                                                               << cast(DType::I32, k[0]));
-                                      return cast(DType::I32, scaled + 0.5 < 1 << 15);
-                                    })))
-          .element();
+  const auto fits = [&](const Index& k) {
+    const Expr scale = cast(DType::I32, 2) << cast(DType::I32, k[0]);
+    return cast(DType::I32, largest.element() * cast(DType::F64, scale) + 0.5 < 1 << 15);
+  };
+  const Expr bits = b.emit(Tensor({}, reduce_over(Combiner::Sum, {kMostBits}, fits))).element();
   const Expr one = cast(DType::I32, 1) << bits;
   f.weights = b.emit(transform(f.weights, [&](const Expr& weight) {
     return cast(DType::I32, weight * cast(DType::F64, one) + select(weight < 0, -0.5, 0.5));
@@ -217,11 +212,11 @@ Convert separable(const MakeFootprints& footprints) {
   };
 }
 
-/// If `for_bytes` is given, it handles uint8 images instead of `filter`.
-Convert resize(const Filter& filter, const Convert& for_bytes = {}) {
+/// `for_bytes` handles uint8 images instead of `filter`.
+Convert resize(const Filter& filter, const Convert& for_bytes) {
   return [=](Builder& b, Args& args) -> Results {
     const Tensor x = image_of(args);
-    if (for_bytes && !is_float(x.dtype())) return for_bytes(b, args);
+    if (!is_float(x.dtype())) return for_bytes(b, args);
     return resize_by(b, x, resizes_of(b, args, x), filter);
   };
 }

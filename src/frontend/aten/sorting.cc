@@ -104,7 +104,9 @@ Convert median(bool skips_nan) {
 Results mode(Builder& b, Args& args) {
   const Sorted sorted(b, args, -1);
   const int64_t axis = sorted.axis();
-  const Tensor x = widen(b.emit(sorted.values())), ranks = positions_along(x.shape(), axis);
+  const Tensor x = widen(b.emit(sorted.values()));
+  const Tensor ranks =
+      compute(x.shape(), [&](const Index& i) { return cast(DType::I64, i[axis]); });
   const Tensor starts =
       b.emit(Scan{Combiner::Max, axis}, {compute(x.shape(), [&](const Index& i) {
                return select(eq(x(i), x(with(i, axis, max(i[axis] - 1, 0)))), 0, ranks(i));

@@ -1,7 +1,6 @@
 // Operators whose results may share memory with their first argument.
 #include <utility>
 
-#include "frontend/aten/checks.h"
 #include "frontend/aten/families.h"
 #include "frontend/aten/reinterpretations.h"
 #include "frontend/aten/support/indexing.h"

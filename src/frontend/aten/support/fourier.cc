@@ -23,7 +23,7 @@ Expr root_of_unity(DType dtype, const Expr& k, const Expr& n) {
   const Expr angle = cast(real_type(dtype), (quarters - turns) * (std::numbers::pi / 2));
   const Expr z = complex(call("cos", {angle}), call("sin", {angle}));
   const Expr whole = cast(DType::I32, quarters);
-  const Expr turned = select(eq(whole & 1, 0), z, complex(imag(z), -real(z)));
+  const Expr turned = select(eq(whole & 1, 0), z, times_minus_i(z));
   return select(eq(whole & 2, 0), turned, -turned);
 }
 

@@ -47,10 +47,6 @@ Tensor take_along(const Tensor& x, int64_t axis, const Tensor& positions) {
   });
 }
 
-Tensor positions_along(const Shape& shape, int64_t axis) {
-  return compute(shape, [&](const Index& i) { return cast(DType::I64, i.at(axis)); });
-}
-
 Tensor true_offsets(Builder& b, const Tensor& mask) {
   const Tensor flags = b.emit(flattened(cast(DType::Bool, mask)));
   const Value ranks = b.emit(Scan{Combiner::Sum, 0}, {cast(DType::I64, flags)});

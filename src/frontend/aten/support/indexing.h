@@ -18,8 +18,6 @@ Tensor strided(Builder& b, const Tensor& memory, const Shape& shape, const Exprs
 Tensor gather_along(const Tensor& x, int64_t axis, const Tensor& positions);
 /// As numpy.take: replaces `axis` by the axes of `positions`.
 Tensor take_along(const Tensor& x, int64_t axis, const Tensor& positions);
-/// Each element is its own coordinate along `axis`, as int64.
-Tensor positions_along(const Shape& shape, int64_t axis);
 
 /// The row-major offsets of the true elements, as an int64 vector whose size depends on the data.
 Tensor true_offsets(Builder& b, const Tensor& mask);

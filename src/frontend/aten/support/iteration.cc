@@ -1,7 +1,5 @@
 #include "frontend/aten/support/iteration.h"
 
-#include "expr/traverse.h"
-
 namespace flambeau::aten {
 
 Tensors scan_loop(Builder& b, const Expr& count, const Tensors& initial, const Step& step,

@@ -25,10 +25,6 @@ Exprs philox(Exprs counter, Exprs key) {
   return counter;
 }
 
-int digits_of(DType dtype) {
-  return dtype == DType::F64 ? 53 : dtype == DType::F32 ? 24 : dtype == DType::F16 ? 11 : 8;
-}
-
 }  // namespace
 
 Noise::Noise(Builder& b, Shape shape) : shape_(std::move(shape)) {

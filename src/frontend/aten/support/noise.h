@@ -6,6 +6,11 @@
 
 namespace flambeau::aten {
 
+/// The binary digits in the significand of a float of 16 bits or more.
+inline int digits_of(DType dtype) {
+  return dtype == DType::F64 ? 53 : dtype == DType::F32 ? 24 : dtype == DType::F16 ? 11 : 8;
+}
+
 /// One draw, with 128 random bits for each element of a shape. Call only one of its methods, since
 /// they all use the same bits.
 class Noise {

@@ -17,7 +17,7 @@ Tensor variance(const Tensor& x, const Ints& axes, double correction) {
 }
 
 Tensor vector_norm(const Tensor& x, const Ints& axes, double p) {
-  const Tensor sizes = transform(widen(x), [](const Expr& e) { return abs(e); });
+  const Tensor sizes = transform(widen(x), abs);
   if (p == 0) return sum(cast(sizes.dtype(), cast(DType::Bool, x)), axes);
   if (std::isinf(p)) {
     return transform(reduce(p > 0 ? Combiner::Max : Combiner::Min, sizes, axes), relu);
