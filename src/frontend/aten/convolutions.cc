@@ -198,12 +198,9 @@ Results columns_to_image(Builder& b, Args& args) {
   const Shape space = args.numbers("output_size"),
               places =
                   part(conv.result_shape(joined({0, 0}, space), {0, 0, window[0], window[1]}), 2);
-  const Tensor image = paste(
-      conv,
-      view_as(
-          b, x,
-          joined({x.size(0), x.size(1) / (window[0] * window[1]), window[0], window[1]}, places)),
-      space);
+  const Expr channels = x.size(1) / (window[0] * window[1]);
+  const Tensor windows = view_as(b, x, joined({x.size(0), channels, window[0], window[1]}, places));
+  const Tensor image = paste(conv, windows, space);
   return cast(x.dtype(), squeeze(image, sequence(0, 3 - given.rank())));
 }
 

@@ -50,11 +50,8 @@ class Regions {
         images_, {as_index(numbers_({i[0]})), i[1] * channels_in_group() + bin, row, column});
   }
   Tensor pool(Builder& b, const Formula& bin) const {
-    return cast(
-        dtype_,
-        channels_last(
-            b,
-            compute(joined({rois_.size(0), images_.size(1) / channels_in_group()}, bins_), bin)));
+    const Shape shape = joined({rois_.size(0), images_.size(1) / channels_in_group()}, bins_);
+    return cast(dtype_, channels_last(b, compute(shape, bin)));
   }
 
  private:

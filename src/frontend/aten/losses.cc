@@ -51,6 +51,15 @@ Expr huber(Args& args, const Exprs& x) {
   return select(error < delta, 0.5 * square(error), delta * (error - 0.5 * delta));
 }
 
+Expr kl_divergence(Args& args, const Exprs& x) {
+  return args.flag("log_target") ? exp(x[1]) * (x[1] - x[0]) : xlogy(x[1], x[1]) - x[1] * x[0];
+}
+
+Expr hinge_embedding(Args& args, const Exprs& x) {
+  return select(ne(x[1], 1), max(args.real("margin", 1) - x[0], 0), 0) +
+         select(ne(x[1], -1), x[0], 0);
+}
+
 /// One binary operation of a loss. As in PyTorch, integers stay in their own type, and may wrap.
 Tensor step(Builder& b, const Tensor& x, const Tensor& y, const Binary& function) {
   return elementwise(b, {x, y}, widened(result_type({x, y})),
@@ -165,15 +174,13 @@ Results cosine_embedding(Builder& b, Args& args) {
     return squeeze(sum(cast(widened(dtype), step(b, in[i], in[j], std::multiplies())), {last}),
                    {last});
   };
-  return reduced(b, args,
-                 zip(b, {dot(0, 1), dot(0, 0), dot(1, 1), cast(DType::F64, args.tensor("target"))},
-                     [&](const Exprs& e) {
-                       const Expr cosine = e[0] / sqrt((e[1] + 1e-12) * (e[2] + 1e-12));
-                       return select(
-                           eq(e[3], 1), 1 - cosine,
-                           select(eq(e[3], -1), max(cosine - args.real("margin", 0), 0), 0));
-                     }),
-                 dtype);
+  const Tensors terms{dot(0, 1), dot(0, 0), dot(1, 1), cast(DType::F64, args.tensor("target"))};
+  const Tensor losses = zip(b, terms, [&](const Exprs& e) {
+    const Expr cosine = e[0] / sqrt((e[1] + 1e-12) * (e[2] + 1e-12));
+    return select(eq(e[3], 1), 1 - cosine,
+                  select(eq(e[3], -1), max(cosine - args.real("margin", 0), 0), 0));
+  });
+  return reduced(b, args, losses, dtype);
 }
 
 Results triplet_margin(Builder& b, Args& args) {
@@ -241,17 +248,8 @@ Converters losses() {
       {"smooth_l1_loss", pointwise(pair, smooth_l1)},
       {"huber_loss", pointwise(pair, huber)},
       {"soft_margin_loss", pointwise(pair, [](Args&, X x) { return log1p(exp(-x[0] * x[1])); })},
-      {"kl_div", pointwise(pair,
-                           [](Args& args, X x) {
-                             return args.flag("log_target") ? exp(x[1]) * (x[1] - x[0])
-                                                            : xlogy(x[1], x[1]) - x[1] * x[0];
-                           })},
-      {"hinge_embedding_loss", pointwise(pair,
-                                         [](Args& args, X x) {
-                                           return select(ne(x[1], 1),
-                                                         max(args.real("margin", 1) - x[0], 0), 0) +
-                                                  select(ne(x[1], -1), x[0], 0);
-                                         })},
+      {"kl_div", pointwise(pair, kl_divergence)},
+      {"hinge_embedding_loss", pointwise(pair, hinge_embedding)},
       {"margin_ranking_loss", margin_ranking},
       {"poisson_nll_loss", poisson},
       {"binary_cross_entropy", binary_cross_entropy},

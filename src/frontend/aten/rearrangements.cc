@@ -1,6 +1,4 @@
 // Operators that copy elements to places that follow from sizes alone.
-#include <utility>
-
 #include "frontend/aten/families.h"
 #include "frontend/aten/support/indexing.h"
 #include "frontend/aten/support/promotion.h"
@@ -53,31 +51,25 @@ Results block_diagonal(Builder& b, Args& args) {
       mapped(promoted(args.tensors("tensors")), [](const Tensor& x) { return at_least(2, x); });
   Expr width = 0, left = 0;
   for (const Tensor& x : blocks) width = width + x.size(1);
-  return join_along(b,
-                    mapped(blocks,
-                           [&](const Tensor& x) {
-                             const Expr before = std::exchange(left, left + x.size(1));
-                             return pad(x, {0, before}, {0, width - left}, 0);
-                           }),
-                    0);
+  Tensors rows;
+  for (const Tensor& x : blocks) {
+    rows.push_back(pad(x, {0, left}, {0, width - left - x.size(1)}, 0));
+    left = left + x.size(1);
+  }
+  return join_along(b, rows, 0);
 }
 
 Results chunk_and_join(Builder& b, Args& args) {
   const Tensors tensors = args.tensors("tensors");
   const int64_t axis = args.axis("dim", tensors.at(0).rank()), chunks = args.integer("num_chunks");
-  return join_along(b,
-                    mapped(tensors,
-                           [&](const Tensor& x) {
-                             const Expr each = ceil_div(x.size(axis), chunks);
-                             const Tensor padded =
-                                 pad(x, Exprs(x.rank()),
-                                     with(Exprs(x.rank()), axis, each * chunks - x.size(axis)), 0);
-                             return reshape(
-                                 padded,
-                                 joined(part(x.shape(), 0, axis),
-                                        {chunks, each * element_count(part(x.shape(), axis + 1))}));
-                           }),
-                    axis + 1);
+  const auto in_chunks = [&](const Tensor& x) {
+    const Expr each = ceil_div(x.size(axis), chunks);
+    const Exprs none(x.rank());
+    const Tensor padded = pad(x, none, with(none, axis, each * chunks - x.size(axis)), 0);
+    const Expr length = each * element_count(part(x.shape(), axis + 1));
+    return reshape(padded, joined(part(x.shape(), 0, axis), {chunks, length}));
+  };
+  return join_along(b, mapped(tensors, in_chunks), axis + 1);
 }
 
 Results repeat(Builder& /*b*/, Args& args) {

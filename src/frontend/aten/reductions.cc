@@ -79,19 +79,15 @@ Tensor extreme_of(Builder& b, Args& args, Combiner combiner) {
 
 /// The first row-major index of the minimum or maximum. NaN counts as the extreme.
 Tensor place_of_extreme(Builder& b, Args& args, Combiner combiner) {
-  return over_axes(
-      args, widen(args.tensor("self")), DType::I64, [&](const Tensor& x, const Ints& axes) {
-        const Tensor peak = extreme(b, combiner, x, axes);
-        return reduce(Combiner::Min,
-                      compute(x.shape(),
-                              [&](const Index& i) {
-                                return select(eq(x(i), peak(i)) || is_nan(x(i)),
-                                              cast(DType::I64, flatten(picked(i, axes),
-                                                                       picked(x.shape(), axes))),
-                                              INT64_MAX);
-                              }),
-                      axes);
-      });
+  const auto first_place = [&](const Tensor& x, const Ints& axes) {
+    const Tensor peak = extreme(b, combiner, x, axes);
+    const Tensor places = compute(x.shape(), [&](const Index& i) {
+      const Expr place = cast(DType::I64, flatten(picked(i, axes), picked(x.shape(), axes)));
+      return select(eq(x(i), peak(i)) || is_nan(x(i)), place, INT64_MAX);
+    });
+    return reduce(Combiner::Min, places, axes);
+  };
+  return over_axes(args, widen(args.tensor("self")), DType::I64, first_place);
 }
 
 Convert min_or_max(Combiner combiner) {

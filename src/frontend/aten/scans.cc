@@ -177,15 +177,13 @@ Results segment_reduce(Builder& b, Args& args) {
                                                             : Combiner::Sum;
   const Tensor totals = segments.reduce(
       combiner, [&](const Index& i, const Expr& k) { return read_clamped(x, with(i, axis, k)); });
-  return cast(args.tensor("data").dtype(), compute(totals.shape(), [&](const Index& i) {
-                const Expr total =
-                    combine(combiner,
-                            cast(x.dtype(), args.number("initial", identity(combiner, x.dtype()))),
-                            totals(i));
-                return how == "mean" ? total / as(total, max(segments.end(i) - segments.begin(i),
-                                                             args.has("initial") ? 1 : 0))
-                                     : total;
-              }));
+  const Expr initial = cast(x.dtype(), args.number("initial", identity(combiner, x.dtype())));
+  const Tensor results = compute(totals.shape(), [&](const Index& i) {
+    const Expr total = combine(combiner, initial, totals(i));
+    if (how != "mean") return total;
+    return total / as(total, max(segments.end(i) - segments.begin(i), args.has("initial") ? 1 : 0));
+  });
+  return cast(args.tensor("data").dtype(), results);
 }
 
 Results embedding_bag(Builder& b, Args& args) {
