@@ -105,6 +105,10 @@ bool is_finite(const Constant& constant) {
     case DType::BF16: return is_below<int16_t>(constant, 0x7F80);
     case DType::F32: return is_below<int32_t>(constant, 0x7F800000);
     case DType::F64: return is_below<int64_t>(constant, 0x7FF0000000000000);
+    case DType::F8E4M3: return is_below<int8_t>(constant, 0x7F);
+    case DType::F8E5M2: return is_below<int8_t>(constant, 0x7C);
+    case DType::F8E4M3Z:
+    case DType::F8E5M2Z: return range_of<int8_t>(constant).lo != INT8_MIN;  // Their one NaN.
     default: return true;
   }
 }
@@ -120,14 +124,17 @@ bool is_filter_bank(const Constant& constant) {
 
 Interval range_of(const Constant& constant) {
   const DType dtype = constant.value.dtype();
+  const Interval any{lowest_integer(dtype), highest_integer(dtype)};
   // A weight that is given after compiling has no data yet.
-  if (constant.data.view.empty()) return {lowest_integer(dtype), highest_integer(dtype)};
+  if (constant.data.view.empty()) return any;
   switch (dtype) {
+    case DType::Bool:
+    case DType::U8: return range_of<uint8_t>(constant);
     case DType::I8: return range_of<int8_t>(constant);
     case DType::I16: return range_of<int16_t>(constant);
     case DType::I32: return range_of<int32_t>(constant);
     case DType::I64: return range_of<int64_t>(constant);
-    default: return range_of<uint8_t>(constant);
+    default: return any;
   }
 }
 

@@ -116,6 +116,18 @@ def test_a_tied_embedding_is_stored_once_in_eight_bits(tmp_path):
     assert relative_error(model(ids), module(ids)) < 2 * ERRORS["int8"]
 
 
+@pytest.mark.parametrize("dtype", ["e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz"])
+def test_a_float8_weight_with_a_nan_is_left_alone(dtype):
+    class Narrow(nn.Linear):
+        def forward(self, x):
+            return F.linear(x, self.weight.float())
+
+    layer, x = Narrow(64, 48), torch.randn(9, 64)
+    layer.weight[7, 0] = torch.nan
+    layer.weight = nn.Parameter(layer.weight.to(getattr(torch, f"float8_{dtype}")))
+    assert_same(flambeau.compile(layer, (x,), quantize="int8")(x), layer(x))
+
+
 def test_a_weight_that_is_not_finite_is_left_alone():
     layer, x = nn.Linear(64, 48), torch.randn(9, 64)
     layer.weight[3, 5], layer.weight[7, 0] = torch.inf, torch.nan
