@@ -44,13 +44,13 @@ def apply(name: str, *args: Number) -> Expr:
     return Expr(_compiler.apply(name, operands))
 
 
-def _operator(name: str, swapped: bool = False) -> Callable[[Expr, Number], Expr]:
-    def method(self: Expr, other: Number) -> Expr:
-        if not is_number(other):
-            return NotImplemented  # type: ignore[no-any-return]
-        return apply(name, other, self) if swapped else apply(name, self, other)
+def _of_numbers(method: Callable[[Expr, Number], Expr]) -> Callable[[Expr, Number], Expr]:
+    """Leaves an operator to its other operand, such as a tensor, if that is not a number."""
+    return lambda self, other: method(self, other) if is_number(other) else NotImplemented
 
-    return method
+
+def _operator(name: str, swapped: bool = False) -> Callable[[Expr, Number], Expr]:
+    return _of_numbers(lambda a, b: apply(name, b, a) if swapped else apply(name, a, b))
 
 
 def _function(name: str) -> Callable[[Expr], Expr]:
@@ -70,20 +70,25 @@ class Expr:
     __lt__, __gt__ = _operator("<"), _operator("<", True)
     __le__, __ge__ = _operator("<="), _operator("<=", True)
     __and__, __or__ = _operator("&"), _operator("|")
+    __eq__ = _operator("==")  # type: ignore[assignment]
+    __ne__ = _of_numbers(lambda a, b: ~(a == b))  # type: ignore[assignment]
     minimum, maximum = _operator("min"), _operator("max")
     exp, log, sqrt, erf = map(_function, ("exp", "log", "sqrt", "erf"))
     sin, cos, tanh, floor = map(_function, ("sin", "cos", "tanh", "floor"))
 
+    @_of_numbers
     def __truediv__(self, other: Number) -> Expr:
         return apply("/", self if native_expr(other).is_float else self._as_float(), other)
 
     def __rtruediv__(self, other: Number) -> Expr:
         return apply("/", other, self._as_float())
 
+    @_of_numbers
     def __floordiv__(self, other: Number) -> Expr:
         quotient = apply("/", self, other)
         return apply("floor", quotient) if quotient._native.is_float else quotient
 
+    @_of_numbers
     def __pow__(self, other: Number) -> Expr:
         return apply("pow", self._as_float(), other)
 
@@ -95,12 +100,6 @@ class Expr:
 
     def __invert__(self) -> Expr:
         return apply("not", self)
-
-    def __eq__(self, other: Number) -> Expr:  # type: ignore[override]
-        return apply("==", self, other)
-
-    def __ne__(self, other: Number) -> Expr:  # type: ignore[override]
-        return ~(self == other)
 
     def __bool__(self) -> bool:
         if self._native.value is None:
