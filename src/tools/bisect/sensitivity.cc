@@ -79,8 +79,7 @@ QuantisationReport::Errors errors_of_layers(Module module, const Verification& h
   const std::vector<OutputTensor> expected = how.workload(session);
   QuantisationReport::Errors layers;
   for (size_t i = 0; i < names.size(); ++i) {
-    how.options.progress("trying each layer",
-                         static_cast<double>(i) / static_cast<double>(names.size()));
+    how.options.progress("trying each layer", i, names.size());
     const double worst =
         std::ranges::max(joined(errors_between(expected, how.workload(session)), {0}));
     if (worst != 0) layers.emplace_back(names[i], worst);
