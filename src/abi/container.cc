@@ -55,8 +55,9 @@ bool has_aligned_vectors(const stored::Artifact& header) {
            reinterpret_cast<uintptr_t>(items->Data()) % 8 == 0;
   };
   const auto ports_are = [&](const auto* ports) {
-    return std::all_of(ports->begin(), ports->end(),
-                       [&](const stored::Port* port) { return is_aligned(port->example()); });
+    return std::all_of(ports->begin(), ports->end(), [&](const stored::Port* port) {
+      return is_aligned(port->example()) && is_aligned(port->order());
+    });
   };
   bool all = is_aligned(header.weights());
   for (const stored::Variant* variant : *header.variants()) {

@@ -276,7 +276,11 @@ Results GraphImporter::call_converter(const pt2::Node& node, const Conversion& c
                                       Args& args) {
   Results results = conversion.convert(b_, args);
   args.require_all_read();
-  for (const auto& [name, value] : args.writes()) write(*argument_named(node, name), value);
+  for (const auto& [name, value] : args.writes()) {
+    const pt2::Argument* written = argument_named(node, name);
+    require(written != nullptr, "it writes to '", name, "', which is not a tensor");
+    write(*written, value);
+  }
   if (args.depends_on_strides()) {
     context_.strides.pin(alias_of(node.arguments.at(0).second).stride_class());
   }
