@@ -87,7 +87,8 @@ class Tensor:
     __sub__, __rsub__ = _binary("sub"), _binary("sub", True)
     __mul__, __rmul__ = _binary("mul"), _binary("mul", True)
     __truediv__, __rtruediv__ = _binary("div"), _binary("div", True)
-    __floordiv__, __mod__, __matmul__ = map(_binary, ("floor_divide", "remainder", "matmul"))
+    __floordiv__, __rfloordiv__ = _binary("floor_divide"), _binary("floor_divide", True)
+    __mod__, __matmul__ = map(_binary, ("remainder", "matmul"))
     __lt__, __le__, __gt__, __ge__ = map(_binary, ("lt", "le", "gt", "ge"))
     __eq__, __ne__ = _binary("eq"), _binary("ne")  # type: ignore[assignment]
     __and__, __or__ = _binary("bitwise_and"), _binary("bitwise_or")
