@@ -171,9 +171,12 @@ class Executor {
   }
 
   void start_thread(Mailbox& mailbox) {
-    sigset_t all, before;  // Signals are for the application's own threads.
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
+    // Signals are for the application's own threads, except those of a fault: if a thread blocks
+    // one of them, the application's handler never sees it.
+    sigset_t blocked, before;
+    sigfillset(&blocked);
+    for (const int fault : {SIGBUS, SIGFPE, SIGILL, SIGSEGV}) sigdelset(&blocked, fault);
+    pthread_sigmask(SIG_SETMASK, &blocked, &before);
     try {
       std::thread([this, &mailbox] { serve(mailbox); }).detach();
     } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch): others steal its tasks.
