@@ -16,7 +16,8 @@ enum class DotForm : uint8_t {
   /// Words have 64 bits. Two on the left are multiplied by one on the right, and their two int32
   /// sums share a word, as in ARM's `smmla`.
   TwoRows,
-  /// A GPU's tensor cores, which round float32 to TF32. Loop IR uses them with Mma, not `dot`.
+  /// A product of small matrices, on AMX or on a GPU's tensor cores. The latter round float32 to
+  /// TF32. Loop IR uses these with Amx and Mma, not `dot`.
   Tile,
 };
 inline constexpr std::array<std::string_view, 3> kDotNames{"dot", "dot_small_pairs",

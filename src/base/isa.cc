@@ -2,6 +2,8 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #else
 #include <sys/auxv.h>
 #endif
@@ -44,6 +46,12 @@ IsaExtensions host_extensions() {
   return found | kAvx512;
 }
 
+bool request_amx() {
+  constexpr long kRequestPermission = 0x1023, kTileData = 18;  // Older headers lack these.
+  static const bool is_granted = syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+  return is_granted;
+}
+
 #else
 
 IsaExtensions host_extensions() {
@@ -52,6 +60,8 @@ IsaExtensions host_extensions() {
   if ((getauxval(AT_HWCAP2) & HWCAP2_I8MM) != 0) found |= kI8mm;
   return found;
 }
+
+bool request_amx() { return false; }
 
 #endif
 

@@ -5,7 +5,7 @@
 
 namespace flambeau {
 
-enum IsaExtension : uint8_t {
+enum IsaExtension : uint16_t {
   kAvx2 = 1 << 0,    ///< With the rest of x86-64-v3.
   kAvx512 = 1 << 1,  ///< With the rest of x86-64-v4.
   kAvxVnni = 1 << 2,
@@ -14,10 +14,16 @@ enum IsaExtension : uint8_t {
   kNeon = 1 << 5,
   kDotProd = 1 << 6,
   kI8mm = 1 << 7,
+  kAmx = 1 << 8,  ///< Intel's tile registers, with their products of bytes and of bfloat16.
 };
 /// A bit mask of IsaExtension values.
 using IsaExtensions = unsigned;
 
+/// Leaves out kAmx, which a process has only after `request_amx`.
 IsaExtensions host_extensions();
+
+/// Asks Linux to let this process, and those that it forks, use AMX. Linux refuses if the processor
+/// lacks AMX, or if a thread's signal stack is too small to save the tile registers.
+bool request_amx();
 
 }  // namespace flambeau

@@ -45,6 +45,17 @@ DotInstruction tensor_cores(DType factors, std::string_view instruction) {
   return {{factors, factors, DotForm::Tile}, 32, instruction};
 }
 
+/// The same target, with AMX too.
+Target with_amx(Target target, const char* name) {
+  target.name = name;
+  target.features += ",+amx-tile,+amx-int8,+amx-bf16";
+  target.needs |= kAmx;
+  target.dots.insert(target.dots.end(),
+                     {{{DType::BF16, DType::BF16, DotForm::Tile}, 16, "llvm.x86.tdpbf16ps"},
+                      {{DType::U8, DType::I8, DotForm::Tile}, 16, "llvm.x86.tdpbusd"}});
+  return target;
+}
+
 /// The most capable first.
 std::vector<Target> make_targets() {
   using enum DotInstruction::Gives;
@@ -52,21 +63,25 @@ std::vector<Target> make_targets() {
   const DotInstruction vpdpbusd{kMixedBytes, 16, "llvm.x86.avx512.vpdpbusd.512"};
   const DotInstruction sdot{kSignedBytes, 4, "llvm.aarch64.neon.sdot"};
   // Without `fast-dpwssd`, LLVM splits that instruction into a multiply and an add.
+  const Target v4_bf16 = x86(
+      "x86-64-v4-bf16", "+avx512vnni,+fast-dpwssd,+avx512bf16", kAvx512 | kAvx512Vnni | kAvx512Bf16,
+      {vpdpwssd, vpdpbusd, {kBfloats, 16, "llvm.x86.avx512bf16.dpbf16ps.512"}});
+  const Target v3 = x86("x86-64-v3", "+avx2", kAvx2,
+                        {{kShorts, 8, "llvm.x86.avx2.pmadd.wd", kProducts},
+                         {kSmallPairs, 8, "llvm.x86.avx2.pmadd.ub.sw", kPairs}});
   return {
-      x86("x86-64-v4-bf16", "+avx512vnni,+fast-dpwssd,+avx512bf16",
-          kAvx512 | kAvx512Vnni | kAvx512Bf16,
-          {vpdpwssd, vpdpbusd, {kBfloats, 16, "llvm.x86.avx512bf16.dpbf16ps.512"}}),
+      with_amx(v4_bf16, "x86-64-v4-amx"),
+      v4_bf16,
       x86("x86-64-v4-vnni", "+avx512vnni,+fast-dpwssd", kAvx512 | kAvx512Vnni,
           {vpdpwssd, vpdpbusd}),
       x86("x86-64-v4", "", kAvx512,
           {{kShorts, 16, "llvm.x86.avx512.pmaddw.d.512", kProducts},
            {kSmallPairs, 16, "llvm.x86.avx512.pmaddubs.w.512", kPairs}}),
+      with_amx(v3, "x86-64-v3-amx"),  // Lets the tests emulate AMX on any machine.
       x86("x86-64-v3-vnni", "+avxvnni,+fast-dpwssd", kAvxVnni,
           {{kShorts, 8, "llvm.x86.avx512.vpdpwssd.256"},
            {kMixedBytes, 8, "llvm.x86.avx512.vpdpbusd.256"}}),
-      x86("x86-64-v3", "", kAvx2,
-          {{kShorts, 8, "llvm.x86.avx2.pmadd.wd", kProducts},
-           {kSmallPairs, 8, "llvm.x86.avx2.pmadd.ub.sw", kPairs}}),
+      v3,
       arm("aarch64-i8mm", "+neon,+dotprod,+i8mm", kDotProd | kI8mm,
           {{kTwoRows, 2, "llvm.aarch64.neon.smmla"}, sdot}),
       arm("aarch64-dotprod", "+neon,+dotprod", kDotProd, {sdot}),
@@ -94,7 +109,9 @@ const Target* find_target(std::string_view name) {
 
 std::string resolve(const std::string& name) {
   for (const Target& target : known_targets()) {
-    if (name == "host" ? host_supports(target.name) : name == target.name) return target.name;
+    // AMX code has run only on an emulator, so it must be asked for by name.
+    const bool suits_host = name == "host" && !target.has_amx() && host_supports(target.name);
+    if (suits_host || name == target.name) return target.name;
   }
   if (name == "host") throw UnsupportedError("this processor lacks AVX2 and FMA (x86-64-v3)");
   throw UnsupportedError(cat("unknown target '", name, "': use host, ",
@@ -133,10 +150,11 @@ bool host_supports(std::string_view name) {
   static const IsaExtensions usable = [] {
     const char* const cap = std::getenv("FLAMBEAU_TEST_CPU");  // See docs/testing.md.
     const Target* best = cap == nullptr ? nullptr : find_target(cap);
-    return best == nullptr ? host_extensions() : host_extensions() & best->needs;
+    return (host_extensions() | kAmx) & (best == nullptr ? ~0U : best->needs);
   }();
   const Target* target = find_target(name);
-  return target != nullptr && !target->is_gpu() && (target->needs & ~usable) == 0;
+  return target != nullptr && !target->is_gpu() && (target->needs & ~usable) == 0 &&
+         (!target->has_amx() || request_amx());
 }
 
 }  // namespace flambeau

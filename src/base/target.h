@@ -29,6 +29,7 @@ struct Target {
   /// Whether loop IR's Shuffle may be used.
   bool has_warps() const { return backend == Backend::Cuda; }
   bool is_arm() const { return (needs & kNeon) != 0; }
+  bool has_amx() const { return (needs & kAmx) != 0; }
   /// Null if there is none.
   const DotInstruction* find_dot(DotTypes types) const;
 };
@@ -40,7 +41,8 @@ std::vector<Target> parse_targets(std::string_view list);
 /// Returns Cpu for an unknown name.
 Backend backend_of(std::string_view name);
 
-/// Whether this processor runs code for the named target.
+/// Whether this processor runs code for the named target. If the target needs AMX, this asks Linux
+/// for it.
 bool host_supports(std::string_view name);
 
 }  // namespace flambeau

@@ -14,9 +14,11 @@ constexpr int64_t kMostGpuOperands = 60;
 const NumberFormat* format_for(Precision::Level level, const Target& target) {
   using enum Precision::Level;
   if (level == Medium && target.is_gpu()) return &number_format("bf16");
-  if (level == Medium && target.find_dot({DType::BF16, DType::BF16}) != nullptr) {
+  if (level == Medium &&
+      (target.has_amx() || target.find_dot({DType::BF16, DType::BF16}) != nullptr)) {
     return &number_format("bf16x2");
   }
+  if (level == High && target.has_amx()) return &number_format("bf16x2_split");
   return &number_format(level == High && target.backend == Backend::Cuda ? "tf32" : "full");
 }
 
@@ -62,6 +64,7 @@ Passes lower_for_cpu(const ContractionPlan& contractions) {
       {"share_packed_weights", share_packed_weights},
       {"fold_query_heads", fold_query_heads},
       {"split_keys", split_keys},
+      {"round_attention", round_attention, contractions},
       {"lower_sorts", lower_sorts},
       {"split_reductions", split_reductions, Workers::Cores},
       {"hoist_checks", hoist_checks},
@@ -113,7 +116,7 @@ Passes passes_for(const CompileOptions& options) {
   }
   const ContractionPlan contractions{!target.is_gpu(), format_for(options.precision.matmul, target),
                                      format_for(options.precision.conv, target),
-                                     options.prefer == Prefer::Size};
+                                     options.prefer == Prefer::Size, target.has_amx()};
   return joined(simplify(quantising), target.is_gpu() ? lower_for_gpu(contractions, target)
                                                       : lower_for_cpu(contractions));
 }

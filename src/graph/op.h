@@ -13,6 +13,7 @@
 #include "graph/ops/lowered/direct_conv.h"
 #include "graph/ops/lowered/pack.h"
 #include "graph/ops/lowered/quantise.h"
+#include "graph/ops/lowered/rounded_attention.h"
 #include "graph/ops/lowered/split_attention.h"
 #include "graph/ops/lowered/winograd.h"
 #include "graph/ops/map.h"
@@ -31,7 +32,7 @@ using Op = std::variant<
     Dequantise,
     // Lowered ones, which only passes emit.
     Contraction, Pack, Quantise, DirectConv, WinogradWindows, WinogradProduct,
-    CompactWinogradProduct, SplitAttention, SplitPagedAttention,
+    CompactWinogradProduct, RoundedAttention, SplitAttention, SplitPagedAttention,
     // Operators that the VM runs.
     Item, Assert, Branch, Loop, Call, Fused>;
 

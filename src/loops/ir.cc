@@ -133,6 +133,12 @@ class Checker {
     check(Store{copy.to, copy.from});
   }
 
+  void check(const Amx& amx) {
+    require(amx.memory.empty() || amx.memory[0].kind() == Kind::Load,
+            "only an element has an address");
+    for (const Expr& e : amx.memory) use_uniform(e, "an operand of AMX");
+  }
+
   bool differs_by_thread(const Expr& e) const {
     return std::ranges::any_of(scope_.by_thread, [&](const Expr& v) { return depends_on(e, v); });
   }

@@ -6,6 +6,7 @@
 #include <variant>
 #include <vector>
 
+#include "base/containers.h"
 #include "expr/expr.h"
 
 namespace flambeau {
@@ -81,8 +82,16 @@ struct WideCopy {
   int64_t count;
 };
 
+/// One AMX instruction, by LLVM's name for it. Its operands are tile registers, then perhaps a Load
+/// that gives an address, and then perhaps the bytes between the rows that start there.
+struct Amx {
+  std::string intrinsic;
+  Ints registers = {};
+  Exprs memory = {};
+};
+
 struct Stmt {
-  std::variant<For, If, Let, Allocate, Store, Prefetch, Barrier, Shuffle, Mma, WideCopy> node;
+  std::variant<For, If, Let, Allocate, Store, Prefetch, Barrier, Shuffle, Mma, WideCopy, Amx> node;
 };
 
 /// Uninitialised memory that each running task has to itself. A block's threads share it.

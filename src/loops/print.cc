@@ -81,6 +81,10 @@ class KernelPrinter {
     out_ << "mma " << mma.factors;
     for (const Exprs& list : {mma.sums, mma.left, mma.right}) out_ << " " << exprs_.print(list);
   }
+  void print(const Amx& amx) {
+    out_ << "amx " << amx.intrinsic << " [" << join(amx.registers) << "] "
+         << exprs_.print(amx.memory);
+  }
   void print(const WideCopy& copy) {
     out_ << "copy " << copy.count << " of ";
     print(Store{copy.to, copy.from});

@@ -36,6 +36,7 @@ class Writer {
   void barrier() { kernel_.body.emplace_back(Barrier()); }
   Expr shuffle(const Expr& value, int64_t mask);
   void mma(Mma product) { kernel_.body.push_back({std::move(product)}); }
+  void amx(Amx instruction) { kernel_.body.push_back({std::move(instruction)}); }
 
   void loop(const std::string& name, const Expr& extent, const LoopBody& body);
   void loops(const Shape& extents, const NestBody& body);

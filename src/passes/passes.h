@@ -95,6 +95,11 @@ struct ContractionPlan {
   const NumberFormat* convolutions = &number_format("full");
   /// Whether Winograd's filter transform is computed on each call instead of being stored.
   bool prefers_size = false;
+  /// With AMX, bfloat16 operands are multiplied as they are, and attention rounds as matmuls do.
+  bool has_amx = false;
+
+  /// The format for operands of this type, where float32 may be rounded to `allowed`.
+  const NumberFormat& format_for(DType dtype, const NumberFormat* allowed) const;
 };
 
 /// Turns matmuls and convolutions into contractions. A convolution works on channels-last data, by
@@ -117,6 +122,9 @@ Module fold_query_heads(Module module);
 /// Split-KV: divides the keys among tasks, for paged attention and for dense attention with few
 /// queries.
 Module split_keys(Module module);
+
+/// With AMX, lets dense attention with many queries multiply in the format of the plan's matmuls.
+Module round_attention(Module module, const ContractionPlan& plan);
 
 /// What computes the pieces of a long reduction: a few cores, or many blocks of threads.
 enum class Workers : uint8_t { Cores, Blocks };

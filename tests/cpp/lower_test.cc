@@ -242,6 +242,18 @@ TEST(SplitKeys, MergesTheSoftmaxesOfTheParts) {
     })");
 }
 
+TEST(RoundAttention, FollowsTheFormatOfMatmulsWhereThereAreManyQueries) {
+  const auto program = [](std::string_view many) {
+    return cat(R"(input "q" %q: f32[1, 1, 1, 8] input "k" %k: f32[1, 40, 1, 8]
+      main { %one = attention(%q, %k, %k) {scale = 0.5} %many = )",
+               many, " return (%one, %many) }");
+  };
+  const ContractionPlan plan{.matmuls = &number_format("bf16x2_split"), .has_amx = true};
+  expect_pass([&](Module m) { return round_attention(std::move(m), plan); },
+              program("attention(%k, %k, %k) {scale = 0.5}"),
+              program("rounded_attention(%k, %k, %k) {scale = 0.5, format = bf16x2_split}"));
+}
+
 TEST(LimitOperands, StoresAPartOfALongFormula) {
   const std::string head = R"(input "a" %a: f32[4] input "b" %b: f32[4] input "c" %c: f32[4]
     main {)";

@@ -130,6 +130,7 @@ class SourcePrinter {
     line(element(store.element), " = ", stored, ";");
   }
   void print(const Prefetch& /*prefetch*/) {}
+  static void print(const Amx& /*amx*/) { throw Error("only a CPU has AMX"); }
   void print(const Barrier& /*barrier*/) { line(has_scratch_ ? "GLOBAL_BARRIER;" : "BARRIER;"); }
 
   void print(const Shuffle& shuffle) {

@@ -71,6 +71,16 @@ class StmtEmitter {
                          ir_.getInt32(kSecondLevel), ir_.getInt32(kData)});
   }
 
+  void emit(const Amx& amx) {
+    std::vector<Value*> args =
+        mapped(amx.registers, [&](int64_t number) -> Value* { return ir_.getInt8(number); });
+    if (!amx.memory.empty()) args.push_back(exprs_.address_of(amx.memory[0]));
+    if (amx.memory.size() > 1) args.push_back(exprs_.evaluate(amx.memory[1]));
+    const llvm::Intrinsic::ID id = llvm::Intrinsic::lookupIntrinsicID(amx.intrinsic);
+    invariant(id != llvm::Intrinsic::not_intrinsic);
+    ir_.CreateIntrinsic(ir_.getVoidTy(), id, args);
+  }
+
   llvm::IRBuilder<>& ir_;
   ExprEmitter& exprs_;
 };

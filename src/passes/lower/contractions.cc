@@ -1,6 +1,7 @@
 // Lowers matmuls and convolutions to contractions, in the number format that the plan allows.
 #include "passes/lower/contractions.h"
 
+#include "graph/ops/lowered/bfloat16.h"
 #include "loops/views.h"
 #include "passes/lower/convolutions.h"
 #include "passes/lower/winograd.h"
@@ -9,16 +10,10 @@
 namespace flambeau {
 namespace {
 
-/// Only float32 is ever rounded. An operand that already has the allowed format's element type uses
-/// that format too, since nothing is lost.
-const NumberFormat& format_for(DType dtype, const NumberFormat* allowed) {
-  return dtype == DType::F32 || dtype == allowed->element ? *allowed : number_format("full");
-}
-
 /// A CPU's microkernel would convert each half-precision element of the left operand once for every
 /// panel. So that operand is stored in float32, usually by the kernel that computes it.
 Tensor left_operand(const Value& x, const NumberFormat& format, bool packs) {
-  return packs && !format.element ? widen(x) : format.encode(x, x.rank() - 1);
+  return packs && !format.element ? widen(x) : Tensor(x);
 }
 
 Value lower_matmul(Builder& b, const Matmul& matmul, const Values& in, const NumberFormat& format,
@@ -28,15 +23,17 @@ Value lower_matmul(Builder& b, const Matmul& matmul, const Values& in, const Num
   const Contraction op{.columns = oriented(right.shape(), matmul.transposed).back(),
                        .left = {&format},
                        .right = {&format, matmul.transposed ? Packing::Rows : Packing::Columns}};
-  return emit_contraction(b, op, {left_operand(left, format, packs)},
-                          {format.encode(right, matmul.transposed ? last : last - 1)}, packs);
+  const auto [rows, columns] = encode_factors(format, left_operand(left, format, packs), right,
+                                              matmul.transposed ? last : last - 1);
+  return emit_contraction(b, op, {rows}, {columns}, packs);
 }
 
 Value lower_grouped(Builder& b, const Values& in, const NumberFormat& format, bool packs) {
   using enum GroupedMatmul::Operand;
   const Contraction op{in[kRight].size(2), {&format}, {&format, Packing::Columns}};
-  return emit_contraction(b, op, {left_operand(in[kLeft], format, packs)},
-                          {format.encode(in[kRight], 1)}, packs, {in[kEnds]});
+  const auto [rows, columns] =
+      encode_factors(format, left_operand(in[kLeft], format, packs), in[kRight], 1);
+  return emit_contraction(b, op, {rows}, {columns}, packs, {in[kEnds]});
 }
 
 /// With this few rows, packing a matrix would take longer than multiplying by it.
@@ -74,6 +71,27 @@ Value multiply_unpacked(Builder& b, const Matmul& matmul, const Values& in) {
 
 }  // namespace
 
+// Only float32 is ever rounded. An operand that already has the allowed format's element type uses
+// that format too, since nothing is lost.
+const NumberFormat& ContractionPlan::format_for(DType dtype, const NumberFormat* allowed) const {
+  if (dtype == DType::F32 || dtype == allowed->element) return *allowed;
+  return number_format(has_amx && dtype == DType::BF16 ? "bf16x2_split" : "full");
+}
+
+std::pair<Tensor, Tensor> encode_factors(const NumberFormat& format, const Tensor& left,
+                                         const Tensor& right, int64_t right_axis) {
+  const int64_t left_axis = left.rank() - 1;
+  if (!format.splits) return {format.encode(left, left_axis), format.encode(right, right_axis)};
+  const auto end_to_end = [&](const Tensor& x, int64_t axis, const std::vector<Piece>& pieces) {
+    const auto encoded = [&](Piece piece) {
+      return format.encode(Tensor(x.shape(), piece_of(x.element(), piece)), axis);
+    };
+    return concat(mapped(pieces, encoded), axis);
+  };
+  const Pieces pieces(format, left.dtype(), right.dtype());
+  return {end_to_end(left, left_axis, pieces.left), end_to_end(right, right_axis, pieces.right)};
+}
+
 Value emit_contraction(Builder& b, Contraction op, const Tensors& left, Tensors right, bool packs,
                        const Tensors& ends) {
   if (packs) {
@@ -97,7 +115,7 @@ Module lower_contractions(Module module, const ContractionPlan& plan) {
     if (std::ranges::any_of(node.inputs, is_empty)) return std::nullopt;
     if (const auto* conv = node.as<Conv>()) {
       const ConvolutionPlan chosen{
-          .format = &format_for(node.inputs[Conv::kData].dtype(), plan.convolutions),
+          .format = &plan.format_for(node.inputs[Conv::kData].dtype(), plan.convolutions),
           .packs_weights = plan.packs_weights,
           // Transforming a weight that is not constant would cost too much on each call.
           .allows_winograd = plan.packs_weights &&
@@ -111,12 +129,12 @@ Module lower_contractions(Module module, const ContractionPlan& plan) {
       const bool packs =
           plan.packs_weights && is_constant.contains(node.inputs[GroupedMatmul::kRight]);
       const NumberFormat& format =
-          format_for(node.inputs[0].dtype(), packs ? plan.matmuls : ContractionPlan().matmuls);
+          packs ? plan.format_for(node.inputs[0].dtype(), plan.matmuls) : number_format("full");
       return Values{lower_grouped(b, node.inputs, format, packs)};
     }
     const auto* matmul = node.as<Matmul>();
     if (matmul == nullptr || proved(node.output().size(-1) < kFewestColumns)) return std::nullopt;
-    const NumberFormat& format = format_for(node.inputs[Matmul::kLeft].dtype(), plan.matmuls);
+    const NumberFormat& format = plan.format_for(node.inputs[Matmul::kLeft].dtype(), plan.matmuls);
     if (plan.packs_weights && !format.element && is_float(node.output().dtype()) &&
         !is_constant.contains(node.inputs[Matmul::kRight]) &&
         proved(node.output().size(-2) <= kMostRowsUnpacked)) {

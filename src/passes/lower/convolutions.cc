@@ -1,5 +1,7 @@
 #include "passes/lower/convolutions.h"
 
+#include <tuple>
+
 #include "expr/traverse.h"
 #include "loops/views.h"
 #include "passes/lower/contractions.h"
@@ -30,15 +32,19 @@ class ChannelsLastConv {
     if (proved(filters_ < kFewestColumns) || (conv_.groups != 1 && plan.format->interleave != 1)) {
       plan.format = &number_format("full");
     }
-    data_ = plan.format->encode(data_, last_);
-    weight_ = plan.format->encode(weight_, 1);
+    // Winograd's method works in float32. It saves about as much as three bfloat16 products do, but
+    // less than one does.
+    const bool suits_winograd =
+        !plan.format->element || (plan.format->splits && data_.dtype() != DType::BF16);
     const Tensor wide = widen(weight_);
-    if (const int64_t side = plan.allows_winograd ? winograd_side(conv_, wide, pixels_) : 0) {
+    if (const int64_t side =
+            plan.allows_winograd && suits_winograd ? winograd_side(conv_, wide, pixels_) : 0) {
       const WinogradWindows windows{side, conv_.padding};
       return plan.prefers_size
                  ? emit_compact_winograd(b_, windows, data_, wide, {}, {filters_by_tap(wide)})
                  : emit_winograd(b_, windows, data_, wide);
     }
+    std::tie(data_, weight_) = encode_factors(*plan.format, data_, weight_, 1);
     if (plan.packs_weights) store_widened();
     return proved(filters_ < kFewestColumns) ? by_reduction() : by_im2col(plan);
   }
@@ -90,7 +96,8 @@ class ChannelsLastConv {
     }
     if (is_depthwise()) return true;
     if (!plan.packs_weights || !proved(window_.back() <= kWidestWindow)) return false;
-    const bool is_exact = !plan.format->element, has_window = !element_count(window_).is(1);
+    const bool is_exact = !plan.format->element || plan.format->splits,
+               has_window = !element_count(window_).is(1);
     if (conv_.groups == 1) {
       return channels <= kMostColours && filters >= kPanelWidth / 2 && im2col_.has_padding() &&
              is_exact;

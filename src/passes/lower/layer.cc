@@ -77,11 +77,11 @@ Tensor padded_to_multiple(const Tensor& x, int64_t count) {
   return pad(x, none, with(none, x.rank() - 1, extra), 0);
 }
 
-int64_t block_for(int64_t depth, int64_t longest) {
+int64_t block_for(int64_t depth, int64_t longest, int64_t multiple) {
   // Scaling a block's sums takes about as long as multiplying this many more elements.
   constexpr int64_t kCostOfBlock = 12;
   Ints lengths{256, 192, 160, 128, 96, 80, 64, 48, 32, 16};
-  std::erase_if(lengths, [&](int64_t block) { return block > longest; });
+  std::erase_if(lengths, [&](int64_t block) { return block > longest || block % multiple != 0; });
   return std::ranges::min(lengths, {}, [&](int64_t block) {
     return (depth + block - 1) / block * (block + kCostOfBlock);
   });

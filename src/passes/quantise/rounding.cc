@@ -151,7 +151,7 @@ Tensors round_lines(Builder& b, const Encoding& encoding, const Tensor& lines) {
 Encoding encoding_for(const FormatPair& formats, int64_t depth) {
   // With sub-scales, a long block costs the weights no precision.
   const int64_t block =
-      formats.weights->stored_bits == 0 ? block_for(depth) : block_for(depth, 256);
+      block_for(depth, formats.weights->stored_bits == 0 ? 128 : 256, formats.block_multiple);
   return {.format = formats.weights,
           .block = block,
           .has_sums = formats.activations->element == DType::U8};

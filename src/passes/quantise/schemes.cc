@@ -24,10 +24,16 @@ FormatPair formats_of(const Scheme& scheme) {
 }
 
 const DotInstruction* instruction_for(const FormatPair& formats, const Target& target) {
-  const auto [left, right] = formats;
-  return left->element && right->element
-             ? target.find_dot({*left->element, *right->element, right->form})
-             : nullptr;
+  const NumberFormat *left = formats.activations, *right = formats.weights;
+  if (!left->element || !right->element) return nullptr;
+  const DotInstruction* on_amx = target.find_dot({*left->element, *right->element, DotForm::Tile});
+  return on_amx != nullptr ? on_amx
+                           : target.find_dot({*left->element, *right->element, right->form});
+}
+
+bool is_on_amx(const FormatPair& formats, const Target& target) {
+  const DotInstruction* instruction = instruction_for(formats, target);
+  return instruction != nullptr && instruction->types.form == DotForm::Tile;
 }
 
 }  // namespace
@@ -44,7 +50,10 @@ FormatPair formats_for(Quantisation quantize, std::span<const Target> targets) {
     most = std::max(most, served);
   }
   invariant(best != nullptr);
-  return formats_of(*best);
+  FormatPair formats = formats_of(*best);
+  // A tile register's row holds 64 bytes, and a shorter run takes as long.
+  if (!targets.empty() && is_on_amx(formats, targets[0])) formats.block_multiple = 64;
+  return formats;
 }
 
 const NumberFormat* activations_for(const Encoding& weights) {
@@ -55,6 +64,7 @@ const NumberFormat* activations_for(const Encoding& weights) {
 double cost_of_product(const FormatPair& formats, const Target& target) {
   const DotInstruction* instruction = instruction_for(formats, target);
   if (instruction == nullptr) return 2;
+  if (is_on_amx(formats, target)) return 0.1;  // About a third of its peak.
   // An instruction that only multiplies needs others to add up its products.
   const double steps = instruction->gives == DotInstruction::kNewSum     ? 1.1
                        : instruction->gives == DotInstruction::kProducts ? 1.4

@@ -11,6 +11,8 @@ namespace flambeau {
 
 struct FormatPair {
   const NumberFormat *activations, *weights;
+  /// The length of each scaled block should be a multiple of this.
+  int64_t block_multiple = kPanelWidth;
 };
 
 /// The formats that most of the targets have an instruction for.

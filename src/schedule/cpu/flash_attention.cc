@@ -11,8 +11,7 @@
 
 #include "loops/reduction.h"
 #include "loops/vector_math.h"
-#include "schedule/cpu/generators.h"
-#include "schedule/cpu/microkernel.h"
+#include "schedule/cpu/amx.h"
 
 namespace flambeau {
 namespace {
@@ -21,18 +20,32 @@ namespace {
 /// tiles.
 constexpr int64_t kKeyBlock = 120;
 static_assert(SplitKv::kBlockKeys % kKeyBlock == 0);
+constexpr int64_t kKeyBlockOnAmx = 4 * AmxSums::kMostRows;
+
+/// On AMX each task rounds the keys and values anew, so it takes many queries.
+Tile tile_on_amx(const Expr& queries) {
+  constexpr int64_t kMostPanels = 8;
+  const Expr panels = std::max<int64_t>(guess(ceil_div(queries, kPanelWidth)), 1);
+  return {AmxSums::kMostRows, constant(ceil_div(panels, ceil_div(panels, kMostPanels)))};
+}
 
 class AttentionWriter {
   using enum Attention::Operand;
 
  public:
-  AttentionWriter(const Attention& op, const Tiling& tiling, bool is_split)
-      : w_(tiling.w),
+  /// With a `format`, the products are computed in it, on AMX.
+  AttentionWriter(const Attention& op, const Tiling& tiling, bool is_split,
+                  const NumberFormat* format = nullptr)
+      : tiling_(tiling),
+        w_(tiling.w),
         op_(op),
         is_split_(is_split),
+        format_(format),
+        key_block_(format == nullptr ? kKeyBlock : kKeyBlockOnAmx),
         in_(tiling.in),
         dtype_(widened(in_[kQuery].dtype())),
-        tile_(Tile::fitting(tiling, dtype_, kKeyBlock, in_[kQuery].size(1), {})),
+        tile_(format == nullptr ? Tile::fitting(tiling, dtype_, kKeyBlock, in_[kQuery].size(1), {})
+                                : tile_on_amx(in_[kQuery].size(1))),
         width_(tile_.nr()) {}
 
   void write(const Epilogue& epilogue) {
@@ -76,10 +89,10 @@ class AttentionWriter {
     start();
     const Expr keys = op_.causal ? min(key.size(1), first_query_ + width_) : key.size(1);
     const Expr own_keys = is_split_ ? SplitKv::keys_in(part_, keys) : keys;
-    w_.loop("block", ceil_div(own_keys, kKeyBlock), [&](const Expr& block) {
-      Expr first = is_split_ ? w_.let("first", SplitKv::position(part_, block * kKeyBlock))
-                             : block * kKeyBlock;
-      Expr count = w_.let("keys", clamp(keys - first, 0, kKeyBlock));
+    w_.loop("block", ceil_div(own_keys, key_block_), [&](const Expr& block) {
+      Expr first = is_split_ ? w_.let("first", SplitKv::position(part_, block * key_block_))
+                             : block * key_block_;
+      Expr count = w_.let("keys", clamp(keys - first, 0, key_block_));
       if (may_hide_keys()) leave_out_hidden(first, count);
       score(first, count, keys);
       exponentiate(first, count);
@@ -104,11 +117,11 @@ class AttentionWriter {
           if_hidden(first + start, min(count - start, tile_.mr), [&] { w_.store(run, run + 1); });
         });
       });
-      return w_.let("hidden", clamp(cast(DType::Index, run), 0, kKeyBlock));
+      return w_.let("hidden", clamp(cast(DType::Index, run), 0, key_block_));
     };
     const Expr end = tiles - hidden_run(tiles, [&](const Expr& t) { return tiles - 1 - t; });
     const Expr begin = hidden_run(end, std::identity());
-    count = w_.let("keys", clamp(min(end * tile_.mr, count) - begin * tile_.mr, 0, kKeyBlock));
+    count = w_.let("keys", clamp(min(end * tile_.mr, count) - begin * tile_.mr, 0, key_block_));
     first = w_.let("first", first + begin * tile_.mr);
   }
 
@@ -149,7 +162,7 @@ class AttentionWriter {
   void start() {
     const Expr& depth = in_[kQuery].size(3);
     queries_ = w_.allocate("queries", dtype_, depth * width_);
-    scores_ = w_.allocate("scores", dtype_, kKeyBlock * width_);
+    scores_ = w_.allocate("scores", dtype_, key_block_ * width_);
     sums_ = w_.allocate("weighted", dtype_, value_width() * width_);
     maxima_ = w_.allocate("maxima", dtype_, width_);
     totals_ = w_.allocate("totals", dtype_, width_);
@@ -175,14 +188,20 @@ class AttentionWriter {
     return matrix[row * width_ + panel * kPanelWidth + lane];
   }
 
+  /// A is the keys or the values. `right` is the type that B's numbers are exact in.
+  void multiply(DType right, const Microkernel& kernel) {
+    if (format_ == nullptr) return write_tiles(w_, tile_, kernel);
+    write_rounded_tiles(tiling_, tile_.panels, kernel, Pieces(*format_, in_[kKey].dtype(), right));
+  }
+
   void score(const Expr& first, const Expr& count, const Expr& keys) {
     const Expr key_head = Attention::key_head(in_, head_);
-    write_tiles(
-        w_, tile_,
+    multiply(
+        in_[kQuery].dtype(),
         {
             .dtype = dtype_,
             .m = count,
-            .remainder_hint = kKeyBlock % tile_.mr == 0 ? keys : count,
+            .remainder_hint = key_block_ % tile_.mr == 0 ? keys : count,
             .k = {in_[kQuery].size(3)},
             .a = [&](const Expr& k,
                      const Index& d) { return in_[kKey]({batch_, first + k, key_head, d[0]}); },
@@ -230,8 +249,8 @@ class AttentionWriter {
 
   void accumulate(const Expr& first, const Expr& count) {
     const Expr key_head = Attention::key_head(in_, head_);
-    write_tiles(
-        w_, tile_,
+    multiply(
+        dtype_,
         {
             .dtype = dtype_,
             .m = value_width(),
@@ -262,9 +281,12 @@ class AttentionWriter {
     });
   }
 
+  const Tiling& tiling_;
   Writer& w_;
   const Attention& op_;
   bool is_split_;
+  const NumberFormat* format_;
+  int64_t key_block_;
   const Tensors& in_;
   DType dtype_;
   Tile tile_;
@@ -279,6 +301,13 @@ class AttentionWriter {
 
 void write_tiled(const Attention& op, const Tiling& tiling) {
   AttentionWriter(op, tiling, /*is_split=*/false).write(tiling.epilogue);
+}
+
+void write_tiled(const RoundedAttention& op, const Tiling& tiling) {
+  if (!tiling.target.has_amx()) return write_tiled(static_cast<const Attention&>(op), tiling);
+  with_amx(tiling.w, [&] {
+    AttentionWriter(op, tiling, /*is_split=*/false, op.format).write(tiling.epilogue);
+  });
 }
 
 void write_tiled(const SplitAttention& op, const Tiling& tiling) {

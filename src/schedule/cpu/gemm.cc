@@ -279,16 +279,14 @@ class GemmWriter {
   }
 
   Expr start_of_sum(const Span& span, const Expr& column, const Index& block) const {
-    if (!b_.encoding().has_sums) return 0;
-    return cast(DType::I32, b_.sum(block_in_b(span, column, block))) * -kZeroPoint;
+    return is_scaled() ? factors_.start_of_sum(block_in_b(span, column, block)) : 0;
   }
 
   void add_to_total(const Span& span, const Expr& row, const Expr& column, Expr sum,
                     const Index& block) {
     if (is_scaled()) {
       const Expr of_a = substitute(span.at(block)[kScaleOfA], {{row_, block_.first_row() + row}});
-      sum =
-          cast(DType::F32, sum) * (widen(of_a) * widen(b_.scale(block_in_b(span, column, block))));
+      sum = factors_.scaled(sum, of_a, block_in_b(span, column, block));
     }
     const Expr total = block_.total(matrix_, row, column);
     w_.store(total, span.is_one_sum ? sum : combine(Combiner::Sum, total, sum));
@@ -400,6 +398,7 @@ void write_tiled(const Contraction& op, const Tiling& tiling) {
       return GroupedMatmul::rows_of(*ends, batch[0], factors.left.lines());
     };
   }
+  if (suits_amx(factors, tiling.target)) return write_amx_gemm(tiling, factors, plan);
   ResultBlock::for_each(tiling, plan, [&](const ResultBlock& block) {
     write_gemm(tiling, factors, block, block.plain_epilogue(tiling.epilogue));
   });

@@ -48,6 +48,10 @@ class ResultBlock {
   const Index& batch() const { return batch_; }
   const Expr& first_row() const { return first_row_; }
   const Expr& rows() const { return rows_; }
+  /// A bound on `rows`, which is a multiple of MR.
+  int64_t most_rows() const { return mc_; }
+  /// Whether the tile is the first that the task computes for these rows.
+  Expr is_first_across() const { return eq(first_column_, 0); }
   /// The index in B of one of the tile's panels. A tile that runs past the last panel repeats that
   /// panel.
   Expr panel(const Expr& in_tile) const;

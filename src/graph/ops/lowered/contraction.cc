@@ -110,6 +110,14 @@ Factors::Factors(const Contraction& op, const Tensors& in)
       right(op.right, part(in, op.left.part_count(), std::ssize(in) - (ends ? 1 : 0)), op.columns),
       result(result_type(op.right, in[0].dtype())) {}
 
+Expr Factors::start_of_sum(const Index& at) const {
+  return right.encoding().has_sums ? cast(DType::I32, right.sum(at)) * -kZeroPoint : 0;
+}
+
+Expr Factors::scaled(const Expr& sum, const Expr& left_scale, const Index& at) const {
+  return cast(DType::F32, sum) * (widen(left_scale) * widen(right.scale(at)));
+}
+
 std::optional<DotTypes> Factors::dot() const {
   const std::optional<DType> ours = left.format().element, theirs = right.format().element;
   if (!ours || !theirs || right.format().interleave == 1) return std::nullopt;

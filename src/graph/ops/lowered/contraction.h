@@ -51,6 +51,11 @@ struct Factors {
   std::optional<DotTypes> dot() const;
   /// The accumulator's type. If there are blocks, it is for the sum within one block.
   DType accumulator() const { return right.format().is_integer() ? DType::I32 : result; }
+  /// What a block's sum starts from, to cancel the left side's zero point. `at` is the block's
+  /// index on the right side.
+  Expr start_of_sum(const Index& at) const;
+  /// A block's sum, times the scales of both sides.
+  Expr scaled(const Expr& sum, const Expr& left_scale, const Index& at) const;
 };
 
 }  // namespace flambeau

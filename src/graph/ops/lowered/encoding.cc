@@ -1,6 +1,7 @@
 #include "graph/ops/lowered/encoding.h"
 
 #include "expr/dot.h"
+#include "graph/ops/lowered/bfloat16.h"
 #include "graph/ops/matmul.h"
 #include "loops/views.h"
 
@@ -12,6 +13,7 @@ constexpr auto kNumberFormats = std::to_array<NumberFormat>({
     {.name = "tf32"},  // Float32 in memory, which a library may round as it reads.
     {.name = "bf16", .element = DType::BF16},
     {.name = "bf16x2", .element = DType::BF16, .interleave = 2},
+    {.name = "bf16x2_split", .element = DType::BF16, .interleave = 2, .splits = true},
     {.name = "i16x2", .element = DType::I16, .interleave = 2},
     {.name = "u8x4", .element = DType::U8, .interleave = 4},
     {.name = "i8x4", .element = DType::I8, .interleave = 4},
@@ -40,12 +42,9 @@ Expr signed_bits(const Expr& word, const Expr& first, int64_t bits) {
 /// Pairs each element with the one half a line further on, which is cheap to vectorise. Both
 /// operands are reordered alike, so their product is unchanged.
 Tensor bfloat16_pairs(const Tensor& x, int64_t axis) {
-  const Tensor rounded = cast(DType::BF16, x);
   const Expr steps = ceil_div(x.size(axis), 2);
-  const auto bits = [](const Expr& half) { return cast(DType::I32, bitcast(DType::I16, half)); };
   return compute(with(x.shape(), axis, steps), [&](const Index& i) {
-    const Expr second = read_or(x, with(i, axis, i[axis] + steps), 0);
-    return (bits(rounded(i)) & 0xFFFF) | bits(cast(DType::BF16, second)) << 16;
+    return bfloat16_word(x(i), read_or(x, with(i, axis, i[axis] + steps), 0));
   });
 }
 

@@ -29,6 +29,8 @@ struct NumberFormat {
   DotForm form = DotForm::Plain;
   /// If not zero, elements are stored as signed integers of this many bits, and must be unpacked.
   int64_t stored_bits = 0;
+  /// Whether a float32 is split into several bfloat16 pieces, instead of rounded. See bfloat16.h.
+  bool splits = false;
 
   bool is_integer() const { return element && !is_float(*element); }
   bool is_packed() const { return interleave > 1 || stored_bits != 0; }
