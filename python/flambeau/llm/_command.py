@@ -12,6 +12,8 @@ from flambeau._errors import Error, InputError
 from flambeau.llm._llm import LLM
 from flambeau.llm._load import QUANTISATIONS, compile, load
 
+_OF_COMPILING = "quantize", "precision", "keep", "target", "revision"
+
 
 def parser_for(command: str, description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
@@ -21,6 +23,11 @@ def parser_for(command: str, description: str | None) -> argparse.ArgumentParser
     )
     parser.add_argument("model", help="a name on the Hugging Face hub, a folder, or a .flam file")
     parser.add_argument("--quantize", choices=QUANTISATIONS)
+    parser.add_argument("--precision", help="highest, the default; high; or medium")
+    parser.add_argument(
+        "--keep", action="append", help="a module that is not quantised; it may be repeated"
+    )
+    parser.add_argument("--target", help="the processor to compile for; by default, this one")
     parser.add_argument("--revision", help="a branch, a tag or a commit on the hub")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--cache-gb", type=float, help="the most that the KV cache takes")
@@ -33,19 +40,15 @@ def parser_for(command: str, description: str | None) -> argparse.ArgumentParser
 def open_model(given: argparse.Namespace) -> LLM:
     size = None if given.cache_gb is None else given.cache_gb * 1e9
     path = Path(given.model)
+    chosen = {name: value for name in _OF_COMPILING if (value := getattr(given, name))}
     if path.is_file() or (path.suffix == ".flam" and not path.is_dir()):
-        if given.quantize or given.revision:
-            raise InputError(f"{path} is compiled already, and takes no --quantize or --revision")
+        if chosen:
+            flags = " or ".join(f"--{name}" for name in chosen)
+            raise InputError(f"{path} is compiled already, and takes no {flags}")
         return load(path, given.threads, cache_bytes=size, mmap=given.mmap)
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    return compile(
-        given.model,
-        given.quantize,
-        revision=given.revision,
-        threads=given.threads,
-        cache_bytes=size,
-    )
+    return compile(given.model, threads=given.threads, cache_bytes=size, **chosen)
 
 
 def exit_status(main: Callable[[], None]) -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Sequence
 from contextvars import copy_context
 from pathlib import Path
 
@@ -26,22 +27,25 @@ def compile(
     revision: str | None = None,
     dtype: str | None = None,
     target: str = "host",
+    precision: str = "highest",
+    keep: str | Sequence[str] | None = None,
     threads: int | None = None,
     cache_dtype: str | None = None,
     cache_bytes: int | None = None,
 ) -> LLM:
     """Compiles a model from the Hugging Face hub or a folder, unless the disk cache has it.
 
-    `quantize` is as for `flambeau.compile`. Otherwise weights stay as they are stored, unless
-    `dtype` names another. The KV cache is float16 if the model is quantised and otherwise float32,
-    unless `cache_dtype` says which, and takes at most `cache_bytes`.
+    `quantize`, `precision` and `keep` are as for `flambeau.compile`. Weights that are not quantised
+    stay as they are stored, unless `dtype` names another type. The KV cache is float16 if the model
+    is quantised and otherwise float32, unless `cache_dtype` says which, and takes at most
+    `cache_bytes`.
     """
     _require_one_of("quantize", quantize, QUANTISATIONS)
     _require_one_of("dtype", dtype, _FLOATS)
     _require_one_of("cache_dtype", cache_dtype, _FLOATS)
     check_cache_bytes(cache_bytes)
     page_dtype = cache_dtype or ("float16" if quantize else "float32")
-    settings = Settings(target, threads=threads, quantize=quantize)
+    settings = Settings(target, precision, threads, quantize=quantize, keep=keep)
     targets = _runtime.resolve_targets(target)
     checkpoint = _hub.find(name_or_folder, revision)
 
@@ -52,7 +56,8 @@ def compile(
         # Run in a copied context, or the ContextVar `running` would keep the last pass alive.
         copy_context().run(convert, checkpoint, dtype, page_dtype, settings, path)
 
-    key = "llm", checkpoint.stamps(), targets, quantize, dtype, page_dtype
+    rounding = quantize, str(precision), settings.patterns, dtype, page_dtype
+    key = "llm", checkpoint.stamps(), targets, rounding
     return LLM(cached_model(key, write, threads), cache_bytes)
 
 

@@ -111,6 +111,16 @@ def test_half_weights_stay_half_and_are_computed_with_in_float32(tmp_path):
     assert sizes[1] - sizes[0] == pytest.approx(2 * model.num_parameters(), rel=0.05)
 
 
+def test_keep_takes_the_names_that_transformers_gives(tmp_path, cli):
+    save_tiny(tmp_path / "model", "llama")
+    flambeau.llm.compile("model", "int8", keep=["lm_head", "model.layers.0.mlp"]).save("m.flam")
+    notes = json.loads(cli("inspect m.flam --json"))["formats"]
+    kept = {note["weight"].split(".")[-2] for note in notes if "keep" in note["reason"]}
+    assert kept == {"lm_head", "gate_proj", "up_proj", "down_proj"}
+    with pytest.raises(flambeau.InputError, match="the pattern 'head' of `keep` matches no"):
+        flambeau.llm.compile("model", "int8", keep="head")
+
+
 def test_quantised_experts_give_one_reply_in_any_batch_and_keep_their_router(tmp_path, cli):
     sizes = {"num_hidden_layers": 1, "hidden_size": 256, "intermediate_size": 640}
     model = tiny_decoder("mixtral", **sizes, initializer_range=0.05, num_local_experts=4).half()

@@ -49,7 +49,8 @@ def convert(
             raise UnsupportedError(
                 f"cannot put {type(model).__name__} on the paged cache: {cause}"
             ) from error
-    settings = dataclasses.replace(settings, keep=sorted(routers) if settings.quantize else None)
+    if settings.quantize:
+        settings = dataclasses.replace(settings, keep=[*settings.patterns, *sorted(routers)])
     _compiler.write_language_model(methods, options(settings), generation, assets, path)
 
 
@@ -94,7 +95,7 @@ def _watch_routers(model: Any) -> set[str]:
     choose.
     """
     names: set[str] = set()
-    for path, module in model.named_modules(prefix="model"):
+    for path, module in model.named_modules():
         for name in ("gate", "router") if hasattr(module, "experts") else ():
             if isinstance(router := getattr(module, name, None), torch.nn.Module):
                 router.register_forward_pre_hook(lambda *_, full=f"{path}.{name}": names.add(full))
@@ -141,6 +142,17 @@ def _imported(
     name: str, module: Any, examples: dict[str, Tensor], dynamic: Any, operators: Any
 ) -> _compiler.Module:
     program = _export.exported(module, (), examples, dynamic)
+    _name_as_transformers_does(program)
     method = _export.import_program(program, operators, [])
     method.name = name
     return method
+
+
+def _name_as_transformers_does(program: torch.export.ExportedProgram) -> None:
+    """Our methods hold the model as `model`, which is no part of the names that `keep` takes."""
+    for graph in program.graph_module.modules():
+        for node in graph.graph.nodes if isinstance(graph, torch.fx.GraphModule) else ():
+            node.meta["nn_module_stack"] = {
+                key: (path.removeprefix("model."), kind)
+                for key, (path, kind) in node.meta.get("nn_module_stack", {}).items()
+            }
