@@ -7,6 +7,7 @@
 #include "graph/ops/control.h"
 #include "graph/ops/conv.h"
 #include "graph/ops/dequantise.h"
+#include "graph/ops/diagonalise.h"
 #include "graph/ops/factorisations.h"
 #include "graph/ops/fft.h"
 #include "graph/ops/lowered/contraction.h"
@@ -21,6 +22,7 @@
 #include "graph/ops/nms.h"
 #include "graph/ops/norms.h"
 #include "graph/ops/paged_attention.h"
+#include "graph/ops/reflections.h"
 #include "graph/ops/sequential.h"
 
 namespace flambeau {
@@ -28,8 +30,8 @@ namespace flambeau {
 using Op = std::variant<
     // High-level operators, which front ends emit. passes/quantise/ also emits Dequantise.
     Map, Copy, Softmax, LayerNorm, GroupNorm, ChannelAffine, Matmul, GroupedMatmul, Conv, Attention,
-    PagedAttention, Scan, Argsort, Scatter, Fft, Lu, Cholesky, TriangularSolve, Qr, Jacobi, Nms,
-    Dequantise,
+    PagedAttention, Scan, Argsort, Scatter, Fft, Lu, Cholesky, TriangularSolve, Qr, Tridiagonalise,
+    Bidiagonalise, Reflect, Diagonalise, Nms, Dequantise,
     // Lowered ones, which only passes emit.
     Contraction, Pack, Quantise, DirectConv, WinogradWindows, WinogradProduct,
     CompactWinogradProduct, RoundedAttention, SplitAttention, SplitPagedAttention,

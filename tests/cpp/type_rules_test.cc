@@ -94,7 +94,7 @@ TEST(Factorisations, RejectWhatIsNoStackOfTheirMatrices) {
   EXPECT_THAT(complaint("cholesky", {"f32[2, 3, 4, 4]"}, ""), HasSubstr("parts"));
   EXPECT_THAT(complaint("triangular_solve", {"f32[2, 1, 3, 3]", "f32[2, 2, 3, 5]"}, ""),
               HasSubstr("f32[2, 2, 3, 3]"));
-  EXPECT_THAT(complaint("jacobi", {"f32[2, 1, 3, 4]"}, ""), HasSubstr("float64"));
+  EXPECT_THAT(complaint("diagonalise", {"f32[2, 1, 2, 4]"}, ""), HasSubstr("band"));
 }
 
 TEST(Map, NeverDropsAnImaginaryPart) {

@@ -158,24 +158,12 @@ Results factor_orthogonal(Builder& b, Args& args) {
   return factors;
 }
 
-// Each reflection is I - tau v v^H. They are applied to the identity, the last one first.
-Results product_of_reflections(Builder& b, Args& args) {
+Results householder_product(Builder& b, Args& args) {
   const Tensor a = matrix_of(args), given = args.tensor(args.either({"input2", "tau"}));
   const Tensor tau = with_shape(b, given, joined(batch_of(a), {given.size(-1)}));
   b.assume(tau.size(-1) <= a.size(-1) && a.size(-1) <= a.size(-2),
            "expected no more reflections than columns, and no more columns than rows");
-  const int64_t last = a.rank() - 1;
-  const auto reflect = [&](Builder& body, const Expr& step, const Tensors& q) {
-    const Tensor v = body.emit(compute(with(a.shape(), last, 1), [&](const Index& i) {
-      return select(i[last - 1] > step, a(with(i, last, step)),
-                    cast(a.dtype(), eq(i[last - 1], step)));
-    }));
-    const Tensor change = matmul(body, v, matmul(body, adjoint(v), q[0]));
-    return Tensors{compute(a.shape(), [&](const Index& i) {
-      return q[0](i) - tau(joined(part(i, 0, last - 1), {step})) * change(i);
-    })};
-  };
-  return scan_loop(b, tau.size(-1), {identity_like(a)}, reflect, /*reversed=*/true)[0];
+  return product_of_reflections(b, a, tau);
 }
 
 Tensors singular_factors(Builder& b, Args& args, bool is_full) {
@@ -327,7 +315,7 @@ Converters linalg() {
       {"linalg_solve_triangular", solve_by_triangle},
       {"triangular_solve", older_solve_by_triangle},
       {"linalg_qr", factor_orthogonal},
-      {"linalg_householder_product orgqr", product_of_reflections},
+      {"linalg_householder_product orgqr", householder_product},
       {"linalg_svd",
        [](Builder& b, Args& args) {
          return singular_factors(b, args, args.flag("full_matrices", true));

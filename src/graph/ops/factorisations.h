@@ -1,5 +1,5 @@
-// Matrix factorisations, and the triangular solve. Each matrix operand or result is float32 or
-// float64 [batch, parts, rows, columns], where `parts` is 2 for complex numbers and otherwise 1.
+// Factorisations into triangles, and the triangular solve. Each matrix operand or result is float32
+// or float64 [batch, parts, rows, columns], where `parts` is 2 for complex numbers and otherwise 1.
 #pragma once
 
 #include "graph/ops/rules.h"
@@ -42,31 +42,6 @@ struct TriangularSolve {
   static TensorType infer(Operands& in);
   static Access access(int64_t operand) { return operand == 0 ? Access::Repeated : Access::Once; }
   void write(Writer& w, const Tensors& in, const Array& out) const;
-};
-
-/// Householder QR, with LAPACK's signs. The operand and results are transposed, so that columns are
-/// contiguous. It gives the first `columns` columns of Q, and R. R has the operand's shape, and is
-/// not zeroed below its diagonal.
-struct Qr {
-  Expr columns = 0;
-
-  static constexpr std::string_view name = "qr";
-  static auto fields() { return std::tuple{Field{"columns", &Qr::columns}}; }
-  bool operator==(const Qr&) const = default;
-
-  Types infer(Operands& in) const;
-  void write(Writer& w, const Tensors& in, const Arrays& out) const;
-};
-
-/// One-sided Jacobi: for float64 X, it gives J X and J, where J is unitary and the rows of J X are
-/// orthogonal. The largest element of X should be near one.
-struct Jacobi {
-  static constexpr std::string_view name = "jacobi";
-  static auto fields() { return std::tuple{}; }
-  bool operator==(const Jacobi&) const = default;
-
-  static Types infer(Operands& in);
-  static void write(Writer& w, const Tensors& in, const Arrays& out);
 };
 
 }  // namespace flambeau

@@ -38,8 +38,34 @@ SHAPES = [(5, 3), (3, 5), (20, 20), (1, 1), (0, 3), (3, 0), (40, 17)]
 @pytest.mark.parametrize("full", [True, False])
 def test_svd(dtype, full):
     model = compiled(lambda a: linalg.svd(a, full), awkward(5, 3, dtype), dynamic=True)
-    for a in (awkward(*shape, dtype) for shape in SHAPES if shape[0] > shape[1] > 1):
+    for a in (awkward(*shape, dtype) for shape in SHAPES if min(shape) > 1):
         check_svd(a, *model(a), full)
+
+
+def banded(n):
+    """Zeros on the diagonal, steep grades both ways, and values that nearly repeat."""
+    ones, grades = (
+        torch.ones(n, dtype=torch.float64),
+        torch.logspace(0, -200, n, dtype=torch.float64),
+    )
+    diagonals = [ones * 0, ones, ones.cumsum(0) % 3, (ones.cumsum(0) - n // 2).abs()]
+    pairs = [(d, ones) for d in diagonals] + [(g, g) for g in (grades, grades.flip(0))]
+    return torch.stack([d.diag() + e[1:].diag(1) for d, e in [*pairs, (ones, ones * 1e-14)]])
+
+
+@pytest.mark.parametrize("threads", [1, 16])
+def test_large_matrices_that_converge_slowly(threads):
+    def function(a):
+        return linalg.svd(a), linalg.eigh(a + a.mT)
+
+    a = torch.cat([banded(131), awkward(131, 131, torch.float64)[[0, 3]]])
+    model = flambeau.compile(export(function, a[0]), target=TARGET, threads=threads)
+    for matrix in a:
+        factors, (values, vectors) = model(matrix)
+        check_svd(matrix[None], *(x[None] for x in factors), full=True)
+        assert_orthonormal(vectors)
+        assert_near(values[None], linalg.eigvalsh(matrix + matrix.mT)[None])
+        assert_near(vectors * values @ vectors.mT, matrix + matrix.mT)
 
 
 @pytest.mark.parametrize("shape", SHAPES)

@@ -1,7 +1,6 @@
 #include "frontend/aten/support/factorise.h"
 
 #include "expr/traverse.h"
-#include "frontend/aten/products.h"
 #include "frontend/aten/support/promotion.h"
 #include "frontend/aten/support/scalars.h"
 #include "frontend/aten/support/statistics.h"
@@ -42,9 +41,15 @@ struct Scaled {
   Tensor scale, matrix;
 };
 
-Tensors rotate_rows(Builder& b, const Tensor& x) {
-  return mapped(b.emit_all(Jacobi(), {stacked(x)}),
-                [&](const Value& y) { return unstacked(batch_of(x), y); });
+/// The product of the reflections, times `count` columns. Those are the rows of the real `vectors`,
+/// continued as the identity matrix is. The result has a row for each.
+Tensor reflected(Builder& b, const Reflect& op, const Tensor& reflections, const Tensor& taus,
+                 const Expr& count, const std::optional<Tensor>& vectors = std::nullopt) {
+  const Tensor columns = compute(with(reflections.shape(), 2, count), [&](const Index& i) {
+    const Expr unit = cast(reflections.dtype(), eq(i[2], i[3]));
+    return select(eq(i[1], 0), vectors ? read_or(*vectors, with(i, 1, 0), unit) : unit, 0);
+  });
+  return b.emit(op, {reflections, taus, columns});
 }
 
 /// Gives a function that takes the first `count` rows of a matrix, in the order of `keys`, which
@@ -97,19 +102,25 @@ Tensor cholesky(Builder& b, const Tensor& a) {
   return unstacked(batch_of(a), b.emit(Cholesky(), {stacked(a)}));
 }
 
-Tensors qr(Builder& b, const Tensor& a, const Expr& columns) {
-  const Scaled x(b, a);
-  const Tensors factors =
-      mapped(b.emit_all(Qr{columns}, {stacked(transposed(x.matrix))}),
-             [&](const Value& y) { return transposed(unstacked(batch_of(a), y)); });
-  const Tensor r = compute(with(a.shape(), a.rank() - 2, columns), [&](const Index& i) {
-    return select(i.end()[-2] <= i.back(), factors[1](i), 0);
-  });
-  return {factors[0], x.restore(r)};
+Tensor product_of_reflections(Builder& b, const Tensor& a, const Tensor& taus) {
+  const Tensor rows = reflected(b, {}, stacked(transposed(a)),
+                                stacked(unsqueeze(taus, taus.rank() - 1)), a.size(-1));
+  return transposed(unstacked(batch_of(a), rows));
 }
 
-// Rotations make the columns orthogonal, and their lengths are the singular values. A QR of them
-// then gives U, which is orthonormal even where a column is zero.
+Tensors qr(Builder& b, const Tensor& a, const Expr& columns) {
+  const Scaled x(b, a);
+  const Values found = b.emit_all(Qr(), {stacked(transposed(x.matrix))});
+  const Tensor packed = transposed(unstacked(batch_of(a), found[0]));
+  const Tensor r = compute(with(a.shape(), a.rank() - 2, columns), [&](const Index& i) {
+    return select(i.end()[-2] <= i.back(), packed(i), 0);
+  });
+  return {transposed(unstacked(batch_of(a), reflected(b, {}, found[0], found[1], columns))),
+          x.restore(r)};
+}
+
+// A dynamic matrix that turns out to be wide gets rows of zeros. No rotation mixes those with the
+// other rows, and their singular values sort last.
 Tensors svd(Builder& b, const Tensor& a, bool is_full) {
   const Expr &m = a.size(-2), &n = a.size(-1), k = min(m, n);
   if (guess(m) < guess(n)) {
@@ -119,37 +130,35 @@ Tensors svd(Builder& b, const Tensor& a, bool is_full) {
   const Scaled x(b, a);
   check_all(b, transform(x.matrix, [](const Expr& e) { return norm(e) < INFINITY; }),
             "cannot find the singular values of a matrix with an infinity or a NaN");
-  const Tensors rotated = rotate_rows(b, transposed(x.matrix));
-  const int64_t last = a.rank() - 1;
-  const Tensor lengths = b.emit(transform(sum(transform(rotated[0], norm), {last}), sqrt));
-  const auto sorted = sorting_by(b, lengths, /*descending=*/true);
-  const Tensors factors = qr(b, transposed(sorted(rotated[0], k)), is_full ? m : k);
-  const Tensor u = compute(factors[0].shape(), [&](const Index& i) {
-    const Expr sign = real(read_or(factors[1], with(i, last - 1, i.back()), 1));
-    return select(sign < 0, -factors[0](i), factors[0](i));
+  const Tensor tall = pad(stacked(transposed(x.matrix)), Exprs(4), {0, 0, 0, max(n - m, 0)}, 0);
+  const Values found = b.emit_all(Bidiagonalise(), {tall});
+  const auto from_band = [&](const Diagonalise& op) { return Tensor(b.emit(op, {found[4]})); };
+  const Tensor values = transposed(from_band({})), sizes = transform(values, abs);
+  const auto sorted = sorting_by(b, sizes, /*descending=*/true);
+  const Tensor rotations = from_band({.vectors = true});
+  const Tensor right = compute(rotations.shape(), [&](const Index& i) {
+    return select(values(i) < 0, -rotations(i), rotations(i));
   });
-  return {u, squeeze(x.restore(sorted(lengths, k)), {last}),
-          transform(sorted(rotated[1], is_full ? n : k), conj)};
+  const Tensor u = reflected(b, {}, found[0], found[1], is_full ? m : k,
+                             sorted(from_band({.vectors = true, .left = true}), k));
+  const Tensor v = reflected(b, {1}, found[2], found[3], is_full ? n : k, sorted(right, n));
+  return {transposed(unstacked(batch_of(a), slice(u, 3, 0, m))),
+          squeeze(x.restore(unstacked(batch_of(a), sorted(sizes, k))), {a.rank() - 1}),
+          transform(unstacked(batch_of(a), v), conj)};
 }
 
-// A shift makes the matrix positive definite, and its singular vectors are then its eigenvectors.
 Tensors eigh(Builder& b, const Tensor& a) {
   const Scaled x(b, a);
-  const Tensor size = b.emit(vector_norm(x.matrix, matrix_axes(a), 2));
-  check_all(b, transform(size, [](const Expr& e) { return e < INFINITY; }),
+  const Expr& n = a.size(-1);
+  check_all(b, transform(x.matrix, [](const Expr& e) { return norm(e) < INFINITY; }),
             "cannot find the eigenvalues of a matrix with an infinity or a NaN");
-  const Tensor turns =
-      rotate_rows(b, compute(a.shape(), [&](const Index& i) {
-                    return x.matrix(i) + select(eq(i.end()[-2], i.back()), 2 * size(i), 0);
-                  }))[1];
-  const Tensor applied = matmul(b, turns, x.matrix);
-  const int64_t last = a.rank() - 1;
-  const Tensor values = b.emit(
-      sum(compute(a.shape(), [&](const Index& i) { return real(applied(i) * conj(turns(i))); }),
-          {last}));
+  const Values found = b.emit_all(Tridiagonalise(), {stacked(transposed(x.matrix))});
+  const Tensor values = transposed(b.emit(Diagonalise{.symmetric = true}, {found[2]}));
+  const Tensor vectors = b.emit(Diagonalise{.symmetric = true, .vectors = true}, {found[2]});
   const auto sorted = sorting_by(b, values, /*descending=*/false);
-  return {squeeze(x.restore(sorted(values, a.size(-1))), {last}),
-          adjoint(sorted(turns, a.size(-1)))};
+  return {squeeze(x.restore(unstacked(batch_of(a), sorted(values, n))), {a.rank() - 1}),
+          transposed(unstacked(batch_of(a),
+                               reflected(b, {1}, found[0], found[1], n, sorted(vectors, n))))};
 }
 
 Tensor hermitian(const Tensor& a, Triangle triangle) {

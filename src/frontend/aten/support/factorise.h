@@ -29,6 +29,10 @@ struct LuFactors {
 /// Reads the lower triangle, and returns the lower triangular factor.
 Tensor cholesky(Builder& b, const Tensor& a);
 
+/// The first columns of the product of the Householder reflections that are stored below the
+/// diagonal of `a`, as LAPACK stores them.
+Tensor product_of_reflections(Builder& b, const Tensor& a, const Tensor& taus);
+
 // These work in float64, and leave the rounding to the caller.
 
 /// Q, of `columns` columns, and R, of as many rows.
