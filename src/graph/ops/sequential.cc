@@ -35,16 +35,15 @@ void update(Writer& w, const Scatter& op, const Expr& element, const Expr& value
                        : value);
 }
 
-constexpr int64_t kScatterLanes = 16;
+constexpr int64_t kScatterLanes = 16, kScatterBlock = 4096;
 
 /// For updates whose last axis goes to a contiguous run of elements. Two such runs are either
 /// disjoint or identical. Each destination belongs to one thread, so its updates keep their order.
 void write_runs(Writer& w, const Scatter& op, const Tensors& in, const Array& out,
                 const Ints& parallel) {
   using enum Scatter::Operand;
-  constexpr int64_t kBlock = 4096;
   const Shape& shape = in[kUpdates].shape();
-  const Expr &length = shape.back(), blocks = ceil_div(length, kBlock);
+  const Expr &length = shape.back(), blocks = ceil_div(length, kScatterBlock);
   const Shape rows = picked(shape, parallel);
   const Shape in_order =
       with(without(shape, std::ssize(shape) - 1), parallel, Shape(rows.size(), 1));
@@ -52,12 +51,13 @@ void write_runs(Writer& w, const Scatter& op, const Tensors& in, const Array& ou
       select(element_count(in_order) > 1 && element_count(rows) * blocks < thread_count(),
              max(thread_count(), 1), 1);
   const Index task = w.tasks(joined(rows, {blocks, owners}), element_count(shape) * 2);
-  const Expr block = task[rows.size()] * kBlock;
+  const Expr block = task[rows.size()] * kScatterBlock;
   w.loops(in_order, [&](const Index& rest) {
     const Index row = with(rest, parallel, task);
     const Expr place = w.let("place", cast(DType::Index, in[kOffsets](joined(row, {0}))));
     const Expr begin = w.let("begin", max(block, -place));
-    const Expr end = min(min(block + kBlock, length), element_count(in[kBase].shape()) - place);
+    const Expr end =
+        min(min(block + kScatterBlock, length), element_count(in[kBase].shape()) - place);
     w.branch(eq(place / max(length, 1) % owners, task.back()), [&] {
       w.vector_loop(w.let("count", max(end - begin, 0)), kScatterLanes, [&](const Expr& i) {
         const Expr k = begin + i;
@@ -194,7 +194,14 @@ void Scatter::write(Writer& w, const Tensors& in, const Array& out) const {
           Expr(1)) {
     return write_runs(w, *this, in, out, rows);
   }
-  write_in_order(w, in, out, rows, w.tasks(picked(shape, rows), element_count(shape) * 4));
+  const Expr work = element_count(shape) * 4;
+  if (parallel_axes != Ints{0} || last != 0) {
+    return write_in_order(w, in, out, rows, w.tasks(picked(shape, rows), work));
+  }
+  // The updates are one row, and no two have the same destination.
+  const Expr first = w.tasks({ceil_div(shape[0], kScatterBlock)}, work)[0] * kScatterBlock;
+  w.loop("i", min(shape[0] - first, kScatterBlock),
+         [&](const Expr& i) { write_in_order(w, in, out, parallel_axes, {first + i}); });
 }
 
 void Scatter::write_in_order(Writer& w, const Tensors& in, const Array& out, const Ints& axes,

@@ -49,7 +49,8 @@ Tensor take_along(const Tensor& x, int64_t axis, const Tensor& positions) {
 
 Tensor true_offsets(Builder& b, const Tensor& mask) {
   const Tensor flags = b.emit(flattened(cast(DType::Bool, mask)));
-  const Value ranks = b.emit(Scan{Combiner::Sum, 0}, {cast(DType::I64, flags)});
+  const DType narrowest = proved(flags.size(0) <= INT32_MAX) ? DType::I32 : DType::I64;
+  const Tensor ranks = cast(DType::I64, b.emit(Scan{Combiner::Sum, 0}, {cast(narrowest, flags)}));
   const Expr count =
       b.item(Tensor({}, read_or(ranks, {ranks.size(0) - 1}, 0)), {0, flags.size(0)->range.hi});
   const Tensor places(flags.shape(), select(flags.element(), ranks.element() - 1, -1));
