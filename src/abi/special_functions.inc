@@ -5,12 +5,10 @@
 #define PI 3.14159265358979323846
 #define MOST_STEPS 100000
 
-// x^-s, for an s that is not negative.
-FUNCTION double inverse_power(double x, double s) {
-  if (s != trunc(s)) return pow(x, -s);
+// x^-n, for an n that is not negative.
+FUNCTION double inverse_power(double x, int n) {
   double power = 1;
-  x = 1 / x;
-  for (int bits = (int)fmin(s, 1e9); bits > 0; bits >>= 1, x *= x) power *= bits & 1 ? x : 1;
+  for (x = 1 / x; n > 0; n >>= 1, x *= x) power *= n & 1 ? x : 1;
   return power;
 }
 
@@ -22,15 +20,18 @@ FUNCTION double power_sum(double s, double x) {
                               -1.0 / 1209600,   1.0 / 47900160, -691.0 / 1307674368000,
                               1.0 / 74724249600};
   if (x < -MOST_STEPS) return NAN;
+  const int n = s < 1e9 ? (int)s : 0;
+  const double far = 10 + 1.5 * (s < 1000 ? s : 1000);  // Where the formula is exact enough.
   double sum = 0;
-  while (x < 16 + fmin(s, 1000.0)) sum += inverse_power(x++, s);
-  double term = inverse_power(x, s);
+  for (; x < far; ++x) sum += n == s ? inverse_power(x, n) : pow(x, -s);
+  double term = n == s ? inverse_power(x, n) : pow(x, -s);
   if (term == 0 && s > 1) return sum;
   sum += (s == 1 ? -log(x) : term * x / (s - 1)) + term / 2;
+  const double inverse_square = 1 / (x * x);
   term *= s / x;
   for (int k = 0; k < 7; ++k) {
     sum += bernoulli[k] * term;
-    term *= (s + 2 * k + 1) * (s + 2 * k + 2) / (x * x);
+    term *= (s + 2 * k + 1) * (s + 2 * k + 2) * inverse_square;
   }
   return sum;
 }
