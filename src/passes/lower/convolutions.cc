@@ -19,6 +19,7 @@ class ChannelsLastConv {
         conv_(conv),
         im2col_(conv, data.shape(), weight.shape()),
         weight_(weight),
+        is_input_(b.producer(data) == nullptr),
         last_(data.rank() - 1),
         data_(move_axis(data, 1, last_)) {}
 
@@ -66,6 +67,11 @@ class ChannelsLastConv {
     if (!plan.packs_weights && plan.format->element && !im2col_.has_padding()) {
       data_ = b_.emit(data_);
     }
+    // The microkernel reads along the channels, which lie far apart in an input of the program.
+    if (plan.packs_weights && is_input_ && !plan.format->element && !im2col_.has_padding() &&
+        proved(data_.size(last_) >= kPanelWidth)) {
+      data_ = b_.emit(Copy(), {data_});
+    }
     const Tensor rows = im2col_.rows(b_, data_);
     const Tensor columns = im2col_.columns(move_axis(weight_, 1, last_));
     return im2col_.image(b_, emit_contraction(b_, op, {rows}, {columns}, plan.packs_weights));
@@ -88,6 +94,8 @@ class ChannelsLastConv {
   /// would be too short to pay for padding the data first.
   bool goes_directly(const ConvolutionPlan& plan) const {
     constexpr int64_t kWidestWindow = 16, kMostColours = 4, kLargestGroup = 32;
+    // The direct method adds its terms one after another, and its error grows with their number.
+    constexpr int64_t kLongestSum = 2048, kHalfPanel = kPanelWidth / 2;
     const int64_t channels = weight_.size(1).as_int().value_or(0),
                   filters = filters_.as_int().value_or(0);
     if (window_.empty() || window_.size() > 2 || channels == 0 || filters == 0 ||
@@ -99,11 +107,15 @@ class ChannelsLastConv {
     const bool is_exact = !plan.format->element || plan.format->splits,
                has_window = !element_count(window_).is(1);
     if (conv_.groups == 1) {
-      return channels <= kMostColours && filters >= kPanelWidth / 2 && im2col_.has_padding() &&
-             is_exact;
+      const bool is_first_layer =
+          channels <= kMostColours && filters >= kHalfPanel && im2col_.has_padding();
+      const bool is_thin = filters >= kFewestColumns && filters <= kHalfPanel && has_window &&
+                           proved(element_count(taps()) <= kLongestSum);
+      return is_exact && (is_first_layer || is_thin);
     }
-    if (filters < kPanelWidth) return kPanelWidth % filters == 0 && channels <= 2 * filters;
-    return filters % kPanelWidth == 0 && std::max(filters, channels) <= kLargestGroup && has_window;
+    if (filters < kHalfPanel) return kPanelWidth % filters == 0 && channels <= 2 * filters;
+    if (filters == kHalfPanel && channels <= 2 * filters) return true;
+    return filters % kHalfPanel == 0 && has_window && std::max(filters, channels) <= kLargestGroup;
   }
 
   /// A 1-D convolution is treated as a 2-D one of height 1.
@@ -127,6 +139,7 @@ class ChannelsLastConv {
   const Shape &window_ = im2col_.window(), &pixels_ = im2col_.pixels();
   const Expr& filters_ = im2col_.filters();
   Tensor weight_;
+  bool is_input_;
   int64_t last_;
   Tensor data_;
 };

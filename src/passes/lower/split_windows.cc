@@ -32,7 +32,12 @@ class WindowSplitter {
 
   /// The batch size plays no part, so an image gives the same bits alone and in a batch.
   std::optional<int64_t> axis_to_split() const {
-    if (weight_.size(1).as_int().value_or(0) < kFewestChannelsToSplit) return std::nullopt;
+    const int64_t channels = weight_.size(1).as_int().value_or(0);
+    // Only a 2-D convolution of few channels is computed directly. One tap leaves nothing to add.
+    if (channels < kFewestChannelsToSplit) {
+      const bool is_flat = conv_.strides.size() == 3 && weight_.size(2).is(1);
+      return is_flat ? std::optional<int64_t>(0) : std::nullopt;
+    }
     for (const int64_t axis : sequence(0, std::ssize(conv_.strides))) {
       const int64_t taps = weight_.size(2 + axis).as_int().value_or(0);
       if (taps < 1 || taps > kMostTapsToSplit) continue;

@@ -1,5 +1,5 @@
 // Direct convolution over channels-last data, with the filters across the lanes.
-//   parallel for each row of the result
+//   parallel for each share of the filters, and each row of the result or stretch of a long row
 //     for each run of neighbouring pixels
 //       for each vector of filters           one accumulator for each pixel of the run
 //         for each row of the window, and each channel of a group
@@ -17,6 +17,7 @@ namespace {
 
 /// A row of the window with more taps than fit in registers is taken in pieces.
 constexpr int64_t kMostTaps = 16, kTapsInPiece = 5;
+constexpr int64_t kFiltersInTask = 128, kRunsInTask = 32;
 
 class DirectConvWriter {
  public:
@@ -29,25 +30,32 @@ class DirectConvWriter {
         width_(constant(op.weight[3])),
         taps_(width_ <= kMostTaps ? width_
                                   : constant(ceil_div(width_, ceil_div(width_, kTapsInPiece)))),
-        lanes_(std::max(tiling.target.vector_bytes / 4, 8)),
+        lanes_(lanes()),
         run_(run_length()) {}
 
   void write() {
     const Expr work = element_count(shape_) * element_count(op_.taps()) / 2;
-    const Index task = w_.tasks({shape_[0], shape_[1]}, work);
     const int64_t block = tiling_.epilogue.block();
-    image_ = task[0];
-    row_ = task[1];
+    const Expr runs = ceil_div(shape_[2], run_);
+    // A task's weights should stay in the cache for the next row.
+    const bool shares = block == 0 && !op_.weight[1].is(1) && !proved(shape_[3] <= kFiltersInTask);
+    const Index task = w_.tasks({shares ? ceil_div(shape_[3], kFiltersInTask) : 1, shape_[0],
+                                 shape_[1], ceil_div(runs, kRunsInTask)},
+                                work);
+    const Expr first_filter = task[0] * kFiltersInTask, first_run = task[3] * kRunsInTask;
+    const Expr filters = shares ? min(shape_[3] - first_filter, kFiltersInTask) : shape_[3];
+    image_ = task[1];
+    row_ = task[2];
     pitch_ = std::max(block, lanes_);
     results_ = w_.allocate("results", data_.dtype(), run_ * pitch_);
-    w_.loop("run", ceil_div(shape_[2], run_), [&](const Expr& r) {
+    w_.loop("run", min(runs - first_run, kRunsInTask), [&](const Expr& r) {
       // The last run overlaps the one before, so that only padding is ever out of bounds.
-      first_pixel_ = w_.let("first", min(r * run_, max(shape_[2] - run_, 0)));
+      first_pixel_ = w_.let("first", min((first_run + r) * run_, max(shape_[2] - run_, 0)));
       if (block != 0) return write_blocks(block);
-      w_.vector_loop(shape_[3], lanes_, [&](const Expr& filter) {
-        convolve(filter, filter % lanes_);
+      w_.vector_loop(filters, lanes_, [&](const Expr& i) {
+        convolve(first_filter + i, i % lanes_);
         w_.loop("pixel", pixels(), [&](const Expr& pixel) {
-          const auto [at, value] = result(pixel, filter, filter % lanes_);
+          const auto [at, value] = result(pixel, first_filter + i, i % lanes_);
           tiling_.epilogue(at, value);
         });
       });
@@ -55,6 +63,14 @@ class DirectConvWriter {
   }
 
  private:
+  /// A vector that lies within one group reads one element for all its lanes.
+  int64_t lanes() const {
+    constexpr int64_t kHalf = kPanelWidth / 2;
+    const Expr in_group = op_.weight[0] / (data_.size(3) / op_.weight[1]);
+    const bool halves_fit = (in_group % kPanelWidth).is(kHalf) || proved(shape_[3] <= kHalf);
+    return halves_fit ? kHalf : std::max<int64_t>(tiling_.target.vector_bytes / 4, kHalf);
+  }
+
   /// The longest run of pixels whose sums fit in registers, or a shorter one if that wastes less of
   /// a row.
   int64_t run_length() const {

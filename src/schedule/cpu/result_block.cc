@@ -1,5 +1,6 @@
 #include "schedule/cpu/result_block.h"
 
+#include "expr/polynomial.h"
 #include "expr/traverse.h"
 
 namespace flambeau {
@@ -187,6 +188,9 @@ RowEpilogue ResultBlock::plain_epilogue(const Epilogue& epilogue) const {
     return epilogue.accesses(in_result(row, column));
   };
   const auto write = [this, &epilogue](const Expr& first, const Expr& count) {
+    if (epilogue.block() == 0 && runs_down_columns(epilogue)) {
+      return w_.branch(eq(first + count, rows_), [&] { write_transposed(epilogue); });
+    }
     if (epilogue.block() == 0) return write_columns(epilogue, first, count);
     const Expr is_complete =
         eq(first_column_ + tile_.nr(), width_) || first_panel_ + tile_.panels >= panel_count();
@@ -202,6 +206,22 @@ void ResultBlock::write_columns(const Epilogue& epilogue, const Expr& first,
       w_.loop("row", count, [&](const Expr& row) {
         epilogue(in_result(first_row_ + first + row, column), total(0, first + row, start + lane));
       });
+    });
+  });
+}
+
+bool ResultBlock::runs_down_columns(const Epilogue& epilogue) const {
+  const Expr row = counter("row", plan_.m), column = counter("column", plan_.n);
+  const Expr offset = epilogue.accesses(in_result(row, column))[0].arg(1);
+  return guess(plan_.m) >= kPanelWidth && stride_along(offset, row) == Expr(1) &&
+         stride_along(offset, column) != Expr(1);
+}
+
+void ResultBlock::write_transposed(const Epilogue& epilogue) const {
+  const Expr first = first_panel_ * kPanelWidth;
+  w_.loop("column", min(plan_.n - first, tile_.nr()), [&](const Expr& column) {
+    w_.vector_loop(rows_, kPanelWidth, [&](const Expr& row) {
+      epilogue(in_result(first_row_ + row, first + column), total(0, row, column));
     });
   });
 }

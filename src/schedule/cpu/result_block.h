@@ -82,6 +82,10 @@ class ResultBlock {
   void for_tiles_across(const std::function<void(const ResultBlock&)>& body);
   int64_t matrix_stride() const;
   void write_columns(const Epilogue& epilogue, const Expr& first, const Expr& count) const;
+  /// Whether the result's columns are contiguous, as a channels-first image's are. Each tile would
+  /// then write parts of many cache lines, so the whole block is written after its last tile.
+  bool runs_down_columns(const Epilogue& epilogue) const;
+  void write_transposed(const Epilogue& epilogue) const;
   void write_blocks(const Epilogue& epilogue, const Expr& first, const Expr& count) const;
 
   Writer& w_;

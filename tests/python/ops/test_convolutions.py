@@ -29,12 +29,28 @@ def test_a_transposed_convolution_stores_no_taps(cli):
     assert peak_bytes(cli, check(nn.ConvTranspose2d(16, 16, 9), x)) < 8 * x.nbytes
 
 
-@pytest.mark.parametrize("group", [2, 4, 8])
+@pytest.mark.parametrize("group", [2, 4, 8, 24])
 def test_small_groups_of_channels(group):
-    layer = nn.Conv2d(40, 40, 3, (1, 2), 1, groups=40 // group)
-    x = randn(2, 40, 6, 11)
+    layer = nn.Conv2d(168, 168, 3, (1, 2), 1, groups=168 // group)
+    x = randn(2, 168, 6, 11)
     x[0, 17, 2, 2] = torch.inf
-    check(layer, x, randn(1, 40, 2, 3), dynamic=True)
+    check(layer, x, randn(1, 168, 2, 3), dynamic=True)
+
+
+@pytest.mark.parametrize("filters", [3, 8])
+def test_few_filters_along_a_long_row(filters):
+    check(nn.Conv1d(20, filters, 5, 1, 2), randn(2, 20, 1001), randn(1, 20, 3), dynamic=True)
+
+
+@pytest.mark.parametrize("pixels", [(1, 17), (23, 21)])
+def test_channels_come_first_in_the_input_and_the_result(pixels):
+    layer = nn.Conv2d(20, 70, 1)
+    check(lambda x, y: layer(x).relu() + y, (randn(1, 20, *pixels), randn(1, 70, *pixels)))
+
+
+def test_a_3d_window_of_one_frame():
+    layer = nn.Conv3d(3, 16, (1, 5, 5), 2, (1, 2, 2))
+    check(layer, randn(2, 3, 5, 9, 12), randn(1, 3, 2, 3, 3), dynamic=True)
 
 
 def test_a_depthwise_convolution_of_integers():
