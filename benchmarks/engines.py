@@ -86,12 +86,17 @@ def quantised_onnx(graph: Any, feed: dict[str, Any], is_dynamic: bool) -> bytes:
         return Path(file.name).read_bytes()
 
 
-def with_openvino(
-    module: torch.nn.Module, inputs: Inputs, threads: int, *, int8: bool = False
-) -> Call:
+def import_openvino() -> Any:
     os.environ["CI"] = os.environ["NNCF_CI"] = "true"  # Or else they send usage statistics.
     import openvino
 
+    return openvino
+
+
+def with_openvino(
+    module: torch.nn.Module, inputs: Inputs, threads: int, *, int8: bool = False
+) -> Call:
+    openvino = import_openvino()
     graph = openvino.convert_model(torch.export.export(module, inputs))
     arrays = [x.numpy() for x in inputs]
     if int8:
