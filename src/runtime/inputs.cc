@@ -113,10 +113,11 @@ uint8_t dlpack_code(DType dtype) {
 
 DLManagedTensor* to_dlpack(OutputTensor output) {
   struct Managed {
+    explicit Managed(OutputTensor given) : output(std::move(given)) {}
     OutputTensor output;
     DLManagedTensor tensor;
   };
-  auto* managed = new Managed{std::move(output), {}};
+  auto* managed = new Managed(std::move(output));
   OutputTensor& x = managed->output;
   managed->tensor = {
       {.data = x.memory.data(),

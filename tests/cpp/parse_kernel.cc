@@ -67,8 +67,9 @@ class KernelParser {
       lexer_.expect("by");
       return {Shuffle{name, value, lexer_.integer()}};
     }
-    if (lexer_.accept("mma"))
+    if (lexer_.accept("mma")) {
       return {Mma{exprs_.dtype(), exprs_.list(), exprs_.list(), exprs_.list()}};
+    }
     if (lexer_.accept("copy")) {
       const int64_t count = lexer_.integer();
       return {WideCopy{after("of"), after("="), count}};
