@@ -6,6 +6,7 @@
 #include "graph/ops/diagonalise.h"
 
 #include <cfloat>
+#include <cmath>
 
 #include "graph/ops/matrix.h"
 
@@ -14,6 +15,10 @@ namespace {
 
 /// Wilkinson's shift converges in about two sweeps for each value.
 constexpr int64_t kMostSweeps = 100;
+/// An element is negligible beside its neighbours, so that small values keep their digits, or below
+/// kTiny. After this many sweeps, it is enough that it is negligible beside the whole band.
+constexpr int64_t kCarefulSweeps = 30;
+constexpr double kTiny = 1e-70;
 
 struct Rotation {
   Expr cosine, sine, length;
@@ -30,41 +35,54 @@ class Iteration {
         d_(w.allocate("diagonal", DType::F64, n_)),
         e_(w.allocate("beside", DType::F64, n_)),
         apply_(std::move(apply)),
-        negligible_(w.cell("negligible", cast(DType::F64, 0))) {
+        band_noise_(w.cell("noise", cast(DType::F64, 0))) {
     w.loop("i", n_, [&](const Expr& i) {
       w.store(d_[i], band({batch, 0, 0, i}));
       w.store(e_[i], band({batch, 0, 1, i}));
-      w.store(negligible_, max(negligible_, (abs(d_[i]) + abs(e_[i])) * (DBL_EPSILON / 2)));
+      w.store(band_noise_, max(band_noise_, (abs(d_[i]) + abs(e_[i])) * (DBL_EPSILON / 2)));
     });
   }
 
-  /// The values settle from the last to the first.
+  /// The values settle from the last to the first. One that fails to becomes NaN.
   void run(bool is_symmetric) {
     w_.loop("back", max(n_ - 1, 0), [&](const Expr& back) {
       last_ = n_ - 1 - back;
-      w_.loop("sweep", kMostSweeps, [&](const Expr&) {
-        w_.branch(abs(e_[last_ - 1]) > negligible_, [&] {
-          const Expr first = w_.cell("first", 0);
-          w_.loop("i", last_, [&](const Expr& i) {
-            w_.store(first, select(abs(e_[i]) > negligible_, first, i + 1));
-          });
-          first_ = w_.let("first", first);
-          is_symmetric ? sweep_tridiagonal() : sweep_bidiagonal();
+      w_.loop("sweep", kMostSweeps, [&](const Expr& sweep) {
+        is_careful_ = sweep < kCarefulSweeps;
+        w_.branch(ne(e_[last_ - 1], 0), [&] {
+          find_block();
+          w_.branch(first_ < last_,
+                    [&] { is_symmetric ? sweep_tridiagonal() : sweep_bidiagonal(); });
         });
       });
+      w_.store(d_[last_], select(eq(e_[last_ - 1], 0), d_[last_], NAN));
     });
   }
 
   Expr value(const Expr& i) const { return d_[i]; }
 
  private:
+  Expr noise() const { return select(is_careful_, kTiny, band_noise_); }
+
+  /// Zeroes the negligible elements beside the diagonal. The block starts after the last of them.
+  void find_block() {
+    const Expr first = w_.cell("first", 0);
+    w_.loop("i", last_, [&](const Expr& i) {
+      const Expr matters = w_.let(
+          "matters", abs(e_[i]) > noise() &&
+                         norm(e_[i]) > abs(d_[i] * d_[i + 1]) * (DBL_EPSILON * DBL_EPSILON / 4));
+      w_.store(e_[i], select(matters, e_[i], 0));
+      w_.store(first, select(matters, first, i + 1));
+    });
+    first_ = w_.let("first", first);
+  }
+
   void for_block(const Writer::LoopBody& body) {
     w_.loop("i", last_ - first_, [&](const Expr& i) { body(first_ + i); });
   }
 
   /// The rotation that turns (f, g) into (length, 0).
   Rotation rotation(const Expr& f, const Expr& g) {
-    constexpr double kLeastSquare = 1e-300;  // A smaller one may have lost digits.
     const Expr square = w_.let("square", f * f + g * g), is_nothing = square < kLeastSquare;
     const Expr length = w_.let("length", select(is_nothing, f, sqrt(square)));
     return {w_.let("cosine", select(is_nothing, 1, f / length)),
@@ -83,45 +101,53 @@ class Iteration {
     return w_.let("shift", c - b / select(t < 0, t - root, t + root));
   }
 
+  /// The first rotation makes a bulge outside the band, and each later one moves it a row down.
   void sweep_tridiagonal() {
-    const Expr by = shift(d_[last_ - 1], e_[last_ - 1], d_[last_]);
-    const Expr pivot = w_.cell("pivot", d_[first_] - by);
-    const Expr cosine = w_.cell("cosine", cast(DType::F64, 1));
-    const Expr sine = w_.cell("sine", cast(DType::F64, 0));
+    const Expr pivot =
+        w_.cell("pivot", d_[first_] - shift(d_[last_ - 1], e_[last_ - 1], d_[last_]));
+    const Expr bulge = w_.cell("bulge", e_[first_]);
     for_block([&](const Expr& i) {
-      const Expr g = w_.let("g", cosine * e_[i]), h = w_.let("h", cosine * pivot);
-      const Expr next = w_.let("next", d_[i + 1] - by);
-      const Rotation r = rotation(pivot, e_[i]);
-      w_.branch(i > first_, [&] { w_.store(e_[i - 1], sine * r.length); });
-      w_.store(pivot, r.cosine * next - r.sine * g);
-      w_.store(d_[i], h + r.sine * (r.cosine * g + r.sine * next) + by);
-      w_.store(cosine, r.cosine);
-      w_.store(sine, r.sine);
+      const Rotation r = rotation(pivot, bulge);
+      const Expr t = w_.let("t", r.sine * (d_[i + 1] - d_[i]) + 2 * r.cosine * e_[i]);
+      w_.branch(i > first_, [&] { w_.store(e_[i - 1], r.length); });
+      w_.store(d_[i], d_[i] + r.sine * t);
+      w_.store(d_[i + 1], d_[i + 1] - r.sine * t);
+      w_.store(e_[i], r.cosine * t - e_[i]);
+      move_bulge(i, r, pivot, bulge);
       apply_(i, r, false);
     });
-    w_.store(e_[last_ - 1], sine * pivot);
-    w_.store(d_[last_], cosine * pivot + by);
   }
 
-  /// A shifted sweep would stop at a zero on the diagonal. One with no shift moves it to the end.
+  void move_bulge(const Expr& i, const Rotation& by, const Expr& pivot, const Expr& bulge) {
+    w_.store(pivot, e_[i]);
+    w_.store(bulge, by.sine * e_[i + 1]);
+    w_.store(e_[i + 1], by.cosine * e_[i + 1]);
+  }
+
+  /// A shifted sweep would stop at a zero on the diagonal, and round away an element that is far
+  /// below the others. One with no shift moves such an element to the end.
   void sweep_bidiagonal() {
-    const Expr has_zero = w_.cell("has_zero", false);
+    constexpr double kSteepRatio = 1e-8;
+    const Expr least = w_.cell("least", cast(DType::F64, INFINITY));
+    const Expr most = w_.cell("most", cast(DType::F64, 0));
     w_.loop("i", last_ - first_ + 1, [&](const Expr& i) {
       const Expr element = d_[first_ + i];
-      w_.store(element, select(abs(element) > negligible_, element, 0));
-      w_.store(has_zero, has_zero || eq(element, 0));
+      w_.store(element, select(abs(element) > noise(), element, 0));
+      w_.store(least, min(least, abs(element)));
+      w_.store(most, max(most, abs(element)));
     });
-    w_.branch(has_zero, [&] { sweep_without_shift(); }, [&] { sweep_with_shift(); });
+    w_.branch(
+        least <= select(is_careful_, most * kSteepRatio, 0), [&] { sweep_without_shift(); },
+        [&] { sweep_with_shift(); });
   }
 
-  /// Golub and Kahan's sweep. Each rotation removes the bulge that the one before it has made.
+  /// Golub and Kahan's sweep. It moves a bulge down by rotations from both sides.
   void sweep_with_shift() {
     const Expr above = guard(last_ - 1 > first_, e_[last_ - 2], 0);
     const Expr by = shift(norm(d_[last_ - 1]) + norm(above), d_[last_ - 1] * e_[last_ - 1],
                           norm(d_[last_]) + norm(e_[last_ - 1]));
     const Expr pivot = w_.cell("pivot", norm(d_[first_]) - by);
     const Expr bulge = w_.cell("bulge", d_[first_] * e_[first_]);
-    w_.store(e_[last_], cast(DType::F64, 0));
     for_block([&](const Expr& i) {
       const Rotation right = rotation(pivot, bulge);
       w_.branch(i > first_, [&] { w_.store(e_[i - 1], right.length); });
@@ -130,9 +156,7 @@ class Iteration {
       w_.store(d_[i], left.length);
       w_.store(d_[i + 1], right.cosine * d_[i + 1]);
       rotate(left, e_[i], d_[i + 1]);
-      w_.store(pivot, e_[i]);
-      w_.store(bulge, left.sine * e_[i + 1]);
-      w_.store(e_[i + 1], left.cosine * e_[i + 1]);
+      move_bulge(i, left, pivot, bulge);
       apply_(i, right, false);
       apply_(i, left, true);
     });
@@ -161,7 +185,8 @@ class Iteration {
   Expr n_;
   Array d_, e_;  ///< The diagonal, and the one beside it.
   Apply apply_;
-  Expr negligible_;
+  Expr band_noise_;  ///< The rounding error of the band's largest elements.
+  Expr is_careful_;
   Expr first_, last_;  ///< The block that a sweep covers.
 };
 

@@ -8,6 +8,9 @@
 
 namespace flambeau {
 
+/// A smaller sum of squares may have lost digits to underflow.
+inline constexpr double kLeastSquare = 1e-300;
+
 /// One matrix of a batch, in memory. Its elements are complex if it has two parts.
 class Matrix {
  public:

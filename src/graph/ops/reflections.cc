@@ -19,7 +19,6 @@ Matrix vector_like(Writer& w, const Tensor& x) {
 /// Finds the reflection whose adjoint zeroes row `k` of `x` after column `first`, and leaves a real
 /// number in that column. Stores that number and the reflection in the row, and returns tau.
 Expr find_reflection(Writer& w, const Matrix& x, const Expr& k, const Expr& first) {
-  constexpr double kLeastSquare = 1e-300;  // A smaller one may have lost digits.
   const Expr alpha = x.hold(k, first), rest = x.squares(k, x.from(first + 1));
   const Expr square = w.let("square", norm(alpha) + rest);
   const Expr is_done = (eq(rest, 0) && eq(imag(alpha), 0)) || square < kLeastSquare;

@@ -97,6 +97,16 @@ def test_eigh_reads_one_triangle(dtype, side):
         assert_near(vectors * values[:, None] @ vectors.mH, whole)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_small_values_beside_a_huge_one_keep_their_digits(dtype):
+    features = randn(50, 4, dtype=dtype) * torch.tensor([1e9, 1, 1, 1])
+    apart = torch.block_diag(torch.tensor(1e17), torch.tensor([[2.0, 1], [1, 2]])).to(dtype)
+    check(lambda a, b: (linalg.eigvalsh(a), linalg.eigvalsh(b)), (features.T.cov(), apart))
+    steep = features[:5] * torch.tensor([1e9, 1, 1, 1])
+    check(lambda a, b: (linalg.svdvals(a), linalg.svdvals(b)), (steep, apart))
+    check(linalg.cond, torch.tensor([[2, 1], [0, 2e-17]], dtype=dtype))
+
+
 def test_eigenvalues_of_opposite_signs_are_told_apart():
     a = torch.tensor([[0.0, 1], [1, 0]])
     values, vectors = compiled(linalg.eigh, a)(a)
