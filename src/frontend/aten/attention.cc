@@ -67,7 +67,7 @@ Convert dot_product_attention(bool groups_heads) {
                                    {heads, in[0].size(-2), in[1].size(-2)}));
     }
     const Attention op{
-        cast(DType::F64, args.number("scale", 1 / sqrt(cast(DType::F64, in[0].size(-1))))),
+        cast(DType::F64, args.number("scale", 1 / sqrt(cast(DType::F64, max(in[0].size(-1), 1))))),
         args.flag("is_causal")};
     const double dropout = args.real("dropout_p", 0);
     const Tensor y =

@@ -34,6 +34,10 @@ def test_heads_that_share_keys_with_few_queries():
     check(attend, (randn(2, 6, 2, 8), randn(2, 2, 700, 8), randn(2, 2, 700, 5), randn(6, 2, 700)))
 
 
+def test_keys_of_no_width_weigh_the_values_equally():
+    check(F.scaled_dot_product_attention, (randn(1, 2, 5, 0), randn(1, 2, 9, 0), randn(1, 2, 9, 4)))
+
+
 def test_a_query_that_sees_no_key_gives_zeros():
     mask = tensor([[True, False, True], [False, False, False]])
     inputs = torch.randn(1, 2, 2, 8), torch.randn(1, 2, 3, 8), mask
