@@ -12,18 +12,24 @@ namespace flambeau {
 
 #ifdef __x86_64__
 
-// Queries CPUID directly, because __builtin_cpu_supports finds no features on processors that are
-// neither Intel's nor AMD's.
+namespace {
+
+struct Registers {
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+};
+
+// __builtin_cpu_supports would find no features on processors that are neither Intel's nor AMD's.
+Registers cpuid(unsigned leaf, unsigned subleaf = 0) {
+  Registers r;
+  __get_cpuid_count(leaf, subleaf, &r.eax, &r.ebx, &r.ecx, &r.edx);
+  return r;
+}
+
+bool has(unsigned word, unsigned bits) { return (word & bits) == bits; }
+
+}  // namespace
+
 IsaExtensions host_extensions() {
-  struct Registers {
-    unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
-  };
-  const auto cpuid = [](unsigned leaf, unsigned subleaf = 0) {
-    Registers r;
-    __get_cpuid_count(leaf, subleaf, &r.eax, &r.ebx, &r.ecx, &r.edx);
-    return r;
-  };
-  const auto has = [](unsigned word, unsigned bits) { return (word & bits) == bits; };
   const Registers basic = cpuid(1), extended = cpuid(7);
   if (!has(basic.ecx, bit_OSXSAVE | bit_AVX | bit_FMA | bit_F16C | bit_MOVBE) ||
       !has(extended.ebx, bit_AVX2 | bit_BMI | bit_BMI2) || !has(cpuid(0x80000001).ecx, bit_LZCNT)) {
@@ -48,7 +54,13 @@ IsaExtensions host_extensions() {
 
 bool request_amx() {
   constexpr long kRequestPermission = 0x1023, kTileData = 18;  // Older headers lack these.
-  static const bool is_granted = syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+  constexpr unsigned kTiles = 1 << 24, kProducts = 1 << 22 | 1 << 25;
+  static const bool is_granted = [] {
+    // Linux knows only of the registers. A virtual machine may hide some products on them.
+    const unsigned features = cpuid(7).edx;
+    if (has(features, kTiles) && !has(features, kProducts)) return false;
+    return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+  }();
   return is_granted;
 }
 

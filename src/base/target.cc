@@ -48,7 +48,7 @@ DotInstruction tensor_cores(DType factors, std::string_view instruction) {
 /// The same target, with AMX too.
 Target with_amx(Target target, const char* name) {
   target.name = name;
-  target.features += ",+amx-tile,+amx-int8,+amx-bf16";
+  target.features = "+amx-tile,+amx-int8,+amx-bf16," + target.features;
   target.needs |= kAmx;
   target.dots.insert(target.dots.end(),
                      {{{DType::BF16, DType::BF16, DotForm::Tile}, 16, "llvm.x86.tdpbf16ps"},
@@ -66,7 +66,7 @@ std::vector<Target> make_targets() {
   const Target v4_bf16 = x86(
       "x86-64-v4-bf16", "+avx512vnni,+fast-dpwssd,+avx512bf16", kAvx512 | kAvx512Vnni | kAvx512Bf16,
       {vpdpwssd, vpdpbusd, {kBfloats, 16, "llvm.x86.avx512bf16.dpbf16ps.512"}});
-  const Target v3 = x86("x86-64-v3", "+avx2", kAvx2,
+  const Target v3 = x86("x86-64-v3", "", kAvx2,
                         {{kShorts, 8, "llvm.x86.avx2.pmadd.wd", kProducts},
                          {kSmallPairs, 8, "llvm.x86.avx2.pmadd.ub.sw", kPairs}});
   return {

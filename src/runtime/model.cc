@@ -26,7 +26,9 @@ Device& device_for(const stored::Artifact& header, const stored::Variant& varian
   const auto target = [](const stored::Variant* each) { return each->target()->str(); };
   throw UnsupportedError(
       cat("the model was compiled for ", join(*header.variants(), " and ", target),
-          ", which this processor cannot run; compile it again with --target host"));
+          ", which this processor cannot run",
+          name.ends_with("-amx") ? ", or Linux does not let this process use AMX" : "",
+          "; compile it again with --target host"));
 }
 
 /// Emulated float64 is good enough for a model's internal sums and sizes, but some of its functions
