@@ -95,7 +95,7 @@ class ChannelsLastConv {
   bool goes_directly(const ConvolutionPlan& plan) const {
     constexpr int64_t kWidestWindow = 16, kMostColours = 4, kLargestGroup = 32;
     // The direct method adds its terms one after another, and its error grows with their number.
-    constexpr int64_t kLongestSum = 2048, kHalfPanel = kPanelWidth / 2;
+    constexpr int64_t kLongestSum = 2048, kHalfPanel = DirectConv::kFewestLanes;
     const int64_t channels = weight_.size(1).as_int().value_or(0),
                   filters = filters_.as_int().value_or(0);
     if (window_.empty() || window_.size() > 2 || channels == 0 || filters == 0 ||

@@ -65,7 +65,7 @@ class DirectConvWriter {
  private:
   /// A vector that lies within one group reads one element for all its lanes.
   int64_t lanes() const {
-    constexpr int64_t kHalf = kPanelWidth / 2;
+    constexpr int64_t kHalf = DirectConv::kFewestLanes;
     const Expr in_group = op_.weight[0] / (data_.size(3) / op_.weight[1]);
     const bool halves_fit = (in_group % kPanelWidth).is(kHalf) || proved(shape_[3] <= kHalf);
     return halves_fit ? kHalf : std::max<int64_t>(tiling_.target.vector_bytes / 4, kHalf);

@@ -10,6 +10,8 @@ namespace flambeau {
 /// filter is packed as [kernel height, channels of its group, kernel width].
 struct DirectConv {
   enum Operand : uint8_t { kData, kWeight };
+  /// The generator can fill its vectors with this many filters, which is half a panel.
+  static constexpr int64_t kFewestLanes = 8;
 
   /// [filters, channels of a group, kernel height, kernel width]. The width is a constant.
   Shape weight;
