@@ -56,7 +56,8 @@ def rows_of_samples() -> Case:
 
 
 def of_a_large_matrix(function: Callable[..., Any]) -> Case:
-    return function, (torch.randn(256, 256) + 40 * torch.eye(256),)
+    noise = torch.randn(500, 500)
+    return function, (noise + noise.T + 100 * torch.eye(500),)
 
 
 def photograph() -> Case:
@@ -69,8 +70,10 @@ CASES: dict[str, Callable[[], Case]] = {
     "NMS of 5,000 boxes": suppression,
     "10,000 inverses of 3x3": inverses,
     "`rfft` of 512 rows of 2,048": rows_of_samples,
-    "One inverse of 256x256": partial(of_a_large_matrix, torch.linalg.inv),
-    "The singular values of 256x256": partial(of_a_large_matrix, torch.linalg.svdvals),
+    "One inverse of 500x500": partial(of_a_large_matrix, torch.linalg.inv),
+    "The eigenvalues of 500x500": partial(of_a_large_matrix, torch.linalg.eigvalsh),
+    "The singular values of 500x500": partial(of_a_large_matrix, torch.linalg.svdvals),
+    "The QR factors of 500x500": partial(of_a_large_matrix, torch.linalg.qr),
     "Resizing 1920x1080 bytes to 640x512": photograph,
 }
 
