@@ -69,18 +69,19 @@ void write_in_squares(Writer& w, const Axes& axes, const Array& out, const Expr&
       {row, column},
       Axes{axes.counters, {axes.exprs[0], substitute(axes.exprs[1], copies)}}.at(at(row, column))};
   // The hardware does not prefetch runs this short, so each row prefetches one run of the next
-  // tile.
-  const auto prefetch = [&](const Expr& element, const Index& place, const Expr& ahead) {
+  // tile. That lies further across, or further down if one tile spans the width.
+  const bool goes_down = proved(across.extent() <= kSide);
+  const Index next = goes_down ? Index{kSide, 0} : Index{0, kSide};
+  const auto prefetch = [&](const Expr& element, const Expr& row_in_tile,
+                            const Expr& column_in_tile) {
+    const Index place = at(next[0] + row_in_tile, next[1] + column_in_tile);
     for (int64_t line = 0; line < kSide; line += kCacheLine / size_of(element.type())) {
-      w.prefetch(substitute(element, axes.counters, place), ahead + line);
+      w.prefetch(substitute(element, axes.counters, place), line);
     }
   };
   w.loop("row", height, [&](const Expr& i) {
-    prefetch(out[axes.exprs[0]], at(i, 0), kSide);
-    for (const Expr& read : reads) {
-      const Expr load = load_in(read).value_or(read);
-      prefetch(load, at(0, 0), (kSide + i) * stride_along(load.arg(1), across).value_or(0));
-    }
+    prefetch(out[axes.exprs[0]], i, 0);
+    for (const Expr& read : reads) prefetch(load_in(read).value_or(read), 0, i);
     w.vector_loop(width, kRun, [&](const Expr& j) {
       const Exprs element = in_tile.at({i, j});
       w.store(out[element[0]], element[1]);
