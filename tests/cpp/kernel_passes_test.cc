@@ -91,7 +91,7 @@ TEST(ChooseLayouts, KeepsChannelsLastBetweenConvolutions) {
                                              {}, Stage::Graph));
   // The first kernel transposes the input.
   EXPECT_THAT(mapped(module.main.nodes, [](const Node& node) { return cat(node.output().type()); }),
-              testing::ElementsAre("f32[1, 5, 7, 16]", "f32[1, 5, 7, 16]", "f32[1, 16, 5, 7]"));
+              testing::ElementsAre("f32[1, 35, 16]", "f32[1, 5, 7, 16]", "f32[1, 16, 5, 7]"));
 }
 
 TEST(ChooseLayouts, StoresATransposeAsItsOperandLies) {

@@ -67,12 +67,14 @@ class ChannelsLastConv {
     if (!plan.packs_weights && plan.format->element && !im2col_.has_padding()) {
       data_ = b_.emit(data_);
     }
-    // The microkernel reads along the channels, which lie far apart in an input of the program.
-    if (plan.packs_weights && is_input_ && !plan.format->element && !im2col_.has_padding() &&
-        proved(data_.size(last_) >= kPanelWidth)) {
-      data_ = b_.emit(Copy(), {data_});
-    }
-    const Tensor rows = im2col_.rows(b_, data_);
+    // The microkernel reads along the channels, which lie far apart in an input of the program. So
+    // the input is transposed first. A window of one pixel may skip most of the others.
+    const bool transposes = plan.packs_weights && is_input_ && !plan.format->element &&
+                            !im2col_.has_padding() && proved(data_.size(last_) >= kPanelWidth);
+    const bool is_pointwise = element_count(window_).is(1);
+    if (transposes && !is_pointwise) data_ = b_.emit(Copy(), {data_});
+    Tensor rows = im2col_.rows(b_, data_);
+    if (transposes && is_pointwise) rows = b_.emit(Copy(), {rows});
     const Tensor columns = im2col_.columns(move_axis(weight_, 1, last_));
     return im2col_.image(b_, emit_contraction(b_, op, {rows}, {columns}, plan.packs_weights));
   }

@@ -213,7 +213,8 @@ void ResultBlock::write_columns(const Epilogue& epilogue, const Expr& first,
 bool ResultBlock::runs_down_columns(const Epilogue& epilogue) const {
   const Expr row = counter("row", plan_.m), column = counter("column", plan_.n);
   const Expr offset = epilogue.accesses(in_result(row, column))[0].arg(1);
-  return guess(plan_.m) >= kPanelWidth && stride_along(offset, row) == Expr(1) &&
+  // With a very short K, the stores take most of the time, and should overlap with the products.
+  return guess(min(plan_.m, plan_.k)) >= kPanelWidth && stride_along(offset, row) == Expr(1) &&
          stride_along(offset, column) != Expr(1);
 }
 
