@@ -195,13 +195,15 @@ void Scatter::write(Writer& w, const Tensors& in, const Array& out) const {
     return write_runs(w, *this, in, out, rows);
   }
   const Expr work = element_count(shape) * 4;
-  if (parallel_axes != Ints{0} || last != 0) {
+  if (rows == parallel_axes)
     return write_in_order(w, in, out, rows, w.tasks(picked(shape, rows), work));
-  }
-  // The updates are one row, and no two have the same destination.
-  const Expr first = w.tasks({ceil_div(shape[0], kScatterBlock)}, work)[0] * kScatterBlock;
-  w.loop("i", min(shape[0] - first, kScatterBlock),
-         [&](const Expr& i) { write_in_order(w, in, out, parallel_axes, {first + i}); });
+  // No two updates along the last axis have the same destination, so it is cut into blocks.
+  const Index task =
+      w.tasks(joined(picked(shape, rows), {ceil_div(shape[last], kScatterBlock)}), work);
+  const Expr first = task.back() * kScatterBlock;
+  w.loop("i", min(shape[last] - first, kScatterBlock), [&](const Expr& i) {
+    write_in_order(w, in, out, joined(rows, {last}), with(task, std::ssize(rows), first + i));
+  });
 }
 
 void Scatter::write_in_order(Writer& w, const Tensors& in, const Array& out, const Ints& axes,
