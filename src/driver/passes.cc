@@ -72,6 +72,7 @@ Passes lower_for_cpu(const ContractionPlan& contractions) {
       {"fuse", fuse, INT64_MAX},
       {"choose_layouts", choose_layouts},
       {"fuse_quantisers", fuse_quantisers},
+      {"fuse_conversions", fuse_conversions},
   };
 }
 

@@ -90,7 +90,8 @@ class Rules {
     const Function& body = regions_[0];
     require(types_of(body.params) == in_.types() && free_values(body).empty(),
             "the body of a kernel must take its operands, and nothing else");
-    require(!body.nodes.empty() && body.results == body.nodes.back().outputs,
+    require(!body.nodes.empty() &&
+                (body.results == body.nodes.back().outputs || ends_in_conversions(body)),
             "the last node of a kernel must give its result");
     for (const Node& node : body.nodes) {
       const bool fits =
@@ -101,6 +102,18 @@ class Rules {
   }
 
  private:
+  /// Whether the body has several results, and each is the last node's operand or a Map of that.
+  static bool ends_in_conversions(const Function& body) {
+    const Values& operands = body.nodes.back().inputs;
+    const auto converts = [&](const Value& result) {
+      return result == operands[0] || std::ranges::any_of(body.nodes, [&](const Node& node) {
+               return node.is<Map>() && node.inputs == operands && node.output() == result;
+             });
+    };
+    return operands.size() == 1 && body.results.size() > 1 &&
+           std::ranges::all_of(body.results, converts);
+  }
+
   void require_regions(size_t count) const {
     require(regions_.size() == count, "expected ", count, " regions, got ", regions_.size());
   }

@@ -15,8 +15,8 @@ KernelCost cost_of(const Function& body) {
       Expr& most = elements_read[node.inputs[i]];
       most = max(most, cost.reads[i]);
     }
-    if (&node != &body.nodes.back()) continue;
     for (const Value& result : node.outputs) {
+      if (!contains(body.results, result)) continue;
       const Expr written = cost.writes.value_or(element_count(result.shape()));
       total.bytes = total.bytes + written * size_of(result.dtype());
     }

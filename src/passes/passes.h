@@ -74,6 +74,10 @@ Module lower_quantised(Module module, const QuantisePlan& plan);
 /// `fuse`.
 Module fuse_quantisers(Module module);
 
+/// Likewise for each kernel that only converts to a narrower type. The producer then has several
+/// results.
+Module fuse_conversions(Module module);
+
 // Lowering passes, in passes/lower/. They choose how a target computes an operator.
 
 /// Replaces complex values with pairs of real ones. It runs first, for every target, so no other

@@ -4,6 +4,21 @@
 
 namespace flambeau {
 
+Stores::Stores(Writer& w, const Function& body, const Arrays& outs)
+    : w_(w),
+      body_(body),
+      outs_(outs),
+      main_(outs.size() == 1 ? body.results[0] : body.nodes.back().inputs[0]) {}
+
+void Stores::operator()(const Expr& offset, const Expr& value) const {
+  if (outs_.size() == 1) return w_.store(outs_[0][offset], value);
+  KernelFormulas formulas(body_);
+  formulas.set(main_, Tensor(main_.shape(), w_.let("main", value)));
+  for (const int64_t i : sequence(0, std::ssize(outs_))) {
+    w_.store(outs_[i][offset], formulas.of(body_.results[i]).element());
+  }
+}
+
 Epilogue::Epilogue(Writer& w, const Function& body, const Node& anchor,
                    const KernelFormulas& formulas, const Arrays& outs)
     : w_(w),
@@ -11,12 +26,13 @@ Epilogue::Epilogue(Writer& w, const Function& body, const Node& anchor,
       anchor_(anchor),
       formulas_(formulas),
       outs_(outs),
-      quantiser_(body.nodes.back().as<Quantise>()) {}
+      quantiser_(body.nodes.back().as<Quantise>()),
+      stores_(w, body, outs) {}
 
 void Epilogue::operator()(const Index& at, const Expr& element) const {
   require(quantiser_ == nullptr, name_of(anchor_.op), " cannot quantise its result");
   const auto [offset, value] = offset_and_value({at, element});
-  w_.store(outs_[0][offset], value);
+  stores_(offset, value);
 }
 
 void Epilogue::write_block(const std::function<Element(const Expr&)>& element) const {
@@ -31,8 +47,9 @@ Exprs Epilogue::accesses(const Index& at) const {
   const auto [offset, value] =
       offset_and_value({at, variable("element", anchor_.output().dtype())});
   Exprs reads = nodes_of(value, Kind::Load);
-  if (quantiser_ != nullptr && !quantiser_->keeps_operand) return reads;
-  return joined({outs_.back()[offset]}, reads);
+  const int64_t quantised = quantiser_ == nullptr ? 0 : 2;
+  return joined(mapped(part(outs_, quantised), [at = offset](const Array& out) { return out[at]; }),
+                reads);
 }
 
 std::pair<Expr, Expr> Epilogue::offset_and_value(const Element& element) const {
@@ -40,7 +57,7 @@ std::pair<Expr, Expr> Epilogue::offset_and_value(const Element& element) const {
   ByValue<Index> positions{{anchor_.output(), element.at}};
   formulas.set(anchor_.output(), Tensor(anchor_.output().shape(), element.value));
   for (const Node& node : body_.nodes) {
-    if (node.is<Quantise>()) break;
+    if (positions.contains(stores_.main())) break;
     const auto source =
         std::ranges::find_if(node.inputs, [&](const Value& v) { return positions.contains(v); });
     if (source == node.inputs.end()) continue;
@@ -50,7 +67,7 @@ std::pair<Expr, Expr> Epilogue::offset_and_value(const Element& element) const {
     formulas.set(node.output(),
                  Tensor(node.output().shape(), formulas.of(node.output())(*position)));
   }
-  const Value& result = quantiser_ == nullptr ? body_.results[0] : body_.nodes.back().inputs[0];
+  const Value& result = stores_.main();
   require(positions.contains(result), "a kernel's result must follow from its tiled operator");
   return {flatten(positions.at(result), result.shape()), formulas.of(result).element()};
 }

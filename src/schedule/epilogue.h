@@ -6,6 +6,25 @@
 
 namespace flambeau {
 
+/// Stores the results of a kernel that has a formula. If there are several, each is the kernel's
+/// *main value*, or a pointwise conversion of it, and the last node is such a conversion.
+class Stores {
+ public:
+  Stores(Writer& w, const Function& body, const Arrays& outs);
+
+  const Value& main() const { return main_; }
+  /// Null if there are several.
+  const Array* only_result() const { return outs_.size() == 1 ? outs_.data() : nullptr; }
+  /// Takes one element of the main value, by its row-major offset.
+  void operator()(const Expr& offset, const Expr& value) const;
+
+ private:
+  Writer& w_;
+  const Function& body_;
+  const Arrays& outs_;
+  Value main_;
+};
+
 /// The nodes that follow a kernel's tiled one, and the stores of the kernel's results.
 class Epilogue {
  public:
@@ -41,6 +60,7 @@ class Epilogue {
   const KernelFormulas& formulas_;
   const Arrays& outs_;
   const Quantise* quantiser_;
+  Stores stores_;
 };
 
 }  // namespace flambeau

@@ -20,9 +20,10 @@ class KernelWriter {
   }
 
   const Node& last() const { return body_.nodes.back(); }
-  /// Only an operator that is defined by loops has several results.
+  /// For a GPU, where only an operator that is defined by loops has several results.
   const Array& out() const { return outs[0]; }
-  Tensor result() { return formulas_.of(last().output()); }
+  Stores stores() { return {w, body_, outs}; }
+  Tensor result() { return formulas_.of(stores().main()); }
   Tensors operands_of(const Node& node) { return formulas_.of(node.inputs); }
   /// Null if there is none.
   const Node* tiled_node() const {
@@ -71,11 +72,11 @@ bool try_tiled(const Op& op, const AnyTiling& tiling) {
       op);
 }
 
-void write_plain_loops(Writer& w, const Tensor& value, const Array& out, Index index,
+void write_plain_loops(Writer& w, const Tensor& value, const Stores& out, Index index,
                        const Expr& element) {
   const Expr lowered = lower_reductions(w, element, Reductions::Serial);
   const int64_t axis = std::ssize(index);
-  if (axis == value.rank()) return w.store(out[flatten(index, value.shape())], lowered);
+  if (axis == value.rank()) return out(flatten(index, value.shape()), lowered);
   w.loop("i", value.size(axis), [&](const Expr& i) {
     write_plain_loops(w, value, out, joined(index, {i}),
                       substitute(lowered, {{coordinate(axis, value.size(axis)), i}}));
@@ -88,7 +89,7 @@ Kernel reference_schedule(const Function& body) {
   KernelWriter kernel(body);
   return kernel.write([&] {
     const Tensor value = kernel.result();
-    write_plain_loops(kernel.w, value, kernel.out(), {}, value.element());
+    write_plain_loops(kernel.w, value, kernel.stores(), {}, value.element());
   });
 }
 
@@ -114,7 +115,7 @@ Kernel cpu_schedule(const Function& body, const Target& target, Knobs& knobs) {
   KernelWriter kernel(body);
   const Node* tiled = kernel.tiled_node();
   const auto generator = [&] {
-    if (tiled == nullptr) return write_nest(kernel.w, kernel.result(), kernel.out());
+    if (tiled == nullptr) return write_nest(kernel.w, kernel.result(), kernel.stores());
     const Tensors in = kernel.operands_of(*tiled);
     try_tiled(tiled->op, Tiling{kernel.w, in, kernel.epilogue_after(*tiled), target, knobs});
   };

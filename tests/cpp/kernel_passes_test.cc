@@ -78,6 +78,29 @@ TEST(FuseQuantisers, QuantisesInTheKernelThatMakesTheFloats) {
     })");
 }
 
+TEST(FuseConversions, GivesAKernelTheNarrowFormsOfItsResult) {
+  const std::string head = R"(input "x" %x: f32[4, 64]
+    main {)";
+  expect_pass([](Module m) { return fuse_conversions(fuse(std::move(m))); }, head + R"(
+      %s = softmax(%x) {axis = 1}
+      %narrow = map(%s) {shape = [4, 64], body = bf16(a0[i0, i1])}
+      %y = contraction(%narrow, %narrow) {columns = 4, right = full rows}
+      return (%s, %y)
+    })",
+              head + R"(
+      %1, %2 = fused(%x) do (%3: f32[4, 64]) {
+        %4 = softmax(%3) {axis = 1}
+        %5 = map(%4) {shape = [4, 64], body = bf16(a0[i0, i1])}
+        return (%4, %5)
+      }
+      %6 = fused(%2) do (%7: bf16[4, 64]) {
+        %8 = contraction(%7, %7) {columns = 4, right = full rows}
+        return (%8)
+      }
+      return (%1, %6)
+    })");
+}
+
 TEST(ChooseLayouts, KeepsChannelsLastBetweenConvolutions) {
   const Module module = parse_module(listing(parse_module(R"(
     constant "w" %w: f32[16, 16, 1, 1]

@@ -9,7 +9,7 @@
 namespace flambeau {
 
 /// Any formula: pointwise, reductions, norms and pools.
-void write_nest(Writer& w, const Tensor& value, const Array& out);
+void write_nest(Writer& w, const Tensor& value, const Stores& out);
 
 /// What the generator of a tiled operator works with.
 struct Tiling {

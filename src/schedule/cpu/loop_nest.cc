@@ -68,7 +68,7 @@ std::optional<Border> border_in(const Expr& value, const Expr& k) {
 
 class NestWriter {
  public:
-  NestWriter(Writer& w, const Tensor& value, const Array& out) : w_(w), out_(out) {
+  NestWriter(Writer& w, const Tensor& value, const Stores& out) : w_(w), out_(out) {
     const Index index = mapped(value.shape(), [&](const Expr& n) {
       return n.is(1) ? 0 : axes_.counters.emplace_back(counter("i", n));
     });
@@ -85,7 +85,8 @@ class NestWriter {
 
   void write() {
     if (reductions_.empty() && !columns_.empty()) {
-      if (try_transposing(w_, axes_, out_, work())) return;
+      const Array* only = out_.only_result();
+      if (only != nullptr && try_transposing(w_, axes_, *only, work())) return;
       write_across(without(columns_, std::ssize(columns_) - 1), {}, kPointwiseLanes,
                    kPointwiseBlock);
     } else if (prefers_across()) {
@@ -211,7 +212,7 @@ class NestWriter {
   /// `exprs` are the offset and the value of an element, over `columns`.
   void write_columns(const Exprs& columns, Exprs exprs) {
     exprs[1] = lower_reductions(w_, exprs[1], Reductions::Vectorised);
-    if (columns.empty()) return w_.store(out_[exprs[0]], exprs[1]);
+    if (columns.empty()) return out_(exprs[0], exprs[1]);
     const Expr& k = columns[0];
     const auto rest = [&](const Expr& i) {
       write_columns(part(columns, 1), bind(exprs, {k}, {i}));
@@ -236,14 +237,14 @@ class NestWriter {
   }
 
   Writer& w_;
-  const Array& out_;
+  const Stores& out_;
   Axes axes_;
   Exprs reductions_, rows_, columns_;
 };
 
 }  // namespace
 
-void write_nest(Writer& w, const Tensor& value, const Array& out) {
+void write_nest(Writer& w, const Tensor& value, const Stores& out) {
   NestWriter(w, value, out).write();
 }
 
