@@ -52,7 +52,9 @@ Expr word_of(DType type, const Exprs& elements) {
   const int64_t bits = 8 * size_of(type) / std::ssize(elements);
   Expr word = cast(type, 0);
   for (const int64_t k : sequence(0, std::ssize(elements))) {
-    word = word | (cast(type, elements[k]) & ((int64_t{1} << bits) - 1)) << k * bits;
+    const Expr& x = elements[k];
+    const Expr integer = x.type() == DType::BF16 ? bitcast(DType::I16, x) : x;
+    word = word | (cast(type, integer) & ((int64_t{1} << bits) - 1)) << k * bits;
   }
   return word;
 }

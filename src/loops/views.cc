@@ -88,6 +88,12 @@ Tensor pad(const Tensor& x, const Exprs& before, const Exprs& after, const Expr&
   });
 }
 
+Tensor padded_to_multiple(const Tensor& x, int64_t count, int64_t axis) {
+  const Exprs none(x.rank());
+  const Expr extra = ceil_div(x.size(axis), count) * count - x.size(axis);
+  return pad(x, none, with(none, axis < 0 ? axis + x.rank() : axis, extra), 0);
+}
+
 // Halving keeps the formula shallow however many parts there are.
 Tensor concat(const Tensors& parts, int64_t axis) {
   if (parts.size() == 1) return parts[0];

@@ -32,6 +32,8 @@ Tensor pick(const Tensor& x, int64_t axis, const Expr& position);
 Tensor flip(const Tensor& x, const Ints& axes);
 /// Negative amounts crop.
 Tensor pad(const Tensor& x, const Exprs& before, const Exprs& after, const Expr& fill);
+/// Adds zeros at the end of an axis, by default the last, until its size is a multiple of `count`.
+Tensor padded_to_multiple(const Tensor& x, int64_t count, int64_t axis = -1);
 Tensor concat(const Tensors& parts, int64_t axis);
 
 /// `x(index)` where the index is inside `x`, and `fill` elsewhere.

@@ -20,8 +20,6 @@ std::string first_spelling(std::string_view kernel) {
       {std::regex("= contraction(.*), grouped = true"), "= grouped_contraction$1"},
       {std::regex("= contraction(.*), left = full rows, right = full panels"),
        "= packed_matmul$1, compute = full"},
-      {std::regex("= contraction(.*), left = bf16x2 rows, right = bf16x2 panels"),
-       "= packed_matmul$1, compute = bf16"},
   };
   std::string text(kernel);
   for (const auto& [now, then] : spellings) text = std::regex_replace(text, now, then);

@@ -149,6 +149,7 @@ enum Opcode : uint16_t {
   kConfigureOrRelease = 0x049,
   kZero = 0x349,
   kLoad = 0x34B,
+  kLoadWithHint = 0x14B,
   kStore = 0x24B,
   kMultiplyBfloat16 = 0x25C,
   kMultiplyBytes = 0x15E,
@@ -163,10 +164,10 @@ void execute(const Instruction& in) {
   Tile& first = tile(in.reg);
   if (in.opcode == kZero) {
     first.words = {};
-  } else if (in.opcode == kLoad || in.opcode == kStore) {
+  } else if (in.opcode == kLoad || in.opcode == kLoadWithHint || in.opcode == kStore) {
     for (int row = 0; row < first.rows; ++row) {
       void *memory = in.base + row * in.index, *words = first.words[row].data();
-      std::memcpy(in.opcode == kLoad ? words : memory, in.opcode == kLoad ? memory : words,
+      std::memcpy(in.opcode == kStore ? memory : words, in.opcode == kStore ? words : memory,
                   first.bytes);
     }
   } else {

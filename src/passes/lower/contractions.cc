@@ -12,8 +12,8 @@ namespace {
 
 /// A CPU's microkernel would convert each half-precision element of the left operand once for every
 /// panel. So that operand is stored in float32, usually by the kernel that computes it.
-Tensor left_operand(const Value& x, const NumberFormat& format, bool packs) {
-  return packs && !format.element ? widen(x) : Tensor(x);
+Tensors left_operand(const Value& x, const NumberFormat& format, bool packs) {
+  return rounded_parts(format, packs && !format.element ? widen(x) : Tensor(x), x.rank() - 1);
 }
 
 Value lower_matmul(Builder& b, const Matmul& matmul, const Values& in, const NumberFormat& format,
@@ -23,17 +23,15 @@ Value lower_matmul(Builder& b, const Matmul& matmul, const Values& in, const Num
   const Contraction op{.columns = oriented(right.shape(), matmul.transposed).back(),
                        .left = {&format},
                        .right = {&format, matmul.transposed ? Packing::Rows : Packing::Columns}};
-  const auto [rows, columns] = encode_factors(format, left_operand(left, format, packs), right,
-                                              matmul.transposed ? last : last - 1);
-  return emit_contraction(b, op, {rows}, {columns}, packs);
+  return emit_contraction(b, op, left_operand(left, format, packs),
+                          packed_parts(format, right, matmul.transposed ? last : last - 1), packs);
 }
 
 Value lower_grouped(Builder& b, const Values& in, const NumberFormat& format, bool packs) {
   using enum GroupedMatmul::Operand;
   const Contraction op{in[kRight].size(2), {&format}, {&format, Packing::Columns}};
-  const auto [rows, columns] =
-      encode_factors(format, left_operand(in[kLeft], format, packs), in[kRight], 1);
-  return emit_contraction(b, op, {rows}, {columns}, packs, {in[kEnds]});
+  return emit_contraction(b, op, left_operand(in[kLeft], format, packs),
+                          packed_parts(format, in[kRight], 1), packs, {in[kEnds]});
 }
 
 /// With this few rows, packing a matrix would take longer than multiplying by it.
@@ -71,25 +69,23 @@ Value multiply_unpacked(Builder& b, const Matmul& matmul, const Values& in) {
 
 }  // namespace
 
-// Only float32 is ever rounded. An operand that already has the allowed format's element type uses
-// that format too, since nothing is lost.
+// Only float32 is ever rounded. Bfloat16 operands lose nothing in a format of bfloat16.
 const NumberFormat& ContractionPlan::format_for(DType dtype, const NumberFormat* allowed) const {
-  if (dtype == DType::F32 || dtype == allowed->element) return *allowed;
-  return number_format(has_amx && dtype == DType::BF16 ? "bf16x2_split" : "full");
+  if (has_amx && dtype == DType::BF16) return number_format("bf16x2");
+  return dtype == DType::F32 || dtype == allowed->element ? *allowed : number_format("full");
 }
 
-std::pair<Tensor, Tensor> encode_factors(const NumberFormat& format, const Tensor& left,
-                                         const Tensor& right, int64_t right_axis) {
-  const int64_t left_axis = left.rank() - 1;
-  if (!format.splits) return {format.encode(left, left_axis), format.encode(right, right_axis)};
-  const auto end_to_end = [&](const Tensor& x, int64_t axis, const std::vector<Piece>& pieces) {
-    const auto encoded = [&](Piece piece) {
-      return format.encode(Tensor(x.shape(), piece_of(x.element(), piece)), axis);
-    };
-    return concat(mapped(pieces, encoded), axis);
-  };
-  const Pieces pieces(format, left.dtype(), right.dtype());
-  return {end_to_end(left, left_axis, pieces.left), end_to_end(right, right_axis, pieces.right)};
+Tensors rounded_parts(const NumberFormat& format, const Tensor& x, int64_t axis) {
+  if (!format.element) return {x};
+  return mapped(format.pieces(), [&](Piece piece) {
+    return padded_to_multiple(Tensor(x.shape(), piece_of(x.element(), piece)), format.interleave,
+                              axis);
+  });
+}
+
+Tensors packed_parts(const NumberFormat& format, const Tensor& x, int64_t axis) {
+  return mapped(rounded_parts(format, x, axis),
+                [&](const Tensor& part) { return format.encode(part, axis); });
 }
 
 Value emit_contraction(Builder& b, Contraction op, const Tensors& left, Tensors right, bool packs,

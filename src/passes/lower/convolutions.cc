@@ -1,7 +1,5 @@
 #include "passes/lower/convolutions.h"
 
-#include <tuple>
-
 #include "expr/traverse.h"
 #include "loops/views.h"
 #include "passes/lower/contractions.h"
@@ -35,18 +33,16 @@ class ChannelsLastConv {
     }
     // Winograd's method works in float32. It saves about as much as three bfloat16 products do, but
     // less than one does.
-    const bool suits_winograd =
-        !plan.format->element || (plan.format->splits && data_.dtype() != DType::BF16);
     const Tensor wide = widen(weight_);
-    if (const int64_t side =
-            plan.allows_winograd && suits_winograd ? winograd_side(conv_, wide, pixels_) : 0) {
+    if (const int64_t side = plan.allows_winograd && plan.is_nearly_exact()
+                                 ? winograd_side(conv_, wide, pixels_)
+                                 : 0) {
       const WinogradWindows windows{side, conv_.padding};
       return plan.prefers_size
                  ? emit_compact_winograd(b_, windows, data_, wide, {}, {filters_by_tap(wide)})
                  : emit_winograd(b_, windows, data_, wide);
     }
-    std::tie(data_, weight_) = encode_factors(*plan.format, data_, weight_, 1);
-    if (plan.packs_weights) store_widened();
+    if (plan.packs_weights && !plan.format->element) store_widened();
     return proved(filters_ < kFewestColumns) ? by_reduction() : by_im2col(plan);
   }
 
@@ -63,20 +59,25 @@ class ChannelsLastConv {
 
   Tensor by_im2col(const ConvolutionPlan& plan) {
     const Contraction op{filters_, {plan.format}, {plan.format}};
-    // Store the rounded image, as a padded one is stored. Otherwise its im2col matrix would be.
-    if (!plan.packs_weights && plan.format->element && !im2col_.has_padding()) {
-      data_ = b_.emit(data_);
-    }
-    // The microkernel reads along the channels, which lie far apart in an input of the program. So
-    // the input is transposed first. A window of one pixel may skip most of the others.
-    const bool transposes = plan.packs_weights && is_input_ && !plan.format->element &&
-                            !im2col_.has_padding() && proved(data_.size(last_) >= kPanelWidth);
-    const bool is_pointwise = element_count(window_).is(1);
-    if (transposes && !is_pointwise) data_ = b_.emit(Copy(), {data_});
-    Tensor rows = im2col_.rows(b_, data_);
-    if (transposes && is_pointwise) rows = b_.emit(Copy(), {rows});
-    const Tensor columns = im2col_.columns(move_axis(weight_, 1, last_));
-    return im2col_.image(b_, emit_contraction(b_, op, {rows}, {columns}, plan.packs_weights));
+    const Tensors rows = mapped(rounded_parts(*plan.format, data_, last_),
+                                [&](const Tensor& image) { return rows_of(image, plan); });
+    const Tensors columns = mapped(packed_parts(*plan.format, weight_, 1), [&](const Tensor& x) {
+      return im2col_.columns(move_axis(x, 1, last_));
+    });
+    return im2col_.image(b_, emit_contraction(b_, op, rows, columns, plan.packs_weights));
+  }
+
+  /// The im2col matrix of one part of the data.
+  Tensor rows_of(Tensor image, const ConvolutionPlan& plan) {
+    const bool is_rounded = plan.format->element.has_value();
+    if (is_rounded) image = b_.emit(image);  // Or else each element is rounded for each tap.
+    // A CPU reads along the channels, which lie far apart in an input of the program. So the input
+    // is transposed first, as padding does anyway. A window of one pixel may skip most pixels.
+    const bool transposes = plan.packs_weights && is_input_ && !im2col_.has_padding() &&
+                            (is_rounded || proved(image.size(last_) >= kPanelWidth));
+    if (!transposes) return im2col_.rows(b_, image);
+    if (element_count(window_).is(1)) return b_.emit(Copy(), {im2col_.rows(b_, image)});
+    return im2col_.rows(b_, b_.emit(Copy(), {image}));
   }
 
   /// For groups with too few filters to fill a panel. The reduction is vectorised across filters.
@@ -106,18 +107,20 @@ class ChannelsLastConv {
     }
     if (is_depthwise()) return true;
     if (!plan.packs_weights || !proved(window_.back() <= kWidestWindow)) return false;
-    const bool is_exact = !plan.format->element || plan.format->splits,
-               has_window = !element_count(window_).is(1);
+    const bool has_window = !element_count(window_).is(1);
     if (conv_.groups == 1) {
       const bool is_first_layer =
           channels <= kMostColours && filters >= kHalfPanel && im2col_.has_padding();
       const bool is_thin = filters >= kFewestColumns && filters <= kHalfPanel && has_window &&
                            proved(element_count(taps()) <= kLongestSum);
-      return is_exact && (is_first_layer || is_thin);
+      return plan.is_nearly_exact() && (is_first_layer || is_thin);
     }
-    if (filters < kHalfPanel) return kPanelWidth % filters == 0 && channels <= 2 * filters;
-    if (filters == kHalfPanel && channels <= 2 * filters) return true;
-    return filters % kHalfPanel == 0 && has_window && std::max(filters, channels) <= kLargestGroup;
+    // Small groups share a vector, and large ones take whole halves of one.
+    const bool shares_vectors =
+        filters <= kHalfPanel && kPanelWidth % filters == 0 && channels <= 2 * filters;
+    const bool fills_vectors =
+        filters % kHalfPanel == 0 && has_window && std::max(filters, channels) <= kLargestGroup;
+    return shares_vectors || fills_vectors;
   }
 
   /// A 1-D convolution is treated as a 2-D one of height 1.

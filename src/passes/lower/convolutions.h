@@ -11,6 +11,9 @@ struct ConvolutionPlan {
   bool packs_weights;
   bool allows_winograd;
   bool prefers_size;
+
+  /// Whether the format is as good as float32, or close to it.
+  bool is_nearly_exact() const { return !format->element || format->splits; }
 };
 
 /// The convolution, over channels-last data.

@@ -71,12 +71,6 @@ Value Layer::finish(Builder& b, const Tensor& image) const {
   return with_channels_second(b, image, bias);
 }
 
-Tensor padded_to_multiple(const Tensor& x, int64_t count) {
-  const Exprs none(x.rank());
-  const Expr extra = ceil_div(x.size(-1), count) * count - x.size(-1);
-  return pad(x, none, with(none, x.rank() - 1, extra), 0);
-}
-
 int64_t block_for(int64_t depth, int64_t longest, int64_t multiple) {
   // Scaling a block's sums takes about as long as multiplying this many more elements.
   constexpr int64_t kCostOfBlock = 12;

@@ -43,9 +43,6 @@ struct Layer {
   Value finish(Builder& b, const Tensor& image) const;
 };
 
-/// Pads the last axis with zeros, to a multiple of `count`.
-Tensor padded_to_multiple(const Tensor& x, int64_t count);
-
 /// The quantisation block length that wastes least time on rows of `depth` elements.
 int64_t block_for(int64_t depth, int64_t longest = 128, int64_t multiple = kPanelWidth);
 

@@ -149,11 +149,8 @@ Tensors round_lines(Builder& b, const Encoding& encoding, const Tensor& lines) {
 }  // namespace
 
 Encoding encoding_for(const FormatPair& formats, int64_t depth) {
-  // With sub-scales, a long block costs the weights no precision.
-  const int64_t block =
-      block_for(depth, formats.weights->stored_bits == 0 ? 128 : 256, formats.block_multiple);
   return {.format = formats.weights,
-          .block = block,
+          .block = block_for(depth, formats.longest_block, formats.block_multiple),
           .has_sums = formats.activations->element == DType::U8};
 }
 

@@ -51,8 +51,12 @@ FormatPair formats_for(Quantisation quantize, std::span<const Target> targets) {
   }
   invariant(best != nullptr);
   FormatPair formats = formats_of(*best);
+  const bool on_amx = !targets.empty() && is_on_amx(formats, targets[0]);
   // A tile register's row holds 64 bytes, and a shorter run takes as long.
-  if (!targets.empty() && is_on_amx(formats, targets[0])) formats.block_multiple = 64;
+  if (on_amx) formats.block_multiple = 64;
+  // With sub-scales, a long block costs the weights no precision. On AMX, scaling a block's sums
+  // takes as long as multiplying 128 elements.
+  if (on_amx || formats.weights->stored_bits != 0) formats.longest_block = 256;
   return formats;
 }
 

@@ -13,6 +13,7 @@ struct FormatPair {
   const NumberFormat *activations, *weights;
   /// The length of each scaled block should be a multiple of this.
   int64_t block_multiple = kPanelWidth;
+  int64_t longest_block = 128;
 };
 
 /// The formats that most of the targets have an instruction for.

@@ -5,46 +5,49 @@
 // registers hold sums, two hold A and two hold B, so that each operand is used twice for each load.
 #pragma once
 
-#include "graph/ops/lowered/bfloat16.h"
-#include "schedule/cpu/microkernel.h"
+#include "graph/ops/lowered/encoding.h"
+#include "loops/writer.h"
 
 namespace flambeau {
 
 /// The rows of A, and the steps along K, that one register holds.
 inline constexpr int64_t kAmxRows = 16, kAmxSteps = 16;
 
+/// The length of a task's part of `n`: a multiple of `unit`, and if possible at most `most`. If `n`
+/// is known, the parts are as even as can be.
+int64_t even_share(const Expr& n, int64_t most, int64_t unit);
+
 /// Sets up the tile registers for `body`, and then frees them, so that Linux need not save them.
-void with_amx(Writer& w, const Writer::Body& body);
+void with_tile_registers(Writer& w, const Writer::Body& body);
 
 /// The sums of up to 32 rows by two panels, in tile registers. They start at zero.
 class AmxSums {
  public:
   static constexpr int64_t kMostRows = 2 * kAmxRows, kMostPanels = 2;
-  /// Gives the Load of an element. Each row is contiguous, and the rows are evenly spaced.
-  using Matrix = std::function<Expr(const Expr& row, const Expr& column)>;
+  /// Gives the Load of a row's first element. The rows are contiguous, and evenly spaced.
+  using Rows = std::function<Expr(const Expr& row)>;
+  /// 16 steps of A, and the Load of the first word of those steps in each panel of B.
+  struct Product {
+    Rows a;
+    std::function<Expr(int64_t panel)> b;
+  };
 
   /// `rows` is 16 or 32.
   AmxSums(Writer& w, const DotInstruction& instruction, int64_t rows, int64_t panels);
 
-  /// Adds the products of 16 steps, which start at A's column 0. `b` gives the first word of those
-  /// steps in each panel.
-  void add(const Matrix& a, const std::function<Expr(int64_t panel)>& b) const;
-  void store(const Matrix& sums) const;
+  /// An operand that a product shares with the one before it is not loaded again.
+  void add(const std::vector<Product>& products) const;
+  /// Stores each panel's sums 16 elements after those of the panel before it.
+  void store(const Rows& sums) const;
 
-  /// Covers `count` rows. `body` gets the first row of each part, and the `rows` of its AmxSums.
-  /// The last part may run past `count`, up to a multiple of 16.
-  static void for_rows(Writer& w, const Expr& count,
-                       const std::function<void(const Expr& first, int64_t rows)>& body);
+  /// Runs `body` with the `rows` of an AmxSums that covers `count` rows, which is at most 32.
+  static void for_height(Writer& w, const Expr& count,
+                         const std::function<void(int64_t rows)>& body);
 
  private:
   Writer& w_;
   std::string intrinsic_;
   int64_t down_, panels_;
 };
-
-/// Computes a Microkernel over floats on AMX, by first rounding both operands into buffers. The
-/// kernel has one loop along K. Its M and K must have small bounds, which size those buffers.
-void write_rounded_tiles(const Tiling& tiling, int64_t panels, const Microkernel& kernel,
-                         const Pieces& pieces);
 
 }  // namespace flambeau

@@ -80,7 +80,7 @@ bool choose_flag(Knobs& knobs, const std::string& name, bool usual) {
   return knobs.choose(name, usual ? 1 : 0, {0, 1}) == 1;
 }
 
-/// The element or word of A at `step` along K. Integers that are adjacent in memory are read as one
+/// The element or word of A at `step` along K. Elements that are adjacent in memory are read as one
 /// word.
 Expr step_of(const Encoded& a, const Index& line, const Expr& step) {
   if (!a.is_unpacked()) return a.step(joined(line, {step}));
@@ -97,14 +97,16 @@ Expr step_of(const Encoded& a, const Index& line, const Expr& step) {
 
 class GemmWriter {
  public:
+  /// With `adds`, the product is added to the totals that the block already has.
   GemmWriter(const Tiling& tiling, const Factors& factors, const ResultBlock& block,
-             const RowEpilogue& epilogue, const Index& matrix)
+             const RowEpilogue& epilogue, const Index& matrix, bool adds)
       : w_(tiling.w),
         factors_(factors),
         b_(factors.right),
         block_(block),
         plan_(block.plan()),
         epilogue_(epilogue),
+        adds_(adds),
         few_(block.tile().unpacking(tiling.target)),
         batch_(joined(block.batch(), matrix)),
         matrix_(flatten(matrix, plan_.matrices)),
@@ -188,9 +190,9 @@ class GemmWriter {
             .at = at,
             .start = at(Index(loops.size()))[kUnit] * unit_,
             .length = element_count(loops) * unit_,
-            .is_first = eq(number, 0),
+            .is_first = adds_ ? Expr(false) : eq(number, 0),
             .is_last = eq(number, count - 1),
-            .is_one_sum = count.is(1) && (!is_scaled() || element_count(loops).is(1))};
+            .is_one_sum = !adds_ && count.is(1) && (!is_scaled() || element_count(loops).is(1))};
   }
 
   /// The loops over the steps of a unit, of which the last is unrolled. When B is being unpacked,
@@ -364,6 +366,7 @@ class GemmWriter {
   const ResultBlock& block_;
   const ResultBlock::Plan& plan_;
   const RowEpilogue& epilogue_;
+  bool adds_;
   Tile few_;  ///< For so few rows that B is unpacked in registers.
   Index batch_;
   Expr matrix_;
@@ -378,7 +381,12 @@ class GemmWriter {
 void write_gemm(const Tiling& tiling, const Factors& factors, const ResultBlock& block,
                 const RowEpilogue& epilogue) {
   tiling.w.loops(block.plan().matrices, [&](const Index& matrix) {
-    GemmWriter(tiling, factors, block, epilogue, matrix).write();
+    const std::vector<Factors> products = factors.products();
+    for (const Factors& each : products) {
+      GemmWriter(tiling, each, block, &each == &products.back() ? epilogue : RowEpilogue(), matrix,
+                 &each != products.data())
+          .write();
+    }
   });
 }
 
@@ -398,7 +406,9 @@ void write_tiled(const Contraction& op, const Tiling& tiling) {
       return GroupedMatmul::rows_of(*ends, batch[0], factors.left.lines());
     };
   }
-  if (suits_amx(factors, tiling.target)) return write_amx_gemm(tiling, factors, plan);
+  if (const DotInstruction* instruction = amx_instruction(factors, tiling.target)) {
+    return write_amx_gemm(tiling, factors, *instruction, plan);
+  }
   ResultBlock::for_each(tiling, plan, [&](const ResultBlock& block) {
     write_gemm(tiling, factors, block, block.plain_epilogue(tiling.epilogue));
   });

@@ -9,9 +9,10 @@ namespace flambeau {
 void write_gemm(const Tiling& tiling, const Factors& factors, const ResultBlock& block,
                 const RowEpilogue& epilogue = {});
 
-/// Whether the target has AMX, and the operands are in a format that it multiplies.
-bool suits_amx(const Factors& factors, const Target& target);
+/// The instruction with which the target's AMX multiplies these operands. Null if there is none.
+const DotInstruction* amx_instruction(const Factors& factors, const Target& target);
 /// Writes the whole kernel of such a contraction.
-void write_amx_gemm(const Tiling& tiling, const Factors& factors, ResultBlock::Plan plan);
+void write_amx_gemm(const Tiling& tiling, const Factors& factors, const DotInstruction& instruction,
+                    ResultBlock::Plan plan);
 
 }  // namespace flambeau

@@ -2,7 +2,6 @@
 
 #include "expr/dot.h"
 #include "expr/traverse.h"
-#include "schedule/cpu/amx.h"
 
 namespace flambeau {
 namespace {
@@ -132,9 +131,6 @@ bool may_equal(const Expr& e, int64_t number) {
 // A panel of float32 takes two AVX2 registers, for a tile of 6 x 16, or one AVX-512 register.
 Tile Tile::fitting(const Tiling& tiling, DType dtype, const Expr& m, const Expr& n,
                    const Needs& needs) {
-  if (needs.dot && needs.dot->form == DotForm::Tile) {
-    return {AmxSums::kMostRows, needs.divides % (2 * kPanelWidth) == 0 ? 2 : 1};
-  }
   const Target& target = tiling.target;
   const int64_t panel_vectors = vectors_in_panel(target, dtype);
   int64_t panels = 1;

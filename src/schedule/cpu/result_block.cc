@@ -77,7 +77,10 @@ void ResultBlock::for_each(const Tiling& tiling, const Plan& plan,
   constexpr int64_t kFewestTilesForThread = 3;
   const auto grid_for = [&](int64_t most_panels) {
     const Tile::Needs needs{plan.dot, most_panels, plan.width};
-    return Grid(plan, Tile::fitting(tiling, plan.dtype, plan.m, plan.n, needs), tiling);
+    return Grid(
+        plan,
+        plan.own_tile ? *plan.own_tile : Tile::fitting(tiling, plan.dtype, plan.m, plan.n, needs),
+        tiling);
   };
   const Grid usual = grid_for(INT64_MAX);
   if (plan.group) return for_each_in_groups(tiling, plan, usual, body);
@@ -118,6 +121,8 @@ ResultBlock::ResultBlock(Writer& w, const Plan& plan, const Grid& grid, const In
       tile_(grid.tile),
       mc_(grid.most_rows),
       width_(grid.width),
+      held_rows_(plan.own_tile ? tile_.mr : mc_),
+      held_columns_(plan.own_tile ? tile_.nr() : width_),
       batch_(without(task, std::ssize(plan.batches))),
 
       // If the first row is a multiple of MR, only the last block has a partial tile.
@@ -151,10 +156,10 @@ Expr ResultBlock::panel(const Expr& in_tile) const {
 }
 
 // The gap between matrices keeps them out of each other's cache sets.
-int64_t ResultBlock::matrix_stride() const { return mc_ * width_ + kPanelWidth; }
+int64_t ResultBlock::matrix_stride() const { return held_rows_ * held_columns_ + kPanelWidth; }
 
 Expr ResultBlock::total(const Expr& matrix, const Expr& row, const Expr& column) const {
-  return totals_[matrix * matrix_stride() + row * width_ + first_column_ + column];
+  return totals_[matrix * matrix_stride() + row * held_columns_ + first_held_column() + column];
 }
 
 void ResultBlock::clear(const Expr& matrix, const Expr& first_row, const Expr& count) const {
@@ -188,23 +193,49 @@ RowEpilogue ResultBlock::plain_epilogue(const Epilogue& epilogue) const {
     return epilogue.accesses(in_result(row, column));
   };
   const auto write = [this, &epilogue](const Expr& first, const Expr& count) {
-    if (epilogue.block() == 0 && runs_down_columns(epilogue)) {
-      return w_.branch(eq(first + count, rows_), [&] { write_transposed(epilogue); });
+    const Range tile{first, count}, held = plan_.own_tile ? tile : Range{0, rows_};
+    const Finished finished = [&](const Expr& row, const Expr& column) -> Epilogue::Element {
+      return {in_result(first_row_ + row, first_panel_ * kPanelWidth + column),
+              total(0, row - held.first, column)};
+    };
+    if (epilogue.block() != 0) {
+      const Expr is_complete = eq(first_held_column() + tile_.nr(), held_columns_) ||
+                               first_panel_ + tile_.panels >= panel_count();
+      w_.branch(is_complete, [&] { write_blocks(epilogue, finished, tile); });
+    } else if (runs_down_columns(epilogue)) {
+      w_.branch(eq(first + count, held.first + held.count),
+                [&] { write_transposed(epilogue, finished, held); });
+    } else if (plan_.own_tile) {
+      write_rows(epilogue, finished, tile);
+    } else {
+      write_columns(epilogue, finished, tile);
     }
-    if (epilogue.block() == 0) return write_columns(epilogue, first, count);
-    const Expr is_complete =
-        eq(first_column_ + tile_.nr(), width_) || first_panel_ + tile_.panels >= panel_count();
-    w_.branch(is_complete, [&] { write_blocks(epilogue, first, count); });
   };
   return {accesses, write};
 }
 
-void ResultBlock::write_columns(const Epilogue& epilogue, const Expr& first,
-                                const Expr& count) const {
+Expr ResultBlock::columns() const {
+  return (plan_.n % tile_.nr()).is(0) ? tile_.nr()
+                                      : min(plan_.n - first_panel_ * kPanelWidth, tile_.nr());
+}
+
+void ResultBlock::write_rows(const Epilogue& epilogue, const Finished& finished,
+                             const Range& rows) const {
+  w_.loop("row", rows.count, [&](const Expr& row) {
+    w_.vector_loop(columns(), 2 * kPanelWidth, [&](const Expr& column) {
+      const auto [at, sum] = finished(rows.first + row, column);
+      epilogue(at, sum);
+    });
+  });
+}
+
+void ResultBlock::write_columns(const Epilogue& epilogue, const Finished& finished,
+                                const Range& rows) const {
   for_panels([&](const Expr& start) {
-    for_columns(start, [&](const Expr& lane, const Expr& column) {
-      w_.loop("row", count, [&](const Expr& row) {
-        epilogue(in_result(first_row_ + first + row, column), total(0, first + row, start + lane));
+    for_columns(start, [&](const Expr& lane, const Expr& /*column*/) {
+      w_.loop("row", rows.count, [&](const Expr& row) {
+        const auto [at, sum] = finished(rows.first + row, start + lane);
+        epilogue(at, sum);
       });
     });
   });
@@ -218,23 +249,24 @@ bool ResultBlock::runs_down_columns(const Epilogue& epilogue) const {
          stride_along(offset, column) != Expr(1);
 }
 
-void ResultBlock::write_transposed(const Epilogue& epilogue) const {
-  const Expr first = first_panel_ * kPanelWidth;
-  w_.loop("column", min(plan_.n - first, tile_.nr()), [&](const Expr& column) {
-    w_.vector_loop(rows_, kPanelWidth, [&](const Expr& row) {
-      epilogue(in_result(first_row_ + row, first + column), total(0, row, column));
+void ResultBlock::write_transposed(const Epilogue& epilogue, const Finished& finished,
+                                   const Range& rows) const {
+  w_.loop("column", columns(), [&](const Expr& column) {
+    w_.vector_loop(rows.count, kPanelWidth, [&](const Expr& row) {
+      const auto [at, sum] = finished(rows.first + row, column);
+      epilogue(at, sum);
     });
   });
 }
 
-void ResultBlock::write_blocks(const Epilogue& epilogue, const Expr& first,
-                               const Expr& count) const {
-  w_.loop("row", count, [&](const Expr& row) {
-    epilogue.write_block([&](const Expr& place) -> Epilogue::Element {
-      const Expr in_tile = place - first_column_;
-      return {in_result(first_row_ + first + row, first_panel_ * kPanelWidth + in_tile),
-              total(0, first + row, in_tile)};
-    });
+// The totals hold one quantised block of each row, or several.
+void ResultBlock::write_blocks(const Epilogue& epilogue, const Finished& finished,
+                               const Range& rows) const {
+  const Expr blocks = held_columns_ <= epilogue.block() ? 1 : ceil_div(columns(), epilogue.block());
+  w_.loops({rows.count, blocks}, [&](const Index& i) {
+    const Expr first = i[1] * epilogue.block() - first_held_column();
+    epilogue.write_block(
+        [&](const Expr& place) { return finished(rows.first + i[0], first + place); });
   });
 }
 

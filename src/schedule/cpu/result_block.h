@@ -25,6 +25,9 @@ class ResultBlock {
     std::optional<DotTypes> dot = std::nullopt;
     /// If not zero, the columns in one task's block, which may then be several tiles wide.
     int64_t width = 0;
+    /// The tile of a generator that chooses its own, and finishes each one before the next. Only
+    /// one tile's totals are then held.
+    std::optional<Tile> own_tile = std::nullopt;
     /// Whether to write the kernel a second time with a narrow tile, for when the usual one gives
     /// too few tasks for the threads.
     bool may_narrow = false;
@@ -48,6 +51,8 @@ class ResultBlock {
   const Index& batch() const { return batch_; }
   const Expr& first_row() const { return first_row_; }
   const Expr& rows() const { return rows_; }
+  /// The tile's columns that are not padding.
+  Expr columns() const;
   /// A bound on `rows`, which is a multiple of MR.
   int64_t most_rows() const { return mc_; }
   /// Whether the tile is the first that the task computes for these rows.
@@ -56,7 +61,7 @@ class ResultBlock {
   /// panel.
   Expr panel(const Expr& in_tile) const;
 
-  /// A sum, by its matrix's flattened index, and its place in the block.
+  /// A sum, by its matrix's flattened index, and its place in the block, or in the plan's own tile.
   Expr total(const Expr& matrix, const Expr& row, const Expr& column) const;
   void clear(const Expr& matrix, const Expr& first_row, const Expr& count) const;
 
@@ -81,17 +86,25 @@ class ResultBlock {
   }
   void for_tiles_across(const std::function<void(const ResultBlock&)>& body);
   int64_t matrix_stride() const;
-  void write_columns(const Epilogue& epilogue, const Expr& first, const Expr& count) const;
+  /// The tile's first column, among those of the totals.
+  Expr first_held_column() const { return first_column_ % held_columns_; }
+
+  /// Gives an element by its row in the block and its column in the tile.
+  using Finished = std::function<Epilogue::Element(const Expr& row, const Expr& column)>;
+  void write_rows(const Epilogue& epilogue, const Finished& finished, const Range& rows) const;
+  void write_columns(const Epilogue& epilogue, const Finished& finished, const Range& rows) const;
   /// Whether the result's columns are contiguous, as a channels-first image's are. Each tile would
-  /// then write parts of many cache lines, so the whole block is written after its last tile.
+  /// then write parts of many cache lines, so all the rows that are held are written together.
   bool runs_down_columns(const Epilogue& epilogue) const;
-  void write_transposed(const Epilogue& epilogue) const;
-  void write_blocks(const Epilogue& epilogue, const Expr& first, const Expr& count) const;
+  void write_transposed(const Epilogue& epilogue, const Finished& finished,
+                        const Range& rows) const;
+  void write_blocks(const Epilogue& epilogue, const Finished& finished, const Range& rows) const;
 
   Writer& w_;
   Plan plan_;
   Tile tile_;
   int64_t mc_, width_;
+  int64_t held_rows_, held_columns_;  ///< Of the totals: the block's, or one tile's.
   Index batch_;
   Expr remainder_hint_, first_row_, rows_, first_panel_;
   Expr first_column_ = 0;  ///< The tile's first column, within the task's block.

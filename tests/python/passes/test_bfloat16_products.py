@@ -1,11 +1,14 @@
 """Products of bfloat16, against PyTorch with the same rounding."""
 
 import copy
+import os
+import subprocess
+import sys
 
 import flambeau
 import pytest
 import torch
-from support import Function, assert_same
+from support import Function, assert_same, relative_error
 from torch import nn
 
 
@@ -30,3 +33,18 @@ def test_only_the_policy_decides_what_is_rounded():
     a, b = torch.randn(9, 40), torch.randn(40, 17)
     options = {"precision": "conv=medium", "target": "x86-64-v4-bf16,x86-64-v3"}
     assert_same(flambeau.compile(Function(torch.matmul), (a, b), **options)(a, b), a @ b)
+
+
+def test_a_target_without_amx_adds_up_the_pieces_too(tmp_path):
+    layer, x = nn.Linear(301, 70), torch.randn(19, 301)
+    model = flambeau.compile(layer, (x,), precision="high", target="x86-64-v4-amx,x86-64-v3")
+    model.save(tmp_path / "m.flam")
+    x.numpy().tofile(tmp_path / "x")
+    script = """
+import flambeau, numpy
+flambeau.load("m.flam")(numpy.fromfile("x", "float32").reshape(19, 301)).tofile("y")
+"""
+    environment = os.environ | {"FLAMBEAU_TEST_CPU": "x86-64-v3"}
+    subprocess.run([sys.executable, "-c", script], check=True, cwd=tmp_path, env=environment)
+    y = torch.from_file(str(tmp_path / "y"), size=19 * 70).view(19, 70)
+    assert 1e-6 < relative_error(y, layer(x)) < 1e-5

@@ -2,41 +2,30 @@
 
 #include <cmath>
 
-namespace flambeau {
+#include "loops/tensor.h"
 
-Pieces::Pieces(const NumberFormat& format, DType left_type, DType right_type) {
-  using enum Piece;
-  const auto add = [&](Piece on_left, Piece on_right) {
-    left.push_back(on_left);
-    right.push_back(on_right);
-  };
-  const bool splits_left = format.splits && left_type != DType::BF16,
-             splits_right = format.splits && right_type != DType::BF16;
-  // The small products come first, so that a large sum does not round them away.
-  if (splits_left) add(Low, FiniteHigh);
-  if (splits_right) add(FiniteHigh, Low);
-  add(splits_left ? High : Whole, splits_right ? High : Whole);
-}
+namespace flambeau {
 
 Expr piece_of(const Expr& x, Piece piece) {
   // The largest floats would round to infinity, as one piece or as the sum of two.
   constexpr double kLargestHigh = 0x1.FEp127, kLargestLow = 0x1.FEp119;
   const auto within = [](const Expr& e, double most) {
-    return select(e > most, most, select(e < -most, -most, e));
+    const Expr below = select(e < most, e, most);
+    return select(below > -most, below, -most);
   };
   if (piece == Piece::Whole) return cast(DType::BF16, x);
-  const Expr wide = widen(x), is_finite = abs(wide) < INFINITY, high = within(wide, kLargestHigh);
-  if (piece == Piece::High) return cast(DType::BF16, select(is_finite, high, wide));
-  const Expr low = within(wide - widen(cast(DType::BF16, high)), kLargestLow);
-  return cast(DType::BF16, select(is_finite, piece == Piece::Low ? low : high, 0));
+  const Expr wide = widen(x), is_finite = abs(wide) < INFINITY;
+  const Expr high =
+      cast(DType::BF16, select(is_finite, within(wide, kLargestHigh), within(wide, 1)));
+  if (piece == Piece::High) return high;
+  return cast(DType::BF16, select(is_finite, within(wide - widen(high), kLargestLow), wide));
 }
 
-Expr bfloat16_word(const Expr& first, const Expr& second) {
-  const auto bits = [](const Expr& x) {
-    return cast(DType::I32, bitcast(DType::I16, cast(DType::BF16, x)));
-  };
-  const Expr low = bits(first) & 0xFFFF;
-  return low | bits(second) << 16;
+std::vector<PieceProduct> piece_products(bool splits_left, bool splits_right) {
+  using enum Piece;
+  if (splits_right) return {{Low, High}, {High, High}, {High, Low}};
+  if (splits_left) return {{Low, High}, {High, Whole}};
+  return {{Whole, Whole}};
 }
 
 }  // namespace flambeau

@@ -1,5 +1,7 @@
 #include "graph/ops/lowered/contraction.h"
 
+#include <numeric>
+
 #include "graph/ops/matmul.h"
 #include "loops/views.h"
 
@@ -39,7 +41,7 @@ TensorType Contraction::infer(Operands& in) const {
   const NumberFormat &a = *left.format, &b = *right.format;
   const Shape& shape = in[0].shape;
   const int64_t last = in[0].rank() - 1;
-  const Expr depth = shape[last] * (a.is_integer() ? 1 : a.interleave);
+  const Expr& depth = shape[last];
   in.assume(eq(depth % std::max(right.block, b.elements_in_word()), 0),
             "expected whole blocks and words, got ", in[0]);
   const DType plain = a.element.value_or(in[0].dtype);
@@ -54,7 +56,8 @@ TensorType Contraction::infer(Operands& in) const {
       joined(types(left, shape, 0),
              types(right, joined(grouped ? ends.shape : Shape(), with(shape, last - 1, columns)),
                    left.part_count()));
-  if (a.is_integer()) expected[0] = {plain, shape};  // The integers are unpacked.
+  // The left's elements are unpacked.
+  if (a.is_packed()) std::fill_n(expected.begin(), a.pieces().size(), TensorType{plain, shape});
   for (const int64_t i : sequence(0, std::ssize(expected))) {
     in.assume_type(i, i < left.part_count() ? "left operand" : "right operand", expected[i]);
   }
@@ -69,8 +72,11 @@ Tensor Contraction::define(const Tensors& in) const {
     const auto in_right = [&](const Expr& k) { return joined(without(i, last - 1), {k}); };
     const auto sum = [&](const Expr& first, const Expr& count) {
       return reduce_over(Combiner::Sum, {count}, [&](const Index& k) {
-        return widen(x.left.element(in_left(first + k[0]))) *
-               widen(x.right.element(in_right(first + k[0])));
+        const Exprs terms = mapped(x.products(), [&](const Factors& each) {
+          return widen(each.left.element(in_left(first + k[0]))) *
+                 widen(each.right.element(in_right(first + k[0])));
+        });
+        return std::accumulate(terms.begin() + 1, terms.end(), terms[0]);
       });
     };
     if (x.block() == 0) return sum(0, x.left.depth());
@@ -85,8 +91,9 @@ Tensor Contraction::define(const Tensors& in) const {
 
 // Panels exist to be read sequentially from memory, so inlining the packing would gain nothing.
 Access Contraction::access(int64_t operand) const {
-  const bool is_packed = operand == left.part_count() && right.packing == Packing::Panels;
-  return is_packed ? Access::Stored : Access::Hot;
+  const bool is_words = operand >= left.part_count() &&
+                        operand < left.part_count() + std::ssize(right.format->pieces());
+  return is_words && right.packing == Packing::Panels ? Access::Stored : Access::Hot;
 }
 
 Cost Contraction::cost(const Tensors& in) const {
@@ -109,6 +116,16 @@ Factors::Factors(const Contraction& op, const Tensors& in)
            in[0].size(-2)),
       right(op.right, part(in, op.left.part_count(), std::ssize(in) - (ends ? 1 : 0)), op.columns),
       result(result_type(op.right, in[0].dtype())) {}
+
+std::vector<Factors> Factors::products() const {
+  return mapped(piece_products(left.format().splits, right.format().splits),
+                [&](const PieceProduct& pieces) {
+                  Factors product = *this;
+                  product.left = left.piece(pieces.left);
+                  product.right = right.piece(pieces.right);
+                  return product;
+                });
+}
 
 Expr Factors::start_of_sum(const Index& at) const {
   return right.encoding().has_sums ? cast(DType::I32, right.sum(at)) * -kZeroPoint : 0;

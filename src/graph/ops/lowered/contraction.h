@@ -45,6 +45,8 @@ struct Factors {
   Encoded left, right;
   DType result;  ///< The type of the result.
 
+  /// The products to add up: this one alone, or the three of a format that splits floats.
+  std::vector<Factors> products() const;
   /// How many elements along K share a scale. Zero if there are no scales.
   int64_t block() const { return right.encoding().block; }
   /// The types of the dot instruction. Nullopt if elements are multiplied one by one.

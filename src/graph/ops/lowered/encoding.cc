@@ -1,7 +1,6 @@
 #include "graph/ops/lowered/encoding.h"
 
 #include "expr/dot.h"
-#include "graph/ops/lowered/bfloat16.h"
 #include "graph/ops/matmul.h"
 #include "loops/views.h"
 
@@ -39,15 +38,6 @@ Expr signed_bits(const Expr& word, const Expr& first, int64_t bits) {
   return cast(DType::I32, word << cast(word.type(), rest - first) >> rest);
 }
 
-/// Pairs each element with the one half a line further on, which is cheap to vectorise. Both
-/// operands are reordered alike, so their product is unchanged.
-Tensor bfloat16_pairs(const Tensor& x, int64_t axis) {
-  const Expr steps = ceil_div(x.size(axis), 2);
-  return compute(with(x.shape(), axis, steps), [&](const Index& i) {
-    return bfloat16_word(x(i), read_or(x, with(i, axis, i[axis] + steps), 0));
-  });
-}
-
 }  // namespace
 
 const NumberFormat& number_format(std::string_view name) {
@@ -59,7 +49,6 @@ const NumberFormat& number_format(std::string_view name) {
 // Each field of a word holds one element of each of the word's steps, the first at its low end.
 Tensor NumberFormat::encode(const Tensor& x, int64_t axis) const {
   if (!is_packed()) return cast(element.value_or(x.dtype()), x);
-  if (element == DType::BF16) return bfloat16_pairs(x, axis);
   const int64_t count = elements_in_word();
   return compute(with(x.shape(), axis, x.size(axis) / count), [&](const Index& i) {
     return word_of(word(), mapped(sequence(0, count), [&](int64_t place) {
@@ -81,18 +70,18 @@ std::vector<Part> Encoding::parts() const {
   if (block != 0) all.push_back(Part::Scales);
   if (has_sub_scales()) all.push_back(Part::SubScales);
   if (has_sums) all.push_back(Part::Sums);
+  if (format->splits) all.push_back(Part::Lows);
   return all;
 }
 
 int64_t Encoding::span_of(Part part) const {
-  return part == Part::Words       ? format->elements_in_word()
-         : part == Part::SubScales ? group()
-                                   : block;
+  if (part == Part::Words || part == Part::Lows) return format->elements_in_word();
+  return part == Part::SubScales ? group() : block;
 }
 
 Types Encoding::types(const Shape& shape, DType plain, DType scales) const {
-  const std::array dtypes{format->is_packed() ? format->word() : plain, scales, DType::I8,
-                          DType::I16};
+  const DType words = format->is_packed() ? format->word() : plain;
+  const std::array dtypes{words, scales, DType::I8, DType::I16, words};
   return mapped(parts(), [&](Part part) {
     const Shape entries = with(shape, std::ssize(shape) - 1, shape.back() / span_of(part));
     return TensorType{dtypes.at(static_cast<size_t>(part)), packed(entries)};
@@ -145,7 +134,7 @@ Expr Encoded::stored_element(const Index& at) const {
   if (!f.is_packed()) return word(at);
   const Expr packed = word(is_unpacked() ? at : in_runs(at, f.elements_in_word()));
   const Expr field = at.back() % f.interleave, step = at.back() / f.interleave % f.steps_in_word();
-  Expr value = cast(DType::I32, packed);
+  Expr value = cast(f.is_integer() ? DType::I32 : DType::F32, packed);
   if (!is_unpacked()) {
     value = f.stored_bits == 0
                 ? element_of_word(f.element.value_or(DType::I32), packed, field)
@@ -170,6 +159,12 @@ Expr Encoded::number(const Index& at) const {
   if (encoding_.block == 0) return element(at);
   return cast(DType::F32, stored_element(at)) *
          (cast(DType::F32, sub_scale_of(at)) * widen(scale(in_runs(at, encoding_.block))));
+}
+
+Encoded Encoded::piece(Piece which) const {
+  if (which == Piece::Whole) return *this;
+  const Tensor& words = parts_.at(position_of(format().pieces(), which));
+  return {{&number_format("bf16x2"), encoding_.packing}, {words}, lines_};
 }
 
 Tensor Encoded::decoded() const {

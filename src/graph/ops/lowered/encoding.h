@@ -4,9 +4,11 @@
 // An operand is a set of *lines* of K elements: the rows of the left matrix, or the columns of the
 // right. It is held in up to three tensors, its *parts*. An entry of a part covers a fixed number
 // of elements along K:
-//   words        the packed elements. Integers may also be unpacked, as the left's always are
+//   words        the packed elements. They may also be unpacked, as the left's always are
+//   lows         in a format that splits floats, the low pieces. The words are then the high ones
+// or, for integers,
 //   scales       one factor for each block of K
-// and one of
+// with one of
 //   sub-scales   an int8 factor for each group in a block. It gives each group its own scale,
 //                while a whole block is still one integer sum
 //   sums         the sum of each block's integers, to cancel an unsigned left operand's zero point
@@ -15,6 +17,7 @@
 #include <span>
 
 #include "base/dot_instruction.h"
+#include "graph/ops/lowered/bfloat16.h"
 #include "graph/value.h"
 
 namespace flambeau {
@@ -29,11 +32,15 @@ struct NumberFormat {
   DotForm form = DotForm::Plain;
   /// If not zero, elements are stored as signed integers of this many bits, and must be unpacked.
   int64_t stored_bits = 0;
-  /// Whether a float32 is split into several bfloat16 pieces, instead of rounded. See bfloat16.h.
+  /// Whether a float32 is split into two bfloat16 pieces, instead of rounded. See bfloat16.h.
   bool splits = false;
 
   bool is_integer() const { return element && !is_float(*element); }
   bool is_packed() const { return interleave > 1 || stored_bits != 0; }
+  /// What each number is stored as.
+  std::vector<Piece> pieces() const {
+    return splits ? std::vector{Piece::High, Piece::Low} : std::vector{Piece::Whole};
+  }
   /// These are for a packed format.
   DType word() const { return form == DotForm::TwoRows ? DType::I64 : DType::I32; }
   /// Each interleaved element has a field of this many bits in a word.
@@ -42,7 +49,8 @@ struct NumberFormat {
   int64_t steps_in_word() const { return field_bits() / bits(); }
   int64_t elements_in_word() const { return interleave * steps_in_word(); }
 
-  /// Packs `x` into words along `axis`, which is K. Floats are rounded, and integers must fit.
+  /// Packs `x` into words along `axis`, which is K. K must be whole words, and the elements must
+  /// fit.
   Tensor encode(const Tensor& x, int64_t axis) const;
 };
 
@@ -64,7 +72,7 @@ enum class Packing : uint8_t {
 };
 inline constexpr std::array<std::string_view, 3> kPackingNames{"rows", "columns", "panels"};
 
-enum class Part : uint8_t { Words, Scales, SubScales, Sums };
+enum class Part : uint8_t { Words, Scales, SubScales, Sums, Lows };
 
 struct Encoding {
   const NumberFormat* format = &number_format("full");
@@ -102,7 +110,7 @@ class Encoded {
   const Encoding& encoding() const { return encoding_; }
   const NumberFormat& format() const { return *encoding_.format; }
   const Expr& lines() const { return lines_; }
-  /// Whether the first part holds individual integers, rather than packed words.
+  /// Whether the first part holds individual elements, rather than packed words.
   bool is_unpacked() const { return format().is_packed() && size_of(parts_[0].dtype()) < 4; }
   /// K, in elements.
   Expr depth() const;
@@ -124,6 +132,8 @@ class Encoded {
   Expr element(const Index& at) const;
   /// One element, dequantised.
   Expr number(const Index& at) const;
+  /// The operand that one of the format's pieces is by itself.
+  Encoded piece(Piece which) const;
   /// The whole operand, dequantised, as [batch..., lines, K].
   Tensor decoded() const;
 
