@@ -14,6 +14,8 @@ namespace flambeau {
 
 namespace {
 
+constexpr unsigned kAmxTiles = 1 << 24, kAmxProducts = 1 << 22 | 1 << 25;
+
 struct Registers {
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
 };
@@ -36,7 +38,7 @@ IsaExtensions host_extensions() {
     return 0;
   }
   // XCR0 says which registers the operating system saves.
-  constexpr unsigned kYmmState = 0x06, kZmmState = 0xE6;
+  constexpr unsigned kYmmState = 0x06, kZmmState = 0xE6, kTileState = 0x60000;
   unsigned saved = 0;  // NOLINT(misc-const-correctness): the instruction writes it.
   asm("xgetbv" : "=a"(saved) : "c"(0) : "edx");
   if (!has(saved, kYmmState)) return 0;
@@ -49,16 +51,16 @@ IsaExtensions host_extensions() {
   }
   if (has(extended.ecx, bit_AVX512VNNI)) found |= kAvx512Vnni;
   if (has(newer, bit_AVX512BF16)) found |= kAvx512Bf16;
+  if (has(saved, kTileState) && has(extended.edx, kAmxTiles | kAmxProducts)) found |= kAmx;
   return found | kAvx512;
 }
 
 bool request_amx() {
   constexpr long kRequestPermission = 0x1023, kTileData = 18;  // Older headers lack these.
-  constexpr unsigned kTiles = 1 << 24, kProducts = 1 << 22 | 1 << 25;
   static const bool is_granted = [] {
     // Linux knows only of the registers. A virtual machine may hide some products on them.
     const unsigned features = cpuid(7).edx;
-    if (has(features, kTiles) && !has(features, kProducts)) return false;
+    if (has(features, kAmxTiles) && !has(features, kAmxProducts)) return false;
     return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
   }();
   return is_granted;

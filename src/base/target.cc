@@ -50,7 +50,7 @@ Target with_amx(Target target, const char* name) {
   target.name = name;
   target.features = "+amx-tile,+amx-int8,+amx-bf16," + target.features;
   target.needs |= kAmx;
-  target.dots.insert(target.dots.end(),
+  target.dots.insert(target.dots.begin(),
                      {{{DType::BF16, DType::BF16, DotForm::Tile}, 16, "llvm.x86.tdpbf16ps"},
                       {{DType::U8, DType::I8, DotForm::Tile}, 16, "llvm.x86.tdpbusd"}});
   return target;
@@ -59,10 +59,10 @@ Target with_amx(Target target, const char* name) {
 /// The most capable first.
 std::vector<Target> make_targets() {
   using enum DotInstruction::Gives;
+  // Its targets have the feature `fast-dpwssd`, or LLVM would split it into a multiply and an add.
   const DotInstruction vpdpwssd{kShorts, 16, "llvm.x86.avx512.vpdpwssd.512"};
   const DotInstruction vpdpbusd{kMixedBytes, 16, "llvm.x86.avx512.vpdpbusd.512"};
   const DotInstruction sdot{kSignedBytes, 4, "llvm.aarch64.neon.sdot"};
-  // Without `fast-dpwssd`, LLVM splits that instruction into a multiply and an add.
   const Target v4_bf16 = x86(
       "x86-64-v4-bf16", "+avx512vnni,+fast-dpwssd,+avx512bf16", kAvx512 | kAvx512Vnni | kAvx512Bf16,
       {vpdpwssd, vpdpbusd, {kBfloats, 16, "llvm.x86.avx512bf16.dpbf16ps.512"}});
@@ -107,15 +107,30 @@ const Target* find_target(std::string_view name) {
   return found == known_targets().end() ? nullptr : &*found;
 }
 
-std::string resolve(const std::string& name) {
-  for (const Target& target : known_targets()) {
-    // AMX code has run only on an emulator, so it must be asked for by name.
-    const bool suits_host = name == "host" && !target.has_amx() && host_supports(target.name);
-    if (suits_host || name == target.name) return target.name;
+bool has_extensions(const Target& target, IsaExtensions present) {
+  static const IsaExtensions allowed = [] {
+    const char* const cap = std::getenv("FLAMBEAU_TEST_CPU");  // See docs/testing.md.
+    const Target* best = cap == nullptr ? nullptr : find_target(cap);
+    return best == nullptr ? ~0U : best->needs;
+  }();
+  return !target.is_gpu() && (target.needs & ~(present & allowed)) == 0;
+}
+
+/// The targets that a name stands for. Linux may refuse AMX, so "host" names the next one too.
+std::vector<std::string> resolve(const std::string& name) {
+  if (find_target(name) != nullptr) return {name};
+  if (name != "host") {
+    throw UnsupportedError(
+        cat("unknown target '", name, "': use host, ",
+            join(known_targets(), ", ", [](const Target& t) { return t.name; })));
   }
-  if (name == "host") throw UnsupportedError("this processor lacks AVX2 and FMA (x86-64-v3)");
-  throw UnsupportedError(cat("unknown target '", name, "': use host, ",
-                             join(known_targets(), ", ", [](const Target& t) { return t.name; })));
+  std::vector<std::string> names;
+  for (const Target& target : known_targets()) {
+    if (!has_extensions(target, host_extensions())) continue;
+    if (!target.has_amx()) return joined(names, {target.name});
+    if (names.empty()) names.push_back(target.name);
+  }
+  throw UnsupportedError("this processor lacks AVX2 and FMA (x86-64-v3)");
 }
 
 }  // namespace
@@ -131,7 +146,7 @@ const DotInstruction* Target::find_dot(DotTypes types) const {
 std::vector<Target> parse_targets(std::string_view list) {
   std::vector<std::string> names;
   std::istringstream items(cat(list, ","));
-  for (std::string name; std::getline(items, name, ',');) names.push_back(resolve(name));
+  for (std::string name; std::getline(items, name, ',');) names = joined(names, resolve(name));
   std::vector<Target> targets = known_targets();
   std::erase_if(targets, [&](const Target& target) { return !contains(names, target.name); });
   if (targets.size() > 1 && targets.back().is_gpu()) {
@@ -146,14 +161,11 @@ Backend backend_of(std::string_view name) {
   return target == nullptr ? Backend::Cpu : target->backend;
 }
 
+// Linux has the last word on AMX, and the tests' emulator answers for it.
 bool host_supports(std::string_view name) {
-  static const IsaExtensions usable = [] {
-    const char* const cap = std::getenv("FLAMBEAU_TEST_CPU");  // See docs/testing.md.
-    const Target* best = cap == nullptr ? nullptr : find_target(cap);
-    return (host_extensions() | kAmx) & (best == nullptr ? ~0U : best->needs);
-  }();
+  static const IsaExtensions present = host_extensions() | kAmx;
   const Target* target = find_target(name);
-  return target != nullptr && !target->is_gpu() && (target->needs & ~usable) == 0 &&
+  return target != nullptr && has_extensions(*target, present) &&
          (!target->has_amx() || request_amx());
 }
 

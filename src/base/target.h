@@ -35,8 +35,10 @@ struct Target {
 };
 
 /// Parses "host", "cuda", "opencl", or a list such as "x86-64-v3,x86-64-v4". The most capable
-/// target comes first.
+/// target comes first. On a processor with AMX, "host" is two targets: with it, and without.
 std::vector<Target> parse_targets(std::string_view list);
+/// The most capable target that this process can run without asking Linux.
+inline Target host_target() { return parse_targets("host").back(); }
 
 /// Returns Cpu for an unknown name.
 Backend backend_of(std::string_view name);

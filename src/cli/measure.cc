@@ -214,7 +214,8 @@ void profile(const CallOptions& call_options, const MeasureOptions& options) {
               last_call.size());
   Roofline limits;
   if (model->resident().device().is_host()) {
-    limits = measure_roofline(model->threads());
+    limits = measure_roofline(parse_targets(model->variant().target()->string_view())[0],
+                              model->threads());
     std::printf("the limits with %d threads are %.0f GFLOP/s and %.1f GB/s", model->threads(),
                 limits.operations_on(DType::F32) / 1e9, limits.bytes_per_second / 1e9);
     for (const auto& [type, limit] : limits.operations_per_second) {

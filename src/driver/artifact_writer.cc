@@ -81,7 +81,7 @@ class ArtifactWriter::WeightSource {
   void compile_initialisers() {
     OutputFile file;
     ArtifactWriter writer(initialisers_, file, "");
-    const Target host = parse_targets("host")[0];
+    const Target host = host_target();
     writer.add_variant(host, [&](const Function& body) {
       Knobs usual;
       return cpu_schedule(body, host, usual);
@@ -146,7 +146,7 @@ KernelSet ArtifactWriter::add_variant(const Target& target, const Scheduler& sch
     for (const std::string& image : compile_for_gpu(kernels.all(), target)) {
       variant->images.push_back(container_.add(image));
     }
-    if (!objects.empty()) library = compile_kernels({}, parse_targets("host")[0], objects);
+    if (!objects.empty()) library = compile_kernels({}, host_target(), objects);
   } else {
     library = compile_kernels(kernels.all(), target, objects, progress_);
   }

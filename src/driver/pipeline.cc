@@ -49,10 +49,21 @@ void compile(std::vector<Module> modules, const CompileOptions& options, OutputF
   write_artifact(modules, options, file);
 }
 
+std::vector<Target> useful_targets(std::span<const Module> modules, const CompileOptions& options) {
+  std::vector<Target> targets = options.targets;
+  std::erase_if(targets, [&](const Target& target) {
+    const auto uses_tiles = [&](const Module& module) { return uses_amx(module.main, target); };
+    return target.has_amx() &&
+           std::ranges::count(options.targets, target.needs & ~kAmx, &Target::needs) != 0 &&
+           (options.reference || std::ranges::none_of(modules, uses_tiles));
+  });
+  return targets;
+}
+
 void write_artifact(std::span<const Module> modules, const CompileOptions& options,
                     OutputFile& file) {
   ArtifactWriter writer(modules, file, options.precision.policy, options.progress);
-  for (const Target& target : options.targets) {
+  for (const Target& target : useful_targets(modules, options)) {
     writer.add_variant(target, scheduler_for(target, options), options.objects);
   }
   writer.add_weights();
@@ -65,7 +76,7 @@ std::string listing(Module module, const CompileOptions& options, Stage stage) {
   if (stage == Stage::Imported) return print(module);
   module = optimise(std::move(module), options);
   if (stage == Stage::Graph) return print(module);
-  const Target& target = options.targets.at(0);
+  const Target target = useful_targets({&module, 1}, options).at(0);
   KernelSet kernels;
   assemble(module, SharedValues({&module, 1}), scheduler_for(target, options), kernels);
   if (stage == Stage::Loops) {

@@ -20,6 +20,9 @@ Module optimise(Module module, const CompileOptions& options, std::string_view l
 
 /// The same for an initialiser: a part of `prepare`, which runs once on a CPU.
 Module fuse_initialiser(Module initialiser);
+/// The targets that the optimised modules get code for. A target with AMX is left out if no kernel
+/// would use the tiles, and the same target without AMX is among the others.
+std::vector<Target> useful_targets(std::span<const Module> modules, const CompileOptions& options);
 /// The modules must have been through `optimise`.
 void write_artifact(std::span<const Module> modules, const CompileOptions& options,
                     OutputFile& file);

@@ -1,10 +1,11 @@
 #include "schedule/schedule.h"
 
 #include "expr/traverse.h"
+#include "graph/builder.h"
 #include "graph/formulas.h"
 #include "loops/reduction.h"
 #include "loops/views.h"
-#include "schedule/cpu/generators.h"
+#include "schedule/cpu/gemm.h"
 #include "schedule/gpu/generators.h"
 #include "schedule/gpu/wide_copies.h"
 
@@ -122,6 +123,18 @@ Kernel cpu_schedule(const Function& body, const Target& target, Knobs& knobs) {
   if (tiled == nullptr || has_formula(kernel.last().op)) return kernel.write(generator);
   generator();  // The last node, such as a quantiser, is a part of the epilogue.
   return kernel.finish();
+}
+
+bool uses_amx(const Function& function, const Target& target) {
+  return target.has_amx() && std::ranges::any_of(function.nodes, [&](const Node& node) {
+           const auto* product = node.as<Contraction>();
+           if (product != nullptr)
+             return amx_instruction({*product, tensors_of(node.inputs)}, target) != nullptr;
+           return node.is<RoundedAttention>() ||
+                  std::ranges::any_of(node.regions, [&](const Function& region) {
+                    return uses_amx(region, target);
+                  });
+         });
 }
 
 // An operator with no generator, such as a factorisation, runs its own loops in blocks of one

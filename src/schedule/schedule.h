@@ -20,6 +20,10 @@ Kernel reference_samples(const Function& body, int64_t count);
 /// Tiled, parallel and vectorised, by the generator for the kernel's anchor.
 Kernel cpu_schedule(const Function& body, const Target& target, Knobs& knobs);
 
+/// Whether some kernel of the function, or the function itself if it is a kernel's body, would use
+/// the target's AMX.
+bool uses_amx(const Function& function, const Target& target);
+
 /// In blocks of threads.
 Kernel gpu_schedule(const Function& body, const Target& target, Knobs& knobs);
 

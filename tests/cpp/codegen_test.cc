@@ -109,7 +109,7 @@ TEST(Codegen, ADotOfTwoRowsKeepsTheirSumsApart) {
   const auto a = random_words<int64_t>(1), b = random_words<int64_t>(2),
              c = random_words<int64_t>(3);
   const auto out = in_lanes<int64_t>(
-      parse_targets("host")[0], "dot_two_rows(i8, i8, a[0], a[1], b[lane], c[lane])", {a, b, c});
+      host_target(), "dot_two_rows(i8, i8, a[0], a[1], b[lane], c[lane])", {a, b, c});
   for (size_t i = 0; i < out.size(); ++i) {
     for (const size_t row : {0, 1}) {
       EXPECT_EQ(elements_of<int32_t>(out[i])[row],
@@ -120,8 +120,7 @@ TEST(Codegen, ADotOfTwoRowsKeepsTheirSumsApart) {
 
 TEST(Codegen, MulHighMultipliesEachHalf) {
   const auto a = random_words<int32_t>(1), b = random_words<int32_t>(2);
-  const auto out =
-      in_lanes<int32_t>(parse_targets("host")[0], "mul_high(a[lane], b[lane])", {a, b, b});
+  const auto out = in_lanes<int32_t>(host_target(), "mul_high(a[lane], b[lane])", {a, b, b});
   for (size_t i = 0; i < out.size(); ++i) {
     for (const size_t k : {0, 1}) {
       EXPECT_EQ(elements_of<int16_t>(out[i])[k],

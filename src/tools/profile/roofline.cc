@@ -3,13 +3,13 @@
 #include <chrono>
 #include <cstring>
 
-#include "base/target.h"
 #include "codegen/native.h"
 #include "expr/dot.h"
 #include "loops/writer.h"
 #include "runtime/devices/executor.h"
 #include "runtime/devices/library.h"
 #include "runtime/memory.h"
+#include "schedule/cpu/amx.h"
 
 namespace flambeau {
 namespace {
@@ -36,6 +36,22 @@ Kernel chains(const std::string& name, DType type, int64_t lanes, const Formula&
     w.store(out[task * lanes + lane], std::accumulate(sums.begin() + 1, sums.end(), sums[0]));
   });
   return w.finish(name, {in.memory, out.memory});
+}
+
+/// One product of tiles does the work of 16 rows by 16 steps of a dot product. So this does as much
+/// as `chains` does.
+Kernel tiles_of(const DotInstruction& instruction) {
+  constexpr int64_t kProducts = kChains * kSteps / (kAmxRows * kAmxSteps), kInSums = 4;
+  Writer w;
+  const Array in{buffer("in", DType::I32)}, out{buffer("out", DType::I32)};
+  w.tasks({kTasks}, 0);
+  with_tile_registers(w, [&] {
+    const AmxSums sums(w, instruction, AmxSums::kMostRows, AmxSums::kMostPanels);
+    const AmxSums::Product product{[&](const Expr& row) { return in[row * kAmxSteps]; },
+                                   [&](int64_t /*panel*/) { return in[0]; }};
+    sums.add(std::vector(kProducts / kInSums, product));
+  });
+  return w.finish(cat("dot_", instruction.types.right), {in.memory, out.memory});
 }
 
 /// The sum is also a factor, or else the products would be computed once, outside the loop.
@@ -71,8 +87,7 @@ double Roofline::operations_on(DType factors) const {
   return operations_per_second.at(operations_per_second.contains(factors) ? factors : DType::F32);
 }
 
-Roofline measure_roofline(int threads) {
-  const Target target = parse_targets("host")[0];
+Roofline measure_roofline(const Target& target, int threads) {
   const int64_t lanes = target.vector_bytes / 4, steps = kTasks * kChains * kSteps;
   std::vector<Kernel> kernels{
       chains("compute", DType::F32, lanes, [](const Exprs& e) { return fma(e[1], e[1], e[0]); }),
@@ -80,7 +95,8 @@ Roofline measure_roofline(int threads) {
   std::map<DType, DotInstruction> fastest;  // A target lists its fastest instructions first.
   for (const DotInstruction& instruction : target.dots) {
     if (fastest.emplace(instruction.types.right, instruction).second) {
-      kernels.push_back(chains_of(instruction));
+      kernels.push_back(
+          (instruction.types.form == DotForm::Tile ? tiles_of : chains_of)(instruction));
     }
   }
   const Library library(compile_kernels(kernels, target));

@@ -3,7 +3,7 @@
 
 #include <map>
 
-#include "base/dtype.h"
+#include "base/target.h"
 
 namespace flambeau {
 
@@ -18,6 +18,7 @@ struct Roofline {
   double operations_on(DType factors) const;
 };
 
-Roofline measure_roofline(int threads);
+/// With the instructions of a target that this processor runs.
+Roofline measure_roofline(const Target& target, int threads);
 
 }  // namespace flambeau

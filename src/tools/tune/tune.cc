@@ -38,7 +38,7 @@ class Tuner {
   Tuner(Module module, const CompileOptions& options, int threads, const Workload& workload,
         TuningRecords& records, TunedScheduler scheduler)
       : module_(optimise(std::move(module), options)),
-        target_(runnable_target(options)),
+        target_(runnable_target(useful_targets({&module_, 1}, options))),
         threads_(threads),
         workload_(workload),
         records_(records),
@@ -64,8 +64,8 @@ class Tuner {
   }
 
  private:
-  static Target runnable_target(const CompileOptions& options) {
-    for (const Target& target : options.targets) {
+  static Target runnable_target(const std::vector<Target>& targets) {
+    for (const Target& target : targets) {
       if (target.is_gpu() || host_supports(target.name)) return target;
     }
     throw UnsupportedError("this processor cannot run that target, so it cannot tune for it");

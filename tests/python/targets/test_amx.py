@@ -1,9 +1,10 @@
-"""Code for AMX. scripts/on-amx-emulator runs it; here alone, it is only compiled."""
+"""Code for AMX. Where the processor lacks it, scripts/on-amx-emulator runs it."""
 
 import copy
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import flambeau
 import pytest
@@ -21,10 +22,13 @@ ROUNDING = {"high": (1e-6, 1e-5), "medium": (1e-3, 4e-3)}
 LAYERS = {
     "whole tiles": lambda: (nn.Linear(128, 256), (64, 128)),
     "ragged": lambda: (nn.Linear(301, 150), (149, 301)),
+    "whole rows, ragged columns": lambda: (nn.Linear(64, 600), (600, 64)),
+    "deep": lambda: (nn.Linear(4096, 80), (70, 4096)),
     "one row": lambda: (nn.Linear(200, 70), (1, 200)),
     "tiny": lambda: (nn.Linear(17, 5), (3, 17)),
     "strided": lambda: (nn.Conv2d(24, 40, 3, 2, 1), (2, 24, 13, 11)),
     "pointwise": lambda: (nn.Conv2d(64, 48, 1), (1, 64, 9, 9)),
+    "patches": lambda: (nn.Conv2d(17, 300, 2, 2), (1, 17, 14, 14)),
     "dilated": lambda: (nn.Conv1d(96, 33, 5, dilation=3), (3, 96, 40)),
 }
 
@@ -60,9 +64,29 @@ def test_attention_follows_the_policy_of_matmuls(cli):
     assert "%tmm" not in cli(f"{command} conv=medium")
 
 
-def test_host_does_not_choose_amx(cli):
+@pytest.mark.parametrize(("precision", "uses_tiles"), [("highest", False), ("medium", True)])
+def test_a_file_has_code_for_amx_only_if_it_uses_the_tiles(cli, precision, uses_tiles):
     torch.export.save(export(nn.Linear(64, 64), torch.randn(40, 64)), "m.pt2")
-    assert "%tmm" not in cli("compile m.pt2 --precision medium --emit asm")
+    cli(f"compile m.pt2 -o m.flam --target x86-64-v3-amx,x86-64-v3 --precision {precision}")
+    assert ("x86-64-v3-amx" in cli("inspect m.flam")) == uses_tiles
+
+
+def test_host_has_amx_where_the_processor_does_and_a_target_to_fall_back_on(cli):
+    torch.export.save(export(nn.Linear(64, 64), torch.randn(40, 64)), "m.pt2")
+    cli("compile m.pt2 -o m.flam --precision medium")
+    has_amx = "amx_bf16" in Path("/proc/cpuinfo").read_text()
+    is_capped = "FLAMBEAU_TEST_CPU" in os.environ
+    report = cli("inspect m.flam")
+    assert ("x86-64-v4-amx" in report and "x86-64-v4-bf16" in report) == (has_amx and not is_capped)
+
+
+def test_attention_on_products_of_bytes_is_rounded(cli):
+    layers = nn.TransformerEncoderLayer(128, 2, 192, batch_first=True)
+    torch.export.save(export(layers, torch.randn(2, 37, 128)), "m.pt2")
+    command = "compile m.pt2 --target x86-64-v4-amx --emit graph --quantize"
+    assert "rounded_attention" in cli(f"{command} w8a8")
+    assert "rounded_attention" not in cli(f"{command} w8a8 --keep function.self_attn")
+    assert "rounded_attention" not in cli(f"{command} int8")
 
 
 def test_the_next_target_is_taken_if_linux_refuses(tmp_path):
@@ -164,6 +188,7 @@ def test_high_precision_keeps_infinities_and_the_largest_floats():
     a, b = torch.eye(6, 40), torch.full((40, 20), 0.5)
     a[0, 0], a[1, 1], a[2, 2] = torch.inf, -torch.inf, torch.nan
     a[3, 3], b[:, 1], b[:, 2] = torch.finfo().max, 0.3, 0
+    b[0, 5], b[1, 6], b[0, 7] = torch.inf, torch.inf, -0.3
     b[4, 3], b[5, 4] = torch.inf, -torch.finfo().max
     assert_same(on_tiles(torch.matmul, a, b, precision="high")(a, b), a @ b)
 
@@ -200,7 +225,7 @@ def test_attention_has_the_error_of_its_precision(precision, causal):
     program = torch.export.export(Function(function), (*operands(70),), dynamic_shapes=(sizes,))
     model = flambeau.compile(program, target=TARGET, precision=precision)
     least, most = ROUNDING[precision]
-    for call in map(operands, (3, 70, 161)):
+    for call in map(operands, (3, 70, 290)):
         assert least < relative_error(model(*call), function(*call)) < 2 * most
 
 
@@ -211,6 +236,33 @@ def test_attention_skips_masked_keys_and_takes_bfloat16():
     mask[3] = False
     expected = attend(q.float(), k.float(), v.float(), mask).bfloat16()
     assert_same(on_tiles(attend, q, k, v, mask)(q, k, v, mask), expected)
+
+
+@on_amx
+def test_attention_takes_a_mask_that_gathers_and_keeps_what_is_not_finite():
+    def function(q, k, v, padding, order):
+        return attend(q, k, v, padding[:, order][:, None, None])
+
+    q, (k, v) = torch.randn(2, 2, 40, 16), torch.randn(2, 2, 2, 600, 16)
+    padding, order = torch.arange(600) < torch.tensor([[300], [590]]), torch.arange(600).flip(0)
+    v[1, 0, 599, 3], k[1, 1, 598, 0], q[0, 0, 5, 1] = torch.inf, torch.nan, torch.nan
+    call = q, k, v, padding, order
+    assert_same(on_tiles(function, *call, precision="high")(*call), function(*call))
+
+
+@on_amx
+@pytest.mark.parametrize("precision", ROUNDING)
+def test_one_kernel_gives_a_residual_and_its_rounded_form(precision):
+    class Residual(nn.Module):
+        def forward(self, x):
+            for layer in self.layers:
+                x = x + layer(x).tanh()
+            return x
+
+    model, x = Residual(), torch.randn(45, 96)
+    model.layers = nn.ModuleList(nn.Linear(96, 96) for _ in range(3))
+    y = on_tiles(model, x, precision=precision)(x)
+    assert 0 < relative_error(y, model.double()(x.double())) < ROUNDING[precision][1]
 
 
 @on_amx
