@@ -73,6 +73,7 @@ void write_artifact(std::span<const Module> modules, const CompileOptions& optio
 }
 
 std::string listing(Module module, const CompileOptions& options, Stage stage) {
+  ModulePatterns{options.keep}.require_used({&module, 1});
   if (stage == Stage::Imported) return print(module);
   module = optimise(std::move(module), options);
   if (stage == Stage::Graph) return print(module);

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from support import assert_same
+from support import assert_same, export
 from torch import nn, randn
 
 
@@ -232,3 +232,8 @@ def test_the_module_is_shown_after_any_pass(cli, layer):
     before, after = (cli(f"compile m.pt2 --emit after={x}") for x in ("find_attention", "fuse"))
     assert ["matmul(" in before, "fused(" in before, "fused(" in after] == [True, False, True]
     assert "lower_contractions" in cli("compile m.pt2 --emit after=nothing", status=1)
+
+
+def test_a_listing_refuses_a_pattern_that_matches_nothing(cli):
+    torch.export.save(export(torch.nn.Linear(64, 64), torch.randn(4, 64)), "m.pt2")
+    assert "matches no module" in cli("compile m.pt2 --quantize int8 --keep head --emit graph", 1)
