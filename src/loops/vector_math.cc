@@ -25,7 +25,11 @@ std::optional<InlineCall> inline_call(const Expr& call) {
       {"cos", maths::cos},     {"tan", maths::tan},       {"asin", maths::asin},
       {"acos", maths::acos},   {"atan", maths::atan}};
   static const std::map<std::string, InlineCall (*)(const Expr&, const Expr&)> kOfTwo{
-      {"pow", maths::pow}, {"atan2", maths::atan2}, {"hypot", maths::hypot}, {"fmod", maths::fmod}};
+      {"pow", maths::pow},
+      {"atan2", maths::atan2},
+      {"hypot", maths::hypot},
+      {"fmod", maths::fmod},
+      {"polygamma", maths::polygamma}};
   InlineCall found{call, false};
   if (kOfOne.contains(call->name)) found = kOfOne.at(call->name)(call.arg(0));
   if (kOfTwo.contains(call->name)) found = kOfTwo.at(call->name)(call.arg(0), call.arg(1));

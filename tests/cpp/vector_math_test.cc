@@ -88,6 +88,25 @@ TYPED_TEST(VectorMath, TheNormalDistributionIsCloseAndNeverNegative) {
   });
 }
 
+TEST(Polygamma, OfAKnownOrderIsWithinAFewUnits) {
+  const std::vector<float> x = samples<float>(false);
+  for (const int order : {1, 2, 6}) {
+    Session session(
+        compile_text(cat("symbol n: index in 0..inf input \"x\" %x: f32[n] main { %z = map(%x) "
+                         "{shape = [n], body = polygamma(f32(",
+                         order, ".0), a0[i0])} return (%z) }")));
+    std::vector<float> given =
+        mapped(x, [&](float each) { return order == 1 ? std::fmod(each, 1e3F) : std::abs(each); });
+    const std::vector<float> ours =
+        floats_of(session.run({{{given.data(), DType::F32, {std::ssize(x)}}}})[0]);
+    for (size_t i = 0; i < x.size(); ++i) {
+      const auto exact = static_cast<float>(find_math_function("polygamma")->call(order, given[i]));
+      ASSERT_TRUE(std::isnan(exact) ? std::isnan(ours[i]) : is_within(2, ours[i], exact))
+          << order << " at " << given[i] << ": " << ours[i] << ", not " << exact;
+    }
+  }
+}
+
 TYPED_TEST(VectorMath, WholePowersAndTheirLogarithmsAreExact) {
   using T = TypeParam;
   for (int base = 2; base < 12; base += base == 2 ? 1 : 7) {

@@ -26,6 +26,7 @@ InlineCall asinh(const Expr& x);
 InlineCall acosh(const Expr& x);
 InlineCall atanh(const Expr& x);
 InlineCall lgamma(const Expr& x);
+InlineCall polygamma(const Expr& order, const Expr& x);
 InlineCall logb(const Expr& x);
 InlineCall erfinv(const Expr& x);
 InlineCall pow(const Expr& x, const Expr& y);

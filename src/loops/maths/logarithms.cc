@@ -144,6 +144,42 @@ InlineCall lgamma(const Expr& x) {
   return {select(is_zero, 0, value), abs(x) < INFINITY && (is_zero || abs(value) > 1e-4)};
 }
 
+// For a positive x, the sum of (x + k)^-s over k = 0, 1, ..., where s is the order plus one. A few
+// terms are added up in float64, and the Euler-Maclaurin formula gives the rest. The trigamma
+// function of a negative x is reflected. The library takes the other cases.
+InlineCall polygamma(const Expr& order, const Expr& x) {
+  using std::numbers::pi;
+  constexpr int kShift = 10, kHighestOrder = 6;
+  const double wanted = order.as_real().value_or(0);
+  if (x.type() == DType::F64 || wanted < 1 || wanted > kHighestOrder) return {x, false};
+  const int s = static_cast<int>(wanted) + 1;
+  const auto power = [&](const Expr& base) {
+    Expr product = base;
+    for (int k = 1; k < s; ++k) product = product * base;
+    return product;
+  };
+  const Expr given = cast(DType::F64, x), reflects = s == 2 ? x < 0 : Expr(false);
+  const Expr wide = select(reflects, 1 - given, given);
+  // The terms are added as one fraction, since a division is slow.
+  Expr above = cast(DType::F64, 1), below = power(wide);
+  for (int k = 1; k < kShift; ++k) {
+    const Expr next = power(wide + k);
+    above = fma(above, next, below);
+    below = below * next;
+  }
+  const Expr far = wide + kShift, inverse = 1 / far;
+  std::vector<double> tail{1.0 / 12, -1.0 / 720, 1.0 / 30240, -1.0 / 1209600, 1.0 / 47900160};
+  for (int k = 0; double& c : tail) c *= factorial(s + 2 * k++) / factorial(s - 1);
+  const Expr rest = fma(horner(inverse * inverse, tail), inverse, far * (1.0 / (s - 1)) + 0.5);
+  Expr sum = fma(rest, power(inverse), above / below);
+  if (s == 2) {
+    const Expr sine = sin((given - round(given)) * pi).value;
+    sum = select(reflects, pi * pi / (sine * sine) - sum, sum);
+  }
+  return {cast(DType::F32, sum * (alternating(s) * factorial(s - 1))),
+          abs(x) < 1e4 && (x > 0 || (reflects && ne(x, round(x))))};
+}
+
 InlineCall logb(const Expr& x) {
   const Split parts(abs(x));
   return {or_special(select(parts.f < 0, parts.n - 1, parts.n), abs(x))};
