@@ -30,8 +30,8 @@ namespace flambeau {
 using Op = std::variant<
     // High-level operators, which front ends emit. passes/quantise/ also emits Dequantise.
     Map, Copy, Softmax, LayerNorm, GroupNorm, ChannelAffine, Matmul, GroupedMatmul, Conv, Attention,
-    PagedAttention, Scan, Argsort, Scatter, Fft, Lu, Cholesky, TriangularSolve, Qr, Tridiagonalise,
-    Bidiagonalise, Reflect, Diagonalise, Nms, Dequantise,
+    PagedAttention, Scan, TrueOffsets, Argsort, Scatter, Fft, Lu, Cholesky, TriangularSolve, Qr,
+    Tridiagonalise, Bidiagonalise, Reflect, Diagonalise, Nms, Dequantise,
     // Lowered ones, which only passes emit.
     Contraction, Pack, Quantise, DirectConv, WinogradWindows, WinogradProduct,
     CompactWinogradProduct, RoundedAttention, SplitAttention, SplitPagedAttention,

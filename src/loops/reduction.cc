@@ -11,8 +11,6 @@ namespace {
 /// The number of partial sums in a vectorised reduction. It is the same on every processor, so that
 /// the order of a sum depends only on its length.
 constexpr int64_t kLanes = 32;
-/// The error of a float32 sum grows with its length; a longer chain is added in float64.
-constexpr int64_t kLongestSingleChain = 256;
 
 class ReductionWriter {
  public:

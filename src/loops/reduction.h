@@ -5,6 +5,9 @@
 
 namespace flambeau {
 
+/// The error of a float32 sum grows with its length; a longer chain is added in float64.
+inline constexpr int64_t kLongestSingleChain = 256;
+
 enum class Reductions : uint8_t {
   Serial,
   /// Across the lanes of a vector, unless the writer is in a vector loop already.

@@ -4,6 +4,7 @@
 #include "frontend/aten/support/promotion.h"
 #include "frontend/aten/support/scalars.h"
 #include "frontend/aten/support/statistics.h"
+#include "loops/reduction.h"
 
 namespace flambeau::aten {
 namespace {
@@ -136,11 +137,16 @@ struct Segments {
   Shape shape;
   Formula begin, end;
 
+  /// A segment may have any length. It is taken in runs, so that only their sums need float64.
   Tensor reduce(Combiner combiner,
                 const std::function<Expr(const Index&, const Expr&)>& term) const {
     return compute(shape, [&](const Index& i) {
-      return reduce_over(combiner, {max(end(i) - begin(i), 0)},
-                         [&](const Index& k) { return term(i, begin(i) + k[0]); });
+      const Expr length = max(end(i) - begin(i), 0);
+      return reduce_over(combiner, {ceil_div(length, kLongestSingleChain)}, [&](const Index& run) {
+        const Expr first = run[0] * kLongestSingleChain;
+        return reduce_over(combiner, {clamp(length - first, 0, kLongestSingleChain)},
+                           [&](const Index& k) { return term(i, begin(i) + first + k[0]); });
+      });
     });
   }
 };

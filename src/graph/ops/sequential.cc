@@ -106,6 +106,34 @@ void Scan::write(Writer& w, const Tensors& in, const Array& out) const {
   });
 }
 
+TensorType TrueOffsets::infer(Operands& in) const {
+  in.require_count(2, 2);
+  require(in[kFlags].dtype == DType::Bool && in[kFlags].rank() == 1,
+          "expected a vector of bool, got ", in[kFlags]);
+  require(count.type() == DType::Index && !refuted(count >= 0), count, " is not a size");
+  in.assume_type(kEnds, "tensor of ends", {DType::I64, {ceil_div(in[kFlags].shape[0], kBlock)}});
+  return {DType::I64, {count}};
+}
+
+// Each position is stored, and the next overwrites it unless its flag is true. So no branch depends
+// on a flag.
+void TrueOffsets::write(Writer& w, const Tensors& in, const Array& out) const {
+  const Tensor &flags = in[kFlags], &ends = in[kEnds];
+  const Expr block = w.tasks(ends.shape(), flags.size(0) * 4)[0], first = block * kBlock;
+  const auto end_of = [&](const Expr& which) {
+    return cast(DType::I64, clamp(cast(DType::Index, read_or(ends, {which}, 0)), 0, count));
+  };
+  const Expr end = w.let("end", end_of(block)), next = w.cell("next", end_of(block - 1));
+  w.branch(next < end, [&] {
+    w.loop("i", min(flags.size(0) - first, kBlock), [&](const Expr& i) {
+      w.branch(next < end, [&] {
+        w.store(out[cast(DType::Index, next)], cast(DType::I64, first + i));
+        w.store(next, next + cast(DType::I64, flags({first + i})));
+      });
+    });
+  });
+}
+
 TensorType Argsort::infer(Operands& in) const {
   in.require_count(1, 2);
   require_axes(in[0], {axis});

@@ -24,6 +24,22 @@ struct Scan {
   void write(Writer& w, const Tensors& in, const Array& out) const;
 };
 
+/// (flags, ends): the int64 positions of a vector's `count` true flags. For each block of flags,
+/// `ends` is the number of true ones up to the block's end, so that blocks run in parallel.
+struct TrueOffsets {
+  enum Operand : uint8_t { kFlags, kEnds };
+  static constexpr int64_t kBlock = 256;
+
+  Expr count;
+
+  static constexpr std::string_view name = "true_offsets";
+  static auto fields() { return std::tuple{Field{"count", &TrueOffsets::count}}; }
+  bool operator==(const TrueOffsets&) const = default;
+
+  TensorType infer(Operands& in) const;
+  void write(Writer& w, const Tensors& in, const Array& out) const;
+};
+
 /// The int64 indices that sort an axis. The sort is stable, and NaN is the greatest. An optional
 /// second operand gives an int64 starting rank for each row; the result then has only the `count`
 /// indices from that rank on.

@@ -166,3 +166,16 @@ def test_a_float_from_a_condition_on_a_size():
         return x * torch.sym_float(torch.sym_ite(n % 2 == 1, 2, 3)) + n % 4 * 0.25
 
     check(function, *map(randn, (5, 6, 7, 32)), dynamic=True)
+
+
+@pytest.mark.parametrize("share", [0, 0.01, 0.5, 1])
+def test_nonzero_across_many_blocks(share):
+    calls = [torch.rand(length) < share for length in (700, 1, 256, 257, 40000)]
+    check(torch.nonzero, *calls, dynamic=True)
+
+
+def test_bags_that_are_empty_or_long():
+    weight, ids = torch.randn(50, 20), torch.randint(50, (1400,))
+    offsets = torch.tensor([0, 0, 256, 513, 513])
+    for mode in "sum", "mean", "max":
+        check(lambda *x, mode=mode: F.embedding_bag(*x, mode=mode), (ids, weight, offsets))

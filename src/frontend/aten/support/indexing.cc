@@ -49,13 +49,17 @@ Tensor take_along(const Tensor& x, int64_t axis, const Tensor& positions) {
 
 Tensor true_offsets(Builder& b, const Tensor& mask) {
   const Tensor flags = b.emit(flattened(cast(DType::Bool, mask)));
-  const DType narrowest = proved(flags.size(0) <= INT32_MAX) ? DType::I32 : DType::I64;
-  const Tensor ranks = cast(DType::I64, b.emit(Scan{Combiner::Sum, 0}, {cast(narrowest, flags)}));
+  constexpr int64_t kBlock = TrueOffsets::kBlock;
+  const Tensor counts = b.emit(compute({ceil_div(flags.size(0), kBlock)}, [&](const Index& i) {
+    return cast(DType::I64, reduce_over(Combiner::Sum, {min(flags.size(0) - i[0] * kBlock, kBlock)},
+                                        [&](const Index& k) {
+                                          return cast(DType::I32, flags({i[0] * kBlock + k[0]}));
+                                        }));
+  }));
+  const Tensor ends = b.emit(Scan{Combiner::Sum, 0}, {counts});
   const Expr count =
-      b.item(Tensor({}, read_or(ranks, {ranks.size(0) - 1}, 0)), {0, flags.size(0)->range.hi});
-  const Tensor places(flags.shape(), select(flags.element(), ranks.element() - 1, -1));
-  return b.emit(Scatter{.parallel_axes = {0}},
-                {full({count}, cast(DType::I64, 0)), places, iota(flags.shape())});
+      b.item(Tensor({}, read_or(ends, {ends.size(0) - 1}, 0)), {0, flags.size(0)->range.hi});
+  return b.emit(TrueOffsets{count}, {flags, ends});
 }
 
 Tensors true_coordinates(Builder& b, const Tensor& mask) {
