@@ -59,6 +59,13 @@ Exprs Axes::at(const Index& index) const {
   return mapped(exprs, [&](const Expr& e) { return substitute(e, counters, index); });
 }
 
+Axes Axes::with_last_two_merged() const {
+  const Exprs two = part(counters, std::ssize(counters) - 2);
+  const Expr both = counter("i", element_count(extents_of(two)));
+  return {joined(part(counters, 0, std::ssize(counters) - 2), {both}),
+          Axes{two, exprs}.at(unflatten(both, extents_of(two)))};
+}
+
 Axes split_and_coalesce(Axes axes) {
   for (int64_t i = 0; i < std::ssize(axes.counters) && axes.counters.size() < kMostCounters;) {
     i = split(axes, i) ? 0 : i + 1;

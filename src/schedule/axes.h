@@ -13,6 +13,8 @@ struct Axes {
   Shape extents() const { return extents_of(counters); }
   /// The expressions where the counters have these values.
   Exprs at(const Index& index) const;
+  /// The same walk, with one counter in place of the last two.
+  Axes with_last_two_merged() const;
 };
 
 /// Splits each counter that the expressions divide, and merges adjacent counters that the

@@ -133,9 +133,7 @@ class NestWriter {
       });
     };
     if (!std::ranges::all_of(nodes_of(axes_.exprs[1], Kind::Load), is_near)) return;
-    const Expr both = counter("i", 2 * pair.extent());
-    axes_ = {with(without(axes_.counters, last), last - 1, both),
-             bind(axes_.exprs, {pair, side}, {both / 2, both % 2})};
+    axes_ = axes_.with_last_two_merged();
   }
 
   /// This choice sets the order of the sums, so it depends on the ranges of dynamic sizes, and

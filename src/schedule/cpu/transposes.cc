@@ -21,18 +21,19 @@ std::optional<Expr> load_in(const Expr& read) {
   return loads.size() == 1 ? std::optional(loads[0]) : std::nullopt;
 }
 
-/// The reads that are contiguous along `down`, and have a large stride along `across`. A load under
-/// a guard, as in padding, is safe to make in advance only together with that guard.
+/// The reads that are contiguous along `down`, and have a large or uneven stride along `across`. A
+/// load under a guard, as in padding, is safe to make in advance only together with that guard.
 Exprs transposed_reads(const Expr& value, const Expr& down, const Expr& across) {
   const Exprs guards = nodes_of(value, Kind::Guard);
   Exprs reads = joined(nodes_of(value, Kind::Load), guards);
   std::erase_if(reads, [&](const Expr& read) {
     const std::optional<Expr> load = read.kind() == Kind::Load ? read : load_in(read);
-    const std::optional<Expr> leap = load ? stride_along(load->arg(1), across) : std::nullopt;
+    if (!load) return true;
+    const std::optional<Expr> leap = stride_along(load->arg(1), across);
     const auto encloses = [&](const Expr& guard) {
       return guard != read && depends_on(guard, read);
     };
-    return !leap || proved(*leap <= kRun) || stride_along(load->arg(1), down) != Expr(1) ||
+    return (leap && proved(*leap <= kRun)) || stride_along(load->arg(1), down) != Expr(1) ||
            read.type() == DType::Index || std::ranges::any_of(guards, encloses);
   });
   reads.resize(std::min(reads.size(), kMostCopies));
@@ -93,7 +94,11 @@ void write_in_squares(Writer& w, const Axes& axes, const Array& out, const Expr&
 
 bool try_transposing(Writer& w, const Axes& axes, const Array& out, const Expr& work) {
   const Expr& across = axes.counters.back();
-  if (guess(across.extent()) < kRun) return false;
+  if (guess(across.extent()) < kRun) {
+    // A short last axis, such as the phases of a pixel shuffle, is taken with the one before it.
+    return across.extent().as_int() > 1 && axes.counters.size() > 2 &&
+           try_transposing(w, axes.with_last_two_merged(), out, work);
+  }
   for (int64_t axis = std::ssize(axes.counters) - 2; axis >= 0; --axis) {
     const Expr& down = axes.counters[axis];
     if (guess(down.extent()) < kRun / 2 || transposed_reads(axes.exprs[1], down, across).empty()) {
