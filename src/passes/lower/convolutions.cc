@@ -17,15 +17,25 @@ class ChannelsLastConv {
         conv_(conv),
         im2col_(conv, data.shape(), weight.shape()),
         weight_(weight),
-        is_input_(b.producer(data) == nullptr),
+        given_(data),
         last_(data.rank() - 1),
         data_(move_axis(data, 1, last_)) {}
 
   /// [batch, space..., filters]
   Tensor result(ConvolutionPlan plan) {
     if (goes_directly(plan)) {
+      // With few filters in a group, the lanes read different channels, once for each row of taps.
+      if (is_far_apart(plan) && conv_.groups > 1 && proved(filters_ < DirectConv::kFewestLanes) &&
+          proved(window_[0] >= 2 * conv_.strides[0])) {
+        data_ = b_.emit(Copy(), {data_});
+      }
       if (!is_depthwise()) store_widened();
       return directly();
+    }
+    if (plan.packs_weights && conv_.groups > 1 && weight_.size(1).as_int() > 1 &&
+        proved(filters_ < kFewestColumns && weight_.size(1) < kPanelWidth &&
+               element_count(window_) > 1)) {
+      return by_channels(plan);
     }
     // Interleaving would pair channels of different groups.
     if (proved(filters_ < kFewestColumns) || (conv_.groups != 1 && plan.format->interleave != 1)) {
@@ -47,7 +57,14 @@ class ChannelsLastConv {
   }
 
  private:
+  bool is_input() const { return b_.producer(given_) == nullptr; }
   bool is_depthwise() const { return weight_.size(1).is(1) && filters_.is(1); }
+
+  /// A CPU's kernels read along the channels, which lie far apart in an input of the program. Such
+  /// an input is transposed first.
+  bool is_far_apart(const ConvolutionPlan& plan) const {
+    return plan.packs_weights && is_input() && proved(data_.size(last_) >= kPanelWidth);
+  }
 
   /// For a kernel that reads each element many times, and one at a time.
   void store_widened() {
@@ -71,11 +88,12 @@ class ChannelsLastConv {
   Tensor rows_of(Tensor image, const ConvolutionPlan& plan) {
     const bool is_rounded = plan.format->element.has_value();
     if (is_rounded) image = b_.emit(image);  // Or else each element is rounded for each tap.
-    // A CPU reads along the channels, which lie far apart in an input of the program. So the input
-    // is transposed first, as padding does anyway. A window of one pixel may skip most pixels.
-    const bool transposes = plan.packs_weights && is_input_ && !im2col_.has_padding() &&
-                            (is_rounded || proved(image.size(last_) >= kPanelWidth));
+    // Padding transposes the image anyway, and AMX needs even a few channels together.
+    const bool transposes =
+        !im2col_.has_padding() &&
+        (is_far_apart(plan) || (is_rounded && plan.packs_weights && is_input()));
     if (!transposes) return im2col_.rows(b_, image);
+    // A window of one pixel may skip most pixels.
     if (element_count(window_).is(1)) return b_.emit(Copy(), {im2col_.rows(b_, image)});
     return im2col_.rows(b_, b_.emit(Copy(), {image}));
   }
@@ -91,6 +109,20 @@ class ChannelsLastConv {
                widen(weights(joined(tap, {i.back()})));
       });
     });
+  }
+
+  /// For small groups with very few filters: a depthwise convolution for each filter, and then a
+  /// sum over each group's channels.
+  Tensor by_channels(const ConvolutionPlan& plan) {
+    const Expr& channels = weight_.size(1);
+    Conv each = conv_;
+    each.groups = constant(data_.size(last_));
+    const Tensor by_group = reshape(weight_, joined({conv_.groups, filters_, channels}, window_));
+    const Value weight =
+        b_.emit(reshape(transpose(by_group, 1, 2), joined({each.groups * filters_, 1}, window_)));
+    const Value terms = b_.emit(ChannelsLastConv(b_, each, given_, weight).result(plan));
+    const Tensor by_channel = reshape(terms, joined(pixels_, {conv_.groups, channels, filters_}));
+    return reshape(reduce(Combiner::Sum, by_channel, {last_ + 1}), shape());
   }
 
   /// Whether to convolve directly: a matrix product would leave most of each panel empty, or its K
@@ -144,7 +176,7 @@ class ChannelsLastConv {
   const Shape &window_ = im2col_.window(), &pixels_ = im2col_.pixels();
   const Expr& filters_ = im2col_.filters();
   Tensor weight_;
-  bool is_input_;
+  Value given_;  ///< The data, with its channels second.
   int64_t last_;
   Tensor data_;
 };

@@ -37,6 +37,21 @@ def test_small_groups_of_channels(group):
     check(layer, x, randn(1, 168, 2, 3), dynamic=True)
 
 
+@pytest.mark.parametrize("filters", [1, 2])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_small_groups_with_very_few_filters(filters, dtype):
+    layer = nn.Conv2d(21, 3 * filters, (3, 5), (2, 1), 2, groups=3).to(dtype)
+    x = randn(2, 21, 6, 11, dtype=dtype)
+    x[0, 8, 2, 2] = torch.inf
+    check(layer, x, randn(1, 21, 2, 3, dtype=dtype), dynamic=True)
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_a_pixel_shuffle_after_a_convolution(size):
+    layers = nn.Sequential(nn.Conv2d(16, 20 * size * size, 1), nn.PixelShuffle(size))
+    check(layers, randn(2, 16, 5, 37))
+
+
 @pytest.mark.parametrize("filters", [3, 8])
 def test_few_filters_along_a_long_row(filters):
     check(nn.Conv1d(20, filters, 5, 1, 2), randn(2, 20, 1001), randn(1, 20, 3), dynamic=True)
