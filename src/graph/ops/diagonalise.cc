@@ -209,15 +209,21 @@ void Diagonalise::write(Writer& w, const Tensors& in, const Array& out) const {
   const Matrix result(w, out, {count, 1, rows, n}, task[0]);
   const Range strip{w.let("strip", task[1] * width),
                     w.let("width", min(n - task[1] * width, width))};
+  // In the result, a strip's rows would straddle cache lines, and share some with other threads.
+  const Expr pitch = min(ceil_div(n, 8) * 8, width);
+  const Matrix own(w, w.allocate("vectors", DType::F64, vectors ? n * pitch : 1), {1, 1, n, pitch},
+                   0);
   Iteration iteration(w, in[0], task[0], [&](const Expr& i, const Rotation& by, bool is_left) {
     if (!vectors || is_left != left) return;
-    result.mix_rows(i, i + 1, strip, [&](const Exprs& x) {
+    own.mix_rows(i, i + 1, {0, strip.count}, [&](const Exprs& x) {
       return Exprs{fma(by.cosine, x[0], by.sine * x[1]), fma(by.cosine, x[1], -by.sine * x[0])};
     });
   });
-  w.loop("i", vectors ? n : 0,
-         [&](const Expr& i) { result.set_row(i, strip, [&](const Expr& j) { return eq(i, j); }); });
+  if (vectors) own.fill([&](const Expr& i, const Expr& j) { return eq(i, strip.first + j); });
   iteration.run(symmetric);
+  w.loop("i", vectors ? n : 0, [&](const Expr& i) {
+    result.set_row(i, strip, [&](const Expr& j) { return own(i, j - strip.first); });
+  });
   w.loop("i", vectors ? 0 : n, [&](const Expr& i) { result.set(0, i, iteration.value(i)); });
 }
 

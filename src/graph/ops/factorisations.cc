@@ -10,7 +10,9 @@ Types Lu::infer(Operands& in) {
   return {x, {DType::I64, {x.shape[0], x.shape[2]}}, {x.dtype, {x.shape[0]}}};
 }
 
+// The columns are eliminated a panel at a time, and the rest of each row catches up after that.
 void Lu::write(Writer& w, const Tensors& in, const Arrays& out) {
+  constexpr int64_t kPanel = 16;
   const Expr batch = task_for_matrix(w, in[0]), &n = in[0].size(2), sign = out[2][batch];
   const Matrix a(w, out[0], in[0].shape(), batch);
   const Array order{out[1].memory, batch * n};
@@ -18,7 +20,7 @@ void Lu::write(Writer& w, const Tensors& in, const Arrays& out) {
   a.fill(in[0]);
   w.loop("i", n, [&](const Expr& i) { w.store(order[i], cast(DType::I64, i)); });
   w.store(sign, cast(sign.type(), 1));
-  w.loop("k", n, [&](const Expr& k) {
+  const auto eliminate = [&](const Expr& k, const Expr& end) {
     const Expr best = w.cell("best", k), largest = w.cell("largest", size(a(k, k)));
     for_rows_after(w, k, n, [&](const Expr& i) {
       const Expr is_larger = w.let("is_larger", size(a(i, k)) > largest);
@@ -34,7 +36,16 @@ void Lu::write(Writer& w, const Tensors& in, const Arrays& out) {
     w.branch(ne(pivot, 0), [&] {
       for_rows_after(w, k, n, [&](const Expr& i) {
         a.set(i, k, a(i, k) / pivot);
-        a.subtract(i, a.from(k + 1), a(i, k), a.row(k));
+        a.subtract(i, {k + 1, end - k - 1}, a(i, k), a.row(k));
+      });
+    });
+  };
+  w.loop("panel", ceil_div(n, kPanel), [&](const Expr& panel) {
+    const Expr first = panel * kPanel, end = min(first + kPanel, n);
+    w.loop("k", end - first, [&](const Expr& k) { eliminate(first + k, end); });
+    w.branch(end < n, [&] {
+      for_rows_after(w, first, n, [&](const Expr& i) {
+        a.subtract_rows(i, a.from(end), {first, min(i, end) - first}, a.row(i));
       });
     });
   });
@@ -63,19 +74,27 @@ TensorType TriangularSolve::infer(Operands& in) {
 }
 
 void TriangularSolve::write(Writer& w, const Tensors& in, const Array& out) const {
-  constexpr int64_t kBlock = 64;
+  constexpr int64_t kBlock = kColumnsInRegisters;
   const Tensor& given = in[1];
   const Index task = w.tasks({given.size(0), ceil_div(given.size(3), kBlock)},
                              element_count(given.shape()) * (given.size(2) + 8));
-  const Matrix x(w, out, given.shape(), task[0]);
-  const Range block{task[1] * kBlock, min(x.columns() - task[1] * kBlock, kBlock)};
+  const Matrix result(w, out, given.shape(), task[0]);
+  const Range block{task[1] * kBlock, min(result.columns() - task[1] * kBlock, kBlock)},
+      own{0, block.count};
+  // Each row is read many times, so the block is solved in a copy whose rows are adjacent.
+  const Shape shape{1, given.size(1), given.size(2), min(given.size(3), kBlock)};
+  const Matrix x(w, w.allocate("block", given.dtype(), element_count(shape)), shape, 0);
   const auto l = std::bind_front(Matrix::element_of, in[0], task[0]);
   w.loop("i", x.rows(), [&](const Expr& i) {
-    x.set_row(i, block, std::bind_front(Matrix::element_of, given, task[0], i));
-    w.loop("k", i, [&](const Expr& k) { x.subtract(i, block, l(i, k), x.row(k)); });
-    if (unit) return;
-    const Expr diagonal = w.let("diagonal", l(i, i));
-    x.set_row(i, block, [&](const Expr& j) { return x(i, j) / diagonal; });
+    x.set_row(i, own, [&](const Expr& j) {
+      return Matrix::element_of(given, task[0], i, block.first + j);
+    });
+    x.subtract_rows(i, own, {0, i}, std::bind_front(l, i));
+    if (!unit) {
+      const Expr diagonal = w.let("diagonal", l(i, i));
+      x.set_row(i, own, [&](const Expr& j) { return x(i, j) / diagonal; });
+    }
+    result.set_row(i, block, [&](const Expr& j) { return x(i, j - block.first); });
   });
 }
 

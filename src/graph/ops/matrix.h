@@ -11,6 +11,9 @@ namespace flambeau {
 /// A smaller sum of squares may have lost digits to underflow.
 inline constexpr double kLeastSquare = 1e-300;
 
+/// Enough for several vectors, whose sums hide one another's latency.
+inline constexpr int64_t kColumnsInRegisters = 64;
+
 /// One matrix of a batch, in memory. Its elements are complex if it has two parts.
 class Matrix {
  public:
@@ -38,13 +41,12 @@ class Matrix {
     if (!shape_[1].is(1)) w_.store(memory_[flatten({batch_, 1, i, j}, shape_)], imag(z));
   }
 
-  void for_columns(const Range& range, const Writer::LoopBody& body) const {
-    constexpr int64_t kLanes = 16;
+  void for_columns(const Range& range, const Writer::LoopBody& body, int64_t lanes = kLanes) const {
     const Expr count = max(range.count, 0);
     if (proved(columns() < kLanes / 2)) {
       return w_.loop("j", count, [&](const Expr& j) { body(range.first + j); });
     }
-    w_.vector_loop(count, kLanes, [&](const Expr& j) { body(range.first + j); });
+    w_.vector_loop(count, lanes, [&](const Expr& j) { body(range.first + j); });
   }
   Range from(const Expr& column) const { return {column, columns() - column}; }
 
@@ -61,6 +63,24 @@ class Matrix {
                 const Element& element) const {
     const Expr held = w_.let("factor", factor);
     set_row(i, range, [&](const Expr& j) { return (*this)(i, j) - held * element(j); });
+  }
+  /// Subtracts `factor(k)` times each row k of `others`, in order, while row `i` stays in
+  /// registers.
+  void subtract_rows(const Expr& i, const Range& range, const Range& others,
+                     const Element& factor) const {
+    const auto column = [&](const Expr& j) {
+      const Expr start = (*this)(i, j), re = w_.cell("real", real(start));
+      const Expr im = shape_[1].is(1) ? Expr() : w_.cell("imaginary", imag(start));
+      const Expr rest = shape_[1].is(1) ? re : complex(re, im);
+      w_.loop("k", others.count, [&](const Expr& k) {
+        const Expr next =
+            w_.let("rest", rest - factor(others.first + k) * (*this)(others.first + k, j));
+        w_.store(re, real(next));
+        if (!shape_[1].is(1)) w_.store(im, imag(next));
+      });
+      set(i, j, rest);
+    };
+    for_columns(range, column, proved(columns() <= kLanes) ? kLanes : kColumnsInRegisters);
   }
   Element row(const Expr& i) const { return std::bind_front(*this, i); }
 
@@ -89,6 +109,8 @@ class Matrix {
   }
 
  private:
+  static constexpr int64_t kLanes = 16;
+
   Writer& w_;
   Array memory_;
   Shape shape_;
