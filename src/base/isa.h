@@ -19,7 +19,7 @@ enum IsaExtension : uint16_t {
 /// A bit mask of IsaExtension values.
 using IsaExtensions = unsigned;
 
-/// Leaves out kAmx, which a process has only after `request_amx`.
+/// A process may use kAmx only after `request_amx`.
 IsaExtensions host_extensions();
 
 /// Asks Linux to let this process, and those that it forks, use AMX. Linux refuses if the processor
