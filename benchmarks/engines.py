@@ -94,8 +94,14 @@ def import_openvino() -> Any:
 
 
 def with_openvino(
-    module: torch.nn.Module, inputs: Inputs, threads: int, *, int8: bool = False
+    module: torch.nn.Module,
+    inputs: Inputs,
+    threads: int,
+    *,
+    int8: bool = False,
+    bfloat16: bool = False,
 ) -> Call:
+    """With `int8` or `bfloat16`, it uses bfloat16 if the processor has it, as it does by default."""
     openvino = import_openvino()
     graph = openvino.convert_model(torch.export.export(module, inputs))
     arrays = [x.numpy() for x in inputs]
@@ -105,7 +111,9 @@ def with_openvino(
         kind = nncf.ModelType.TRANSFORMER if is_transformer(module) else None
         with contextlib.redirect_stdout(None):
             graph = nncf.quantize(graph, nncf.Dataset([arrays]), model_type=kind)
-    settings = {"INFERENCE_NUM_THREADS": threads, "INFERENCE_PRECISION_HINT": "f32"}
+    settings: dict[str, Any] = {"INFERENCE_NUM_THREADS": threads}
+    if not (int8 or bfloat16):
+        settings["INFERENCE_PRECISION_HINT"] = "f32"
     request = openvino.compile_model(graph, "CPU", settings).create_infer_request()
     return lambda: request.infer(arrays, share_inputs=True).to_tuple()
 

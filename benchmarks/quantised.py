@@ -72,10 +72,10 @@ ENGINES = {
 }
 
 
-def measured(model: str, engine: str) -> tuple[Call, float]:
+def measured(model: str, engine: Callable[..., Call]) -> tuple[Call, float]:
     """Finds the distance from eager's output, over that output's norm."""
     module, inputs = MODELS[model]()
-    expected, call = module(*inputs), ENGINES[engine](module, inputs, THREADS)
+    expected, call = module(*inputs), engine(module, inputs, THREADS)
     actual = torch.as_tensor(tree_leaves(call())[0])
     return call, float((actual - expected).norm() / expected.norm())
 
@@ -145,7 +145,7 @@ def pt2e_rows(rounds: int) -> list[list[str]]:
         "default": partial(from_pt2e, False),
         "`reduce_range=True`": partial(from_pt2e, True),
     }
-    peer = {"peer": partial(measured, "resnet50", "ONNX Runtime int8")}
+    peer = {"peer": partial(measured, "resnet50", PEERS["ONNX Runtime int8"])}
     turns, findings = race(ours | peer, THREADS, rounds)
     head = ["PT2E ResNet-50", "Over ONNX Runtime int8", "PyTorch's top class", "File over float32"]
     rows = ([e, f"{speed_over(turns[e], turns['peer']):.2f}x", *findings[e]] for e in ours)
@@ -161,7 +161,9 @@ def main() -> None:
     quieten()
     results = []
     for model in options.models:
-        builds: dict[str, Any] = {engine: partial(measured, model, engine) for engine in ENGINES}
+        builds: dict[str, Any] = {
+            name: partial(measured, model, engine) for name, engine in ENGINES.items()
+        }
         results.append(Result(model, *race(builds, THREADS, options.rounds)))
         print(*results[-1].row(), sep=" | ", flush=True)
     chart = options.output.with_suffix(".png")

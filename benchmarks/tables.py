@@ -14,7 +14,8 @@ def quieten() -> None:
 def heading(threads: int) -> str:
     info = Path("/proc/cpuinfo").read_text()
     processor, flags = (re.findall(rf"{key}\s*: (.*)", info)[0] for key in ("model name", "flags"))
-    vectors = ("AVX-512" if "avx512f" in flags else "AVX2") + (" and VNNI" * ("_vnni" in flags))
+    vectors = "AVX-512" if "avx512f" in flags else "AVX2"
+    vectors += ", VNNI and AMX" if "amx_tile" in flags else " and VNNI" * ("_vnni" in flags)
     return f"Written by `benchmarks/run` on {processor}, with {vectors}. Threads: {threads}."
 
 

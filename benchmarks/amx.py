@@ -1,0 +1,58 @@
+"""Races each use of AMX against float32, OpenVINO at its defaults, and the peers' int8."""
+
+import argparse
+from functools import partial
+from pathlib import Path
+from statistics import geometric_mean, median
+from typing import Any
+
+from engines import with_flambeau, with_openvino
+from quantised import MODELS, PEERS, THREADS, measured
+from race import race, speed_over
+from tables import heading, quieten, table
+
+ENGINES: dict[str, Any] = {
+    "float32": with_flambeau,
+    "high": partial(with_flambeau, precision="high"),
+    "medium": partial(with_flambeau, precision="medium"),
+    "OpenVINO": partial(with_openvino, bfloat16=True),
+    "w8a8": partial(with_flambeau, quantize="w8a8"),
+    **PEERS,
+}
+RIVALS = {
+    "`high` over float32": ("high", ["float32"]),
+    "`medium` over OpenVINO": ("medium", ["OpenVINO"]),
+    "`w8a8` over the faster int8": ("w8a8", list(PEERS)),
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--rounds", type=int, default=31)
+    parser.add_argument("--output", type=Path, default=Path("docs/results/amx.md"))
+    options = parser.parse_args()
+    quieten()
+    times, ratios = [], {}
+    for model in options.models:
+        builds = {name: partial(measured, model, engine) for name, engine in ENGINES.items()}
+        turns, errors = race(dict(builds), THREADS, options.rounds)
+        times.append([model, *(f"{median(turns[e]) * 1e3:.3g}, {errors[e]:.1e}" for e in ENGINES)])
+        ratios[model] = [
+            min(speed_over(turns[ours], turns[rival]) for rival in rivals)
+            for ours, rivals in RIVALS.values()
+        ]
+        print(*times[-1], *(f"{ratio:.2f}x" for ratio in ratios[model]), sep=" | ", flush=True)
+    ratios["Geometric mean"] = list(map(geometric_mean, zip(*ratios.values(), strict=True)))
+    rows = ([name, *(f"{ratio:.2f}x" for ratio in row)] for name, row in ratios.items())
+    parts = [
+        heading(THREADS),
+        table([["Model", *RIVALS], *rows]),
+        "Each cell below has the milliseconds of a call, and the relative error.",
+        table([["Model", *ENGINES], *times]),
+    ]
+    options.output.write_text("\n\n".join(parts) + "\n")
+
+
+if __name__ == "__main__":
+    main()
