@@ -10,6 +10,12 @@ Stores::Stores(Writer& w, const Function& body, const Arrays& outs)
       outs_(outs),
       main_(outs.size() == 1 ? body.results[0] : body.nodes.back().inputs[0]) {}
 
+Exprs Stores::places(const Expr& offset) const {
+  constexpr int64_t kIntegersAndScales = 2;
+  return mapped(part(outs_, body_.nodes.back().is<Quantise>() ? kIntegersAndScales : 0),
+                [&](const Array& out) { return out[offset]; });
+}
+
 void Stores::operator()(const Expr& offset, const Expr& value) const {
   if (outs_.size() == 1) return w_.store(outs_[0][offset], value);
   KernelFormulas formulas(body_);
@@ -46,10 +52,7 @@ void Epilogue::write_block(const std::function<Element(const Expr&)>& element) c
 Exprs Epilogue::accesses(const Index& at) const {
   const auto [offset, value] =
       offset_and_value({at, variable("element", anchor_.output().dtype())});
-  Exprs reads = nodes_of(value, Kind::Load);
-  const int64_t quantised = quantiser_ == nullptr ? 0 : 2;
-  return joined(mapped(part(outs_, quantised), [at = offset](const Array& out) { return out[at]; }),
-                reads);
+  return joined(stores_.places(offset), nodes_of(value, Kind::Load));
 }
 
 std::pair<Expr, Expr> Epilogue::offset_and_value(const Element& element) const {

@@ -6,15 +6,17 @@
 
 namespace flambeau {
 
-/// Stores the results of a kernel that has a formula. If there are several, each is the kernel's
-/// *main value*, or a pointwise conversion of it, and the last node is such a conversion.
+/// Stores a kernel's results. If there are several, the last node converts or quantises the
+/// kernel's *main value*. Each result that this class stores is that value, or a pointwise
+/// conversion of it.
 class Stores {
  public:
   Stores(Writer& w, const Function& body, const Arrays& outs);
 
   const Value& main() const { return main_; }
-  /// Null if there are several.
-  const Array* only_result() const { return outs_.size() == 1 ? outs_.data() : nullptr; }
+  /// Where the results of the element at a row-major offset go, as loads. Quantised ones are left
+  /// out.
+  Exprs places(const Expr& offset) const;
   /// Takes one element of the main value, by its row-major offset.
   void operator()(const Expr& offset, const Expr& value) const;
 

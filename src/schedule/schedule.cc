@@ -100,7 +100,8 @@ Kernel reference_samples(const Function& body, int64_t count) {
   if (!has_formula(body.nodes.back().op)) return w.finish("samples", {});
   KernelFormulas formulas(body);
   const Tensor value = formulas.of(body.results[0]);
-  const Array out{buffer("out", value.dtype())}, pairs{buffer("pairs", DType::F64)};
+  const Exprs outs = mapped(body.results, [](const Value& y) { return buffer("out", y.dtype()); });
+  const Array out{outs[0]}, pairs{buffer("pairs", DType::F64)};
   const Expr size = element_count(value.shape());
   w.loop("i", min(size, count), [&](const Expr& i) {
     const Expr offset = w.let("offset", size - 1 - i * kPrime % size);
@@ -109,7 +110,7 @@ Kernel reference_samples(const Function& body, int64_t count) {
     w.store(pairs[2 * i], cast(DType::F64, element));
     w.store(pairs[2 * i + 1], cast(DType::F64, out[offset]));
   });
-  return w.finish("samples", joined(formulas.buffers(), {out.memory, pairs.memory}));
+  return w.finish("samples", joined(joined(formulas.buffers(), outs), {pairs.memory}));
 }
 
 Kernel cpu_schedule(const Function& body, const Target& target, Knobs& knobs) {

@@ -12,9 +12,9 @@ namespace flambeau {
 /// Plain serial loops, straight from the definitions: the oracle for every other schedule.
 Kernel reference_schedule(const Function& body);
 
-/// A kernel that computes `count` scattered elements of the result as the reference would. It has
-/// one more buffer, of float64 pairs: the expected element, and the actual one in the result. If
-/// the result has no formula, the kernel does nothing.
+/// A kernel that computes `count` scattered elements of the first result as the reference would. It
+/// has one more buffer, of float64 pairs: the expected element, and the actual one in the result.
+/// If the result has no formula, the kernel does nothing.
 Kernel reference_samples(const Function& body, int64_t count);
 
 /// Tiled, parallel and vectorised, by the generator for the kernel's anchor.

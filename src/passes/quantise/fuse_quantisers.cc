@@ -6,6 +6,7 @@
 #include "graph/formulas.h"
 #include "loops/reduction.h"
 #include "loops/views.h"
+#include "passes/merge_kernels.h"
 #include "passes/passes.h"
 
 namespace flambeau {
@@ -13,7 +14,6 @@ namespace {
 
 /// The kernel's Quantise, if all that the kernel does is quantise one tensor in memory order.
 const Quantise* lone_quantiser(const Node& kernel) {
-  if (!kernel.is<Fused>() || kernel.inputs.size() != 1) return nullptr;
   const Node& last = kernel.regions[0].nodes.back();
   if (!last.is<Quantise>() || last.as<Quantise>()->keeps_operand) return nullptr;
   KernelFormulas formulas(kernel.regions[0]);
@@ -40,38 +40,22 @@ bool can_quantise(const Function& body, const Quantise& quantiser) {
   return can_vectorise(element, k) && scattered_loads(element, k) == 0;
 }
 
-void fuse_quantisers_in(Function& function) {
-  ByValue<int> uses = count_uses(function);
-  ByValue<Node*> producers;
-  std::vector<Node> nodes;
-  nodes.reserve(function.nodes.size());
-  for (Node& node : function.nodes) {
-    const Quantise* quantiser = lone_quantiser(node);
-    const auto producer = quantiser == nullptr ? producers.end() : producers.find(node.inputs[0]);
-    if (producer != producers.end() && can_quantise(producer->second->regions[0], *quantiser)) {
-      Node& kernel = *producer->second;
-      Function& body = kernel.regions[0];
-      Quantise op = *quantiser;
-      op.keeps_operand = uses[kernel.output()] > 1;
-      kernel.outputs = joined(node.outputs, op.keeps_operand ? kernel.outputs : Values());
-      const Values results = mapped(kernel.outputs, [](const Value& y) { return Value(y.type()); });
-      body.nodes.push_back({op, std::exchange(body.results, results), results, {}, node.origin});
-      continue;
-    }
-    Node& added = nodes.emplace_back(std::move(node));
-    if (added.is<Fused>()) {
-      producers.emplace(added.output(), &added);
-    } else {
-      std::ranges::for_each(added.regions, fuse_quantisers_in);
-    }
-  }
-  function.nodes = std::move(nodes);
+bool merge_quantiser(Node& producer, const Node& consumer, bool is_last_use) {
+  const Quantise* quantiser = lone_quantiser(consumer);
+  Function& body = producer.regions[0];
+  if (quantiser == nullptr || !can_quantise(body, *quantiser)) return false;
+  Quantise op = *quantiser;
+  op.keeps_operand = !is_last_use;
+  producer.outputs = joined(consumer.outputs, op.keeps_operand ? producer.outputs : Values());
+  const Values results = mapped(producer.outputs, [](const Value& y) { return Value(y.type()); });
+  body.nodes.push_back({op, std::exchange(body.results, results), results, {}, consumer.origin});
+  return true;
 }
 
 }  // namespace
 
 Module fuse_quantisers(Module module) {
-  fuse_quantisers_in(module.main);
+  merge_into_producers(module.main, merge_quantiser);
   return module;
 }
 

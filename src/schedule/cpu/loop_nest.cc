@@ -85,8 +85,7 @@ class NestWriter {
 
   void write() {
     if (reductions_.empty() && !columns_.empty()) {
-      const Array* only = out_.only_result();
-      if (only != nullptr && try_transposing(w_, axes_, *only, work())) return;
+      if (try_transposing(w_, axes_, out_, work())) return;
       write_across(without(columns_, std::ssize(columns_) - 1), {}, kPointwiseLanes,
                    kPointwiseBlock);
     } else if (prefers_across()) {

@@ -40,7 +40,7 @@ Exprs transposed_reads(const Expr& value, const Expr& down, const Expr& across) 
   return reads;
 }
 
-void write_in_squares(Writer& w, const Axes& axes, const Array& out, const Expr& work,
+void write_in_squares(Writer& w, const Axes& axes, const Stores& out, const Expr& work,
                       int64_t axis) {
   const Expr &down = axes.counters[axis], &across = axes.counters.back();
   const int64_t last = std::ssize(axes.counters) - 1;
@@ -81,18 +81,18 @@ void write_in_squares(Writer& w, const Axes& axes, const Array& out, const Expr&
     }
   };
   w.loop("row", height, [&](const Expr& i) {
-    prefetch(out[axes.exprs[0]], i, 0);
+    for (const Expr& place : out.places(axes.exprs[0])) prefetch(place, i, 0);
     for (const Expr& read : reads) prefetch(load_in(read).value_or(read), 0, i);
     w.vector_loop(width, kRun, [&](const Expr& j) {
       const Exprs element = in_tile.at({i, j});
-      w.store(out[element[0]], element[1]);
+      out(element[0], element[1]);
     });
   });
 }
 
 }  // namespace
 
-bool try_transposing(Writer& w, const Axes& axes, const Array& out, const Expr& work) {
+bool try_transposing(Writer& w, const Axes& axes, const Stores& out, const Expr& work) {
   const Expr& across = axes.counters.back();
   if (guess(across.extent()) < kRun) {
     // A short last axis, such as the phases of a pixel shuffle, is taken with the one before it.

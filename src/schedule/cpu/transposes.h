@@ -3,11 +3,12 @@
 
 #include "loops/writer.h"
 #include "schedule/axes.h"
+#include "schedule/epilogue.h"
 
 namespace flambeau {
 
 /// The expressions of `axes` are the offset and the value of an element. Returns false, and writes
 /// nothing, if the formula has no transpose large enough to need tiling.
-bool try_transposing(Writer& w, const Axes& axes, const Array& out, const Expr& work);
+bool try_transposing(Writer& w, const Axes& axes, const Stores& out, const Expr& work);
 
 }  // namespace flambeau

@@ -210,6 +210,17 @@ def test_tuning_resumes_and_compile_uses_its_records(cli, layer):
     assert torch.equal(tuned(x)["y"], flambeau.load("m.flam")(x)["y"])
 
 
+def test_tuning_checks_a_kernel_with_several_results(cli):
+    def function(x, w):
+        y = x @ w
+        return y, y @ w
+
+    torch.export.save(export(function, *randn(2, 128, 128)), "m.pt2")
+    options = "m.pt2 --precision medium --target x86-64-v4-bf16,x86-64-v3"
+    assert re.search(r"f32\[.*, %\d+: bf16\[.* = fused", cli(f"compile {options} --emit graph"))
+    assert int(cli(f"tune {options} -o m.tuning --seconds 2").split()[0]) > 0
+
+
 def test_a_file_that_holds_no_records_is_left_alone(cli, layer):
     assert "does not hold tuning records" in cli("tune m.pt2 -o m.flam", status=1)
     Path("new.tuning").write_text('{"flambeau_tuning": 2}')

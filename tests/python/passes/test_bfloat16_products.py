@@ -48,3 +48,27 @@ flambeau.load("m.flam")(numpy.fromfile("x", "float32").reshape(19, 301)).tofile(
     subprocess.run([sys.executable, "-c", script], check=True, cwd=tmp_path, env=environment)
     y = torch.from_file(str(tmp_path / "y"), size=19 * 70).view(19, 70)
     assert 1e-6 < relative_error(y, layer(x)) < 1e-5
+
+
+def bounded_by_a_count(x, w):
+    y = x @ w
+    return y, y.clamp(max=(y > 0).sum().item()) @ w
+
+
+def reduced_for_each_element(x, w):
+    y = x @ w
+    return y, (y[..., None] * torch.arange(40) > 1).any(-1).nonzero()
+
+
+def rounded_across_its_order(x, w):
+    y = x.t().contiguous() + w
+    return y, y @ w
+
+
+@pytest.mark.parametrize(
+    "function", [bounded_by_a_count, reduced_for_each_element, rounded_across_its_order]
+)
+def test_narrowing_a_value_that_is_also_a_result(function):
+    call = tuple(torch.randint(-1, 2, (2, 70, 70)).float())  # Bfloat16 holds their sums exactly.
+    options = {"precision": "medium", "target": "x86-64-v4-bf16,x86-64-v3"}
+    assert_same(flambeau.compile(Function(function), call, **options)(*call), function(*call))
