@@ -59,7 +59,8 @@ Target with_amx(Target target, const char* name) {
 /// The most capable first.
 std::vector<Target> make_targets() {
   using enum DotInstruction::Gives;
-  // Its targets have the feature `fast-dpwssd`, or LLVM would split it into a multiply and an add.
+  // A target with this instruction also needs the feature `fast-dpwssd`. Without that, LLVM splits
+  // the instruction into a multiply and an add.
   const DotInstruction vpdpwssd{kShorts, 16, "llvm.x86.avx512.vpdpwssd.512"};
   const DotInstruction vpdpbusd{kMixedBytes, 16, "llvm.x86.avx512.vpdpbusd.512"};
   const DotInstruction sdot{kSignedBytes, 4, "llvm.aarch64.neon.sdot"};

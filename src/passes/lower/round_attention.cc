@@ -4,13 +4,15 @@
 namespace flambeau {
 namespace {
 
-/// The values that depend on a product of activations that `quantize` has rounded to bytes.
+/// The values that come from a product of activations that `quantize` has rounded to bytes, with no
+/// other product in between. So a layer that `keep` names also keeps the attention after it exact.
 ValueSet rounded_to_bytes(const Function& function) {
   ValueSet values;
+  const auto is_rounded = [&](const Value& x) { return values.contains(x); };
   for (const Node& node : function.nodes) {
     const auto* product = node.as<Contraction>();
-    if ((product != nullptr && product->left.block != 0 && product->left.format->bits() == 8) ||
-        std::ranges::any_of(node.inputs, [&](const Value& x) { return values.contains(x); })) {
+    if (product != nullptr ? product->left.block != 0 && product->left.format->bits() == 8
+                           : std::ranges::any_of(node.inputs, is_rounded)) {
       values.insert(node.outputs.begin(), node.outputs.end());
     }
   }
@@ -25,13 +27,14 @@ Module round_attention(Module module, const ContractionPlan& plan) {
   const auto format_of = [&](const Values& in) -> const NumberFormat* {
     const DType dtype = in[Attention::kQuery].dtype();
     if (dtype != DType::F32 && dtype != DType::BF16) return &number_format("full");
-    // Bytes have a larger error than bfloat16 adds to it.
+    // These operands already have the error of bytes, so rounding them to bfloat16 adds little.
     const auto is_coarse = [&](const Value& x) { return coarse.contains(x); };
-    if (std::ranges::all_of(part(in, 0, Attention::kMask), is_coarse))
+    if (std::ranges::all_of(part(in, 0, Attention::kMask), is_coarse)) {
       return &number_format("bf16x2");
+    }
     // The softmax's weights are float32 even in a bfloat16 model.
-    return dtype == DType::BF16 && !plan.matmuls->element ? &number_format("bf16x2_split")
-                                                          : plan.matmuls;
+    const bool splits_weights = dtype == DType::BF16 && !plan.matmuls->element;
+    return splits_weights ? &number_format("bf16x2_split") : plan.matmuls;
   };
   module.main = rewrite(module.main, [&](Builder& b, const Node& node) -> std::optional<Values> {
     const auto* op = node.as<Attention>();

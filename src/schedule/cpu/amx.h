@@ -13,6 +13,10 @@ namespace flambeau {
 /// The rows of A, and the steps along K, that one register holds.
 inline constexpr int64_t kAmxRows = 16, kAmxSteps = 16;
 
+/// The cache lines for a row of a buffer that needs `lines`. Rows of an odd number of lines do not
+/// compete for the same sets of the cache.
+inline Expr odd_lines(const Expr& lines) { return lines / 2 * 2 + 1; }
+
 /// The length of a task's part of `n`: a multiple of `unit`, and if possible at most `most`. If `n`
 /// is known, the parts are as even as can be.
 int64_t even_share(const Expr& n, int64_t most, int64_t unit);

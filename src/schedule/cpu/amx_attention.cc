@@ -173,8 +173,8 @@ class AmxAttentionWriter : public AttentionWriter {
     };
   }
 
-  /// The distance between rows of products. An odd number of cache lines spreads them over L1.
-  int64_t pitch() const { return std::max(kKeysOnAmx, width_) | kPanelWidth; }
+  /// The distance between rows of products.
+  Expr pitch() const { return odd_lines(std::max(kKeysOnAmx, width_) / kPanelWidth) * kPanelWidth; }
 
   void multiply(const Rounded& a, const Range& rows, const Rounded& b, const Expr& panels,
                 const Expr& chunks, const Array& products) {
@@ -249,7 +249,8 @@ class AmxAttentionWriter : public AttentionWriter {
   }
 
   /// Combines the 16 lanes of each row, and leaves the results at the start of the array. Halving
-  /// all the rows together takes far fewer shuffles than a reduction for each.
+  /// all the rows together takes far fewer shuffles than a reduction for each. It can work in
+  /// place, since each vector is read before it is written, and later ones read further on.
   void fold_lanes(const Array& lanes, const Expr& rows,
                   const std::function<Expr(const Expr&, const Expr&)>& combined) {
     for (int64_t left = kPanelWidth / 2; left > 0; left /= 2) {

@@ -56,11 +56,11 @@ class AmxGemmWriter {
         chunks_(ceil_div(run_, kAmxSteps)),
         is_loadable_(is_loadable(factors)),
         keeps_copies_(!is_loadable_ && block.plan().width > block.tile().nr()),
-        // Rows of an odd number of cache lines do not compete for the same sets of the cache.
-        stride_((runs_ * chunks_ / 2 * 2 + 1) * kAmxSteps * in_step_) {
+        stride_(odd_lines(runs_ * chunks_) * kAmxSteps * in_step_) {
     const int64_t rows = keeps_copies_ ? block.most_rows() : kHeight;
-    for (const Piece piece : pieces())
+    for (const Piece piece : pieces()) {
       copies_[piece] = w_.scratch("left", instruction.types.left, rows * stride_);
+    }
   }
 
   void write() {
@@ -197,15 +197,14 @@ class AmxGemmWriter {
                       run.first_panel / AmxSums::kMostPanels;
     const Expr first =
         block_.tile().panels * plan.k + ((pair * runs_ + run.number) * chunks_ + chunk) * share;
-    w_.unrolled_loop(share, share.as_int().value_or(kUnrolledSteps),
-                     [&](const Expr& line, int64_t count) {
-                       for (const Piece piece : pieces()) {
-                         for (const int64_t i : sequence(0, count)) {
-                           w_.prefetch(factors_.right.piece(piece).word(in_b(0, 0, 0)),
-                                       (first + line + i) * kPanelWidth);
-                         }
-                       }
-                     });
+    const auto fetch = [&](const Expr& line, int64_t count) {
+      for (const Piece piece : pieces()) {
+        const Expr start = factors_.right.piece(piece).word(in_b(0, 0, 0));
+        for (const int64_t i : sequence(0, count))
+          w_.prefetch(start, (first + line + i) * kPanelWidth);
+      }
+    };
+    w_.unrolled_loop(share, share.as_int().value_or(kUnrolledSteps), fetch);
   }
 
   void add_scaled(const AmxSums& sums, const Run& run) {
@@ -256,29 +255,31 @@ const DotInstruction* amx_instruction(const Factors& factors, const Target& targ
   return target.find_dot({dot->left, dot->right, DotForm::Tile});
 }
 
-void write_amx_gemm(const Tiling& tiling, const Factors& factors, const DotInstruction& instruction,
-                    ResultBlock::Plan plan) {
+ResultBlock::Method amx_method(const Tiling& tiling, const Factors& factors,
+                               const DotInstruction& instruction, ResultBlock::Plan plan) {
   // Of L2's 2 MB, a block of A takes most, and B's panels are there twice: in use, and arriving.
   constexpr int64_t kBytesOfA = 1400 << 10, kBytesOfB = 200 << 10;
   constexpr int64_t kMostRows = 512, kMostColumns = 256;
   // Copying A takes about half as long as multiplying it by two panels, so a task takes more.
   constexpr int64_t kColumnsForCopy = 128;
+  // With few rows, only the columns can be divided among the threads.
+  constexpr int64_t kTasksForOneTile = 16;
   const int64_t line_bytes = std::max<int64_t>(guess(plan.k), 1) * size_of(DType::I32) *
                              std::ssize(factors.left.format().pieces());
   const int64_t unit = plan.width != 0                 ? std::lcm(plan.width, kPair)
                        : proved(plan.n <= kPanelWidth) ? kPanelWidth
                                                        : kPair;
-  const int64_t columns = tiling.knobs.choose(
-      "columns", std::min(kBytesOfB / line_bytes, kMostColumns), {32, 64, 128, 256});
-  const int64_t nr = even_share(plan.n, columns, unit);
+  int64_t columns = std::min(kBytesOfB / line_bytes, kMostColumns);
+  if (!proved(plan.m > kHeight)) columns = std::min(columns, guess(plan.n) / kTasksForOneTile);
+  const int64_t nr =
+      even_share(plan.n, tiling.knobs.choose("columns", columns, {32, 64, 128, 256}), unit);
   plan.own_tile = {kHeight, nr / kPanelWidth};
   plan.width = is_loadable(factors) ? nr : even_share(plan.n, kColumnsForCopy, nr);
   plan.mc = std::clamp(kBytesOfA / line_bytes / kHeight * kHeight, 2 * kHeight, kMostRows);
-  with_tile_registers(tiling.w, [&] {
-    ResultBlock::for_each(tiling, plan, [&](const ResultBlock& block) {
-      AmxGemmWriter(tiling, factors, instruction, block).write();
-    });
-  });
+  return {plan, [&](const ResultBlock& block) {
+            with_tile_registers(
+                tiling.w, [&] { AmxGemmWriter(tiling, factors, instruction, block).write(); });
+          }};
 }
 
 }  // namespace flambeau

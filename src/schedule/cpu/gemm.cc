@@ -406,12 +406,20 @@ void write_tiled(const Contraction& op, const Tiling& tiling) {
       return GroupedMatmul::rows_of(*ends, batch[0], factors.left.lines());
     };
   }
-  if (const DotInstruction* instruction = amx_instruction(factors, tiling.target)) {
-    return write_amx_gemm(tiling, factors, *instruction, plan);
-  }
-  ResultBlock::for_each(tiling, plan, [&](const ResultBlock& block) {
+  const ResultBlock::Body in_vectors = [&](const ResultBlock& block) {
     write_gemm(tiling, factors, block, block.plain_epilogue(tiling.epilogue));
-  });
+  };
+  const DotInstruction* instruction = amx_instruction(factors, tiling.target);
+  if (instruction == nullptr) return ResultBlock::for_each(tiling, plan, in_vectors);
+  const ResultBlock::Method on_amx = amx_method(tiling, factors, *instruction, plan);
+  // Vectors keep up with memory for a few rows, as in decoding, and AMX does not quite. But only
+  // integers give the same bits either way.
+  if (plan.group || !factors.right.format().is_integer()) {
+    return ResultBlock::for_each(tiling, on_amx.plan, on_amx.body);
+  }
+  const Expr has_few_rows = plan.m <= kMostStreamingRows;
+  plan.m = min(plan.m, kMostStreamingRows);
+  ResultBlock::for_each(tiling, has_few_rows, {plan, in_vectors}, on_amx);
 }
 
 }  // namespace flambeau

@@ -11,8 +11,8 @@ void write_gemm(const Tiling& tiling, const Factors& factors, const ResultBlock&
 
 /// The instruction with which the target's AMX multiplies these operands. Null if there is none.
 const DotInstruction* amx_instruction(const Factors& factors, const Target& target);
-/// Writes the whole kernel of such a contraction.
-void write_amx_gemm(const Tiling& tiling, const Factors& factors, const DotInstruction& instruction,
-                    ResultBlock::Plan plan);
+/// How AMX computes such a contraction. The result refers to the arguments.
+ResultBlock::Method amx_method(const Tiling& tiling, const Factors& factors,
+                               const DotInstruction& instruction, ResultBlock::Plan plan);
 
 }  // namespace flambeau

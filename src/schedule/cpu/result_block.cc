@@ -41,8 +41,10 @@ Expr rows_per_block(const Expr& rows, const Expr& others, int64_t most_tiles, co
 
 /// The blocks of one batch, for one shape of tile.
 struct ResultBlock::Grid {
-  Grid(const Plan& plan, const Tile& shape, const Tiling& tiling)
-      : tile(shape),
+  Grid(const Plan& plan, const Tiling& tiling, int64_t most_panels = INT64_MAX)
+      : tile(plan.own_tile ? *plan.own_tile
+                           : Tile::fitting(tiling, plan.dtype, plan.m, plan.n,
+                                           {plan.dot, most_panels, plan.width})),
         band{0, plan.m},
         width(std::max(plan.width, tile.nr())),
         across(ceil_div(ceil_div(plan.n, kPanelWidth), width / kPanelWidth)) {
@@ -68,40 +70,47 @@ struct ResultBlock::Grid {
   Expr rows_outside;
 };
 
-void ResultBlock::for_each(const Tiling& tiling, const Plan& plan,
-                           const std::function<void(const ResultBlock&)>& body) {
+void ResultBlock::for_each(const Tiling& tiling, const Plan& plan, const Body& body) {
   // With very few rows the time goes to fetching B, so the threads should divide its columns.
   constexpr int64_t kFewRows = 16, kFewColumns = 2 * kManyThreads * kPanelWidth;
   const int64_t narrow_panels = proved(plan.m <= kFewRows && plan.n <= kFewColumns) ? 1 : 2;
   // With fewer tiles for each thread, it is noticeable that some threads get one more than others.
   constexpr int64_t kFewestTilesForThread = 3;
-  const auto grid_for = [&](int64_t most_panels) {
-    const Tile::Needs needs{plan.dot, most_panels, plan.width};
-    return Grid(
-        plan,
-        plan.own_tile ? *plan.own_tile : Tile::fitting(tiling, plan.dtype, plan.m, plan.n, needs),
-        tiling);
-  };
-  const Grid usual = grid_for(INT64_MAX);
+  const Grid usual(plan, tiling);
   if (plan.group) return for_each_in_groups(tiling, plan, usual, body);
   const bool has_choice = plan.may_narrow && usual.tile.panels > narrow_panels;
-  const Grid narrow = has_choice ? grid_for(narrow_panels) : usual;
+  const Grid narrow = has_choice ? Grid(plan, tiling, narrow_panels) : usual;
   const Expr batches = element_count(plan.batches);
   const Expr tiles = batches * usual.across * ceil_div(plan.m, usual.tile.mr);
   const Expr narrows =
       has_choice ? thread_count() >= kManyThreads && tiles < kFewestTilesForThread * thread_count()
                  : Expr(false);
+  for_either(tiling.w, narrows, {{{plan, body}, {plan, body}}}, {narrow, usual});
+}
 
-  const Expr blocks = select(narrows, narrow.down * narrow.across, usual.down * usual.across);
-  const Index task = tiling.w.tasks(joined(plan.batches, {blocks}), batches * work_of(plan));
-  tiling.w.branch(
-      narrows, [&] { ResultBlock(tiling.w, plan, narrow, task).for_tiles_across(body); },
-      [&] { ResultBlock(tiling.w, plan, usual, task).for_tiles_across(body); });
+void ResultBlock::for_each(const Tiling& tiling, const Expr& takes_first, const Method& first,
+                           const Method& second) {
+  for_either(tiling.w, takes_first, {first, second},
+             {Grid(first.plan, tiling), Grid(second.plan, tiling)});
+}
+
+void ResultBlock::for_either(Writer& w, const Expr& takes_first,
+                             const std::array<Method, 2>& methods,
+                             const std::array<Grid, 2>& grids) {
+  const Plan& plan = methods[1].plan;
+  const Expr blocks =
+      select(takes_first, grids[0].down * grids[0].across, grids[1].down * grids[1].across);
+  const Index task =
+      w.tasks(joined(plan.batches, {blocks}), element_count(plan.batches) * work_of(plan));
+  const auto write = [&](size_t i) {
+    ResultBlock(w, methods.at(i).plan, grids.at(i), task).for_tiles_across(methods.at(i).body);
+  };
+  w.branch(takes_first, [&] { write(0); }, [&] { write(1); });
 }
 
 // A task takes all the rows of one group, so an empty group's weights are never read.
 void ResultBlock::for_each_in_groups(const Tiling& tiling, const Plan& plan, const Grid& whole,
-                                     const std::function<void(const ResultBlock&)>& body) {
+                                     const Body& body) {
   Writer& w = tiling.w;
   const Index task = w.tasks(joined(plan.batches, {whole.across}), work_of(plan));
   const Range rows = plan.group(task);
@@ -139,7 +148,7 @@ ResultBlock::ResultBlock(Writer& w, const Plan& plan, const Grid& grid, const In
   totals_ = w_.allocate("totals", plan.dtype, element_count(plan.matrices) * matrix_stride());
 }
 
-void ResultBlock::for_tiles_across(const std::function<void(const ResultBlock&)>& body) {
+void ResultBlock::for_tiles_across(const Body& body) {
   const Expr first_panel = first_panel_, most = width_ / tile_.nr();
   const Expr left = ceil_div(panel_count() - first_panel, tile_.panels);
   w_.loop("across", most.is(1) || (plan_.n % width_).is(0) ? most : min(left, most),

@@ -36,9 +36,18 @@ class ResultBlock {
     std::function<Range(const Index& batch)> group = {};
   };
 
-  /// Declares the kernel's tasks. `body` writes the code for each NR columns of a task's block.
-  static void for_each(const Tiling& tiling, const Plan& plan,
-                       const std::function<void(const ResultBlock&)>& body);
+  /// Writes the code for each NR columns of a task's block.
+  using Body = std::function<void(const ResultBlock&)>;
+  struct Method {
+    Plan plan;
+    Body body;
+  };
+
+  /// Declares the kernel's tasks.
+  static void for_each(const Tiling& tiling, const Plan& plan, const Body& body);
+  /// The same, by one of two methods, which is chosen on each call. Neither plan may have groups.
+  static void for_each(const Tiling& tiling, const Expr& takes_first, const Method& first,
+                       const Method& second);
 
   const Plan& plan() const { return plan_; }
   const Tile& tile() const { return tile_; }
@@ -79,12 +88,14 @@ class ResultBlock {
   struct Grid;
   ResultBlock(Writer& w, const Plan& plan, const Grid& grid, const Index& task);
 
+  static void for_either(Writer& w, const Expr& takes_first, const std::array<Method, 2>& methods,
+                         const std::array<Grid, 2>& grids);
   static void for_each_in_groups(const Tiling& tiling, const Plan& plan, const Grid& whole,
-                                 const std::function<void(const ResultBlock&)>& body);
+                                 const Body& body);
   Index in_result(const Expr& row, const Expr& column) const {
     return joined(plan_.group ? Index() : batch_, {row, column});
   }
-  void for_tiles_across(const std::function<void(const ResultBlock&)>& body);
+  void for_tiles_across(const Body& body);
   int64_t matrix_stride() const;
   /// The tile's first column, among those of the totals.
   Expr first_held_column() const { return first_column_ % held_columns_; }

@@ -168,7 +168,7 @@ def test_a_row_has_the_same_bits_in_any_batch_and_on_any_threads(options):
     layer, x = nn.Linear(200, 300), torch.randn(170, 200)
     whole = on_tiles(layer, x, dynamic=True, threads=1, **options)(x)
     model = on_tiles(layer, x, dynamic=True, threads=16, **options)
-    for rows in 1, 16, 17, 33, 170:
+    for rows in 1, 2, 3, 16, 17, 33, 170:
         assert torch.equal(model(x[:rows]), whole[:rows])
 
 
