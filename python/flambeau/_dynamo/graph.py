@@ -54,11 +54,14 @@ def backend(
     return WithFallback(graph, make) if fallback else make(graph)
 
 
-def precision_of_switches() -> str:
+def precision_of_switches(target: str) -> str:
+    """PyTorch has one pair of switches for CUDA, and another for CPUs."""
     backends: Any = torch.backends
-    switches = {"matmul": backends.cuda.matmul, "conv": backends.cudnn.conv}
+    switches = {"matmul": backends.mkldnn.matmul, "conv": backends.mkldnn.conv}
+    if target in ("cuda", "opencl"):
+        switches = {"matmul": backends.cuda.matmul, "conv": backends.cudnn.conv}
     return ",".join(
-        f"{kind}={'high' if switch.fp32_precision == 'tf32' else 'highest'}"
+        f"{kind}={'high' if switch.fp32_precision in ('tf32', 'bf16') else 'highest'}"
         for kind, switch in switches.items()
     )
 
@@ -86,7 +89,9 @@ class Graph:
                 "make it under torch.no_grad()"
             )
         inputs, constants = self._arguments.split(args)
-        precision = precision_of_switches() if self._follows_switches else self._settings.precision
+        precision = self._settings.precision
+        if self._follows_switches:
+            precision = precision_of_switches(self._settings.target)
         results = self._run(inputs, constants, precision)
         if self._leaves_gradients is not None:
             torch.set_grad_enabled(self._leaves_gradients)

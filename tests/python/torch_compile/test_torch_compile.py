@@ -5,6 +5,7 @@ import copy
 import gc
 import math
 import os
+import re
 import weakref
 from pathlib import Path
 
@@ -265,16 +266,15 @@ def test_precision_follows_pytorchs_switches_unless_it_is_given(cli, request):
         before = set(cache.glob("*/model.flam"))
         compiled(module, **options)(randn(2, 3, 5, 5))
         (new,) = set(cache.glob("*/model.flam")) - before
-        return cli(f"inspect {new}").split()[3]
+        return re.search(r"precision +(\S+)", cli(f"inspect {new}"))[1]
 
     module = network()
-    assert policy() == "matmul=highest,conv=high"
-    with torch.backends.cudnn.flags(allow_tf32=False):
-        assert policy() == "matmul=highest,conv=highest"
-        request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
-        torch.set_float32_matmul_precision("high")
-        assert policy() == "matmul=high,conv=highest"
-    assert policy(options={"precision": "highest"}) == "highest"
+    assert policy() == "matmul=highest,conv=highest"  # cuDNN's default of TF32 is not a CPU's.
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    torch.set_float32_matmul_precision("high")
+    assert policy() == "matmul=high,conv=highest"
+    assert policy(options={"precision": "medium"}) == "medium"
+    assert graph.precision_of_switches("cuda") == "matmul=high,conv=high"
 
 
 def test_a_part_or_a_conjugate_of_an_input_stays_a_view():
