@@ -165,6 +165,13 @@ NB_MODULE(_runtime, module) {
   module.def("resolve_targets", [](const std::string& list) {
     return mapped(parse_targets(list), [](const Target& target) { return target.name; });
   });
+  module.def("suits_host", [](const std::string& list) {
+    // The least capable come first, so that Linux is asked for AMX only if nothing else would do.
+    const std::vector<Target> targets = parse_targets(list);
+    return std::any_of(targets.rbegin(), targets.rend(), [](const Target& target) {
+      return target.is_gpu() || host_supports(target.name);
+    });
+  });
   nb::class_<FunctionInfo>(module, "Function")
       .def_ro("name", &FunctionInfo::name)
       .def_ro("structure", &FunctionInfo::structure)

@@ -27,7 +27,7 @@ def parser_for(command: str, description: str | None) -> argparse.ArgumentParser
     parser.add_argument(
         "--keep", action="append", help="a module that is not quantised; it may be repeated"
     )
-    parser.add_argument("--target", help="the processor to compile for; by default, this one")
+    parser.add_argument("--target", help="targets, with commas, of which one must run here")
     parser.add_argument("--revision", help="a branch, a tag or a commit on the hub")
     parser.add_argument("--threads", type=int)
     parser.add_argument("--cache-gb", type=float, help="the most that the KV cache takes")

@@ -10,7 +10,7 @@ from pathlib import Path
 from flambeau import _api, _runtime
 from flambeau._build import Settings
 from flambeau._disk_cache import cached_model
-from flambeau._errors import FormatError, InputError
+from flambeau._errors import FormatError, InputError, UnsupportedError
 from flambeau._progress import progress
 from flambeau.llm import _hub
 from flambeau.llm._engine import check_cache_bytes
@@ -47,6 +47,8 @@ def compile(
     page_dtype = cache_dtype or ("float16" if quantize else "float32")
     settings = Settings(target, precision, threads, quantize=quantize, keep=keep)
     targets = _runtime.resolve_targets(target)
+    if not _runtime.suits_host(target):
+        raise UnsupportedError(f"this processor cannot run {target}; add a target that it can")
     checkpoint = _hub.find(name_or_folder, revision)
 
     @progress("compiling")

@@ -316,3 +316,8 @@ def test_the_disk_cache_evicts_the_least_recently_used_and_nothing_else(tmp_path
     monkeypatch.setenv("FLAMBEAU_CACHE_GB", "plenty")
     with pytest.raises(flambeau.InputError, match="FLAMBEAU_CACHE_GB"):
         entry(5)
+
+
+def test_a_target_that_cannot_run_here_is_refused_before_compiling(tmp_path):
+    with pytest.raises(flambeau.UnsupportedError, match="cannot run aarch64"):
+        flambeau.llm.compile(tmp_path / "absent", target="aarch64")
