@@ -69,12 +69,18 @@ class Expr:
     __mod__, __rmod__ = _operator("%"), _operator("%", True)
     __lt__, __gt__ = _operator("<"), _operator("<", True)
     __le__, __ge__ = _operator("<="), _operator("<=", True)
-    __and__, __or__ = _operator("&"), _operator("|")
+    __and__ = __rand__ = _operator("&")
+    __or__ = __ror__ = _operator("|")
     __eq__ = _operator("==")  # type: ignore[assignment]
     __ne__ = _of_numbers(lambda a, b: ~(a == b))  # type: ignore[assignment]
-    minimum, maximum = _operator("min"), _operator("max")
     exp, log, sqrt, erf = map(_function, ("exp", "log", "sqrt", "erf"))
     sin, cos, tanh, floor = map(_function, ("sin", "cos", "tanh", "floor"))
+
+    def minimum(self, other: Number) -> Expr:
+        return apply("min", self, other)
+
+    def maximum(self, other: Number) -> Expr:
+        return apply("max", self, other)
 
     @_of_numbers
     def __truediv__(self, other: Number) -> Expr:
@@ -88,9 +94,15 @@ class Expr:
         quotient = apply("/", self, other)
         return apply("floor", quotient) if quotient._native.is_float else quotient
 
+    def __rfloordiv__(self, other: Number) -> Expr:
+        return Expr(native_expr(other)) // self
+
     @_of_numbers
     def __pow__(self, other: Number) -> Expr:
         return apply("pow", self._as_float(), other)
+
+    def __rpow__(self, other: Number) -> Expr:
+        return apply("pow", other, self._as_float())
 
     def __neg__(self) -> Expr:
         return apply("neg", self)

@@ -57,6 +57,12 @@ def test_a_layer_loads_its_namesakes_weights_and_agrees(name):
     [
         lambda x: (1 - x / 2 + 3 * x**2 - 2 / x, 2**x, x // 0.3, x % 0.7, -x.abs().sqrt()),
         lambda x: (x.shape[0] / x, x.shape[0] ** x, x.shape[0] // (x.abs() + 1), x.shape[0] != x),
+        lambda x: (
+            3 % x,
+            True & (x > 0),
+            False | (x > 0),
+            x * (10 // x.shape[0]) * 2 ** x.shape[0],
+        ),
         lambda x: (x @ x.transpose(1, 2), (x > 0) & ~(x >= 1), x == x[:1], x.maximum(x[0])),
         lambda x: (x[:, 1], x[..., ::2], x[None, :, -3:, None], x[x.argmax(1)[0] % 1]),
         lambda x: (x.sum(), x.mean((0, 2), True), x.amax(1), x.cumsum(2), x.clamp(min=0)),
