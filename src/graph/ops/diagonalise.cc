@@ -221,10 +221,10 @@ void Diagonalise::write(Writer& w, const Tensors& in, const Array& out) const {
   });
   if (vectors) own.fill([&](const Expr& i, const Expr& j) { return eq(i, strip.first + j); });
   iteration.run(symmetric);
-  w.loop("i", vectors ? n : 0, [&](const Expr& i) {
+  w.loop("i", n, [&](const Expr& i) {
+    if (!vectors) return result.set(0, i, iteration.value(i));
     result.set_row(i, strip, [&](const Expr& j) { return own(i, j - strip.first); });
   });
-  w.loop("i", vectors ? 0 : n, [&](const Expr& i) { result.set(0, i, iteration.value(i)); });
 }
 
 }  // namespace flambeau

@@ -11,6 +11,7 @@ namespace flambeau {
 ///   the values     [batch, 1, 1, n], in no order. A singular value may have the wrong sign
 ///   the vectors    [batch, 1, n, n], a row for each value. If the band is not symmetric, these are
 ///                  the right singular vectors or, with `left`, the left ones
+/// The results match only because every variant finds the very same rotations, bit for bit.
 struct Diagonalise {
   /// Whether the band is a symmetric tridiagonal matrix, or else an upper bidiagonal one.
   bool symmetric = false;

@@ -5,10 +5,8 @@
 namespace flambeau {
 namespace {
 
-TensorType taus_of(const TensorType& x, const Expr& count) {
-  return {x.dtype, {x.shape[0], x.shape[1], 1, count}};
-}
-TensorType band_of(const TensorType& x) { return {x.dtype, {x.shape[0], 1, 2, x.shape[2]}}; }
+Shape taus_of(const Shape& x, const Expr& count) { return {x[0], x[1], 1, count}; }
+Shape band_of(const Shape& x) { return {x[0], 1, 2, x[2]}; }
 
 /// A vector of the task's own, with elements like those of `x`.
 Matrix vector_like(Writer& w, const Tensor& x) {
@@ -53,13 +51,13 @@ Expr clear_column(Writer& w, const Matrix& x, const Expr& k) {
 
 Types Qr::infer(Operands& in) {
   const TensorType& x = require_stack(in, 1);
-  return {x, taus_of(x, min(x.shape[2], x.shape[3]))};
+  return {x, {x.dtype, taus_of(x.shape, min(x.shape[2], x.shape[3]))}};
 }
 
 void Qr::write(Writer& w, const Tensors& in, const Arrays& out) {
   const Shape& shape = in[0].shape();
   const Expr batch = task_for_matrix(w, in[0], 2), steps = min(shape[2], shape[3]);
-  const Matrix x(w, out[0], shape, batch), taus(w, out[1], {shape[0], shape[1], 1, steps}, batch);
+  const Matrix x(w, out[0], shape, batch), taus(w, out[1], taus_of(shape, steps), batch);
   x.fill(in[0]);
   w.loop("k", steps, [&](const Expr& k) { taus.set(0, k, clear_column(w, x, k)); });
 }
@@ -67,15 +65,15 @@ void Qr::write(Writer& w, const Tensors& in, const Arrays& out) {
 Types Tridiagonalise::infer(Operands& in) {
   const TensorType& x = require_stack(in, 1);
   in.assume_type(0, "matrix", squared(x));
-  return {x, taus_of(x, max(x.shape[2] - 1, 0)), band_of(x)};
+  return {x, {x.dtype, taus_of(x.shape, max(x.shape[2] - 1, 0))}, {x.dtype, band_of(x.shape)}};
 }
 
 // With p = tau A v and u = p - (tau p^H v / 2) v, the reflected A is A - v u^H - u v^H.
 void Tridiagonalise::write(Writer& w, const Tensors& in, const Arrays& out) {
   const Shape& shape = in[0].shape();
   const Expr batch = task_for_matrix(w, in[0], 2), &n = shape[2], steps = max(n - 1, 0);
-  const Matrix x(w, out[0], shape, batch), taus(w, out[1], {shape[0], shape[1], 1, steps}, batch);
-  const Matrix band(w, out[2], {shape[0], 1, 2, n}, batch);
+  const Matrix x(w, out[0], shape, batch), taus(w, out[1], taus_of(shape, steps), batch);
+  const Matrix band(w, out[2], band_of(shape), batch);
   const Matrix v = vector_like(w, in[0]), u = vector_like(w, in[0]);
   x.fill(in[0]);
   w.loop("k", steps, [&](const Expr& k) {
@@ -109,17 +107,21 @@ Types Bidiagonalise::infer(Operands& in) {
   const TensorType& x = require_stack(in, 1);
   const Expr& n = x.shape[2];
   in.assume(n <= x.shape[3], "expected no more columns than rows");
-  return {x, taus_of(x, n), squared(x), taus_of(x, max(n - 1, 0)), band_of(x)};
+  return {x,
+          {x.dtype, taus_of(x.shape, n)},
+          squared(x),
+          {x.dtype, taus_of(x.shape, max(n - 1, 0))},
+          {x.dtype, band_of(x.shape)}};
 }
 
 // A reflection from the right makes A into A - tau (A v) v^H.
 void Bidiagonalise::write(Writer& w, const Tensors& in, const Arrays& out) {
   const Shape& shape = in[0].shape();
   const Expr batch = task_for_matrix(w, in[0], 4), &n = shape[2], steps = max(n - 1, 0);
-  const Matrix x(w, out[0], shape, batch), left_taus(w, out[1], {shape[0], shape[1], 1, n}, batch);
+  const Matrix x(w, out[0], shape, batch), left_taus(w, out[1], taus_of(shape, n), batch);
   const Matrix right(w, out[2], with(shape, 3, n), batch);
-  const Matrix right_taus(w, out[3], {shape[0], shape[1], 1, steps}, batch);
-  const Matrix band(w, out[4], {shape[0], 1, 2, n}, batch), product = vector_like(w, in[0]);
+  const Matrix right_taus(w, out[3], taus_of(shape, steps), batch);
+  const Matrix band(w, out[4], band_of(shape), batch), product = vector_like(w, in[0]);
   x.fill(in[0]);
   right.fill([](const Expr&, const Expr&) { return 0; });
   w.loop("k", n, [&](const Expr& k) {
@@ -149,7 +151,7 @@ TensorType Reflect::infer(Operands& in) const {
           "expected four axes, and an offset that is not negative");
   const Expr &rows = in[0].shape[2], &count = in[1].shape[3];
   in.assume_type(0, "matrix of reflections", {x.dtype, with(x.shape, 2, rows)});
-  in.assume_type(1, "row of taus", taus_of(x, count));
+  in.assume_type(1, "row of taus", {x.dtype, taus_of(x.shape, count)});
   in.assume(count <= rows && count <= max(x.shape[3] - offset, 0), "there are too many taus");
   return x;
 }

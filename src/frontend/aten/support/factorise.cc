@@ -38,6 +38,11 @@ struct Scaled {
     return compute(x.shape(), [&](const Index& i) { return x(i) * scale(i); });
   }
 
+  void check_finite(Builder& b, std::string_view wanted) const {
+    check_all(b, transform(matrix, [](const Expr& e) { return norm(e) < INFINITY; }),
+              cat("cannot find the ", wanted, " of a matrix with an infinity or a NaN"));
+  }
+
   Tensor scale, matrix;
 };
 
@@ -128,8 +133,7 @@ Tensors svd(Builder& b, const Tensor& a, bool is_full) {
     return {adjoint(turned[2]), turned[1], adjoint(turned[0])};
   }
   const Scaled x(b, a);
-  check_all(b, transform(x.matrix, [](const Expr& e) { return norm(e) < INFINITY; }),
-            "cannot find the singular values of a matrix with an infinity or a NaN");
+  x.check_finite(b, "singular values");
   const Tensor tall = pad(stacked(transposed(x.matrix)), Exprs(4), {0, 0, 0, max(n - m, 0)}, 0);
   const Values found = b.emit_all(Bidiagonalise(), {tall});
   const auto from_band = [&](const Diagonalise& op) { return Tensor(b.emit(op, {found[4]})); };
@@ -150,8 +154,7 @@ Tensors svd(Builder& b, const Tensor& a, bool is_full) {
 Tensors eigh(Builder& b, const Tensor& a) {
   const Scaled x(b, a);
   const Expr& n = a.size(-1);
-  check_all(b, transform(x.matrix, [](const Expr& e) { return norm(e) < INFINITY; }),
-            "cannot find the eigenvalues of a matrix with an infinity or a NaN");
+  x.check_finite(b, "eigenvalues");
   const Values found = b.emit_all(Tridiagonalise(), {stacked(transposed(x.matrix))});
   const Tensor values = transposed(b.emit(Diagonalise{.symmetric = true}, {found[2]}));
   const Tensor vectors = b.emit(Diagonalise{.symmetric = true, .vectors = true}, {found[2]});

@@ -20,7 +20,7 @@ Tensors scan_loop(Builder& b, const Expr& count, const Tensors& initial, const S
     const Tensor row = next[i];
     const Value rows = body.parameter({row.dtype(), joined({count}, row.shape())});
     start.push_back(full(rows.shape(), cast(row.dtype(), 0)));
-    next[i] = body.emit(Scatter{.parallel_axes = sequence(0, row.rank())},
+    next[i] = body.emit(Scatter{.parallel_axes = every_axis(row)},
                         {rows, pick(iota(rows.shape()), 0, position), row});
   }
   return tensors_of(b.emit_all(loop, start, {body.finish(next)}));
