@@ -101,7 +101,7 @@ def with_openvino(
     int8: bool = False,
     bfloat16: bool = False,
 ) -> Call:
-    """With `int8` or `bfloat16`, it uses bfloat16 if the processor has it, as it does by default."""
+    """With `int8` or `bfloat16`, it keeps its default, which is bfloat16 where there is AMX."""
     openvino = import_openvino()
     graph = openvino.convert_model(torch.export.export(module, inputs))
     arrays = [x.numpy() for x in inputs]

@@ -129,8 +129,9 @@ Kernel cpu_schedule(const Function& body, const Target& target, Knobs& knobs) {
 bool uses_amx(const Function& function, const Target& target) {
   return target.has_amx() && std::ranges::any_of(function.nodes, [&](const Node& node) {
            const auto* product = node.as<Contraction>();
-           if (product != nullptr)
+           if (product != nullptr) {
              return amx_instruction({*product, tensors_of(node.inputs)}, target) != nullptr;
+           }
            return node.is<RoundedAttention>() ||
                   std::ranges::any_of(node.regions, [&](const Function& region) {
                     return uses_amx(region, target);

@@ -223,8 +223,9 @@ void Scatter::write(Writer& w, const Tensors& in, const Array& out) const {
     return write_runs(w, *this, in, out, rows);
   }
   const Expr work = element_count(shape) * 4;
-  if (rows == parallel_axes)
+  if (rows == parallel_axes) {
     return write_in_order(w, in, out, rows, w.tasks(picked(shape, rows), work));
+  }
   // No two updates along the last axis have the same destination, so it is cut into blocks.
   const Index task =
       w.tasks(joined(picked(shape, rows), {ceil_div(shape[last], kScatterBlock)}), work);

@@ -200,8 +200,9 @@ class AmxGemmWriter {
     const auto fetch = [&](const Expr& line, int64_t count) {
       for (const Piece piece : pieces()) {
         const Expr start = factors_.right.piece(piece).word(in_b(0, 0, 0));
-        for (const int64_t i : sequence(0, count))
+        for (const int64_t i : sequence(0, count)) {
           w_.prefetch(start, (first + line + i) * kPanelWidth);
+        }
       }
     };
     w_.unrolled_loop(share, share.as_int().value_or(kUnrolledSteps), fetch);

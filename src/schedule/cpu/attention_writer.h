@@ -30,10 +30,6 @@ class AttentionWriter {
   using enum Attention::Operand;
   using Output = std::function<void(const Index& at, const Expr& value)>;
 
-  virtual void start() = 0;
-  virtual void add_keys(const Expr& first, const Expr& count) = 0;
-  virtual void finish(const Output& output) = 0;
-
   const Expr& value_width() const { return in_[kValue].size(3); }
   // These are of the running task.
   Expr query_count() const { return min(in_[kQuery].size(1) - first_query_, blocks_.queries); }
@@ -60,6 +56,10 @@ class AttentionWriter {
   // NOLINTEND(misc-non-private-member-variables-in-classes)
 
  private:
+  virtual void start() = 0;
+  virtual void add_keys(const Expr& first, const Expr& count) = 0;
+  virtual void finish(const Output& output) = 0;
+
   /// Positions past the last query repeat it.
   Expr query_at(const Expr& position) const {
     return min(first_query_ + position, in_[kQuery].size(1) - 1);
