@@ -108,7 +108,7 @@ Tensor cholesky(Builder& b, const Tensor& a) {
 }
 
 Tensor product_of_reflections(Builder& b, const Tensor& a, const Tensor& taus) {
-  const Tensor rows = reflected(b, {}, stacked(transposed(a)),
+  const Tensor rows = reflected(b, {}, b.emit(Copy(), {stacked(transposed(a))}),
                                 stacked(unsqueeze(taus, taus.rank() - 1)), a.size(-1));
   return transposed(unstacked(batch_of(a), rows));
 }
