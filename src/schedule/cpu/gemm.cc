@@ -32,6 +32,9 @@ constexpr int64_t kMostStreamingRows = 2;
 constexpr int64_t kFewestReusingRows = 768;
 /// With this few rows, the epilogue touches too little memory to be worth a prefetch.
 constexpr int64_t kMostUnfetchedRows = 32;
+/// With more rows, half-precision weights are widened once, and not by each tile. That must be
+/// known when compiling, since code for both ways would double the kernel's size.
+constexpr int64_t kMostWideningRows = 64;
 
 /// Splits one of the loops along K, so that the loops inside the split make at most KC steps. Each
 /// iteration of the innermost loop is a *unit*, which has `unit` steps.
@@ -125,21 +128,25 @@ class GemmWriter {
   }
 
   void write() {
-    if (b_.format().stored_bits == 0) {
+    const auto in_place = [&] {
       for_spans(kKc, [&](const Span& span) { multiply(span, block_.tile(), in_panels(), false); });
+    };
+    const auto unpacked = [&] {
+      for_spans(kKc, [&](const Span& span) { multiply(span, block_.tile(), unpack(span), false); });
+    };
+    // A single tile reads B once, so KC is needed only to keep the order of float sums that have no
+    // scaled blocks.
+    const auto in_registers = [&] {
+      for_spans(is_scaled() ? INT32_MAX : kKc,
+                [&](const Span& span) { multiply(span, few_, in_panels(), true); });
+    };
+    const Expr rows = plan_.group ? block_.rows() : plan_.m;
+    if (b_.format().stored_bits != 0) {
+      w_.branch(rows <= few_.mr, in_registers, unpacked);
+    } else if (is_half(b_.step(in_b(0, 0, 0)).type()) && proved(rows > kMostWideningRows)) {
+      unpacked();
     } else {
-      w_.branch((plan_.group ? block_.rows() : plan_.m) <= few_.mr,
-                [&] {
-                  // A single tile reads B once, so KC is needed only to keep the order of float
-                  // sums that have no scaled blocks.
-                  for_spans(is_scaled() ? INT32_MAX : kKc,
-                            [&](const Span& span) { multiply(span, few_, in_panels(), true); });
-                },
-                [&] {
-                  for_spans(kKc, [&](const Span& span) {
-                    multiply(span, block_.tile(), unpack(span), false);
-                  });
-                });
+      in_place();
     }
     w_.branch(eq(plan_.k, 0), [&] {
       block_.clear(matrix_, 0, block_.rows());
@@ -211,8 +218,8 @@ class GemmWriter {
 
   ReadB unpack(const Span& span) {
     const Tile& tile = block_.tile();
-    const Array steps =
-        w_.allocate("unpacked", b_.step(in_b(0, 0, 0)).type(), std::max(kKc, unit_) * tile.nr());
+    const Array steps = w_.allocate("unpacked", widened(b_.step(in_b(0, 0, 0)).type()),
+                                    std::max(kKc, unit_) * tile.nr());
     ReadB place = [=](const Expr& step, int64_t panel, const Expr& lane) {
       return steps[(step - span.start) * tile.nr() + panel * kPanelWidth + lane];
     };
@@ -223,7 +230,7 @@ class GemmWriter {
           const Expr step = span.at(i)[kUnit] * unit_ +
                             flatten(joined(part(i, std::ssize(span.loops)), {last}), inside);
           for (const int64_t panel : sequence(0, tile.panels)) {
-            w_.store(place(step, panel, lane), b_.step(in_b(panel, lane, step)));
+            w_.store(place(step, panel, lane), widen(b_.step(in_b(panel, lane, step))));
           }
         }
       });

@@ -232,3 +232,10 @@ def test_autocast_switched_off_inside_itself():
 def test_what_is_not_supported_is_refused_by_name(function, cause):
     with pytest.raises(flambeau.UnsupportedError, match=cause):
         compiled(function, randn(4, 4))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_half_weights_give_a_row_the_same_bits_among_few_rows_or_many(dtype):
+    layer, x = torch.nn.Linear(301, 70).to(dtype), torch.randn(150, 301).to(dtype)
+    many, few = check(layer, x), check(layer, x[:9])
+    assert torch.equal(few(x[:9]), many(x)[:9])
