@@ -1,14 +1,12 @@
 """Races each use of AMX against float32, OpenVINO at its defaults, and the peers' int8."""
 
-import argparse
 from functools import partial
-from pathlib import Path
 from statistics import geometric_mean, median
 from typing import Any
 
 from engines import with_flambeau, with_openvino
-from quantised import MODELS, PEERS, THREADS, measured
-from race import race, speed_over
+from quantised import PEERS, THREADS, parse_options, raced
+from race import speed_over
 from tables import heading, quieten, table
 
 ENGINES: dict[str, Any] = {
@@ -27,16 +25,12 @@ RIVALS = {
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--rounds", type=int, default=31)
-    parser.add_argument("--output", type=Path, default=Path("docs/results/amx.md"))
-    options = parser.parse_args()
+    options = parse_options(__doc__, 31, "docs/results/amx.md")
     quieten()
     times, ratios = [], {}
     for model in options.models:
-        builds = {name: partial(measured, model, engine) for name, engine in ENGINES.items()}
-        turns, errors = race(dict(builds), THREADS, options.rounds)
+        result = raced(model, ENGINES, options.rounds)
+        turns, errors = result.turns, result.errors
         times.append([model, *(f"{median(turns[e]) * 1e3:.3g}, {errors[e]:.1e}" for e in ENGINES)])
         ratios[model] = [
             min(speed_over(turns[ours], turns[rival]) for rival in rivals)

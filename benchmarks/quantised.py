@@ -152,19 +152,25 @@ def pt2e_rows(rounds: int) -> list[list[str]]:
     return [head, *rows]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def parse_options(description: str, rounds: int, output: str) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--output", type=Path, default=Path("docs/results/quantised.md"))
-    options = parser.parse_args()
+    parser.add_argument("--rounds", type=int, default=rounds)
+    parser.add_argument("--output", type=Path, default=Path(output))
+    return parser.parse_args()
+
+
+def raced(model: str, engines: dict[str, Any], rounds: int) -> Result:
+    builds: dict[str, Any] = {name: partial(measured, model, engines[name]) for name in engines}
+    return Result(model, *race(builds, THREADS, rounds))
+
+
+def main() -> None:
+    options = parse_options(__doc__, 15, "docs/results/quantised.md")
     quieten()
     results = []
     for model in options.models:
-        builds: dict[str, Any] = {
-            name: partial(measured, model, engine) for name, engine in ENGINES.items()
-        }
-        results.append(Result(model, *race(builds, THREADS, options.rounds)))
+        results.append(raced(model, ENGINES, options.rounds))
         print(*results[-1].row(), sep=" | ", flush=True)
     chart = options.output.with_suffix(".png")
     draw(results, chart)
