@@ -108,13 +108,15 @@ const Target* find_target(std::string_view name) {
   return found == known_targets().end() ? nullptr : &*found;
 }
 
-bool has_extensions(const Target& target, IsaExtensions present) {
+/// Whether this processor has what the target needs, apart from `assumed`.
+bool has_extensions(const Target& target, IsaExtensions assumed = 0) {
+  static const IsaExtensions present = host_extensions();
   static const IsaExtensions allowed = [] {
     const char* const cap = std::getenv("FLAMBEAU_TEST_CPU");  // See docs/testing.md.
     const Target* best = cap == nullptr ? nullptr : find_target(cap);
     return best == nullptr ? ~0U : best->needs;
   }();
-  return !target.is_gpu() && (target.needs & ~(present & allowed)) == 0;
+  return !target.is_gpu() && (target.needs & ~((present | assumed) & allowed)) == 0;
 }
 
 /// The targets that a name stands for. Linux may refuse AMX, so "host" names the next one too.
@@ -127,7 +129,7 @@ std::vector<std::string> resolve(const std::string& name) {
   }
   std::vector<std::string> names;
   for (const Target& target : known_targets()) {
-    if (!has_extensions(target, host_extensions())) continue;
+    if (!has_extensions(target)) continue;
     if (!target.has_amx()) return joined(names, {target.name});
     if (names.empty()) names.push_back(target.name);
   }
@@ -164,9 +166,8 @@ Backend backend_of(std::string_view name) {
 
 // Linux has the last word on AMX, and the tests' emulator answers for it.
 bool host_supports(std::string_view name) {
-  static const IsaExtensions present = host_extensions() | kAmx;
   const Target* target = find_target(name);
-  return target != nullptr && has_extensions(*target, present) &&
+  return target != nullptr && has_extensions(*target, kAmx) &&
          (!target->has_amx() || request_amx());
 }
 
