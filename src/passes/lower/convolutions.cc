@@ -57,13 +57,13 @@ class ChannelsLastConv {
   }
 
  private:
-  bool is_input() const { return b_.producer(given_) == nullptr; }
   bool is_depthwise() const { return weight_.size(1).is(1) && filters_.is(1); }
 
   /// A CPU's kernels read along the channels, which lie far apart in an input of the program. Such
   /// an input is transposed first.
-  bool is_far_apart(const ConvolutionPlan& plan) const {
-    return plan.packs_weights && is_input() && proved(data_.size(last_) >= kPanelWidth);
+  bool is_far_apart(const ConvolutionPlan& plan, int64_t fewest_channels = kPanelWidth) const {
+    return plan.packs_weights && b_.producer(given_) == nullptr &&
+           proved(data_.size(last_) >= fewest_channels);
   }
 
   /// For a kernel that reads each element many times, and one at a time.
@@ -89,10 +89,9 @@ class ChannelsLastConv {
     const bool is_rounded = plan.format->element.has_value();
     if (is_rounded) image = b_.emit(image);  // Or else each element is rounded for each tap.
     // Padding transposes the image anyway, and AMX needs even a few channels together.
-    const bool transposes =
-        !im2col_.has_padding() &&
-        (is_far_apart(plan) || (is_rounded && plan.packs_weights && is_input()));
-    if (!transposes) return im2col_.rows(b_, image);
+    if (im2col_.has_padding() || !is_far_apart(plan, is_rounded ? 0 : kPanelWidth)) {
+      return im2col_.rows(b_, image);
+    }
     // A window of one pixel may skip most pixels.
     if (element_count(window_).is(1)) return b_.emit(Copy(), {im2col_.rows(b_, image)});
     return im2col_.rows(b_, b_.emit(Copy(), {image}));
