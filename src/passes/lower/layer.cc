@@ -71,16 +71,6 @@ Value Layer::finish(Builder& b, const Tensor& image) const {
   return with_channels_second(b, image, bias);
 }
 
-int64_t block_for(int64_t depth, int64_t longest, int64_t multiple) {
-  // Scaling a block's sums takes about as long as multiplying this many more elements.
-  constexpr int64_t kCostOfBlock = 12;
-  Ints lengths{256, 192, 160, 128, 96, 80, 64, 48, 32, 16};
-  std::erase_if(lengths, [&](int64_t block) { return block > longest || block % multiple != 0; });
-  return std::ranges::min(lengths, {}, [&](int64_t block) {
-    return (depth + block - 1) / block * (block + kCostOfBlock);
-  });
-}
-
 std::string describe(const Encoding& weights) {
   const int64_t scaled = weights.has_sub_scales() ? weights.group() : weights.block;
   return cat("int", weights.format->bits(), scaled == 0 ? "" : cat(" in blocks of ", scaled));

@@ -43,9 +43,6 @@ struct Layer {
   Value finish(Builder& b, const Tensor& image) const;
 };
 
-/// The quantisation block length that wastes least time on rows of `depth` elements.
-int64_t block_for(int64_t depth, int64_t longest = 128, int64_t multiple = kPanelWidth);
-
 /// Text such as "int8 in blocks of 128", for `inspect`.
 std::string describe(const Encoding& weights);
 

@@ -205,10 +205,12 @@ class IntegerLayer {
   }
 
   Tensor with_floats(bool rounds) {
-    const int64_t usual = rounds ? block_for(layer_.channels()) : 0;
+    const FormatPair formats{&number_format(rounds ? "i16x2" : "full"),
+                             unpacked_as(rounds ? "i16x2" : "f32")};
+    const int64_t usual = rounds ? formats.block_for(layer_.channels()) : 0;
     const int64_t block = is_by_line_ ? usual : run_;
-    const Encoding left{.format = &number_format(rounds ? "i16x2" : "full"), .block = block};
-    right_ = {.format = unpacked_as(rounds ? "i16x2" : "f32"), .block = block};
+    const Encoding left{.format = formats.activations, .block = block};
+    right_ = {.format = formats.weights, .block = block};
     Tensors rows =
         rounds ? quantise_activations(b_, left, layer_.data, layer_.channels())
                : Tensors{layer_.widened_data(layer_.data, right_.format->elements_in_word())};

@@ -2,7 +2,6 @@
 
 #include "expr/traverse.h"
 #include "loops/views.h"
-#include "passes/lower/layer.h"
 
 namespace flambeau {
 namespace {
@@ -150,7 +149,7 @@ Tensors round_lines(Builder& b, const Encoding& encoding, const Tensor& lines) {
 
 Encoding encoding_for(const FormatPair& formats, int64_t depth) {
   return {.format = formats.weights,
-          .block = block_for(depth, formats.longest_block, formats.block_multiple),
+          .block = formats.block_for(depth),
           .has_sums = formats.activations->element == DType::U8};
 }
 

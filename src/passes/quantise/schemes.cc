@@ -38,6 +38,17 @@ bool is_on_amx(const FormatPair& formats, const Target& target) {
 
 }  // namespace
 
+int64_t FormatPair::block_for(int64_t depth) const {
+  // Scaling a block's sums takes about as long as multiplying this many more elements.
+  constexpr int64_t kCostOfBlock = 12;
+  Ints lengths{256, 192, 160, 128, 96, 80, 64, 48, 32, 16};
+  std::erase_if(
+      lengths, [&](int64_t block) { return block > longest_block || block % block_multiple != 0; });
+  return std::ranges::min(lengths, {}, [&](int64_t block) {
+    return (depth + block - 1) / block * (block + kCostOfBlock);
+  });
+}
+
 FormatPair formats_for(Quantisation quantize, std::span<const Target> targets) {
   const Scheme* best = nullptr;
   int64_t most = 0;

@@ -14,6 +14,9 @@ struct FormatPair {
   /// The length of each scaled block should be a multiple of this.
   int64_t block_multiple = kPanelWidth;
   int64_t longest_block = 128;
+
+  /// The length of block that wastes least time on rows of `depth` elements.
+  int64_t block_for(int64_t depth) const;
 };
 
 /// The formats that most of the targets have an instruction for.
