@@ -70,6 +70,30 @@ struct ResultBlock::Grid {
   Expr rows_outside;
 };
 
+/// A method, and how it is cut into tasks.
+struct ResultBlock::Choice {
+  Method method;
+  Grid grid;
+
+  /// For each batch. A task takes all the rows of a group, so an empty group's weights are never
+  /// read.
+  Expr tasks() const { return method.plan.group ? grid.across : grid.down * grid.across; }
+
+  void write(Writer& w, const Index& task) const {
+    const auto& [plan, body] = method;
+    if (!plan.group) return ResultBlock(w, plan, grid, task).for_tiles_across(body);
+    const Range rows = plan.group(task);
+    Grid own = grid;
+    own.band = {w.let("first", rows.first), w.let("count", rows.count)};
+    own.rows = own.most_rows;
+    own.rows_outside = true;
+    w.loop("down", ceil_div(own.band.count, own.rows), [&](const Expr& down) {
+      const Index block = with(task, std::ssize(task) - 1, down * own.across + task.back());
+      ResultBlock(w, method.plan, own, block).for_tiles_across(method.body);
+    });
+  }
+};
+
 void ResultBlock::for_each(const Tiling& tiling, const Plan& plan, const Body& body) {
   // With very few rows the time goes to fetching B, so the threads should divide its columns.
   constexpr int64_t kFewRows = 16, kFewColumns = 2 * kManyThreads * kPanelWidth;
@@ -77,7 +101,6 @@ void ResultBlock::for_each(const Tiling& tiling, const Plan& plan, const Body& b
   // With fewer tiles for each thread, it is noticeable that some threads get one more than others.
   constexpr int64_t kFewestTilesForThread = 3;
   const Grid usual(plan, tiling);
-  if (plan.group) return for_each_in_groups(tiling, plan, usual, body);
   const bool has_choice = plan.may_narrow && usual.tile.panels > narrow_panels;
   const Grid narrow = has_choice ? Grid(plan, tiling, narrow_panels) : usual;
   const Expr batches = element_count(plan.batches);
@@ -85,43 +108,22 @@ void ResultBlock::for_each(const Tiling& tiling, const Plan& plan, const Body& b
   const Expr narrows =
       has_choice ? thread_count() >= kManyThreads && tiles < kFewestTilesForThread * thread_count()
                  : Expr(false);
-  for_either(tiling.w, narrows, {{{plan, body}, {plan, body}}}, {narrow, usual});
+  for_either(tiling.w, narrows, {{plan, body}, narrow}, {{plan, body}, usual});
 }
 
 void ResultBlock::for_each(const Tiling& tiling, const Expr& takes_first, const Method& first,
                            const Method& second) {
-  for_either(tiling.w, takes_first, {first, second},
-             {Grid(first.plan, tiling), Grid(second.plan, tiling)});
+  for_either(tiling.w, takes_first, {first, Grid(first.plan, tiling)},
+             {second, Grid(second.plan, tiling)});
 }
 
-void ResultBlock::for_either(Writer& w, const Expr& takes_first,
-                             const std::array<Method, 2>& methods,
-                             const std::array<Grid, 2>& grids) {
-  const Plan& plan = methods[1].plan;
-  const Expr blocks =
-      select(takes_first, grids[0].down * grids[0].across, grids[1].down * grids[1].across);
+void ResultBlock::for_either(Writer& w, const Expr& takes_first, const Choice& first,
+                             const Choice& second) {
+  const Plan& plan = second.method.plan;
   const Index task =
-      w.tasks(joined(plan.batches, {blocks}), element_count(plan.batches) * work_of(plan));
-  const auto write = [&](size_t i) {
-    ResultBlock(w, methods.at(i).plan, grids.at(i), task).for_tiles_across(methods.at(i).body);
-  };
-  w.branch(takes_first, [&] { write(0); }, [&] { write(1); });
-}
-
-// A task takes all the rows of one group, so an empty group's weights are never read.
-void ResultBlock::for_each_in_groups(const Tiling& tiling, const Plan& plan, const Grid& whole,
-                                     const Body& body) {
-  Writer& w = tiling.w;
-  const Index task = w.tasks(joined(plan.batches, {whole.across}), work_of(plan));
-  const Range rows = plan.group(task);
-  Grid grid = whole;
-  grid.band = {w.let("first", rows.first), w.let("count", rows.count)};
-  grid.rows = grid.most_rows;
-  grid.rows_outside = true;
-  w.loop("down", ceil_div(grid.band.count, grid.rows), [&](const Expr& down) {
-    const Index block = with(task, std::ssize(task) - 1, down * grid.across + task.back());
-    ResultBlock(w, plan, grid, block).for_tiles_across(body);
-  });
+      w.tasks(joined(plan.batches, {select(takes_first, first.tasks(), second.tasks())}),
+              (plan.group ? 1 : element_count(plan.batches)) * work_of(plan));
+  w.branch(takes_first, [&] { first.write(w, task); }, [&] { second.write(w, task); });
 }
 
 ResultBlock::ResultBlock(Writer& w, const Plan& plan, const Grid& grid, const Index& task)

@@ -45,7 +45,7 @@ class ResultBlock {
 
   /// Declares the kernel's tasks.
   static void for_each(const Tiling& tiling, const Plan& plan, const Body& body);
-  /// The same, by one of two methods, which is chosen on each call. Neither plan may have groups.
+  /// The same, by one of two methods, which is chosen on each call.
   static void for_each(const Tiling& tiling, const Expr& takes_first, const Method& first,
                        const Method& second);
 
@@ -88,10 +88,9 @@ class ResultBlock {
   struct Grid;
   ResultBlock(Writer& w, const Plan& plan, const Grid& grid, const Index& task);
 
-  static void for_either(Writer& w, const Expr& takes_first, const std::array<Method, 2>& methods,
-                         const std::array<Grid, 2>& grids);
-  static void for_each_in_groups(const Tiling& tiling, const Plan& plan, const Grid& whole,
-                                 const Body& body);
+  struct Choice;
+  static void for_either(Writer& w, const Expr& takes_first, const Choice& first,
+                         const Choice& second);
   Index in_result(const Expr& row, const Expr& column) const {
     return joined(plan_.group ? Index() : batch_, {row, column});
   }
