@@ -159,8 +159,7 @@ class AmxGemmWriter {
       return factors_.right.piece(piece).word(
           in_b(run.first_panel + panel, lane, run.number * run_ + step));
     };
-    const std::vector<PieceProduct> products =
-        piece_products(factors_.left.format().splits, factors_.right.format().splits);
+    const std::vector<PieceProduct> products = factors_.pieces();
     const Expr whole = run_ / kAmxSteps, rest = run_ % kAmxSteps;
     w_.loop("chunk", whole, [&](const Expr& chunk) {
       prefetch(run, chunk);

@@ -118,13 +118,12 @@ Factors::Factors(const Contraction& op, const Tensors& in)
       result(result_type(op.right, in[0].dtype())) {}
 
 std::vector<Factors> Factors::products() const {
-  return mapped(piece_products(left.format().splits, right.format().splits),
-                [&](const PieceProduct& pieces) {
-                  Factors product = *this;
-                  product.left = left.piece(pieces.left);
-                  product.right = right.piece(pieces.right);
-                  return product;
-                });
+  return mapped(pieces(), [&](const PieceProduct& each) {
+    Factors product = *this;
+    product.left = left.piece(each.left);
+    product.right = right.piece(each.right);
+    return product;
+  });
 }
 
 Expr Factors::start_of_sum(const Index& at) const {

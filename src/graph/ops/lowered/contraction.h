@@ -46,6 +46,10 @@ struct Factors {
   DType result;  ///< The type of the result.
 
   /// The products to add up: this one alone, or the three of a format that splits floats.
+  std::vector<PieceProduct> pieces() const {
+    return piece_products(left.format().splits, right.format().splits);
+  }
+  /// The factors of each of those.
   std::vector<Factors> products() const;
   /// How many elements along K share a scale. Zero if there are no scales.
   int64_t block() const { return right.encoding().block; }
