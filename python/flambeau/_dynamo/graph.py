@@ -19,6 +19,8 @@ from flambeau._errors import InputError, UnsupportedError
 
 _MOST_BUILDS = 16  # For each graph. The oldest is dropped.
 
+_GPU_TARGETS = "cuda", "opencl"
+
 
 def backend(
     graph: torch.fx.GraphModule,
@@ -43,7 +45,7 @@ def backend(
             raise InputError(f"expected {name} to be True or False, got {value!r}")
     on_gpu = any(isinstance(x, torch.Tensor) and x.is_cuda for x in example_inputs)
     settings = Settings(**{"target": "cuda" if on_gpu else "host", **chosen})
-    if settings.quantize and (not freeze or settings.target in ("cuda", "opencl")):
+    if settings.quantize and (not freeze or settings.target in _GPU_TARGETS):
         raise InputError(
             "quantize needs frozen weights, and so a CPU target and no freeze=False; "
             "for a GPU, use flambeau.compile"
@@ -58,7 +60,7 @@ def precision_of_switches(target: str) -> str:
     """PyTorch has one pair of switches for CUDA, and another for CPUs."""
     backends: Any = torch.backends
     switches = {"matmul": backends.mkldnn.matmul, "conv": backends.mkldnn.conv}
-    if target in ("cuda", "opencl"):
+    if target in _GPU_TARGETS:
         switches = {"matmul": backends.cuda.matmul, "conv": backends.cudnn.conv}
     return ",".join(
         f"{kind}={'high' if switch.fp32_precision in ('tf32', 'bf16') else 'highest'}"
