@@ -52,21 +52,48 @@ void Batcher::step() {
     return;
   }
   ++counts_.steps;
+  const Ints taken = sample_all(plan, logits);
   for (size_t i = 0; i < plan.rows.size(); ++i) {
     Job& job = *plan.members[i];
-    const size_t own = plan.rows[i].wanted * model_.vocabulary;
+    const int64_t wanted = plan.rows[i].wanted;
+    counts_.drafted_tokens += std::max<int64_t>(wanted - 1, 0);
+    counts_.new_tokens += taken[i];
+    counts_.accepted_tokens += std::max<int64_t>(taken[i] - 1, 0);
+    on_behalf_of(job, [&] {
+      if (taken[i] > 0) cache_.roll_back(job.lease, wanted - taken[i]);
+      if (taken[i] == 0 && wanted > 0) return;  // Its logits could not be used.
+      cache_.keep_full_pages(job.lease, job.tokens, job.size() - job.sampler.count());
+    });
+  }
+}
+
+Ints Batcher::sample_all(const Plan& plan, std::span<float> logits) const {
+  std::vector<std::span<float>> own;
+  Ints in_parallel, in_turn, taken(plan.rows.size());
+  for (const int64_t i : sequence(0, std::ssize(plan.rows))) {
+    own.push_back(logits.first(plan.rows[i].wanted * model_.vocabulary));
+    logits = logits.subspan(own.back().size());
+    // A constraint is the caller's code, which need not be safe on several threads.
+    (plan.members[i]->options.constraint ? in_turn : in_parallel).push_back(i);
+  }
+  const auto sample_row = [&](int64_t i) {
+    Job& job = *plan.members[i];
+    const int64_t before = job.size();
     on_behalf_of(job, [&] {
       try {
-        sample(job, plan.rows[i], logits.first(own));
+        sample(job, plan.rows[i], own[i]);
       } catch (const NotFiniteError& error) {
         if (cache_groups_of(model_)[0].dtype != DType::F16) throw;
         throw Error(cat(error.what(), "; its keys or values may be too large for a float16 KV ",
                         "cache, so compile it with cache_dtype=\"float32\""));
       }
-      cache_.keep_full_pages(job.lease, job.tokens, job.size() - job.sampler.count());
     });
-    logits = logits.subspan(own);
-  }
+    taken[i] = job.size() - before;
+  };
+  for_each_in_parallel(std::ssize(in_parallel), decoder_.model().threads(),
+                       [&](int /*worker*/, int64_t task) { sample_row(in_parallel[task]); });
+  std::ranges::for_each(in_turn, sample_row);
+  return taken;
 }
 
 void Batcher::drop_finished() {
@@ -177,8 +204,7 @@ void Batcher::add_row(Job& job, Plan& plan) {
   plan.rows.push_back(std::move(row));
 }
 
-void Batcher::sample(Job& job, const Decoder::Row& row, std::span<float> logits) {
-  counts_.drafted_tokens += std::max<int64_t>(row.wanted - 1, 0);
+void Batcher::sample(Job& job, const Decoder::Row& row, std::span<float> logits) const {
   for (int64_t i = 0; i < row.wanted; ++i) {
     const bool is_forced = job.size() < std::ssize(model_.start_tokens);
     Token token =
@@ -191,11 +217,7 @@ void Batcher::sample(Job& job, const Decoder::Row& row, std::span<float> logits)
                           : job.tokens_to_come() == 0 ? Finish::Length
                                                       : Finish::NotYet;
     job.request->add(std::move(token), finish, job.reused_tokens);
-    ++counts_.new_tokens;
-    if (finish != Finish::NotYet || i + 1 == row.wanted || id != row.tokens[i + 1]) {
-      return cache_.roll_back(job.lease, row.wanted - 1 - i);
-    }
-    ++counts_.accepted_tokens;
+    if (finish != Finish::NotYet || i + 1 == row.wanted || id != row.tokens[i + 1]) return;
   }
 }
 

@@ -5,7 +5,7 @@
 //   plan      one token and perhaps a draft for each reply, and a chunk of the prompt tokens that
 //             the prefix cache does not have (chunked prefill)
 //   step      the model once, for the whole batch
-//   sample    tokens while they match the draft, and roll back the rest of the draft
+//   sample    the rows in parallel: tokens while they match the draft. The rest is rolled back
 // A token's logits are bitwise identical in any batch, so none of this changes a reply.
 #pragma once
 
@@ -73,7 +73,9 @@ class Batcher {
   /// The length at which RoPE's scaling changes and the job must be recomputed, or else INT64_MAX.
   int64_t restart_length(const Job& job) const;
   void add_row(Job& job, Plan& plan);
-  void sample(Job& job, const Decoder::Row& row, std::span<float> logits);
+  /// Returns how many tokens each row has added to its reply.
+  Ints sample_all(const Plan& plan, std::span<float> logits) const;
+  void sample(Job& job, const Decoder::Row& row, std::span<float> logits) const;
 
   Decoder decoder_;
   const stored::GenerationT& model_;

@@ -11,6 +11,7 @@
 
 #include "base/containers.h"
 #include "base/error.h"
+#include "generate/distribution.h"
 
 namespace flambeau {
 
@@ -21,7 +22,6 @@ using Constraint = std::function<void(const Ints& reply, std::span<float> logits
 /// Helpers for writing constraints.
 void forbid(std::span<float> logits);
 void allow_only(std::span<float> logits, std::span<const int> tokens);
-double log_sum_exp(std::span<const float> logits);
 
 using LogitBias = std::map<int64_t, double>;
 
@@ -55,8 +55,8 @@ struct Token {
   std::vector<std::pair<int64_t, float>> top_logprobs = {};
 };
 
-/// Each reply has its own sampler, which draws one random number for each token. So a reply depends
-/// only on its logits and its seed.
+/// Each reply has its own sampler, with its own random numbers. So a reply depends only on its
+/// logits and its seed.
 class Sampler {
  public:
   Sampler(Sampling options, const Ints& prompt);
@@ -67,8 +67,9 @@ class Sampler {
   int64_t count() const { return std::ssize(reply_); }
 
  private:
-  void adjust(std::span<float> logits) const;
-  int64_t draw(std::span<const float> logits, float highest);
+  /// Returns whether any option changes the logits.
+  bool adjust(std::span<float> logits) const;
+  int64_t draw(std::span<float> logits, float highest);
 
   Sampling options_;
   Ints reply_;

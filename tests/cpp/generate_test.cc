@@ -1,5 +1,6 @@
 // The parts of the engine that need no model.
 #include <cmath>
+#include <set>
 
 #include "generate/prefix_cache.h"
 #include "generate/sampler.h"
@@ -46,6 +47,39 @@ TEST(Sampler, TakesTheFirstOfEqualsAndRefusesWhatIsNotFinite) {
                     testing::HasSubstr("finite"));
       }
     }
+  }
+}
+
+TEST(Sampler, TopPKeepsTheFirstOfManyEquals) {
+  Sampler sampler({.temperature = 1, .top_p = 0.0095, .seed = 0}, {});
+  std::set<int64_t> seen;
+  for (int i = 0; i < 500; ++i) {
+    std::vector<float> logits(1001, 7);
+    seen.insert(sampler.pick(logits).id);
+  }
+  EXPECT_THAT(seen, testing::ElementsAreArray(sequence(0, 10)));
+}
+
+TEST(Distribution, IsTheSoftmaxOfAnyNumberOfLogits) {
+  for (const int64_t size : {1, 3, 8, 257, 5003}) {
+    std::vector logits = mapped(sequence(0, size), [](int64_t i) {
+      return i % 5 == 4 ? -INFINITY : static_cast<float>(15 * std::sin(i * i));
+    });
+    const float highest = std::ranges::max(logits);
+    const std::vector weights = mapped(logits, [&](double x) { return std::exp(x - highest); });
+    const double total = std::reduce(weights.begin(), weights.end());
+    EXPECT_EQ(highest_of(logits), highest);
+    EXPECT_NEAR(log_sum_exp(logits), highest + std::log(total), 2e-6);
+    const Distribution tokens(logits, highest, -INFINITY, 1);
+    double before = 0;
+    for (const int64_t i : sequence(0, size)) {
+      EXPECT_NEAR(logits[i], weights[i], 5e-6 * weights[i]);
+      if (weights[i] > 1e-4 * total) {
+        EXPECT_EQ(tokens.token_at((before + weights[i] / 2) / total), i);
+      }
+      before += weights[i];
+    }
+    EXPECT_GT(weights[tokens.token_at(std::nextafter(1.0, 0.0))], 0);
   }
 }
 
