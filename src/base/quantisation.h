@@ -7,8 +7,8 @@
 
 namespace flambeau {
 
-enum class Quantisation : uint8_t { Int16, Int8, Int4, W8A8 };
-inline constexpr std::array<std::string_view, 4> kQuantisationNames{"int16", "int8", "int4",
-                                                                    "w8a8"};
+enum class Quantisation : uint8_t { Int16, Int8, Int4, W8A8, W4A8 };
+inline constexpr std::array<std::string_view, 5> kQuantisationNames{"int16", "int8", "int4", "w8a8",
+                                                                    "w4a8"};
 
 }  // namespace flambeau

@@ -102,13 +102,8 @@ Passes passes_for(const CompileOptions& options) {
   const Target& target = options.targets.at(0);
   QuantisePlan quantising{.keep = {options.keep},
                           .bytes = formats_for(Quantisation::W8A8, options.targets)};
-  if (options.quantize) {
-    const FormatPair formats =
-        quantising.formats.emplace(formats_for(*options.quantize, options.targets));
-    if (!options.reference && !target.is_gpu()) {
-      quantising.cost_of_product = cost_of_product(formats, target);
-    }
-  }
+  if (options.quantize) quantising.formats = formats_for(*options.quantize, options.targets);
+  if (!options.reference && !target.is_gpu()) quantising.processor = target;
   if (options.reference) {
     // The reference optimises nothing, but it must round the same weights in the same way.
     const Passes plain{{"lower_complex", lower_complex}, {"cse_and_dce", cse_and_dce}};

@@ -1,6 +1,5 @@
 #include "expr/dot.h"
 
-#include "base/containers.h"
 #include "base/error.h"
 
 namespace flambeau {
@@ -12,6 +11,15 @@ Expr imitate_mul_high(const Expr& e) {
   return word_of(DType::I32, mapped(sequence(0, 2), [&](int64_t k) {
                    const Expr a = element_of_word(DType::I16, e.arg(0), k);
                    return a * element_of_word(DType::I16, e.arg(1), k) >> 16;
+                 }));
+}
+
+Expr imitate_lookup(const Expr& e) {
+  return word_of(e.type(), mapped(sequence(0, size_of(e.type())), [&](int64_t k) {
+                   const Expr entry = e.arg(0) >> 8 * k & 15;
+                   const Expr four = select(entry < 8, select(entry < 4, e.arg(1), e.arg(2)),
+                                            select(entry < 12, e.arg(3), e.arg(4)));
+                   return four >> (entry & 3) * 8;
                  }));
 }
 
@@ -41,6 +49,15 @@ DotTypes types_of_dot(const Expr& e) {
           static_cast<DotForm>(e->value >> 16)};
 }
 
+Expr lookup(const Expr& word, Ints table) {
+  table.resize(16);
+  return make(Kind::Lookup, joined({word}, mapped(sequence(0, 4), [&](int64_t i) {
+                                     const Ints four = part(table, 4 * i, 4 * i + 4);
+                                     return cast(word.type(),
+                                                 word_of(DType::I32, {four.begin(), four.end()}));
+                                   })));
+}
+
 Expr word_at(DType type, const Expr& element) {
   require(element.kind() == Kind::Load && element.args().size() == 2 &&
               (type == DType::I32 || type == DType::I64),
@@ -66,6 +83,7 @@ Expr element_of_word(DType type, const Expr& word, const Expr& position) {
 
 Expr imitate(const Expr& e) {
   if (e.kind() == Kind::MulHigh) return imitate_mul_high(e);
+  if (e.kind() == Kind::Lookup) return imitate_lookup(e);
   const DotTypes types = types_of_dot(e);
   const Expr &right = e.arg(types.rows()), &sums = e.args().back();
   // The highest element comes first, as it does in x86's instruction for bfloat16.

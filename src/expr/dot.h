@@ -2,6 +2,7 @@
 // lists the instructions that it has for this, in base/target.cc.
 #pragma once
 
+#include "base/containers.h"
 #include "base/dot_instruction.h"
 #include "expr/expr.h"
 
@@ -15,6 +16,10 @@ DotTypes types_of_dot(const Expr& e);
 /// For each of the two int16s in an int32, the high half of its product with the other operand's.
 inline Expr mul_high(const Expr& a, const Expr& b) { return make(Kind::MulHigh, {a, b}); }
 
+/// Replaces each byte of a word, which must be below 16, with that entry of a table of bytes. The
+/// node's other four arguments hold four entries each.
+Expr lookup(const Expr& word, Ints table);
+
 /// Reads a whole word of flat memory, starting at the Load `element`. Only CPUs support this.
 Expr word_at(DType type, const Expr& element);
 /// Packs the low bits of each integer into one word, with the first integer at the low end.
@@ -22,7 +27,7 @@ Expr word_of(DType type, const Exprs& elements);
 /// One element of a word, counted from its low end, as an int32 or a float32.
 Expr element_of_word(DType type, const Expr& word, const Expr& position);
 
-/// Emulates a Dot or a MulHigh in plain arithmetic, for a processor that lacks the instruction.
+/// Emulates a Dot, a MulHigh or a Lookup, for a processor that lacks the instruction.
 Expr imitate(const Expr& e);
 /// Rewrites a Dot of four bytes as two Dots of int16s, which is faster on a processor that has an
 /// instruction for int16s.

@@ -52,8 +52,9 @@ enum class Kind : uint8_t {
   Round,  ///< Ties go to even.
   Sqrt,
   Fma,
-  Dot,  ///< These three work on words of narrow elements: see expr/dot.h.
+  Dot,  ///< These four work on words of narrow elements: see expr/dot.h.
   MulHigh,
+  Lookup,
   Word,
   /// Makes a complex number from two parts. Every complex expression is a Complex or a Load: see
   /// expr/complex.h.

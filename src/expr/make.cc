@@ -49,6 +49,7 @@ bool accepts(Kind kind, DType type) {
     case Kind::Shl:
     case Kind::Shr: return is_integer(type);
     case Kind::MulHigh: return type == DType::I32;
+    case Kind::Lookup: return type == DType::I32 || type == DType::I64;
     case Kind::Floor:
     case Kind::Ceil:
     case Kind::Trunc:

@@ -26,6 +26,7 @@ inline constexpr auto kSyntax = std::to_array<Syntax>({
     {Kind::Min, "min", 2},         {Kind::Max, "max", 2},     {Kind::Fma, "fma", 3},
     {Kind::Select, "select", 3},   {Kind::Guard, "guard", 3}, {Kind::MulHigh, "mul_high", 2},
     {Kind::Complex, "complex", 2}, {Kind::Real, "real", 1},   {Kind::Imag, "imag", 1},
+    {Kind::Lookup, "lookup", 5},
 });
 
 /// In the order of Combiner.

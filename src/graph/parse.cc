@@ -184,11 +184,12 @@ class GraphParser {
   void read(const NumberFormat*& format) { format = &number_format(lexer_.name()); }
   void read(Encoding& encoding) {
     read(encoding.format);
-    if (!contains(kPackingNames, lexer_.peek())) lexer_.fail_expecting(join(kPackingNames, " or "));
-    encoding.packing = static_cast<Packing>(position_of(kPackingNames, lexer_.name()));
+    encoding.packing = static_cast<Packing>(one_of(kPackingNames));
     if (lexer_.accept("by")) read(encoding.block);
-    encoding.has_sums = lexer_.accept("with_sums");
+    if (lexer_.accept("in")) read(encoding.super_block);
+    for (const auto& [name, flag] : kEncodingFlags) encoding.*flag = lexer_.accept(name);
   }
+  void read(Rotation& rotation) { rotation = static_cast<Rotation>(one_of(kRotationNames)); }
   void read(Combiner& combiner) { combiner = exprs_.combiner(); }
   void read(std::optional<Combiner>& combiner) {
     combiner = lexer_.accept("none") ? std::nullopt : std::optional(exprs_.combiner());
@@ -196,6 +197,11 @@ class GraphParser {
   void read(Expr& e) { e = exprs_.expr(); }
   void read(Exprs& list) { list = exprs_.list(); }
 
+  /// Reads one of the names, and returns its position.
+  int64_t one_of(std::span<const std::string_view> names) {
+    if (!contains(names, lexer_.peek())) lexer_.fail_expecting(join(names, " or "));
+    return position_of(names, lexer_.name());
+  }
   Ints integers() {
     lexer_.expect("[");
     return lexer_.list("]", [&] { return lexer_.integer(); });

@@ -125,7 +125,13 @@ class GraphPrinter {
   static std::string show(const Encoding& encoding) {
     return cat(encoding.format->name, " ", kPackingNames.at(static_cast<size_t>(encoding.packing)),
                encoding.block == 0 ? "" : cat(" by ", encoding.block),
-               encoding.has_sums ? " with_sums" : "");
+               encoding.super_block == 0 ? "" : cat(" in ", encoding.super_block),
+               join(kEncodingFlags, "", [&](const auto& flag) {
+                 return encoding.*flag.second ? cat(" ", flag.first) : "";
+               }));
+  }
+  static std::string show(Rotation rotation) {
+    return cat(kRotationNames.at(static_cast<size_t>(rotation)));
   }
   static std::string show(Combiner combiner) { return cat(spelling(combiner)); }
   static std::string show(std::optional<Combiner> combiner) {

@@ -69,6 +69,14 @@ Tensor mean(const Tensor& x, const Ints& axes) {
   return {wide.shape(), cast(widened(x.dtype()), wide.element())};
 }
 
+Tensor over_runs(Combiner combiner, const Tensor& x, int64_t length) {
+  const int64_t last = x.rank() - 1;
+  return compute(with(x.shape(), last, x.size(last) / length), [&](const Index& i) {
+    return reduce_over(combiner, {length},
+                       [&](const Index& k) { return x(with(i, last, i[last] * length + k[0])); });
+  });
+}
+
 Tensor widen(const Tensor& x) { return {x.shape(), widen(x.element())}; }
 
 Tensor flat(const Expr& memory, const Shape& shape) {

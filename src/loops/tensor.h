@@ -45,6 +45,8 @@ Tensor compute(const Shape& shape, const Formula& formula);
 Expr reduce_over(Combiner combiner, const Shape& extents, const Formula& formula);
 /// Reduces over `axes`, as with keepdim=True. Any index along those axes gives the same element.
 Tensor reduce(Combiner combiner, const Tensor& x, const Ints& axes);
+/// Reduces every `length` consecutive elements along the last axis.
+Tensor over_runs(Combiner combiner, const Tensor& x, int64_t length);
 /// The mean of equal elements is exactly that element, which the norms rely on. Half types give
 /// float32.
 Tensor mean(const Tensor& x, const Ints& axes);

@@ -45,16 +45,15 @@ struct QuantisePlan {
   /// The formats that activations and weights are rounded to. If unset, neither is rounded.
   std::optional<FormatPair> formats;
   ModulePatterns keep = {};
-  /// The time of one multiply-add in `formats`, relative to float32. If zero, no quantised
-  /// convolution uses Winograd's method.
-  double cost_of_product = 0;
-  /// The formats for a layer whose weights and activations the program has itself quantised to 8
-  /// bits.
+  /// The processor that the choice of Winograd's method is made for. If unset, no quantised
+  /// convolution uses that method.
+  std::optional<Target> processor = std::nullopt;
+  /// The formats for a layer whose weights and activations both have 8 bits.
   FormatPair bytes = formats_for(Quantisation::W8A8, {});
 
   /// The side of the Winograd tile, if Winograd's method in float32 is faster than the integer
   /// contraction. Otherwise zero.
-  int64_t winograd_side(const Layer& layer, const Tensor& weight) const;
+  int64_t winograd_side(const Layer& layer, const Tensor& weight, const FormatPair& rounded) const;
 };
 
 /// Finds the weights that the program itself dequantises from 8-bit integers. It must run before

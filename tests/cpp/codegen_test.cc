@@ -118,6 +118,27 @@ TEST(Codegen, ADotOfTwoRowsKeepsTheirSumsApart) {
   }
 }
 
+TEST(Codegen, LookupReplacesEachByte) {
+  const auto a = random_words<int32_t>(1);
+  std::array<int32_t, 16> fours{};
+  fours.fill(0x302010F0);
+  for (const Target& target : dot_targets()) {
+    // A table that is no constant is imitated.
+    for (const std::string first : {"807407856", "b[lane]"}) {
+      const auto out = in_lanes<int32_t>(
+          target,
+          cat("lookup(a[lane] & 252645135, ", first, ", 1885360192, -1331654528, -253701952)"),
+          {a, fours, fours});
+      for (size_t i = 0; i < out.size(); ++i) {
+        for (const size_t k : {0, 1, 2, 3}) {
+          const int entry = elements_of<uint8_t>(a[i])[k] & 15;
+          EXPECT_EQ(elements_of<uint8_t>(out[i])[k], entry == 0 ? 0xF0 : entry << 4);
+        }
+      }
+    }
+  }
+}
+
 TEST(Codegen, MulHighMultipliesEachHalf) {
   const auto a = random_words<int32_t>(1), b = random_words<int32_t>(2);
   const auto out = in_lanes<int32_t>(host_target(), "mul_high(a[lane], b[lane])", {a, b, b});

@@ -108,7 +108,7 @@ TEST(LowerQuantised, MultipliesTheIntegersAndThenScales) {
       R"(constant "q" %q: i8[32, 16] constant "s" %s: f32[32, 1] input "x" %x: f32[4, 16]
     main {)";
   expect_pass([](Module m) { return lower_quantised(std::move(m), {}); }, head + R"(
-      %w = dequantise(%q, %s) {encoding = i8_as_f32 rows by 16, depth = 16}
+      %w = dequantise(%q, %s) {encoding = i8_as_f32 rows by 16, depth = 16, the_programs = true}
       %y = matmul(%x, %w) {transposed = true}
       return (%y)
     })",

@@ -11,9 +11,11 @@ namespace {
 struct Formats {
   const char *activations, *weights;
   double error;  ///< The most that rounding adds to one layer, as a share of its norm.
+  Rotation rotation = Rotation::None;
 
   QuantisePlan plan() const {
-    return {FormatPair{&number_format(activations), &number_format(weights)}};
+    const FormatPair pair{&number_format(activations), &number_format(weights), rotation};
+    return {rotation == Rotation::Fine ? pair.storing(pair.weights->codes->name) : pair};
   }
 };
 
@@ -111,7 +113,7 @@ class Quantised : public testing::TestWithParam<Formats> {
   }
 };
 
-TEST_P(Quantised, Matmul) { check(kMatmul, tile_targets(), true); }
+TEST_P(Quantised, Matmul) { check(kMatmul, joined(tile_targets(), parse_targets("host")), true); }
 TEST_P(Quantised, GroupedConvolution) {
   check(kGroupedConvolution, joined(parse_targets("host"), parse_targets("opencl")), true);
 }
@@ -125,9 +127,17 @@ TEST_P(Quantised, SurvivesPrinting) {
 INSTANTIATE_TEST_SUITE_P(
     , Quantised,
     testing::Values(Formats{"i16x2", "i16x2", 2e-4}, Formats{"i16x2", "i8_as_i16x2", 7e-3},
-                    Formats{"i16x2", "i4_as_i16x2", 1e-1}, Formats{"u8x4", "i8x4", 1.2e-2},
-                    Formats{"u8x4", "i8x4_small_pairs", 1.5e-2}, Formats{"i8x4", "i8x4", 1.2e-2},
-                    Formats{"i8x8", "i8x8", 1.2e-2}),
+                    Formats{"i16x2", "i4_as_i16x2", 1e-1},
+                    Formats{"u8x4", "i8x4", 1.2e-2, Rotation::Coarse},
+                    Formats{"u8x4", "i8x4_small_pairs", 1.5e-2, Rotation::Coarse},
+                    Formats{"i8x4", "i8x4", 1.2e-2, Rotation::Coarse},
+                    Formats{"i8x8", "i8x8", 1.2e-2, Rotation::Coarse},
+                    Formats{"i16x2", "normal4_as_i16x2", 1e-1, Rotation::Fine},
+                    Formats{"i16x2", "i6_as_i16x2", 3e-2, Rotation::Fine},
+                    Formats{"u8x4", "normal4_as_i8x4_small_pairs", 1e-1, Rotation::Fine},
+                    Formats{"u8x4", "i6_as_i8x4_small_pairs", 3e-2, Rotation::Fine},
+                    Formats{"i8x4", "normal4_as_i8x4", 1e-1, Rotation::Fine},
+                    Formats{"i8x8", "i6_as_i8x8", 3e-2, Rotation::Fine}),
     testing::PrintToStringParamName());
 
 TEST(CompactWinograd, IsTheDirectConvolutionOfTheSameWeights) {
@@ -136,7 +146,7 @@ TEST(CompactWinograd, IsTheDirectConvolutionOfTheSameWeights) {
   for (const char* weights : {"i16x2", "i4_as_i16x2"}) {
     QuantisePlan plan = Formats{"i16x2", weights, 0}.plan();
     const std::vector<float> direct = run_on(compiled(quantised(plain, plan), {}), network, 2);
-    plan.cost_of_product = 1;
+    plan.processor = parse_targets("aarch64")[0];  // It has no instruction for integers.
     const Module module = quantised(plain, plan);
     ASSERT_NE(print(module).find("compact_winograd_product"), std::string::npos);
     for (const Target& target : tile_targets()) {
@@ -161,10 +171,11 @@ TEST(FuseQuantisers, LeavesNoKernelThatOnlyQuantises) {
 
 // The row that docs/adding-an-operator.md adds.
 TEST(NumberFormats, ANewOneIsOneRow) {
-  static constexpr NumberFormat kInt2{
-      .name = "i2_as_i16x2", .element = DType::I16, .interleave = 2, .stored_bits = 2};
+  static constexpr Codes kInt2{"i2", 2};
+  NumberFormat format = number_format("i4_as_i16x2");
+  format.codes = &kInt2;
   const Module plain = module_of(kMatmul);
-  const Module module = quantised(plain, {FormatPair{&number_format("i16x2"), &kInt2}});
+  const Module module = quantised(plain, {FormatPair{&number_format("i16x2"), &format}});
   const std::vector<float> actual = run_on(compiled(module, {}), kMatmul, 9);
   EXPECT_LT(error_of(actual, run_on(compiled(module, {.reference = true}), kMatmul, 9)), 1e-6);
   EXPECT_LT(error_of(actual, run_on(compiled(plain, {}), kMatmul, 9)), 0.4);

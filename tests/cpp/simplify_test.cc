@@ -170,7 +170,8 @@ TEST(FindDequantise, GivesALayerItsIntegersAndScales) {
               head + R"(
       %3 = map(%q) {shape = [32, 16], body = i8(i32(a0[i0, i1]))}
       %4 = map(%s) {shape = [32, 1], body = a0[i0]}
-      %5 = dequantise(%3, %4) {encoding = i8_as_f32 rows by 16, axis = 1, depth = 16}
+      %5 = dequantise(%3, %4) {encoding = i8_as_f32 rows by 16, axis = 1, depth = 16,
+                               the_programs = true}
       %6 = matmul(%x, %5) {transposed = true}
       return (%6)
     })");

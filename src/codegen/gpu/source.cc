@@ -173,7 +173,9 @@ class SourcePrinter {
       return is_soft ? cat(static_cast<uint64_t>(e->value), "UL") : c_constant(e);
     }
     if (const auto known = values_.find(e); known != values_.end()) return known->second.name;
-    if (e.kind() == Kind::Dot || e.kind() == Kind::MulHigh) return value(imitate(e));
+    if (e.kind() == Kind::Dot || e.kind() == Kind::MulHigh || e.kind() == Kind::Lookup) {
+      return value(imitate(e));
+    }
     require(e.kind() != Kind::Word, "a GPU cannot read a word of elements");
     // Prefers an inline formula where drivers lack the function, since the special functions work
     // in float64, and where float64 is emulated.

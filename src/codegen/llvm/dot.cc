@@ -19,6 +19,10 @@ llvm::Type* vector_of(llvm::Type* element, llvm::Value* like) {
   return llvm::FixedVectorType::get(element, bits / element->getScalarSizeInBits());
 }
 
+llvm::Value* concatenated(llvm::IRBuilder<>& ir, const std::vector<llvm::Value*>& pieces) {
+  return pieces.size() == 1 ? pieces[0] : llvm::concatenateVectors(ir, pieces);
+}
+
 /// Calls an instruction on vectors of its lanes. A vector that is wider than a register takes one
 /// call for each register.
 llvm::Value* call_in_pieces(llvm::IRBuilder<>& ir, const DotInstruction& instruction,
@@ -47,7 +51,7 @@ llvm::Value* call_in_pieces(llvm::IRBuilder<>& ir, const DotInstruction& instruc
     }
     pieces.push_back(ir.CreateBitCast(ir.CreateCall(intrinsic, args), result));
   }
-  return pieces.size() == 1 ? pieces[0] : llvm::concatenateVectors(ir, pieces);
+  return concatenated(ir, pieces);
 }
 
 }  // namespace
@@ -97,6 +101,33 @@ llvm::Value* ExprEmitter::emit_instruction(const DotInstruction& instruction, co
   }
   // LLVM would regroup the additions of several steps, and run out of registers for their products.
   return ir_.CreateFreeze(ir_.CreateAdd(sum, products));
+}
+
+// The instruction has a copy of the table for each 16 bytes of a register.
+llvm::Value* ExprEmitter::emit_lookup(const Expr& e) {
+  const auto [bytes, name] =
+      target_.processor == "x86-64-v4"   ? std::pair(64U, "llvm.x86.avx512.pshuf.b.512")
+      : target_.processor == "x86-64-v3" ? std::pair(32U, "llvm.x86.avx2.pshuf.b")
+                                         : std::pair(16U, "llvm.aarch64.neon.tbl1");
+  llvm::Value* words = emit(e.arg(0));
+  const auto all = static_cast<unsigned>(words->getType()->getPrimitiveSizeInBits() / 8);
+  const auto is_fixed = [](const Expr& x) { return x.kind() == Kind::Const; };
+  if (all % bytes != 0 || !std::ranges::all_of(part(e.args(), 1), is_fixed)) {
+    return emit(imitate(e));
+  }
+  llvm::Value* table = llvm::ConstantDataVector::get(
+      ir_.getContext(), mapped(sequence(0, bytes), [&](int64_t i) {
+        return static_cast<uint8_t>(e.arg(1 + i % 16 / 4)->value >> i % 4 * 8);
+      }));
+  llvm::Value* entries = ir_.CreateBitCast(words, vector_of(ir_.getInt8Ty(), words));
+  std::vector<llvm::Value*> pieces;
+  for (unsigned first = 0; first < all; first += bytes) {
+    llvm::Value* own =
+        ir_.CreateShuffleVector(entries, llvm::createSequentialMask(first, bytes, 0));
+    pieces.push_back(ir_.CreateIntrinsic(table->getType(), llvm::Intrinsic::lookupIntrinsicID(name),
+                                         {table, own}));
+  }
+  return ir_.CreateBitCast(concatenated(ir_, pieces), words->getType());
 }
 
 // Each LLVM back end recognises this pattern as its multiply-high instruction.

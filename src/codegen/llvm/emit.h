@@ -80,6 +80,7 @@ class ExprEmitter {
   llvm::Value* emit_dot(const Expr& e);
   llvm::Value* emit_instruction(const DotInstruction& instruction, const Expr& e);
   llvm::Value* emit_mul_high(const Expr& e);
+  llvm::Value* emit_lookup(const Expr& e);
   llvm::Value* emit_guard(const Expr& e);
   llvm::Value* emit_masked(const Expr& e, llvm::Value* condition);
   llvm::Value* emit_choice(llvm::Value* condition, const std::function<llvm::Value*()>& then,

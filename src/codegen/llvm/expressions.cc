@@ -45,6 +45,8 @@ Value* ExprEmitter::emit(const Expr& e) {
     value = emit_dot(e);
   } else if (e.kind() == Kind::MulHigh) {
     value = emit_mul_high(e);
+  } else if (e.kind() == Kind::Lookup) {
+    value = emit_lookup(e);
   } else if (e.kind() == Kind::Word) {
     value = emit_word(e);
   } else if (e.kind() == Kind::Guard && (reads_memory(e.arg(1)) || reads_memory(e.arg(2)))) {

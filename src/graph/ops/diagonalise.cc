@@ -20,14 +20,14 @@ constexpr int64_t kMostSweeps = 100;
 constexpr int64_t kCarefulSweeps = 30;
 constexpr double kTiny = 1e-70;
 
-struct Rotation {
+struct Givens {
   Expr cosine, sine, length;
 };
 
 class Iteration {
  public:
   /// Takes a rotation of rows `i` and `i + 1`, and whether it is of the left vectors.
-  using Apply = std::function<void(const Expr& i, const Rotation&, bool is_left)>;
+  using Apply = std::function<void(const Expr& i, const Givens&, bool is_left)>;
 
   Iteration(Writer& w, const Tensor& band, const Expr& batch, Apply apply)
       : w_(w),
@@ -82,14 +82,14 @@ class Iteration {
   }
 
   /// The rotation that turns (f, g) into (length, 0).
-  Rotation rotation(const Expr& f, const Expr& g) {
+  Givens rotation(const Expr& f, const Expr& g) {
     const Expr square = w_.let("square", f * f + g * g), is_nothing = square < kLeastSquare;
     const Expr length = w_.let("length", select(is_nothing, f, sqrt(square)));
     return {w_.let("cosine", select(is_nothing, 1, f / length)),
             w_.let("sine", select(is_nothing, 0, g / length)), length};
   }
 
-  void rotate(const Rotation& by, const Expr& first, const Expr& second) {
+  void rotate(const Givens& by, const Expr& first, const Expr& second) {
     const Expr x = w_.let("x", first), y = w_.let("y", second);
     w_.store(first, by.cosine * x + by.sine * y);
     w_.store(second, by.cosine * y - by.sine * x);
@@ -107,7 +107,7 @@ class Iteration {
         w_.cell("pivot", d_[first_] - shift(d_[last_ - 1], e_[last_ - 1], d_[last_]));
     const Expr bulge = w_.cell("bulge", e_[first_]);
     for_block([&](const Expr& i) {
-      const Rotation r = rotation(pivot, bulge);
+      const Givens r = rotation(pivot, bulge);
       const Expr t = w_.let("t", r.sine * (d_[i + 1] - d_[i]) + 2 * r.cosine * e_[i]);
       w_.branch(i > first_, [&] { w_.store(e_[i - 1], r.length); });
       w_.store(d_[i], d_[i] + r.sine * t);
@@ -118,7 +118,7 @@ class Iteration {
     });
   }
 
-  void move_bulge(const Expr& i, const Rotation& by, const Expr& pivot, const Expr& bulge) {
+  void move_bulge(const Expr& i, const Givens& by, const Expr& pivot, const Expr& bulge) {
     w_.store(pivot, e_[i]);
     w_.store(bulge, by.sine * e_[i + 1]);
     w_.store(e_[i + 1], by.cosine * e_[i + 1]);
@@ -149,10 +149,10 @@ class Iteration {
     const Expr pivot = w_.cell("pivot", norm(d_[first_]) - by);
     const Expr bulge = w_.cell("bulge", d_[first_] * e_[first_]);
     for_block([&](const Expr& i) {
-      const Rotation right = rotation(pivot, bulge);
+      const Givens right = rotation(pivot, bulge);
       w_.branch(i > first_, [&] { w_.store(e_[i - 1], right.length); });
       rotate(right, d_[i], e_[i]);
-      const Rotation left = rotation(d_[i], right.sine * d_[i + 1]);
+      const Givens left = rotation(d_[i], right.sine * d_[i + 1]);
       w_.store(d_[i], left.length);
       w_.store(d_[i + 1], right.cosine * d_[i + 1]);
       rotate(left, e_[i], d_[i + 1]);
@@ -167,9 +167,9 @@ class Iteration {
     const Expr one = cast(DType::F64, 1), right_cosine = w_.cell("cosine", one);
     const Expr left_cosine = w_.cell("cosine", one), left_sine = w_.cell("sine", one - 1);
     for_block([&](const Expr& i) {
-      const Rotation right = rotation(d_[i] * right_cosine, e_[i]);
+      const Givens right = rotation(d_[i] * right_cosine, e_[i]);
       w_.branch(i > first_, [&] { w_.store(e_[i - 1], left_sine * right.length); });
-      const Rotation left = rotation(left_cosine * right.length, d_[i + 1] * right.sine);
+      const Givens left = rotation(left_cosine * right.length, d_[i + 1] * right.sine);
       w_.store(d_[i], left.length);
       w_.store(right_cosine, right.cosine);
       w_.store(left_cosine, left.cosine);
@@ -213,7 +213,7 @@ void Diagonalise::write(Writer& w, const Tensors& in, const Array& out) const {
   const Expr pitch = min(ceil_div(n, 8) * 8, width);
   const Matrix own(w, w.allocate("vectors", DType::F64, vectors ? n * pitch : 1), {1, 1, n, pitch},
                    0);
-  Iteration iteration(w, in[0], task[0], [&](const Expr& i, const Rotation& by, bool is_left) {
+  Iteration iteration(w, in[0], task[0], [&](const Expr& i, const Givens& by, bool is_left) {
     if (!vectors || is_left != left) return;
     own.mix_rows(i, i + 1, {0, strip.count}, [&](const Exprs& x) {
       return Exprs{fma(by.cosine, x[0], by.sine * x[1]), fma(by.cosine, x[1], -by.sine * x[0])};

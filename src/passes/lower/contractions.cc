@@ -85,7 +85,7 @@ Tensors rounded_parts(const NumberFormat& format, const Tensor& x, int64_t axis)
 
 Tensors packed_parts(const NumberFormat& format, const Tensor& x, int64_t axis) {
   return mapped(rounded_parts(format, x, axis),
-                [&](const Tensor& part) { return format.encode(part, axis); });
+                [&](const Tensor& part) { return format.encode(part, axis)[0]; });
 }
 
 Value emit_contraction(Builder& b, Contraction op, const Tensors& left, Tensors right, bool packs,

@@ -72,8 +72,11 @@ Value Layer::finish(Builder& b, const Tensor& image) const {
 }
 
 std::string describe(const Encoding& weights) {
-  const int64_t scaled = weights.has_sub_scales() ? weights.group() : weights.block;
-  return cat("int", weights.format->bits(), scaled == 0 ? "" : cat(" in blocks of ", scaled));
+  const Codes* codes = weights.format->codes;
+  const std::string kind = codes == nullptr || codes->meaning <= Codes::kUnsigned
+                               ? cat("int", weights.format->bits())
+                               : std::string(codes->name);
+  return cat(kind, " in blocks of ", weights.has_groups ? weights.group() : weights.block);
 }
 
 }  // namespace flambeau

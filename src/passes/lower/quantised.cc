@@ -23,26 +23,47 @@ constexpr int64_t kDeepestExactSum = INT32_MAX / (255 * 128);
 /// The element of `x` at index `line` of the first axis. `x` must depend on no other axis.
 Expr of_line(const Tensor& x, const Expr& line) { return x(with(Index(x.rank()), 0, line)); }
 
-/// The integers and the scales of an image. `depth` is the channels of one group.
-Tensors quantise_activations(Builder& b, const Encoding& encoding, const Tensor& image,
-                             int64_t depth) {
-  const Shape pixels = without(image.shape(), image.rank() - 1);
-  const Expr groups = image.size(-1) / depth;
-  return mapped(b.emit_all(Quantise{encoding.format, depth, encoding.block}, {image}),
-                [&](const Value& x) { return reshape(x, joined(pixels, {groups * x.size(1)})); });
+/// The parts of a layer's activations, as the rows of its left matrix.
+Tensors encode_activations(Builder& b, const Layer& layer, const Encoding& encoding,
+                           Rotation rotation, int64_t padding) {
+  const int64_t block = encoding.block;
+  Tensors parts;
+  if (encoding.format->is_integer()) {
+    const Shape pixels = without(layer.data.shape(), layer.data.rank() - 1);
+    const Values made =
+        b.emit_all(Quantise{encoding.format, layer.channels(), block, rotation}, {layer.data});
+    parts = tensors_of(made);
+    if (encoding.has_totals) {
+      const Encoded x({encoding.format, Packing::Rows, block}, parts, made[0].size(0));
+      const Tensor sums =
+          over_runs(Combiner::Sum,
+                    compute(made[0].shape(), [&](const Index& i) { return x.element(i); }), block);
+      parts.push_back(b.emit(compute(
+          sums.shape(), [&](const Index& i) { return cast(DType::F32, sums(i)) * x.scale(i); })));
+    }
+    for (Tensor& x : parts) x = reshape(x, joined(pixels, {layer.groups() * x.size(1)}));
+  } else {
+    parts = {layer.widened_data(layer.data, padding)};
+  }
+  for (Tensor& x : parts) x = layer.rows(b, x);
+  if (encoding.format->is_integer() || block == 0) return parts;
+  const Shape& shape = parts[0].shape();
+  return joined(
+      parts, {full(with(shape, std::ssize(shape) - 1, shape.back() / block), cast(DType::F32, 1))});
 }
 
-/// The parts of a rounded weight, with its integers packed into words.
-Tensors in_words(const Encoding& encoding, Tensors parts) {
-  parts[0] = encoding.format->encode(parts[0], parts[0].rank() - 1);
-  return parts;
+/// The parts of a weight, with its integers packed into words.
+Tensors in_words(const Encoding& encoding, const Tensors& parts) {
+  const Tensors planes = encoding.format->encode(parts[0], parts[0].rank() - 1);
+  return joined(with(parts, 0, planes[0]), part(planes, 1));
 }
 
 Value multiply_rounded(Builder& b, const Layer& layer, const Node& weight) {
-  const Encoding& right = weight.as<Dequantise>()->encoding;
-  const Encoding left{.format = activations_for(right), .block = right.block};
-  const Tensors rows = mapped(quantise_activations(b, left, layer.data, layer.channels()),
-                              [&](const Tensor& x) { return layer.rows(b, x); });
+  const Dequantise& op = *weight.as<Dequantise>();
+  const Encoding& right = op.encoding;
+  const Encoding left{
+      .format = activations_for(right), .block = right.block, .has_totals = right.has_zeros};
+  const Tensors rows = encode_activations(b, layer, left, op.rotation, right.unit());
   const Tensors columns =
       mapped(in_words(right, tensors_of(weight.inputs)),
              [&](const Tensor& x) -> Tensor { return b.emit(layer.columns(x)); });
@@ -60,16 +81,19 @@ Value by_winograd(Builder& b, int64_t side, const Layer& layer, const Node& weig
 }
 
 /// The dequantised embedding table. If it is tied to a matmul's weight, it is read from the packed
-/// words that the matmul reads, so that it is stored once.
+/// words that the matmul reads, so that it is stored once. Codes of a few bits are packed too.
 Tensor table_of(Builder& b, const Node& table, bool is_multiplied) {
   const Dequantise& op = *table.as<Dequantise>();
-  if (!is_multiplied) return op.define(tensors_of(table.inputs));
+  const bool is_packable = op.axis == 1 && !op.is_reordered && !op.is_the_programs;
+  if (!is_packable || (!is_multiplied && op.encoding.format->bits() >= 8)) {
+    return op.define(tensors_of(table.inputs));
+  }
   const Shape& shape = table.output().shape();
   const Tensors parts =
       mapped(in_words(op.encoding, tensors_of(table.inputs)), [&](const Tensor& x) {
         return squeeze(b.emit(Im2col(Conv(), shape, shape).columns(x)), {0});
       });
-  return cast(op.dtype, decode_rows(op.encoding, parts, shape));
+  return cast(op.dtype, op.decode_rows(parts, shape[0]));
 }
 
 Affine affine_of(const Node& weight) {
@@ -131,7 +155,7 @@ class IntegerLayer {
 
   /// The integers are stored with their channels last, so that a step reads one word.
   Tensor stored_rows(const Tensor& image, const Expr& fill) {
-    const Tensor wide = layer_.widened_data(image, right_.format->elements_in_word());
+    const Tensor wide = layer_.widened_data(image, right_.format->elements_in_round());
     return layer_.im2col.rows_of_padded(b_.emit(Copy(), {layer_.im2col.padded(wide, fill)}));
   }
 
@@ -144,17 +168,12 @@ class IntegerLayer {
   /// apply, as `scaled_by_filter` does.
   Tensors columns() const {
     const NumberFormat& format = *right_.format;
-    const Tensor integers =
-        padded_to_multiple(w_.integers, std::max(right_.block, format.elements_in_word()));
-    const auto ones = [&](DType type, int64_t length) {
-      return sampled(full(integers.shape(), cast(type, 1)), length);
-    };
-    Tensors parts{format.encode(integers, integers.rank() - 1)};
+    const Tensor integers = padded_to_multiple(w_.integers, right_.unit());
+    Tensors parts = format.encode(integers, integers.rank() - 1);
     if (right_.block != 0) {
-      parts.push_back(is_by_line_ ? ones(DType::F32, right_.block)
-                                  : sampled(w_.scale, right_.block));
+      const Tensor scales = is_by_line_ ? full(integers.shape(), cast(DType::F32, 1)) : w_.scale;
+      parts.push_back(sampled(scales, right_.block));
     }
-    if (right_.has_sub_scales()) parts.push_back(ones(DType::I8, right_.group()));
     return mapped(parts, [&](const Tensor& x) { return layer_.columns(x); });
   }
 
@@ -211,30 +230,19 @@ class IntegerLayer {
     const int64_t block = is_by_line_ ? usual : run_;
     const Encoding left{.format = formats.activations, .block = block};
     right_ = {.format = formats.weights, .block = block};
-    Tensors rows =
-        rounds ? quantise_activations(b_, left, layer_.data, layer_.channels())
-               : Tensors{layer_.widened_data(layer_.data, right_.format->elements_in_word())};
-    for (Tensor& x : rows) x = layer_.rows(b_, x);
-    if (!rounds && block != 0) {
-      rows.push_back(sampled(full(rows[0].shape(), cast(DType::F32, 1)), block));
-    }
+    const Tensors rows = encode_activations(b_, layer_, left, Rotation::None, right_.unit());
     return scaled_by_filter(layer_.multiply(b_, left, rows, right_, columns()));
   }
 
   /// Subtracts the weights' zero points. Their contribution is a smaller matrix product: each
   /// block's sum of activations, times its zero point and scale.
   Tensor less_zero_points(const Tensor& image) {
-    const int64_t run = run_, last = layer_.data.rank() - 1;
-    const Tensor data = widen(layer_.data);
-    const Value sums = b_.emit(compute(sampled(data, run).shape(), [&](const Index& i) {
-      return reduce_over(Combiner::Sum, {run},
-                         [&](const Index& k) { return data(with(i, last, i[last] * run + k[0])); });
-    }));
+    const Value sums = b_.emit(over_runs(Combiner::Sum, widen(layer_.data), run_));
     const Tensor offsets = compute(w_.zero.shape(), [&](const Index& i) {
       return cast(result_, w_.zero(i)) * cast(result_, w_.scale(i));
     });
     const Value excess = b_.emit(layer_.multiply(b_, {}, {layer_.rows(b_, sums)}, {},
-                                                 {layer_.columns(sampled(offsets, run))}));
+                                                 {layer_.columns(sampled(offsets, run_))}));
     const Value y = b_.emit(image);
     return compute(y.shape(), [&](const Index& i) { return y(i) - excess(i); });
   }
@@ -253,11 +261,12 @@ class IntegerLayer {
 
 }  // namespace
 
-int64_t QuantisePlan::winograd_side(const Layer& layer, const Tensor& weight) const {
+int64_t QuantisePlan::winograd_side(const Layer& layer, const Tensor& weight,
+                                    const FormatPair& rounded) const {
   constexpr double kCostOfFilter = 6;
-  if (cost_of_product == 0) return 0;
+  if (!processor) return 0;
   return flambeau::winograd_side(layer.im2col.conv(), weight, layer.im2col.pixels(),
-                                 {kCostOfFilter, cost_of_product});
+                                 {kCostOfFilter, cost_of_product(rounded, *processor)});
 }
 
 Module lower_quantised(Module module, const QuantisePlan& plan) {
@@ -281,15 +290,21 @@ Module lower_quantised(Module module, const QuantisePlan& plan) {
                                     return x == *operand ? table : Tensor(x);
                                   })))};
     }
-    if (!Layer::unsuited(node).empty()) return std::nullopt;
+    const Dequantise& op = *weight->as<Dequantise>();
+    if (!Layer::unsuited(node).empty() || op.axis != Layer::depth_axis(node) || op.is_reordered ||
+        op.depth % std::max<int64_t>(op.encoding.super_block, 1) != 0) {
+      return std::nullopt;
+    }
     const Layer layer = Layer::of(node);
-    if (weight->as<Dequantise>()->is_the_programs()) {
+    if (op.is_the_programs) {
       const std::optional<Value> lowered =
           IntegerLayer(b, weights, layer, *weight, node.output().dtype()).lower(plan);
       return lowered ? std::optional(Values{*lowered}) : std::nullopt;
     }
-    const int64_t side =
-        discretised.contains(node.output()) ? 0 : plan.winograd_side(layer, *operand);
+    const FormatPair formats{activations_for(op.encoding), op.encoding.format};
+    const int64_t side = discretised.contains(node.output()) || op.rotation != Rotation::None
+                             ? 0
+                             : plan.winograd_side(layer, *operand, formats);
     return Values{side != 0 ? by_winograd(b, side, layer, *weight)
                             : multiply_rounded(b, layer, *weight)};
   });

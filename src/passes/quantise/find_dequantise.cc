@@ -20,6 +20,7 @@ Value emit_dequantise(Builder& b, const Weights& weights, const Affine& w, Dequa
   // The integers are stored signed, so they and their zero point may both need shifting.
   const int64_t shift = lowest <= range.lo && range.hi < -lowest ? 0 : range.lo - lowest;
   op.encoding = {.format = &number_format(cat("i", bits, "_as_f32")), .block = w.run()};
+  op.is_the_programs = true;
   op.largest = std::max(shift - range.lo, range.hi - shift);
   Shape shape = with(w.scale.shape(), w.scale.rank() - 1, op.depth / w.run());
   if (w.is_by_line()) std::fill(shape.begin() + 1, shape.end(), 1);

@@ -39,10 +39,8 @@ class Quantiser {
       weights_.note(*weight, std::string(long_name(weight->dtype())), reason);
       return std::nullopt;
     }
-    const int64_t axis = node.is<Map>() ? 1 : Layer::depth_axis(node),
-                  depth = constant(weight->size(axis));
-    const Dequantise op{encoding_for(formats_of(node, *weight), depth), axis, depth,
-                        weight->dtype()};
+    const Dequantise op = dequantise_for(formats_of(node, *weight), *weight,
+                                         node.is<Map>() ? 1 : Layer::depth_axis(node));
     weights_.note(*weight, describe(op.encoding));
     const Tensor rounded = round_once(b, op, *weight);
     return Values{b.emit(node.op, mapped(node.inputs, [&](const Value& x) {
@@ -56,8 +54,7 @@ class Quantiser {
     const auto earlier = rounded_.find(weight);
     const Node* made = earlier == rounded_.end() ? nullptr : b.producer(earlier->second);
     if (made != nullptr && made->op == Op(op)) return made->output();
-    const Tensor depth_last = move_axis(weight, op.axis, weight.rank() - 1);
-    const Value rounded = b.emit(op, round_weights(b, op.encoding, depth_last));
+    const Value rounded = b.emit(op, round_weights(b, op, weight));
     return rounded_.insert_or_assign(weight, rounded).first->second;
   }
 
@@ -95,13 +92,17 @@ class Quantiser {
 
   FormatPair formats_of(const Node& node, const Value& weight) const {
     // An embedding table's errors are not averaged by a sum, so it gets at least eight bits.
-    const bool is_too_coarse = tables_.contains(weight) && formats_.weights->bits() < 8;
-    // w8a8 rotates its weights to match its rotated int8 activations. Winograd's method keeps the
-    // activations as floats, so a layer that uses it gets plain int8 weights.
-    const bool is_rotated_in_vain = formats_.activations->bits() == 8 && !node.is<Map>() &&
+    FormatPair formats = formats_;
+    if (tables_.contains(weight) && formats.weights->bits() < 8) {
+      formats =
+          formats.activations->bits() == 8 ? plan_.bytes : formats_for(Quantisation::Int8, {});
+    }
+    // Winograd's method does not rotate the activations, so its weights cannot be rotated.
+    const bool is_rotated_in_vain = formats.rotation != Rotation::None && !node.is<Map>() &&
                                     !discretised_.contains(node.output()) &&
-                                    plan_.winograd_side(Layer::of(node), weight) != 0;
-    return is_too_coarse || is_rotated_in_vain ? formats_for(Quantisation::Int8, {}) : formats_;
+                                    plan_.winograd_side(Layer::of(node), weight, formats) != 0;
+    if (!is_rotated_in_vain) return formats;
+    return formats_for(formats.weights->bits() > 4 ? Quantisation::Int8 : Quantisation::Int4, {});
   }
 
   const QuantisePlan& plan_;

@@ -6,14 +6,6 @@
 namespace flambeau {
 namespace {
 
-/// Reduces every `length` consecutive elements along the last axis of a matrix.
-Tensor over_runs(Combiner combiner, const Tensor& x, int64_t length) {
-  return compute({x.size(0), x.size(1) / length}, [&](const Index& i) {
-    return reduce_over(combiner, {length},
-                       [&](const Index& k) { return x({i[0], i[1] * length + k[0]}); });
-  });
-}
-
 /// Repeats each element of a matrix `length` times along the last axis.
 Tensor repeated(const Tensor& x, int64_t length) {
   return compute({x.size(0), x.size(1) * length},
@@ -126,38 +118,49 @@ class GroupRounder {
   Tensor x_;
 };
 
-Tensors round_lines(Builder& b, const Encoding& encoding, const Tensor& lines) {
-  if (encoding.has_sub_scales()) {
+Tensors round_lines(Builder& b, const Dequantise& op, const Tensor& lines) {
+  const Encoding& encoding = op.encoding;
+  if (encoding.has_groups) {
     return GroupRounder(b, encoding, padded_to_multiple(widen(lines), encoding.block)).parts();
   }
   const Values made = b.emit_all(
-      Quantise{encoding.format, constant(lines.size(1)), encoding.block, /*bfloat16_scales=*/true},
+      Quantise{encoding.format, op.depth, encoding.block, op.rotation, /*bfloat16_scales=*/true},
       {lines});
-  // The rotations of the two operands divide their product by `pieces`, so the scale undoes that.
-  const int64_t pieces = rotated_pieces(*encoding.format, encoding.block);
+  // The rotations of the two operands divide their product, so the scale undoes that.
+  const int64_t mixed = mixed_count(op.rotation, encoding.block);
   Tensors parts{made[0], b.emit(transform(made[1], [&](const Expr& scale) {
-                  return cast(DType::BF16, widen(scale) * pieces);
+                  return cast(DType::BF16, widen(scale) * mixed);
                 }))};
-  if (encoding.has_sums) {
-    const Tensor sums = over_runs(Combiner::Sum, cast(DType::I32, made[0]), encoding.block);
-    parts.push_back(b.emit(cast(DType::I16, sums)));
-  }
+  if (encoding.has_sums) parts.push_back(b.emit(sums_of_blocks(encoding, made[0])));
   return parts;
 }
 
 }  // namespace
 
-Encoding encoding_for(const FormatPair& formats, int64_t depth) {
-  return {.format = formats.weights,
-          .block = formats.block_for(depth),
-          .has_sums = formats.activations->element == DType::U8};
+Dequantise dequantise_for(const FormatPair& formats, const Value& weight, int64_t axis) {
+  const int64_t depth = constant(weight.size(axis));
+  const Encoding encoding{
+      .format = formats.weights,
+      .block = formats.block_for(depth),
+      .has_sums = formats.activations->element == DType::U8,
+      .has_groups = formats.weights->codes != nullptr && formats.rotation == Rotation::None};
+  return {encoding, axis, depth, weight.dtype(), formats.rotation};
 }
 
-Tensors round_weights(Builder& b, const Encoding& encoding, const Tensor& weight) {
-  const Shape outer = without(weight.shape(), weight.rank() - 1);
-  const Tensor lines = reshape(weight, {element_count(outer), weight.size(-1)});
-  return mapped(round_lines(b, encoding, lines),
+Tensors round_weights(Builder& b, const Dequantise& op, const Tensor& weight) {
+  const Shape outer = without(weight.shape(), op.axis);
+  const Tensor lines =
+      reshape(move_axis(weight, op.axis, weight.rank() - 1), {element_count(outer), op.depth});
+  return mapped(round_lines(b, op, lines),
                 [&](const Tensor& x) { return reshape(x, joined(outer, {x.size(1)})); });
+}
+
+Tensor sums_of_blocks(const Encoding& encoding, const Tensor& integers) {
+  const Codes* codes = encoding.format->codes;
+  const Tensor levels = transform(cast(DType::I32, integers), [&](const Expr& code) {
+    return codes == nullptr ? code : codes->level(code);
+  });
+  return cast(DType::I16, over_runs(Combiner::Sum, levels, encoding.block));
 }
 
 }  // namespace flambeau

@@ -7,11 +7,13 @@
 
 namespace flambeau {
 
-/// The encoding of weights whose rows have `depth` elements.
-Encoding encoding_for(const FormatPair& formats, int64_t depth);
+/// The operator that gives `weight` back from its rounded parts. `axis` is K.
+Dequantise dequantise_for(const FormatPair& formats, const Value& weight, int64_t axis);
 
-/// The encoded parts (integers, scales and so on) of `weight`, whose last axis is K. The integers
-/// are not yet packed into words.
-Tensors round_weights(Builder& b, const Encoding& encoding, const Tensor& weight);
+/// The operands of `op`: the integers, scales and so on of `weight`.
+Tensors round_weights(Builder& b, const Dequantise& op, const Tensor& weight);
+
+/// The part Sums, from integers that are not packed.
+Tensor sums_of_blocks(const Encoding& encoding, const Tensor& integers);
 
 }  // namespace flambeau

@@ -6,6 +6,7 @@ namespace {
 struct Scheme {
   Quantisation name;
   std::string_view activations, weights;
+  Rotation rotation = Rotation::None;
 };
 
 /// A scheme may have several rows, the fastest first. Its last row suits any target.
@@ -13,14 +14,20 @@ constexpr auto kSchemes = std::to_array<Scheme>({
     {Quantisation::Int16, "i16x2", "i16x2"},
     {Quantisation::Int8, "i16x2", "i8_as_i16x2"},
     {Quantisation::Int4, "i16x2", "i4_as_i16x2"},
-    {Quantisation::W8A8, "i8x8", "i8x8"},
-    {Quantisation::W8A8, "u8x4", "i8x4"},
-    {Quantisation::W8A8, "u8x4", "i8x4_small_pairs"},
-    {Quantisation::W8A8, "i8x4", "i8x4"},
+    {Quantisation::W8A8, "i8x8", "i8x8", Rotation::Coarse},
+    {Quantisation::W8A8, "u8x4", "i8x4", Rotation::Coarse},
+    {Quantisation::W8A8, "u8x4", "i8x4_small_pairs", Rotation::Coarse},
+    {Quantisation::W8A8, "i8x4", "i8x4", Rotation::Coarse},
+    {Quantisation::W4A8, "i8x8", "normal4_as_i8x8", Rotation::Fine},
+    {Quantisation::W4A8, "u8x4", "normal4_as_i8x4_small_pairs", Rotation::Fine},
+    {Quantisation::W4A8, "i8x4", "normal4_as_i8x4", Rotation::Fine},
 });
 
 FormatPair formats_of(const Scheme& scheme) {
-  return {&number_format(scheme.activations), &number_format(scheme.weights)};
+  const FormatPair formats{&number_format(scheme.activations), &number_format(scheme.weights),
+                           scheme.rotation};
+  return scheme.rotation == Rotation::Fine ? formats.storing(formats.weights->codes->name)
+                                           : formats;
 }
 
 const DotInstruction* instruction_for(const FormatPair& formats, const Target& target) {
@@ -49,6 +56,11 @@ int64_t FormatPair::block_for(int64_t depth) const {
   });
 }
 
+// A rotated block has no outliers, so a long one costs little precision.
+FormatPair FormatPair::storing(std::string_view codes) const {
+  return {activations, &weights->storing(codes), Rotation::Fine, kFinelyMixed, kLongestBlock};
+}
+
 FormatPair formats_for(Quantisation quantize, std::span<const Target> targets) {
   const Scheme* best = nullptr;
   int64_t most = 0;
@@ -67,13 +79,14 @@ FormatPair formats_for(Quantisation quantize, std::span<const Target> targets) {
   if (on_amx) formats.block_multiple = 64;
   // With sub-scales, a long block costs the weights no precision. On AMX, scaling a block's sums
   // takes as long as multiplying 128 elements.
-  if (on_amx || formats.weights->stored_bits != 0) formats.longest_block = 256;
+  if (on_amx || formats.weights->codes != nullptr) formats.longest_block = kLongestBlock;
   return formats;
 }
 
 const NumberFormat* activations_for(const Encoding& weights) {
   if (weights.has_sums) return &number_format("u8x4");
-  return weights.format->stored_bits != 0 ? &number_format("i16x2") : weights.format;
+  if (!weights.format->is_integer()) return &number_format("full");
+  return weights.format->codes != nullptr ? weights.format->unpacked : weights.format;
 }
 
 double cost_of_product(const FormatPair& formats, const Target& target) {

@@ -11,12 +11,15 @@ namespace flambeau {
 
 struct FormatPair {
   const NumberFormat *activations, *weights;
+  Rotation rotation = Rotation::None;
   /// The length of each scaled block should be a multiple of this.
   int64_t block_multiple = kPanelWidth;
   int64_t longest_block = 128;
 
   /// The length of block that wastes least time on rows of `depth` elements.
   int64_t block_for(int64_t depth) const;
+  /// The same activations, with weights that are finely rotated and then stored as these codes.
+  FormatPair storing(std::string_view codes) const;
 };
 
 /// The formats that most of the targets have an instruction for.

@@ -1,6 +1,7 @@
 // The generator for contractions on AMX.
 //   parallel for each block of MC rows and one or more tiles across
 //     for each NR columns          so many that their panels of B fill a small part of L2
+//       unpack B                   if it is stored as codes
 //       for each 32 rows
 //         copy the rows of A       unless they are evenly spaced, as a tile register needs
 //         for each two panels
@@ -8,7 +9,7 @@
 //             for each 16 steps    multiply, and prefetch a share of the next NR columns of B
 //             scale the sums
 //         epilogue
-// B's panels are read in place, since 16 steps of a panel are just what a tile register holds.
+// Other panels are read in place, since 16 steps of a panel are just what a tile register holds.
 // Both operands stream from L2, which nearly keeps up with the products, so K is not cut for L1.
 #include <map>
 #include <numeric>
@@ -64,6 +65,7 @@ class AmxGemmWriter {
   }
 
   void write() {
+    if (factors_.right.format().codes != nullptr) unpack();
     w_.loop("tile", ceil_div(block_.rows(), kHeight), [&](const Expr& tile) {
       first_row_ = tile * kHeight;
       height_ = w_.let("height", min(block_.rows() - first_row_, kHeight));
@@ -102,6 +104,27 @@ class AmxGemmWriter {
   }
   Expr in_copy(Piece piece, const Expr& row, const Expr& position) const {
     return copies_.at(piece)[((keeps_copies_ ? first_row_ : 0) + row) * stride_ + position];
+  }
+
+  Expr word_of_b(Piece piece, const Expr& panel, const Expr& lane, const Expr& step) const {
+    if (unpacked_) return (*unpacked_)[(panel * block_.plan().k + step) * kPanelWidth + lane];
+    return factors_.right.piece(piece).word(in_b(panel, lane, step));
+  }
+
+  void unpack() {
+    const Expr& steps = block_.plan().k;
+    const int64_t in_round = factors_.right.format().steps_in_round();
+    unpacked_ = w_.scratch("right", DType::I32, steps * block_.tile().nr());
+    w_.vector(kPanelWidth, kPanelWidth, [&](const Expr& lane) {
+      w_.loops({block_.tile().panels, steps / in_round}, [&](const Index& i) {
+        const Exprs words = mapped(sequence(0, in_round), [&](int64_t step) {
+          return w_.let("b", factors_.right.step(in_b(i[0], lane, i[1] * in_round + step)));
+        });
+        for (const int64_t step : sequence(0, in_round)) {
+          w_.store(word_of_b(Piece::Whole, i[0], lane, i[1] * in_round + step), words[step]);
+        }
+      });
+    });
   }
 
   /// Zeros fill out each run to a multiple of 16 steps. Rows past the tile's last are left as they
@@ -156,8 +179,7 @@ class AmxGemmWriter {
       };
     };
     const auto b = [&](Piece piece, int64_t panel, const Expr& step, const Expr& lane) {
-      return factors_.right.piece(piece).word(
-          in_b(run.first_panel + panel, lane, run.number * run_ + step));
+      return word_of_b(piece, run.first_panel + panel, lane, run.number * run_ + step);
     };
     const std::vector<PieceProduct> products = factors_.pieces();
     const Expr whole = run_ / kAmxSteps, rest = run_ % kAmxSteps;
@@ -191,20 +213,25 @@ class AmxGemmWriter {
     const ResultBlock::Plan& plan = block_.plan();
     if (proved(plan.n <= block_.tile().nr())) return;
     const Expr rows = plan.group ? block_.rows() : min(plan.m, block_.most_rows());
-    const Expr share = ceil_div(run.panels * kAmxSteps, max(ceil_div(rows, kHeight), 1));
     const Expr pair = first_row_ / kHeight * ceil_div(block_.tile().panels, AmxSums::kMostPanels) +
                       run.first_panel / AmxSums::kMostPanels;
-    const Expr first =
-        block_.tile().panels * plan.k + ((pair * runs_ + run.number) * chunks_ + chunk) * share;
-    const auto fetch = [&](const Expr& line, int64_t count) {
-      for (const Piece piece : pieces()) {
-        const Expr start = factors_.right.piece(piece).word(in_b(0, 0, 0));
-        for (const int64_t i : sequence(0, count)) {
-          w_.prefetch(start, (first + line + i) * kPanelWidth);
+    const Encoding& encoding = factors_.right.encoding();
+    for (const Part plane : encoding.planes()) {
+      const int64_t in_word = encoding.span_of(plane) / in_step_;
+      const Expr share =
+          ceil_div(ceil_div(run.panels * kAmxSteps, in_word), max(ceil_div(rows, kHeight), 1));
+      const Expr first = block_.tile().panels * plan.k / in_word +
+                         ((pair * runs_ + run.number) * chunks_ + chunk) * share;
+      const auto fetch = [&](const Expr& line, int64_t count) {
+        for (const Piece piece : pieces()) {
+          const Expr start = factors_.right.piece(piece).read(plane, in_b(0, 0, 0));
+          for (const int64_t i : sequence(0, count)) {
+            w_.prefetch(start, (first + line + i) * kPanelWidth);
+          }
         }
-      }
-    };
-    w_.unrolled_loop(share, share.as_int().value_or(kUnrolledSteps), fetch);
+      };
+      w_.unrolled_loop(share, share.as_int().value_or(kUnrolledSteps), fetch);
+    }
   }
 
   void add_scaled(const AmxSums& sums, const Run& run) {
@@ -213,14 +240,14 @@ class AmxGemmWriter {
     w_.vector(kPanelWidth, kPanelWidth, [&](const Expr& lane) {
       const auto add = [&](bool is_first) {
         w_.loop("row", height_, [&](const Expr& row) {
-          const Expr scale = factors_.left.scale(in_a(row, run.number));
+          const Exprs of_a = factors_.of_left_block(in_a(row, run.number));
           for (const int64_t p : sequence(0, run.panels)) {
             const Index at = in_b(run.first_panel + p, lane, run.number);
             const Expr sum =
                 stored[row * kPair + p * kPanelWidth + lane] + factors_.start_of_sum(at);
             const Expr total = block_.total(0, row, (run.first_panel + p) * kPanelWidth + lane);
             w_.store(total, combine(Combiner::Sum, is_first ? cast(DType::F32, 0) : total,
-                                    factors_.scaled(sum, scale, at)));
+                                    factors_.scaled(sum, of_a, at)));
           }
         });
       };
@@ -240,6 +267,7 @@ class AmxGemmWriter {
   bool keeps_copies_;  ///< Whether A is copied once for all of a task's tiles across.
   Expr stride_;
   std::map<Piece, Array> copies_;
+  std::optional<Array> unpacked_;
   Expr first_row_, height_;  ///< Of the running tile, in the block.
 };
 
@@ -248,8 +276,9 @@ class AmxGemmWriter {
 const DotInstruction* amx_instruction(const Factors& factors, const Target& target) {
   const std::optional<DotTypes> dot = factors.dot();
   const Encoding& right = factors.right.encoding();
-  if (!dot || dot->rows() != 1 || right.packing != Packing::Panels ||
-      right.format->stored_bits != 0) {
+  // A checkpoint's short blocks would leave the tile registers half empty.
+  const bool is_too_short = right.format->codes != nullptr && !(run_of(factors) % kAmxSteps).is(0);
+  if (!dot || dot->rows() != 1 || right.packing != Packing::Panels || is_too_short) {
     return nullptr;
   }
   return target.find_dot({dot->left, dot->right, DotForm::Tile});

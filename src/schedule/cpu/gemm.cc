@@ -113,7 +113,8 @@ class GemmWriter {
         few_(block.tile().unpacking(tiling.target)),
         batch_(joined(block.batch(), matrix)),
         matrix_(flatten(matrix, plan_.matrices)),
-        unit_(is_scaled() ? factors.block() / b_.format().interleave : b_.format().steps_in_word()),
+        unit_(is_scaled() ? factors.block() / b_.format().interleave
+                          : b_.format().steps_in_round()),
         row_(counter("row", plan_.m)),
         step_in_unit_(unit_ == 1 ? 0 : counter("step", unit_)),
         prefetches_weights_(choose_flag(tiling.knobs, "fetch_weights",
@@ -123,7 +124,7 @@ class GemmWriter {
     const Expr unit = counter("k", plan_.k / unit_);
     const Index line = joined(batch_, {row_});
     Exprs exprs{step_of(factors.left, line, unit * unit_ + step_in_unit_), unit};
-    if (is_scaled()) exprs.push_back(factors.left.scale(joined(line, {unit})));
+    if (is_scaled()) exprs = joined(exprs, factors.of_left_block(joined(line, {unit})));
     k_loops_ = split_and_coalesce({{unit}, exprs});
   }
 
@@ -141,7 +142,7 @@ class GemmWriter {
                 [&](const Span& span) { multiply(span, few_, in_panels(), true); });
     };
     const Expr rows = plan_.group ? block_.rows() : plan_.m;
-    if (b_.format().stored_bits != 0) {
+    if (b_.format().codes != nullptr) {
       w_.branch(rows <= few_.mr, in_registers, unpacked);
     } else if (is_half(b_.step(in_b(0, 0, 0)).type()) && proved(rows > kMostWideningRows)) {
       unpacked();
@@ -155,8 +156,8 @@ class GemmWriter {
   }
 
  private:
-  /// The expressions of `k_loops_`.
-  enum KExpr : uint8_t { kStepOfA, kUnit, kScaleOfA };
+  /// The expressions of `k_loops_`. The last may be several.
+  enum KExpr : uint8_t { kStepOfA, kUnit, kOfBlockOfA };
 
   using ReadB = std::function<Expr(const Expr& step, int64_t panel, const Expr& lane)>;
 
@@ -203,13 +204,13 @@ class GemmWriter {
   }
 
   /// The loops over the steps of a unit, of which the last is unrolled. When B is being unpacked,
-  /// the loops are over its sub-scales, its words, and the steps in a word.
+  /// the loops are over its groups, the rounds in a group, and the steps in a round.
   Shape loops_in_unit(bool unpacks) const {
     if (!is_scaled()) return {unit_};
     if (!unpacks) return {unit_, 1};
     const NumberFormat& format = b_.format();
-    const int64_t group = b_.encoding().group();
-    return {factors_.block() / group, group / format.elements_in_word(), format.steps_in_word()};
+    const int64_t group = b_.encoding().has_groups ? b_.encoding().group() : factors_.block();
+    return {factors_.block() / group, group / format.elements_in_round(), format.steps_in_round()};
   }
 
   Index in_b(int64_t panel, const Expr& lane, const Expr& position) const {
@@ -272,7 +273,9 @@ class GemmWriter {
              [&](const Expr& first_row, const Index& i, int64_t steps) {
                const Expr in_span = step(i) - span.start;
                if (prefetches_weights_) {
-                 prefetch_weights(span, tile, first_row / tile.mr, in_span, steps);
+                 for (const Part plane : b_.encoding().planes()) {
+                   prefetch_weights(plane, span, tile, first_row / tile.mr, in_span, steps);
+                 }
                }
                if (prefetches_rows_ && !unpacks && steps > 1) {
                  prefetch_rows(span, tile, first_row, in_span, steps);
@@ -294,7 +297,9 @@ class GemmWriter {
   void add_to_total(const Span& span, const Expr& row, const Expr& column, Expr sum,
                     const Index& block) {
     if (is_scaled()) {
-      const Expr of_a = substitute(span.at(block)[kScaleOfA], {{row_, block_.first_row() + row}});
+      const Exprs of_a = mapped(part(span.at(block), kOfBlockOfA), [&](const Expr& x) {
+        return substitute(x, {{row_, block_.first_row() + row}});
+      });
       sum = factors_.scaled(sum, of_a, block_in_b(span, column, block));
     }
     const Expr total = block_.total(matrix_, row, column);
@@ -312,9 +317,9 @@ class GemmWriter {
 
   /// Weights come from main memory. While the tiles work through one KC of a panel, each step of
   /// each tile moves a pointer through the next KC, so that it arrives at an even pace.
-  void prefetch_weights(const Span& span, const Tile& tile, const Expr& which, const Expr& step,
-                        int64_t steps) {
-    const int64_t in_word = b_.format().steps_in_word();
+  void prefetch_weights(Part plane, const Span& span, const Tile& tile, const Expr& which,
+                        const Expr& step, int64_t steps) {
+    const int64_t in_word = b_.encoding().span_of(plane) / b_.format().interleave;
     const Expr tiles = max(ceil_div(block_.rows(), tile.mr), 1);
     const Expr pace = ceil_div(kPanelWidth / in_word, tiles);  // In words for each step.
     // After the last KC come the panels of the next task, or those of the next matrix.
@@ -325,7 +330,7 @@ class GemmWriter {
     const auto prefetch_steps = [&](int64_t first, int64_t end) {
       for (const int64_t panel : sequence(0, tile.panels)) {
         for (int64_t i = first; i < end; i += in_word) {
-          w_.prefetch(b_.word(in_b(panel, 0, span.start / in_word)), ahead + i * pace);
+          w_.prefetch(b_.read(plane, in_b(panel, 0, span.start / in_word)), ahead + i * pace);
         }
       }
     };
@@ -338,7 +343,7 @@ class GemmWriter {
     w_.branch(block_.rows() <= few_rows, [&] { prefetch_steps(in_word, steps); });
   }
 
-  /// B's scales, sub-scales and sums are small, so those for this KC of the next task's panels are
+  /// B's scales and its other parts are small, so those for this KC of the next task's panels are
   /// prefetched all at once.
   void prefetch_scales(const Span& span) {
     if (!is_scaled()) return;
@@ -347,7 +352,9 @@ class GemmWriter {
       const Expr k = (span.start + block * unit_) * b_.format().interleave;
       for (const int64_t panel : sequence(panels, 2 * panels)) {
         const Index at = joined(batch_, {(block_.panel(0) + panel) * kPanelWidth, k});
-        for (const Expr& entry : part(b_.entries(at), 1)) w_.prefetch(entry);
+        for (const Part which : b_.encoding().parts()) {
+          if (!contains(b_.encoding().planes(), which)) w_.prefetch(b_.entry(which, at));
+        }
       }
     });
   }
@@ -377,7 +384,7 @@ class GemmWriter {
   Tile few_;  ///< For so few rows that B is unpacked in registers.
   Index batch_;
   Expr matrix_;
-  int64_t unit_;             ///< The steps of a scaled block, or else of one of B's words.
+  int64_t unit_;             ///< The steps of a scaled block, or else of one of B's rounds.
   Expr row_, step_in_unit_;  ///< Placeholders, for which actual indices are substituted.
   bool prefetches_weights_, prefetches_rows_;
   Axes k_loops_;
@@ -421,11 +428,13 @@ void write_tiled(const Contraction& op, const Tiling& tiling) {
   const ResultBlock::Method on_amx = amx_method(tiling, factors, *instruction, plan);
   // Vectors keep up with memory for a few rows, as in decoding, and AMX does not quite. But only
   // integers give the same bits either way.
-  if (plan.group || !factors.right.format().is_integer()) {
+  if (!factors.right.format().is_integer()) {
     return ResultBlock::for_each(tiling, on_amx.plan, on_amx.body);
   }
-  const Expr has_few_rows = plan.m <= kMostStreamingRows;
-  plan.m = min(plan.m, kMostStreamingRows);
+  // AMX must also unpack codes to memory first.
+  const int64_t few = factors.right.format().codes == nullptr ? kMostStreamingRows : 4;
+  const Expr has_few_rows = plan.m <= few * (plan.group ? element_count(plan.batches) : 1);
+  if (!plan.group) plan.m = min(plan.m, few);
   ResultBlock::for_each(tiling, has_few_rows, {plan, in_vectors}, on_amx);
 }
 

@@ -20,7 +20,7 @@ Gemv::Gemv(const Tiling& tiling, const Factors& factors, int64_t threads)
       left_(widen(factors.left.decoded())),
       right_(widen(factors.right.decoded())),
       rows_(std::clamp<int64_t>(left_.size(-2)->range.hi, 1, kMostRows)),
-      depth_(factors.right.format().elements_in_word()) {
+      depth_(factors.right.format().elements_in_round()) {
   const Index any_batch(batch_.size(), 0);
   const bool along_depth = factors.right.encoding().packing != Packing::Panels &&
                            lies_along_depth([&](const Expr& line, const Expr& k) {

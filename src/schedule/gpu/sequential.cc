@@ -62,7 +62,8 @@ void write_parallel(const Quantise& op, const Context& context, const Tensors& i
     const bool is_sum = e.kind() == Kind::Reduce && combiner_of(e) == Combiner::Sum;
     return is_sum ? lower_reductions(w, e, Reductions::Vectorised) : reduce_together(group, e);
   };
-  const Quantise::Walk walk{w.shared("values", DType::F32, op.block), for_places, lower};
+  const BlockWalk walk{w.shared("values", DType::F32, op.block),
+                       w.shared("spare", DType::F32, op.block), for_places, lower};
   const Expr &row = group.row()[0], &block = group.row()[1];
   op.write_block(w, walk, out, row, block,
                  [&](const Expr& place) { return x({row, block * op.block + place}); });

@@ -169,7 +169,7 @@ def test_modules_that_are_kept_stay_exact():
 
 
 def test_an_unknown_form_is_refused_with_the_known_ones():
-    with pytest.raises(flambeau.UnsupportedError, match="int16, int8, int4, w8a8"):
+    with pytest.raises(flambeau.UnsupportedError, match="int16, int8, int4, w8a8, w4a8"):
         quantised(nn.Linear(4, 4), torch.randn(2, 4), "int3")
 
 

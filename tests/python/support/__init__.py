@@ -21,7 +21,7 @@ TOLERANCES = {  # Relative and absolute. Any other dtype must be equal.
 }
 
 # The most that `quantize` adds to the relative error of one layer of normal numbers.
-ERRORS = {"int16": 2e-4, "int8": 7e-3, "int4": 1e-1, "w8a8": 1.5e-2}
+ERRORS = {"int16": 2e-4, "int8": 7e-3, "int4": 1e-1, "w8a8": 1.5e-2, "w4a8": 1e-1}
 
 
 class Function(torch.nn.Module):

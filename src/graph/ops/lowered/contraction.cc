@@ -15,16 +15,22 @@ DType result_type(const Encoding& right, DType left_words) {
 
 void require_matching(const Encoding& left, const Encoding& right) {
   const NumberFormat &a = *left.format, &b = *right.format;
+  left.check();
+  right.check();
   const bool formats_match = b.is_integer() ? a.is_integer() && a.interleave == b.interleave &&
-                                                  a.stored_bits == 0 && b.element != DType::U8
-                                            : &a == (b.stored_bits == 0 ? &b : Encoding().format);
+                                                  a.codes == nullptr && b.element != DType::U8
+                                            : &a == (b.codes == nullptr ? &b : Encoding().format);
   require(formats_match, "cannot multiply ", a.name, " by ", b.name);
   require(left.packing == Packing::Rows, "the left operand must be in rows");
-  require(left.block == right.block && right.block >= 0 && right.block % kPanelWidth == 0 &&
-              (right.block == 0 || b.is_integer() || b.stored_bits != 0),
+  require(left.block == right.block &&
+              right.block % std::max(kPanelWidth, b.elements_in_round()) == 0 &&
+              (right.block == 0 || b.is_integer() || b.codes != nullptr),
           "blocks are for integers, and must be the same multiple of 16 on both sides");
   require(!left.has_sums && right.has_sums == (left.block != 0 && a.element == DType::U8),
           "sums are for what multiplies blocks of unsigned bytes");
+  require(left.has_totals == right.has_zeros && !left.has_zeros && !right.has_totals &&
+              left.super_block == 0,
+          "the right operand may have super-blocks and zeros, and zeros need totals on the left");
 }
 
 }  // namespace
@@ -42,15 +48,15 @@ TensorType Contraction::infer(Operands& in) const {
   const Shape& shape = in[0].shape;
   const int64_t last = in[0].rank() - 1;
   const Expr& depth = shape[last];
-  in.assume(eq(depth % std::max(right.block, b.elements_in_word()), 0),
-            "expected whole blocks and words, got ", in[0]);
+  in.assume(eq(depth % right.unit(), 0), "expected whole blocks and words, got ", in[0]);
   const DType plain = a.element.value_or(in[0].dtype);
-  require(b.stored_bits == 0 || b.is_integer() || widened(plain) == DType::F32,
+  require(b.codes == nullptr || b.is_integer() || widened(plain) == DType::F32,
           "expected floats on the left, got ", in[0]);
   const auto types = [&](const Encoding& side, const Shape& lines, int64_t first) {
-    const bool is_narrow = side.block != 0 && in[first + 1].dtype == DType::BF16;
+    const bool is_narrow = side.block != 0 && is_half(in[first + 1].dtype);
     return side.types(with(lines, std::ssize(lines) - 1, depth),
-                      factor_beside(plain, in[first].dtype), is_narrow ? DType::BF16 : DType::F32);
+                      factor_beside(plain, in[first].dtype),
+                      is_narrow ? in[first + 1].dtype : DType::F32);
   };
   Types expected =
       joined(types(left, shape, 0),
@@ -81,9 +87,8 @@ Tensor Contraction::define(const Tensors& in) const {
     };
     if (x.block() == 0) return sum(0, x.left.depth());
     return reduce_over(Combiner::Sum, {x.left.depth() / x.block()}, [&](const Index& block) {
-      const Expr scale =
-          widen(x.left.scale(in_left(block[0]))) * widen(x.right.scale(in_right(block[0])));
-      return cast(DType::F32, sum(block[0] * x.block(), x.block())) * scale;
+      return x.scaled(sum(block[0] * x.block(), x.block()), x.of_left_block(in_left(block[0])),
+                      in_right(block[0]));
     });
   });
   return x.ends ? GroupedMatmul::pick_groups(products, *x.ends) : products;
@@ -127,11 +132,17 @@ std::vector<Factors> Factors::products() const {
 }
 
 Expr Factors::start_of_sum(const Index& at) const {
-  return right.encoding().has_sums ? cast(DType::I32, right.sum(at)) * -kZeroPoint : 0;
+  return right.encoding().has_sums ? cast(DType::I32, right.read(Part::Sums, at)) * -kZeroPoint : 0;
 }
 
-Expr Factors::scaled(const Expr& sum, const Expr& left_scale, const Index& at) const {
-  return cast(DType::F32, sum) * (widen(left_scale) * widen(right.scale(at)));
+Exprs Factors::of_left_block(const Index& at) const {
+  if (!left.encoding().has_totals) return {left.scale(at)};
+  return {left.scale(at), left.read(Part::Totals, at)};
+}
+
+Expr Factors::scaled(const Expr& sum, const Exprs& of_left, const Index& at) const {
+  const Expr product = cast(DType::F32, sum) * (of_left[0] * right.scale(at));
+  return right.encoding().has_zeros ? fma(-of_left[1], right.offset(at), product) : product;
 }
 
 std::optional<DotTypes> Factors::dot() const {

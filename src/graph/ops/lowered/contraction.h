@@ -60,8 +60,10 @@ struct Factors {
   /// What a block's sum starts from, to cancel the left side's zero point. `at` is the block's
   /// index on the right side.
   Expr start_of_sum(const Index& at) const;
-  /// A block's sum, times the scales of both sides.
-  Expr scaled(const Expr& sum, const Expr& left_scale, const Index& at) const;
+  /// What `scaled` needs of one of the left side's blocks: its scale, and its total if it has one.
+  Exprs of_left_block(const Index& at) const;
+  /// A block's share of the result, from its sum.
+  Expr scaled(const Expr& sum, const Exprs& of_left, const Index& at) const;
 };
 
 }  // namespace flambeau

@@ -2,56 +2,67 @@
 // memory.
 //
 // An operand is a set of *lines* of K elements: the rows of the left matrix, or the columns of the
-// right. It is held in up to three tensors, its *parts*. An entry of a part covers a fixed number
-// of elements along K:
+// right. It is held in several tensors, its *parts*. An entry of a part covers a fixed number of
+// elements along K:
 //   words        the packed elements. They may also be unpacked, as the left's always are
 //   lows         in a format that splits floats, the low pieces. The words are then the high ones
-// or, for integers,
-//   scales       one factor for each block of K
-// with one of
-//   sub-scales   an int8 factor for each group in a block. It gives each group its own scale,
-//                while a whole block is still one integer sum
+//   top bits     for codes of five or six bits, those above the four that the words have
+//   scales       one factor for each block of K. A block is one integer sum
+//   sub-scales   an int8 factor for each group in a block, which unpacking applies. Or, as in
+//   GGUF's
+//                K-quants, one for each block, while only each *super-block* has a float scale
 //   sums         the sum of each block's integers, to cancel an unsigned left operand's zero point
+//   zeros        an int8 zero point for each block. With super-blocks, it is in units of a second
+//                float scale, the *zero scale*
+//   totals       on the left, the sum of each block's numbers, to cancel the right's zero points
 #pragma once
 
 #include <span>
 
 #include "base/dot_instruction.h"
 #include "graph/ops/lowered/bfloat16.h"
+#include "graph/ops/lowered/codes.h"
 #include "graph/value.h"
 
 namespace flambeau {
 
-/// One row of the table in encoding.cc. docs/adding-an-operator.md shows how to add one.
+/// One row of the table in encoding.cc. Or else such a row with codes, named as "i4_as_i16x2" is.
 struct NumberFormat {
-  std::string_view name;
+  std::string name;
   /// The dtype that elements are multiplied in. With nullopt, they keep their own.
   std::optional<DType> element = std::nullopt;
   /// How many elements `dot` multiplies in one step.
   int64_t interleave = 1;
   DotForm form = DotForm::Plain;
-  /// If not zero, elements are stored as signed integers of this many bits, and must be unpacked.
-  int64_t stored_bits = 0;
   /// Whether a float32 is split into two bfloat16 pieces, instead of rounded. See bfloat16.h.
   bool splits = false;
+  /// If set, elements are stored as codes, and must be unpacked to the format `unpacked`.
+  const Codes* codes = nullptr;
+  const NumberFormat* unpacked = nullptr;
 
   bool is_integer() const { return element && !is_float(*element); }
-  bool is_packed() const { return interleave > 1 || stored_bits != 0; }
+  bool is_packed() const { return interleave > 1 || codes != nullptr; }
   /// What each number is stored as.
   std::vector<Piece> pieces() const {
     return splits ? std::vector{Piece::High, Piece::Low} : std::vector{Piece::Whole};
   }
+  /// The format that multiplies as this one does, but stores the codes of that name.
+  const NumberFormat& storing(std::string_view others) const;
+
   /// These are for a packed format.
-  DType word() const { return form == DotForm::TwoRows ? DType::I64 : DType::I32; }
+  DType word() const;
   /// Each interleaved element has a field of this many bits in a word.
   int64_t field_bits() const { return 8 * size_of(word()) / interleave; }
-  int64_t bits() const { return stored_bits == 0 ? field_bits() : stored_bits; }
-  int64_t steps_in_word() const { return field_bits() / bits(); }
-  int64_t elements_in_word() const { return interleave * steps_in_word(); }
+  int64_t bits() const { return codes == nullptr ? field_bits() : codes->bits; }
+  /// How many of an element's bits are in each of the parts that are made of words.
+  Ints bits_in_words() const;
+  /// A *round* is the fewest elements that take up whole words in each of those parts.
+  int64_t steps_in_round() const { return field_bits() / bits_in_words().back(); }
+  int64_t elements_in_round() const { return interleave * steps_in_round(); }
 
-  /// Packs `x` into words along `axis`, which is K. K must be whole words, and the elements must
-  /// fit.
-  Tensor encode(const Tensor& x, int64_t axis) const;
+  /// Packs `x` along `axis`, which is K, into words, and then any top bits. K must be whole rounds,
+  /// and the elements must fit.
+  Tensors encode(const Tensor& x, int64_t axis) const;
 };
 
 /// Throws an Error if there is none of that name.
@@ -72,7 +83,17 @@ enum class Packing : uint8_t {
 };
 inline constexpr std::array<std::string_view, 3> kPackingNames{"rows", "columns", "panels"};
 
-enum class Part : uint8_t { Words, Scales, SubScales, Sums, Lows };
+enum class Part : uint8_t {
+  Words,
+  Scales,
+  SubScales,
+  Sums,
+  Zeros,
+  ZeroScales,
+  Totals,
+  Lows,
+  TopBits,
+};
 
 struct Encoding {
   const NumberFormat* format = &number_format("full");
@@ -80,17 +101,23 @@ struct Encoding {
   /// How many elements along K share a scale. Zero if there are no scales.
   int64_t block = 0;
   bool has_sums = false;
+  bool has_groups = false;  ///< Whether each group in a block has a sub-scale.
+  int64_t super_block = 0;  ///< Zero if there are no super-blocks.
+  bool has_zeros = false, has_totals = false;
 
   bool operator==(const Encoding&) const = default;
 
-  bool has_sub_scales() const {
-    return block != 0 && format->stored_bits != 0 && format->is_integer();
-  }
-  /// How many elements share a sub-scale.
+  /// Throws an Error unless the fields suit each other.
+  void check() const;
+  /// K must be a multiple of this.
+  int64_t unit() const { return std::max({super_block, block, format->elements_in_round()}); }
+  /// The elements in a group.
   int64_t group() const { return std::gcd(block, 32); }
   /// In the order of the operands.
   std::vector<Part> parts() const;
   int64_t part_count() const { return std::ssize(parts()); }
+  /// The parts that have bits of each element: the words, and any top bits.
+  std::vector<Part> planes() const;
   /// How many elements along K one entry of the part covers.
   int64_t span_of(Part part) const;
   /// The types of the parts, for an operand of shape [batch..., lines, K] that is packed in words.
@@ -98,6 +125,15 @@ struct Encoding {
   /// The stored shape of a part whose logical shape is [batch..., lines, entries].
   Shape packed(const Shape& shape) const;
 };
+
+/// How text IR spells an encoding's flags.
+inline constexpr auto kEncodingFlags =
+    std::to_array<std::pair<std::string_view, bool Encoding::*>>({
+        {"with_sums", &Encoding::has_sums},
+        {"with_groups", &Encoding::has_groups},
+        {"with_zeros", &Encoding::has_zeros},
+        {"with_totals", &Encoding::has_totals},
+    });
 
 /// Reads an encoded operand, whatever its packing. Each index is
 /// [batch..., line, position along K], where the position is in units of what the method returns:
@@ -119,12 +155,13 @@ class Encoded {
   /// The line in one lane of a panel. Past the last line, it returns a line that is safe to read.
   Expr line_in_panel(const Expr& panel, const Expr& lane) const;
 
+  Expr read(Part which, const Index& at) const;
   Expr word(const Index& at) const { return read(Part::Words, at); }
-  Expr scale(const Index& at) const { return read(Part::Scales, at); }
-  Expr sub_scale(const Index& at) const { return read(Part::SubScales, at); }
-  Expr sum(const Index& at) const { return read(Part::Sums, at); }
-  /// Every part's entry for the element at `at`.
-  Exprs entries(const Index& at) const;
+  /// A block's float32 scale, and what its zero point takes from each of its numbers.
+  Expr scale(const Index& at) const;
+  Expr offset(const Index& at) const;
+  /// The entry of a part for the element at `at`.
+  Expr entry(Part which, const Index& at) const;
 
   /// What one step multiplies: an element, or a word for `dot`. Not for an unpacked operand.
   Expr step(const Index& at) const;
@@ -138,7 +175,8 @@ class Encoded {
   Tensor decoded() const;
 
  private:
-  Expr read(Part which, const Index& at) const;
+  /// The levels of a step, each in a byte of its field. The other bytes are those of other steps.
+  Expr levels_of_step(const Index& at) const;
   /// `element` is the product of these two.
   Expr stored_element(const Index& at) const;
   Expr sub_scale_of(const Index& at) const;

@@ -3,18 +3,20 @@
 //
 // int16   The scale keeps a block's Euclidean norm under kLargestNorm. By Cauchy-Schwarz the dot
 //         product of two blocks then fits an int32, even if a partial sum wraps around.
-// bytes   The block is first rotated by a Hadamard transform, which spreads an outlier over up to
-//         eight elements. Both operands are rotated, so their product is the same.
+// bytes   The scale takes the largest magnitude to the largest integer.
+// codes   Several scales are tried, and the one with the least squared error is kept. That is slow,
+//         and only for weights.
 #pragma once
 
 #include "graph/ops/lowered/encoding.h"
+#include "graph/ops/lowered/rotation.h"
 #include "graph/ops/rules.h"
-#include "loops/writer.h"
 
 namespace flambeau {
 
 /// A little under the square root of 2^31, which leaves room for the rounding.
 inline constexpr double kLargestNorm = 46300;
+inline constexpr int64_t kLongestBlock = 256;
 
 /// Treats its operand, in row-major order, as rows of `depth` floats. It gives the integers
 /// [rows, depth rounded up to whole blocks] and the scales [rows, blocks]. A block with an infinity
@@ -23,6 +25,7 @@ struct Quantise {
   const NumberFormat* format = &number_format("i16x2");
   int64_t depth = 1;
   int64_t block = kPanelWidth;
+  Rotation rotation = Rotation::None;  ///< Of each block, before it is rounded.
   bool bfloat16_scales = false;
   /// Whether to also give the unquantised operand, as a third result. It serves the other readers
   /// of a producer that is fused with this operator.
@@ -30,8 +33,10 @@ struct Quantise {
 
   static constexpr std::string_view name = "quantise";
   static auto fields() {
-    return std::tuple{Field{"format", &Quantise::format}, Field{"depth", &Quantise::depth},
+    return std::tuple{Field{"format", &Quantise::format},
+                      Field{"depth", &Quantise::depth},
                       Field{"block", &Quantise::block},
+                      Field{"rotation", &Quantise::rotation},
                       Field{"bfloat16_scales", &Quantise::bfloat16_scales},
                       Field{"keeps_operand", &Quantise::keeps_operand}};
   }
@@ -41,23 +46,11 @@ struct Quantise {
   void write(Writer& w, const Tensors& in, const Arrays& out) const;
 
   int64_t blocks_in_row() const { return (depth + block - 1) / block; }
-  /// How a block's elements are divided among a vector's lanes, or a GPU's threads.
-  struct Walk {
-    Array values;  ///< Room for the block, in float32.
-    std::function<void(const Expr& count, const Writer::LoopBody& body)> for_places;
-    std::function<Expr(const Expr& reduction)> lower;
-  };
-  Walk in_vectors(Writer& w) const;
+  BlockWalk in_vectors(Writer& w) const;
   /// Writes the results for one block. `element` gives the operand by its place in the block.
-  void write_block(Writer& w, const Walk& walk, const Arrays& out, const Expr& row,
-                   const Expr& which, const std::function<Expr(const Expr&)>& element) const;
+  void write_block(Writer& w, BlockWalk walk, const Arrays& out, const Expr& row, const Expr& which,
+                   const std::function<Expr(const Expr&)>& element) const;
 };
-
-/// The size of the Hadamard transform: the number of pieces of a block that it mixes, or 1 if the
-/// format is not rotated. Each rotation also divides by this number, so that it cannot overflow.
-int64_t rotated_pieces(const NumberFormat& format, int64_t block);
-/// Rotates each block of the last axis. Doing so twice divides by the number of pieces.
-Tensor rotate(const Tensor& x, int64_t block, int64_t pieces);
 
 /// A scale of at least `wanted`, whose reciprocal is finite. Zero stays zero.
 Expr usable_scale(const Expr& wanted, DType type);

@@ -223,6 +223,7 @@ Tensor WinogradProduct::define(const Tensors& in) const {
 
 TensorType CompactWinogradProduct::infer(Operands& in) const {
   in.require_count(kTaps + taps.part_count(), kTaps + taps.part_count());
+  taps.check();
   const bool is_narrow =
       taps.format->element == DType::I16 && taps.block > 0 && taps.block % kPanelWidth == 0;
   require(taps.packing == Packing::Panels && !taps.has_sums &&
