@@ -99,9 +99,6 @@ class ArtifactWriter::WeightSource {
 ArtifactWriter::ArtifactWriter(std::span<const Module> modules, OutputFile& file,
                                const std::string& precision, Progress progress)
     : modules_(modules), shared_(modules), container_(file), progress_(std::move(progress)) {
-  // Create this symbol before the second thread starts. Symbolic sums order their terms by when
-  // each variable was created, so a race to create this one would make the output vary.
-  thread_count();
   const bool prepares = std::ranges::any_of(
       modules, [](const Module& module) { return !module.prepare.results.empty(); });
   source_ = std::async(prepares ? std::launch::async : std::launch::deferred,
