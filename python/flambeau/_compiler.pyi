@@ -109,17 +109,6 @@ class Builder:
     def assume(self, condition: Expr, message: str, /) -> None: ...
     def locate(self, op: str, module: str, location: str, /) -> None: ...
     def print(self, text: str, shown: list[Tensor], /) -> None: ...
-    def paged_attention(
-        self,
-        operands: list[Tensor],
-        scale: float,
-        window: int,
-        softcap: float,
-        causal: bool,
-        has_bias: bool,
-        has_sinks: bool,
-        /,
-    ) -> Tensor: ...
     def call(
         self, name: str, operands: list[Tensor], results: list[TensorType], objects: list[str], /
     ) -> list[Tensor]: ...
@@ -138,6 +127,18 @@ class CacheStep:
         value: Tensor,
         window: int,
         dtype: str,
+        /,
+    ) -> Tensor: ...
+    def attend(
+        self,
+        builder: Builder,
+        operands: list[Tensor],
+        scale: float,
+        window: int,
+        softcap: float,
+        causal: bool,
+        has_bias: bool,
+        has_sinks: bool,
         /,
     ) -> Tensor: ...
     def own_tables(self, builder: Builder, group: int, /) -> list[Tensor]: ...

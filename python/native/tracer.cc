@@ -148,13 +148,6 @@ void bind_builder(nb::module_& module) {
              b.set_origin(std::make_shared<const Origin>(Origin{op, path, location, ""}));
            })
       .def("print", print_when_run)
-      .def("paged_attention",
-           [](Builder& b, const Tensors& in, double scale, int64_t window, double softcap,
-              bool causal, bool has_bias, bool has_sinks) -> Tensor {
-             const PagedAttention op{scale, window, softcap, causal, has_bias, has_sinks};
-             const Tensor wide = b.emit(op, in);
-             return b.emit(cast(in.at(0).dtype(), wide));
-           })
       .def("call", [](Builder& b, const std::string& function, const Tensors& operands,
                       Types results, std::vector<std::string> objects) {
         return tensors_of(
@@ -170,6 +163,12 @@ void bind_builder(nb::module_& module) {
               const std::string& dtype) -> Tensor {
              return step.append(b, layer, tables, key, value, window, dtype_named(dtype));
            })
+      .def(
+          "attend",
+          [](const CacheStepCalls& step, Builder& b, const Tensors& in, double scale,
+             int64_t window, double softcap, bool causal, bool has_bias, bool has_sinks) -> Tensor {
+            return step.attend(b, {scale, window, softcap, causal, has_bias, has_sinks}, in);
+          })
       .def("own_tables", &CacheStepCalls::own_tables)
       .def("tables_of_sources", &CacheStepCalls::tables_of_sources);
   nb::class_<Method>(module, "Method")

@@ -3,6 +3,10 @@
 // pool         [pages, 2, kv_heads, kPageTokens * head_dim], for one layer. A page has the keys of
 //              each KV head as [head_dim, kPageTokens], and then the values of each as
 //              [kPageTokens, head_dim].
+//              An int8 pool has `token_elements` for head_dim, and holds words of four bytes. The
+//              keys are [width / 4, kPageTokens] words, each of four dimensions, and the values
+//              [kPageTokens / 4, width] words, each of four tokens. After each come kPageTokens
+//              float32 scales. A word has its four in the order 0, 2, 1, 3. The keys are rotated.
 // block table  [sequences, max pages]: the index in the pool of each page of a sequence.
 // token table  [tokens, 2]: each new token's row of the block table, and the position of the last
 //              key that it attends to, counted from that row's first token.
@@ -12,10 +16,21 @@
 
 #include <cstdint>
 
+#include "base/dtype.h"
+
 namespace flambeau {
 
 inline constexpr int64_t kPageTokens = 16;
 inline constexpr int64_t kQueryTileTokens = 16;
+
+/// An int8 key or value is padded to a multiple of this width, and has a scale of this many bytes.
+inline constexpr int64_t kByteCacheWidth = 16, kScaleBytes = 4;
+
+/// The elements of the pool that one token's key or value takes, in one head.
+inline int64_t token_elements(DType dtype, int64_t head_dim) {
+  if (dtype != DType::I8) return head_dim;
+  return (head_dim + kByteCacheWidth - 1) / kByteCacheWidth * kByteCacheWidth + kScaleBytes;
+}
 
 inline constexpr const char *kCacheType = "flambeau.PagedCache", *kStepType = "flambeau.CacheStep";
 

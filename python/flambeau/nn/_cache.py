@@ -76,7 +76,7 @@ class CacheStep:
         extras = [x._native for x in (bias, sinks) if x is not None]
         rest = [self._pools[layer], *self._tables_of(layer), *extras]
         flags = True, bias is not None, sinks is not None
-        return _attend(query, rest, scale, window or 0, softcap or 0, *flags)
+        return self._attend(query, rest, scale, window or 0, softcap or 0, *flags)
 
     def append(self, layer: int, key: Tensor, value: Tensor) -> None:
         """Stores keys and values without attending, to fill a source for cross-attention."""
@@ -88,7 +88,7 @@ class CacheStep:
             raise InputError(
                 "cross-attention needs `sources`, and comes after its layer's attention"
             )
-        return _attend(
+        return self._attend(
             query, [self._pools[layer], *self._sources], scale, 0, 0, False, False, False
         )
 
@@ -99,9 +99,9 @@ class CacheStep:
         operands = layer, self._tables_of(layer), key._native, value._native, window, self._dtype
         self._pools[layer] = self._step.append(builder_for("attention"), *operands)
 
-
-def _attend(
-    query: Tensor, rest: list[_compiler.Tensor], scale: float | None, *fields: Any
-) -> Tensor:
-    scale = query.shape[-1] ** -0.5 if scale is None else scale
-    return Tensor(builder_for("attention").paged_attention([query._native, *rest], scale, *fields))
+    def _attend(
+        self, query: Tensor, rest: list[_compiler.Tensor], scale: float | None, *fields: Any
+    ) -> Tensor:
+        scale = query.shape[-1] ** -0.5 if scale is None else scale
+        operands = [query._native, *rest]
+        return Tensor(self._step.attend(builder_for("attention"), operands, scale, *fields))

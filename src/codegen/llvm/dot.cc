@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "codegen/llvm/emit.h"
+#include "expr/polynomial.h"
 
 namespace flambeau {
 namespace {
@@ -58,8 +59,14 @@ llvm::Value* call_in_pieces(llvm::IRBuilder<>& ir, const DotInstruction& instruc
 
 llvm::Value* ExprEmitter::emit_word(const Expr& e) {
   const Access access = locate(e.arg(0));
-  require(access.uniform, "a word must be the same in every lane");
-  return ir_.CreateAlignedLoad(register_type(ir_, e.type()), access.address, llvm::Align(1));
+  llvm::Type* type = register_type(ir_, e.type());
+  if (!access.uniform) {
+    const Expr in_word = size_of(e.type()) / size_of(e.arg(0).type());
+    require(access.stride != nullptr && stride_along(e.arg(0).arg(1), lanes_.counter) == in_word,
+            "the lanes of a whole vector must read one word, or consecutive words");
+    type = llvm::FixedVectorType::get(type, lanes_.count);
+  }
+  return ir_.CreateAlignedLoad(type, access.address, llvm::Align(1));
 }
 
 llvm::Value* ExprEmitter::emit_dot(const Expr& e) {

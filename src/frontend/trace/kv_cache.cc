@@ -1,20 +1,44 @@
 #include "frontend/trace/kv_cache.h"
 
+#include "expr/dot.h"
 #include "frontend/aten/support/shapes.h"
 #include "loops/views.h"
 
 namespace flambeau {
 namespace {
 
-/// The pool offset for each element of [tokens, key or value, kv_heads, head_dim]. In `operands`,
-/// each element of the pool must be its own offset.
+/// The pool offset for each element of [tokens, key or value, kv_heads, token_elements].
 Tensor places_in_pool(const Tensors& operands, const Shape& shape) {
   const PagedOperands x(operands);
+  const Shape& pool = operands[PagedAttention::kPool].shape();
   return compute(shape, [&](const Index& i) {
-    const Expr position = x.position(i[0]), place = position % kPageTokens,
-               page = x.page(x.sequence(i[0]), position / kPageTokens);
-    return select(eq(i[1], 0), x.key(page, i[2], place, i[3]), x.value(page, i[2], place, i[3]));
+    const Expr position = x.position(i[0]), page = x.page(x.sequence(i[0]), position / kPageTokens);
+    const auto offset = [&](PagedOperands::Side side) {
+      const Expr element = x.stored(side, page, i[2], position % kPageTokens, i[3]);
+      return cast(DType::I64, flatten(part(element.args(), 1), pool));
+    };
+    return select(eq(i[1], 0), offset(PagedOperands::kKey), offset(PagedOperands::kValue));
   });
+}
+
+/// The integers [tokens, heads, padded width] and the scales [tokens, heads] of each head.
+Tensors quantised_heads(Builder& b, std::string_view format, Rotation rotation, const Tensor& x) {
+  const int64_t width = constant(x.size(2)),
+                padded = token_elements(DType::I8, width) - kScaleBytes;
+  const Values made = b.emit_all(Quantise{&number_format(format), width, padded, rotation}, {x});
+  return {reshape(made[0], with(x.shape(), 2, padded)), reshape(made[1], without(x.shape(), 2))};
+}
+
+/// Keys or values, as the elements of a pool. An int8 key is rotated, since keys have outliers in
+/// the same few dimensions of every token.
+Tensor as_stored(Builder& b, DType page_dtype, Rotation rotation, const Tensor& x) {
+  if (page_dtype != DType::I8) return cast(page_dtype, x);
+  const Tensors parts = quantised_heads(b, "i8x4", rotation, x);
+  const Tensor scales = compute(with(x.shape(), 2, kScaleBytes), [&](const Index& i) {
+    const Expr bits = bitcast(DType::I32, parts[1](without(i, 2)));
+    return cast(DType::I8, element_of_word(DType::I8, bits, i[2]));
+  });
+  return concat({parts[0], scales}, 2);
 }
 
 builtin::BeginStep<InGraph> begin_step(Builder& b, const Tensor& cache, const Tensor& sequences,
@@ -56,10 +80,11 @@ CacheStepCalls::CacheStepCalls(Builder& b, const Tensor& cache, const Tensor& se
 
 Value CacheStepCalls::append(Builder& b, int64_t layer, const Tensors& tables, const Tensor& key,
                              const Tensor& value, int64_t window, DType page_dtype) const {
-  require(key.rank() == 3, "expected keys of [tokens, kv_heads, head_dim]");
+  require(key.rank() == 3 && key.size(2).as_int(), "expected keys of [tokens, kv_heads, head_dim]");
   const Tensor alike = aten::with_shape(b, value, key.shape());
   const Expr pages = symbol("pool_pages", {1, Interval::kMax});
-  const Value lent(TensorType{page_dtype, {pages, 2, key.size(1), key.size(2) * kPageTokens}});
+  const int64_t elements = token_elements(page_dtype, constant(key.size(2)));
+  const Value lent(TensorType{page_dtype, {pages, 2, key.size(1), elements * kPageTokens}});
   b.append(call_node<builtin::OpenLayer>({.step = begin_.step,
                                           .layer = layer,
                                           .window = window,
@@ -69,12 +94,30 @@ Value CacheStepCalls::append(Builder& b, int64_t layer, const Tensors& tables, c
                                           .pool = lent},
                                          {pages}));
 
-  const Tensor updates =
-      concat({unsqueeze(cast(page_dtype, key), 1), unsqueeze(cast(page_dtype, alike), 1)}, 1);
-  const Tensor places = places_in_pool(joined({key, iota(lent.shape())}, tables), updates.shape());
+  const Tensor updates = concat({unsqueeze(as_stored(b, page_dtype, Rotation::Fine, key), 1),
+                                 unsqueeze(as_stored(b, page_dtype, Rotation::None, alike), 1)},
+                                1);
+  const Tensor like_query =
+      page_dtype == DType::I8 ? padded_to_multiple(key, kByteCacheWidth) : key;
+  const Tensor places = places_in_pool(joined({like_query, lent}, tables), updates.shape());
   const Value pool = b.emit(Scatter{.parallel_axes = {0, 1, 2, 3}}, {lent, places, updates});
   b.append(call_node<builtin::CloseLayer>({.step = begin_.step, .pool = pool, .layer = layer}));
   return pool;
+}
+
+Value CacheStepCalls::attend(Builder& b, const PagedAttention& op, Tensors in) const {
+  using enum PagedAttention::Operand;
+  const Tensor query = in.at(kQuery);
+  require(query.rank() == 3 && query.size(2).as_int(),
+          "expected queries of [tokens, heads, head_dim]");
+  if (op.window != 0) in.at(kTokens) = concat({in[kTokens], unsqueeze(positions(), 1)}, 1);
+  if (in.at(kPool).dtype() == DType::I8) {
+    const Tensors parts = quantised_heads(b, "i16x2", Rotation::Fine, query);
+    const int64_t mixed = mixed_count(Rotation::Fine, constant(parts[0].size(2)));
+    in = inserted(with(in, kQuery, parts[0]), kQueryScales,
+                  transform(parts[1], [&](const Expr& scale) { return scale * mixed; }));
+  }
+  return b.emit(cast(query.dtype(), slice(b.emit(op, in), 2, 0, query.size(2))));
 }
 
 Tensors CacheStepCalls::own_tables(Builder& b, int64_t group) const {

@@ -19,6 +19,10 @@ class CacheStepCalls {
   Value append(Builder& b, int64_t layer, const Tensors& tables, const Tensor& key,
                const Tensor& value, int64_t window, DType page_dtype) const;
 
+  /// `in` has the float queries, the pool, its tables, and any bias and sinks. The result has the
+  /// queries' type.
+  Value attend(Builder& b, const PagedAttention& op, Tensors in) const;
+
   /// The tables for self-attention in one group of the cache's layers: each token sees those before
   /// it.
   Tensors own_tables(Builder& b, int64_t group) const;

@@ -5,12 +5,16 @@
 
 namespace flambeau {
 
-/// (query [tokens, H, D], pool, block table, tokens, query tiles, [bias [H, distances]],
-/// [sinks [H]]) to float32 [tokens, H, D]. The pool and the tables come from the cache, as
-/// abi/kv_cache_layout.h describes. A token sees the keys up to and including its own position.
-/// With a sliding window, it sees only the last `window` of those.
+/// (query [tokens, H, D], pool, block table, tokens, query tiles, [query scales [tokens, H]],
+/// [bias [H, distances]], [sinks [H]]) to float32 [tokens, H, D]. The pool and the tables come from
+/// the cache, as abi/kv_cache_layout.h describes. With an int8 pool, the queries are int16 with
+/// scales, and rotated as the keys are.
+///
+/// A token sees the keys up to and including its own position. With a sliding window, it sees only
+/// the last `window` of those. The table of tokens may then have a third column: each token's
+/// position in its sequence, which also counts the pages that have left the window.
 struct PagedAttention {
-  enum Operand : uint8_t { kQuery, kPool, kBlockTable, kTokens, kQueryTiles, kBias };
+  enum Operand : uint8_t { kQuery, kPool, kBlockTable, kTokens, kQueryTiles, kQueryScales };
 
   double scale = 1;
   int64_t window = 0;
@@ -39,8 +43,8 @@ struct PagedAttention {
   static Access access(int64_t operand) {
     return operand == kQuery ? Access::Once : Access::Stored;
   }
-  /// The work depends on what the cache holds, so it is not counted.
-  static Cost cost(const Tensors& in) { return {0, with(cost_of(0, in).reads, kPool, 0)}; }
+  /// An estimate, for which every sequence is as long as the longest.
+  Cost cost(const Tensors& in) const;
 
   /// The score of a key that is `distance` positions before the query.
   Expr score(const Tensors& in, const Expr& head, const Expr& distance, const Expr& product) const;
@@ -63,11 +67,13 @@ class PagedOperands {
  public:
   explicit PagedOperands(const Tensors& in) : in_(in) {}
 
-  const Tensor& query() const { return in_[kQuery]; }
-  const Expr& head_dim() const { return query().size(2); }
+  bool is_quantised() const { return in_[kPool].dtype() == DType::I8; }
+  /// As floats, if it is quantised.
+  Tensor query() const;
+  const Expr& head_dim() const { return in_[kQuery].size(2); }
   const Expr& kv_heads() const { return in_[kPool].size(2); }
   /// How many query heads share each KV head (GQA).
-  Expr group() const { return query().size(1) / kv_heads(); }
+  Expr group() const { return in_[kQuery].size(1) / kv_heads(); }
   const Expr& most_pages() const { return in_[kBlockTable].size(1); }
   const Expr& query_tiles() const { return in_[kQueryTiles].size(0); }
 
@@ -75,9 +81,16 @@ class PagedOperands {
   Expr token_count(const Expr& tile) const;
   Expr position(const Expr& token) const;
   Expr sequence(const Expr& token) const;
+  /// How many tokens of its sequence have left the window, and are not counted by `position`.
+  Expr dropped(const Expr& token) const;
   /// The index in the pool of page `number` of a sequence.
   Expr page(const Expr& sequence, const Expr& number) const;
-  /// `place` is the token's offset within its page.
+  /// An element of the pool. `place` is the token's offset within its page. In an int8 pool, the
+  /// bytes of the token's scale follow its last dimension.
+  enum Side : uint8_t { kKey, kValue };
+  Expr stored(Side side, const Expr& page, const Expr& head, const Expr& place,
+              const Expr& d) const;
+  /// The same as floats, if they are quantised.
   Expr key(const Expr& page, const Expr& head, const Expr& place, const Expr& d) const;
   Expr value(const Expr& page, const Expr& head, const Expr& place, const Expr& d) const;
   /// The dot product of one head of a new token's query with the key at `position` in its sequence.
@@ -85,6 +98,9 @@ class PagedOperands {
   Expr value_for(const Expr& token, const Expr& head, const Expr& position, const Expr& d) const;
 
  private:
+  Expr number(Side side, const Expr& page, const Expr& head, const Expr& place,
+              const Expr& d) const;
+
   const Tensors& in_;
 };
 

@@ -3,6 +3,8 @@
 namespace flambeau {
 namespace {
 
+constexpr int64_t kLongestBlock = 256;
+
 struct Scheme {
   Quantisation name;
   std::string_view activations, weights;

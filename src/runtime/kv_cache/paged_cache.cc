@@ -14,10 +14,11 @@ void check(const CacheGroup& group) {
         "a cache's layers, heads, width and pages must each be at least 1, and its window must not "
         "be negative");
   }
-  if (widened(group.dtype) != DType::F32 || is_float8(group.dtype)) {
+  if (group.dtype != DType::I8 && (widened(group.dtype) != DType::F32 || is_float8(group.dtype))) {
     throw InputError(
-        cat("a cache holds float32, float16 or bfloat16, not ", long_name(group.dtype)));
+        cat("a cache holds float32, float16, bfloat16 or int8, not ", long_name(group.dtype)));
   }
+  checked_bytes(DType::I16, {group.head_dim});  // So that padding it cannot overflow.
   checked_bytes(DType::U8, {group.pages, group.page_bytes()});
 }
 
@@ -207,7 +208,9 @@ TensorView CacheStep::open(int64_t layer, int64_t window, DType dtype, const Int
     throw InputError(cat("the cache takes ", long_name(s.dtype), " [", join(expected),
                          "], but the model gives ", long_name(dtype), " [", join(shape), "]"));
   }
-  return {cache_.pool(layer), s.dtype, {s.pages, 2, s.kv_heads, kPageTokens * s.head_dim}};
+  return {cache_.pool(layer),
+          s.dtype,
+          {s.pages, 2, s.kv_heads, kPageTokens * token_elements(s.dtype, s.head_dim)}};
 }
 
 void CacheStep::close(int64_t layer, const TensorView& pool) {

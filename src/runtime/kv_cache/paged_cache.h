@@ -20,7 +20,8 @@ struct CacheGroup {
 
   /// The size of one page, summed over the group's layers.
   int64_t page_bytes() const {
-    return checked_bytes(dtype, {std::ssize(layers), 2, kv_heads, kPageTokens, head_dim});
+    return checked_bytes(
+        dtype, {std::ssize(layers), 2, kv_heads, kPageTokens, token_elements(dtype, head_dim)});
   }
 };
 using CacheGroups = std::vector<CacheGroup>;

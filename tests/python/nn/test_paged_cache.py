@@ -219,6 +219,29 @@ def test_a_tensor_is_no_cache():
 
 
 @pytest.mark.parametrize("target", [TARGET, GPU_TARGET])
+@pytest.mark.parametrize("window", [None, 250])
+def test_an_int8_cache(target, window):
+    model, (q, kv) = attention(window, "int8", target), tokens(np.random.default_rng(0), 530)
+    kv[:, 5], kv[:, 6, :, 3] = 0, 9
+
+    def in_steps(length):
+        cache = new_cache(40, window=window, dtype="int8")
+        own = cache.add()
+        cuts = [slice(first, first + length) for first in range(0, len(q), length)]
+        parts = [feed(model, cache, {own: len(q[cut])}, q[cut], kv[:, cut])[0] for cut in cuts]
+        return np.concatenate(parts, 1)
+
+    whole, expected = in_steps(530), dense(q, kv, window)
+    assert np.linalg.norm(whole - expected) < 0.015 * np.linalg.norm(expected)
+    if target != GPU_TARGET:
+        np.testing.assert_array_equal(in_steps(3), whole)
+        kv[0, 300, 0, 0] = np.inf
+        spoilt = in_steps(530)
+        np.testing.assert_array_equal(spoilt[:, :300], whole[:, :300])
+        assert np.isnan(spoilt[:, 300:, 0]).all()
+
+
+@pytest.mark.parametrize("target", [TARGET, GPU_TARGET])
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_queries_and_pages_in_halves(dtype, target):
     model, cache = (

@@ -9,6 +9,7 @@
 namespace flambeau {
 namespace {
 
+constexpr int64_t kLongestQuantised = 1024;
 constexpr double kSmallestScale = 0x1p-126;
 
 /// Magnitudes are compared by their bits, which is faster, and puts NaN above every number.
@@ -86,8 +87,8 @@ Types Quantise::infer(Operands& in) const {
               (format->codes == nullptr || format->codes->meaning == Codes::kSigned ||
                std::ranges::is_sorted(format->codes->levels())),
           "cannot quantise to ", format->name);
-  require(block > 0 && block <= kLongestBlock && block % kPanelWidth == 0,
-          "expected blocks of a multiple of 16 up to ", kLongestBlock, ", got ", block);
+  require(block > 0 && block <= kLongestQuantised && block % kPanelWidth == 0,
+          "expected blocks of a multiple of 16 up to ", kLongestQuantised, ", got ", block);
   const Expr count = element_count(in[0].shape);
   require(widened(in[0].dtype) == DType::F32 && depth > 0 && (count % depth).is(0),
           "expected rows of ", depth, " floats, got ", in[0]);
@@ -148,12 +149,17 @@ void Quantise::write_block(Writer& w, BlockWalk walk, const Arrays& out, const E
       w.let("scale", usable_scale(least_scale(walk, *format, block), scales.memory.type()));
   const Expr reciprocal = w.let("reciprocal", 1 / max(widen(scale), kSmallestScale));
   w.store(scales[place], scale);
-  // Adding this leaves the nearest integer in the low bits of a float32.
-  const double shifter = 0x1.8p23 + (format->element == DType::U8 ? kZeroPoint : 0);
+  const int64_t zero = format->element == DType::U8 ? kZeroPoint : 0;
   for_places(block, [&](const Expr& k) {
-    const Expr bits = bitcast(DType::I32, fma(values[k], reciprocal, shifter));
-    w.store(integers[place * block + k], cast(integers.memory.type(), bits));
+    w.store(integers[place * block + k],
+            nearest_integer(integers.memory.type(), values[k], reciprocal, zero));
   });
+}
+
+Expr nearest_integer(DType type, const Expr& x, const Expr& factor, int64_t zero) {
+  // Adding this leaves the nearest integer in the low bits of a float32.
+  const double shifter = 0x1.8p23 + static_cast<double>(zero);
+  return cast(type, bitcast(DType::I32, fma(x, factor, shifter)));
 }
 
 Expr usable_scale(const Expr& wanted, DType type) {

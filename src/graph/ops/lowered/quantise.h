@@ -16,7 +16,6 @@ namespace flambeau {
 
 /// A little under the square root of 2^31, which leaves room for the rounding.
 inline constexpr double kLargestNorm = 46300;
-inline constexpr int64_t kLongestBlock = 256;
 
 /// Treats its operand, in row-major order, as rows of `depth` floats. It gives the integers
 /// [rows, depth rounded up to whole blocks] and the scales [rows, blocks]. A block with an infinity
@@ -51,6 +50,9 @@ struct Quantise {
   void write_block(Writer& w, BlockWalk walk, const Arrays& out, const Expr& row, const Expr& which,
                    const std::function<Expr(const Expr&)>& element) const;
 };
+
+/// `x * factor + zero`, rounded to the nearest integer, which must fit in 22 bits.
+Expr nearest_integer(DType type, const Expr& x, const Expr& factor, int64_t zero = 0);
 
 /// A scale of at least `wanted`, whose reciprocal is finite. Zero stays zero.
 Expr usable_scale(const Expr& wanted, DType type);
