@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import numbers
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +13,7 @@ from flambeau._build import Settings, build, thread_count
 from flambeau._errors import InputError
 from flambeau._model import Model
 from flambeau._progress import progress
+from flambeau._samples import Sample, samples_of
 
 if TYPE_CHECKING:
     import torch
@@ -33,6 +35,8 @@ def compile(
     tuning: str | os.PathLike[str] | None = None,
     quantize: str | None = None,
     keep: str | Sequence[str] | None = None,
+    max_error: float | None = None,
+    samples: Iterable[Any] | Mapping[str, Iterable[Any]] | None = None,
     prefer: str = "speed",
     operators: Mapping[str, Callable[..., Any]] | None = None,
 ) -> Model:
@@ -42,15 +46,21 @@ def compile(
     first exported with `example_args`, `kwargs` and `dynamic_shapes`, which mean what
     they do to `torch.export.export`. `target` is "host", "aarch64", "cuda", "opencl", or a list
     such as "x86-64-v3,x86-64-v4". `tuning` names a file that `flambeau tune` wrote. `quantize` is
-    "int16", "int8", "int4" or "w8a8", and `keep` has patterns such as "encoder.*.output" for the
-    modules that it is to leave alone. `prefer="size"` makes a smaller file, with slower 3x3
+    "int16", "int8", "int4", "w8a8" or "w4a8", and `keep` has patterns such as "encoder.*.output"
+    for the modules that it is to leave alone. `prefer="size"` makes a smaller file, with slower 3x3
     convolutions. `operators` defines custom operators, by names such as "mylib::op", as functions
     written in `flambeau.nn`.
+
+    With `max_error`, each layer gets the fastest format that keeps every output's relative error
+    within that bound on `samples`. These are real inputs, each a tuple of arguments; by default,
+    the example is the only one. With "int4" or "w4a8", the samples calibrate the rounding.
     """
     from flambeau import _compiler
 
     settings = Settings(target, precision, threads, tuning, quantize, keep, prefer)
     files: list[Path] = []
+    calls = _calls(model, example_args, kwargs, samples, max_error)
+    max_error = None if max_error is None else float(max_error)
 
     def read(source: object) -> _compiler.Module:
         if not isinstance(source, str | os.PathLike):
@@ -65,11 +75,33 @@ def compile(
         return _compiler.read_module(source)
 
     if not isinstance(model, Mapping):
-        return build([read(model)], settings, files)
+        return build([read(model)], settings, files, calls, max_error)
     if not model or not all(isinstance(name, str) for name in model):
         raise InputError('name each method: compile({"encode": program, "step": other})')
     methods = _compiler.as_methods([(name, read(source)) for name, source in model.items()])
-    return build(methods, settings, files)
+    return build(methods, settings, files, calls, max_error)
+
+
+def _calls(
+    model: Any, args: Any, kwargs: dict[str, Any] | None, samples: Any, max_error: Any
+) -> list[Sample] | None:
+    if not isinstance(max_error, numbers.Real | None) or isinstance(max_error, bool):
+        raise InputError(f"expected max_error to be a number, got {max_error!r}")
+    if samples is None and max_error is None:
+        return None
+    if isinstance(model, Mapping):
+        if not isinstance(samples, Mapping) or samples.keys() != model.keys():
+            raise InputError(
+                f"expected samples to have calls for each of the methods {list(model)}"
+            )
+        return [call for name in samples for call in samples_of(name, samples[name], None)]
+    if args is None and kwargs is None:
+        args, kwargs = getattr(model, "example_inputs", None) or (None, None)
+    if samples is None and args is None and kwargs is None:
+        raise InputError("max_error needs real inputs to measure on: pass samples")
+    return samples_of(
+        "forward", [() if args is None else args] if samples is None else samples, kwargs
+    )
 
 
 def load(

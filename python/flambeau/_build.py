@@ -6,14 +6,17 @@ import os
 import shlex
 import subprocess
 import tempfile
+import warnings
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from flambeau._errors import FormatError, InputError, UnsupportedError
 from flambeau._model import Model
 from flambeau._progress import progress
+from flambeau._samples import Sample, flatten
 
 if TYPE_CHECKING:
     from flambeau import _compiler
@@ -54,11 +57,21 @@ def thread_count(threads: int | None) -> int:
 
 
 @progress("compiling")
-def build(methods: list[_compiler.Module], settings: Settings, files: Iterable[Path]) -> Model:
-    """`files` hold the C functions that the methods call."""
+def build(
+    methods: list[_compiler.Module],
+    settings: Settings,
+    files: Iterable[Path],
+    samples: list[Sample] | None = None,
+    max_error: float | None = None,
+) -> Model:
+    """`files` hold the C functions that the methods call. `max_error` needs `samples`."""
     from flambeau import _compiler
 
-    native = _compiler.compile(methods, options(settings, files), thread_count(settings.threads))
+    how, threads = options(settings, files), thread_count(settings.threads)
+    if samples is None:
+        return Model(_compiler.compile(methods, how, threads), settings.threads)
+    read, warn = partial(flatten, samples), partial(warnings.warn, stacklevel=5)
+    native = _compiler.compile_measured(methods, how, threads, max_error, read, warn)
     return Model(native, settings.threads)
 
 

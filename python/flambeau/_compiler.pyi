@@ -57,12 +57,23 @@ def read_module(path: str | PathLike[str], /) -> Module: ...
 def require_method_name(name: str, /) -> None: ...
 def as_methods(programs: list[tuple[str, Module]], /) -> list[Module]: ...
 def compile(methods: list[Module], options: Options, threads: int, /) -> Model: ...
+def compile_measured(
+    methods: list[Module],
+    options: Options,
+    threads: int,
+    max_error: float | None,
+    read: Callable[[Model], list[tuple[int, list[Any]]]],
+    warn: Callable[[str], None],
+    /,
+) -> Model: ...
 def write_language_model(
     methods: list[Module],
     options: Options,
     generation: Generation,
     assets: dict[str, str],
     path: PathLike[str],
+    calibration: tuple[list[list[int]], list[int]] | None,
+    threads: int,
     /,
 ) -> None: ...
 def compile_with_late_weights(

@@ -10,6 +10,12 @@ from contextlib import contextmanager
 
 _PATIENCE_SECONDS = 1.0
 _line = threading.Lock()  # Held by the outermost `progress`.
+_stage = [""]
+
+
+def report(stage: str, done: float) -> None:
+    """The compiler calls this with what it is doing, and the share of that which is done."""
+    _stage[0] = f" ({stage}{f', {done:.0%}' if done else ''})"
 
 
 @contextmanager
@@ -17,7 +23,7 @@ def progress(work: str) -> Iterator[None]:
     if not (sys.stderr and sys.stderr.isatty() and _line.acquire(blocking=False)):
         yield
         return
-    done = threading.Event()
+    done, _stage[0] = threading.Event(), ""
     thread = threading.Thread(target=_show, args=(work, done), daemon=True)
     try:
         thread.start()
@@ -31,7 +37,7 @@ def progress(work: str) -> Iterator[None]:
 def _show(work: str, done: threading.Event) -> None:
     start, wait = time.monotonic(), _PATIENCE_SECONDS
     while not done.wait(wait):
-        _write(f"{work}: {time.monotonic() - start:.0f} s")
+        _write(f"{work}: {time.monotonic() - start:.0f} s{_stage[0]}")
         wait = 0.25
     if wait != _PATIENCE_SECONDS:
         _write("")

@@ -13,17 +13,21 @@
 #include "frontend/pt2/import.h"
 #include "frontend/trace/kv_cache.h"
 #include "frontend/trace/tracing.h"
-#include "tools/bisect/sensitivity.h"
 #include "tools/profile/ideal_cores.h"
+#include "tools/quantise/budget.h"
+#include "tools/quantise/calibrate.h"
+#include "tools/quantise/language.h"
+#include "tools/quantise/sensitivity.h"
 #include "tracer.h"
 
 namespace flambeau {
 namespace {
 
-/// Lets Ctrl-C stop long work.
-void check_signals(std::string_view /*work*/, double /*done*/) {
+/// Also lets Ctrl-C stop long work.
+void report_progress(std::string_view work, double done) {
   const nb::gil_scoped_acquire acquired;
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
+  nb::module_::import_("flambeau._progress").attr("report")(std::string(work), done);
 }
 
 CompileOptions make_options(const std::string& target, const std::string& precision,
@@ -39,7 +43,11 @@ CompileOptions make_options(const std::string& target, const std::string& precis
       .keep = keep,
       .prefer = parse_prefer(prefer),
       .objects = mapped(objects, [](const auto& path) { return std::string(map_file(path).view); }),
-      .progress = {check_signals}};
+      .progress = {report_progress}};
+}
+
+std::vector<Module> taken(const std::vector<Module*>& methods) {
+  return mapped(methods, [](Module* method) { return std::move(*method); });
 }
 
 std::shared_ptr<const Model> in_memory(int threads, const std::function<void(OutputFile&)>& write) {
@@ -54,20 +62,53 @@ std::shared_ptr<const Model> in_memory(int threads, const std::function<void(Out
 
 std::shared_ptr<const Model> compile_methods(const std::vector<Module*>& methods,
                                              const CompileOptions& options, int threads) {
+  return in_memory(threads, [&](OutputFile& file) { compile(taken(methods), options, file); });
+}
+
+/// Keeps within `max_error`, or else calibrates. `read(model)` gives each sample's method and
+/// arrays.
+std::shared_ptr<const Model> compile_measured(const std::vector<Module*>& methods,
+                                              const CompileOptions& options, int threads,
+                                              std::optional<double> max_error, nb::handle read,
+                                              nb::handle warn) {
+  const auto read_calls = [read](const Model& model, const SampleVisitor& visit) {
+    const nb::gil_scoped_acquire acquired;
+    using Calls = std::vector<std::pair<int, nb::list>>;
+    for (const auto& [method, arrays] :
+         nb::cast<Calls>(read(nb::cast(&model, nb::rv_policy::reference)))) {
+      visit(method, Arguments(model.function(method), arrays).views);
+    }
+  };
+  const auto show_warning = [warn](const std::string& text) {
+    const nb::gil_scoped_acquire acquired;
+    warn(text);
+  };
+  const Samples samples = samples_of(read_calls, show_warning, threads);
   return in_memory(threads, [&](OutputFile& file) {
-    compile(mapped(methods, [](Module* method) { return std::move(*method); }), options, file);
+    if (max_error) return compile_within(*max_error, taken(methods), options, samples, file);
+    compile_calibrated(taken(methods), options, samples, file);
   });
 }
 
-/// Writes straight to the disk, so that the weights are never all in memory.
+/// Writes straight to the disk, so that the weights are never all in memory. `calibration` has the
+/// first two arguments of `language_samples`.
 void write_language_model(const std::vector<Module*>& methods, CompileOptions options,
                           const stored::GenerationT& generation,
                           std::map<std::string, std::string> assets,
-                          const std::filesystem::path& path) {
+                          const std::filesystem::path& path,
+                          const std::optional<std::pair<std::vector<Ints>, Ints>>& calibration,
+                          int threads) {
   options.generation = std::make_shared<const stored::GenerationT>(generation);
   options.assets = std::move(assets);
   OutputFile file(path);
-  compile(mapped(methods, [](Module* method) { return std::move(*method); }), options, file);
+  if (calibration) {
+    Samples samples = language_samples(calibration->first, calibration->second, options.progress);
+    samples.threads = threads;
+    samples.scratch = path.parent_path();
+    compile_calibrated(taken(methods), options, samples, file);
+  } else {
+    compile(taken(methods), options, file);
+  }
   file.commit();
 }
 
@@ -189,7 +230,10 @@ NB_MODULE(_compiler, module) {
   module.def("require_method_name", require_method_name);
   module.def("as_methods", as_methods);
   module.def("compile", compile_methods);
-  module.def("write_language_model", write_language_model,
+  module.def("compile_measured", compile_measured, nb::arg(), nb::arg(), nb::arg(),
+             nb::arg().none(), nb::arg(), nb::arg());
+  module.def("write_language_model", write_language_model, nb::arg(), nb::arg(), nb::arg(),
+             nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),
              nb::call_guard<nb::gil_scoped_release>());
   module.def("compile_with_late_weights", compile_late);
   module.def("looks_learned", [](const HostArray& x) { return looks_learned(bytes_of(x)); });

@@ -1,9 +1,11 @@
 #include "cli/call.h"
 
 #include <cstring>
+#include <iostream>
 #include <random>
 
 #include "base/error.h"
+#include "cli/terminal.h"
 #include "io/lexer.h"
 #include "io/tensor_files.h"
 #include "runtime/inputs.h"
@@ -21,13 +23,6 @@ StoredTensors read_inputs(const CallOptions& options) {
     }
   }
   return given;
-}
-
-OutputTensor copy_of(const TensorView& view) {
-  OutputTensor copy{{}, view.dtype, view.shape};
-  copy.memory.reserve(view.bytes());
-  view.copy_to(copy.memory.data());
-  return copy;
 }
 
 OutputTensor invent(DType dtype, const Ints& shape) {
@@ -78,6 +73,29 @@ Workload workload_of(const CallOptions& options) {
     session.set_random({0});  // Builds are compared, so they must draw the same numbers.
     return session.run(inputs->views(), inputs->function());
   };
+}
+
+Samples read_samples(const SampleOptions& options) {
+  if (options.empty()) {
+    throw InputError("--max-error needs real inputs to measure on: give --inputs or --input");
+  }
+  std::vector<CallOptions> calls = mapped(options.files, [](const std::string& text) {
+    std::error_code ignored;
+    const size_t sign = std::filesystem::exists(text, ignored) ? std::string::npos : text.find('=');
+    if (sign == std::string::npos) return CallOptions{.file_of_inputs = text};
+    return CallOptions{.method = text.substr(0, sign), .file_of_inputs = text.substr(sign + 1)};
+  });
+  if (!options.named_inputs.empty()) calls.push_back({.named_inputs = options.named_inputs});
+  const auto read = [calls](const Model& model, const SampleVisitor& visit) {
+    for (const CallOptions& call : calls) {
+      const CallInputs inputs(model, call);
+      visit(inputs.function(), inputs.views());
+    }
+  };
+  const auto warn = [](const std::string& text) {
+    std::cerr << "flambeau: warning: " << printable(text) << '\n';
+  };
+  return samples_of(read, warn, 0);
 }
 
 CallInputs::CallInputs(const Model& model, const CallOptions& options)

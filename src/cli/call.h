@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cli/shapes.h"
-#include "tools/workload.h"
+#include "tools/quantise/samples.h"
 
 namespace flambeau {
 
@@ -22,6 +22,16 @@ struct CallOptions {
 
 Shapes read_shapes(const CallOptions& options);
 Workload workload_of(const CallOptions& options);
+
+struct SampleOptions {
+  std::vector<std::string> files;         ///< Each is one call: a path, or "method=path".
+  std::vector<std::string> named_inputs;  ///< Together, one more call.
+
+  bool empty() const { return files.empty() && named_inputs.empty(); }
+};
+
+/// Throws an InputError if there are none.
+Samples read_samples(const SampleOptions& options);
 
 class CallInputs {
  public:

@@ -132,6 +132,10 @@ Json report_on(const stored::ArtifactT& header, bool is_whole, const CallOptions
 
   Json report{{"targets", mapped(header.variants, [](const auto& each) { return each->target; })},
               {"precision", header.precision}};
+  if (header.error) {
+    report["error"] = {{"measured", header.error->measured()},
+                       {"max_error", header.error->allowed()}};
+  }
   if (is_whole) {
     report["weights"] = {{"count", distinct.size()}, {"bytes", weights}, {"state_bytes", state}};
     if (header.source_bytes > 0) report["weights"]["source_bytes"] = header.source_bytes;
@@ -210,6 +214,11 @@ void print(const Json& report) {
   if (report.contains("targets")) {
     print_row("targets", join(report["targets"], ", ", text_of));
     print_row("precision", report["precision"]);
+  }
+  if (report.contains("error")) {
+    print_row("error", cat(std::setprecision(3), report["error"]["measured"].get<double>(),
+                           " measured on the samples, within a max_error of ",
+                           report["error"]["max_error"].get<double>()));
   }
   if (report.contains("weights")) {
     const Json& weights = report["weights"];

@@ -9,7 +9,9 @@
 #include "driver/methods.h"
 #include "driver/pipeline.h"
 #include "frontend/pt2/import.h"
-#include "tools/bisect/sensitivity.h"
+#include "tools/quantise/budget.h"
+#include "tools/quantise/calibrate.h"
+#include "tools/quantise/sensitivity.h"
 
 namespace flambeau {
 namespace {
@@ -76,11 +78,17 @@ std::vector<Module> read_programs(const std::vector<std::string>& given,
   }));
 }
 
+std::string is_assignment(const std::string& text) {
+  return text.find('=') == std::string::npos ? "expected NAME=VALUE" : "";
+}
+
 void add_compile(CLI::App& app) {
   struct Options {
     std::vector<std::string> inputs;
     std::string output, stage, tuning;
     bool reference = false;
+    std::optional<double> max_error;
+    SampleOptions samples;
   };
   static const std::map<std::string, Stage> kStages{
       {"imported", Stage::Imported}, {"graph", Stage::Graph},   {"loops", Stage::Loops},
@@ -108,6 +116,22 @@ void add_compile(CLI::App& app) {
                                                         : "expected after= and the name of a pass";
                                            },
                                            "after=PASS"));
+  command
+      .add_option("--max-error", options->max_error,
+                  "Give each layer the fastest format that keeps the samples' outputs this close")
+      ->excludes("--emit");
+  command
+      .add_option("--inputs,--samples", options->samples.files,
+                  "A sample for --max-error, int4 or w4a8, as a safetensors or .npz file; or as "
+                  "METHOD=FILE. It may be repeated")
+      ->allow_extra_args(false)
+      ->excludes("--emit");
+  command
+      .add_option("--input", options->samples.named_inputs,
+                  "One input of a sample, as NAME=FILE.npy")
+      ->check(is_assignment)
+      ->allow_extra_args(false)
+      ->excludes("--emit");
   command.add_flag("--reference", options->reference,
                    "Optimise nothing: slow, and useful to isolate a fault");
   command.callback([=] {
@@ -132,13 +156,16 @@ void add_compile(CLI::App& app) {
     compiler.progress("reading");
     std::vector<Module> modules = read_programs(options->inputs, options->output);
     OutputFile file(options->output);
-    compile(std::move(modules), compiler, file);
+    if (options->max_error) {
+      compile_within(*options->max_error, std::move(modules), compiler,
+                     read_samples(options->samples), file);
+    } else if (!options->samples.empty()) {
+      compile_calibrated(std::move(modules), compiler, read_samples(options->samples), file);
+    } else {
+      compile(std::move(modules), compiler, file);
+    }
     file.commit();
   });
-}
-
-std::string is_assignment(const std::string& text) {
-  return text.find('=') == std::string::npos ? "expected NAME=VALUE" : "";
 }
 
 void add_threads(CLI::App& command, CallOptions& call) {

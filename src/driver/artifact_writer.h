@@ -27,6 +27,9 @@ class ArtifactWriter {
   void set_generation(const stored::GenerationT& generation) {
     header_.generation = std::make_unique<stored::GenerationT>(generation);
   }
+  void set_error(const stored::ErrorBudget& error) {
+    header_.error = std::make_unique<stored::ErrorBudget>(error);
+  }
   /// Completes the file. The writer may then be reused, with new variants over the same weights.
   void finish();
 

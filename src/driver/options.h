@@ -29,6 +29,10 @@ Precision parse_precision(const std::string& policy);
 std::optional<Quantisation> parse_quantisation(const std::string& name);
 Prefer parse_prefer(const std::string& name);
 
+struct ErrorBudget {
+  double allowed, measured;
+};
+
 struct CompileOptions {
   std::vector<Target> targets = parse_targets("host");
   Precision precision = {};
@@ -47,6 +51,8 @@ struct CompileOptions {
   std::map<std::string, std::string> assets = {};
   /// Set for a language model.
   std::shared_ptr<const stored::GenerationT> generation = nullptr;
+  /// Set by `compile_within`, for the file to record.
+  std::optional<ErrorBudget> error = std::nullopt;
 };
 
 }  // namespace flambeau

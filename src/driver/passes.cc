@@ -1,4 +1,5 @@
-// Which passes run, and in what order: one list that simplifies, and one for each kind of target.
+// Which passes run, and in what order: lists that simplify and quantise, and one for each kind of
+// target.
 #include "passes/passes.h"
 
 #include "driver/pipeline.h"
@@ -34,21 +35,26 @@ struct Pass {
 using Passes = std::vector<Pass>;
 
 // clang-format off
-Passes simplify(const QuantisePlan& quantising) {
+Passes simplifying(const ModulePatterns& keep, const ModulePatterns& apart) {
   return {
       {"lower_complex", lower_complex},
       {"cse_and_dce", cse_and_dce},
-      {"find_dequantise", find_dequantise, quantising.keep},
+      {"find_dequantise", find_dequantise, keep},
       {"defer_widening", defer_widening},
       {"fold_constants", fold_constants},
       {"move_slices_upstream", move_slices_upstream},
       {"fold_constants", fold_constants},
-      {"merge_projections", merge_projections, quantising.keep},
+      {"merge_projections", merge_projections, apart},
       {"fold_constants", fold_constants},
       {"fold_batch_norms", fold_batch_norms},
       {"fold_constants", fold_constants},
-      {"quantise_weights", quantise_weights, quantising},
-      {"lower_quantised", lower_quantised, quantising},
+  };
+}
+
+Passes quantising(const QuantisePlan& plan) {
+  return {
+      {"quantise_weights", quantise_weights, plan},
+      {"lower_quantised", lower_quantised, plan},
       {"fold_constants", fold_constants},
   };
 }
@@ -100,24 +106,44 @@ Passes lower_for_gpu(const ContractionPlan& contractions, const Target& target) 
 // the others emulate what they lack. Only the integer formats are chosen over all the targets.
 Passes passes_for(const CompileOptions& options) {
   const Target& target = options.targets.at(0);
-  QuantisePlan quantising{.keep = {options.keep},
-                          .bytes = formats_for(Quantisation::W8A8, options.targets)};
-  if (options.quantize) quantising.formats = formats_for(*options.quantize, options.targets);
-  if (!options.reference && !target.is_gpu()) quantising.processor = target;
+  const QuantisePlan plan = quantise_plan(options);
+  const Passes common = joined(simplifying(plan.keep, plan.keep), quantising(plan));
   if (options.reference) {
     // The reference optimises nothing, but it must round the same weights in the same way.
     const Passes plain{{"lower_complex", lower_complex}, {"cse_and_dce", cse_and_dce}};
-    return joined(options.quantize ? simplify(quantising) : plain,
+    return joined(options.quantize ? common : plain,
                   {{"own_results", own_results}, {"fuse_nothing", fuse_nothing}});
   }
   const ContractionPlan contractions{!target.is_gpu(), format_for(options.precision.matmul, target),
                                      format_for(options.precision.conv, target),
                                      options.prefer == Prefer::Size, target.has_amx()};
-  return joined(simplify(quantising), target.is_gpu() ? lower_for_gpu(contractions, target)
-                                                      : lower_for_cpu(contractions));
+  return joined(
+      common, target.is_gpu() ? lower_for_gpu(contractions, target) : lower_for_cpu(contractions));
+}
+
+Module run(Module module, const Passes& passes, const Progress& progress) {
+  verify(module);
+  for (const Pass& pass : passes) {
+    progress("optimising");
+    module = pass.run(std::move(module));
+  }
+  verify(module);
+  return module;
 }
 
 }  // namespace
+
+QuantisePlan quantise_plan(const CompileOptions& options) {
+  QuantisePlan plan{.keep = {options.keep},
+                    .bytes = formats_for(Quantisation::W8A8, options.targets)};
+  if (options.quantize) plan.formats = formats_for(*options.quantize, options.targets);
+  if (!options.reference && !options.targets.at(0).is_gpu()) plan.processor = options.targets[0];
+  return plan;
+}
+
+Module simplify(Module module, const CompileOptions& options, const ModulePatterns& apart) {
+  return run(std::move(module), simplifying({options.keep}, apart), options.progress);
+}
 
 Module optimise(Module module, const CompileOptions& options, std::string_view last) {
   Passes passes = passes_for(options);
@@ -129,13 +155,7 @@ Module optimise(Module module, const CompileOptions& options, std::string_view l
     }
     passes.erase(found.base(), passes.end());
   }
-  verify(module);
-  for (const Pass& pass : passes) {
-    options.progress("optimising");
-    module = pass.run(std::move(module));
-  }
-  verify(module);
-  return module;
+  return run(std::move(module), passes, options.progress);
 }
 
 }  // namespace flambeau

@@ -43,8 +43,16 @@ void compile(Module module, const CompileOptions& options, OutputFile& file) {
 }
 
 void compile(std::vector<Module> modules, const CompileOptions& options, OutputFile& file) {
+  link_methods(modules, options);
+  compile_linked(std::move(modules), options, file);
+}
+
+void link_methods(std::span<Module> modules, const CompileOptions& options) {
   ModulePatterns{options.keep}.require_used(modules);
   if (modules.size() > 1 && !options.targets.at(0).is_gpu()) find_tied_weights(modules);
+}
+
+void compile_linked(std::vector<Module> modules, const CompileOptions& options, OutputFile& file) {
   for (Module& module : modules) module = optimise(std::move(module), options);
   write_artifact(modules, options, file);
 }
@@ -69,6 +77,7 @@ void write_artifact(std::span<const Module> modules, const CompileOptions& optio
   writer.add_weights();
   for (const auto& [name, data] : options.assets) writer.add_asset(name, data);
   if (options.generation) writer.set_generation(*options.generation);
+  if (options.error) writer.set_error({options.error->allowed, options.error->measured});
   writer.finish();
 }
 

@@ -9,6 +9,9 @@
 
 namespace flambeau {
 
+struct ModulePatterns;
+struct QuantisePlan;
+
 enum class Stage : uint8_t { Imported, Graph, Loops, Llvm, Source, Assembly };
 
 /// Reads a .pt2 archive or a file of text IR.
@@ -18,7 +21,11 @@ Module read_module(const std::filesystem::path& path);
 /// stops after the last run of that pass.
 Module optimise(Module module, const CompileOptions& options, std::string_view last = {});
 
-/// The same for an initialiser: a part of `prepare`, which runs once on a CPU.
+/// Only the passes before quantising. `apart` is as for `merge_projections`.
+Module simplify(Module module, const CompileOptions& options, const ModulePatterns& apart);
+QuantisePlan quantise_plan(const CompileOptions& options);
+
+/// Runs the passes on an initialiser: a part of `prepare`, which runs once on a CPU.
 Module fuse_initialiser(Module initialiser);
 /// The targets that the optimised modules get code for. A target with AMX is left out if no kernel
 /// would use the tiles, and the same target without AMX is among the others.
@@ -31,6 +38,9 @@ void write_artifact(std::span<const Module> modules, const CompileOptions& optio
 void compile(Module module, const CompileOptions& options, OutputFile& file);
 /// Each module becomes a method. They share the constants and the state that they have in common.
 void compile(std::vector<Module> modules, const CompileOptions& options, OutputFile& file);
+/// The two halves of that. The first checks the options, and finds the weights that are shared.
+void link_methods(std::span<Module> modules, const CompileOptions& options);
+void compile_linked(std::vector<Module> modules, const CompileOptions& options, OutputFile& file);
 
 /// The program as it stands at a stage, for the first target.
 std::string listing(Module module, const CompileOptions& options, Stage stage);

@@ -9,6 +9,14 @@ TensorView vector_of(const Ints& items) {
 
 TensorView object_of(const ObjectRef& object) { return {.shape = {}, .object = object}; }
 
+stored::GenerationT settings_of(const Model& model) {
+  const stored::Generation* stored = model.header().generation();
+  if (stored == nullptr) throw InputError("this is no language model; make one with flambeau.llm");
+  stored::GenerationT settings;
+  stored->UnPackTo(&settings);
+  return settings;
+}
+
 }  // namespace
 
 CacheGroups cache_groups_of(const stored::GenerationT& model) {
@@ -26,11 +34,12 @@ CacheGroups cache_groups_of(const stored::GenerationT& model) {
   });
 }
 
-Decoder::Decoder(std::shared_ptr<const Model> model) : session_(std::move(model)) {
-  const stored::Generation* stored = this->model().header().generation();
-  if (stored == nullptr) throw InputError("this is no language model; make one with flambeau.llm");
-  stored->UnPackTo(&settings_);
-}
+Decoder::Decoder(std::shared_ptr<const Model> model)
+    : own_session_(std::make_unique<Session>(std::move(model))),
+      session_(*own_session_),
+      settings_(settings_of(session_.model())) {}
+
+Decoder::Decoder(Session& session) : session_(session), settings_(settings_of(session.model())) {}
 
 ObjectRef Decoder::new_cache(int64_t pages) const {
   CacheGroups groups = cache_groups_of(settings_);

@@ -36,6 +36,8 @@ class Decoder {
 
   /// Throws an InputError if it is no language model.
   explicit Decoder(std::shared_ptr<const Model> model);
+  /// Borrows the session.
+  explicit Decoder(Session& session);
 
   const stored::GenerationT& settings() const { return settings_; }
   const Model& model() const { return session_.model(); }
@@ -57,7 +59,8 @@ class Decoder {
   using Inputs = std::map<std::string_view, TensorView>;
   std::vector<TensorView> bind(int method, const Inputs& inputs) const;
 
-  Session session_;
+  std::unique_ptr<Session> own_session_;
+  Session& session_;
   stored::GenerationT settings_;
   Allocation logits_;
 };

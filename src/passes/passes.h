@@ -41,6 +41,14 @@ Module find_attention(Module module);
 
 struct Layer;
 
+/// How one layer is quantised.
+struct Rounding {
+  /// With bfloat16, both operands are simply cast.
+  FormatPair formats;
+  /// A constant of `activation_totals`, if the layer was calibrated.
+  std::optional<Value> totals = std::nullopt;
+};
+
 struct QuantisePlan {
   /// The formats that activations and weights are rounded to. If unset, neither is rounded.
   std::optional<FormatPair> formats;
@@ -50,6 +58,8 @@ struct QuantisePlan {
   std::optional<Target> processor = std::nullopt;
   /// The formats for a layer whose weights and activations both have 8 bits.
   FormatPair bytes = formats_for(Quantisation::W8A8, {});
+  /// If set, some layers were chosen by measuring. They have their own rounding, by their results.
+  std::optional<ByValue<Rounding>> chosen = std::nullopt;
 
   /// The side of the Winograd tile, if Winograd's method in float32 is faster than the integer
   /// contraction. Otherwise zero.
@@ -57,13 +67,22 @@ struct QuantisePlan {
 };
 
 /// Finds the weights that the program itself dequantises from 8-bit integers. It must run before
-/// constant folding, which would turn them into floats.
+/// constant folding, which would turn them into floats. Where a layer reads a checkpoint's
+/// Dequantise through views, it moves the views to the parts.
 Module find_dequantise(Module module, const ModulePatterns& keep = {});
 
 /// Rounds the constant weights of matmuls, convolutions and embeddings to integers.
 Module quantise_weights(Module module, const QuantisePlan& plan);
 /// The operand of `node` that `quantise_weights` would round, if that operand were constant.
 std::optional<Value> rounded_operand(const Node& node);
+
+struct QuantisableLayer {
+  Node node;
+  Value weight;
+  bool is_table;  ///< Whether any layer looks the weight's rows up.
+};
+/// The layers that `quantise_weights` would round, in order.
+std::vector<QuantisableLayer> quantisable_layers(const Module& module, const QuantisePlan& plan);
 
 /// Turns each layer whose weight is a Dequantise into a contraction that reads the integers. Any
 /// other Dequantise is replaced by its formula.

@@ -51,6 +51,15 @@ Layer Layer::of(const Node& node) {
 
 int64_t Layer::channels() const { return constant(weight.size(-1)); }
 
+Tensor Layer::for_each_row(Builder& b, const Tensor& x) const {
+  if (ends.empty()) return expand(x, data.shape());
+  const Tensor numbers = expand(iota({x.size(0), 1, 1}), {x.size(0), data.size(0), 1});
+  const Value expert = b.emit(GroupedMatmul::pick_groups(numbers, ends[0]));
+  return compute(data.shape(), [&](const Index& i) {
+    return read_clamped(x, {cast(DType::Index, expert({i[0], 0})), i[1]});
+  });
+}
+
 Tensor Layer::widened_data(const Tensor& image, int64_t count) const {
   if (channels() % count == 0) return image;
   const Shape pixels = without(image.shape(), image.rank() - 1);

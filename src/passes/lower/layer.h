@@ -32,6 +32,11 @@ struct Layer {
   }
   Tensor columns(const Tensor& x) const { return ends.empty() ? im2col.columns(x) : x; }
   int64_t groups() const { return im2col.conv().groups; }
+  /// [experts] for a grouped matmul, and otherwise no axes.
+  Shape experts() const { return ends.empty() ? Shape() : ends[0].shape(); }
+  /// Spreads a tensor of [experts..., channels] to the shape of `data`, so that each row gets the
+  /// entries of its own expert. The layer must have one group.
+  Tensor for_each_row(Builder& b, const Tensor& x) const;
   int64_t channels() const;  ///< Of one group.
   /// Pads each group's channels with zeros, to a multiple of `count`.
   Tensor widened_data(const Tensor& image, int64_t count) const;

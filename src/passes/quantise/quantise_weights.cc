@@ -6,6 +6,7 @@
 #include "passes/lower/layer.h"
 #include "passes/lower/winograd.h"
 #include "passes/passes.h"
+#include "passes/quantise/channel_scales.h"
 #include "passes/quantise/rounding.h"
 #include "passes/quantise/weights.h"
 
@@ -15,11 +16,37 @@ namespace {
 /// Quantising an embedding table with fewer elements saves too little to be worth the error.
 constexpr int64_t kSmallestTable = int64_t{1} << 20;
 
+/// The node, with `replacement` for its weight.
+Values with_weight(Builder& b, const Node& node, const Value& weight, const Tensor& replacement) {
+  return {b.emit(node.op, mapped(node.inputs, [&](const Value& x) {
+                   return x == weight ? replacement : Tensor(x);
+                 }))};
+}
+
+/// A checkpoint's weight with the same values, for byte activations. Nothing if it has no such
+/// form, or the target's instruction would saturate.
+std::optional<Value> for_bytes(Builder& b, const Node& stored, const FormatPair& bytes) {
+  Dequantise op = *stored.as<Dequantise>();
+  Encoding& encoding = op.encoding;
+  const Codes* codes = encoding.format->codes;
+  if (codes == nullptr || encoding.format->element != DType::I16 || encoding.has_groups ||
+      op.rotation != Rotation::None ||
+      (bytes.weights->form == DotForm::SmallPairs && codes->largest_magnitude() > 64)) {
+    return std::nullopt;
+  }
+  encoding.format = codes->bits == 8 ? bytes.weights : &bytes.weights->storing(codes->name);
+  if (encoding.block % encoding.format->elements_in_round() != 0) return std::nullopt;
+  encoding.has_sums = bytes.activations->element == DType::U8;
+  const Tensors parts = tensors_of(stored.inputs);
+  if (!encoding.has_sums) return b.emit(op, parts);
+  return b.emit(op, inserted(parts, position_of(encoding.parts(), Part::Sums),
+                             sums_of_blocks(encoding, parts[0])));
+}
+
 class Quantiser {
  public:
-  Quantiser(const Module& module, const QuantisePlan& plan, FormatPair formats, Weights& weights)
+  Quantiser(const Module& module, const QuantisePlan& plan, Weights& weights)
       : plan_(plan),
-        formats_(formats),
         weights_(weights),
         discretised_(discretised_values(module.main)),
         prepared_(constants_of(module)) {
@@ -29,32 +56,84 @@ class Quantiser {
     study(module.main);
   }
 
+  std::vector<QuantisableLayer> layers(const Function& function) const {
+    std::vector<QuantisableLayer> found;
+    for (const Node& node : function.nodes) {
+      for (const Function& region : node.regions) found = joined(std::move(found), layers(region));
+      const std::optional<Value> weight = float_weight_of(node);
+      if (weight && reason_to_leave(node, *weight).empty()) {
+        found.push_back({node, *weight, tables_.contains(*weight)});
+      }
+    }
+    return found;
+  }
+
   std::optional<Values> operator()(Builder& b, const Node& node) {
-    const std::optional<Value> weight = rounded_operand(node);
-    if (!weight || !weights_.has(*weight) || !is_float(weight->dtype()) ||
-        dequantise_behind(b, *weight) != nullptr) {
+    const std::optional<Value> weight = float_weight_of(node);
+    if (!weight) return std::nullopt;
+    if (const Node* stored = dequantise_behind(b, *weight)) {
+      const bool asks = plan_.formats && plan_.formats->activations->bits() == 8;
+      const std::optional<Value> narrow =
+          asks && !plan_.keep.has(node) ? for_bytes(b, *stored, plan_.bytes) : std::nullopt;
+      return narrow ? std::optional(with_weight(b, node, *weight, *narrow)) : std::nullopt;
+    }
+    const std::optional<Rounding> rounding = rounding_of(node);
+    const std::string reason = reason_to_leave(node, *weight);
+    if (!reason.empty() || !rounding) {
+      weights_.note(*weight, std::string(long_name(weight->dtype())),
+                    reason.empty() ? "no faster format is within max_error" : reason);
       return std::nullopt;
     }
-    if (const std::string reason = reason_to_leave(node, *weight); !reason.empty()) {
-      weights_.note(*weight, std::string(long_name(weight->dtype())), reason);
-      return std::nullopt;
-    }
-    const Dequantise op = dequantise_for(formats_of(node, *weight), *weight,
-                                         node.is<Map>() ? 1 : Layer::depth_axis(node));
+    if (!rounding->formats.weights->is_integer()) return in_bfloat16(b, node, *weight);
+    Dequantise op = dequantise_for(formats_of(node, *weight, rounding->formats), *weight,
+                                   node.is<Map>() ? 1 : Layer::depth_axis(node));
     weights_.note(*weight, describe(op.encoding));
-    const Tensor rounded = round_once(b, op, *weight);
-    return Values{b.emit(node.op, mapped(node.inputs, [&](const Value& x) {
-                           return x == *weight ? rounded : Tensor(x);
-                         }))};
+    if (!rounding->totals || op.rotation != Rotation::Fine ||
+        rounding->totals->size(-1) != Expr(op.depth + 1)) {
+      return with_weight(b, node, *weight, round_once(b, op, *weight, *weight));
+    }
+    const Layer layer = Layer::of(node);
+    const Value scales = channel_scales(b, layer, *rounding->totals);
+    const Tensor scaled = compute(weight->shape(), [&](const Index& i) {
+      return widen((*weight)(i)) * scales(joined(part(i, 0, scales.rank() - 1), {i[op.axis]}));
+    });
+    const Tensor factors =
+        layer.for_each_row(b, b.emit(transform(scales, [](const Expr& s) { return 1 / s; })));
+    const Tensor data(factors.shape(), widen(layer.data.element()) * factors.element());
+    op.dtype = DType::F32;
+    return Values{b.emit(
+        node.op, joined({move_axis(data, data.rank() - 1, 1), round_once(b, op, *weight, scaled)},
+                        mapped(part(node.inputs, 2), [](const Tensor& x) { return widen(x); })))};
   }
 
  private:
-  /// All uses of a weight share one Dequantise, so that a tied table is stored once.
-  Value round_once(Builder& b, const Dequantise& op, const Value& weight) {
+  std::optional<Value> float_weight_of(const Node& node) const {
+    const std::optional<Value> weight = rounded_operand(node);
+    return weight && weights_.has(*weight) && is_float(weight->dtype()) ? weight : std::nullopt;
+  }
+
+  std::optional<Rounding> rounding_of(const Node& node) const {
+    if (plan_.chosen && plan_.chosen->contains(node.output()))
+      return plan_.chosen->at(node.output());
+    return plan_.formats ? std::optional(Rounding{*plan_.formats}) : std::nullopt;
+  }
+
+  /// A convolution's bias is added afterwards, so that it is not rounded.
+  Values in_bfloat16(Builder& b, const Node& node, const Value& weight) {
+    weights_.note(weight, "bfloat16");
+    const Layer layer = Layer::of(node);
+    const Tensors halves{cast(DType::BF16, node.inputs[0]), cast(DType::BF16, weight)};
+    const Value y = b.emit(node.op, joined(halves, layer.ends));
+    return {layer.bias.empty() ? y : layer.finish(b, move_axis(y, 1, y.rank() - 1))};
+  }
+
+  /// All uses of a weight share one Dequantise, so that a tied table is stored once. `values` are
+  /// the weight's, perhaps scaled.
+  Value round_once(Builder& b, const Dequantise& op, const Value& weight, const Tensor& values) {
     const auto earlier = rounded_.find(weight);
     const Node* made = earlier == rounded_.end() ? nullptr : b.producer(earlier->second);
     if (made != nullptr && made->op == Op(op)) return made->output();
-    const Value rounded = b.emit(op, round_weights(b, op, weight));
+    const Value rounded = b.emit(op, round_weights(b, op, values));
     return rounded_.insert_or_assign(weight, rounded).first->second;
   }
 
@@ -90,9 +169,8 @@ class Quantiser {
     return weights_.all_sources(weight, is_finite) ? "" : "it has an infinity or a NaN";
   }
 
-  FormatPair formats_of(const Node& node, const Value& weight) const {
+  FormatPair formats_of(const Node& node, const Value& weight, FormatPair formats) const {
     // An embedding table's errors are not averaged by a sum, so it gets at least eight bits.
-    FormatPair formats = formats_;
     if (tables_.contains(weight) && formats.weights->bits() < 8) {
       formats =
           formats.activations->bits() == 8 ? plan_.bytes : formats_for(Quantisation::Int8, {});
@@ -106,7 +184,6 @@ class Quantiser {
   }
 
   const QuantisePlan& plan_;
-  FormatPair formats_;
   Weights& weights_;
   ValueSet discretised_, prepared_, tables_, multiplied_;
   ByValue<Value> rounded_;
@@ -127,10 +204,15 @@ std::optional<Value> rounded_operand(const Node& node) {
   return std::nullopt;
 }
 
-Module quantise_weights(Module module, const QuantisePlan& plan) {
-  if (!plan.formats) return module;
+std::vector<QuantisableLayer> quantisable_layers(const Module& module, const QuantisePlan& plan) {
   Weights weights(module);
-  module.main = rewrite(module.main, Quantiser(module, plan, *plan.formats, weights));
+  return Quantiser(module, plan, weights).layers(module.main);
+}
+
+Module quantise_weights(Module module, const QuantisePlan& plan) {
+  if (!plan.formats && !plan.chosen) return module;
+  Weights weights(module);
+  module.main = rewrite(module.main, Quantiser(module, plan, weights));
   module.weight_notes = weights.notes();
   return cse_and_dce(std::move(module));
 }

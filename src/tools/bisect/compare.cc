@@ -93,6 +93,13 @@ std::optional<std::string> compare(const TensorView& expected, const TensorView&
              ", got ", text_at(actual, first));
 }
 
+std::vector<double> first_numbers(const TensorView& x, int64_t most) {
+  if (is_complex(x.dtype)) return first_numbers(in_parts(x), most);
+  return mapped(sequence(0, std::min(x.count(), most)), [&](int64_t i) {
+    return is_real(x.dtype) ? real_at(x, i) : static_cast<double>(wrap_to(x.dtype, bits_at(x, i)));
+  });
+}
+
 double relative_error(const TensorView& expected, const TensorView& actual) {
   if (is_complex(expected.dtype)) return relative_error(in_parts(expected), in_parts(actual));
   if (expected.shape != actual.shape) return INFINITY;

@@ -17,4 +17,7 @@ std::optional<std::string> compare(const TensorView& expected, const TensorView&
 /// elements that differ. It is infinite if the shapes differ.
 double relative_error(const TensorView& expected, const TensorView& actual);
 
+/// The values of the first elements of a row-major tensor. Complex numbers give their two parts.
+std::vector<double> first_numbers(const TensorView& x, int64_t most);
+
 }  // namespace flambeau

@@ -51,7 +51,7 @@ def convert(
             ) from error
     if settings.quantize:
         settings = dataclasses.replace(settings, keep=[*settings.patterns, *sorted(routers)])
-    _compiler.write_language_model(methods, options(settings), generation, assets, path)
+    _compiler.write_language_model(methods, options(settings), generation, assets, path, None, 0)
 
 
 @contextlib.contextmanager
