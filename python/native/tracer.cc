@@ -9,6 +9,7 @@
 
 #include "expr/syntax.h"
 #include "frontend/trace/kv_cache.h"
+#include "frontend/trace/stored_weight.h"
 #include "frontend/trace/tracing.h"
 #include "io/tensor_files.h"
 #include "loops/views.h"
@@ -126,6 +127,9 @@ void bind_tensors(nb::module_& module) {
 }
 
 void bind_builder(nb::module_& module) {
+  module.def("levels_of", [](const std::string& codes) {
+    return number_format("f32").storing(codes).codes->levels();
+  });
   nb::class_<Builder>(module, "Builder")
       .def("convert",
            [](Builder& b, const std::string& name, const nb::dict& given) {
@@ -148,6 +152,14 @@ void bind_builder(nb::module_& module) {
              b.set_origin(std::make_shared<const Origin>(Origin{op, path, location, ""}));
            })
       .def("print", print_when_run)
+      .def("dequantise",
+           [](Builder& b, const Tensors& parts, const std::string& codes, int64_t bias,
+              int64_t depth, int64_t block, int64_t super_block, bool has_zeros,
+              bool is_reordered) -> Tensor {
+             const StoredWeight weight{codes,       bias,      depth,       block,
+                                       super_block, has_zeros, is_reordered};
+             return weight.dequantise(b, parts);
+           })
       .def("call", [](Builder& b, const std::string& function, const Tensors& operands,
                       Types results, std::vector<std::string> objects) {
         return tensors_of(

@@ -17,15 +17,6 @@ std::optional<Expr> inlined(const Builder& b, const Expr& load) {
   return formula_of(*node)(part(load.args(), 1));
 }
 
-/// `e`, with the maps that only move or repeat elements inlined.
-Expr through_views(const Builder& b, const Expr& e) {
-  return rewrite(e, [&](const Expr& node) {
-    const std::optional<Expr> inner = node.kind() == Kind::Load ? inlined(b, node) : std::nullopt;
-    const bool is_view = inner && (inner->kind() == Kind::Load || inner->kind() == Kind::Const);
-    return is_view ? through_views(b, *inner) : node;
-  });
-}
-
 struct Term {
   Expr integer, zero, scale;
 };
@@ -115,6 +106,14 @@ Interval bounds_of_element(const Builder& b, const Weights& weights, const Expr&
 }
 
 }  // namespace
+
+Expr through_views(const Builder& b, const Expr& e) {
+  return rewrite(e, [&](const Expr& node) {
+    const std::optional<Expr> inner = node.kind() == Kind::Load ? inlined(b, node) : std::nullopt;
+    const bool is_view = inner && (inner->kind() == Kind::Load || inner->kind() == Kind::Const);
+    return is_view ? through_views(b, *inner) : node;
+  });
+}
 
 std::optional<Affine> Affine::of(const Builder& b, const Tensor& x) {
   const std::optional<Term> term = Matcher(b).match(x.element());

@@ -22,6 +22,9 @@ struct Affine {
   bool is_by_line() const;
 };
 
+/// `e`, with the maps that only move or repeat elements inlined.
+Expr through_views(const Builder& b, const Expr& e);
+
 /// Bounds on the elements of a tensor of integers, from the data of the constants that it views, or
 /// from the clamp that makes it.
 Interval bounds_of(const Builder& b, const Weights& weights, const Tensor& x);

@@ -1,5 +1,8 @@
 // Finds the weights that a program computes from 8-bit integers, as `(q - zero) * scale`, and
 // replaces each with a Dequantise. They then stay integers, with the program's own scales.
+// A checkpoint's weight is a Dequantise already, but a layer may read it through a transpose.
+#include <utility>
+
 #include "expr/traverse.h"
 #include "loops/views.h"
 #include "passes/lower/layer.h"
@@ -31,13 +34,63 @@ Value emit_dequantise(Builder& b, const Weights& weights, const Affine& w, Dequa
   return b.emit(op, parts);
 }
 
+/// Makes a layer that reads whole rows of a Dequantise, through views or in another order, read one
+/// directly. A stored order of K moves to the activations.
+std::optional<Values> read_directly(Builder& b, const Node& node) {
+  const Layer layer = Layer::of(node);
+  const Expr read = through_views(b, layer.weight.element());
+  const Node* stored =
+      read.kind() == Kind::Load ? dequantise_behind(b, Value(read.arg(0))) : nullptr;
+  if (stored == nullptr || node.is<Conv>()) return std::nullopt;
+  Dequantise op = *stored->as<Dequantise>();
+  const Index at = coordinates(layer.weight.shape()), source = part(read.args(), 1);
+  const Index line = without(source, op.axis);
+  const auto reads = [](const Index& index, const Expr& axis) {
+    return axis.is_counter() &&
+           std::ranges::any_of(index, [&](const Expr& i) { return depends_on(i, axis); });
+  };
+  const Index matrix = without(line, std::ssize(line) - 1);
+  if (op.is_the_programs || source[op.axis] != at.back() || op.depth != layer.channels() ||
+      reads(line, at.back()) || (op.is_reordered && reads(matrix, at.end()[-2]))) {
+    return std::nullopt;
+  }
+  // The entries of `x` at `index`, for each position along the first `axes` axes of the weight.
+  const auto gathered = [&](const Tensor& x, const Index& index, int64_t axes) {
+    return compute(joined(part(layer.weight.shape(), 0, axes), {x.size(-1)}), [&](const Index& i) {
+      const auto here = [&](const Expr& e) {
+        return substitute(e, part(at, 0, axes), part(i, 0, axes));
+      };
+      return x(joined(mapped(index, here), {i.back()}));
+    });
+  };
+  const int64_t last = layer.weight.rank() - 1;
+  Tensors inputs = tensors_of(node.inputs), parts = tensors_of(stored->inputs);
+  if (std::exchange(op.is_reordered, false)) {
+    const Tensor order = layer.for_each_row(
+        b, b.emit(Argsort{last - 1}, {gathered(parts.back(), matrix, last - 1)}));
+    inputs[0] = compute(order.shape(), [&](const Index& i) {
+      return read_clamped(layer.data, {i[0], cast(DType::Index, order(i))});
+    });
+    parts.pop_back();
+  }
+  op.axis = Layer::depth_axis(node);
+  inputs[1] = b.emit(op, mapped(parts, [&](const Tensor& x) { return gathered(x, line, last); }));
+  return Values{b.emit(node.op, inputs)};
+}
+
 }  // namespace
 
 Module find_dequantise(Module module, const ModulePatterns& keep) {
   Weights weights(module);
   module.main = rewrite(module.main, [&](Builder& b, const Node& node) -> std::optional<Values> {
+    if (const auto* op = node.as<Dequantise>(); op != nullptr && !op->is_the_programs) {
+      if (weights.has(node.output())) weights.note(node.output(), describe(op->encoding));
+    }
     const std::optional<Value> weight = Layer::weight_of(node);
-    if (!weight || !weights.has(*weight) || !Affine::of(b, *weight)) return std::nullopt;
+    if (!weight || !weights.has(*weight)) return std::nullopt;
+    if (!Affine::of(b, *weight)) {
+      return Layer::unsuited(node).empty() ? read_directly(b, node) : std::nullopt;
+    }
     if (node.output().dtype() != DType::F32 && node.output().dtype() != DType::I32) {
       return std::nullopt;
     }
