@@ -31,10 +31,17 @@ _OPTIONAL = [
 
 class Checkpoint(NamedTuple):
     folder: Path
+    """Or else a GGUF file."""
     base: Path | None
     """The base model, if the checkpoint is a LoRA adapter."""
 
+    @property
+    def is_gguf(self) -> bool:
+        return self.folder.is_file()
+
     def stamps(self) -> list[object]:
+        if self.is_gguf:
+            return [stamp(self.folder)]
         patterns, weights = ("*", "additional_chat_templates/*"), self.base or self.folder
         files = {file for folder in self if folder for x in patterns for file in folder.glob(x)}
         files.update(weights / name for name in weight_files(weights))
@@ -59,6 +66,8 @@ def weight_files(folder: Path) -> list[str]:
     if (folder / _WEIGHTS).exists():
         return [_WEIGHTS]
     if not (folder / _INDEX).exists():
+        if files := sorted(folder.glob("*.gguf")):
+            raise FormatError(f"{folder} has no {_WEIGHTS}; name a GGUF file, such as {files[0]}")
         raise FormatError(f"{folder} has no {_WEIGHTS}; weights of other formats are not read")
     try:
         names = sorted(set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values()))
@@ -70,12 +79,20 @@ def weight_files(folder: Path) -> list[str]:
     return names
 
 
+def is_gguf(file: Path) -> bool:
+    with file.open("rb") as stream:
+        return stream.read(4) == b"GGUF"
+
+
 def _fetch(name_or_folder: str | os.PathLike[str], revision: str | None) -> Path:
-    if Path(name_or_folder).is_file():
-        raise FormatError(f"{name_or_folder} is a file; flambeau.llm.load reads a saved model")
-    if Path(name_or_folder).is_dir():
+    if Path(name_or_folder).is_file() and not is_gguf(Path(name_or_folder)):
+        raise FormatError(
+            f"{name_or_folder} is a file, but not GGUF; flambeau.llm.load reads a saved model"
+        )
+    if Path(name_or_folder).exists():
         if revision is not None:
-            raise InputError(f"{name_or_folder} is a folder, and has no revisions")
+            kind = "folder" if Path(name_or_folder).is_dir() else "file"
+            raise InputError(f"{name_or_folder} is a {kind}, and has no revisions")
         return Path(name_or_folder).resolve()
     try:
         return _download(os.fspath(name_or_folder), revision)
@@ -93,6 +110,11 @@ def _download(name: str, revision: str | None) -> Path:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
     from huggingface_hub.errors import EntryNotFoundError
 
+    if name.endswith(".gguf"):
+        if name.count("/") < 2 or name.startswith(("/", ".")):
+            raise FormatError(f"there is no file {name}; one on the hub is named OWNER/MODEL/FILE")
+        owner, model, file = name.split("/", 2)
+        return Path(hf_hub_download(f"{owner}/{model}", file, revision=revision))
     try:
         folder = Path(hf_hub_download(name, _CONFIG, revision=revision)).parent
     except EntryNotFoundError:

@@ -44,6 +44,12 @@ def random_ids(*lengths, vocabulary=256):
     return [torch.randint(3, vocabulary, (n,), generator=generator).tolist() for n in lengths]
 
 
+def logits_of(llm, ids):
+    """After each token, from one step."""
+    cache = llm.new_cache(len(ids))
+    return torch.from_numpy(llm.forward(cache, {cache.add(): ids}, every=True))
+
+
 def greedy(model, ids, count, **options):
     """transformers' new tokens."""
     options = {"eos_token_id": None, "forced_eos_token_id": None, **options}

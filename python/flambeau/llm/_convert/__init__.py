@@ -23,8 +23,9 @@ from flambeau._runtime import Generation, Rotary
 from flambeau.llm._convert import rotary, speech, weights
 from flambeau.llm._convert.caches import Lowering
 from flambeau.llm._convert.check import switch_to_cache
-from flambeau.llm._convert.checkpoint import first_line, library, load_model, text_assets
+from flambeau.llm._convert.checkpoint import first_line, library, load
 from flambeau.llm._convert.methods import Encode, Step
+from flambeau.llm._convert.quantised import stored
 from flambeau.llm._hub import Checkpoint
 
 
@@ -33,8 +34,7 @@ def convert(
     checkpoint: Checkpoint, dtype: str | None, page_dtype: str, settings: Settings, path: Path
 ) -> None:
     with _quiet():
-        model = load_model(checkpoint, dtype, path.parent)
-        assets = text_assets(checkpoint)
+        model, assets = load(checkpoint, dtype, path.parent)
         generation, routers = _settings_of(model), _watch_routers(model)
         try:
             if model.config.model_type == "whisper":
@@ -121,7 +121,7 @@ def _methods_of(
 
     def over_cache(name: str, module: Any, examples: dict[str, Tensor], dynamic: Any) -> Any:
         shapes = {key: {0: Dim.DYNAMIC} if key in dynamic else None for key in [*examples, "cache"]}
-        operators = Lowering(page_dtype, groups.values()).operators()
+        operators = {**Lowering(page_dtype, groups.values()).operators(), **stored.OPERATORS}
         method = _imported(name, module, {**examples, "cache": torch.tensor(0)}, shapes, operators)
         method.declare_object("cache", nn.PagedCache.type_name)
         return method

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import json
 import re
+import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,7 +16,10 @@ import torch
 import transformers
 
 from flambeau._errors import Error, FormatError, UnsupportedError
-from flambeau.llm._convert.weights import MappedWeight, stored_as
+from flambeau.llm._convert.quantised import formats
+from flambeau.llm._convert.quantised.weight import QuantisedWeight
+from flambeau.llm._convert.scratch import stored_as
+from flambeau.llm._convert.weights import MappedWeight
 from flambeau.llm._hub import ADAPTER_WEIGHTS, Checkpoint, weight_files
 
 library: Any = transformers  # Its annotations do not cover these calls.
@@ -44,17 +49,58 @@ def _reading(what: object) -> Iterator[None]:
         raise FormatError(f"cannot read {what}: {first_line(error)}") from error
 
 
-def load_model(checkpoint: Checkpoint, dtype: str | None, scratch: Path) -> Any:
+def load(checkpoint: Checkpoint, dtype: str | None, scratch: Path) -> tuple[Any, dict[str, str]]:
+    """Returns the model, and the assets that hold its tokenizer."""
+    if checkpoint.is_gguf:
+        return _load_gguf(checkpoint.folder, dtype, scratch)
     folder = checkpoint.base or checkpoint.folder
     with _reading(folder / "config.json"):
         config = library.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        quantised = formats.take_settings(config, folder)
     kind, config = _class_for(config)
-    weights = {}
+    tensors = {}
     for name in weight_files(folder):
         with _reading(folder / name):
-            tensors = safetensors.torch.load_file(folder / name)
-        weights.update({key: _mapped(x, dtype, scratch) for key, x in tensors.items()})
-    with _reading(f"the model in {folder}"):
+            tensors.update(safetensors.torch.load_file(folder / name))
+    if quantised:
+        with _reading(f"the {quantised['quant_method']} weights in {folder}"):
+            tensors = formats.read_weights(tensors, quantised, scratch)
+    model = _model_of(
+        kind, config, {key: _mapped(x, dtype, scratch) for key, x in tensors.items()}, folder
+    )
+    if (folder / "generation_config.json").exists():
+        with _reading(f"the model in {folder}"):
+            model.generation_config = library.GenerationConfig.from_pretrained(folder)
+    if checkpoint.base or any(folder.glob("adapter_model.*")):
+        _add_adapter(model, checkpoint.folder)
+    # An adapter that has no tokenizer takes its base model's.
+    names = "tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json"
+    folders = [x for x in checkpoint if x and any((x / name).exists() for name in names)]
+    with _reading(f"the tokenizer in {(folders or [folder])[0]}"):
+        return model.eval().requires_grad_(False), _text_assets(folders[0]) if folders else {}
+
+
+def _load_gguf(path: Path, dtype: str | None, scratch: Path) -> tuple[Any, dict[str, str]]:
+    if not importlib.util.find_spec("gguf"):
+        raise UnsupportedError(f"{path} needs the package gguf: pip install gguf")
+    from flambeau.llm._convert.quantised.gguf_file import GgufFile
+
+    # transformers would also read the files that lie beside it, so it gets a folder of its own.
+    with _reading(path), tempfile.TemporaryDirectory(dir=scratch) as name:
+        file, link = GgufFile(path, scratch), Path(name, "model.gguf")
+        link.symlink_to(path)
+        config = library.AutoConfig.from_pretrained(name, gguf_file=link.name)
+        file.complete_config(config)
+        kind, config = _class_for(config)
+        weights = {key: _mapped(x, dtype, scratch) for key, x in file.weights(kind, config).items()}
+        model = _model_of(kind, config, weights, path)
+        file.complete_model(model)
+        assets = _text_assets(link.parent, gguf_file=link.name) if file.has_tokenizer else {}
+    return model.eval().requires_grad_(False), assets
+
+
+def _model_of(kind: Any, config: Any, weights: dict[str, torch.Tensor], source: Path) -> Any:
+    with _reading(f"the model in {source}"):
         model, report = kind.from_pretrained(
             None,
             config=config,
@@ -65,13 +111,11 @@ def load_model(checkpoint: Checkpoint, dtype: str | None, scratch: Path) -> Any:
             ignore_mismatched_sizes=True,
             output_loading_info=True,
         )
-        if (folder / "generation_config.json").exists():
-            model.generation_config = library.GenerationConfig.from_pretrained(folder)
-    _require_all_fit(report, folder, "config.json")
-    _require_all_used(model, report["unexpected_keys"], folder)
-    if checkpoint.base or any(folder.glob("adapter_model.*")):
-        _add_adapter(model, checkpoint.folder)
-    return model.eval().requires_grad_(False)
+    _require_all_fit(report, source, "config.json" if source.is_dir() else "its metadata")
+    # GPTQ's packers give every layer a bias, which is zero if the model has none.
+    idle = {name for name, x in weights.items() if name.endswith(".bias") and not x.any()}
+    _require_all_used(model, set(report["unexpected_keys"]) - idle, source)
+    return model
 
 
 def _add_adapter(model: Any, folder: Path) -> None:
@@ -119,12 +163,6 @@ def _some(names: list[str]) -> str:
 
 def _class_for(config: Any) -> tuple[Any, Any]:
     """Returns the model's class, and the part of the configuration that the class takes."""
-    if packed := getattr(config, "quantization_config", None):
-        method = packed.get("quant_method", "bitsandbytes")
-        raise UnsupportedError(
-            f"the checkpoint is quantised already, by {method}; "
-            "take the model's original weights, and pass quantize"
-        )
     auto = library.AutoModelForCausalLM
     if config.model_type == "whisper":
         auto = library.AutoModelForSpeechSeq2Seq
@@ -138,7 +176,7 @@ def _class_for(config: Any) -> tuple[Any, Any]:
 
 
 def _mapped(x: torch.Tensor, dtype: str | None, scratch: Path) -> torch.Tensor:
-    if not x.is_floating_point():
+    if not x.is_floating_point() or isinstance(x, QuantisedWeight):
         return x
     if x.ndim < 2:
         return x.float()
@@ -146,18 +184,9 @@ def _mapped(x: torch.Tensor, dtype: str | None, scratch: Path) -> torch.Tensor:
     return MappedWeight(x if x.dtype == wanted else stored_as(x, wanted, scratch), scratch)
 
 
-def text_assets(checkpoint: Checkpoint) -> dict[str, str]:
-    """The JSON of the `tokenizers` library, and what a chat template needs; or nothing.
-
-    An adapter that has no tokenizer takes its base model's.
-    """
-    names = "tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json"
-    folders = [x for x in checkpoint if x and any((x / name).exists() for name in names)]
-    if not folders:
-        return {}
-    folder = folders[0]
-    with _reading(f"the tokenizer in {folder}"):
-        tokenizer = library.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+def _text_assets(folder: Path, **options: Any) -> dict[str, str]:
+    """The JSON of the `tokenizers` library, and what a chat template needs; or nothing."""
+    tokenizer = library.AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **options)
     if not hasattr(tokenizer, "backend_tokenizer"):
         return {}
     templates = tokenizer.chat_template or {}
