@@ -9,10 +9,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from flambeau._errors import Error, InputError
+from flambeau.llm._hub import is_gguf
 from flambeau.llm._llm import LLM
-from flambeau.llm._load import QUANTISATIONS, compile, load
+from flambeau.llm._load import CACHE_DTYPES, QUANTISATIONS, compile, load
 
-_OF_COMPILING = "quantize", "precision", "keep", "target", "revision"
+_OF_COMPILING = "quantize", "precision", "keep", "calibration", "cache_dtype", "target", "revision"
 
 
 def parser_for(command: str, description: str | None) -> argparse.ArgumentParser:
@@ -21,12 +22,30 @@ def parser_for(command: str, description: str | None) -> argparse.ArgumentParser
         description=description,
         formatter_class=argparse.RawTextHelpFormatter,
     )
-    parser.add_argument("model", help="a name on the Hugging Face hub, a folder, or a .flam file")
+    parser.add_argument(
+        "model", help="a name on the Hugging Face hub, a folder, a GGUF file, or a .flam file"
+    )
     parser.add_argument("--quantize", choices=QUANTISATIONS)
     parser.add_argument("--precision", help="highest, the default; high; or medium")
     parser.add_argument(
         "--keep", action="append", help="a module that is not quantised; it may be repeated"
     )
+    calibration = parser.add_mutually_exclusive_group()
+    calibration.add_argument(
+        "--calibration",
+        action="append",
+        metavar="FILE",
+        type=Path,
+        help="a UTF-8 text to calibrate int4 or w4a8 on, in place of the model's own; it may be repeated",
+    )
+    calibration.add_argument(
+        "--no-calibration",
+        dest="calibration",
+        action="store_false",
+        default=None,
+        help="compile sooner, and round less well",
+    )
+    parser.add_argument("--cache-dtype", choices=CACHE_DTYPES, help="the type of the KV cache")
     parser.add_argument("--target", help="targets, with commas, of which one must run here")
     parser.add_argument("--revision", help="a branch, a tag or a commit on the hub")
     parser.add_argument("--threads", type=int)
@@ -40,15 +59,26 @@ def parser_for(command: str, description: str | None) -> argparse.ArgumentParser
 def open_model(given: argparse.Namespace) -> LLM:
     size = None if given.cache_gb is None else given.cache_gb * 1e9
     path = Path(given.model)
-    chosen = {name: value for name in _OF_COMPILING if (value := getattr(given, name))}
-    if path.is_file() or (path.suffix == ".flam" and not path.is_dir()):
+    chosen = {
+        name: value for name in _OF_COMPILING if (value := getattr(given, name)) not in (None, "")
+    }
+    if not is_gguf(path) if path.is_file() else path.suffix == ".flam" and not path.is_dir():
         if chosen:
-            flags = " or ".join(f"--{name}" for name in chosen)
+            flags = " or ".join(f"--{name.replace('_', '-')}" for name in chosen)
             raise InputError(f"{path} is compiled already, and takes no {flags}")
         return load(path, given.threads, cache_bytes=size, mmap=given.mmap)
+    if given.calibration:
+        chosen["calibration"] = list(map(_text_of, given.calibration))
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     return compile(given.model, threads=given.threads, cache_bytes=size, **chosen)
+
+
+def _text_of(file: Path) -> str:
+    try:
+        return file.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise InputError(f"{file} is not UTF-8 text: {error}") from None
 
 
 def exit_status(main: Callable[[], None]) -> int:

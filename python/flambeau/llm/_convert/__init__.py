@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from flambeau._errors import FormatError, UnsupportedError
 from flambeau._runtime import Generation, Rotary
 from flambeau.llm._convert import rotary, speech, weights
 from flambeau.llm._convert.caches import Lowering
+from flambeau.llm._convert.calibration import calibration_tokens
 from flambeau.llm._convert.check import switch_to_cache
 from flambeau.llm._convert.checkpoint import first_line, library, load
 from flambeau.llm._convert.methods import Encode, Step
@@ -31,8 +32,14 @@ from flambeau.llm._hub import Checkpoint
 
 @torch.no_grad()
 def convert(
-    checkpoint: Checkpoint, dtype: str | None, page_dtype: str, settings: Settings, path: Path
+    checkpoint: Checkpoint,
+    dtype: str | None,
+    page_dtype: str,
+    settings: Settings,
+    calibration: Sequence[Any] | None,
+    path: Path,
 ) -> None:
+    """`calibration` has the texts to calibrate on. If it is empty, the model writes its own."""
     with _quiet():
         model, assets = load(checkpoint, dtype, path.parent)
         generation, routers = _settings_of(model), _watch_routers(model)
@@ -51,7 +58,10 @@ def convert(
             ) from error
     if settings.quantize:
         settings = dataclasses.replace(settings, keep=[*settings.patterns, *sorted(routers)])
-    _compiler.write_language_model(methods, options(settings), generation, assets, path, None, 0)
+    tokens = None if calibration is None else calibration_tokens(calibration, assets, generation)
+    _compiler.write_language_model(
+        methods, options(settings), generation, assets, path, tokens, settings.threads or 0
+    )
 
 
 @contextlib.contextmanager
