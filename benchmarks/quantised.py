@@ -38,11 +38,15 @@ def seeing(make: Callable[[], nn.Module]) -> Workload:
     return make().eval(), (photographs()[0],)
 
 
-def reading(name: str, batch: int, length: int, head: str = "") -> Workload:
+def passages(name: str, batch: int, length: int, first: int = 1) -> Inputs:
     tokenizer, words = transformers.AutoTokenizer.from_pretrained(name), TEXT.read_text().split()
-    passages = [" ".join(words[row * length :][:length]) for row in range(1, batch + 1)]
-    ids = tokenizer(passages, truncation=True, max_length=length, return_tensors="pt").input_ids
-    return Pretrained(name, head).eval(), (ids, torch.ones_like(ids))
+    texts = [" ".join(words[row * length :][:length]) for row in range(first, first + batch)]
+    ids = tokenizer(texts, truncation=True, max_length=length, return_tensors="pt").input_ids
+    return ids, torch.ones_like(ids)
+
+
+def reading(name: str, batch: int, length: int, head: str = "") -> Workload:
+    return Pretrained(name, head).eval(), passages(name, batch, length)
 
 
 def resnet(depth: int) -> nn.Module:
