@@ -52,8 +52,9 @@ def compile(
     written in `flambeau.nn`.
 
     With `max_error`, each layer gets the fastest format that keeps every output's relative error
-    within that bound on `samples`. These are real inputs, each a tuple of arguments; by default,
-    the example is the only one. With "int4" or "w4a8", the samples calibrate the rounding.
+    within that bound on `samples`. These are real inputs, each a tuple of arguments or a dict
+    of them by name. By default the example is the only one.
+    With "int4" or "w4a8", the samples calibrate the rounding.
     """
     from flambeau import _compiler
 
@@ -97,11 +98,12 @@ def _calls(
         return [call for name in samples for call in samples_of(name, samples[name], None)]
     if args is None and kwargs is None:
         args, kwargs = getattr(model, "example_inputs", None) or (None, None)
-    if samples is None and args is None and kwargs is None:
+    if samples is not None:
+        return samples_of("forward", samples, kwargs)
+    if args is None and kwargs is None:
         raise InputError("max_error needs real inputs to measure on: pass samples")
-    return samples_of(
-        "forward", [() if args is None else args] if samples is None else samples, kwargs
-    )
+    (example,) = samples_of("forward", [() if args is None else args], None)
+    return [Sample(example.method, example.args, kwargs or {})]
 
 
 def load(

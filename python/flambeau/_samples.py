@@ -19,7 +19,12 @@ class Sample:
 
 
 def samples_of(method: str, given: Any, example_kwargs: Mapping[str, Any] | None) -> list[Sample]:
-    """Each sample is a tuple of arguments, one tensor, or a dict of arguments by name."""
+    """Each sample is a tuple of arguments, one tensor, or a dict of arguments by name.
+
+    It takes the example's keyword arguments that are plain settings, such as `use_cache=False`.
+    """
+    given_too = (example_kwargs or {}).items()
+    fixed = {key: x for key, x in given_too if isinstance(x, bool | int | float | str | None)}
     if (
         not isinstance(given, Iterable)
         or isinstance(given, str | Mapping)
@@ -29,10 +34,10 @@ def samples_of(method: str, given: Any, example_kwargs: Mapping[str, Any] | None
     samples = []
     for each in given:
         if isinstance(each, Mapping):
-            samples.append(Sample(method, (), dict(each)))
+            samples.append(Sample(method, (), {**fixed, **each}))
         else:
             args = tuple(each) if isinstance(each, tuple | list) else (each,)
-            samples.append(Sample(method, args, dict(example_kwargs or {})))
+            samples.append(Sample(method, args, fixed))
     if not samples:
         raise InputError("expected at least one sample")
     return samples

@@ -73,9 +73,9 @@ std::shared_ptr<const Model> compile_measured(const std::vector<Module*>& method
                                               nb::handle warn) {
   const auto read_calls = [read](const Model& model, const SampleVisitor& visit) {
     const nb::gil_scoped_acquire acquired;
+    const auto own = std::make_shared<const Model>(model.file(), 1);  // Python may keep it.
     using Calls = std::vector<std::pair<int, nb::list>>;
-    for (const auto& [method, arrays] :
-         nb::cast<Calls>(read(nb::cast(&model, nb::rv_policy::reference)))) {
+    for (const auto& [method, arrays] : nb::cast<Calls>(read(own))) {
       visit(method, Arguments(model.function(method), arrays).views);
     }
   };

@@ -18,6 +18,8 @@ struct Precision {
 
   Level matmul = Level::Highest, conv = Level::Highest;
   std::string policy = "highest";  ///< The user's text, which the artifact records.
+
+  bool is_highest() const { return matmul == Level::Highest && conv == Level::Highest; }
 };
 
 /// `Size` stores each weight once. `Speed` also stores the Winograd transforms of filters.

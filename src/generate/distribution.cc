@@ -118,7 +118,7 @@ void Distribution::keep(float least, int64_t end_of_ties) {
 
 int64_t Distribution::token_at(double share) const {
   double left = share * total_;
-  // If rounding leaves a little over, the last one that has any weight is taken.
+  // Rounding may leave a little over, but what is found always has some weight.
   const auto find = [&](const auto& weights) {
     size_t found = 0;
     for (size_t i = 0; i < weights.size(); ++i) {

@@ -79,7 +79,8 @@ std::optional<Value> rounded_operand(const Node& node);
 struct QuantisableLayer {
   Node node;
   Value weight;
-  bool is_table;  ///< Whether any layer looks the weight's rows up.
+  bool is_table;           ///< Whether any layer looks the weight's rows up.
+  bool is_nested = false;  ///< Whether it is in a branch or a loop, and so may not run.
 };
 /// The layers that `quantise_weights` would round, in order.
 std::vector<QuantisableLayer> quantisable_layers(const Module& module, const QuantisePlan& plan);

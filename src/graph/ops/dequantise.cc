@@ -16,8 +16,11 @@ TensorType Dequantise::infer(Operands& in) const {
               encoding.block > 0 && encoding.packing == Packing::Rows &&
               encoding.format->is_packed() && !encoding.has_totals,
           "expected an axis of the integers, and rows of narrow integers in blocks");
-  require(rotation == Rotation::None || encoding.block % kPanelWidth == 0,
-          "a rotated block is a multiple of 16");
+  require(is_the_programs || encoding.block % encoding.format->elements_in_round() == 0,
+          "a block's codes must fill whole words");
+  require(rotation == Rotation::None || (encoding.block % kPanelWidth == 0 &&
+                                         encoding.format->is_integer() && !encoding.has_zeros),
+          "a rotated block is a multiple of 16 integers, with no zero point");
   require(!is_the_programs || (count == 2 && !is_reordered && encoding.format->codes != nullptr),
           "a program's weight has plain codes and scales");
   const Shape lines = without(stored, std::ssize(stored) - 1);

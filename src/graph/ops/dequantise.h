@@ -10,9 +10,8 @@ namespace flambeau {
 /// Computes a float weight from its stored parts: integers, scales and so on. The parts have the
 /// result's axes, but with K moved from `axis` to the end, and the integers are unpacked. There are
 /// two kinds of weight:
-/// - Quantised by `quantize`, or stored so in a checkpoint. The parts are those of `encoding`, and
-/// K
-///   is padded to whole blocks. An integer holds all the bits of its code.
+/// - Quantised by `quantize`, or stored so in a checkpoint. The parts are those of `encoding`, with
+///   K padded to whole blocks. An integer holds all the bits of its code.
 /// - Quantised by the program, as `(integers - zeros) * scales`. The zeros are optional. The scales
 ///   and the zeros have an entry for each block, and may broadcast.
 /// The simplifying passes keep the node, and `lower_quantised` turns products with it into

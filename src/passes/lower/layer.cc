@@ -82,9 +82,10 @@ Value Layer::finish(Builder& b, const Tensor& image) const {
 
 std::string describe(const Encoding& weights) {
   const Codes* codes = weights.format->codes;
-  const std::string kind = codes == nullptr || codes->meaning <= Codes::kUnsigned
-                               ? cat("int", weights.format->bits())
-                               : std::string(codes->name);
+  const std::string kind =
+      codes == nullptr || codes->meaning == Codes::kSigned || codes->meaning == Codes::kUnsigned
+          ? cat("int", weights.format->bits())
+          : std::string(codes->name);
   return cat(kind, " in blocks of ", weights.has_groups ? weights.group() : weights.block);
 }
 

@@ -15,7 +15,11 @@ namespace flambeau {
 /// each channel's activations, and then the number of rows. The layer must have one group.
 Tensor activation_totals(const Layer& layer);
 
-/// [experts..., channels]. An expert that has had no rows gets scales of one.
-Value channel_scales(Builder& b, const Layer& layer, const Tensor& totals);
+/// Whether the node's layer has totals of that shape. They may be of another use of its weight.
+bool has_totals_like(const Node& node, const Tensor& totals);
+
+/// The layer again, with its channels scaled, and its weight rounded for `op`. An expert that has
+/// had no rows is not scaled.
+Value emit_weighted(Builder& b, const Node& node, Dequantise op, const Tensor& totals);
 
 }  // namespace flambeau

@@ -30,8 +30,7 @@ std::optional<Value> for_bytes(Builder& b, const Node& stored, const FormatPair&
   Encoding& encoding = op.encoding;
   const Codes* codes = encoding.format->codes;
   if (codes == nullptr || encoding.format->element != DType::I16 || encoding.has_groups ||
-      op.rotation != Rotation::None ||
-      (bytes.weights->form == DotForm::SmallPairs && codes->largest_magnitude() > 64)) {
+      op.rotation != Rotation::None || !codes->fits(bytes.weights->element, bytes.weights->form)) {
     return std::nullopt;
   }
   encoding.format = codes->bits == 8 ? bytes.weights : &bytes.weights->storing(codes->name);
@@ -59,7 +58,10 @@ class Quantiser {
   std::vector<QuantisableLayer> layers(const Function& function) const {
     std::vector<QuantisableLayer> found;
     for (const Node& node : function.nodes) {
-      for (const Function& region : node.regions) found = joined(std::move(found), layers(region));
+      for (const Function& region : node.regions) {
+        for (const QuantisableLayer& inner : layers(region))
+          found.emplace_back(inner).is_nested = true;
+      }
       const std::optional<Value> weight = float_weight_of(node);
       if (weight && reason_to_leave(node, *weight).empty()) {
         found.push_back({node, *weight, tables_.contains(*weight)});
@@ -85,25 +87,14 @@ class Quantiser {
       return std::nullopt;
     }
     if (!rounding->formats.weights->is_integer()) return in_bfloat16(b, node, *weight);
-    Dequantise op = dequantise_for(formats_of(node, *weight, rounding->formats), *weight,
-                                   node.is<Map>() ? 1 : Layer::depth_axis(node));
+    const Dequantise op = dequantise_for(formats_of(node, *weight, rounding->formats), *weight,
+                                         node.is<Map>() ? 1 : Layer::depth_axis(node));
     weights_.note(*weight, describe(op.encoding));
-    if (!rounding->totals || op.rotation != Rotation::Fine ||
-        rounding->totals->size(-1) != Expr(op.depth + 1)) {
-      return with_weight(b, node, *weight, round_once(b, op, *weight, *weight));
+    if (rounding->totals && op.rotation == Rotation::Fine &&
+        has_totals_like(node, *rounding->totals)) {
+      return Values{emit_weighted(b, node, op, *rounding->totals)};
     }
-    const Layer layer = Layer::of(node);
-    const Value scales = channel_scales(b, layer, *rounding->totals);
-    const Tensor scaled = compute(weight->shape(), [&](const Index& i) {
-      return widen((*weight)(i)) * scales(joined(part(i, 0, scales.rank() - 1), {i[op.axis]}));
-    });
-    const Tensor factors =
-        layer.for_each_row(b, b.emit(transform(scales, [](const Expr& s) { return 1 / s; })));
-    const Tensor data(factors.shape(), widen(layer.data.element()) * factors.element());
-    op.dtype = DType::F32;
-    return Values{b.emit(
-        node.op, joined({move_axis(data, data.rank() - 1, 1), round_once(b, op, *weight, scaled)},
-                        mapped(part(node.inputs, 2), [](const Tensor& x) { return widen(x); })))};
+    return with_weight(b, node, *weight, round_once(b, op, *weight));
   }
 
  private:
@@ -127,13 +118,12 @@ class Quantiser {
     return {layer.bias.empty() ? y : layer.finish(b, move_axis(y, 1, y.rank() - 1))};
   }
 
-  /// All uses of a weight share one Dequantise, so that a tied table is stored once. `values` are
-  /// the weight's, perhaps scaled.
-  Value round_once(Builder& b, const Dequantise& op, const Value& weight, const Tensor& values) {
+  /// All uses of a weight share one Dequantise, so that a tied table is stored once.
+  Value round_once(Builder& b, const Dequantise& op, const Value& weight) {
     const auto earlier = rounded_.find(weight);
     const Node* made = earlier == rounded_.end() ? nullptr : b.producer(earlier->second);
     if (made != nullptr && made->op == Op(op)) return made->output();
-    const Value rounded = b.emit(op, round_weights(b, op, values));
+    const Value rounded = b.emit(op, round_weights(b, op, weight));
     return rounded_.insert_or_assign(weight, rounded).first->second;
   }
 

@@ -13,6 +13,10 @@ class Weights {
   bool has(const Value& value) const { return sources_.contains(value); }
   /// Whether every constant that `value` is computed from passes the test.
   bool all_sources(const Value& value, const std::function<bool(const Constant&)>& test) const;
+  /// The constants that `value` is computed from.
+  const std::vector<const Constant*>& sources(const Value& value) const {
+    return sources_.at(value);
+  }
   /// Null unless `value` is itself a stored constant.
   const Constant* stored(const Value& value) const;
 

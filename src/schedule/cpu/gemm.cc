@@ -431,8 +431,8 @@ void write_tiled(const Contraction& op, const Tiling& tiling) {
   if (!factors.right.format().is_integer()) {
     return ResultBlock::for_each(tiling, on_amx.plan, on_amx.body);
   }
-  // AMX must also unpack codes to memory first.
-  const int64_t few = factors.right.format().codes == nullptr ? kMostStreamingRows : 4;
+  const int64_t few =
+      factors.right.format().codes == nullptr ? kMostStreamingRows : Tile::kMostUnpackingRows;
   const Expr has_few_rows = plan.m <= few * (plan.group ? element_count(plan.batches) : 1);
   if (!plan.group) plan.m = min(plan.m, few);
   ResultBlock::for_each(tiling, has_few_rows, {plan, in_vectors}, on_amx);

@@ -152,12 +152,11 @@ Tile Tile::fitting(const Tiling& tiling, DType dtype, const Expr& m, const Expr&
 }
 
 Tile Tile::unpacking(const Target& target) const {
-  constexpr int64_t kMostRows = 4;
   const int64_t nr_vectors = panels * vectors_in_panel(target, DType::I32);
   // Reserves registers for B's words, their sub-scales and the unpacked row, and one each for a
   // mask, an element of A and a product.
   const int64_t accumulators = target.vector_registers - 3 * nr_vectors - 3;
-  return {std::min({accumulators / nr_vectors, kMostRows, mr}), panels};
+  return {std::min({accumulators / nr_vectors, kMostUnpackingRows, mr}), panels};
 }
 
 // Partial tiles are unrolled only if they must be: there may be code for many heights, and little

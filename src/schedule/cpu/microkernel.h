@@ -20,6 +20,9 @@ struct Tile {
     int64_t divides = 0;  ///< If not zero, NR must divide this number of columns.
   };
 
+  /// With no more rows, codes are unpacked in registers, and not to memory.
+  static constexpr int64_t kMostUnpackingRows = 4;
+
   int64_t mr;
   int64_t panels;  ///< Each is kPanelWidth columns.
 

@@ -331,7 +331,7 @@ class PagedWriter {
     w_.store(totals_[row], fma(totals_[row], corrections_[row], total.finish()));
     if (!dot_) return;
     const Expr largest = bitcast(DType::F32, max(peak.finish(), 0));
-    w_.store(weight_scales_[row], max(largest * (1.0 / INT16_MAX), 0x1p-126));
+    w_.store(weight_scales_[row], max(largest * (1.0 / INT16_MAX), kSmallestScale));
   }
 
   /// Rounds the weights if the cache is int8. Those of the keys that the row does not see are zero.

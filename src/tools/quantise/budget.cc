@@ -48,7 +48,8 @@ double time_of(const QuantisableLayer& quantisable, const std::optional<FormatPa
 
 class Budget {
  public:
-  Budget(Trials& trials, std::span<const Target> targets) : trials_(trials) {
+  /// `has_floats` says whether any output is of floats, and so shows every change.
+  Budget(Trials& trials, std::span<const Target> targets, bool has_floats) : trials_(trials) {
     for (const LayerSet& set : layer_sets(trials.layers(), kMostBudgetedSets)) add(set, targets);
     LayerSet narrowest;
     for (const Rounded& entry : entries_) {
@@ -56,9 +57,16 @@ class Budget {
     }
     if (!narrowest.empty()) trials.calibrate(narrowest, std::nullopt);
     const std::vector<double> errors = trials.errors_alone(entries_, std::nullopt);
-    auto error = errors.begin();
+    size_t next = 0;
     for (std::vector<Candidate>& set : candidates_) {
-      for (Candidate& each : std::span(set).subspan(1)) each.squared_error = std::pow(*error++, 2);
+      for (Candidate& each : std::span(set).subspan(1)) {
+        const bool may_not_run =
+            std::ranges::any_of(entries_[next].layers, &QuantisableLayer::is_nested);
+        // The samples say nothing about a layer that they never reach, so it stays as it is.
+        const bool is_unknown = errors[next] == 0 && (has_floats || may_not_run);
+        each.squared_error = is_unknown ? INFINITY : errors[next] * errors[next];
+        ++next;
+      }
     }
   }
 
@@ -100,49 +108,76 @@ class Budget {
   std::vector<Rounded> entries_;  ///< One for each of the other candidates, in order.
 };
 
+struct Measured {
+  int64_t step;
+  double error;
+};
+
+/// A late step whose error is within `aim`, or else the first step. The estimates only guide the
+/// search: each guess is measured, and the next is corrected by how far off its estimate was.
+Measured last_step_within(double aim, const std::vector<Selection>& steps,
+                          const std::function<double(const Selection&)>& measure) {
+  // The search ends at an error this close to the aim, or after so many builds if one has passed.
+  constexpr double kCloseEnough = 0.75;
+  constexpr int kEnoughBuilds = 3;
+  Measured passing{-1, 0};
+  int64_t failing = std::ssize(steps);
+  double estimate = aim;
+  for (int builds = 0; passing.step + 1 < failing; ++builds) {
+    const auto exceeds = [&](const Selection& each) {
+      return each.squared_error > estimate * estimate;
+    };
+    const int64_t guess = std::ranges::find_if(steps, exceeds) - steps.begin() - 1;
+    if (passing.step >= 0 &&
+        (builds >= kEnoughBuilds || guess <= passing.step || passing.error > kCloseEnough * aim))
+      break;
+    const int64_t step =
+        std::clamp(guess, passing.step + 1, builds < kEnoughBuilds ? failing - 1 : failing / 2);
+    const double error = measure(steps[step]);
+    if (error <= aim || step == 0) {
+      passing = {step, error};
+    } else {
+      failing = step;
+    }
+    estimate = (1 + kCloseEnough) / 2 * aim * std::sqrt(steps[step].squared_error) /
+               std::max(error, 1e-30);
+  }
+  return passing;
+}
+
 }  // namespace
 
 void compile_within(double max_error, std::vector<Module> modules, CompileOptions options,
                     const Samples& samples, OutputFile& file) {
-  // A measured error this close to the budget ends the search, and so does this number of builds
-  // once one has passed.
-  constexpr double kCloseEnough = 0.75;
-  constexpr int kEnoughBuilds = 3;
+  // The formats are fitted to the samples, and other inputs have given up to 2.4 times their error.
+  constexpr double kShareForSamples = 0.55;
   if (!std::isfinite(max_error) || max_error <= 0) {
     throw InputError(cat("expected a positive max_error, got ", max_error));
   }
   if (options.quantize) {
     throw InputError("max_error chooses each layer's format itself, so it cannot go with quantize");
   }
+  const Target& target = options.targets.at(0);
+  if (!options.precision.is_highest() && !host_supports(target.name)) {
+    throw InputError(cat("max_error is measured on this processor, which does not round as ",
+                         target.name, " does; use the highest precision"));
+  }
   Trials trials(std::move(modules), options, samples, {options.keep});
   const std::vector<OutputTensor> expected = trials.outputs_of(trials.rounded({}), {});
-  const Budget budget(trials, options.targets);
+  const Budget budget(trials, options.targets,
+                      std::ranges::any_of(expected, is_float, &OutputTensor::dtype));
   const std::vector<Selection> steps = budget.steps();
-  // The estimates only guide the search. Each guess is built and measured, and the next one is
-  // corrected by how far off its estimate was.
-  int64_t passing = -1, failing = std::ssize(steps);
-  double allowed = max_error, measured = 0;
-  for (int builds = 0; passing + 1 < failing; ++builds) {
-    if (passing >= 0 && (builds >= kEnoughBuilds || measured > kCloseEnough * max_error)) break;
-    const auto exceeds = [&](const Selection& each) {
-      return each.squared_error > allowed * allowed;
-    };
-    const int64_t guess = std::ranges::find_if(steps, exceeds) - steps.begin() - 1;
-    if (passing >= 0 && guess <= passing) break;
-    const int64_t step =
-        std::clamp(guess, passing + 1, builds < kEnoughBuilds ? failing - 1 : failing / 2);
-    const double error = worst_error(
-        expected, trials.outputs_of(budget.modules_for(steps[step]), options.precision));
-    (error <= max_error ? passing : failing) = step;
-    if (error <= max_error) measured = error;
-    if (failing == 0) {
-      throw InputError(cat("the error is ", error, " with nothing quantised, which is above ",
-                           "max_error; use a higher precision, or a larger max_error"));
-    }
-    allowed = 0.95 * max_error * std::sqrt(steps[step].squared_error) / std::max(error, 1e-30);
+  const auto [step, error] =
+      last_step_within(kShareForSamples * max_error, steps, [&](const Selection& each) {
+        return worst_error(expected,
+                           trials.outputs_of(budget.modules_for(each), options.precision));
+      });
+  if (error > max_error) {
+    throw InputError(cat("the error is ", error, " with nothing quantised, which is above ",
+                         "max_error; use a higher precision, or a larger max_error"));
   }
-  options.error = {max_error, measured};
-  compile_linked(budget.modules_for(steps[passing]), options, file);
+  options.error = {max_error, error};
+  compile_linked(budget.modules_for(steps[step]), options, file);
 }
 
 }  // namespace flambeau

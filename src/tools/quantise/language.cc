@@ -11,6 +11,7 @@ namespace {
 /// The model writes this many texts of this length, in batches that bound the KV cache.
 constexpr int64_t kOwnTexts = 32, kOwnTokens = 128, kBatch = 16;
 constexpr int64_t kRandomSourceTokens = 48;
+constexpr uint64_t kSeed = 0;
 /// A user's text is cut into pieces of this length, and the last few of each reach the output
 /// layer.
 constexpr int64_t kLongestPiece = 512, kScoredTokens = 48;
@@ -78,7 +79,7 @@ class Corpus {
   }
 
   /// The square roots of the next tokens' probabilities. For small changes, the square of their
-  /// relative error is a quarter of the mean KL divergence.
+  /// relative error is half of the mean KL divergence.
   OutputTensor probe(Decoder& decoder) const {
     std::vector<Passage> some;
     for (int64_t left = kProbedTokens; left > 0 && some.size() < passages_.size();) {
@@ -107,7 +108,7 @@ class Corpus {
   }
 
   std::vector<Passage> random_beginnings(const stored::GenerationT& model) const {
-    std::mt19937_64 random(model.vocabulary);
+    std::mt19937_64 random(kSeed);  // NOLINT(bugprone-random-generator-seed)
     const int64_t count =
         model.start_tokens.empty() ? 1 : limited(kRandomSourceTokens, model.source_positions);
     return mapped(sequence(0, kOwnTexts), [&](int64_t /*text*/) {
@@ -136,7 +137,7 @@ class Corpus {
     const stored::GenerationT& model = decoder.settings();
     const int64_t count = limited(kOwnTokens, model.positions) - std::ssize(passages[0].tokens);
     Batch batch(decoder, passages, std::max<int64_t>(count, 0));
-    Sampler sampler({.temperature = 1, .seed = first}, {});
+    Sampler sampler({.temperature = 1, .seed = kSeed + first}, {});
     for (int64_t done = 0; done < count; ++done) {
       progress_("calibrating", first * count + done * passages.size(), passages_.size() * count);
       const std::span<float> logits = batch.step();

@@ -9,7 +9,7 @@
 namespace flambeau {
 namespace {
 
-constexpr size_t kFewCalls = 4;
+constexpr size_t kFewCalls = 4;  // Of each method.
 
 /// Whether the numbers look like independent draws from a uniform or a normal distribution. Images
 /// and sounds resemble their neighbours, and the ids of real tokens are skewed.
@@ -50,7 +50,9 @@ class Calls {
     if (calls_.empty()) read(session.model());
     session.set_random({0});  // Builds are compared, so they must draw the same numbers.
     std::vector<OutputTensor> outputs;
-    for (const Call& call : std::span(calls_).first(std::min(most, calls_.size()))) {
+    std::map<int, size_t> made;
+    for (const Call& call : calls_) {
+      if (made[call.method]++ >= most) continue;
       // The model may write to its inputs.
       const auto copies =
           mapped(call.inputs, [](const OutputTensor& x) { return copy_of(x.view()); });
@@ -77,7 +79,11 @@ class Calls {
         noisy = function.inputs()->Get(i)->name()->str();
       }
     });
-    if (calls_.empty()) throw InputError("expected at least one sample");
+    const auto& methods = *model.variant().functions();
+    for (int i = 0; i < std::ssize(methods); ++i) {
+      if (std::ranges::count(calls_, i, &Call::method) != 0) continue;
+      throw InputError(cat("expected a sample for the method '", methods[i]->name()->str(), "'"));
+    }
     if (noisy.empty()) return;
     warn_(cat("the samples look like random noise, in the input '", noisy,
               "'. Real inputs have outliers that noise lacks, so their error may be far larger"));

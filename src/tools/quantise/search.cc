@@ -7,15 +7,18 @@ namespace flambeau {
 
 std::vector<LayerSet> layer_sets(const LayerSet& layers, int64_t most) {
   Values weights;
+  ValueSet nested;
   for (const QuantisableLayer& layer : layers) {
     if (!contains(weights, layer.weight)) weights.push_back(layer.weight);
+    if (layer.is_nested) nested.insert(layer.weight);
   }
   const int64_t together = (std::ssize(weights) + most - 1) / most;
   std::vector<Values> alike;
   ByValue<size_t> set_of;
   for (const Value& weight : weights) {
     const auto has_room = [&](const Values& set) {
-      return set[0].type() == weight.type() && std::ssize(set) < together;
+      return set[0].type() == weight.type() && std::ssize(set) < together &&
+             !nested.contains(set[0]) && !nested.contains(weight);
     };
     const size_t position = std::ranges::find_if(alike, has_room) - alike.begin();
     alike.resize(std::max(alike.size(), position + 1));

@@ -11,7 +11,7 @@ using LayerSet = std::vector<QuantisableLayer>;
 
 /// The sets of layers that are tried together, and get one format. There are about `most` of them,
 /// which bounds the time that a deep model takes. A set has consecutive layers of one shape, and
-/// all the layers that share a weight.
+/// all the layers that share a weight. A layer that may not run is never grouped.
 std::vector<LayerSet> layer_sets(const LayerSet& layers, int64_t most);
 
 /// One format for a set. The cost may be time or size.

@@ -7,6 +7,7 @@
 
 #include "codegen/vm/host_program.h"
 #include "passes/quantise/channel_scales.h"
+#include "passes/quantise/weights.h"
 #include "tools/bisect/compare.h"
 
 namespace flambeau {
@@ -28,6 +29,30 @@ Value add_state(Module& module, const Value& state, bool is_written) {
 Module round_layers(Module module, QuantisePlan plan, const ByValue<Rounding>& roundings) {
   plan.chosen = roundings;
   return quantise_weights(std::move(module), plan);
+}
+
+/// Where methods share a weight, each of its layers gets the first method's value for it. They are
+/// then rounded alike, and the file stores the weight once.
+std::vector<QuantisableLayer> layers_of_all(std::span<const Module> modules,
+                                            const QuantisePlan& plan) {
+  using Addresses = std::vector<const char*>;
+  std::map<std::pair<Addresses, int64_t>, Value> first;
+  std::vector<QuantisableLayer> all;
+  for (const Module& module : modules) {
+    const Weights weights(module);
+    std::map<Addresses, Values> made_from;  // Several weights may be slices of one constant.
+    for (QuantisableLayer& layer : quantisable_layers(module, plan)) {
+      const Addresses sources = mapped(weights.sources(layer.weight),
+                                       [](const Constant* each) { return each->data.view.data(); });
+      Values& made = made_from[sources];
+      if (!contains(made, layer.weight)) made.push_back(layer.weight);
+      const Value& same =
+          first.try_emplace({sources, position_of(made, layer.weight)}, layer.weight).first->second;
+      if (same.type() == layer.weight.type()) layer.weight = same;
+      all.push_back(std::move(layer));
+    }
+  }
+  return all;
 }
 
 /// The options for a build that must run here.
@@ -71,38 +96,29 @@ Trials::Trials(std::vector<Module> modules, const CompileOptions& options, Sampl
       samples_(std::move(samples)),
       plan_(quantise_plan(options)) {
   link_methods(modules_, options);
-  for (Module& module : modules_) {
-    module = simplify(std::move(module), options, apart);
-    layers_ = joined(std::move(layers_), quantisable_layers(module, plan_));
-  }
+  for (Module& module : modules_) module = simplify(std::move(module), options, apart);
+  layers_ = layers_of_all(modules_, plan_);
 }
 
 void Trials::calibrate(const std::vector<QuantisableLayer>& layers,
                        std::optional<Quantisation> stand_in) {
-  struct Counted {
-    size_t method;
-    Value weight, initial;
-  };
-  const Values wanted = mapped(layers, [](const auto& layer) { return layer.node.output(); });
+  ByValue<Value> wanted, states;  // The weight of each layer's result, and each weight's state.
+  for (const QuantisableLayer& layer : layers) wanted.emplace(layer.node.output(), layer.weight);
   std::vector<Module> counting = modules_;
-  std::vector<Counted> counted;
-  for (size_t method = 0; method < counting.size(); ++method) {
-    Module& module = counting[method];
+  for (Module& module : counting) {
     Builder b;
+    Tensors results = tensors_of(module.main.results);
     // A weight that several layers share is measured at the first of them. A layer in a loop or a
     // branch cannot update state, and is not measured.
-    ValueSet seen;
-    Tensors results = tensors_of(module.main.results);
     for (const Node& node : module.main.nodes) {
       b.append(node);
-      const std::optional<Value> weight = Layer::weight_of(node);
-      if (!weight || !contains(wanted, node.output()) || Layer::of(node).groups() != 1 ||
-          !seen.insert(*weight).second) {
+      const auto weight = node.outputs.empty() ? wanted.end() : wanted.find(node.output());
+      if (weight == wanted.end() || states.contains(weight->second) ||
+          Layer::of(node).groups() != 1)
         continue;
-      }
       const Value more = b.emit(activation_totals(Layer::of(node))), totals(more.type());
       results.push_back(b.emit(Tensor(more.shape(), totals.element() + more.element())));
-      counted.push_back({method, *weight, add_state(module, totals, /*is_written=*/true)});
+      states.emplace(weight->second, add_state(module, totals, /*is_written=*/true));
     }
     const Values params = module.main.params;
     module.main = b.finish(results);
@@ -111,11 +127,12 @@ void Trials::calibrate(const std::vector<QuantisableLayer>& layers,
   const Build build(std::move(counting), for_this_machine(options_, stand_in), samples_);
   samples_.all(build.session());
   std::vector<std::string> state = build.session().state();
-  for (const auto& [method, weight, initial] : counted) {
-    modules_[method].constants.push_back(
-        {initial, "calibration",
-         Bytes::own(std::move(state.at(build.position_of_state(initial))))});
-    totals_.insert_or_assign(weight, initial);
+  for (const QuantisableLayer& layer : layers) {
+    const auto found = states.find(layer.weight);
+    if (found == states.end() || !totals_.insert(*found).second) continue;
+    const Constant totals{found->second, "calibration",
+                          Bytes::own(std::move(state.at(build.position_of_state(found->second))))};
+    for (Module& module : modules_) module.constants.push_back(totals);
   }
 }
 

@@ -138,3 +138,26 @@ def test_samples_calibrate_four_bits(kind, dtype):
         for samples in (None, [x])
     )
     assert calibrated < 0.5 * plain
+
+
+def test_a_layer_that_no_sample_reaches_stays_exact():
+    class Either(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.usual, self.rare = nn.Linear(256, 256), nn.Linear(256, 256)
+
+        def forward(self, x):
+            return torch.cond(x[0, 0] < 50, lambda x: self.usual(x), lambda x: self.rare(x), (x,))
+
+    module, x = Either(), signal(1, 256)
+    model = flambeau.compile(module, (x,), max_error=0.3)
+    assert relative_error(model(x), module(x)) > 1e-3
+    assert relative_error(model(x + 100), module(x + 100)) < 1e-6
+
+
+def test_methods_still_share_the_weights_that_are_calibrated(network, tmp_path):
+    inputs = {"few": signal(1, 256), "many": signal(40, 256)}
+    programs = {name: torch.export.export(network, (x,)) for name, x in inputs.items()}
+    samples = {name: [x] * 5 for name, x in inputs.items()}
+    flambeau.compile(programs, quantize="int4", samples=samples).save(tmp_path / "m.flam")
+    assert (tmp_path / "m.flam").stat().st_size < 0.8 * sum(x.numel() for x in network.parameters())

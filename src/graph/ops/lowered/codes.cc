@@ -55,6 +55,12 @@ int64_t Codes::largest_magnitude() const {
   return std::ranges::max(mapped(levels(), [](int64_t level) { return std::abs(level); }));
 }
 
+bool Codes::fits(std::optional<DType> element, DotForm form) const {
+  if (element == DType::F32) return true;
+  return meaning != kFloat8 && (element == DType::I16 || element == DType::I8) &&
+         (form != DotForm::SmallPairs || 2 * largest_magnitude() <= 128);
+}
+
 Expr Codes::level(const Expr& code) const {
   const Expr as_signed = code << (32 - bits) >> (32 - bits), own = code & ((1 << bits) - 1);
   switch (meaning) {

@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "base/containers.h"
+#include "base/dot_instruction.h"
 #include "expr/expr.h"
 
 namespace flambeau {
@@ -36,6 +37,8 @@ struct Codes {
   /// The level of each code.
   Ints levels() const;
   int64_t largest_magnitude() const;
+  /// Whether the levels can be unpacked to this type, for a dot product of this form.
+  bool fits(std::optional<DType> element, DotForm form) const;
   /// The level of the code in the low bits of an int32. The other bits do not count.
   Expr level(const Expr& code) const;
   /// A word of levels, one in each byte, from words whose bytes have the codes' low bits and their

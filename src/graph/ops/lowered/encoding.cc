@@ -28,8 +28,7 @@ std::deque<NumberFormat> make_number_formats() {
   for (const int64_t row : sequence(0, std::ssize(formats))) {
     for (const Codes& codes : all_codes()) {
       NumberFormat format = formats[row];
-      const bool holds_levels = format.element == I16 || format.element == I8;
-      if (format.element != F32 && (!holds_levels || codes.meaning == Codes::kFloat8)) continue;
+      if (!codes.fits(format.element, format.form)) continue;
       format.name = cat(codes.name, "_as_", format.name);
       format.codes = &codes;
       format.unpacked = &formats[row];
@@ -150,10 +149,20 @@ int64_t Encoding::span_of(Part part) const {
 Types Encoding::types(const Shape& shape, DType plain, DType scales) const {
   using enum DType;
   const DType words = format->is_packed() ? format->word() : plain;
-  const std::array dtypes{words, scales, I8, I16, I8, scales, F32, words, words};
+  const auto dtype_of = [&](Part part) {
+    switch (part) {
+      case Part::Scales:
+      case Part::ZeroScales: return scales;
+      case Part::SubScales:
+      case Part::Zeros: return I8;
+      case Part::Sums: return I16;
+      case Part::Totals: return F32;
+      default: return words;
+    }
+  };
   return mapped(parts(), [&](Part part) {
     const Shape entries = with(shape, std::ssize(shape) - 1, shape.back() / span_of(part));
-    return TensorType{dtypes.at(static_cast<size_t>(part)), packed(entries)};
+    return TensorType{dtype_of(part), packed(entries)};
   });
 }
 

@@ -8,9 +8,8 @@
 //   lows         in a format that splits floats, the low pieces. The words are then the high ones
 //   top bits     for codes of five or six bits, those above the four that the words have
 //   scales       one factor for each block of K. A block is one integer sum
-//   sub-scales   an int8 factor for each group in a block, which unpacking applies. Or, as in
-//   GGUF's
-//                K-quants, one for each block, while only each *super-block* has a float scale
+//   sub-scales   an int8 factor for each group in a block, which unpacking applies. Or, as in the
+//                K-quants of GGUF, one for each block, with a float scale for each *super-block*
 //   sums         the sum of each block's integers, to cancel an unsigned left operand's zero point
 //   zeros        an int8 zero point for each block. With super-blocks, it is in units of a second
 //                float scale, the *zero scale*

@@ -10,7 +10,6 @@ namespace flambeau {
 namespace {
 
 constexpr int64_t kLongestQuantised = 1024;
-constexpr double kSmallestScale = 0x1p-126;
 
 /// Magnitudes are compared by their bits, which is faster, and puts NaN above every number.
 Expr largest_of(const BlockWalk& walk, int64_t count, const Formula& term) {

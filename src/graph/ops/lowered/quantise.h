@@ -16,6 +16,8 @@ namespace flambeau {
 
 /// A little under the square root of 2^31, which leaves room for the rounding.
 inline constexpr double kLargestNorm = 46300;
+/// The reciprocal of a smaller scale might overflow.
+inline constexpr double kSmallestScale = 0x1p-126;
 
 /// Treats its operand, in row-major order, as rows of `depth` floats. It gives the integers
 /// [rows, depth rounded up to whole blocks] and the scales [rows, blocks]. A block with an infinity
