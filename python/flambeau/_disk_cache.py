@@ -92,8 +92,7 @@ def stamp(file: Path) -> tuple[object, ...]:
 def _build() -> list[tuple[str, int]]:
     """Checksums of all that affects the compiler's output: libraries, modules and Python source."""
     package, libraries = Path(_runtime.__file__).parent, _runtime.library_path().parent
-    files = [*libraries.glob("libflambeau*.so*"), *package.glob("*.so"), *package.glob("*.py")]
-    files += [*package.glob("*/*.py"), *package.glob("*/*/*.py")]
+    files = [*libraries.glob("libflambeau*.so*"), *package.glob("*.so"), *package.rglob("*.py")]
     return [(str(file), _runtime.checksum(file)) for file in sorted(files)]
 
 

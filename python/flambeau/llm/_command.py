@@ -62,9 +62,11 @@ def open_model(given: argparse.Namespace) -> LLM:
     chosen = {
         name: value for name in _OF_COMPILING if (value := getattr(given, name)) not in (None, "")
     }
-    if not is_gguf(path) if path.is_file() else path.suffix == ".flam" and not path.is_dir():
+    is_missing = path.suffix == ".flam" and not path.exists()
+    if is_missing or (path.is_file() and not is_gguf(path)):
         if chosen:
-            flags = " or ".join(f"--{name.replace('_', '-')}" for name in chosen)
+            names = [("no-" if chosen[x] is False else "") + x.replace("_", "-") for x in chosen]
+            flags = " or ".join(f"--{name}" for name in names)
             raise InputError(f"{path} is compiled already, and takes no {flags}")
         return load(path, given.threads, cache_bytes=size, mmap=given.mmap)
     if given.calibration:

@@ -13,9 +13,11 @@ from flambeau._errors import Error, FormatError, InputError
 _CONFIG, _ADAPTER = "config.json", "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
+_BUT_GGUF = "unless you name a GGUF file: by its path, or as OWNER/MODEL/FILE.gguf on the hub"
 _OPTIONAL = [
     "generation_config.json",
     "preprocessor_config.json",
+    "hf_quant_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
@@ -31,16 +33,12 @@ _OPTIONAL = [
 
 class Checkpoint(NamedTuple):
     folder: Path
-    """Or else a GGUF file."""
+    """Or a GGUF file, which holds all that a folder would."""
     base: Path | None
     """The base model, if the checkpoint is a LoRA adapter."""
 
-    @property
-    def is_gguf(self) -> bool:
-        return self.folder.is_file()
-
     def stamps(self) -> list[object]:
-        if self.is_gguf:
+        if self.folder.is_file():
             return [stamp(self.folder)]
         patterns, weights = ("*", "additional_chat_templates/*"), self.base or self.folder
         files = {file for folder in self if folder for x in patterns for file in folder.glob(x)}
@@ -66,9 +64,9 @@ def weight_files(folder: Path) -> list[str]:
     if (folder / _WEIGHTS).exists():
         return [_WEIGHTS]
     if not (folder / _INDEX).exists():
-        if files := sorted(folder.glob("*.gguf")):
-            raise FormatError(f"{folder} has no {_WEIGHTS}; name a GGUF file, such as {files[0]}")
-        raise FormatError(f"{folder} has no {_WEIGHTS}; weights of other formats are not read")
+        raise FormatError(
+            f"{folder} has no {_WEIGHTS}; weights of other formats are not read, {_BUT_GGUF}"
+        )
     try:
         names = sorted(set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values()))
         strays = [x for x in map(PurePosixPath, names) if x.is_absolute() or ".." in x.parts]
@@ -118,7 +116,14 @@ def _download(name: str, revision: str | None) -> Path:
     try:
         folder = Path(hf_hub_download(name, _CONFIG, revision=revision)).parent
     except EntryNotFoundError:
-        folder = Path(hf_hub_download(name, _ADAPTER, revision=revision)).parent
+        try:
+            folder = Path(hf_hub_download(name, _ADAPTER, revision=revision)).parent
+        except EntryNotFoundError as error:
+            if not _shows_absence(error):
+                raise
+            raise FormatError(
+                f"'{name}' cannot be downloaded: it needs a {_CONFIG}, {_BUT_GGUF}"
+            ) from error
     commit = folder.name  # A snapshot's folder is named after its commit.
 
     for file in [*_OPTIONAL, _CONFIG, _ADAPTER, _WEIGHTS, _INDEX]:

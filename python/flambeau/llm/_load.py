@@ -91,13 +91,14 @@ def load(
 def _calibration_texts(given: Any, quantize: str | None) -> list[Any] | None:
     """An empty list stands for the model's own text, and None for no calibration."""
     is_calibrated = quantize in ("int4", "w4a8")
-    if given is None or isinstance(given, bool):
-        return [] if is_calibrated and given is not False else None
+    if given is False or (given is None and not is_calibrated):
+        return None
     if not is_calibrated:
         raise InputError("calibration is for quantize='int4' or 'w4a8'")
-    is_many = isinstance(given, Iterable) and not isinstance(given, str | bytes | Mapping)
-    texts = list(given) if is_many else [given]
-    texts = [texts] if texts and is_prompt(texts) else texts
+    if given is None or given is True:
+        return []
+    is_many = isinstance(given, Iterable) and not isinstance(given, bytes | Mapping)
+    texts = list(given) if is_many and not is_prompt(given) else [given]
     if not texts or not all(map(is_prompt, texts)):
         raise InputError(
             f"expected calibration to be texts, chats or lists of ids, got {texts!r:.80}"

@@ -168,6 +168,7 @@ def test_mxfp4_experts(tmp_path, cli):
         ({"group_size": 64, "bits": 4}, "MLX"),
         ({"quant_method": "hqq"}, "hqq"),
         ({"quant_algo": "NVFP4"}, "modelopt"),
+        ({"quant_method": "gptq", "rotation": "hadamard"}, "gptq with rotation"),
         ({"quant_method": "awq", "version": "gemv"}, "awq with gemv"),
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "gptq with marlin"),
         ({"quant_method": "compressed-tensors", "format": "nvfp4-pack-quantized"}, ".* nvfp4"),
@@ -316,3 +317,16 @@ def test_a_bad_gguf_file_names_its_fault(tmp_path):
         (tmp_path / "cut.gguf").write_bytes(whole[:length])
         with pytest.raises(flambeau.FormatError, match=r"cannot read .*cut\.gguf"):
             flambeau.llm.compile(tmp_path / "cut.gguf")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda writer: writer.add_expert_count(8), "holds a mixtral model"),
+        (lambda writer: writer.add_uint16("split.count", 3), "one of several parts"),
+    ],
+)
+def test_a_gguf_file_that_would_be_misread_is_refused(change, message, tmp_path):
+    write_gguf(tmp_path / "m.gguf", "llama", ["Q4_0"], change, num_hidden_layers=1)
+    with pytest.raises(flambeau.UnsupportedError, match=message):
+        flambeau.llm.compile(tmp_path / "m.gguf")

@@ -27,6 +27,7 @@ from flambeau.llm._convert.check import switch_to_cache
 from flambeau.llm._convert.checkpoint import first_line, library, load
 from flambeau.llm._convert.methods import Encode, Step
 from flambeau.llm._convert.quantised import stored
+from flambeau.llm._convert.scratch import Scratch
 from flambeau.llm._hub import Checkpoint
 
 
@@ -41,7 +42,7 @@ def convert(
 ) -> None:
     """`calibration` has the texts to calibrate on. If it is empty, the model writes its own."""
     with _quiet():
-        model, assets = load(checkpoint, dtype, path.parent)
+        model, assets = load(checkpoint, dtype, Scratch(path.parent))
         generation, routers = _settings_of(model), _watch_routers(model)
         try:
             if model.config.model_type == "whisper":

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import importlib.util
 import json
 import re
@@ -18,7 +19,7 @@ import transformers
 from flambeau._errors import Error, FormatError, UnsupportedError
 from flambeau.llm._convert.quantised import formats
 from flambeau.llm._convert.quantised.weight import QuantisedWeight
-from flambeau.llm._convert.scratch import stored_as
+from flambeau.llm._convert.scratch import Scratch
 from flambeau.llm._convert.weights import MappedWeight
 from flambeau.llm._hub import ADAPTER_WEIGHTS, Checkpoint, weight_files
 
@@ -49,22 +50,24 @@ def _reading(what: object) -> Iterator[None]:
         raise FormatError(f"cannot read {what}: {first_line(error)}") from error
 
 
-def load(checkpoint: Checkpoint, dtype: str | None, scratch: Path) -> tuple[Any, dict[str, str]]:
+def load(checkpoint: Checkpoint, dtype: str | None, scratch: Scratch) -> tuple[Any, dict[str, str]]:
     """Returns the model, and the assets that hold its tokenizer."""
-    if checkpoint.is_gguf:
+    if checkpoint.folder.is_file():
         return _load_gguf(checkpoint.folder, dtype, scratch)
     folder = checkpoint.base or checkpoint.folder
+    files = weight_files(folder)
     with _reading(folder / "config.json"):
         config = library.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         quantised = formats.take_settings(config, folder)
     kind, config = _class_for(config)
     tensors = {}
-    for name in weight_files(folder):
+    for name in files:
         with _reading(folder / name):
             tensors.update(safetensors.torch.load_file(folder / name))
     if quantised:
         with _reading(f"the {quantised['quant_method']} weights in {folder}"):
-            tensors = formats.read_weights(tensors, quantised, scratch)
+            layers = {type(x).__name__ for x in _without_weights(kind, config).modules()}
+            tensors = formats.read_weights(tensors, quantised, scratch, "Conv1D" in layers)
     model = _model_of(
         kind, config, {key: _mapped(x, dtype, scratch) for key, x in tensors.items()}, folder
     )
@@ -76,27 +79,42 @@ def load(checkpoint: Checkpoint, dtype: str | None, scratch: Path) -> tuple[Any,
     # An adapter that has no tokenizer takes its base model's.
     names = "tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json"
     folders = [x for x in checkpoint if x and any((x / name).exists() for name in names)]
-    with _reading(f"the tokenizer in {(folders or [folder])[0]}"):
-        return model.eval().requires_grad_(False), _text_assets(folders[0]) if folders else {}
+    tokenizer = _tokenizer_in(folders[0]) if folders else None
+    return model.eval().requires_grad_(False), _text_assets(tokenizer)
 
 
-def _load_gguf(path: Path, dtype: str | None, scratch: Path) -> tuple[Any, dict[str, str]]:
+def _load_gguf(path: Path, dtype: str | None, scratch: Scratch) -> tuple[Any, dict[str, str]]:
     if not importlib.util.find_spec("gguf"):
         raise UnsupportedError(f"{path} needs the package gguf: pip install gguf")
-    from flambeau.llm._convert.quantised.gguf_file import GgufFile
+    from gguf import GGUFReader
+
+    from flambeau.llm._convert.quantised import gguf_metadata, gguf_tensors
 
     # transformers would also read the files that lie beside it, so it gets a folder of its own.
-    with _reading(path), tempfile.TemporaryDirectory(dir=scratch) as name:
-        file, link = GgufFile(path, scratch), Path(name, "model.gguf")
+    with _reading(path), tempfile.TemporaryDirectory(dir=scratch.folder) as folder:
+        reader, link = GGUFReader(path, "c"), Path(folder, "model.gguf")
+        metadata = gguf_metadata.Metadata(reader, path)
         link.symlink_to(path)
-        config = library.AutoConfig.from_pretrained(name, gguf_file=link.name)
-        file.complete_config(config)
+        config = library.AutoConfig.from_pretrained(folder, gguf_file=link.name)
+        metadata.complete_config(config)
         kind, config = _class_for(config)
-        weights = {key: _mapped(x, dtype, scratch) for key, x in file.weights(kind, config).items()}
-        model = _model_of(kind, config, weights, path)
-        file.complete_model(model)
-        assets = _text_assets(link.parent, gguf_file=link.name) if file.has_tokenizer else {}
-    return model.eval().requires_grad_(False), assets
+        empty = _without_weights(kind, config)
+        tensors = gguf_tensors.read_weights(reader, metadata.architecture, empty, scratch)
+        model = _model_of(
+            kind, config, {key: _mapped(x, dtype, scratch) for key, x in tensors.items()}, path
+        )
+        metadata.complete_model(model)
+        tokenizer = None
+        if metadata.has_tokenizer:
+            tokenizer = library.AutoTokenizer.from_pretrained(folder, gguf_file=link.name)
+            metadata.complete_tokenizer(tokenizer)
+        model.generation_config.eos_token_id = metadata.stop_tokens(tokenizer)
+    return model.eval().requires_grad_(False), _text_assets(tokenizer)
+
+
+def _without_weights(kind: Any, config: Any) -> Any:
+    with torch.device("meta"):
+        return kind(copy.deepcopy(config))
 
 
 def _model_of(kind: Any, config: Any, weights: dict[str, torch.Tensor], source: Path) -> Any:
@@ -112,9 +130,15 @@ def _model_of(kind: Any, config: Any, weights: dict[str, torch.Tensor], source: 
             output_loading_info=True,
         )
     _require_all_fit(report, source, "config.json" if source.is_dir() else "its metadata")
-    # GPTQ's packers give every layer a bias, which is zero if the model has none.
-    idle = {name for name, x in weights.items() if name.endswith(".bias") and not x.any()}
-    _require_all_used(model, set(report["unexpected_keys"]) - idle, source)
+
+    # GPTQ's packers give every layer a bias, which is zero if the model has none. Loading may rename
+    # it, but keeps its numbers and its layer's own name.
+    def kept(name: str) -> tuple[str, ...]:
+        return (*re.findall(r"\.\d+", name), *name.split(".")[-2:])
+
+    biases = {name: bool(x.any()) for name, x in weights.items() if name.endswith(".bias")}
+    idle = set(map(kept, biases)) - {kept(name) for name in biases if biases[name]}
+    _require_all_used(model, [x for x in report["unexpected_keys"] if kept(x) not in idle], source)
     return model
 
 
@@ -175,18 +199,22 @@ def _class_for(config: Any) -> tuple[Any, Any]:
     return kind, config.get_text_config() if is_text_alone else config
 
 
-def _mapped(x: torch.Tensor, dtype: str | None, scratch: Path) -> torch.Tensor:
+def _mapped(x: torch.Tensor, dtype: str | None, scratch: Scratch) -> torch.Tensor:
     if not x.is_floating_point() or isinstance(x, QuantisedWeight):
         return x
     if x.ndim < 2:
         return x.float()
     wanted = getattr(torch, dtype) if dtype else x.dtype if x.itemsize == 2 else torch.float32
-    return MappedWeight(x if x.dtype == wanted else stored_as(x, wanted, scratch), scratch)
+    return MappedWeight(x if x.dtype == wanted else scratch.copy(x, wanted), scratch)
 
 
-def _text_assets(folder: Path, **options: Any) -> dict[str, str]:
+def _tokenizer_in(folder: Path) -> Any:
+    with _reading(f"the tokenizer in {folder}"):
+        return library.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+
+
+def _text_assets(tokenizer: Any) -> dict[str, str]:
     """The JSON of the `tokenizers` library, and what a chat template needs; or nothing."""
-    tokenizer = library.AutoTokenizer.from_pretrained(folder, trust_remote_code=False, **options)
     if not hasattr(tokenizer, "backend_tokenizer"):
         return {}
     templates = tokenizer.chat_template or {}

@@ -5,32 +5,60 @@ from __future__ import annotations
 import math
 import os
 import tempfile
+import threading
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from flambeau._errors import UnsupportedError
+
 PIECE = 1 << 20
 """How many elements are converted to float32 at a time."""
+_SHARED_FILE_BYTES, _ALIGNMENT = 1 << 24, 64
 
 
-def on_disk(
-    shape: Sequence[int], dtype: torch.dtype, scratch: Path, least: int = 1 << 16
-) -> Tensor:
-    """A tensor backed by an unlinked file, so that the system can reclaim its memory. One of fewer
-    than `least` elements stays in memory."""
-    count = math.prod(shape)
-    if count < least:
-        return torch.empty(shape, dtype=dtype)
-    with tempfile.NamedTemporaryFile(dir=scratch) as file:
-        os.posix_fallocate(file.fileno(), 0, count * dtype.itemsize)  # A full disk fails here.
-        return torch.from_file(file.name, shared=True, size=count, dtype=dtype).view(tuple(shape))
+class Scratch:
+    """Gives tensors that are backed by unlinked files, so that the system can reclaim their memory.
+
+    Small tensors share a file, since a process may have only so many mappings.
+    """
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._free, self._lock = folder, np.empty(0, np.uint8), threading.Lock()
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        if size == 0:
+            return torch.empty(shape, dtype=dtype)
+        with self._lock:  # transformers loads on several threads.
+            if size > len(self._free):
+                self._free = self._new_file(max(size, _SHARED_FILE_BYTES))
+            own, self._free = self._free[:size], self._free[size + -size % _ALIGNMENT :]
+        return torch.from_numpy(own).view(dtype).view(tuple(shape))
+
+    def copy(self, x: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        return self.empty(x.shape, dtype or x.dtype).copy_(x)
+
+    def join(self, function: Any, parts: Sequence[Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        """`function` is `torch.cat` or `torch.stack`."""
+        like = function([x.to("meta") for x in parts], *args, **kwargs)
+        result: Tensor = function(parts, *args, **kwargs, out=self.empty(like.shape, like.dtype))
+        return result
+
+    def _new_file(self, size: int) -> Any:
+        with tempfile.NamedTemporaryFile(dir=self.folder) as file:
+            os.posix_fallocate(file.fileno(), 0, size)  # A full disk fails here.
+            return torch.from_file(file.name, shared=True, size=size, dtype=torch.uint8).numpy()
 
 
-def stored_as(x: Tensor, dtype: torch.dtype, scratch: Path) -> Tensor:
-    return on_disk(x.shape, dtype, scratch).copy_(x)
+def refuse_writing(func: Any, args: Any, kind: type) -> None:
+    """A weight of that class only stands for its values, so a change to them would be lost."""
+    if func._schema.is_mutable and isinstance(args[0], kind):
+        raise UnsupportedError(f"it changes a weight, by {func.overloadpacket.__name__}")
 
 
 def multiplied(name: str, args: Any, kwargs: dict[str, Any]) -> Tensor | None:

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from flambeau._errors import UnsupportedError
 from flambeau.llm._convert.quantised.stored import StoredParts
 from flambeau.llm._convert.quantised.weight import QuantisedWeight
-from flambeau.llm._convert.scratch import multiplied, on_disk, stored_as
+from flambeau.llm._convert.scratch import Scratch, multiplied, refuse_writing
 
 _STORED = "_stored"  # Ends the name of the module that holds a quantised weight's parts.
 
@@ -24,9 +22,9 @@ class MappedWeight(Tensor):
     """
 
     stored: Tensor
-    scratch: Path
+    scratch: Scratch
 
-    def __new__(cls, stored: Tensor, scratch: Path) -> MappedWeight:
+    def __new__(cls, stored: Tensor, scratch: Scratch) -> MappedWeight:
         self = Tensor._make_wrapper_subclass(
             cls, stored.shape, stored.stride(), dtype=torch.float32, device=stored.device
         )
@@ -46,19 +44,16 @@ class MappedWeight(Tensor):
         if func.is_view:
             return pytree.tree_map_only(Tensor, lambda x: cls(x, scratch), func(*stored, **kwargs))
         if name == "clone":
-            return cls(stored_as(stored[0], stored[0].dtype, scratch), scratch)
+            return cls(scratch.copy(stored[0]), scratch)
         if name in ("cat", "stack") and is_uniform:
-            shape = func([x.to("meta") for x in stored[0]], *stored[1:], **kwargs).shape
-            out = on_disk(shape, stored[0][0].dtype, scratch)
-            return cls(func.overloadpacket(*stored, **kwargs, out=out), scratch)
+            return cls(scratch.join(func.overloadpacket, *stored, **kwargs), scratch)
         if name == "equal" and is_uniform:
             return func(*stored)
         if name in ("embedding", "index"):
             return func(*stored, **kwargs).float()
         if (product := multiplied(name, stored, kwargs)) is not None:
             return product
-        if func._schema.is_mutable and isinstance(args[0], cls):
-            raise UnsupportedError(f"it changes a weight, by {name}")
+        refuse_writing(func, args, cls)
         args, kwargs = pytree.tree_map_only(cls, lambda x: x.stored.float(), (args, kwargs))
         return func(*args, **kwargs)
 

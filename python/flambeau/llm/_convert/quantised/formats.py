@@ -23,9 +23,10 @@ from flambeau.llm._convert.quantised.stored import (
     split_bytes,
 )
 from flambeau.llm._convert.quantised.weight import as_weight
+from flambeau.llm._convert.scratch import Scratch
 
 Tensors = dict[str, Tensor]
-Settings = dict[str, Any]
+Config = dict[str, Any]
 Weights = Iterator[tuple[str, Stored]]
 
 # These say how to round activations and the KV cache, which Flambeau does in its own way.
@@ -39,11 +40,12 @@ _COMPRESSED = {"dense", "mixed-precision"} | {
 }
 
 
-def take_settings(config: Any, folder: Path) -> Settings | None:
+def take_settings(config: Any, folder: Path) -> Config | None:
     """Removes them from the config, so that transformers builds an ordinary model. Refuses a format
     that has no reader."""
-    given = [vars(x).pop("quantization_config", None) for x in (config, config.get_text_config())]
-    settings: Settings = dict(given[0] or given[1] or getattr(config, "quantization", None) or {})
+    names = "quantization_config", "compression_config", "quantization"
+    given = [vars(x).pop(name, None) for name in names for x in (config, config.get_text_config())]
+    settings: Config = dict(next(filter(None, given), {}))
     if (folder / "hf_quant_config.json").exists():
         settings.setdefault("quant_method", "modelopt")
     if not settings:
@@ -58,9 +60,9 @@ def take_settings(config: Any, folder: Path) -> Settings | None:
     return {**settings, "quant_method": name}
 
 
-def _name_of(settings: Settings) -> str:
+def _name_of(settings: Config) -> str:
     """The format, with any variant of it that has another layout."""
-    method = str(settings.get("quant_method") or "").lower()
+    method = str(settings.get("quant_method") or ("gptq" if "desc_act" in settings else "")).lower()
     if settings.keys() & {"load_in_4bit", "load_in_8bit"}:
         return "bitsandbytes"
     if not method:
@@ -69,6 +71,7 @@ def _name_of(settings: Settings) -> str:
     variants: set[Any] = set()
     if method == "gptq":
         variants = {_gptq_format(settings)} - {"gptq", "gptq_v2"}
+        variants |= {"rotation"} if settings.get("rotation") else set()
     elif method == "awq":
         variants = {str(settings.get("version") or settings.get("format") or "gemm").lower()}
         variants -= {"gemm"}
@@ -79,17 +82,20 @@ def _name_of(settings: Settings) -> str:
     return f"{method} with {', '.join(sorted(variants))}" if variants else method
 
 
-def _gptq_format(settings: Settings) -> str:
+def _gptq_format(settings: Config) -> str:
     usual = "marlin" if settings.get("is_marlin_format") else "gptq"
     return str(settings.get("checkpoint_format") or settings.get("format") or usual).lower()
 
 
-def _schemes(settings: Settings) -> list[Settings]:
+def _schemes(settings: Config) -> list[Config]:
     return [x for x in (settings.get("config_groups") or {}).values() if isinstance(x, dict)]
 
 
-def read_weights(tensors: Tensors, settings: Settings, scratch: Path) -> Tensors:
-    """Replaces the parts of each quantised weight with that weight."""
+def read_weights(tensors: Tensors, settings: Config, scratch: Scratch, has_conv1d: bool) -> Tensors:
+    """Replaces the parts of each quantised weight with that weight.
+
+    GPT-2's `Conv1D` layers hold their weights transposed, but are packed as other layers are.
+    """
     method = settings["quant_method"]
     rest = {name: x for name, x in tensors.items() if not name.endswith(_OF_ACTIVATIONS)}
     weights, orders = {}, dict[bytes, Tensor]()
@@ -99,7 +105,8 @@ def read_weights(tensors: Tensors, settings: Settings, scratch: Path) -> Tensors
                 places = orders.setdefault(stored.places.numpy().tobytes(), stored.places)
                 stored = Stored(stored.layout, stored.parts, places)
             _check_sizes(name, stored)
-            weights[name] = as_weight(stored, scratch, is_transposed=method == "mxfp4")
+            is_conv1d = has_conv1d and method in ("gptq", "awq") and not name.startswith("lm_head")
+            weights[name] = as_weight(stored, scratch, is_transposed=method == "mxfp4" or is_conv1d)
     except KeyError as error:
         raise FormatError(f"the {method} checkpoint lacks {error}") from None
     if not weights and len(rest) == len(tensors):
@@ -112,9 +119,10 @@ def read_weights(tensors: Tensors, settings: Settings, scratch: Path) -> Tensors
 
 def _check_sizes(name: str, stored: Stored) -> None:
     layout, (codes, *others) = stored.layout, stored.parts
-    in_byte = 2 if layout.codes.endswith("4") else 1
     expected = (*codes.shape[:-1], math.ceil(layout.depth / layout.block))
-    if codes.shape[-1] * in_byte < layout.depth or any(x.shape != expected for x in others):
+    if codes.shape[-1] * layout.codes_in_byte < layout.depth or any(
+        x.shape != expected for x in others
+    ):
         raise FormatError(f"the scales or zero points of {name} do not fit its shape")
 
 
@@ -133,7 +141,12 @@ def _unpack(words: Tensor, bits: int, count: int) -> Tensor:
 
 
 def _integers(
-    codes: Tensor, bits: int, scales: Tensor, zeros: Tensor | None, block: int, groups: Any = None
+    codes: Tensor,
+    bits: int,
+    scales: Tensor,
+    zeros: Tensor | None,
+    block: int,
+    groups: Tensor | None = None,
 ) -> Stored:
     """The codes and the zeros are unsigned. `groups` has each column's block, with act-order."""
     depth, places = codes.shape[-1], None
@@ -158,7 +171,7 @@ def _block_length(length: int, count: int, declared: Iterable[Any]) -> int:
     return length if count == 1 else 1 if count == length else (*fitting, -(-length // count))[0]
 
 
-def _gptq(tensors: Tensors, settings: Settings) -> Weights:
+def _gptq(tensors: Tensors, settings: Config) -> Weights:
     for stem in _stems(tensors, ".qweight"):
         words, zeros, scales = (tensors.pop(f"{stem}.{x}") for x in ("qweight", "qzeros", "scales"))
         groups, rows = tensors.pop(f"{stem}.g_idx", None), scales.shape[1]
@@ -175,7 +188,7 @@ def _gptq(tensors: Tensors, settings: Settings) -> Weights:
         yield f"{stem}.weight", _integers(codes, bits, scales.T, zeros, block, groups)
 
 
-def _awq(tensors: Tensors, settings: Settings) -> Weights:
+def _awq(tensors: Tensors, settings: Config) -> Weights:
     def unpack(words: Tensor) -> Tensor:
         """A word has the even ones of its eight rows, and then the odd ones."""
         codes = _unpack(words, 4, 8 * words.shape[1])
@@ -215,26 +228,28 @@ def _bytes(tensors: Tensors, name: str, scales: Tensor, blocks: list[Any]) -> St
     return Stored(Layout("fp8", 0, weight.shape[-1], block), [codes, scales])
 
 
-def _fp8(tensors: Tensors, settings: Settings) -> Weights:
+def _fp8(tensors: Tensors, settings: Config) -> Weights:
     blocks = [settings.get("weight_block_size") or (0, 0)]
     for suffix in "_scale_inv", "_scale":
         for name in _stems(tensors, suffix):
             if name in tensors and tensors[name].dtype == torch.int8:
                 raise UnsupportedError(f"the checkpoint is quantised by fp8 with fp4, as in {name}")
             if name in tensors:
-                yield name, _bytes(tensors, name, tensors.pop(name + suffix), blocks)
+                scales = tensors.pop(name + suffix)
+                divides = settings.get("weight_scale_semantics") == "inverse"  # As in GPTQModel.
+                yield name, _bytes(tensors, name, 1 / scales.float() if divides else scales, blocks)
 
 
 def _fp4(pairs: Tensor, exponents: Tensor) -> Stored:
     return Stored(Layout("fp4", 0, 2 * pairs.shape[-1], 32), [pairs, mxfp4_scales(exponents)])
 
 
-def _mxfp4(tensors: Tensors, _settings: Settings) -> Weights:
+def _mxfp4(tensors: Tensors, _settings: Config) -> Weights:
     for name in _stems(tensors, "_blocks"):
         yield name, _fp4(tensors.pop(f"{name}_blocks").flatten(-2), tensors.pop(f"{name}_scales"))
 
 
-def _compressed_tensors(tensors: Tensors, settings: Settings) -> Weights:
+def _compressed_tensors(tensors: Tensors, settings: Config) -> Weights:
     schemes = [x["weights"] for x in _schemes(settings) if x.get("weights")]
     blocks = [x.get("block_structure") or (1, x.get("group_size")) for x in schemes]
     blocks = [tuple(map(int, x.split("x"))) if isinstance(x, str) else x for x in blocks]
@@ -261,7 +276,7 @@ def _compressed_tensors(tensors: Tensors, settings: Settings) -> Weights:
             yield name, _integers(codes, bits, scales, zeros, block, groups)
 
 
-_READERS: dict[str, Callable[[Tensors, Settings], Weights]] = {
+_READERS: dict[str, Callable[[Tensors, Config], Weights]] = {
     "gptq": _gptq,
     "awq": _awq,
     "compressed-tensors": _compressed_tensors,

@@ -110,4 +110,4 @@ def read_blocks(name: str, blocks: Tensor) -> Stored:
     super_block = parts[0].shape[-1] if len(parts) > 2 else 0
     codes, *others = (x.flatten(-2) for x in parts)
     layout = Layout(kind.codes, kind.bias, codes.shape[-1], kind.block, super_block, len(parts) > 3)
-    return Stored(layout, [join_bytes(codes) if kind.codes.endswith("4") else codes, *others])
+    return Stored(layout, [join_bytes(codes) if layout.codes_in_byte == 2 else codes, *others])

@@ -24,6 +24,10 @@ class Layout(NamedTuple):
     super_block: int = 0
     has_zeros: bool = False
 
+    @property
+    def codes_in_byte(self) -> int:
+        return 2 if len(_compiler.levels_of(self.codes)) == 16 else 1
+
 
 @dataclass(frozen=True)
 class Stored:
@@ -58,7 +62,7 @@ class Stored:
             levels = codes.view(torch.float8_e4m3fn).float()
         else:
             table = torch.tensor(_compiler.levels_of(layout.codes), dtype=torch.float32)
-            codes = split_bytes(codes) if len(table) == 16 else codes
+            codes = split_bytes(codes) if layout.codes_in_byte == 2 else codes
             levels = table.roll(layout.bias)[codes[..., : layout.depth].int()]
         unit = scales = spread(scales, layout.super_block or layout.block)
         if layout.super_block:

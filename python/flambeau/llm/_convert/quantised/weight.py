@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from pathlib import Path
+import operator
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from flambeau.llm._convert.quantised.stored import Stored
-from flambeau.llm._convert.scratch import PIECE, multiplied, on_disk, stored_as
+from flambeau.llm._convert.scratch import PIECE, Scratch, multiplied, refuse_writing
 
 
 class QuantisedWeight(Tensor):
@@ -21,9 +21,9 @@ class QuantisedWeight(Tensor):
 
     stored: Stored
     is_transposed: bool
-    scratch: Path
+    scratch: Scratch
 
-    def __new__(cls, stored: Stored, is_transposed: bool, scratch: Path) -> QuantisedWeight:
+    def __new__(cls, stored: Stored, is_transposed: bool, scratch: Scratch) -> QuantisedWeight:
         *matrices, rows, depth = stored.shape
         shape = [*matrices, depth, rows] if is_transposed else [*matrices, rows, depth]
         self = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32, device="cpu")
@@ -32,12 +32,12 @@ class QuantisedWeight(Tensor):
 
     def widened(self) -> Tensor:
         """The values, a few rows at a time."""
-        values = on_disk(self.stored.shape, torch.float32, self.scratch, least=2 * PIECE)
+        empty = torch.empty if self.numel() < 2 * PIECE else self.scratch.empty
+        values = empty(self.stored.shape, dtype=torch.float32)
         step = PIECE // max(values[..., :1, :].numel(), 1) + 1
         for first in range(0, values.shape[-2], step):
-            rows = ..., slice(first, first + step), slice(None)
-            piece = self.stored.along(values.ndim - 2, lambda x, rows=rows: x[rows])  # type: ignore[misc]
-            values[rows] = piece.dequantise()
+            rows = operator.itemgetter((..., slice(first, first + step), slice(None)))
+            rows(values).copy_(self.stored.along(values.ndim - 2, rows).dequantise())
         return values.mT if self.is_transposed else values
 
     @classmethod
@@ -52,7 +52,11 @@ class QuantisedWeight(Tensor):
             result = cls._joined(name == "stack", *args)
         if result is not None:
             return result
+        refuse_writing(func, args, cls)
+        scratch = next(x.scratch for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, cls))
         args, kwargs = pytree.tree_map_only(cls, cls.widened, (args, kwargs))
+        if name in ("cat", "stack") and all(type(x) is Tensor for x in args[0]):
+            return scratch.join(func.overloadpacket, *args, **kwargs)
         return func(*args, **kwargs)
 
     def _with(self, stored: Stored) -> QuantisedWeight:
@@ -104,9 +108,7 @@ class QuantisedWeight(Tensor):
             return None
 
         def join(parts: list[Tensor]) -> Tensor:
-            parts = [x[None] if adds_axis else x for x in parts]
-            shape = torch.cat([x.to("meta") for x in parts], axis).shape
-            return torch.cat(parts, axis, out=on_disk(shape, parts[0].dtype, first.scratch))
+            return first.scratch.join(torch.stack if adds_axis else torch.cat, parts, axis)
 
         places = None
         if any(x.places is not None for x in stored):
@@ -122,10 +124,10 @@ class QuantisedWeight(Tensor):
         return first._with(Stored(stored[0].layout, parts, places))
 
 
-def as_weight(stored: Stored, scratch: Path, is_transposed: bool = False) -> Tensor:
+def as_weight(stored: Stored, scratch: Scratch, is_transposed: bool = False) -> Tensor:
     """Moves the parts that were unpacked in memory to files. A weight that no kernel can read as it
     is stored, such as one with blocks of 8, is widened to float32."""
-    parts = [x if _is_mapped(x) else stored_as(x, x.dtype, scratch) for x in stored.parts]
+    parts = [x if _is_mapped(x) else scratch.copy(x) for x in stored.parts]
     weight = QuantisedWeight(dataclasses.replace(stored, parts=parts), is_transposed, scratch)
     layout = stored.layout
     has_nan = layout.codes == "fp8" and bool((parts[0] & 0x7F).max() == 0x7F)
@@ -134,5 +136,5 @@ def as_weight(stored: Stored, scratch: Path, is_transposed: bool = False) -> Ten
 
 
 def _is_mapped(x: Tensor) -> bool:
-    """PyTorch can resize only the memory that it has allocated itself."""
+    """Only memory that PyTorch has allocated can be resized."""
     return x.is_contiguous() and not x.untyped_storage().resizable()
