@@ -1,7 +1,6 @@
 """Builds llama.cpp for this machine, and runs its tools. A generic build would flatter us."""
 
 import json
-import re
 import subprocess
 import sys
 import tarfile
@@ -10,7 +9,7 @@ from pathlib import Path
 RELEASE = "0.3.38"  # Of llama-cpp-python, whose source holds llama.cpp.
 HOME = Path("build/llama.cpp").resolve()
 SOURCE = HOME / f"llama_cpp_python-{RELEASE}" / "vendor" / "llama.cpp"
-TOOLS = ("llama-bench", "llama-quantize", "llama-perplexity", "llama-server")
+TOOLS = ("llama-bench", "llama-quantize", "llama-imatrix", "llama-server")
 
 ADJUSTMENTS = f"""
 # This library only parses options, and would take minutes to optimise.
@@ -45,20 +44,26 @@ def build() -> None:
 
 
 class Peer:
-    """One model, stored as BF16, Q8_0 or Q4_0."""
+    """One model, in one of llama.cpp's types. `text` is for an importance matrix."""
 
-    def __init__(self, folder: Path, kind: str, threads: int) -> None:
-        whole, self.file = (HOME / f"{folder.name}-{each}.gguf" for each in ("F32", kind))
+    def __init__(self, folder: Path, kind: str, threads: int, text: Path | None = None) -> None:
+        whole, self.file = (HOME / f"{folder.name}-{each}.gguf" for each in ("BF16", kind))
+        matrix = HOME / f"{folder.name}-importance.gguf"
         if not whole.exists():
             converter = SOURCE / "convert_hf_to_gguf.py"
-            output_of(sys.executable, converter, folder, "--outtype", "f32", "--outfile", whole)
+            output_of(sys.executable, converter, folder, "--outtype", "bf16", "--outfile", whole)
+        if text and not matrix.exists():
+            output_of(
+                HOME / "out/bin/llama-imatrix", "-m", whole, "-f", text, "-o", matrix, "--chunks", 8
+            )
         if not self.file.exists():
-            output_of(HOME / "out/bin/llama-quantize", whole, self.file, kind)
+            weighted = ["--imatrix", matrix] if text else []
+            output_of(HOME / "out/bin/llama-quantize", *weighted, whole, self.file, kind)
         self.options = "-m", self.file, "-t", threads, "-fa", 1
 
     def tokens_per_second(self, prompt: int, new: int) -> tuple[float, float]:
         """Of the prompt, and of the new tokens after it."""
-        tests = ("-p", prompt, "-n", 0), ("-p", 0, "-n", new, "-d", prompt)
+        tests = ("-p", prompt, "-n", 0, "--no-warmup"), ("-p", 0, "-n", new, "-d", prompt)
         bench = HOME / "out/bin/llama-bench", *self.options, "-r", 1, "-o", "json"
         prefill, decode = (json.loads(output_of(*bench, *test))[0]["avg_ts"] for test in tests)
         return prefill, decode
@@ -66,12 +71,6 @@ class Peer:
     def server(self, slots: int) -> list[object]:
         """The command, but for its address."""
         return [HOME / "out/bin/llama-server", *self.options, "-np", slots, "-c", 1024 * slots]
-
-    def perplexity(self, text: Path, window: int) -> float:
-        report = output_of(
-            HOME / "out/bin/llama-perplexity", *self.options, "-c", window, "-f", text
-        )
-        return float(re.findall(r"\[\d+\]([\d.]+),", report)[-1])
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Runs SmolLM2 beside llama.cpp in turns: speed, file size and perplexity; then memory."""
+"""Races language models against llama.cpp, in turns; then times sampling, and watches memory."""
 
 import argparse
 import resource
@@ -14,60 +14,77 @@ import torch
 import transformers
 from flambeau.llm import LLM
 from tables import heading, quieten, table
-from tokenizers import Tokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = Path("/usr/share/common-licenses/GPL-3")
-THREADS, PROMPT, NEW = 2, 512, 128
-WIDTHS = {None: "BF16", "int8": "Q8_0", "int4": "Q4_0"}
+THREADS, NEW = 2, 32
+LARGE = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "head_dim": 64}
+LARGE |= {"num_attention_heads": 32, "num_key_value_heads": 8}
+FOUR_BITS = "Q4_0", "Q4_K_M"
 
 
-def tokens_per_second(llm: LLM, sequences: int = 1) -> tuple[float, float]:
-    """Of the prompts, which are new each time, and of the tokens after the first of each."""
-    prompts = np.random.default_rng().integers(100, 9999, (sequences, PROMPT)).tolist()
-    options = {"stop_tokens": [], "speculate": False, "prefill_chunk": sequences * PROMPT}
-    start = time.perf_counter()
-    times = [time.perf_counter() for _ in llm.stream(prompts, NEW + 1, **options)]
-    started = times[sequences - 1]
-    return sequences * PROMPT / (started - start), sequences * NEW / (times[-1] - started)
+def checkpoint(name: str, **sizes: int) -> Path:
+    """Random weights, with SmolLM2's tokenizer, and its sizes unless others are given."""
+    folder = llama_cpp.HOME / name
+    if not (folder / "tokenizer.json").exists():
+        config = transformers.AutoConfig.from_pretrained(MODEL, **sizes)
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+        model.save_pretrained(folder)
+        transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
+    return folder
 
 
-def perplexity(llm: LLM, folder: Path) -> float:
-    """Over the second half of each window, as llama.cpp does it, and on the same tokens."""
-    # transformers splits digits otherwise than the tokenizer's own file says.
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
-    ids, losses = tokenizer.encode(TEXT.read_text()).ids, []
-    for start in range(0, len(ids) - PROMPT + 1, PROMPT):
-        window, cache = ids[start : start + PROMPT], llm.new_cache(PROMPT)
-        sequence, half = cache.add(), PROMPT // 2
-        llm.forward(cache, {sequence: window[:half]})
-        logits = torch.from_numpy(llm.forward(cache, {sequence: window[half:-1]}, every=True))
-        losses.append(torch.nn.functional.cross_entropy(logits, torch.tensor(window[half + 1 :])))
-    return float(torch.stack(losses).mean().exp())
+def tokens_per_second(llm: LLM, prompt: int) -> tuple[float, float]:
+    """Of a prompt that is new each time, and of the tokens after the first."""
+    ids, start = np.random.default_rng().integers(100, 9999, prompt).tolist(), time.perf_counter()
+    times = [time.perf_counter() for _ in llm.stream(ids, NEW + 1, stop_tokens=[], speculate=False)]
+    return prompt / (times[0] - start), NEW / (times[-1] - times[0])
 
 
-def compare(folder: Path, quantize: str | None, rounds: int) -> list[str]:
-    ours = flambeau.llm.compile(folder, quantize, threads=THREADS)
-    theirs = llama_cpp.Peer(folder, WIDTHS[quantize], THREADS)
-    tokens_per_second(ours)
+def compare(
+    folder: Path, prompt: int, forms: list[str], kinds: tuple[str, ...], rounds: int, **options: str
+) -> list[list[str]]:
+    """A row for each of our forms, against the fastest of llama.cpp's kinds in each round."""
+    ours = [flambeau.llm.compile(folder, form, threads=THREADS, **options) for form in forms]
+    theirs = [llama_cpp.Peer(folder, kind, THREADS) for kind in kinds]
+    for llm in ours:
+        tokens_per_second(llm, 16)
+    turns = np.array(
+        [
+            [tokens_per_second(llm, prompt) for llm in ours]
+            + [peer.tokens_per_second(prompt, NEW) for peer in theirs]
+            for _ in range(rounds)
+        ]
+    )
+    best, rows = turns[:, len(ours) :].max(1), []
+    for i, form in enumerate(forms):
+        label = f"{form}{', int8 cache' if options else ''} / {', '.join(kinds)}"
+        pairs = zip(turns[:, i].T, best.T, strict=True)
+        cells = [f"{median(a):.0f} / {median(b):.0f}, {median(a / b):.2f}x" for a, b in pairs]
+        rows.append([f"{folder.name}, {prompt:,} tokens", label, *cells])
+        print(*rows[-1], sep=" | ", flush=True)
+    return rows
+
+
+def sampling(rounds: int) -> str:
+    clients, steps = 32, 8
+    llm = flambeau.llm.compile(checkpoint("wide", vocab_size=150_000), "int8", threads=THREADS)
+
+    def seconds(**options: float) -> float:
+        prompts = np.random.default_rng().integers(100, 9999, (clients, 4)).tolist()
+        replies = llm.stream(prompts, steps + 1, stop_tokens=[], speculate=False, **options)
+        return median(np.diff([time.perf_counter() for _ in replies][clients - 1 :: clients]))
+
     turns = [
-        (tokens_per_second(ours), theirs.tokens_per_second(PROMPT, NEW)) for _ in range(rounds)
+        (seconds(), seconds(temperature=1), seconds(temperature=1, top_p=0.9))
+        for _ in range(4 * rounds)
     ]
-    row = [f"{quantize or 'bfloat16'} / {WIDTHS[quantize]}"]
-    for phase in (0, 1):
-        a, b = np.array(turns)[:, :, phase].T
-        row.append(f"{median(a):.0f} / {median(b):.0f}, {median(a / b):.2f}x")
-    with tempfile.NamedTemporaryFile() as file:
-        ours.save(file.name)
-        sizes = [path.stat().st_size / 1e6 for path in (Path(file.name), theirs.file)]
-    scores = perplexity(ours, folder), theirs.perplexity(TEXT, PROMPT)
-    return [*row, "{:.0f} / {:.0f}".format(*sizes), "{:.2f} / {:.2f}".format(*scores)]
-
-
-def batching(folder: Path) -> str:
-    llm = flambeau.llm.compile(folder, threads=THREADS)
-    gain = median(tokens_per_second(llm, 8)[1] / tokens_per_second(llm)[1] for _ in range(3))
-    return f"At bfloat16, eight sequences together decode {gain:.1f}x the tokens a second of one."
+    greedy, plain, nucleus = np.array(turns).T
+    return (
+        f"With {clients} clients, SmolLM2's layers at int8 and a vocabulary of 150,000, a greedy "
+        f"step takes {median(greedy) * 1e3:.0f} ms. At a temperature of 1 it takes "
+        f"{median(plain / greedy):.2f}x as long, and with a top_p of 0.9, {median(nucleus / greedy):.2f}x."
+    )
 
 
 def windowed_memory() -> str:
@@ -94,12 +111,19 @@ def main() -> None:
     options = parser.parse_args()
     quieten()
     llama_cpp.build()
-    folder = flambeau.llm._hub.find(MODEL, None).folder
-    rows = [["Flambeau / llama.cpp", "Prefill, tokens/s", "Decode, tokens/s", "MB", "Perplexity"]]
-    for quantize in WIDTHS:
-        rows.append(compare(folder, quantize, options.rounds))
-        print(*rows[-1], sep=" | ", flush=True)
-    parts = [heading(THREADS), table(rows), batching(folder), windowed_memory()]
+    large, small, rounds = checkpoint("1B", **LARGE), checkpoint("135M"), options.rounds
+    rows = [
+        ["Model and prompt", "Flambeau / llama.cpp", "Prefill, tokens/s", "Decode, tokens/s"],
+        *compare(large, 256, ["int4", "w4a8"], FOUR_BITS, rounds),
+        *compare(large, 256, ["int8", "w8a8"], ("Q8_0",), rounds),
+        *compare(small, 4096, ["int8"], ("Q8_0",), rounds, cache_dtype="int8"),
+    ]
+    method = (
+        "The weights are random. 1B has the layers of Llama 3.2 1B, and 135M those of SmolLM2. "
+        f"Decoding is timed for {NEW} tokens after the prompt. Each figure is the median of {rounds} "
+        "rounds, and llama.cpp's is that of its fastest type in the round."
+    )
+    parts = [heading(THREADS), method, table(rows), sampling(rounds), windowed_memory()]
     options.output.write_text("\n\n".join(parts) + "\n")
 
 
