@@ -154,12 +154,15 @@ std::shared_ptr<Request> submit(Engine& engine, Ints prompt, RequestOptions opti
   return engine.submit(std::move(prompt), options);
 }
 
-/// The logits after each sequence's last new token, or after every one.
+/// The logits after each sequence's last new token, or after every one. As in one call of a
+/// transformers model, RoPE is scaled for the length that a sequence has after the step.
 nb::ndarray<nb::numpy, float> take_step(Decoder& decoder, const ObjectRef& cache,
                                         const std::vector<std::pair<int64_t, Ints>>& tokens,
                                         bool every) {
   const auto rows = mapped(tokens, [&](const auto& each) {
-    return Decoder::Row{each.first, each.second, every ? std::ssize(each.second) : 1};
+    const int64_t count = std::ssize(each.second);
+    return Decoder::Row{each.first, each.second, every ? count : 1,
+                        PagedCache::Lock(cache).length(each.first) + count};
   });
   const nb::gil_scoped_release released;
   const std::span<float> logits = decoder.step(cache, rows);

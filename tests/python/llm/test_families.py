@@ -11,7 +11,7 @@ import pytest
 import torch
 import transformers
 from support import GPU_TARGET, TARGET
-from support.language import SMOL, greedy, random_ids, save_tiny
+from support.language import SMOL, greedy, logits_of, random_ids, save_tiny
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "llama.py"
 MIXED = {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
@@ -82,6 +82,8 @@ def test_a_rotary_embedding_follows_the_length_of_each_sequence(family, tmp_path
     expected = [greedy(copy.deepcopy(model), prompt, 14) for prompt in prompts]
     assert llm.generate(prompts, 14, prefill_chunk=24) == expected
     assert [llm.generate(prompt, 14) for prompt in prompts] == expected
+    logits = model(torch.tensor([ids])).logits[0]
+    torch.testing.assert_close(logits_of(llm, ids), logits, rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize("family", ENCODER_DECODERS)

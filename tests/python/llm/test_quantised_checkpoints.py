@@ -207,7 +207,7 @@ def random_blocks(shape, kind):
     return usual[chosen].reshape(*shape[:-1], -1)
 
 
-def write_gguf(path, family, types, extra=lambda writer: None, **changes):
+def write_gguf(path, family, types, extra=lambda writer: None, squeezes=False, **changes):
     """The matrices take the types in turn."""
     config = (model := tiny_decoder(family, **WIDE, vocab_size=257, **changes)).config
     architecture = family.replace("_", "")
@@ -233,17 +233,18 @@ def write_gguf(path, family, types, extra=lambda writer: None, **changes):
     for name, x in model.named_parameters():
         if name.endswith("gate_up_proj"):
             for part, half in zip(("gate", "up"), x.chunk(2, 1), strict=True):
-                tensors[name.replace("gate_up", part)] = half
+                tensors[name.replace("gate_up", part) + ".weight"] = half
         else:
-            tensors[name.removesuffix(".weight")] = x
+            name += ".weight" * name.endswith("down_proj")
+            tensors[name] = x.squeeze() if squeezes else x
     kinds = iter([gguf.GGMLQuantizationType[name] for name in types] * len(tensors))
     for name, x in tensors.items():
         stored, kind = (x + 0.1 * torch.randn_like(x)).numpy(), None
-        if x.ndim > 1 and not name.endswith(".gate"):
+        if x.ndim > 1 and not name.endswith("gate.weight"):
             kind = next(kinds)
             is_float = kind.name in ("F16", "BF16")
             stored = gguf.quantize(x.numpy(), kind) if is_float else random_blocks(x.shape, kind)
-        writer.add_tensor(f"{names.get_name(name)}.weight", stored, raw_dtype=kind)
+        writer.add_tensor(names.get_name(name, [".weight", ".bias"]), stored, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -285,6 +286,19 @@ def test_gguf_experts(tmp_path, cli):
     llm = flambeau.llm.compile(tmp_path / "m.gguf")
     assert_close(logits_of(llm, IDS), dequantised(tmp_path, gguf_file="m.gguf"))
     assert stored_weights(llm, cli)[1] < 1.15 * (tmp_path / "m.gguf").stat().st_size
+
+
+def test_a_gguf_matrix_of_one_row_is_stored_with_one_axis_or_two(tmp_path):
+    def experts(writer):
+        writer.add_expert_count(3)
+        writer.add_expert_used_count(2)
+
+    sizes = {"num_experts": 3, "moe_intermediate_size": 1408, "num_hidden_layers": 1}
+    for name, squeezes in ("one.gguf", True), ("two.gguf", False):
+        write_gguf(tmp_path / name, "qwen2_moe", ["F16"], experts, squeezes, **sizes)
+    expected = dequantised(tmp_path, gguf_file="one.gguf")
+    for name in "one.gguf", "two.gguf":
+        assert_close(logits_of(flambeau.llm.compile(tmp_path / name), IDS), expected)
 
 
 def test_a_gguf_files_scaling_of_rope_is_applied(tmp_path):

@@ -40,7 +40,7 @@ def read_weights(
         if (i := positions.get(tensor.name)) is not None:
             given = np.arange(starts[i], starts[i + 1]).reshape(*tensor.data.shape[:-1], 1)
         else:
-            given = gguf.dequantize(tensor.data, tensor.tensor_type)
+            given = gguf.dequantize(tensor.data, tensor.tensor_type).reshape(-1)
         weights, name, _ = processor.process(
             weights=given, name=tensor.name, tensor_key_mapping=names, parsed_parameters=made
         )
