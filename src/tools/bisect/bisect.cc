@@ -14,9 +14,7 @@ namespace {
 double usual_tolerance(const Probes& probes, const CompileOptions& options) {
   // A change in the last bit can move an activation to the next of only 256 levels, and the later
   // layers then round differently too.
-  if (options.quantize == Quantisation::W8A8) {
-    return 0.25;
-  }
+  if (options.quantize == Quantisation::W8A8 || options.quantize == Quantisation::W4A8) return 0.25;
   const Precision& precision = options.precision;
   const bool is_narrow =
       std::max(precision.matmul, precision.conv) > Precision::Level::Highest || options.quantize ||
