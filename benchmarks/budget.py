@@ -40,7 +40,10 @@ def main() -> None:
     quieten()
     rows, speeds = [], []
     for model in options.models:
-        builds = {"budget": partial(within_budget, model), "int16": partial(measured, model, ENGINES["int16"])}
+        builds = {
+            "budget": partial(within_budget, model),
+            "int16": partial(measured, model, ENGINES["int16"]),
+        }
         turns, findings = race(builds, THREADS, options.rounds)
         speeds.append(speed_over(turns["budget"], turns["int16"]))
         rows.append([model, f"{speeds[-1]:.2f}x", *findings["budget"]])
@@ -48,7 +51,9 @@ def main() -> None:
     head = ["Model", "Over int16", "Error on the samples", "On other inputs", "Seconds to compile"]
     mean = ["Geometric mean", f"{geometric_mean(speeds):.2f}x", "", "", ""]
     method = f"`max_error={MAX_ERROR}`. Each error is the largest of {SAMPLES} calls."
-    options.output.write_text("\n\n".join([heading(THREADS), method, table([head, *rows, mean])]) + "\n")
+    options.output.write_text(
+        "\n\n".join([heading(THREADS), method, table([head, *rows, mean])]) + "\n"
+    )
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Compiles random bfloat16 checkpoints of Llama 3.2 3B's shape to int4, and watches the memory.
 
-It needs 9 GB of disk in build/.
+The times include calibrating. It needs 9 GB of disk in build/.
 """
 
 import argparse
@@ -68,7 +68,7 @@ def measure(layers: int) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--layers", type=int, nargs="+", default=[12, 28])
+    parser.add_argument("--layers", type=int, nargs="+", default=[4, 12])
     parser.add_argument("--output", type=Path, default=Path("docs/results/checkpoints.md"))
     options = parser.parse_args()
     quieten()

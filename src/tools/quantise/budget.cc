@@ -149,8 +149,8 @@ Measured last_step_within(double aim, const std::vector<Selection>& steps,
 
 void compile_within(double max_error, std::vector<Module> modules, CompileOptions options,
                     const Samples& samples, OutputFile& file) {
-  // The formats are fitted to the samples, and other inputs have given up to 2.4 times their error.
-  constexpr double kShareForSamples = 0.55;
+  // The formats are fitted to the samples, and other inputs have given up to 3 times their error.
+  constexpr double kShareForSamples = 0.5;
   if (!std::isfinite(max_error) || max_error <= 0) {
     throw InputError(cat("expected a positive max_error, got ", max_error));
   }
