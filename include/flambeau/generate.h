@@ -37,6 +37,9 @@ typedef struct {
   int64_t max_batch, prefill_chunk;
   int no_speculation;
   const char* cache_salt; /* Only requests with equal salts share cached prefixes. */
+  int num_beams;
+  int forced_bos_token_id, has_forced_bos_token; /* Such as a translation's target language. */
+  int no_checkpoint_settings; /* Leaves out all that the checkpoint's generation config sets. */
 } FlambeauRequestOptions;
 
 typedef enum {

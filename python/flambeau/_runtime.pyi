@@ -61,6 +61,16 @@ class Speech:
     suppressed_at_start: list[int]
     first_timestamps: int
 
+class EarlyStopping(Enum):
+    HEURISTIC = 0
+    AT_ONCE = 1
+    NEVER = 2
+
+class Decoding:
+    repetition_penalty: float
+    num_beams: int
+    forced_bos_token_id: list[int]
+
 class Generation:
     vocabulary: int
     positions: int
@@ -72,8 +82,9 @@ class Generation:
     source_positions: int
     speech: Speech | None
     def add_cache_group(
-        self, layers: list[int], kv_heads: int, head_dim: int, window: int, dtype: str, /
+        self, layers: list[int], kv_heads: int, head_dim: int, window: int, dtype: str, state_elements: int, /
     ) -> None: ...
+    def set_decoding(self, decoding: Decoding, /) -> None: ...
     @staticmethod
     def of(model: Model, /) -> Generation | None: ...
 
@@ -84,6 +95,7 @@ class RequestOptions:
     logprobs: int | None
     stop_tokens: list[int] | None
     caller: int
+    decoding: Decoding
 
 class Token:
     id: int
@@ -98,8 +110,11 @@ class Request:
 class Decoder:
     session: Session
     def __init__(self, model: Model, /) -> None: ...
-    def new_cache(self, pages: int, /) -> Object: ...
-    def step(self, cache: Object, tokens: list[tuple[int, list[int]]], every: bool, /) -> Any: ...
+    def new_cache(self, pages: int, sequences: int, /) -> Object: ...
+    def encode(
+        self, cache: Object, sequence: int, tokens: list[int], spectrogram: list[float], /
+    ) -> None: ...
+    def step(self, cache: Object, rows: list[tuple[int, list[int], int, int, int]], /) -> Any: ...
 
 class Engine:
     def __init__(self, model: Model, cache_bytes: int, /) -> None: ...
@@ -111,6 +126,7 @@ class Engine:
         mask: Callable[[int | None], bytes] | None,
         /,
     ) -> Request: ...
+    def default_options(self) -> RequestOptions: ...
     def room_after(self, prompt_tokens: int, /) -> int: ...
     def step(self) -> bool: ...
     def cancel(self, request: Request, /) -> None: ...

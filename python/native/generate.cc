@@ -6,6 +6,7 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include <cmath>
@@ -59,6 +60,27 @@ void bind_settings(nb::module_& module) {
       .def_rw("suppressed", &S::suppressed)
       .def_rw("suppressed_at_start", &S::suppressed_at_start)
       .def_rw("first_timestamps", &S::first_timestamps);
+  using D = stored::DecodingT;
+  nb::enum_<stored::EarlyStopping>(module, "EarlyStopping")
+      .value("HEURISTIC", stored::EarlyStopping::Heuristic)
+      .value("AT_ONCE", stored::EarlyStopping::AtOnce)
+      .value("NEVER", stored::EarlyStopping::Never);
+  nb::class_<D>(module, "Decoding")
+      .def(nb::init<>())
+      .def_rw("repetition_penalty", &D::repetition_penalty)
+      .def_rw("no_repeat_ngram_size", &D::no_repeat_ngram_size)
+      .def_rw("encoder_no_repeat_ngram_size", &D::encoder_no_repeat_ngram_size)
+      .def_rw("min_length", &D::min_length)
+      .def_rw("min_new_tokens", &D::min_new_tokens)
+      .def_rw("suppress_tokens", &D::suppress_tokens)
+      .def_rw("begin_suppress_tokens", &D::begin_suppress_tokens)
+      .def_rw("bad_words_ids", &D::bad_words_ids)
+      .def_rw("forced_bos_token_id", &D::forced_bos_token_id)
+      .def_rw("forced_eos_token_id", &D::forced_eos_token_id)
+      .def_rw("num_beams", &D::num_beams)
+      .def_rw("length_penalty", &D::length_penalty)
+      .def_rw("early_stopping", &D::early_stopping)
+      .def_rw("renormalize_logits", &D::renormalize_logits);
   nb::class_<G>(module, "Generation")
       .def(nb::init<>())
       .def_static("of",
@@ -68,15 +90,18 @@ void bind_settings(nb::module_& module) {
                   })
       .def("add_cache_group",
            [](G& g, std::vector<int> layers, int kv_heads, int head_dim, int window,
-              const std::string& dtype) {
-             g.cache_groups.push_back(std::make_unique<stored::CacheGroupT>(stored::CacheGroupT{
-                 {},
-                 std::move(layers),
-                 kv_heads,
-                 head_dim,
-                 window,
-                 static_cast<uint8_t>(parse_dtype(dtype).value_or(DType::F32))}));
+              const std::string& dtype, int state_elements) {
+             g.cache_groups.push_back(std::make_unique<stored::CacheGroupT>(
+                 stored::CacheGroupT{{},
+                                     std::move(layers),
+                                     kv_heads,
+                                     head_dim,
+                                     window,
+                                     static_cast<uint8_t>(parse_dtype(dtype).value_or(DType::F32)),
+                                     state_elements}));
            })
+      .def("set_decoding",
+           [](G& g, const D& decoding) { g.decoding = std::make_unique<D>(decoding); })
       .def_rw("vocabulary", &G::vocabulary)
       .def_rw("positions", &G::positions)
       .def_rw("context", &G::context)
@@ -99,7 +124,7 @@ void bind_requests(nb::module_& module) {
       .def_rw("top_k", &O::top_k)
       .def_rw("top_p", &O::top_p)
       .def_rw("min_p", &O::min_p)
-      .def_rw("repetition_penalty", &O::repetition_penalty)
+      .def_rw("decoding", &O::decoding)
       .def_rw("presence_penalty", &O::presence_penalty)
       .def_rw("frequency_penalty", &O::frequency_penalty)
       .def_prop_rw(
@@ -154,16 +179,12 @@ std::shared_ptr<Request> submit(Engine& engine, Ints prompt, RequestOptions opti
   return engine.submit(std::move(prompt), options);
 }
 
-/// The logits after each sequence's last new token, or after every one. As in one call of a
-/// transformers model, RoPE is scaled for the length that a sequence has after the step.
-nb::ndarray<nb::numpy, float> take_step(Decoder& decoder, const ObjectRef& cache,
-                                        const std::vector<std::pair<int64_t, Ints>>& tokens,
-                                        bool every) {
-  const auto rows = mapped(tokens, [&](const auto& each) {
-    const int64_t count = std::ssize(each.second);
-    return Decoder::Row{each.first, each.second, every ? count : 1,
-                        PagedCache::Lock(cache).length(each.first) + count};
-  });
+/// Each row has the fields of a Decoder::Row.
+nb::ndarray<nb::numpy, float> take_step(
+    Decoder& decoder, const ObjectRef& cache,
+    const std::vector<std::tuple<int64_t, Ints, int64_t, int64_t, int64_t>>& given) {
+  const auto rows =
+      mapped(given, [](const auto& row) { return std::make_from_tuple<Decoder::Row>(row); });
   const nb::gil_scoped_release released;
   const std::span<float> logits = decoder.step(cache, rows);
   const auto vocabulary = static_cast<size_t>(decoder.settings().vocabulary);
@@ -203,10 +224,16 @@ void bind_generation(nb::module_& module) {
       .def(nb::init<std::shared_ptr<const Model>>())
       .def_prop_ro("session", &Decoder::session)
       .def("new_cache", &Decoder::new_cache)
+      .def("encode",
+           [](Decoder& decoder, const ObjectRef& cache, int64_t sequence, Ints tokens,
+              std::vector<float> spectrogram) {
+             decoder.encode(cache, sequence, {std::move(tokens), std::move(spectrogram)});
+           })
       .def("step", take_step, nb::rv_policy::copy);
   nb::class_<Engine>(module, "Engine")
       .def(nb::init<std::shared_ptr<const Model>, int64_t>())
       .def("submit", submit, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def("default_options", &Engine::default_options)
       .def("room_after", &Engine::room_after)
       .def("step", &Engine::step, WithoutGil())
       .def("cancel", &Engine::cancel)

@@ -175,12 +175,22 @@ void bind_builder(nb::module_& module) {
               const std::string& dtype) -> Tensor {
              return step.append(b, layer, tables, key, value, window, dtype_named(dtype));
            })
-      .def(
-          "attend",
-          [](const CacheStepCalls& step, Builder& b, const Tensors& in, double scale,
-             int64_t window, double softcap, bool causal, bool has_bias, bool has_sinks) -> Tensor {
-            return step.attend(b, {scale, window, softcap, causal, has_bias, has_sinks}, in);
-          })
+      .def("attend",
+           [](const CacheStepCalls& step, Builder& b, const Tensors& in, double scale,
+              int64_t window, double softcap, bool causal, bool has_bias, bool has_sinks,
+              bool chunked) -> Tensor {
+             return step.attend(b, {scale, window, softcap, causal, has_bias, has_sinks, chunked},
+                                in);
+           })
+      .def_static("products", &CacheStepCalls::products)
+      .def("history",
+           [](const CacheStepCalls& step, Builder& b, int64_t layer, const Tensors& tables,
+              const Tensor& x,
+              int64_t count) -> Tensor { return step.history(b, layer, tables, x, count); })
+      .def("recur",
+           [](const CacheStepCalls& step, Builder& b, int64_t layer, const Tensors& tables,
+              const Tensors& in) -> Tensor { return step.recur(b, layer, tables, in); })
+      .def("state_tables", &CacheStepCalls::state_tables)
       .def("own_tables", &CacheStepCalls::own_tables)
       .def("tables_of_sources", &CacheStepCalls::tables_of_sources);
   nb::class_<Method>(module, "Method")

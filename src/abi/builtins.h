@@ -114,7 +114,44 @@ struct OpenLayer {
   }
 };
 
-/// Says that the new keys and values are in the pool.
+/// Returns the runs and the saves of a group of recurrent layers.
+template <class Side>
+struct ReadStates {
+  static constexpr Traits kTraits{
+      .name = "flambeau.cache.states", .returns_borrowed = true, .is_provisional = true};
+  Side::Input step;
+  Side::Number group;
+  Side::Output runs, saves;
+
+  void declare(auto& v) {
+    v.input(step, kStepType);
+    v.number(group);
+    v.output(runs);
+    v.output(saves);
+  }
+};
+
+/// Returns a recurrent layer's pool, into which the model writes new states of `elements` floats.
+template <class Side>
+struct OpenStates {
+  static constexpr Traits kTraits{.name = "flambeau.cache.open_states",
+                                  .returns_borrowed = true,
+                                  .writable = true,
+                                  .is_provisional = true,
+                                  .takes_device_memory = true};
+  Side::Input step;
+  Side::Number layer, elements;
+  Side::Output pool;
+
+  void declare(auto& v) {
+    v.input(step, kStepType);
+    v.number(layer);
+    v.number(elements);
+    v.output(pool);
+  }
+};
+
+/// Says that the new keys and values, or the new states, are in the pool.
 template <class Side>
 struct CloseLayer {
   static constexpr Traits kTraits{

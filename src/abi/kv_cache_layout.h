@@ -12,6 +12,13 @@
 //              key that it attends to, counted from that row's first token.
 // query tiles  [tiles, 2]: the first token and the count of each tile, which is at most
 //              kQueryTileTokens consecutive tokens of one sequence.
+//
+// A recurrent layer has a state of fixed size in place of keys and values. A step never overwrites
+// a state: it writes the new one to another page. In these tables, kNoPage stands for none.
+// state pool   float32 [pages, elements], for one layer.
+// runs         [sequences, 3]: the first of each sequence's new tokens, their count, and the page
+//              of the state before them. A sequence without one starts from zeros.
+// saves        [tokens, 2]: each new token's row of the runs, and the page for the state after it.
 #pragma once
 
 #include <cstdint>
@@ -22,6 +29,7 @@ namespace flambeau {
 
 inline constexpr int64_t kPageTokens = 16;
 inline constexpr int64_t kQueryTileTokens = 16;
+inline constexpr int64_t kNoPage = -1;
 
 /// An int8 key or value is padded to a multiple of this width, and has a scale of this many bytes.
 inline constexpr int64_t kByteCacheWidth = 16, kScaleBytes = 4;

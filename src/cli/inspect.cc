@@ -96,12 +96,15 @@ const stored::VariantT& likely_variant(const stored::ArtifactT& header) {
 
 Json generation_json(const stored::GenerationT& model) {
   const CacheGroups groups = cache_groups_of(model);
-  int64_t layers = 0, page_bytes = 0;
+  int64_t layers = 0, page_bytes = 0, state_bytes = 0;
   for (const CacheGroup& group : groups) {
     layers += std::ssize(group.layers);
-    page_bytes += group.page_bytes();
+    (group.holds_states() ? state_bytes : page_bytes) += group.page_bytes();
   }
   const auto describe_group = [](const CacheGroup& group) {
+    if (group.holds_states()) {
+      return cat(group.layers.size(), " recurrent states of ", group.state_elements);
+    }
     return cat(group.layers.size(), " layers of ", group.kv_heads, " x ", group.head_dim,
                group.window == 0 ? "" : cat(" in a window of ", group.window));
   };
@@ -117,7 +120,8 @@ Json generation_json(const stored::GenerationT& model) {
           {"window", contains(windows, 0) ? 0 : std::ranges::max(windows)},
           {"cache_groups", mapped(groups, describe_group)},
           {"cache_dtype", long_name(groups[0].dtype)},
-          {"cache_bytes_per_token", page_bytes / kPageTokens}};
+          {"cache_bytes_per_token", page_bytes / kPageTokens},
+          {"state_bytes_per_sequence", state_bytes}};
 }
 
 Json report_on(const stored::ArtifactT& header, bool is_whole, const CallOptions& options) {

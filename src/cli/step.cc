@@ -39,8 +39,9 @@ RepeatedStep::RepeatedStep(std::shared_ptr<const Model> model, bool encodes, Sha
     throw InputError(cat("a language model has no size '", shapes.begin()->first,
                          "'; it has ids, sequences and cache, and an encoder of text has source"));
   }
-  cache_ = decoder_.new_cache(
-      (sequences + 1) * (pages_for(context_ + tokens_) + pages_for(decoder_.length_of(source_))));
+  cache_ = decoder_.new_cache((sequences + 1) * (pages_for(context_ + tokens_) +
+                                                 pages_for(decoder_.length_of(source_)) + 1),
+                              2 * sequences);
   const auto add = [&] { return PagedCache::Lock(cache_).add(); };
   for (int64_t i = 0; i < sequences; ++i) {
     Decoder::Row row{.sequence = add(),
@@ -59,10 +60,11 @@ void RepeatedStep::run() {
     decoder_.encode(cache_, sequence, source_);
     return PagedCache::Lock(cache_).remove(sequence);
   }
-  decoder_.step(cache_, rows_);
-  for (const Decoder::Row& row : rows_) {
-    PagedCache::Lock(cache_).roll_back(row.sequence, std::ssize(row.tokens));
-  }
+  // Forks take the step, since a recurrent state cannot be rolled back.
+  std::vector<Decoder::Row> forks = rows_;
+  for (Decoder::Row& row : forks) row.sequence = PagedCache::Lock(cache_).fork(row.sequence);
+  decoder_.step(cache_, forks);
+  for (const Decoder::Row& row : forks) PagedCache::Lock(cache_).remove(row.sequence);
 }
 
 std::string RepeatedStep::describe() const {

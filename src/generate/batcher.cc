@@ -20,11 +20,19 @@ Job::Job(Prompt prompt, RequestOptions given)
     : options(std::move(given)),
       tokens(std::move(prompt.tokens)),
       source(std::move(prompt.source)),
+      prompt_tokens(std::ssize(tokens)),
       sampler(options, tokens),
-      scaled_for(size()) {}
+      rules(options, source.tokens, prompt_tokens),
+      scaled_for(prompt_tokens) {}
 
 Batcher::Batcher(std::shared_ptr<const Model> model, int64_t cache_bytes)
     : decoder_(std::move(model)), model_(decoder_.settings()), cache_(decoder_, cache_bytes) {}
+
+CacheManager::Demand Batcher::demand_of(const Job& job, int64_t tokens) const {
+  return {tokens, job.options.prefill_chunk, decoder_.length_of(job.source),
+          job.options.searches_beams() ? job.options.decoding.num_beams : 0,
+          std::max<int64_t>(tokens - job.prompt_tokens, 0)};
+}
 
 void Batcher::add(Jobs arrivals) {
   for (const Job& job : arrivals) {
@@ -38,57 +46,66 @@ void Batcher::step() {
   fit_in_cache();
   Plan plan;
   for (Job& job : running_) {
-    if (!job.request->has_finished()) add_row(job, plan);
+    if (job.request->has_finished()) continue;
+    job.is_branched() ? add_beams(job, plan) : add_row(job, plan);
   }
   if (plan.rows.empty()) return;
-  cache_.make_room(plan.new_pages);
+  cache_.make_room(plan.rows);
   std::span<float> logits;
   try {
     logits = decoder_.step(cache_.cache(), plan.rows);
   } catch (const std::exception&) {
-    for (const Job* job : plan.members) {
-      job->request->end(Finish::Failed, std::current_exception());
+    for (const Member& member : plan.members) {
+      member.job->request->end(Finish::Failed, std::current_exception());
     }
     return;
   }
   ++counts_.steps;
   const Ints taken = sample_all(plan, logits);
-  for (size_t i = 0; i < plan.rows.size(); ++i) {
-    Job& job = *plan.members[i];
-    const int64_t wanted = plan.rows[i].wanted;
-    counts_.drafted_tokens += std::max<int64_t>(wanted - 1, 0);
-    counts_.new_tokens += taken[i];
-    counts_.accepted_tokens += std::max<int64_t>(taken[i] - 1, 0);
-    on_behalf_of(job, [&] {
-      if (taken[i] > 0) cache_.roll_back(job.lease, wanted - taken[i]);
-      if (taken[i] == 0 && wanted > 0) return;  // Its logits could not be used.
-      cache_.keep_full_pages(job.lease, job.tokens, job.size() - job.sampler.count());
-    });
+  for (size_t i = 0; i < plan.members.size(); ++i) {
+    on_behalf_of(*plan.members[i].job, [&] { settle(plan.members[i], taken[i]); });
+  }
+}
+
+void Batcher::settle(const Member& member, int64_t taken) {
+  Job& job = *member.job;
+  counts_.new_tokens += taken;
+  if (!job.search) {
+    counts_.drafted_tokens += std::ssize(member.draft);
+    counts_.accepted_tokens += std::max<int64_t>(taken - 1, 0);
+    if (taken == 0 && member.wanted > 0) return;  // Its logits could not be used.
+    cache_.roll_back(job.lease, member.wanted - taken);
+  }
+  if (job.lease.forks.empty()) cache_.keep_full_pages(job.lease, job.tokens, job.prompt_tokens);
+  if (job.search && member.wanted > 0 && !job.request->has_finished()) {
+    cache_.branch(job.lease,
+                  mapped(job.search->running(), [](const Beam& beam) { return beam.parent; }));
   }
 }
 
 Ints Batcher::sample_all(const Plan& plan, std::span<float> logits) const {
   std::vector<std::span<float>> own;
-  Ints in_parallel, in_turn, taken(plan.rows.size());
-  for (const int64_t i : sequence(0, std::ssize(plan.rows))) {
-    own.push_back(logits.first(plan.rows[i].wanted * model_.vocabulary));
+  Ints in_parallel, in_turn, taken(plan.members.size());
+  for (const int64_t i : sequence(0, std::ssize(plan.members))) {
+    own.push_back(logits.first(plan.members[i].wanted * model_.vocabulary));
     logits = logits.subspan(own.back().size());
+    if (own.back().empty()) continue;
     // A constraint is the caller's code, which need not be safe on several threads.
-    (plan.members[i]->options.constraint ? in_turn : in_parallel).push_back(i);
+    (plan.members[i].job->options.constraint ? in_turn : in_parallel).push_back(i);
   }
   const auto sample_row = [&](int64_t i) {
-    Job& job = *plan.members[i];
-    const int64_t before = job.size();
+    Job& job = *plan.members[i].job;
+    const int64_t before = std::ssize(job.tokens);
     on_behalf_of(job, [&] {
       try {
-        sample(job, plan.rows[i], own[i]);
+        job.search ? search(job, own[i]) : sample(plan.members[i], own[i]);
       } catch (const NotFiniteError& error) {
         if (cache_groups_of(model_)[0].dtype != DType::F16) throw;
         throw Error(cat(error.what(), "; its keys or values may be too large for a float16 KV ",
                         "cache, so compile it with cache_dtype=\"float32\""));
       }
     });
-    taken[i] = job.size() - before;
+    taken[i] = std::ssize(job.tokens) - before;
   };
   for_each_in_parallel(std::ssize(in_parallel), decoder_.model().threads(),
                        [&](int /*worker*/, int64_t task) { sample_row(in_parallel[task]); });
@@ -132,7 +149,7 @@ void Batcher::fit_in_cache() {
         std::ranges::max_element(running_.rbegin(), running_.rend(), {}, running_beside).base());
   };
   const auto preempt = [&](Jobs::iterator job) {
-    cache_.close(job->lease, job->tokens);
+    cache_.close(std::exchange(job->lease, {}), job->tokens);
     waiting_.splice(waiting_.begin(), running_, job);
     ++counts_.preemptions;
   };
@@ -158,6 +175,9 @@ void Batcher::start(Job& job) {
   }
   job.lease = cache_.open(PrefixCache::root(scaling, job.options.cache_salt),
                           decoder_.length_of(job.source));
+  // A search that was preempted starts again, and makes the same choices.
+  if (job.options.searches_beams())
+    job.search = std::make_unique<BeamSearch>(job.options, job.tokens);
   if (decoder_.has_encoder()) {
     decoder_.encode(cache_.cache(), job.lease.source_sequence, job.source);
   }
@@ -178,14 +198,18 @@ void Batcher::add_row(Job& job, Plan& plan) {
   const int64_t reused = cache_.reuse_prefix(job.lease, job.tokens);
   const int64_t first = cache_.length(job.lease), unread = job.size() - first;
   counts_.reused_tokens += reused;
-  if (job.sampler.count() == 0) job.reused_tokens = std::min(job.reused_tokens + reused, first);
+  if (job.size() == job.prompt_tokens)
+    job.reused_tokens = std::min(job.reused_tokens + reused, first);
   Decoder::Row row{job.lease.sequence, {}, 1, job.scaled_for, job.lease.source_sequence};
+  Ints draft;
   if (unread == 1) {
     const int64_t room = kCheapTokens - std::ssize(running_) - plan.drafted;
     const int64_t most =
         std::min({room, job.tokens_to_come() - 1, restart_length(job) - 1 - job.size()});
-    const Ints draft =
-        job.options.speculate && most > 0 ? draft_from_ngrams(job.tokens, most) : Ints();
+    // A recurrent state could not be rolled back after a wrong guess.
+    if (job.options.speculate && most > 0 && !job.search && !cache_.has_states()) {
+      draft = draft_from_ngrams(job.tokens, most);
+    }
     row.tokens = joined({job.tokens.back()}, draft);
     row.wanted = std::ssize(row.tokens);
     plan.drafted += std::ssize(draft);
@@ -199,25 +223,46 @@ void Batcher::add_row(Job& job, Plan& plan) {
     row.wanted = count == unread ? 1 : 0;
     plan.prompt_tokens += count;
   }
-  plan.new_pages += pages_for(first + std::ssize(row.tokens)) - pages_for(first);
-  plan.members.push_back(&job);
+  cache_.plan_snapshots(job.lease, std::ssize(row.tokens), job.prompt_tokens);
+  plan.members.push_back({&job, row.wanted, std::move(draft)});
   plan.rows.push_back(std::move(row));
 }
 
-void Batcher::sample(Job& job, const Decoder::Row& row, std::span<float> logits) const {
-  for (int64_t i = 0; i < row.wanted; ++i) {
-    const bool is_forced = job.size() < std::ssize(model_.start_tokens);
-    Token token =
-        job.sampler.pick(logits.subspan(i * model_.vocabulary, model_.vocabulary),
-                         is_forced ? std::optional(model_.start_tokens[job.size()]) : std::nullopt);
+void Batcher::add_beams(Job& job, Plan& plan) {
+  const std::vector<Beam>& beams = job.search->running();
+  for (size_t i = 0; i < beams.size(); ++i) {
+    plan.rows.push_back({job.lease.forks[i],
+                         {beams[i].tokens.back()},
+                         1,
+                         job.scaled_for,
+                         job.lease.source_sequence});
+  }
+  plan.members.push_back({&job, std::ssize(beams)});
+}
+
+void Batcher::sample(const Member& member, std::span<float> logits) const {
+  Job& job = *member.job;
+  for (int64_t i = 0; i < member.wanted; ++i) {
+    Token token = job.sampler.pick(logits.subspan(i * model_.vocabulary, model_.vocabulary),
+                                   job.rules.after(job.tokens));
     const int64_t id = job.tokens.emplace_back(token.id);
-    const bool stops = job.options.stop_tokens ? contains(*job.options.stop_tokens, id)
-                                               : contains(model_.stop_tokens, id);
-    const Finish finish = stops && !is_forced         ? Finish::Stop
-                          : job.tokens_to_come() == 0 ? Finish::Length
-                                                      : Finish::NotYet;
+    const Finish finish = job.rules.finish_of(job.tokens);
     job.request->add(std::move(token), finish, job.reused_tokens);
-    if (finish != Finish::NotYet || i + 1 == row.wanted || id != row.tokens[i + 1]) return;
+    if (finish != Finish::NotYet || i + 1 == member.wanted || id != member.draft[i]) return;
+  }
+}
+
+void Batcher::search(Job& job, std::span<const float> logits) {
+  job.search->advance(logits, job.rules);
+  if (!job.search->running().empty()) return;
+  if (job.options.choice >= job.search->finished().size()) {
+    throw InputError("the options leave too few tokens to pick");
+  }
+  const Beam& best = job.search->finished()[job.options.choice];
+  job.tokens = best.tokens;
+  for (const Token& token : best.reply) {
+    job.request->add(token, &token == &best.reply.back() ? best.finish : Finish::NotYet,
+                     job.reused_tokens);
   }
 }
 

@@ -2,7 +2,8 @@
 //   admit     requests in order, while the pages of all running requests fit in the cache
 //   preempt   the newest request when they no longer fit. It is requeued, and later recomputed.
 //             A caller that runs many requests also gives way to one that runs fewer
-//   plan      one token and perhaps a draft for each reply, and a chunk of the prompt tokens that
+//   plan      one token and perhaps a draft for each reply, or a token for each beam, and a chunk
+//   of the prompt tokens that
 //             the prefix cache does not have (chunked prefill)
 //   step      the model once, for the whole batch
 //   sample    the rows in parallel: tokens while they match the draft. The rest is rolled back
@@ -11,8 +12,8 @@
 
 #include <set>
 
+#include "generate/beam_search.h"
 #include "generate/cache_manager.h"
-#include "generate/request.h"
 
 namespace flambeau {
 
@@ -26,16 +27,23 @@ struct EngineStatistics : CacheStatistics {
 /// A request, with its progress.
 struct Job {
   Job(Prompt prompt, RequestOptions given);
+  Job(const Job&) = delete;  // Its parts refer to its options.
+  Job& operator=(const Job&) = delete;
 
-  int64_t size() const { return std::ssize(tokens); }
-  int64_t tokens_to_come() const { return options.max_new_tokens - sampler.count(); }
+  /// A beam search delivers its reply only at the end, but its beams' tokens count here.
+  int64_t size() const { return std::ssize(is_branched() ? search->running()[0].tokens : tokens); }
+  int64_t tokens_to_come() const { return options.max_new_tokens - (size() - prompt_tokens); }
+  bool is_branched() const { return !lease.forks.empty() && search && !search->running().empty(); }
 
   std::shared_ptr<Request> request = std::make_shared<Request>();
   RequestOptions options;
   Ints tokens;  ///< The prompt, and the reply so far.
   Source source;
+  int64_t prompt_tokens;
   Sampler sampler;
-  int64_t scaled_for;  ///< See Decoder::Row.
+  Rules rules;
+  std::unique_ptr<BeamSearch> search;  ///< Null unless it has beams, and has started.
+  int64_t scaled_for;                  ///< See Decoder::Row.
   int64_t reused_tokens = 0;
   CacheManager::Lease lease;  ///< Valid while the job runs.
 };
@@ -49,9 +57,7 @@ class Batcher {
   const Decoder& decoder() const { return decoder_; }
   const CacheManager& cache() const { return cache_; }
   /// What the job needs of the cache until `tokens` of its tokens are computed.
-  CacheManager::Demand demand_of(const Job& job, int64_t tokens) const {
-    return {tokens, job.options.prefill_chunk, decoder_.length_of(job.source)};
-  }
+  CacheManager::Demand demand_of(const Job& job, int64_t tokens) const;
 
   void add(Jobs arrivals);
   void step();
@@ -60,11 +66,18 @@ class Batcher {
   EngineStatistics statistics();
 
  private:
-  /// The rows planned for a step so far, and the tokens and pages that they use.
+  /// A job's part in a step. Of its `wanted` rows of logits, all but the first check a draft,
+  /// unless the job has beams.
+  struct Member {
+    Job* job;
+    int64_t wanted;
+    Ints draft = {};
+  };
+  /// The rows planned for a step so far, and the tokens that they use.
   struct Plan {
-    std::vector<Job*> members = {};
+    std::vector<Member> members = {};
     std::vector<Decoder::Row> rows = {};
-    int64_t prompt_tokens = 0, drafted = 0, new_pages = 0;
+    int64_t prompt_tokens = 0, drafted = 0;
     std::set<PrefixCache::Key> begun = {};  ///< The next page that each planned prompt computes.
   };
 
@@ -73,9 +86,13 @@ class Batcher {
   /// The length at which RoPE's scaling changes and the job must be recomputed, or else INT64_MAX.
   int64_t restart_length(const Job& job) const;
   void add_row(Job& job, Plan& plan);
-  /// Returns how many tokens each row has added to its reply.
+  static void add_beams(Job& job, Plan& plan);
+  /// Returns how many tokens each member has added to its reply.
   Ints sample_all(const Plan& plan, std::span<float> logits) const;
-  void sample(Job& job, const Decoder::Row& row, std::span<float> logits) const;
+  void sample(const Member& member, std::span<float> logits) const;
+  static void search(Job& job, std::span<const float> logits);
+  /// Brings the cache into line with the `taken` tokens that the step has added to a reply.
+  void settle(const Member& member, int64_t taken);
 
   Decoder decoder_;
   const stored::GenerationT& model_;

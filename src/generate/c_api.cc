@@ -27,10 +27,10 @@ static_assert(FLAMBEAU_FINISHED_BY_STOP == static_cast<int>(Finish::Stop) &&
               FLAMBEAU_FINISHED_BY_LENGTH == static_cast<int>(Finish::Length) &&
               FLAMBEAU_CANCELLED == static_cast<int>(Finish::Cancelled));
 
-RequestOptions options_from(const FlambeauRequestOptions* callers) {
+RequestOptions options_from(const FlambeauRequestOptions* callers, RequestOptions options) {
   const FlambeauRequestOptions given =
       whole_options(callers, offsetof(FlambeauRequestOptions, cache_salt));
-  RequestOptions options;
+  if (given.no_checkpoint_settings != 0) options = {};
   const auto set = [](auto& option, auto value) {
     if (value != 0) option = value;
   };
@@ -39,9 +39,12 @@ RequestOptions options_from(const FlambeauRequestOptions* callers) {
   set(options.top_k, given.top_k);
   set(options.top_p, given.top_p);
   set(options.min_p, given.min_p);
-  set(options.repetition_penalty, given.repetition_penalty);
+  set(options.decoding.repetition_penalty, given.repetition_penalty);
   set(options.presence_penalty, given.presence_penalty);
   set(options.frequency_penalty, given.frequency_penalty);
+  set(options.decoding.num_beams, given.num_beams);
+  if (given.has_forced_bos_token != 0)
+    options.decoding.forced_bos_token_id = {given.forced_bos_token_id};
   set(options.max_batch, given.max_batch);
   set(options.prefill_chunk, given.prefill_chunk);
   const std::span biased = span_of(given.biased_tokens, given.bias_count, "biased_tokens");
@@ -109,8 +112,9 @@ FlambeauStatus flambeau_engine_submit(FlambeauEngine* engine, const int64_t* pro
     FlambeauRequest*& result = *non_null(request, "request");
     const auto& inner = non_null(engine, "engine")->engine;
     const std::span tokens = flambeau::span_of(prompt, count, "prompt");
-    result = new FlambeauRequest{inner, inner->submit(flambeau::Ints(tokens.begin(), tokens.end()),
-                                                      flambeau::options_from(options))};
+    result = new FlambeauRequest{
+        inner, inner->submit(flambeau::Ints(tokens.begin(), tokens.end()),
+                             flambeau::options_from(options, inner->default_options()))};
   });
 }
 

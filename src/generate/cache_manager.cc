@@ -1,5 +1,7 @@
 #include "generate/cache_manager.h"
 
+#include <bit>
+
 #include "generate/speculation.h"
 
 namespace flambeau {
@@ -12,12 +14,27 @@ using Demand = CacheManager::Demand;
 constexpr int64_t kKeptFirstPages = 512 / kPageTokens;
 
 int64_t pages_needed(const CacheGroup& group, const Demand& demand) {
+  if (group.holds_states()) return 2 * (1 + demand.forks);  // Before a step, and after it.
   int64_t pages = pages_for(demand.tokens);
   if (group.window != 0) {
     const int64_t step = std::max(std::min(demand.chunk, demand.tokens), kCheapTokens);
     pages = std::min(pages, pages_for(group.window + step) + 1);
   }
-  return pages + pages_for(demand.source_tokens);
+  return pages + demand.forks * std::min(pages, pages_for(demand.forked_tokens) + 1) +
+         pages_for(demand.source_tokens);
+}
+
+/// Whether to keep the recurrent state after a page of a prompt. It serves the same prompt again,
+/// the next turn of a chat, a prompt that parts from this one where an earlier one did, or an edit.
+bool wants_snapshot(const CacheManager::Lease& lease, int64_t page, int64_t prompt_tokens) {
+  // A chat template may end a prompt with a few tokens that it leaves out of later turns.
+  constexpr int64_t kPassingTokens = 8;
+  constexpr int64_t kLeastInterval = 128 / kPageTokens, kMostForEdits = 8;
+  const int64_t end = page + 1, last = (prompt_tokens - 1) / kPageTokens;
+  const auto interval =
+      static_cast<int64_t>(std::bit_ceil<uint64_t>(std::max(last / kMostForEdits, kLeastInterval)));
+  return end <= last && (end >= (prompt_tokens - kPassingTokens) / kPageTokens ||
+                         end == lease.shared_pages || end % interval == 0);
 }
 
 template <class Term>
@@ -29,9 +46,13 @@ int64_t page_bytes_of(const CacheGroups& groups) {
   return std::max<int64_t>(sum_over(groups, std::mem_fn(&CacheGroup::page_bytes)), 1);
 }
 
-/// By default, the cache holds two sequences of the model's context length. Some of the device's
-/// memory is always left for the activations.
-int64_t cache_bytes(const Decoder& decoder, int64_t page_bytes, int64_t wanted) {
+/// The states of a full batch, before and after a step, and as many snapshots as it has replies.
+constexpr int64_t kUsualStates = int64_t{3} * 32;
+
+/// By default, the cache holds two sequences of the model's context length, and the usual number of
+/// states. Some of the device's memory is always left for the activations.
+int64_t cache_bytes(const Decoder& decoder, int64_t page_bytes, int64_t state_bytes,
+                    int64_t wanted) {
   constexpr int64_t kLeastBytes = int64_t{256} << 20, kMostBytes = int64_t{8} << 30;
   const Model& model = decoder.model();
   const Device& device = model.resident().device();
@@ -41,36 +62,48 @@ int64_t cache_bytes(const Decoder& decoder, int64_t page_bytes, int64_t wanted) 
   if (wanted == 0) {
     const stored::GenerationT& settings = decoder.settings();
     const int64_t pages = 2 * (pages_for(settings.context) + pages_for(settings.source_positions));
-    wanted = std::clamp(pages * page_bytes, kLeastBytes, kMostBytes);
+    wanted = std::clamp(pages * page_bytes + kUsualStates * state_bytes, kLeastBytes, kMostBytes);
   }
-  if (wanted < page_bytes) {
-    throw InputError(
-        cat("a cache of ", wanted, " bytes is too small: one page takes ", page_bytes));
+  const int64_t least = page_bytes + 2 * state_bytes;
+  if (wanted < least) {
+    throw InputError(cat("a cache of ", wanted, " bytes is too small: one page takes ", least));
   }
-  require(room >= page_bytes, "out of memory: the weights leave no room for a KV cache; use ",
+  require(room >= least, "out of memory: the weights leave no room for a KV cache; use ",
           "quantize, or raise the limit on memory");
   return std::min(wanted, room);
 }
 
-/// Divides the cache among the groups. If there are full-attention layers, sliding-window ones get
-/// at most a third, or what one sequence needs if that is more, so the rest can hold a long
-/// context.
+/// Divides the cache among the groups. Beside keys and values, recurrent states get at most half.
+/// If there are full-attention layers, sliding-window ones get at most a third of the rest, or what
+/// one sequence needs if that is more, so the others can hold a long context.
 CacheGroups groups_within(const Decoder& decoder, int64_t wanted_bytes) {
-  CacheGroups groups = cache_groups_of(decoder.settings()), sliding, full;
-  std::ranges::partition_copy(groups, std::back_inserter(sliding), std::back_inserter(full),
-                              [](const CacheGroup& group) { return group.window != 0; });
-  const int64_t bytes = cache_bytes(decoder, page_bytes_of(groups), wanted_bytes);
-  const int64_t even = bytes / page_bytes_of(groups);
+  CacheGroups groups = cache_groups_of(decoder.settings());
+  const auto bytes_of = [&](const auto& holds) {
+    return sum_over(groups, [&](const CacheGroup& x) { return holds(x) ? x.page_bytes() : 0; });
+  };
+  const int64_t state = bytes_of(std::mem_fn(&CacheGroup::holds_states)),
+                sliding = bytes_of([](const CacheGroup& group) { return group.window != 0; }),
+                full = page_bytes_of(groups) - state - sliding;
+  int64_t bytes = cache_bytes(decoder, full + sliding, state, wanted_bytes);
+  int64_t states = state == 0 ? 0 : bytes / state;
+  if (full + sliding > 0 && state > 0) {
+    states = std::max<int64_t>(std::min(states / 2, std::max(kUsualStates, states / 16)), 2);
+  }
+  bytes -= states * state;
   int64_t left = bytes;
   for (CacheGroup& group : groups) {
     if (group.window == 0) continue;
+    const int64_t even = bytes / (full + sliding);
     const int64_t for_one = pages_needed(group, {INT32_MAX, kPageTokens, 0});
-    group.pages =
-        full.empty() ? even : std::min(even, std::max(bytes / 3 / page_bytes_of(sliding), for_one));
+    group.pages = full == 0 ? even : std::min(even, std::max(bytes / 3 / sliding, for_one));
     left -= group.pages * group.page_bytes();
   }
   for (CacheGroup& group : groups) {
-    if (group.window == 0) group.pages = left / page_bytes_of(full);
+    if (group.holds_states()) {
+      group.pages = states;
+    } else if (group.window == 0) {
+      group.pages = left / std::max<int64_t>(full, 1);
+    }
   }
   return groups;
 }
@@ -119,7 +152,7 @@ int64_t CacheManager::longest_chunk() const {
 int64_t CacheManager::longest_sequence(int64_t source_tokens) const {
   int64_t longest = INT32_MAX;
   for (const CacheGroup& group : groups_) {
-    if (chunk_for_any_length(group) != 0) continue;
+    if (group.holds_states() || chunk_for_any_length(group) != 0) continue;
     longest = std::min(longest, (group.pages - pages_for(source_tokens)) * kPageTokens);
   }
   return longest;
@@ -129,19 +162,29 @@ CacheManager::Lease CacheManager::open(const PrefixCache::Cursor& root, int64_t 
   const PagedCache::Lock cache(cache_);
   Lease lease{cache.add(), source_tokens > 0 ? cache.add() : -1, root, {groups_.size(), root}};
   lease.passing.resize(groups_.size());
-  make_room(pages_for(source_tokens));
+  for (PrefixCache& prefixes : prefixes_) prefixes.evict_until_free(pages_for(source_tokens));
   return lease;
 }
 
 void CacheManager::close(const Lease& lease, const Ints& tokens) {
   for (PrefixCache& prefixes : prefixes_) prefixes.touch(lease.root, tokens);
-  for (const int64_t id : {lease.sequence, lease.source_sequence}) {
+  for (const int64_t id : joined(lease.forks, {lease.sequence, lease.source_sequence})) {
     if (id >= 0) PagedCache::Lock(cache_).remove(id);
   }
 }
 
 void CacheManager::roll_back(const Lease& lease, int64_t tokens) {
   PagedCache::Lock(cache_).roll_back(lease.sequence, tokens);
+}
+
+void CacheManager::branch(Lease& lease, const Ints& parents) {
+  const PagedCache::Lock cache(cache_);
+  Ints children = mapped(parents, [&](int64_t parent) {
+    const int64_t id = lease.forks.empty() ? lease.sequence : lease.forks.at(parent);
+    for (BlockAllocator& allocator : allocators_) allocator.drop_unseen(id);
+    return cache.fork(id);
+  });
+  for (const int64_t id : std::exchange(lease.forks, std::move(children))) cache.remove(id);
 }
 
 // The last token is always computed, for its logits.
@@ -165,7 +208,7 @@ int64_t CacheManager::reuse_prefix(Lease& lease, const Ints& tokens) {
     for (size_t g = 0; is_known && g < groups_.size(); ++g) {
       const std::optional<int64_t> kept = prefixes_[g].follow(at[g], tokens);
       is_known = kept.has_value();
-      if (found[g].emplace_back(kept.value_or(0)) == PrefixCache::kForgotten) last_gap[g] = page;
+      if (found[g].emplace_back(kept.value_or(0)) == kNoPage) last_gap[g] = page;
       can_go_on =
           can_go_on && last_gap[g] < allocators_[g].first_seen_page((page + 1) * kPageTokens);
     }
@@ -176,16 +219,40 @@ int64_t CacheManager::reuse_prefix(Lease& lease, const Ints& tokens) {
   const int64_t reused = lease.cursors[0].pages - first;
   for (size_t g = 0; g < groups_.size(); ++g) {
     for (const int64_t page : part(found[g], 0, reused)) {
-      page == PrefixCache::kForgotten ? allocators_[g].skip_page(lease.sequence)
-                                      : allocators_[g].attach(lease.sequence, page);
+      page == kNoPage ? allocators_[g].skip_page(lease.sequence)
+                      : allocators_[g].attach(lease.sequence, page);
     }
     allocators_[g].drop_unseen(lease.sequence);
   }
   return reused * kPageTokens;
 }
 
-void CacheManager::make_room(int64_t pages) {
-  for (PrefixCache& prefixes : prefixes_) prefixes.evict_until_free(pages);
+void CacheManager::plan_snapshots(const Lease& lease, int64_t count, int64_t prompt_tokens) {
+  Ints pages = sequence(length(lease) / kPageTokens, pages_for(length(lease) + count) - 1);
+  std::erase_if(pages, [&](int64_t page) { return !wants_snapshot(lease, page, prompt_tokens); });
+  for (BlockAllocator& allocator : allocators_) {
+    if (shares_prefixes_ && allocator.holds_states())
+      allocator.set_snapshots(lease.sequence, pages);
+  }
+}
+
+void CacheManager::make_room(std::span<const Decoder::Row> rows) {
+  for (size_t g = 0; g < groups_.size(); ++g) {
+    BlockAllocator& allocator = allocators_[g];
+    const auto needed = [&] {
+      return sum_over(rows, [&](const Decoder::Row& row) {
+        return allocator.pages_to_add(row.sequence, std::ssize(row.tokens));
+      });
+    };
+    prefixes_[g].evict_until_free(needed());
+    // The earliest go first, since a later one saves more work.
+    for (const Decoder::Row& row : rows) {
+      const Ints& snapshots = allocator.at(row.sequence).snapshots;
+      while (!snapshots.empty() && needed() > allocator.free_pages()) {
+        allocator.set_snapshots(row.sequence, part(snapshots, 1));
+      }
+    }
+  }
 }
 
 void CacheManager::keep_full_pages(Lease& lease, const Ints& tokens, int64_t prompt_tokens) {
@@ -202,9 +269,12 @@ void CacheManager::keep_full_pages(Lease& lease, const Ints& tokens, int64_t pro
       const int64_t page = cursor.pages;
       const PrefixCache::Key key = PrefixCache::next_key(cursor, tokens);
       const bool is_new = prefixes_[g].insert(cursor, tokens, held.pages.at(page - held.dropped));
-      const bool stays = allocator.window() == 0 ||
-                         page < std::min(kKeptFirstPages, pages_for(prompt_tokens)) ||
-                         is_seen_from(page, prompt_pages) || is_seen_from(page, lease.shared_pages);
+      const bool stays = allocator.holds_states()
+                             ? wants_snapshot(lease, page, prompt_tokens)
+                             : allocator.window() == 0 ||
+                                   page < std::min(kKeptFirstPages, pages_for(prompt_tokens)) ||
+                                   is_seen_from(page, prompt_pages) ||
+                                   is_seen_from(page, lease.shared_pages);
       if (is_new && !stays) lease.passing[g].emplace_back(page, key);
     }
     allocator.drop_unseen(lease.sequence);

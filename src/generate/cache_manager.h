@@ -3,6 +3,7 @@
 // Each group of layers has its own pages and its own prefix cache. A prompt reuses a prefix only as
 // far as every group still has the pages that the next token attends to. A group with a sliding
 // window frees the pages that leave the window, unless a later prompt is likely to resume there.
+// A group of recurrent layers keeps snapshots of their states at such places.
 #pragma once
 
 #include <deque>
@@ -28,10 +29,12 @@ class CacheManager {
     /// For each group, the pages to free once they leave the window: (index in the sequence, key).
     std::vector<std::deque<std::pair<int64_t, PrefixCache::Key>>> passing = {};
     int64_t shared_pages = 0;  ///< How many leading pages match those of an earlier request.
+    Ints forks = {};           ///< The sequences of its beams.
   };
   /// What decides how many pages a request holds at once.
   struct Demand {
     int64_t tokens, chunk, source_tokens;
+    int64_t forks = 0, forked_tokens = 0;  ///< The last so many of the tokens differ in each fork.
   };
 
   /// If `bytes` is zero, chooses a size that suits the model and the device.
@@ -51,13 +54,20 @@ class CacheManager {
   void close(const Lease& lease, const Ints& tokens);
   int64_t length(const Lease& lease) const { return allocators_[0].at(lease.sequence).length; }
   void roll_back(const Lease& lease, int64_t tokens);
+  /// Replaces the lease's forks with forks of those at these positions, or at first of its
+  /// sequence.
+  void branch(Lease& lease, const Ints& parents);
+  bool has_states() const { return std::ranges::any_of(groups_, &CacheGroup::holds_states); }
 
   /// The key of the next page of `tokens`, if the lease could take that from the prefix cache.
   std::optional<PrefixCache::Key> reusable_page(const Lease& lease, const Ints& tokens) const;
   /// Extends the sequence with the cached prefix of `tokens`. Returns the number of tokens added.
   int64_t reuse_prefix(Lease& lease, const Ints& tokens);
-  /// Evicts cached prefixes until each group has `pages` free pages, for the next step.
-  void make_room(int64_t pages);
+  /// Chooses the snapshots for a step that adds `count` tokens to the sequence.
+  void plan_snapshots(const Lease& lease, int64_t count, int64_t prompt_tokens);
+  /// Evicts cached prefixes until each group has the pages for this step. Snapshots that would
+  /// still not fit are given up.
+  void make_room(std::span<const Decoder::Row> rows);
   /// After a step, adds the sequence's full pages to the prefix cache.
   void keep_full_pages(Lease& lease, const Ints& tokens, int64_t prompt_tokens);
 

@@ -30,7 +30,9 @@ CacheGroups cache_groups_of(const stored::GenerationT& model) {
                       group->kv_heads,
                       group->head_dim,
                       group->window,
-                      static_cast<DType>(group->dtype)};
+                      static_cast<DType>(group->dtype),
+                      0,
+                      group->state_elements};
   });
 }
 
@@ -41,9 +43,9 @@ Decoder::Decoder(std::shared_ptr<const Model> model)
 
 Decoder::Decoder(Session& session) : session_(session), settings_(settings_of(session.model())) {}
 
-ObjectRef Decoder::new_cache(int64_t pages) const {
+ObjectRef Decoder::new_cache(int64_t pages, int64_t sequences) const {
   CacheGroups groups = cache_groups_of(settings_);
-  for (CacheGroup& group : groups) group.pages = pages;
+  for (CacheGroup& group : groups) group.pages = group.holds_states() ? 2 * sequences : pages;
   return ObjectRef::make<PagedCache>(std::move(groups));
 }
 
@@ -84,6 +86,7 @@ void Decoder::encode(const ObjectRef& cache, int64_t sequence, const Source& sou
 
 std::span<float> Decoder::step(const ObjectRef& cache, const std::vector<Row>& rows) {
   Ints ids, sequences, counts, keep, lengths, sources;
+  int64_t longest = 0;
   for (const Row& row : rows) {
     ids = joined(std::move(ids), row.tokens);
     sequences.push_back(row.sequence);
@@ -94,14 +97,16 @@ std::span<float> Decoder::step(const ObjectRef& cache, const std::vector<Row>& r
       lengths.push_back(std::max(position + i, row.scaled_for));
     }
     sources.push_back(row.source);
+    longest = std::max(longest, position + counts.back());
   }
+  const Ints span(longest);
   TensorView logits{nullptr, DType::F32, {std::ssize(keep), settings_.vocabulary}};
   logits_.reserve(logits.bytes());
   logits.data = logits_.data();
   const Inputs inputs{{"ids", vector_of(ids)},         {"sequences", vector_of(sequences)},
                       {"counts", vector_of(counts)},   {"keep", vector_of(keep)},
                       {"lengths", vector_of(lengths)}, {"sources", vector_of(sources)},
-                      {"cache", object_of(cache)}};
+                      {"span", vector_of(span)},       {"cache", object_of(cache)}};
   session_.run_into(bind(0, inputs), {&logits, 1});
   return {static_cast<float*>(logits.data), static_cast<size_t>(logits.count())};
 }

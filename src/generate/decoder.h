@@ -4,6 +4,7 @@
 //   sequences  their ids in the cache, and `counts`, how many of the tokens each one has
 //   keep       the indices in `ids` whose logits are wanted
 //   lengths    for each token, the length that RoPE is scaled for
+//   span       as many zeros as the longest sequence has tokens after the step
 //   sources    for each sequence, the cache sequence that holds its encoder's keys and values
 //   cache      the paged KV cache
 // An encoder-decoder also has `encode(source, sequences, cache)`, which fills such a source.
@@ -44,8 +45,9 @@ class Decoder {
   Session& session() { return session_; }
   bool has_encoder() const { return !settings_.start_tokens.empty(); }
 
-  /// A cache with `pages` pages in each group.
-  ObjectRef new_cache(int64_t pages) const;
+  /// A cache with `pages` pages in each group of keys and values, and with the recurrent states of
+  /// this many sequences.
+  ObjectRef new_cache(int64_t pages, int64_t sequences) const;
   /// The number of positions that the encoder's output takes in the cache.
   int64_t length_of(const Source& source) const;
   /// For a model of speech.

@@ -74,6 +74,21 @@ float highest_of(std::span<const float> logits) {
   return has_nan ? NAN : std::max({first[0], first[1], first[2], first[3]});
 }
 
+std::vector<Ranked> highest_few(std::span<const float> logits, size_t count) {
+  std::vector<Ranked> heap;
+  for (int64_t token = 0; count > 0 && token < std::ssize(logits); ++token) {
+    if (heap.size() == count) {
+      if (logits[token] <= heap.front().logit) continue;
+      std::pop_heap(heap.begin(), heap.end());
+      heap.pop_back();
+    }
+    heap.push_back({logits[token], token});
+    std::push_heap(heap.begin(), heap.end());
+  }
+  std::sort_heap(heap.begin(), heap.end());
+  return heap;
+}
+
 double log_sum_exp(std::span<const float> logits) {
   const float highest = highest_of(logits);
   double total = 0;

@@ -1,4 +1,4 @@
-// The arithmetic of sampling, over a whole vocabulary. It is vectorised, and sorts nothing.
+// The arithmetic of sampling, over a whole vocabulary. It is vectorised, and never sorts all of it.
 #pragma once
 
 #include <cstdint>
@@ -10,6 +10,18 @@ namespace flambeau {
 /// NaN if any logit is NaN.
 float highest_of(std::span<const float> logits);
 double log_sum_exp(std::span<const float> logits);
+
+struct Ranked {
+  float logit;
+  int64_t token;
+
+  bool operator<(const Ranked& other) const {
+    return logit != other.logit ? logit > other.logit : token < other.token;
+  }
+};
+
+/// The `count` highest logits, in descending order.
+std::vector<Ranked> highest_few(std::span<const float> logits, size_t count);
 
 /// A weight for each token, to which its probability is proportional.
 class Distribution {

@@ -1,9 +1,19 @@
 #include "generate/engine.h"
 
+#include <utility>
+
 namespace flambeau {
 
 Engine::Engine(std::shared_ptr<const Model> model, int64_t cache_bytes)
     : model_(std::move(model)), batcher_(model_, cache_bytes), statistics_(batcher_.statistics()) {}
+
+RequestOptions Engine::default_options() const {
+  const stored::GenerationT& model = decoder().settings();
+  RequestOptions options;
+  if (model.decoding) options.decoding = *model.decoding;
+  if (model.start_tokens.size() > 1) options.decoding.forced_bos_token_id = {model.start_tokens[1]};
+  return options;
+}
 
 std::shared_ptr<Request> Engine::submit(Ints prompt, const RequestOptions& options) {
   const stored::GenerationT& model = decoder().settings();
@@ -17,6 +27,9 @@ std::shared_ptr<Request> Engine::submit(Prompt prompt, const RequestOptions& opt
   Jobs arrival;
   Job& job = arrival.emplace_back(std::move(prompt), options);
   job.options.prefill_chunk = std::min(options.prefill_chunk, batcher_.cache().longest_chunk());
+  const std::vector<int>& stop_tokens = decoder().settings().stop_tokens;
+  job.options.stop_tokens =
+      options.stop_tokens.value_or(Ints(stop_tokens.begin(), stop_tokens.end()));
   check(job);
   const std::shared_ptr<Request> request = job.request;
   if (options.max_new_tokens == 0) {
@@ -32,6 +45,7 @@ void Engine::check(const Job& job) const {
   const stored::GenerationT& model = decoder().settings();
   const RequestOptions& options = job.options;
   options.check(model.vocabulary);
+  check_rules(options.decoding, model.vocabulary);
   if (options.max_new_tokens < 0 || options.max_batch < 1 || options.prefill_chunk < 1) {
     throw InputError("max_new_tokens cannot be negative, nor max_batch or prefill_chunk zero");
   }
@@ -49,6 +63,16 @@ void Engine::check(const Job& job) const {
   if (model.positions != 0 && most > model.positions) {
     throw InputError(cat("the model has ", model.positions, " positions, too few for ", job.size(),
                          " + ", options.max_new_tokens, " tokens"));
+  }
+  if (options.searches_beams()) {
+    if (std::cmp_greater_equal(options.choice, options.decoding.num_beams)) {
+      throw InputError(cat(options.decoding.num_beams, " beams give at most that many replies"));
+    }
+    if (model.rotary == stored::Rotary::LongFromStart && job.size() <= model.rotary_length &&
+        most > model.rotary_length) {
+      throw InputError(cat("beams cannot cross the length of ", model.rotary_length,
+                           ", at which this model's RoPE changes; ask for fewer tokens"));
+    }
   }
   const std::string shortfall = batcher_.cache().shortfall(batcher_.demand_of(job, most));
   if (!shortfall.empty()) {

@@ -19,6 +19,8 @@ class Engine {
   const std::shared_ptr<const Model>& model() const { return model_; }
   const Decoder& decoder() const { return batcher_.decoder(); }
 
+  /// The options with the checkpoint's own settings.
+  RequestOptions default_options() const;
   /// For an encoder-decoder, the prompt is the encoder's input. Throws an InputError if the prompt
   /// or an option is invalid, or if the request could not fit in the cache even alone.
   std::shared_ptr<Request> submit(Ints prompt, const RequestOptions& options);

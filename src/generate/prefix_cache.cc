@@ -26,11 +26,11 @@ std::optional<int64_t> PrefixCache::follow(Cursor& cursor, const Ints& tokens) {
 bool PrefixCache::insert(Cursor& cursor, const Ints& tokens, int64_t page) {
   const auto [entry, is_new] = nodes_.try_emplace(next_key(cursor, tokens));
   Node& node = entry->second;
-  if (is_new) node = {next_id_++, kForgotten, by_age_.insert(by_age_.end(), entry->first)};
-  const bool is_kept = node.page == kForgotten;
+  if (is_new) node = {next_id_++, kNoPage, forgotten_.insert(forgotten_.end(), entry->first)};
+  const bool is_kept = node.page == kNoPage && page != kNoPage;
   if (is_kept) {
     allocator_.retain(node.page = page);
-    ++pages_;
+    by_age_.splice(by_age_.end(), forgotten_, node.age);
   }
   cursor = {node.id, cursor.owner, cursor.pages + 1};
   return is_kept;
@@ -38,37 +38,38 @@ bool PrefixCache::insert(Cursor& cursor, const Ints& tokens, int64_t page) {
 
 void PrefixCache::forget(const Key& key) {
   const auto found = nodes_.find(key);
-  if (found == nodes_.end() || found->second.page == kForgotten) return;
-  allocator_.release({std::exchange(found->second.page, kForgotten)});
-  --pages_;
+  if (found == nodes_.end() || found->second.page == kNoPage) return;
+  allocator_.release({std::exchange(found->second.page, kNoPage)});
+  forgotten_.splice(forgotten_.end(), by_age_, found->second.age);
 }
 
 void PrefixCache::touch(Cursor cursor, const Ints& tokens) {
-  auto parent = by_age_.end();
+  auto parent = by_age_.end(), forgotten_parent = forgotten_.end();
   while ((cursor.pages + 1) * kPageTokens <= std::ssize(tokens)) {
     const Key key = next_key(cursor, tokens);
     if (!follow(cursor, tokens)) return;
-    const auto age = nodes_.at(key).age;
-    by_age_.splice(parent, by_age_, age);
-    parent = age;
+    const Node& node = nodes_.at(key);
+    if (node.page == kNoPage) {
+      forgotten_.splice(std::exchange(forgotten_parent, node.age), forgotten_, node.age);
+    } else {
+      by_age_.splice(parent, by_age_, node.age);
+      if (!allocator_.holds_states()) parent = node.age;
+    }
   }
 }
 
 void PrefixCache::evict_until_free(int64_t pages) {
-  constexpr int64_t kMostForgotten = 1 << 16;
-  const auto is_full = [&] {
-    return allocator_.free_pages() < pages || std::ssize(nodes_) - pages_ > kMostForgotten;
-  };
-  for (int64_t left = std::ssize(nodes_); left > 0 && is_full(); --left) {
-    const auto oldest = nodes_.find(by_age_.front());
-    if (const int64_t page = oldest->second.page;
-        page != kForgotten && allocator_.users(page) > 1) {
+  for (size_t left = by_age_.size(); left > 0 && allocator_.free_pages() < pages; --left) {
+    if (allocator_.users(nodes_.at(by_age_.front()).page) > 1) {
       by_age_.splice(by_age_.end(), by_age_, by_age_.begin());
     } else {
-      forget(oldest->first);
-      nodes_.erase(oldest);
-      by_age_.pop_front();
+      forget(by_age_.front());
     }
+  }
+  // Without a window, nothing after a forgotten page is of any use.
+  const size_t most_forgotten = allocator_.window() == 0 ? 0 : 1 << 16;
+  for (; forgotten_.size() > most_forgotten; forgotten_.pop_front()) {
+    nodes_.erase(forgotten_.front());
   }
 }
 

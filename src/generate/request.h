@@ -20,6 +20,9 @@ struct RequestOptions : Sampling {
   /// Requests with the same nonzero value belong to one caller. Callers share the batch and the
   /// cache evenly, however many requests each has.
   int64_t caller = 0;
+
+  /// The beams are for greedy decoding, so sampling or a constraint turns them off.
+  bool searches_beams() const { return decoding.num_beams > 1 && temperature == 0 && !constraint; }
 };
 
 struct Prompt {

@@ -6,34 +6,6 @@
 #include "runtime/random_stream.h"
 
 namespace flambeau {
-namespace {
-
-struct Candidate {
-  float logit;
-  int64_t token;
-
-  bool operator<(const Candidate& other) const {
-    return logit != other.logit ? logit > other.logit : token < other.token;
-  }
-};
-
-/// The `count` highest logits, in descending order.
-std::vector<Candidate> highest_few(std::span<const float> logits, size_t count) {
-  std::vector<Candidate> heap;
-  for (int64_t token = 0; count > 0 && token < std::ssize(logits); ++token) {
-    if (heap.size() == count) {
-      if (logits[token] <= heap.front().logit) continue;
-      std::pop_heap(heap.begin(), heap.end());
-      heap.pop_back();
-    }
-    heap.push_back({logits[token], token});
-    std::push_heap(heap.begin(), heap.end());
-  }
-  std::sort_heap(heap.begin(), heap.end());
-  return heap;
-}
-
-}  // namespace
 
 void forbid(std::span<float> logits) { std::ranges::fill(logits, -INFINITY); }
 
@@ -53,6 +25,7 @@ void Sampling::check(int64_t vocabulary) const {
   expect(min_p >= 0 && min_p <= 1, "0 <= min_p <= 1", min_p);
   // Beyond this, a logit could overflow.
   constexpr double kLargest = 1e20;
+  const double repetition_penalty = decoding.repetition_penalty;
   expect(repetition_penalty > 1 / kLargest && repetition_penalty < kLargest,
          "a finite repetition_penalty above 0", repetition_penalty);
   expect(std::abs(presence_penalty) < kLargest, "a finite presence_penalty", presence_penalty);
@@ -70,36 +43,38 @@ Sampler::Sampler(Sampling options, const Ints& prompt) : options_(std::move(opti
   std::seed_seq words{static_cast<uint32_t>(seed), static_cast<uint32_t>(seed >> 32),
                       options_.choice};
   random_.seed(words);
-  if (options_.repetition_penalty == 1) return;
+  if (options_.decoding.repetition_penalty == 1) return;
   for (const int64_t token : prompt) seen_[token] = 0;
 }
 
-Token Sampler::pick(std::span<float> logits, std::optional<int> forced) {
-  float highest = highest_of(logits);
-  if (!std::isfinite(highest)) throw NotFiniteError("the model gave logits that are not finite");
-  const std::vector<float> own(logits.begin(), options_.logprobs ? logits.end() : logits.begin());
-  const bool is_adjusted = adjust(logits);
-  if (forced) allow_only(logits, {&*forced, 1});
-  if (is_adjusted || forced) highest = highest_of(logits);
-  if (!std::isfinite(highest)) throw InputError("the options leave no token to pick");
-  Token token{options_.temperature == 0 ? position_of(logits, highest) : draw(logits, highest)};
-  ++seen_[reply_.emplace_back(token.id)];
-  if (!options_.logprobs) return token;
-  const double total = log_sum_exp(own);
-  token.logprob = static_cast<float>(own[token.id] - total);
-  for (const auto& [logit, id] : highest_few(own, *options_.logprobs)) {
-    token.top_logprobs.emplace_back(id, logit - total);
+Token token_with(int64_t id, std::span<const float> logits, std::optional<int64_t> likeliest) {
+  Token token{id};
+  if (!likeliest) return token;
+  const double total = log_sum_exp(logits);
+  token.logprob = static_cast<float>(logits[id] - total);
+  for (const auto& [logit, other] : highest_few(logits, *likeliest)) {
+    token.top_logprobs.emplace_back(other, logit - total);
   }
   return token;
 }
 
-bool Sampler::adjust(std::span<float> logits) const {
+Token Sampler::pick(std::span<float> logits, const Adjustment& rules) {
+  float highest = highest_of(logits);
+  if (!std::isfinite(highest)) throw NotFiniteError();
+  const std::vector<float> own(logits.begin(), options_.logprobs ? logits.end() : logits.begin());
+  if (adjust(logits, rules)) highest = highest_of(logits);
+  if (!std::isfinite(highest)) throw InputError("the options leave no token to pick");
+  note(options_.temperature == 0 ? position_of(logits, highest) : draw(logits, highest));
+  return token_with(reply_.back(), own, options_.logprobs);
+}
+
+bool Sampler::adjust(std::span<float> logits, const Adjustment& rules) const {
   const Sampling& o = options_;
   for (const auto& [token, bias] : *o.logit_bias) logits[token] += static_cast<float>(bias);
   const bool has_penalty =
-      o.repetition_penalty != 1 || o.presence_penalty != 0 || o.frequency_penalty != 0;
+      o.decoding.repetition_penalty != 1 || o.presence_penalty != 0 || o.frequency_penalty != 0;
   if (has_penalty) {
-    const auto factor = static_cast<float>(o.repetition_penalty);
+    const auto factor = static_cast<float>(o.decoding.repetition_penalty);
     for (const auto& [token, count] : seen_) {
       float& logit = logits[token];
       logit = logit < 0 ? logit * factor : logit / factor;
@@ -108,8 +83,9 @@ bool Sampler::adjust(std::span<float> logits) const {
           static_cast<float>(o.presence_penalty + o.frequency_penalty * static_cast<double>(count));
     }
   }
+  const bool is_ruled = rules && rules(logits);
   if (o.constraint) o.constraint(reply_, logits);
-  return !o.logit_bias->empty() || has_penalty || o.constraint;
+  return !o.logit_bias->empty() || is_ruled || has_penalty || o.constraint;
 }
 
 // Top-p needs no sorting. A token is in the nucleus if the more likely ones weigh less than top_p

@@ -1,5 +1,5 @@
-// Picks a reply's next token from the logits. In order: the bias, the penalties, the constraint,
-// the temperature, top-k, top-p and min-p.
+// Picks a reply's next token from the logits. In order: the bias, the penalties, the rules, the
+// constraint, the temperature, top-k, top-p and min-p.
 #pragma once
 
 #include <functional>
@@ -9,6 +9,7 @@
 #include <random>
 #include <span>
 
+#include "abi/container.h"
 #include "base/containers.h"
 #include "base/error.h"
 #include "generate/distribution.h"
@@ -30,7 +31,8 @@ struct Sampling {
   double temperature = 0;
   std::optional<int64_t> top_k = std::nullopt;
   double top_p = 1, min_p = 0;
-  double repetition_penalty = 1, presence_penalty = 0, frequency_penalty = 0;
+  double presence_penalty = 0, frequency_penalty = 0;
+  stored::DecodingT decoding = {};  ///< The options that a checkpoint may set.
   /// It may list every token, so the replies to one request share one copy.
   std::shared_ptr<const LogitBias> logit_bias = std::make_shared<const LogitBias>();
   std::optional<uint64_t> seed = std::nullopt;
@@ -45,7 +47,7 @@ struct Sampling {
 };
 
 struct NotFiniteError : Error {
-  using Error::Error;
+  NotFiniteError() : Error("the model gave logits that are not finite") {}
 };
 
 struct Token {
@@ -55,20 +57,28 @@ struct Token {
   std::vector<std::pair<int64_t, float>> top_logprobs = {};
 };
 
+/// A token, with its log-probability and the `likeliest` most likely tokens if that is set.
+Token token_with(int64_t id, std::span<const float> logits, std::optional<int64_t> likeliest);
+
+/// Changes some logits, and returns whether it did.
+using Adjustment = std::function<bool(std::span<float> logits)>;
+
 /// Each reply has its own sampler, with its own random numbers. So a reply depends only on its
 /// logits and its seed.
 class Sampler {
  public:
   Sampler(Sampling options, const Ints& prompt);
 
-  /// Modifies the logits. If `forced` is set, picks that token. Throws a NotFiniteError if the
-  /// model has overflowed.
-  Token pick(std::span<float> logits, std::optional<int> forced = std::nullopt);
+  /// Modifies the logits. Throws a NotFiniteError if the model has overflowed.
+  Token pick(std::span<float> logits, const Adjustment& rules = {});
   int64_t count() const { return std::ssize(reply_); }
 
- private:
+  // These are the first and the last part of `pick`, for a caller that chooses the token itself.
   /// Returns whether any option changes the logits.
-  bool adjust(std::span<float> logits) const;
+  bool adjust(std::span<float> logits, const Adjustment& rules) const;
+  void note(int64_t token) { ++seen_[reply_.emplace_back(token)]; }
+
+ private:
   int64_t draw(std::span<float> logits, float highest);
 
   Sampling options_;

@@ -63,7 +63,7 @@ class Spectrogram {
 };
 
 /// Whisper's decoding rules for one window, as a Constraint.
-struct Rules {
+struct SpeechRules {
   const stored::SpeechT& speech;
   int64_t end_of_text;
   bool has_timestamps;
@@ -141,7 +141,7 @@ Ints whole_reply(Engine& engine, Request& request, const std::function<void()>& 
 }
 
 /// Drops a last segment that the window's end cut short, and returns the timestamp of its start.
-std::optional<int64_t> cut_broken_segment(Ints& text, const Rules& rules) {
+std::optional<int64_t> cut_broken_segment(Ints& text, const SpeechRules& rules) {
   const auto is_time = [&](int64_t i) { return rules.is_timestamp(text[i]); };
   const int64_t size = std::ssize(text);
   if (size > 1 && is_time(size - 1) && !is_time(size - 2)) return std::nullopt;
@@ -172,7 +172,7 @@ Ints transcribe(Engine& engine, std::span<const float> samples,
   std::optional<int64_t> language = options.language;
   Ints transcript;
   for (int64_t first = 0; first < audio.frames();) {
-    Rules rules{speech, model.stop_tokens.at(0), has_timestamps, std::nullopt};
+    SpeechRules rules{speech, model.stop_tokens.at(0), has_timestamps, std::nullopt};
     Prompt prompt{{model.start_tokens.at(0)}, {.spectrogram = audio.window(first)}};
     if (!language && !speech.languages.empty()) {
       rules.after_language = task;

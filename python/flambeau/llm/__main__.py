@@ -14,7 +14,8 @@ from flambeau._errors import InputError
 from flambeau.llm._command import exit_status, open_model, parser_for
 from flambeau.llm._llm import LLM
 
-_OPTIONS = "max_new_tokens", "temperature", "top_k", "top_p", "seed"
+_OPTIONS = "max_new_tokens", "temperature", "top_k", "top_p", "seed", "num_beams"
+_LANGUAGES = "source_language", "target_language"
 
 
 def main() -> None:
@@ -23,12 +24,19 @@ def main() -> None:
     parser.add_argument("--save", metavar="FILE", help="write the .flam file, and do not chat")
     parser.add_argument("--raw", action="store_true", help="do not apply the chat template")
     parser.add_argument("--max-new-tokens", type=int, default=256)
-    parser.add_argument("--temperature", type=float, default=0, help="0, the default, is greedy")
+    parser.add_argument(
+        "--temperature", type=float, help="0 is greedy; by default, as the checkpoint says"
+    )
     parser.add_argument("--top-k", type=int)
-    parser.add_argument("--top-p", type=float, default=1)
+    parser.add_argument("--top-p", type=float)
     parser.add_argument("--seed", type=int)
+    parser.add_argument("--num-beams", type=int)
+    parser.add_argument("--source-language", metavar="CODE", help="such as en or eng_Latn")
+    parser.add_argument("--target-language", metavar="CODE")
     given = parser.parse_intermixed_args()
-    llm, options = open_model(given), {name: getattr(given, name) for name in _OPTIONS}
+    llm = open_model(given)
+    options = {} if (given.num_beams or 1) > 1 else dict(llm.engine.sampling)
+    options |= {x: value for x in _OPTIONS + _LANGUAGES if (value := getattr(given, x)) is not None}
     is_chat = llm.has_chat_template and not given.raw
     if given.save:
         llm.save(given.save)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import json
 import numbers
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -66,6 +67,21 @@ class TextEngine:
 
         return Grammars(self.text.tokenizer, self.settings.vocabulary, self.end_tokens)
 
+    @functools.cached_property
+    def sampling(self) -> dict[str, Any]:
+        """The sampling options that the checkpoint recommends, if any."""
+        return dict(json.loads(self._model.asset("sampling.json") or "{}"))
+
+    def options(self, /, **given: Any) -> Options:
+        """Those that are not given are as the checkpoint sets them."""
+        options = Options(given, self.native.default_options())
+        if "target_language" in options.languages:
+            token = self.text.language_token(options.languages["target_language"])
+            options.native.decoding.forced_bos_token_id = [token]
+        if options.languages and not self.settings.start_tokens:
+            raise InputError("languages are for an encoder-decoder, such as M2M100 or NLLB")
+        return options
+
     @property
     def longest_prompt(self) -> int:
         """No prompt of more tokens fits, in the context or in the cache."""
@@ -90,6 +106,8 @@ class TextEngine:
         if not is_chat and any(map(options.variables.get, ("tools", "documents"))):
             raise InputError("tools and documents go into a chat template; pass a list of messages")
         ids = self.encode(given, options.variables, most_tokens)
+        if "source_language" in options.languages:
+            ids = self.text.in_language(ids, options.languages["source_language"])
         if strays := [token for token in ids if not 0 <= token < vocabulary]:
             raise InputError(f"expected token ids from 0 to {vocabulary - 1}, got {strays[0]}")
         stop_tokens = options.stop_tokens
@@ -125,7 +143,9 @@ class TextEngine:
             return set()
         # An encoder-decoder's reply is framed by these.
         named = self.text.named_tokens("bos_token", "eos_token", "pad_token", "unk_token")
-        return special & named.union(self.settings.start_tokens)
+        return special & named.union(
+            self.settings.start_tokens, options.native.decoding.forced_bos_token_id
+        )
 
 
 def check_cache_bytes(size: Any) -> int:

@@ -51,7 +51,10 @@ class LLM:
         """
         if is_prompt(prompts):
             return self.generate([prompts], max_new_tokens, **options)[0]
-        prompts, chosen = _listed(prompts), Options({"max_new_tokens": max_new_tokens, **options})
+        prompts, chosen = (
+            _listed(prompts),
+            self.engine.options(max_new_tokens=max_new_tokens, **options),
+        )
         streams = self._start(prompts, chosen)
         replies = [Reply() for _ in streams]
         for position, part in self._parts(streams):
@@ -70,7 +73,7 @@ class LLM:
         For a list of prompts, or with `n`, each item is a pair (index of the reply, piece). Closing
         or dropping the iterator cancels what is left.
         """
-        chosen = Options({"max_new_tokens": max_new_tokens, **options})
+        chosen = self.engine.options(max_new_tokens=max_new_tokens, **options)
         is_single = is_prompt(prompt)
         prompts = [prompt] if is_single else _listed(prompt)
         are_ids = list(map(is_ids, prompts))
@@ -134,9 +137,12 @@ class LLM:
         """The KV cache's pages, the requests that run and wait, and counts of tokens so far."""
         return self.engine.native.statistics()
 
-    def new_cache(self, pages: int) -> PagedCache:
-        """A KV cache for `forward`, in which you fork and roll back sequences yourself."""
-        cache = wrap(_runtime.Decoder(self._model._native).new_cache(pages))
+    def new_cache(self, pages: int, sequences: int = 16) -> PagedCache:
+        """A KV cache for `forward`, in which you fork and roll back sequences yourself.
+
+        If the model has recurrent layers, the cache has room for the states of so many sequences.
+        """
+        cache = wrap(_runtime.Decoder(self._model._native).new_cache(pages, sequences))
         assert isinstance(cache, PagedCache)
         return cache
 
@@ -149,12 +155,16 @@ class LLM:
         """
         if self._settings.start_tokens:
             raise InputError("forward is for decoders; an encoder-decoder only generates")
-        rows = [(int(sequence), list(map(int, ids))) for sequence, ids in tokens.items()]
+        rows = []
+        for sequence, ids in tokens.items():
+            # As in one call of a transformers model, RoPE is scaled for the length after the step.
+            length = cache.length(int(sequence)) + len(ids)
+            rows.append((int(sequence), list(map(int, ids)), len(ids) if every else 1, length, 0))
         try:
             decoder = self._idle_decoders.pop()
         except IndexError:
             decoder = _runtime.Decoder(self._model._native)
-        logits: NDArray[np.float32] = decoder.step(cache._handle(), rows, every)
+        logits: NDArray[np.float32] = decoder.step(cache._handle(), rows)
         self._idle_decoders.append(decoder)
         return logits
 

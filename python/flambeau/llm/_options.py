@@ -10,13 +10,36 @@ from flambeau import _runtime
 from flambeau._errors import InputError
 
 _INTEGER, _NUMBER = (numbers.Integral, "an integer"), (numbers.Real, "a number")
+_TOKENS = (numbers.Integral | Collection, "a token id, or a list of them")
+DECODING: dict[str, tuple[Any, str]] = {
+    "repetition_penalty": _NUMBER,
+    "no_repeat_ngram_size": _INTEGER,
+    "encoder_no_repeat_ngram_size": _INTEGER,
+    "min_length": _INTEGER,
+    "min_new_tokens": _INTEGER,
+    "suppress_tokens": _TOKENS,
+    "begin_suppress_tokens": _TOKENS,
+    "bad_words_ids": (Collection, "lists of token ids"),
+    "forced_bos_token_id": _TOKENS,
+    "forced_eos_token_id": _TOKENS,
+    "num_beams": _INTEGER,
+    "length_penalty": _NUMBER,
+    "early_stopping": (bool | str, 'True, False or "never"'),
+    "renormalize_logits": (bool, "True or False"),
+}
+"""The options whose defaults come from the checkpoint, under transformers' names."""
+_EARLY_STOPPING = {
+    False: _runtime.EarlyStopping.HEURISTIC,
+    True: _runtime.EarlyStopping.AT_ONCE,
+    "never": _runtime.EarlyStopping.NEVER,
+}
 _KINDS: dict[str, tuple[Any, str]] = {
     "max_new_tokens": _INTEGER,
     "temperature": _NUMBER,
     "top_k": _INTEGER,
     "top_p": _NUMBER,
     "min_p": _NUMBER,
-    "repetition_penalty": _NUMBER,
+    **DECODING,
     "presence_penalty": _NUMBER,
     "frequency_penalty": _NUMBER,
     "logit_bias": (Mapping, "a mapping of token ids to numbers"),
@@ -30,6 +53,8 @@ _KINDS: dict[str, tuple[Any, str]] = {
     "n": (numbers.Integral, "an integer from 1 to 1024"),
     "stop": (Collection, "a string or strings, none of them empty"),
     "skip_special_tokens": (bool, "True or False"),
+    "source_language": (str, "a language's code"),
+    "target_language": (str, "a language's code"),
     "json_schema": (Mapping, "a mapping"),
     "tools": (Collection, "a list"),
     "documents": (Collection, "a list"),
@@ -42,11 +67,14 @@ class ContextError(InputError):
 
 
 class Options:
-    def __init__(self, options: Mapping[str, Any]) -> None:
-        """None stands for an option's default."""
+    def __init__(
+        self, options: Mapping[str, Any], defaults: _runtime.RequestOptions | None = None
+    ) -> None:
+        """None stands for an option's default. It changes and keeps `defaults`."""
         if unknown := [name for name in options if name not in _KINDS]:
             raise InputError(f"there is no option '{unknown[0]}'; there are {', '.join(_KINDS)}")
-        self.native = _runtime.RequestOptions()
+        self.native = defaults or _runtime.RequestOptions()
+        self.languages: dict[str, str] = {}
         self.n: int | None = None
         self.stop: list[str] = []
         self.skips_special_tokens = False
@@ -61,6 +89,12 @@ class Options:
             except TypeError:  # An item has another type, or a number is too large.
                 pass
             raise InputError(f"expected {name} to be {expected}, got {value!r:.80}")
+        if (options.get("num_beams") or 1) > 1 and (
+            options.get("temperature") or self.json_schema is not None
+        ):
+            raise InputError("num_beams cannot go with a temperature or a json_schema")
+        if options.get("min_length") is not None and options.get("min_new_tokens") is None:
+            self._set("min_new_tokens", 0)  # The checkpoint's would take precedence.
 
     def _set(self, name: str, value: Any) -> bool:
         """Returns whether the value is valid."""
@@ -89,6 +123,21 @@ class Options:
             case "logit_bias":
                 self.native.logit_bias = dict(value)
                 return all(isinstance(token, numbers.Integral) for token in value)
+            case "source_language" | "target_language":
+                self.languages[name] = value
+            case _ if name in DECODING:
+                setattr(self.native.decoding, name, _as_stored(name, value))
             case _:
                 setattr(self.native, name, value)
         return True
+
+
+def _as_stored(name: str, value: Any) -> Any:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if name == "early_stopping":
+        return _EARLY_STOPPING.get(value)
+    if name == "bad_words_ids":
+        return [token for word in value for token in (*word, -1)]
+    if DECODING[name] is _TOKENS:
+        return list(value) if isinstance(value, Collection) else [value]
+    return value

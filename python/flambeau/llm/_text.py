@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import re
 from typing import Any
 
 import tokenizers
@@ -14,6 +15,9 @@ from flambeau.llm import _template
 from flambeau.llm._control_tokens import ControlTokens
 from flambeau.llm._detokeniser import Detokeniser
 from flambeau.llm._options import ContextError
+
+# The tokens of M2M100, NLLB and mBART that name a language: __fr__, fra_Latn and fr_XX.
+_LANGUAGE = re.compile(r"__([a-z]{2,3})__|([a-z]{3}_[A-Z][a-z]{3}|[a-z]{2}_[A-Z]{2})")
 
 
 class Text:
@@ -35,6 +39,30 @@ class Text:
         """The ids of those named tokens, such as "eos_token", that the tokenizer has."""
         ids = (self.tokenizer.token_to_id(self._variables.get(name, "")) for name in names)
         return {token for token in ids if token is not None}
+
+    @functools.cached_property
+    def _languages(self) -> dict[str, int]:
+        added = self.tokenizer.get_added_tokens_decoder().items()
+        matches = ((_LANGUAGE.fullmatch(each.content), token) for token, each in added)
+        return {match[1] or match[2]: token for match, token in matches if match}
+
+    def language_token(self, code: str) -> int:
+        if code not in self._languages:
+            near = [known for known in self._languages if known[:2] == code[:2].lower()]
+            examples = ", ".join((near or list(self._languages))[:5])
+            hint = (
+                f"its codes are like {examples}" if examples else "it has no tokens for languages"
+            )
+            raise InputError(f"the model does not know the language {code!r:.40}; {hint}")
+        return self._languages[code]
+
+    def in_language(self, ids: list[int], code: str) -> list[int]:
+        """Replaces the language's token that the tokenizer puts at one end of a text."""
+        token, known = self.language_token(code), self._languages.values()
+        if ids[-1] in known and ids[0] not in known:
+            return [*ids[:-1], token]
+        unknown = self.named_tokens("unk_token")  # It stands there if no language was saved.
+        return [token, *ids[ids[0] in known or ids[0] in unknown :]]
 
     def reads_variable(self, name: str) -> bool:
         return any(name in _template.variables_of(source) for source in self.templates.values())

@@ -101,8 +101,12 @@ Value CacheStepCalls::append(Builder& b, int64_t layer, const Tensors& tables, c
       page_dtype == DType::I8 ? padded_to_multiple(key, kByteCacheWidth) : key;
   const Tensor places = places_in_pool(joined({like_query, lent}, tables), updates.shape());
   const Value pool = b.emit(Scatter{.parallel_axes = {0, 1, 2, 3}}, {lent, places, updates});
-  b.append(call_node<builtin::CloseLayer>({.step = begin_.step, .pool = pool, .layer = layer}));
+  close(b, layer, pool);
   return pool;
+}
+
+void CacheStepCalls::close(Builder& b, int64_t layer, const Value& pool) const {
+  b.append(call_node<builtin::CloseLayer>({.step = begin_.step, .pool = pool, .layer = layer}));
 }
 
 Value CacheStepCalls::attend(Builder& b, const PagedAttention& op, Tensors in) const {
@@ -118,6 +122,74 @@ Value CacheStepCalls::attend(Builder& b, const PagedAttention& op, Tensors in) c
                   transform(parts[1], [&](const Expr& scale) { return scale * mixed; }));
   }
   return b.emit(cast(query.dtype(), slice(b.emit(op, in), 2, 0, query.size(2))));
+}
+
+Tensor CacheStepCalls::products(Builder& b, const Tensors& in, const Expr& length) {
+  const PagedOperands x(in);
+  require(!x.is_quantised(), "expected keys of floats");
+  // A page's keys lie side by side, so they get an axis of their own.
+  const Shape rows = without(x.query().shape(), 2);
+  const Tensor by_page =
+      b.emit(compute(joined(rows, {x.most_pages(), kPageTokens}), [&](const Index& i) {
+        return x.product(i[0], i[1], i[2] * kPageTokens + i[3]);
+      }));
+  return compute(joined(rows, {length}), [&](const Index& i) {
+    return by_page({i[0], i[1], min(i[2] / kPageTokens, x.most_pages() - 1), i[2] % kPageTokens});
+  });
+}
+
+Value CacheStepCalls::open_states(Builder& b, int64_t layer, const Expr& elements) const {
+  require(elements.as_int().has_value(), "a recurrent state must have a fixed size");
+  const Expr pages = symbol("pool_pages", {1, Interval::kMax});
+  const Value lent(TensorType{DType::F32, {pages, elements}});
+  b.append(call_node<builtin::OpenStates>(
+      {.step = begin_.step, .layer = layer, .elements = elements, .pool = lent}, {pages}));
+  return lent;
+}
+
+Value CacheStepCalls::history(Builder& b, int64_t layer, const Tensors& tables, const Tensor& x,
+                              int64_t count) const {
+  require(x.rank() == 2 && x.dtype() == DType::F32 && count > 0,
+          "expected float32 [tokens, width], and a positive count");
+  const Expr &tokens = x.size(0), &width = x.size(1);
+  const Tensor lent = open_states(b, layer, count * width), rows = b.emit(x);
+  const StateTables table(joined({lent}, tables));
+  // It is copied, so that nothing reads the pool after the scatter has begun.
+  const Tensor past =
+      b.emit(Copy(), {compute({table.runs(), count, width}, [&](const Index& i) {
+               const Expr page = table.page_before(i[0]);
+               return select(page < 0, 0, lent({max(page, 0), i[1] * width + i[2]}));
+             })});
+  const Value windows = b.emit(compute({tokens, count + 1, width}, [&](const Index& i) {
+    const Expr run = table.run_of(i[0]), place = i[0] - table.first_token(run) + i[1];
+    return select(place < count, past({run, clamp(place, 0, count - 1), i[2]}),
+                  rows({max(i[0] + i[1] - count, 0), i[2]}));
+  }));
+  // The offsets of a token that has no page are negative, so the scatter skips them.
+  const Tensor places = compute({tokens, count, width}, [&](const Index& i) {
+    return cast(DType::I64, (table.page_after(i[0]) * count + i[1]) * width + i[2]);
+  });
+  close(b, layer,
+        b.emit(Scatter{.parallel_axes = {0, 1, 2}}, {lent, places, slice(windows, 1, 1, count)}));
+  return windows;
+}
+
+Value CacheStepCalls::recur(Builder& b, int64_t layer, const Tensors& tables,
+                            const Tensors& in) const {
+  require(in.size() > 2 && in[1].rank() == 3 && in[2].rank() == 3,
+          "expected queries, keys and values of [tokens, heads, width]");
+  const Tensor lent = open_states(b, layer, in[2].size(1) * in[1].size(2) * in[2].size(2));
+  const Values made = b.emit_all(Recurrence(), joined(joined({lent}, tables), in));
+  close(b, layer, made[0]);
+  return made[1];
+}
+
+Tensors CacheStepCalls::state_tables(Builder& b, int64_t group) const {
+  const builtin::ReadStates<InGraph> read{
+      begin_.step, group, Value(TensorType{DType::I64, {begin_.block_table.size(0), 3}}),
+      Value(begin_.token_table.type())};
+  b.append(call_node(read));
+  return {read.runs, read.saves};
 }
 
 Tensors CacheStepCalls::own_tables(Builder& b, int64_t group) const {

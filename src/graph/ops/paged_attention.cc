@@ -47,9 +47,13 @@ TensorType PagedAttention::infer(Operands& in) const {
   in.assume_type(kTokens, "table of tokens", {DType::I64, {query[0], has_third ? 3 : 2}});
   in.assume_type(kQueryTiles, "table of query tiles", {DType::I64, {in[kQueryTiles].shape[0], 2}});
   if (has_bias) {
-    require(in[bias].rank() == 2, "expected a bias of [heads, distances], got ", in[bias]);
-    in.assume_type(bias, "bias", {DType::F32, {query[1], in[bias].shape[1]}});
-    in.assume(in[bias].shape[1] > 0, "the bias cannot be empty");
+    const Shape& given = in[bias].shape;
+    require(given.size() == 2 || given.size() == 3, "expected a bias of [heads, distances], got ",
+            in[bias]);
+    const Shape rows =
+        given.size() == 2 ? Shape{query[1]} : Shape{query[0], given[1].is(1) ? given[1] : query[1]};
+    in.assume_type(bias, "bias", {DType::F32, joined(rows, {given.back()})});
+    in.assume(given.back() > 0, "the bias cannot be empty");
   }
   if (has_sinks) in.assume_type(count - 1, "sinks", {DType::F32, {query[1]}});
   in.assume(pool[0] > 0 && in[kBlockTable].shape[1] > 0,
@@ -57,13 +61,15 @@ TensorType PagedAttention::infer(Operands& in) const {
   return {DType::F32, query};
 }
 
-Expr PagedAttention::score(const Tensors& in, const Expr& head, const Expr& distance,
-                           const Expr& product) const {
+Expr PagedAttention::score(const Tensors& in, const Expr& token, const Expr& head,
+                           const Expr& distance, const Expr& product) const {
   const Expr scaled =
       softcap == 0 ? product * scale : call("tanh", {product * (scale / softcap)}) * softcap;
   if (!has_bias) return scaled;
   const Tensor& bias = in[first_extra(in[kPool].dtype())];
-  return scaled + bias({head, below(distance, bias.size(1))});
+  const Expr column = below(distance, bias.shape().back());
+  if (bias.rank() == 2) return scaled + bias({head, column});
+  return scaled + bias({below(token, bias.size(0)), bias.size(1).is(1) ? Expr(0) : head, column});
 }
 
 Cost PagedAttention::cost(const Tensors& in) const {
@@ -83,16 +89,17 @@ Expr PagedAttention::divisor(const Tensors& in, const Expr& head, const Expr& ma
   return has_sinks ? total + exp(in.back()({head}) - maximum) : total;
 }
 
-Expr PagedAttention::first_key(const Expr& position) const {
-  return window == 0 ? 0 : max(position - window + 1, 0);
+Expr PagedAttention::first_key(const Expr& position, const Expr& dropped) const {
+  if (window == 0) return 0;
+  return max(position - (chunked ? (position + dropped) % window : Expr(window - 1)), 0);
 }
 
 Tensor PagedAttention::define(const Tensors& in) const {
   const PagedOperands x(in);
   return compute(x.query().shape(), [&](const Index& i) {
-    const Expr position = x.position(i[0]), first = first_key(position);
+    const Expr position = x.position(i[0]), first = first_key(position, x.dropped(i[0]));
     const auto score_of = [&](const Expr& key) {
-      return score(in, i[1], position - key, x.product(i[0], i[1], key));
+      return score(in, i[0], i[1], position - key, x.product(i[0], i[1], key));
     };
     const auto over_keys = [&](Combiner combiner, const std::function<Expr(const Expr&)>& term) {
       return reduce_over(combiner, {position + 1 - first},

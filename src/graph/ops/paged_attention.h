@@ -6,9 +6,9 @@
 namespace flambeau {
 
 /// (query [tokens, H, D], pool, block table, tokens, query tiles, [query scales [tokens, H]],
-/// [bias [H, distances]], [sinks [H]]) to float32 [tokens, H, D]. The pool and the tables come from
-/// the cache, as abi/kv_cache_layout.h describes. With an int8 pool, the queries are int16 with
-/// scales, and rotated as the keys are.
+/// [bias [H, distances] or [tokens, H or 1, distances]], [sinks [H]]) to float32 [tokens, H, D].
+/// The pool and the tables come from the cache, as abi/kv_cache_layout.h describes. With an int8
+/// pool, the queries are int16 with scales, and rotated as the keys are.
 ///
 /// A token sees the keys up to and including its own position. With a sliding window, it sees only
 /// the last `window` of those. The table of tokens may then have a third column: each token's
@@ -26,6 +26,8 @@ struct PagedAttention {
   bool has_bias = false;
   /// A sink is one more score in the softmax, whose value is zero.
   bool has_sinks = false;
+  /// Cuts the sequence into chunks of `window` tokens, and lets a token see only its own chunk.
+  bool chunked = false;
 
   static constexpr std::string_view name = "paged_attention";
   static auto fields() {
@@ -34,7 +36,8 @@ struct PagedAttention {
                       Field{"softcap", &PagedAttention::softcap},
                       Field{"causal", &PagedAttention::causal},
                       Field{"has_bias", &PagedAttention::has_bias},
-                      Field{"has_sinks", &PagedAttention::has_sinks}};
+                      Field{"has_sinks", &PagedAttention::has_sinks},
+                      Field{"chunked", &PagedAttention::chunked}};
   }
   bool operator==(const PagedAttention&) const = default;
 
@@ -47,14 +50,16 @@ struct PagedAttention {
   Cost cost(const Tensors& in) const;
 
   /// The score of a key that is `distance` positions before the query.
-  Expr score(const Tensors& in, const Expr& head, const Expr& distance, const Expr& product) const;
+  Expr score(const Tensors& in, const Expr& token, const Expr& head, const Expr& distance,
+             const Expr& product) const;
   /// What the weighted values are divided by, if weights relative to `maximum` add up to `total`.
   Expr divisor(const Tensors& in, const Expr& head, const Expr& maximum, const Expr& total) const;
   /// The position of token `step` of a query tile, given the position of the tile's first token.
   Expr position_in_tile(const Expr& first, const Expr& step) const {
     return causal ? first + step : first;
   }
-  Expr first_key(const Expr& position) const;
+  /// See PagedOperands::dropped.
+  Expr first_key(const Expr& position, const Expr& dropped) const;
 };
 
 void write_tiled(const PagedAttention& op, const Tiling& tiling);

@@ -20,13 +20,14 @@ int64_t BlockAllocator::add() {
 int64_t BlockAllocator::fork(int64_t id) {
   Sequence child = at(id);
   child.pages.resize(pages_for(child.length) - child.dropped);
-  for (const int64_t page : child.pages) ++users_[page];
+  child.next = child.snapshots = {};
+  for (const int64_t page : child.pages) retain(page);
   sequences_.emplace(next_id_, std::move(child));
   return next_id_++;
 }
 
 void BlockAllocator::remove(int64_t id) {
-  release(at(id).pages);
+  release(joined(at(id).pages, at(id).next));
   sequences_.erase(id);
 }
 
@@ -37,6 +38,9 @@ void BlockAllocator::check_roll_back(int64_t id, int64_t tokens) const {
         cat("cannot roll back ", tokens, " tokens: sequence ", id, " has ", sequence.length));
   }
   const int64_t length = sequence.length - tokens;
+  if (holds_states_ && length > 0 && tokens > 0) {
+    throw InputError("a recurrent state cannot be rolled back; fork the sequence beforehand");
+  }
   if (length > 0 && first_seen_page(length) < sequence.dropped) {
     throw InputError(cat("cannot roll back ", tokens, " tokens: the window of sequence ", id,
                          " has moved on, and the tokens before them are gone"));
@@ -54,6 +58,16 @@ void BlockAllocator::roll_back(int64_t id, int64_t tokens) {
   sequence.length = length;
 }
 
+void BlockAllocator::lengthen(int64_t id, int64_t tokens) {
+  Sequence& sequence = change(id);
+  if (holds_states_) {
+    release(std::exchange(sequence.pages, std::exchange(sequence.next, {})));
+    sequence.dropped = sequence.length / kPageTokens;
+    sequence.snapshots.clear();
+  }
+  sequence.length += tokens;
+}
+
 void BlockAllocator::drop_unseen(int64_t id) {
   Sequence& sequence = change(id);
   const int64_t count = first_seen_page(sequence.length) - sequence.dropped;
@@ -66,17 +80,40 @@ void BlockAllocator::drop_unseen(int64_t id) {
 std::optional<BlockAllocator::PageCopy> BlockAllocator::make_room(int64_t id, int64_t tokens) {
   Sequence& sequence = change(id);
   std::optional<PageCopy> copy;
-  if (sequence.length % kPageTokens != 0) {
+  if (holds_states_) {
+    make_room_for_states(sequence, tokens);
+    return copy;
+  }
+  if (shares_last_page(sequence)) {
     int64_t& last = sequence.pages[sequence.length / kPageTokens - sequence.dropped];
-    if (users_[last] > 1) {
-      copy = {last, take_page()};
-      release({std::exchange(last, copy->to)});
-    }
+    copy = {last, take_page()};
+    release({std::exchange(last, copy->to)});
   }
   while (sequence.dropped + std::ssize(sequence.pages) < pages_for(sequence.length + tokens)) {
     sequence.pages.push_back(take_page());
   }
   return copy;
+}
+
+void BlockAllocator::make_room_for_states(Sequence& sequence, int64_t tokens) {
+  release(std::exchange(sequence.next, {}));  // Those of a step that failed.
+  const int64_t end = pages_for(sequence.length + tokens);
+  for (int64_t page = sequence.length / kPageTokens; page < end; ++page) {
+    const bool is_written = page + 1 == end || contains(sequence.snapshots, page);
+    sequence.next.push_back(is_written ? take_page() : kNoPage);
+  }
+}
+
+bool BlockAllocator::shares_last_page(const Sequence& sequence) const {
+  return sequence.length % kPageTokens != 0 &&
+         users_[sequence.pages[sequence.length / kPageTokens - sequence.dropped]] > 1;
+}
+
+int64_t BlockAllocator::pages_to_add(int64_t id, int64_t tokens) const {
+  const Sequence& sequence = at(id);
+  if (holds_states_) return 1 + std::ssize(sequence.snapshots);
+  return pages_for(sequence.length + tokens) - pages_for(sequence.length) +
+         (shares_last_page(sequence) ? 1 : 0);
 }
 
 void BlockAllocator::attach(int64_t id, int64_t page) {
@@ -113,9 +150,13 @@ int64_t BlockAllocator::take_page() {
   return page;
 }
 
+void BlockAllocator::retain(int64_t page) {
+  if (page != kNoPage) ++users_[page];
+}
+
 void BlockAllocator::release(const Ints& pages) {
   for (const int64_t page : pages) {
-    if (--users_[page] == 0) free_.push_back(page);
+    if (page != kNoPage && --users_[page] == 0) free_.push_back(page);
   }
 }
 

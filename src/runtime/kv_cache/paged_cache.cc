@@ -1,15 +1,15 @@
 #include "runtime/kv_cache/paged_cache.h"
 
 #include <bit>
-#include <ranges>
 #include <set>
 
 namespace flambeau {
 namespace {
 
 void check(const CacheGroup& group) {
-  if (std::min({std::ssize(group.layers), group.kv_heads, group.head_dim, group.pages}) <= 0 ||
-      group.window < 0) {
+  const int64_t width =
+      group.holds_states() ? group.state_elements : std::min(group.kv_heads, group.head_dim);
+  if (std::min({std::ssize(group.layers), width, group.pages}) <= 0 || group.window < 0) {
     throw InputError(
         "a cache's layers, heads, width and pages must each be at least 1, and its window must not "
         "be negative");
@@ -33,7 +33,7 @@ PagedCache::PagedCache(CacheGroups groups) : FlambeauObject(), groups_(std::move
   for (const CacheGroup& group : groups_) {
     check(group);
     for (const int64_t layer : group.layers) by_layer.emplace(layer, std::ssize(allocators_));
-    allocators_.emplace_back(group.pages, group.window);
+    allocators_.emplace_back(group.pages, group.window, group.holds_states());
   }
   for (const auto& [layer, group] : by_layer) {
     if (layer != std::ssize(group_of_)) {
@@ -77,7 +77,10 @@ void PagedCache::Lock::roll_back(int64_t id, int64_t tokens) const {
 }
 
 int64_t PagedCache::Lock::free_pages() const {
-  return std::ranges::min(allocators() | std::views::transform(&BlockAllocator::free_pages));
+  const auto order = [](const BlockAllocator& x) {
+    return std::pair(x.holds_states(), x.free_pages());
+  };
+  return std::ranges::min_element(allocators(), {}, order)->free_pages();
 }
 
 void PagedCache::Lock::use_on(Device& device) const {
@@ -150,12 +153,36 @@ void CacheStep::find_query_tiles() {
   }
 }
 
-CacheStep::Tables CacheStep::own_tables(int64_t group) {
+const BlockAllocator& CacheStep::allocator_of(int64_t group) const {
   if (group < 0 || group >= std::ssize(cache_.groups())) {
     throw InputError(cat("the cache has ", cache_.groups().size(),
                          " groups of layers, and the model reads group ", group));
   }
-  return tables(cache_.allocators()[group], sequences_, /*causal=*/true);
+  return cache_.allocators()[group];
+}
+
+CacheStep::Tables CacheStep::own_tables(int64_t group) {
+  return tables(allocator_of(group), sequences_, /*causal=*/true);
+}
+
+CacheStep::Tables CacheStep::state_tables(int64_t group) {
+  const BlockAllocator& allocator = allocator_of(group);
+  if (!allocator.holds_states()) {
+    throw InputError(cat("group ", group, " of the cache holds no recurrent states"));
+  }
+  Ints &runs = tables_.emplace_back(), &saves = tables_.emplace_back();
+  for (int64_t row = 0; row < std::ssize(sequences_); ++row) {
+    const BlockAllocator::Sequence& held = allocator.at(sequences_[row]);
+    runs.insert(runs.end(), {std::ssize(saves) / 2, counts_[row],
+                             held.length == 0 ? kNoPage : held.pages.back()});
+    for (int64_t i = 0; i < counts_[row]; ++i) {
+      const int64_t place = held.length % kPageTokens + i;
+      const bool ends_page = (place + 1) % kPageTokens == 0 || i + 1 == counts_[row];
+      saves.insert(saves.end(), {row, ends_page ? held.next[place / kPageTokens] : kNoPage});
+    }
+  }
+  return {{runs.data(), DType::I64, {std::ssize(sequences_), 3}},
+          {saves.data(), DType::I64, {std::ssize(positions_), 2}}};
 }
 
 CacheStep::Tables CacheStep::tables_of_sources(const Ints& sources) {
@@ -193,18 +220,30 @@ CacheStep::Tables CacheStep::tables(const BlockAllocator& allocator, const Ints&
           {tokens.data(), DType::I64, {std::ssize(positions_), 2}}};
 }
 
-TensorView CacheStep::open(int64_t layer, int64_t window, DType dtype, const Ints& shape) {
+const CacheGroup& CacheStep::group_to_write(int64_t layer) const {
   if (layer < 0 || layer >= cache_.layer_count() || written_[layer]) {
     throw InputError(cat("the cache has ", cache_.layer_count(),
                          " layers, each written once in a step; the model writes layer ", layer));
   }
-  const CacheGroup& s = cache_.group_of(layer);
+  return cache_.group_of(layer);
+}
+
+TensorView CacheStep::open_states(int64_t layer, int64_t elements) {
+  const CacheGroup& group = group_to_write(layer);
+  if (!group.holds_states() || elements != group.state_elements) {
+    throw InputError(cat("layer ", layer, " of the cache holds no state of ", elements, " floats"));
+  }
+  return {cache_.pool(layer), DType::F32, {group.pages, elements}};
+}
+
+TensorView CacheStep::open(int64_t layer, int64_t window, DType dtype, const Ints& shape) {
+  const CacheGroup& s = group_to_write(layer);
   if (s.window != 0 && (window == 0 || window > s.window)) {
     throw InputError(cat("the cache keeps a window of ", s.window, " tokens, but layer ", layer,
                          " sees ", window == 0 ? "all" : cat(window)));
   }
   const Ints expected{std::ssize(positions_), s.kv_heads, s.head_dim};
-  if (dtype != s.dtype || shape != expected) {
+  if (s.holds_states() || dtype != s.dtype || shape != expected) {
     throw InputError(cat("the cache takes ", long_name(s.dtype), " [", join(expected),
                          "], but the model gives ", long_name(dtype), " [", join(shape), "]"));
   }

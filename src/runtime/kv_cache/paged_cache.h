@@ -10,16 +10,21 @@
 
 namespace flambeau {
 
-/// Layers whose keys have one shape and one sliding window. They share a block table.
+/// Layers whose keys have one shape and one sliding window, or recurrent layers whose states have
+/// one size. They share a block table.
 struct CacheGroup {
   Ints layers;
   int64_t kv_heads, head_dim;
   int64_t window;  ///< How many tokens each attends to, itself included; zero means all.
   DType dtype;
   int64_t pages = 0;
+  /// If not zero, the layers are recurrent, and a page holds a state of this many floats.
+  int64_t state_elements = 0;
 
+  bool holds_states() const { return state_elements != 0; }
   /// The size of one page, summed over the group's layers.
   int64_t page_bytes() const {
+    if (holds_states()) return checked_bytes(DType::F32, {std::ssize(layers), state_elements});
     return checked_bytes(
         dtype, {std::ssize(layers), 2, kv_heads, kPageTokens, token_elements(dtype, head_dim)});
   }
@@ -49,7 +54,7 @@ class PagedCache : public FlambeauObject {
     void remove(int64_t id) const;
     void roll_back(int64_t id, int64_t tokens) const;
     int64_t length(int64_t id) const { return allocators()[0].at(id).length; }
-    /// The minimum over the groups.
+    /// The minimum over the groups of keys and values, if there are any.
     int64_t free_pages() const;
 
     const CacheGroups& groups() const { return cache_.groups_; }
@@ -98,15 +103,20 @@ class CacheStep : public FlambeauObject {
   Tables own_tables(int64_t group);
   /// For cross-attention: each sequence's new tokens attend to all of its source, in group 0.
   Tables tables_of_sources(const Ints& sources);
+  /// The runs and the saves of a group of recurrent layers.
+  Tables state_tables(int64_t group);
 
   /// The pool of a layer whose sliding window is `window`, and whose new keys have the given shape:
   /// [tokens, kv_heads, head_dim].
   TensorView open(int64_t layer, int64_t window, DType dtype, const Ints& shape);
-  /// Says that the new keys and values are in the pool.
+  TensorView open_states(int64_t layer, int64_t elements);
+  /// Says that the new keys and values, or the new states, are in the pool.
   void close(int64_t layer, const TensorView& pool);
   void commit();
 
  private:
+  const BlockAllocator& allocator_of(int64_t group) const;
+  const CacheGroup& group_to_write(int64_t layer) const;
   void make_room();
   void find_query_tiles();
   Tables tables(const BlockAllocator& allocator, const Ints& seen, bool causal);

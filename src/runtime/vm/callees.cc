@@ -129,6 +129,14 @@ void open_layer(const builtin::OpenLayer<InCall>& call, CallFrame& /*frame*/) {
                                                       {call.tokens, call.kv_heads, call.head_dim});
 }
 
+void read_states(const builtin::ReadStates<InCall>& call, CallFrame& /*frame*/) {
+  std::tie(*call.runs, *call.saves) = call.step->object.as<CacheStep>().state_tables(call.group);
+}
+
+void open_states(const builtin::OpenStates<InCall>& call, CallFrame& /*frame*/) {
+  *call.pool = call.step->object.as<CacheStep>().open_states(call.layer, call.elements);
+}
+
 void close_layer(const builtin::CloseLayer<InCall>& call, CallFrame& /*frame*/) {
   call.step->object.as<CacheStep>().close(call.layer, *call.pool);
 }
@@ -163,6 +171,7 @@ Callee find_callee(const stored::Call& call, Program* library) {
   for (const std::optional<Callee>& callee :
        {bind_builtin(call, print), bind_builtin(call, begin_step), bind_builtin(call, read_sources),
         bind_builtin(call, read_group), bind_builtin(call, open_layer),
+        bind_builtin(call, read_states), bind_builtin(call, open_states),
         bind_builtin(call, close_layer), bind_builtin(call, commit_step),
         bind_builtin(call, sort_rows), bind_builtin(call, top_k_of_rows),
         bind_builtin(call, draw)}) {

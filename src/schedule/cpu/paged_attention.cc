@@ -122,8 +122,9 @@ class PagedWriter {
     rows_ = tokens * x_.group();
     position_ = w_.let("position", x_.position(first_token_));
     start();
-    const Expr dropped = w_.let("dropped", x_.dropped(first_token_));
-    const Expr begin = w_.let("begin", op_.first_key(position_) / kPageTokens * kPageTokens);
+    const Expr dropped = dropped_ = w_.let("dropped", x_.dropped(first_token_));
+    const Expr begin =
+        w_.let("begin", op_.first_key(position_, dropped) / kPageTokens * kPageTokens);
     const Expr end = w_.let("end", op_.position_in_tile(position_, tokens - 1) + 1);
     const Expr first = is_split_ ? part_ : (begin + dropped) / kPagedKeys;
     const int64_t step = is_split_ ? SplitKv::kMostParts : 1;
@@ -280,7 +281,8 @@ class PagedWriter {
   /// The keys of the block that a row sees.
   Range seen_by(const Expr& row) {
     const Expr end = w_.let("end", clamp(position_of(row) + 1 - first_key_, 0, keys_));
-    const Expr begin = w_.let("begin", clamp(op_.first_key(position_of(row)) - first_key_, 0, end));
+    const Expr begin =
+        w_.let("begin", clamp(op_.first_key(position_of(row), dropped_) - first_key_, 0, end));
     return {begin, end - begin};
   }
   /// `body` gets each key's place among those that are seen, and in the block.
@@ -311,7 +313,8 @@ class PagedWriter {
     const LaneReduction highest(w_, Combiner::Max);
     for_keys(seen_by(row), [&](const Expr& i, const Expr& k) {
       const Expr own = scores_[row * stride_ + k];
-      w_.store(own, op_.score(in_, head_of(row), position_of(row) - first_key_ - k, own * factor));
+      w_.store(own, op_.score(in_, query_at(row)[0], head_of(row),
+                              position_of(row) - first_key_ - k, own * factor));
       highest.add(i, own);
     });
     return highest.finish();
@@ -406,7 +409,7 @@ class PagedWriter {
   Tile key_tile_, value_tile_;
   int64_t stride_, sums_stride_;  ///< Between the rows of `scores_` or `weights_`, and of `sums_`.
   // Of the running task. Positions count from the start of the block table's row.
-  Expr head_, part_, sequence_, first_token_, position_, rows_;
+  Expr head_, part_, sequence_, first_token_, position_, dropped_, rows_;
   Array queries_, sums_, maxima_, totals_;
   // Of the running block of keys.
   Expr first_key_, keys_;

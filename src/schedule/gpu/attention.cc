@@ -52,7 +52,8 @@ void write_paged(const PagedAttention& op, const Tiling& tiling, bool is_split) 
         const Expr first_token = w.let("token", x.first_token(tile[0])),
                    tokens = w.let("tokens", x.token_count(tile[0])),
                    sequence = w.let("sequence", x.sequence(first_token)),
-                   first_position = w.let("position", x.position(first_token));
+                   first_position = w.let("position", x.position(first_token)),
+                   dropped = op.chunked ? w.let("dropped", x.dropped(first_token)) : Expr(0);
         const Expr queries = tokens * x.group() - first;
         const auto step = [=](const Expr& q) { return (first + q) / x.group(); };
         const auto head = [=](const Expr& q) {
@@ -61,7 +62,7 @@ void write_paged(const PagedAttention& op, const Tiling& tiling, bool is_split) 
         const auto page = [=](const Expr& k) { return x.page(sequence, k / kPageTokens); };
         return FlashAttention::Problem{
             .queries = queries,
-            .first_key = op.first_key(first_position),
+            .first_key = op.first_key(first_position, dropped),
             .end_key = w.let(
                 "end", select(queries > 0, op.position_in_tile(first_position, tokens - 1) + 1, 0)),
             .query = [=](const Expr& q,
@@ -73,8 +74,9 @@ void write_paged(const PagedAttention& op, const Tiling& tiling, bool is_split) 
             .score =
                 [=, &in = tiling.in](const Expr& q, const Expr& k, const Expr& product) {
                   const Expr position = op.position_in_tile(first_position, step(q));
-                  return select(op.first_key(position) <= k && k <= position,
-                                op.score(in, head(q), position - k, product), -INFINITY);
+                  return select(op.first_key(position, dropped) <= k && k <= position,
+                                op.score(in, first_token + step(q), head(q), position - k, product),
+                                -INFINITY);
                 },
             .divisor = [=, &in = tiling.in](
                            const Expr& q, const Expr& maximum,

@@ -31,7 +31,7 @@ class Batch {
     for (const Passage& each : passages) {
       pages += pages_for(std::ssize(each.tokens) + more) + pages_for(std::ssize(each.source));
     }
-    cache_ = decoder.new_cache(pages);
+    cache_ = decoder.new_cache(pages, 2 * std::ssize(passages));
     for (const Passage& each : passages) {
       Decoder::Row& row = rows_.emplace_back(PagedCache::Lock(cache_).add(), each.tokens);
       if (each.source.empty()) continue;

@@ -11,11 +11,12 @@ import pytest
 import torch
 import transformers
 from support import GPU_TARGET, TARGET
-from support.language import SMOL, greedy, logits_of, random_ids, save_tiny
+from support.language import DELTA, LATENT, SMOL, TINY, greedy, logits_of, random_ids, save_tiny
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "llama.py"
 MIXED = {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
+INDEXED = {"index_topk": 20, "index_head_dim": 16, "index_n_heads": 16}
 DECODERS = {
     "qwen2": {"use_sliding_window": True, **MIXED},
     "mistral": {"sliding_window": 9},
@@ -28,11 +29,26 @@ DECODERS = {
     "mixtral": EXPERTS,
     "qwen3_moe": {"head_dim": 40, "moe_intermediate_size": 32, "mlp_only_layers": [0], **EXPERTS},
     "gpt_oss": {**EXPERTS, **MIXED},
+    # Its last two layers attend to the keys of the first two.
+    "gemma3n_text": {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "laurel_rank": 8}
+    | {"layer_types": MIXED["layer_types"] * 2, "sliding_window": 9}
+    | {"vocab_size_per_layer_input": 300, "activation_sparsity_pattern": [0.9, 0, 0, 0]},
+    "llama4_text": {**EXPERTS, "intermediate_size_mlp": 96, "no_rope_layers": [1, 0]}
+    | {"attention_chunk_size": 10, "floor_scale": 13},
+    "deepseek_v3": {**LATENT, "first_k_dense_replace": 2},
+    "glm_moe_dsa": {**LATENT, **INDEXED, "first_k_dense_replace": 2},
+    "qwen4_text": {**DELTA, "layer_types": ["linear_attention", "indexed_attention"]}
+    | {"hc_lowrank": 16, "indexer_head_dim": 16, "indexer_budget": 20},
 }
 LONGROPE = {"rope_type": "longrope", "short_factor": [1.1] * 8, "long_factor": list(range(2, 10))}
 SCALED = {
     "phi3": {"rope_parameters": LONGROPE, "original_max_position_embeddings": 40},
     "qwen3": {"rope_parameters": {**LONGROPE, "original_max_position_embeddings": 40}},
+    "phimoe": {
+        **EXPERTS,
+        "rope_parameters": LONGROPE
+        | {"original_max_position_embeddings": 40, "short_mscale": 1.1, "long_mscale": 1.3},
+    },
     "llama": {
         "rope_parameters": {"rope_type": "dynamic", "factor": 4.0},
         "max_position_embeddings": 40,
@@ -49,6 +65,11 @@ ENCODER_DECODERS = {
     | {"encoder_attention_heads": 2, "decoder_attention_heads": 4, "init_std": 0.3}
     | {"max_position_embeddings": 300},
 }
+ENCODER_DECODERS["m2m_100"] = ENCODER_DECODERS["bart"]
+ENCODER_DECODERS["t5gemma"] = dict.fromkeys(
+    ("encoder", "decoder"),
+    {**TINY, **MIXED, "vocab_size": 999, "attn_logit_softcapping": 2.0, "bos_token_id": 2},
+)
 
 
 @pytest.mark.parametrize("family", DECODERS)
@@ -68,6 +89,8 @@ def test_logits_match_past_the_window(family, tmp_path):
     assert llm.generate(prompts, 12) == expected
     assert [llm.generate(prompt, 12, speculate=False) for prompt in prompts] == expected
     assert llm.statistics()["reused_tokens"] >= 80
+    if family == "deepseek_v3":  # Each of two layers stores the latent and its RoPE, twice.
+        assert llm.statistics()["pages"] == 2**28 // (2 * 2 * (16 + 8) * 4 * 16)
     if family == "gpt2":
         with pytest.raises(flambeau.InputError, match="has 64 positions"):
             llm.generate(ids.tolist(), 18)
@@ -90,12 +113,13 @@ def test_a_rotary_embedding_follows_the_length_of_each_sequence(family, tmp_path
 def test_an_encoder_decoder_gives_transformers_tokens(family, tmp_path):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(
-        family, vocab_size=999, d_model=64, **ENCODER_DECODERS[family]
+        family, vocab_size=999, d_model=64, **copy.deepcopy(ENCODER_DECODERS[family])
     )
     model = transformers.AutoModelForSeq2SeqLM.from_config(
         config, attn_implementation="eager"
     ).eval()
     model.generation_config.forced_bos_token_id = 7 if family == "bart" else None
+    model.generation_config.forced_eos_token_id = None
     model.save_pretrained(tmp_path / "model")
     llm = flambeau.llm.compile(tmp_path / "model", target=TARGET, threads=2)
     prompts = random_ids(1, 17, 260, 5)
@@ -105,8 +129,9 @@ def test_an_encoder_decoder_gives_transformers_tokens(family, tmp_path):
     if TARGET != GPU_TARGET:
         assert replies == [llm.generate(prompt, 40, **options) for prompt in prompts]
     for prompt, reply in zip(prompts, replies, strict=True):
-        read = torch.tensor([[config.decoder_start_token_id, *reply.tokens[:-1]]])
-        theirs = model(torch.tensor([prompt]), decoder_input_ids=read).logits[0].log_softmax(-1)
+        settings = {"eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
+        made = model.generate(torch.tensor([prompt]), max_new_tokens=40, **settings)
+        theirs = torch.cat(made.logits).log_softmax(-1)
         ours = torch.tensor([sorted(each.likeliest) for each in reply.logprobs])[..., 1]
         torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=1e-3)
     assert llm.statistics()["free_pages"] == llm.statistics()["pages"]
@@ -125,8 +150,8 @@ def test_an_encoder_decoder_gives_transformers_tokens(family, tmp_path):
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}, "layers of the type conv"),
-        ("bloom", {}, "BloomForCausalLM"),
+        ("rwkv", {}, r"rwkv\.blocks\.0\.attention gives other results on the cache"),
+        ("bloom", {}, r"in transformer\.h\.0\.self_attention, it computes attention itself"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "causal"),
     ],
 )

@@ -18,6 +18,10 @@ TINY = {
     "bos_token_id": None,
     "eos_token_id": None,
 }
+LATENT = {"kv_lora_rank": 16, "q_lora_rank": 24, "qk_nope_head_dim": 20, "qk_rope_head_dim": 8}
+LATENT |= {"v_head_dim": 12, "head_dim": 8, "num_key_value_heads": 4}
+DELTA = {"linear_key_head_dim": 12, "linear_value_head_dim": 20, "linear_num_key_heads": 2}
+DELTA |= {"linear_num_value_heads": 4, "layer_types": ["linear_attention", "full_attention"]}
 TEMPLATE = (
     "{% if tools is not none %}{{ tools | tojson }}{% endif %}"
     "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"

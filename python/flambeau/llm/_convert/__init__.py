@@ -1,6 +1,6 @@
 """Converts an ordinary transformers model to an artifact that uses the paged KV cache.
 
-The model is not rewritten: transformers lets its attention be replaced by name. This package is the
+The model is not rewritten: its attention and its recurrences are replaced by name. This package is the
 only part of `flambeau.llm` that needs torch.
 """
 
@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -16,18 +17,21 @@ import torch
 from torch import Tensor
 from torch.export import Dim
 
-from flambeau import _compiler, _export, nn
+from flambeau import _api, _compiler, _export, nn
 from flambeau._build import Settings, options
-from flambeau._errors import FormatError, UnsupportedError
+from flambeau._errors import UnsupportedError
 from flambeau._runtime import Generation, Rotary
-from flambeau.llm._convert import rotary, speech, weights
+from flambeau.llm._convert import speech, weights
 from flambeau.llm._convert.caches import Lowering
 from flambeau.llm._convert.calibration import calibration_tokens
-from flambeau.llm._convert.check import switch_to_cache
+from flambeau.llm._convert.check import Check
 from flambeau.llm._convert.checkpoint import first_line, library, load
 from flambeau.llm._convert.methods import Encode, Step
+from flambeau.llm._convert.passes import running
 from flambeau.llm._convert.quantised import stored
 from flambeau.llm._convert.scratch import Scratch
+from flambeau.llm._convert.settings import generation_of, sampling_asset
+from flambeau.llm._convert.switch import switch_to_cache
 from flambeau.llm._hub import Checkpoint
 
 
@@ -43,26 +47,45 @@ def convert(
     """`calibration` has the texts to calibrate on. If it is empty, the model writes its own."""
     with _quiet():
         model, assets = load(checkpoint, dtype, Scratch(path.parent))
-        generation, routers = _settings_of(model), _watch_routers(model)
-        try:
+        generation, routers = generation_of(model), _watch_routers(model)
+        assets["sampling.json"] = sampling_asset(model)
+        with _refusing(model):
             if model.config.model_type == "whisper":
                 assets["speech.json"] = speech.speech_asset(model)
-            methods = _methods_of(
-                model, checkpoint.base or checkpoint.folder, generation, page_dtype
-            )
-        except (OSError, MemoryError):
-            raise
-        except Exception as error:  # The model's own code runs, and may raise anything.
-            cause = first_line(error)
-            raise UnsupportedError(
-                f"cannot put {type(model).__name__} on the paged cache: {cause}"
-            ) from error
+            folder = checkpoint.base or checkpoint.folder
+            methods, check = _methods_of(model, folder, generation, page_dtype)
     if settings.quantize:
         settings = dataclasses.replace(settings, keep=[*settings.patterns, *sorted(routers)])
     tokens = None if calibration is None else calibration_tokens(calibration, assets, generation)
     _compiler.write_language_model(
         methods, options(settings), generation, assets, path, tokens, settings.threads or 0
     )
+    has_codes = any(isinstance(module, stored.StoredParts) for module in model.modules())
+    rounds = settings.quantize or has_codes or settings.precision != "highest"
+    if not rounds or not settings.target.startswith(
+        ("cuda", "opencl")
+    ):  # A GPU's rounding depends on the batch.
+        compiled = _api.load(path, settings.threads, verify=False, mmap=True)
+        with _refusing(model):
+            check.compiled(compiled, is_exact=not rounds and page_dtype == "float32")
+
+
+@contextlib.contextmanager
+def _refusing(model: Any) -> Iterator[None]:
+    """Turns a failure into a refusal, which names the layer that was running."""
+    try:
+        yield
+    except (OSError, MemoryError):
+        raise
+    except Exception as error:  # The model's own code runs, and may raise anything.
+        names = {id(module): name for name, module in model.named_modules()}
+        callers = (
+            frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)
+        )
+        where = [f"in {name}, " for caller in callers if (name := names.get(id(caller)))]
+        raise UnsupportedError(
+            f"cannot put {type(model).__name__} on the paged cache: {''.join(where[-1:])}{first_line(error)}"
+        ) from error
 
 
 @contextlib.contextmanager
@@ -75,28 +98,6 @@ def _quiet() -> Iterator[None]:
         yield
     finally:
         library.logging.set_verbosity(level)
-
-
-def _settings_of(model: Any) -> Generation:
-    config, given = model.config.get_text_config(decoder=True), model.generation_config
-    generation = Generation()
-    stops = given.eos_token_id
-    generation.stop_tokens = [stops] if isinstance(stops, int) else list(stops or ())
-    longest = getattr(config, "max_position_embeddings", None) or 0
-    longest = min(max(getattr(config, "max_target_positions", longest), 0), 2**31 - 1)
-    rope = getattr(config, "rope_parameters", None)
-    generation.context = min(rotary.scaled_context(rope or {}, longest), 2**31 - 1)
-    generation.positions = 0 if rope else longest
-    if model.config.is_encoder_decoder:
-        start = given.decoder_start_token_id
-        start = given.bos_token_id if start is None else start
-        tokens = [x for x in (start, given.forced_bos_token_id) if x is not None]
-        if start is None or not all(0 <= token < config.vocab_size for token in tokens):
-            raise FormatError("the model's decoder_start_token_id is missing, or is no token of it")
-        generation.start_tokens = tokens
-        generation.context = longest or getattr(config, "n_positions", 512)
-        generation.source_positions = getattr(config, "max_source_positions", generation.positions)
-    return generation
 
 
 def _watch_routers(model: Any) -> set[str]:
@@ -115,7 +116,7 @@ def _watch_routers(model: Any) -> set[str]:
 
 def _methods_of(
     model: Any, folder: Path, generation: Generation, page_dtype: str
-) -> list[_compiler.Module]:
+) -> tuple[list[_compiler.Module], Check]:
     others, source = [], None
     if model.config.model_type == "whisper":
         spectrogram = speech.Spectrogram(folder, model)
@@ -125,14 +126,16 @@ def _methods_of(
         others.append(_imported("spectrogram", spectrogram, {"samples": samples}, None, {}))
     elif model.config.is_encoder_decoder:
         source = torch.arange(3, 12)
-    groups, biases = switch_to_cache(model, source, generation)
-    for shape, layers in groups.items():
-        generation.add_cache_group(layers, *shape, page_dtype)
+    check = Check(model, source, generation)
+    generation.vocabulary = check.vocabulary
+    groups, biases = switch_to_cache(model, source, generation, page_dtype, check)
+    for group, layers in groups.items():
+        generation.add_cache_group(layers, *group)
     weights.unwrap(model)
 
     def over_cache(name: str, module: Any, examples: dict[str, Tensor], dynamic: Any) -> Any:
         shapes = {key: {0: Dim.DYNAMIC} if key in dynamic else None for key in [*examples, "cache"]}
-        operators = {**Lowering(page_dtype, groups.values()).operators(), **stored.OPERATORS}
+        operators = {**Lowering(groups).operators(), **stored.OPERATORS}
         method = _imported(name, module, {**examples, "cache": torch.tensor(0)}, shapes, operators)
         method.declare_object("cache", nn.PagedCache.type_name)
         return method
@@ -140,13 +143,15 @@ def _methods_of(
     cache, sizes = torch.ops.flambeau, {"ids": 7, "sequences": 2, "counts": 2, "keep": 3}
     if generation.rotary != Rotary.FIXED:
         sizes["lengths"] = sizes["ids"]
+    if running.get().has_indexer:
+        sizes["span"] = 11
     if source is not None:
         sizes["sources"] = sizes["sequences"]
         examples = {"source": source, "sequences": torch.zeros(1, dtype=torch.int64)}
         dynamic = [] if generation.speech else ["source"]
         others.insert(0, over_cache("encode", Encode(model, cache), examples, dynamic))
     examples = {key: torch.zeros(size, dtype=torch.int64) for key, size in sizes.items()}
-    return [over_cache("main", Step(model, cache, biases), examples, sizes), *others]
+    return [over_cache("main", Step(model, cache, biases), examples, sizes), *others], check
 
 
 def _imported(

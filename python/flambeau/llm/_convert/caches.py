@@ -1,53 +1,94 @@
-"""The KV cache as a model's methods see it: custom operators while they are exported, and plain
-PyTorch while they are checked."""
+"""The cache as a model's methods see it while they are exported: custom operators, and what each
+becomes. reference_cache.py has the same functions in PyTorch."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 
-from flambeau import nn
+from flambeau import _compiler, nn
 from flambeau._objects import traced
+from flambeau.nn._expr import native_expr
+from flambeau.nn._trace import builder_for
 
 _library = torch.library.Library("flambeau", "FRAGMENT")
 
 
-def _declare(schema: str, like: int) -> None:
-    """Declares an operator that only Flambeau runs. Its result is shaped like argument `like`."""
-    name = _library.define(schema)
-    torch.library.register_fake(
-        f"flambeau::{name}", lambda *args: args[like].new_empty(args[like].shape), lib=_library
-    )
+class Group(NamedTuple):
+    """What the layers of one cache group have in common. See src/runtime/kv_cache/paged_cache.h."""
+
+    kv_heads: int = 0
+    head_dim: int = 0
+    window: int = 0
+    dtype: str = "float32"
+    state_elements: int = 0
 
 
-# `attend` takes the positions so that it depends on `begin`, even if nothing else uses them.
+def _declare(schema: str, shape: int | Callable[..., Any]) -> None:
+    """Declares an operator that only Flambeau runs. Its result is like the argument `shape`, or else
+    of floats, in the shape that this function gives."""
+
+    def fake(*args: Any) -> Any:
+        if isinstance(shape, int):
+            return args[shape].new_empty(args[shape].shape)
+        return args[1].new_empty(shape(*args))
+
+    torch.library.register_fake(f"flambeau::{_library.define(schema)}", fake, lib=_library)
+
+
+# The others take the positions so that they depend on `begin`, even if nothing else does.
 _declare(
     "begin(Tensor ids, Tensor sequences, Tensor counts, Tensor? sources, Tensor cache) -> Tensor", 0
 )
 _declare(
-    "attend(Tensor positions, Tensor query, Tensor key, Tensor value, Tensor? bias, Tensor? sinks, "
-    "int layer, float scale, int window, float softcap) -> Tensor",
+    "attend(Tensor positions, Tensor query, Tensor? key, Tensor? value, Tensor? bias, "
+    "Tensor? sinks, int layer, float scale, int window, bool chunked, float softcap) -> Tensor",
     1,
 )
-_declare("attend_to_source(Tensor query, int layer, float scale) -> Tensor", 0)
+_declare(
+    "products(Tensor positions, Tensor query, Tensor key, Tensor span, int layer) -> Tensor",
+    lambda _, query, _key, span, _layer: (*query.shape[:2], span.shape[0]),
+)
+_declare(
+    "history(Tensor positions, Tensor x, int layer, int count) -> Tensor",
+    lambda _, x, _layer, count: (x.shape[0], count + 1, x.shape[1]),
+)
+_declare(
+    "recur(Tensor positions, Tensor query, Tensor key, Tensor value, Tensor decay, Tensor? beta, "
+    "int layer) -> Tensor",
+    3,
+)
+_declare(
+    "attend_to_source(Tensor query, Tensor key, Tensor value, int layer, float scale, "
+    "float softcap) -> Tensor",
+    0,
+)
 _declare(
     "store_source(Tensor[] keys, Tensor[] values, Tensor sequences, Tensor cache) -> Tensor", 2
 )
 
 
 class Lowering:
-    """Lowers those operators to `flambeau.nn`, for one method."""
+    """Lowers those operators, for one method."""
 
-    def __init__(self, page_dtype: str, groups: Iterable[list[int]]) -> None:
-        self._dtype = page_dtype
-        self._groups = {layer: i for i, layers in enumerate(groups) for layer in layers}
+    def __init__(self, groups: Mapping[Group, list[int]]) -> None:
+        self._groups = {layer: i for i, layers in enumerate(groups.values()) for layer in layers}
+        self._dtypes = {layer: group.dtype for group, layers in groups.items() for layer in layers}
+        self._state_tables: dict[int, list[_compiler.Tensor]] = {}
 
     def operators(self) -> dict[str, Any]:
-        functions = self.begin, self.attend, self.attend_to_source, self.store_source
-        return {f"flambeau::{function.__name__}": function for function in functions}
+        names = (
+            "begin",
+            "attend",
+            "products",
+            "history",
+            "recur",
+            "attend_to_source",
+            "store_source",
+        )
+        return {f"flambeau::{name}": getattr(self, name) for name in names}
 
     def begin(self, ids: Any, sequences: Any, counts: Any, sources: Any, cache: Any) -> nn.Tensor:
         pages = traced(nn.PagedCache, cache._native)
@@ -56,14 +97,14 @@ class Lowering:
             sequences,
             counts,
             ids.shape[0],
-            self._dtype,
+            self._dtypes,
             sources=sources,
             groups=self._groups,
         )
         return self._step.positions
 
     def attend(self, _positions: Any, *operands: Any) -> nn.Tensor:
-        query, key, value, bias, sinks, layer, scale, window, softcap = operands
+        query, key, value, bias, sinks, layer, scale, window, chunked, softcap = operands
         return self._step.attention(
             layer,
             query,
@@ -71,13 +112,36 @@ class Lowering:
             value,
             scale=scale,
             window=window,
+            chunked=chunked,
             softcap=softcap,
             bias=bias,
             sinks=sinks,
         )
 
-    def attend_to_source(self, query: Any, layer: int, scale: float) -> nn.Tensor:
-        return self._step.cross_attention(layer, query, scale=scale)
+    def products(self, _positions: Any, query: Any, key: Any, span: Any, layer: int) -> nn.Tensor:
+        step, key = self._step, key.unsqueeze(1)
+        step.append(layer, key, key)
+        operands = [query._native, step._pools[layer], *step._tables_of(layer)]
+        length = native_expr(span.shape[0])
+        return nn.Tensor(step._step.products(builder_for("products"), operands, length))
+
+    def history(self, _positions: Any, x: Any, layer: int, count: int) -> nn.Tensor:
+        return nn.Tensor(self._step._step.history(*self._states_of(layer), x._native, count))
+
+    def recur(self, _positions: Any, *given: Any) -> nn.Tensor:
+        operands = [x._native for x in given[:-1] if x is not None]
+        return nn.Tensor(self._step._step.recur(*self._states_of(given[-1]), operands))
+
+    def _states_of(self, layer: int) -> tuple[_compiler.Builder, int, list[_compiler.Tensor]]:
+        builder, group = builder_for("recurrence"), self._groups[layer]
+        if group not in self._state_tables:
+            self._state_tables[group] = self._step._step.state_tables(builder, group)
+        return builder, layer, self._state_tables[group]
+
+    def attend_to_source(self, query: Any, _key: Any, _value: Any, *settings: Any) -> nn.Tensor:
+        """The keys and values in the cache take the place of those given."""
+        layer, scale, softcap = settings
+        return self._step.cross_attention(layer, query, scale=scale, softcap=softcap)
 
     def store_source(self, keys: Any, values: Any, sequences: Any, cache: Any) -> Any:
         counts = sequences * 0 + keys[0].shape[0]
@@ -85,52 +149,3 @@ class Lowering:
         for layer, pair in enumerate(zip(keys, values, strict=True)):
             self._step.append(layer, *pair)
         return counts
-
-
-def sees(query: Tensor, key: Tensor, window: int) -> Tensor:
-    return (key <= query) & (key > query - window) if window else key <= query
-
-
-class DenseCache:
-    """A reference implementation of the operators in PyTorch, for one sequence."""
-
-    def __init__(self) -> None:
-        self.layers: dict[int, Tensor] = {}
-        self.source: list[Tensor] = []
-        self._length = 0
-
-    def begin(self, ids: Tensor, *_: Any) -> Tensor:
-        self._length += len(ids)
-        return torch.arange(self._length - len(ids), self._length)
-
-    def attend(
-        self, positions: Tensor, query: Tensor, key: Tensor, value: Tensor, *rest: Any
-    ) -> Tensor:
-        bias, sinks, layer, scale, window, softcap = rest
-        new = torch.stack([key, value], 1)
-        held = self.layers[layer] = torch.cat([self.layers.get(layer, new[:0]), new])
-        scores, places = _scores(query, held, scale), torch.arange(len(held))
-        if softcap:
-            scores = torch.tanh(scores / softcap) * softcap
-        if bias is not None:
-            scores = scores + bias[:, (positions[:, None] - places).clamp(0, bias.shape[1] - 1)]
-        scores = scores.masked_fill(~sees(positions[:, None], places, window), -torch.inf)
-        if sinks is not None:
-            scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(query), 1)], -1)
-        return _weighted(scores.softmax(-1)[..., : len(held)], held)
-
-    def attend_to_source(self, query: Tensor, layer: int, scale: float) -> Tensor:
-        return _weighted(_scores(query, self.source[layer], scale).softmax(-1), self.source[layer])
-
-    def store_source(self, keys: list[Tensor], values: list[Tensor], *_: Any) -> None:
-        self.source = [torch.stack(pair, 1) for pair in zip(keys, values, strict=True)]
-
-
-def _scores(query: Tensor, held: Tensor, scale: float) -> Tensor:
-    keys = held[:, 0].repeat_interleave(query.shape[1] // held.shape[2], 1)
-    return torch.einsum("qhd,khd->hqk", query, keys) * scale
-
-
-def _weighted(weights: Tensor, held: Tensor) -> Tensor:
-    values = held[:, 1].repeat_interleave(len(weights) // held.shape[2], 1)
-    return torch.einsum("hqk,khd->qhd", weights, values)

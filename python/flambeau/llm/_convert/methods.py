@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
+from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutput
 
-from flambeau.llm._convert.attention import Pass, running
+from flambeau.llm._convert.passes import Pass, running
 from flambeau.llm._convert.weights import call_in_float32
 
 
@@ -22,10 +23,9 @@ class _Method(torch.nn.Module):
         super().__init__()
         self.model, self._cache, self._biases = model, cache, biases
 
-    def _begin(self, attend: Any, attend_to_source: Any, positions: Tensor, lengths: Any) -> None:
+    def _encoder(self) -> set[torch.nn.Module]:
         has_encoder = self.model.config.is_encoder_decoder
-        encoder = set(self.model.get_encoder().modules()) if has_encoder else ()
-        running.set(Pass(attend, attend_to_source, positions, lengths, encoder, self._biases))
+        return set(self.model.get_encoder().modules()) if has_encoder else set()
 
 
 class Step(_Method):
@@ -37,41 +37,52 @@ class Step(_Method):
         keep: Tensor,
         cache: Tensor,
         lengths: Tensor | None = None,
+        span: Tensor | None = None,
         sources: Tensor | None = None,
+        shifts: Tensor | None = None,
     ) -> Any:
-        def attend_to_source(query: Tensor, key: Tensor, value: Tensor, *settings: Any) -> Any:
-            return self._cache.attend_to_source(query, *settings)
+        """`shifts` are added to the positions that the model sees, but not to those in the cache."""
+        positions, encoder = (
+            self._cache.begin(ids, sequences, counts, sources, cache),
+            self._encoder(),
+        )
+        running.set(Pass(self._cache, positions, lengths, span, encoder, self._biases))
+        positions = positions if shifts is None else positions + shifts
+        prefix, arguments = "decoder_" if encoder else "", dict[str, Any](use_cache=False)
+        arguments[f"{prefix}input_ids"] = ids[None]
+        taken = inspect.signature(self.model.forward).parameters
+        if f"{prefix}position_ids" in taken:
+            arguments[f"{prefix}position_ids"] = positions[None]
+        if encoder:
+            # A dummy. The keys and values that are computed from it are replaced by cached ones.
+            unused: Any = torch.zeros(1, 2, self.model.get_encoder().config.hidden_size)
+            arguments["encoder_outputs"] = BaseModelOutput(unused)
+        with contextlib.ExitStack() as hooks:
+            if "logits_to_keep" in taken:
+                arguments["logits_to_keep"] = keep
+            else:
+                head = self.model.get_output_embeddings()
+                hooks.enter_context(head.register_forward_pre_hook(lambda _, x: x[0][:, keep]))
+            if f"{prefix}position_ids" not in taken:
+                for hook in self._supply(positions, encoder):
+                    hooks.enter_context(hook)
+            return call_in_float32(self.model, **arguments).logits[0]
 
-        has_encoder = self.model.config.is_encoder_decoder
-        positions = self._cache.begin(ids, sequences, counts, sources, cache)
-        self._begin(partial(self._cache.attend, positions), attend_to_source, positions, lengths)
-        if has_encoder:
-            return self._decode(ids, positions, keep)
-        arguments = {
-            "input_ids": ids[None],
-            "position_ids": positions[None],
-            "logits_to_keep": keep,
-        }
-        return call_in_float32(self.model, **arguments, use_cache=False).logits[0]
+    def _supply(self, positions: Tensor, encoder: set[torch.nn.Module]) -> Iterator[Any]:
+        """A model that takes no positions counts the tokens. Its tables get the positions instead."""
 
-    def _decode(self, ids: Tensor, positions: Tensor, keep: Tensor) -> Any:
-        """Most encoder-decoders take neither positions nor rows to keep, so hooks supply them."""
-
-        def place(module: Any, args: Any, kwargs: dict[str, Any]) -> None:
+        def place(_module: Any, _args: Any, kwargs: dict[str, Any]) -> None:
             if kwargs.get("position_ids") is not None:
                 kwargs["position_ids"] = positions.expand_as(kwargs["position_ids"])
 
-        # A dummy encoder output. The keys and values computed from it are replaced by cached ones.
-        unused: Any = torch.zeros(1, 2, self.model.get_encoder().config.hidden_size)
-        arguments = {"encoder_outputs": BaseModelOutput(unused), "decoder_input_ids": ids[None]}
-        if "decoder_position_ids" in inspect.signature(self.model.forward).parameters:
-            arguments["decoder_position_ids"] = positions[None]
-        with contextlib.ExitStack() as hooks:
-            head = self.model.get_output_embeddings()
-            hooks.enter_context(head.register_forward_pre_hook(lambda _, args: args[0][:, keep]))
-            if table := getattr(self.model.get_decoder(), "embed_positions", None):
-                hooks.enter_context(table.register_forward_pre_hook(place, with_kwargs=True))
-            return call_in_float32(self.model, **arguments, use_cache=False).logits[0]
+        def after_padding(ids: Tensor, padding: int, *_: Any) -> Tensor:
+            return (positions + 1) * (ids != padding) + padding
+
+        for name, module in self.model.named_modules():
+            if module not in encoder and name.endswith("embed_positions"):
+                yield module.register_forward_pre_hook(place, with_kwargs=True)
+                if hasattr(module, counting := "create_position_ids_from_input_ids"):
+                    yield mock.patch.object(module, counting, after_padding)
 
 
 class Encode(_Method):
@@ -86,7 +97,8 @@ class Encode(_Method):
             return query
 
         start = torch.zeros(1, dtype=torch.int64)
-        self._begin(lambda query, *_: query, note, start, start + 1)
+        recorder = SimpleNamespace(attend=lambda _, query, *__: query, attend_to_source=note)
+        running.set(Pass(recorder, start, start + 1, encoder=self._encoder()))
         arguments = {self.model.main_input_name: source[None], "decoder_input_ids": start[None]}
         call_in_float32(self.model, **arguments, use_cache=False)
         return self._cache.store_source(keys, values, sequences, cache)

@@ -17,7 +17,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from flambeau._errors import UnsupportedError
 from flambeau._runtime import Generation, Rotary
-from flambeau.llm._convert.attention import running
+from flambeau.llm._convert.passes import running
 
 
 def scaled_context(rope: dict[str, Any], longest: int) -> int:
@@ -46,33 +46,48 @@ def scale_by_token(model: Any, generation: Generation) -> None:
             generation.rotary = Rotary.LONG_FROM_START if restarts else Rotary.LONG
             threshold = config.rope_parameters["original_max_position_embeddings"]
         generation.rotary_length = threshold
-        _check(module, threshold)
-        module.forward = partial(_forward, module, threshold)
+        module.forward = partial(_forward, _embedding_like(module, threshold))
 
 
-def _forward(module: Any, threshold: int, x: Tensor, position_ids: Tensor) -> tuple[Tensor, Tensor]:
-    return _embed(module, threshold, position_ids, running.get().lengths)
+def _forward(embed: Any, x: Tensor, position_ids: Tensor) -> Any:
+    return embed(position_ids, running.get().lengths)
+
+
+def _embedding_like(module: Any, threshold: int) -> Any:
+    """A function of the positions and the lengths that agrees with the module's own.
+
+    Past the threshold, a model changes the frequencies, the amplitude or both.
+    """
+    lengths = threshold, threshold + 1, 3 * threshold
+    positions = [torch.tensor([[0, 1, min(7, length - 1), length - 1]]) for length in lengths]
+    theirs = [copy.deepcopy(module)(torch.zeros(1), x) for x in positions]
+    amplitudes = [float(cos[0, 0, 0]) for cos, _ in theirs[:2]]
+    for stretches in True, False:
+        embed = partial(_embed, module, threshold, stretches, amplitudes)
+        ours = [embed(x, torch.full((4,), n)) for x, n in zip(positions, lengths, strict=True)]
+        # The last position only sets the length. Its large angles show any rounding.
+        if all(
+            a.shape == b.shape and torch.allclose(a[:, :-1], b[:, :-1], atol=1e-5)
+            for pairs in zip(ours, theirs, strict=True)
+            for a, b in zip(*pairs, strict=False)
+        ):
+            return embed
+    raise UnsupportedError(f"its {module.rope_type} rotary embedding has a form of its own")
 
 
 def _embed(
-    module: Any, threshold: int, positions: Tensor, lengths: Tensor
+    module: Any,
+    threshold: int,
+    stretches: bool,
+    amplitudes: list[float],
+    positions: Tensor,
+    lengths: Tensor,
 ) -> tuple[Tensor, Tensor]:
-    lengths = lengths[:, None]
-    frequencies: Any = partial(ROPE_INIT_FUNCTIONS[module.rope_type], module.config)
-    long, _ = frequencies(seq_len=lengths if module.rope_type == "dynamic" else threshold + 1)
-    angles = positions[..., None] * torch.where(lengths > threshold, long, module.original_inv_freq)
-    angles = torch.cat([angles, angles], -1)
-    return angles.cos() * module.attention_scaling, angles.sin() * module.attention_scaling
-
-
-def _check(module: Any, threshold: int) -> None:
-    for length in (threshold, threshold + 1, 3 * threshold):
-        positions = torch.tensor([[0, 1, min(7, length - 1), length - 1]])
-        theirs = copy.deepcopy(module)(torch.zeros(1), positions)
-        ours = _embed(module, threshold, positions, torch.full((4,), length))
-        # The last position only sets the length. Its large angles show any rounding.
-        if not all(
-            a.shape == b.shape and torch.allclose(a[:, :-1], b[:, :-1], atol=1e-5)
-            for a, b in zip(ours, theirs, strict=False)
-        ):
-            raise UnsupportedError(f"its {module.rope_type} rotary embedding has a form of its own")
+    lengths, frequencies = lengths[:, None], module.original_inv_freq
+    if stretches:
+        of_length: Any = partial(ROPE_INIT_FUNCTIONS[module.rope_type], module.config)
+        long, _ = of_length(seq_len=lengths if module.rope_type == "dynamic" else threshold + 1)
+        frequencies = torch.where(lengths > threshold, long, frequencies)
+    angles = torch.cat([positions[..., None] * frequencies] * 2, -1)
+    amplitude = torch.where(lengths > threshold, amplitudes[1], amplitudes[0])
+    return angles.cos() * amplitude, angles.sin() * amplitude

@@ -98,12 +98,10 @@ class RequestHandler:
     def _options_of(self, body: Body) -> Options:
         settings = self._service.settings
         owner = json.dumps([bearer_token(self._request.headers), *body.owner()])
-        options = Options(
-            {
-                **body.options(self._engine),
-                "max_batch": settings.max_batch,
-                "cache_salt": hashlib.sha256(owner.encode()).hexdigest(),
-            }
+        options = self._engine.options(
+            **body.options(self._engine),
+            max_batch=settings.max_batch,
+            cache_salt=hashlib.sha256(owner.encode()).hexdigest(),
         )
         options.variables["sanitize_control_tokens"] = not settings.allow_control_tokens
         options.native.caller = id(self)

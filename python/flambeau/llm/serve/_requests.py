@@ -124,7 +124,6 @@ class Body(_Closed):
     def options(self, engine: TextEngine) -> dict[str, Any]:
         """The request's options, as `LLM.generate` takes them."""
         alike = (
-            "min_p",
             "repetition_penalty",
             "presence_penalty",
             "frequency_penalty",
@@ -133,13 +132,17 @@ class Body(_Closed):
             "n",
             "speculate",
         )
+        given = self.model_dump(
+            include={"temperature", "top_p", "top_k", "min_p"}, exclude_none=True
+        )
+        sampling = {"temperature": 1, **engine.sampling, **given}
+        if sampling.get("top_p") == 0:
+            sampling["top_p"] = 1e-30
+        if sampling.get("top_k") in (0, -1):  # Other servers use these for "off".
+            del sampling["top_k"]
         return {
             **{name: getattr(self, name) for name in alike},
-            "temperature": 1 if self.temperature is None else self.temperature,
-            "top_p": 1e-30 if self.top_p == 0 else self.top_p,
-            "top_k": None
-            if self.top_k in (0, -1)
-            else self.top_k,  # Other servers use these for "off".
+            **sampling,
             "seed": None if self.seed is None else self.seed % 2**64,
             "logit_bias": self._biases(),
             "stop_tokens": [

@@ -74,7 +74,7 @@ Tensor SplitPagedAttention::define(const Tensors& in) const {
         return partial_softmax(
             i[2], x.position(i[0]) + 1, i[3], x.head_dim(),
             [&](const Expr& key) {
-              return score(in, i[1], x.position(i[0]) - key, x.product(i[0], i[1], key));
+              return score(in, i[0], i[1], x.position(i[0]) - key, x.product(i[0], i[1], key));
             },
             [&](const Expr& key, const Expr& d) { return x.value_for(i[0], i[1], key, d); });
       });
