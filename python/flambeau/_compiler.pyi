@@ -158,6 +158,7 @@ class CacheStep:
         self,
         builder: Builder,
         operands: list[Tensor],
+        ahead: list[Tensor],
         scale: float,
         window: int,
         softcap: float,
@@ -169,6 +170,8 @@ class CacheStep:
     ) -> Tensor: ...
     @staticmethod
     def products(builder: Builder, operands: list[Tensor], length: Expr, /) -> Tensor: ...
+    @staticmethod
+    def top_k(builder: Builder, rows: Tensor, padding: Tensor, count: int, /) -> Tensor: ...
     def history(
         self, builder: Builder, layer: int, tables: list[Tensor], x: Tensor, count: int, /
     ) -> Tensor: ...

@@ -71,7 +71,16 @@ class Decoding:
     num_beams: int
     forced_bos_token_id: list[int]
 
+class Images:
+    token: int
+    width: int
+    both_ways: bool
+
+class Image:
+    def __init__(self, features: Any, columns: int, /) -> None: ...
+
 class Generation:
+    images: Images | None
     vocabulary: int
     positions: int
     context: int
@@ -95,6 +104,7 @@ class RequestOptions:
     logprobs: int | None
     stop_tokens: list[int] | None
     caller: int
+    cache_salt: str
     decoding: Decoding
 
 class Token:
@@ -124,6 +134,7 @@ class Engine:
         options: RequestOptions,
         choice: int,
         mask: Callable[[int | None], bytes] | None,
+        images: list[Image],
         /,
     ) -> Request: ...
     def default_options(self) -> RequestOptions: ...
@@ -135,6 +146,7 @@ class Engine:
         self, samples: Any, language: int | None, task: str, max_new_tokens: int | None, /
     ) -> list[int]: ...
 
+def layout_of(model: Images, prompt: list[int], images: list[Image], /) -> list[list[int]]: ...
 def library_path() -> Path: ...
 def checksum(path: str | PathLike[str], /) -> int: ...
 def resolve_targets(list: str, /) -> list[str]: ...

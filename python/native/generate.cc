@@ -81,6 +81,12 @@ void bind_settings(nb::module_& module) {
       .def_rw("length_penalty", &D::length_penalty)
       .def_rw("early_stopping", &D::early_stopping)
       .def_rw("renormalize_logits", &D::renormalize_logits);
+  using I = stored::ImagesT;
+  nb::class_<I>(module, "Images")
+      .def(nb::init<>())
+      .def_rw("token", &I::token)
+      .def_rw("width", &I::width)
+      .def_rw("both_ways", &I::both_ways);
   nb::class_<G>(module, "Generation")
       .def(nb::init<>())
       .def_static("of",
@@ -102,6 +108,9 @@ void bind_settings(nb::module_& module) {
            })
       .def("set_decoding",
            [](G& g, const D& decoding) { g.decoding = std::make_unique<D>(decoding); })
+      .def_prop_rw(
+          "images", [](const G& g) { return g.images.get(); },
+          [](G& g, const I& images) { g.images = std::make_unique<I>(images); })
       .def_rw("vocabulary", &G::vocabulary)
       .def_rw("positions", &G::positions)
       .def_rw("context", &G::context)
@@ -156,6 +165,23 @@ void bind_requests(nb::module_& module) {
       });
 }
 
+void bind_images(nb::module_& module) {
+  using Features = nb::ndarray<const float, nb::ndim<2>, nb::c_contig, nb::device::cpu>;
+  nb::class_<Image>(module, "Image")
+      .def("__init__", [](Image* image, const Features& x, int64_t columns) {
+        new (image)
+            Image{std::make_shared<std::vector<float>>(x.data(), x.data() + x.size()), columns};
+      });
+  module.def("layout_of",
+             [](const stored::ImagesT& model, const Ints& prompt, std::vector<Image> images) {
+               const PromptImages placed(model, prompt, std::move(images));
+               return mapped(sequence(0, std::ssize(prompt)), [&](int64_t i) {
+                 const auto [run, position] = placed.layout_at(i);
+                 return Ints{run, position[0], position[1], position[2]};
+               });
+             });
+}
+
 std::map<std::string, int64_t> statistics_of(const Engine& engine) {
   const EngineStatistics s = engine.statistics();
   return {{"pages", s.pages},
@@ -173,10 +199,11 @@ std::map<std::string, int64_t> statistics_of(const Engine& engine) {
 }
 
 std::shared_ptr<Request> submit(Engine& engine, Ints prompt, RequestOptions options,
-                                uint32_t choice, std::optional<nb::callable> mask) {
+                                uint32_t choice, std::optional<nb::callable> mask,
+                                std::vector<Image> images) {
   options.choice = choice;
   if (mask) options.constraint = python_constraint(std::move(*mask));
-  return engine.submit(std::move(prompt), options);
+  return engine.submit(std::move(prompt), options, std::move(images));
 }
 
 /// Each row has the fields of a Decoder::Row.
@@ -220,6 +247,7 @@ std::function<void()> signal_checker() {
 void bind_generation(nb::module_& module) {
   bind_settings(module);
   bind_requests(module);
+  bind_images(module);
   nb::class_<Decoder>(module, "Decoder")
       .def(nb::init<std::shared_ptr<const Model>>())
       .def_prop_ro("session", &Decoder::session)
@@ -232,7 +260,7 @@ void bind_generation(nb::module_& module) {
       .def("step", take_step, nb::rv_policy::copy);
   nb::class_<Engine>(module, "Engine")
       .def(nb::init<std::shared_ptr<const Model>, int64_t>())
-      .def("submit", submit, nb::arg(), nb::arg(), nb::arg(), nb::arg().none())
+      .def("submit", submit, nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg())
       .def("default_options", &Engine::default_options)
       .def("room_after", &Engine::room_after)
       .def("step", &Engine::step, WithoutGil())

@@ -176,13 +176,18 @@ void bind_builder(nb::module_& module) {
              return step.append(b, layer, tables, key, value, window, dtype_named(dtype));
            })
       .def("attend",
-           [](const CacheStepCalls& step, Builder& b, const Tensors& in, double scale,
-              int64_t window, double softcap, bool causal, bool has_bias, bool has_sinks,
-              bool chunked) -> Tensor {
+           [](const CacheStepCalls& step, Builder& b, const Tensors& in, const Tensors& ahead,
+              double scale, int64_t window, double softcap, bool causal, bool has_bias,
+              bool has_sinks, bool chunked) -> Tensor {
              return step.attend(b, {scale, window, softcap, causal, has_bias, has_sinks, chunked},
-                                in);
+                                in, ahead.empty() ? std::nullopt : std::optional(ahead[0]));
            })
       .def_static("products", &CacheStepCalls::products)
+      .def_static(
+          "top_k",
+          [](Builder& b, const Tensor& rows, const Tensor& padding, int64_t count) -> Tensor {
+            return b.emit(Argsort{1, true, count, true}, {rows, padding});
+          })
       .def("history",
            [](const CacheStepCalls& step, Builder& b, int64_t layer, const Tensors& tables,
               const Tensor& x,

@@ -196,10 +196,13 @@ template <class Side>
 struct TopK {
   static constexpr Traits kTraits{.name = "flambeau.top_k", .is_pure = true};
   Side::Input keys;
+  /// None, or for each row the number of keys at its end that PyTorch's row would not have.
+  std::vector<typename Side::Input> padding;
   Side::Output positions;
 
   void declare(auto& v) {
     v.input(keys);
+    v.inputs(padding);
     v.output(positions);
   }
 };

@@ -20,16 +20,27 @@ Job::Job(Prompt prompt, RequestOptions given)
     : options(std::move(given)),
       tokens(std::move(prompt.tokens)),
       source(std::move(prompt.source)),
+      images(std::move(prompt.images)),
       prompt_tokens(std::ssize(tokens)),
       sampler(options, tokens),
       rules(options, source.tokens, prompt_tokens),
       scaled_for(prompt_tokens) {}
 
+const Ints& Job::keys() {
+  if (!images) return tokens;
+  if (keys_with_images.empty()) keys_with_images = images->keys();
+  keys_with_images.insert(keys_with_images.end(), tokens.begin() + std::ssize(keys_with_images),
+                          tokens.end());
+  return keys_with_images;
+}
+
 Batcher::Batcher(std::shared_ptr<const Model> model, int64_t cache_bytes)
     : decoder_(std::move(model)), model_(decoder_.settings()), cache_(decoder_, cache_bytes) {}
 
 CacheManager::Demand Batcher::demand_of(const Job& job, int64_t tokens) const {
-  return {tokens, job.options.prefill_chunk, decoder_.length_of(job.source),
+  const int64_t whole = job.images && model_.images->both_ways ? job.images->longest_run() : 0;
+  return {tokens, std::min(job.options.prefill_chunk, tokens) + whole,
+          decoder_.length_of(job.source),
           job.options.searches_beams() ? job.options.decoding.num_beams : 0,
           std::max<int64_t>(tokens - job.prompt_tokens, 0)};
 }
@@ -76,7 +87,7 @@ void Batcher::settle(const Member& member, int64_t taken) {
     if (taken == 0 && member.wanted > 0) return;  // Its logits could not be used.
     cache_.roll_back(job.lease, member.wanted - taken);
   }
-  if (job.lease.forks.empty()) cache_.keep_full_pages(job.lease, job.tokens, job.prompt_tokens);
+  if (job.lease.forks.empty()) cache_.keep_full_pages(job.lease, job.keys(), job.prompt_tokens);
   if (job.search && member.wanted > 0 && !job.request->has_finished()) {
     cache_.branch(job.lease,
                   mapped(job.search->running(), [](const Beam& beam) { return beam.parent; }));
@@ -117,7 +128,7 @@ void Batcher::drop_finished() {
   waiting_.remove_if([](const Job& job) { return job.request->has_finished(); });
   for (auto job = running_.begin(); job != running_.end();) {
     const bool goes = job->request->has_finished();
-    if (goes) cache_.close(job->lease, job->tokens);
+    if (goes) cache_.close(job->lease, job->keys());
     job = goes ? running_.erase(job) : std::next(job);
   }
 }
@@ -149,7 +160,7 @@ void Batcher::fit_in_cache() {
         std::ranges::max_element(running_.rbegin(), running_.rend(), {}, running_beside).base());
   };
   const auto preempt = [&](Jobs::iterator job) {
-    cache_.close(std::exchange(job->lease, {}), job->tokens);
+    cache_.close(std::exchange(job->lease, {}), job->keys());
     waiting_.splice(waiting_.begin(), running_, job);
     ++counts_.preemptions;
   };
@@ -191,16 +202,17 @@ int64_t Batcher::restart_length(const Job& job) const {
 
 void Batcher::add_row(Job& job, Plan& plan) {
   if (job.size() >= restart_length(job)) {
-    cache_.close(job.lease, job.tokens);
+    cache_.close(job.lease, job.keys());
     job.scaled_for = job.size();
     start(job);
   }
-  const int64_t reused = cache_.reuse_prefix(job.lease, job.tokens);
+  const int64_t reused = cache_.reuse_prefix(job.lease, job.keys());
   const int64_t first = cache_.length(job.lease), unread = job.size() - first;
   counts_.reused_tokens += reused;
   if (job.size() == job.prompt_tokens)
     job.reused_tokens = std::min(job.reused_tokens + reused, first);
-  Decoder::Row row{job.lease.sequence, {}, 1, job.scaled_for, job.lease.source_sequence};
+  Decoder::Row row{job.lease.sequence, {}, 1, job.scaled_for, job.lease.source_sequence,
+                   job.images.get()};
   Ints draft;
   if (unread == 1) {
     const int64_t room = kCheapTokens - std::ssize(running_) - plan.drafted;
@@ -214,10 +226,14 @@ void Batcher::add_row(Job& job, Plan& plan) {
     row.wanted = std::ssize(row.tokens);
     plan.drafted += std::ssize(draft);
   } else {
-    const int64_t count = std::min(unread, job.options.prefill_chunk - plan.prompt_tokens);
+    int64_t count = std::min(unread, job.options.prefill_chunk - plan.prompt_tokens);
     if (count <= 0) return;
+    // Tokens that see one another go in one step.
+    if (job.images && model_.images->both_ways) {
+      count += std::max<int64_t>(job.images->layout_at(first + count - 1).run - 1, 0);
+    }
     // If another prompt computes the same page in this step, wait and reuse that page.
-    const std::optional<PrefixCache::Key> page = cache_.reusable_page(job.lease, job.tokens);
+    const std::optional<PrefixCache::Key> page = cache_.reusable_page(job.lease, job.keys());
     if (page && !plan.begun.insert(*page).second) return;
     row.tokens = part(job.tokens, first, first + count);
     row.wanted = count == unread ? 1 : 0;
@@ -235,7 +251,8 @@ void Batcher::add_beams(Job& job, Plan& plan) {
                          {beams[i].tokens.back()},
                          1,
                          job.scaled_for,
-                         job.lease.source_sequence});
+                         job.lease.source_sequence,
+                         job.images.get()});
   }
   plan.members.push_back({&job, std::ssize(beams)});
 }

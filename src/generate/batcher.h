@@ -34,11 +34,15 @@ struct Job {
   int64_t size() const { return std::ssize(is_branched() ? search->running()[0].tokens : tokens); }
   int64_t tokens_to_come() const { return options.max_new_tokens - (size() - prompt_tokens); }
   bool is_branched() const { return !lease.forks.empty() && search && !search->running().empty(); }
+  /// The tokens, as the prefix cache knows them.
+  const Ints& keys();
 
   std::shared_ptr<Request> request = std::make_shared<Request>();
   RequestOptions options;
   Ints tokens;  ///< The prompt, and the reply so far.
   Source source;
+  std::shared_ptr<const PromptImages> images;
+  Ints keys_with_images;
   int64_t prompt_tokens;
   Sampler sampler;
   Rules rules;

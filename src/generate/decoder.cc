@@ -84,8 +84,21 @@ void Decoder::encode(const ObjectRef& cache, int64_t sequence, const Source& sou
       method);
 }
 
+void Decoder::add_images(const Row& row, int64_t first, Ints& layout,
+                         std::vector<float>& features) const {
+  for (int64_t at = first; at < first + std::ssize(row.tokens); ++at) {
+    const auto [run, position] =
+        row.images == nullptr ? PromptImages::Layout{0, {at, at, at}} : row.images->layout_at(at);
+    layout.insert(layout.end(), {run, position[0], position[1], position[2]});
+    features.resize(features.size() + settings_.images->width);
+    if (run == 0) continue;
+    std::ranges::copy(row.images->features_at(at), features.end() - settings_.images->width);
+  }
+}
+
 std::span<float> Decoder::step(const ObjectRef& cache, const std::vector<Row>& rows) {
-  Ints ids, sequences, counts, keep, lengths, sources;
+  Ints ids, sequences, counts, keep, lengths, sources, layout;
+  std::vector<float> features;
   int64_t longest = 0;
   for (const Row& row : rows) {
     ids = joined(std::move(ids), row.tokens);
@@ -97,16 +110,21 @@ std::span<float> Decoder::step(const ObjectRef& cache, const std::vector<Row>& r
       lengths.push_back(std::max(position + i, row.scaled_for));
     }
     sources.push_back(row.source);
+    if (settings_.images) add_images(row, position, layout, features);
     longest = std::max(longest, position + counts.back());
   }
   const Ints span(longest);
   TensorView logits{nullptr, DType::F32, {std::ssize(keep), settings_.vocabulary}};
   logits_.reserve(logits.bytes());
   logits.data = logits_.data();
-  const Inputs inputs{{"ids", vector_of(ids)},         {"sequences", vector_of(sequences)},
-                      {"counts", vector_of(counts)},   {"keep", vector_of(keep)},
-                      {"lengths", vector_of(lengths)}, {"sources", vector_of(sources)},
-                      {"span", vector_of(span)},       {"cache", object_of(cache)}};
+  Inputs inputs{{"ids", vector_of(ids)},         {"sequences", vector_of(sequences)},
+                {"counts", vector_of(counts)},   {"keep", vector_of(keep)},
+                {"lengths", vector_of(lengths)}, {"sources", vector_of(sources)},
+                {"span", vector_of(span)},       {"cache", object_of(cache)}};
+  if (settings_.images) {
+    inputs["layout"] = {layout.data(), DType::I64, {std::ssize(ids), 4}};
+    inputs["features"] = {features.data(), DType::F32, {std::ssize(ids), settings_.images->width}};
+  }
   session_.run_into(bind(0, inputs), {&logits, 1});
   return {static_cast<float*>(logits.data), static_cast<size_t>(logits.count())};
 }

@@ -5,11 +5,15 @@
 //   keep       the indices in `ids` whose logits are wanted
 //   lengths    for each token, the length that RoPE is scaled for
 //   span       as many zeros as the longest sequence has tokens after the step
+//   features   for each token, its row of an image's features, or zeros
+//   layout     for each token, the four numbers of a PromptImages::Layout
 //   sources    for each sequence, the cache sequence that holds its encoder's keys and values
 //   cache      the paged KV cache
 // An encoder-decoder also has `encode(source, sequences, cache)`, which fills such a source.
+// A model that takes images has `image`, which turns a processor's arrays into features.
 #pragma once
 
+#include "generate/images.h"
 #include "runtime/kv_cache/paged_cache.h"
 #include "runtime/vm/session.h"
 
@@ -33,6 +37,7 @@ class Decoder {
     int64_t wanted = 1;      ///< Return the logits of this many of the last tokens.
     int64_t scaled_for = 0;  ///< RoPE is scaled for at least this sequence length.
     int64_t source = 0;
+    const PromptImages* images = nullptr;
   };
 
   /// Throws an InputError if it is no language model.
@@ -60,6 +65,9 @@ class Decoder {
  private:
   using Inputs = std::map<std::string_view, TensorView>;
   std::vector<TensorView> bind(int method, const Inputs& inputs) const;
+
+  /// Adds the inputs that a model with images takes for a row whose first token is at `first`.
+  void add_images(const Row& row, int64_t first, Ints& layout, std::vector<float>& features) const;
 
   std::unique_ptr<Session> own_session_;
   Session& session_;

@@ -15,10 +15,17 @@ RequestOptions Engine::default_options() const {
   return options;
 }
 
-std::shared_ptr<Request> Engine::submit(Ints prompt, const RequestOptions& options) {
+std::shared_ptr<Request> Engine::submit(Ints prompt, const RequestOptions& options,
+                                        std::vector<Image> images) {
   const stored::GenerationT& model = decoder().settings();
   if (model.speech) throw InputError("this model takes speech: transcribe with it");
   if (prompt.empty()) throw InputError("a prompt needs at least one token");
+  if (!images.empty()) {
+    if (!model.images) throw InputError("this model takes no images");
+    const auto placed =
+        std::make_shared<const PromptImages>(*model.images, prompt, std::move(images));
+    return submit(Prompt{std::move(prompt), {}, placed}, options);
+  }
   if (!decoder().has_encoder()) return submit(Prompt{std::move(prompt)}, options);
   return submit(Prompt{{model.start_tokens[0]}, {std::move(prompt)}}, options);
 }

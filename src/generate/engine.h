@@ -23,7 +23,8 @@ class Engine {
   RequestOptions default_options() const;
   /// For an encoder-decoder, the prompt is the encoder's input. Throws an InputError if the prompt
   /// or an option is invalid, or if the request could not fit in the cache even alone.
-  std::shared_ptr<Request> submit(Ints prompt, const RequestOptions& options);
+  std::shared_ptr<Request> submit(Ints prompt, const RequestOptions& options,
+                                  std::vector<Image> images = {});
   std::shared_ptr<Request> submit(Prompt prompt, const RequestOptions& options);
   /// The most new tokens that fit after a prompt of this length, in both the context and the cache.
   int64_t room_after(int64_t prompt_tokens) const;

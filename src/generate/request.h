@@ -28,6 +28,7 @@ struct RequestOptions : Sampling {
 struct Prompt {
   Ints tokens;
   Source source = {};  ///< For an encoder-decoder.
+  std::shared_ptr<const PromptImages> images = nullptr;
 };
 
 enum class Finish : uint8_t { NotYet, Stop, Length, Cancelled, Failed };

@@ -123,15 +123,16 @@ struct Row {
 
   /// Ties decide which MoE experts a token is routed to, so they must be broken as in PyTorch. It
   /// uses the standard library's selection algorithms, which are slower than the sort above.
-  void break_ties_as_pytorch(Item* items) const {
+  void break_ties_as_pytorch(Item* items, int64_t padding) const {
     constexpr int64_t kLeastRatioForHeap = 64;
     const auto precedes = [](const Item& a, const Item& b) { return a.key < b.key; };
-    for (int64_t i = 0; i < length; ++i) items[i] = {keys[i], i};
+    const int64_t own = length - std::clamp<int64_t>(padding, 0, length - wanted.end);
+    for (int64_t i = 0; i < own; ++i) items[i] = {keys[i], i};
     Item* last = items + wanted.end - 1;
-    if (wanted.end * kLeastRatioForHeap <= length) {
-      std::partial_sort(items, last + 1, items + length, precedes);
+    if (wanted.end * kLeastRatioForHeap <= own) {
+      std::partial_sort(items, last + 1, items + own, precedes);
     } else {
-      std::nth_element(items, last, items + length, precedes);
+      std::nth_element(items, last, items + own, precedes);
       std::sort(items, last, precedes);
     }
     write(items, 0, length);
@@ -208,10 +209,10 @@ struct Row {
   }
 };
 
-/// With null `ranks`, this computes `topk`.
+/// With null `ranks`, this computes `topk`, and `padding` may be set.
 template <class Key>
-void sort_all(const TensorView& keys, const int64_t* ranks, const TensorView& positions,
-              CallFrame& frame) {
+void sort_all(const TensorView& keys, const int64_t* ranks, const int64_t* padding,
+              const TensorView& positions, CallFrame& frame) {
   constexpr int64_t kKeysForWorker = 4096;
   const int64_t length = keys.shape.back(), count = positions.shape.back();
   const int64_t rows = positions.count() / count;
@@ -230,24 +231,29 @@ void sort_all(const TensorView& keys, const int64_t* ranks, const TensorView& po
                        static_cast<int64_t*>(positions.data) + r * count};
     Item* items = static_cast<Item*>(frame.scratch.data()) + worker * 2 * length;
     row.sort(items, across == 1 ? workers : 1);
-    if (ranks == nullptr && row.has_ties()) row.break_ties_as_pytorch(items);
+    if (ranks == nullptr && row.has_ties()) {
+      row.break_ties_as_pytorch(items, padding == nullptr ? 0 : padding[r]);
+    }
   });
 }
 
-void sort_any(const TensorView& keys, const int64_t* ranks, const TensorView& positions,
-              CallFrame& frame) {
+void sort_any(const TensorView& keys, const int64_t* ranks, const int64_t* padding,
+              const TensorView& positions, CallFrame& frame) {
   if (positions.count() == 0) return;
-  (keys.dtype == DType::I32 ? sort_all<int32_t> : sort_all<int64_t>)(keys, ranks, positions, frame);
+  (keys.dtype == DType::I32 ? sort_all<int32_t> : sort_all<int64_t>)(keys, ranks, padding,
+                                                                     positions, frame);
 }
 
 }  // namespace
 
 void sort_rows(const builtin::Sort<InCall>& call, CallFrame& frame) {
-  sort_any(*call.keys, static_cast<const int64_t*>(call.ranks->data), *call.positions, frame);
+  sort_any(*call.keys, static_cast<const int64_t*>(call.ranks->data), nullptr, *call.positions,
+           frame);
 }
 
 void top_k_of_rows(const builtin::TopK<InCall>& call, CallFrame& frame) {
-  sort_any(*call.keys, nullptr, *call.positions, frame);
+  const void* padding = call.padding.empty() ? nullptr : call.padding[0]->data;
+  sort_any(*call.keys, nullptr, static_cast<const int64_t*>(padding), *call.positions, frame);
 }
 
 }  // namespace flambeau

@@ -13,7 +13,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from flambeau import _runtime
 from flambeau._errors import InputError
 from flambeau._model import Model
-from flambeau.llm._options import Options
+from flambeau.llm import _image_parts
+from flambeau.llm._images import Encoded, ImageEncoder
+from flambeau.llm._options import ContextError, Options
 from flambeau.llm._reply import ReplyStream
 
 if TYPE_CHECKING:
@@ -26,6 +28,7 @@ class Prompt(NamedTuple):
     stop_tokens: list[int]
     continues: bool
     """Whether the reply goes on from the prompt's text, and so keeps its first space."""
+    images: list[_runtime.Image]
 
 
 class TextEngine:
@@ -33,6 +36,7 @@ class TextEngine:
         settings = _runtime.Generation.of(model._native)
         assert settings is not None
         self.settings, self._model = settings, model._native
+        self._methods = model
         self._cache_bytes = check_cache_bytes(cache_bytes)
         self._natives = {os.getpid(): _runtime.Engine(self._model, self._cache_bytes)}
 
@@ -90,22 +94,42 @@ class TextEngine:
             return self.settings.source_positions or _runtime.PAGE_TOKENS * pages
         return self.native.room_after(0)
 
+    @functools.cached_property
+    def _image_encoder(self) -> ImageEncoder:
+        return ImageEncoder(self._methods)
+
     def encode(
-        self, prompt: Any, variables: dict[str, Any], most_tokens: int | None = None
-    ) -> list[int]:
+        self, prompt: Any, options: Options, most_tokens: int | None = None
+    ) -> tuple[list[int], list[_runtime.Image]]:
         if not is_prompt(prompt):
             raise InputError(f"expected a text, token ids or chat messages, got {prompt!r:.80}")
         if is_ids(prompt):
-            return list(map(int, prompt))
+            return list(map(int, prompt)), []
         if isinstance(prompt, str):
-            return self.text.encode(prompt, most_tokens)
-        return self.text.encode_chat(prompt, variables, most_tokens)
+            return self.text.encode(prompt, most_tokens), []
+        messages, sources = _image_parts.without_images(prompt)
+        images = self._encode_images(sources, options)
+        texts = (self._image_encoder.placeholder, [x.text for x in images]) if images else None
+        ids = self.text.encode_chat(messages, options.variables, most_tokens, texts)
+        return ids, [x.image for x in images]
+
+    def _encode_images(self, sources: list[Any], options: Options) -> list[Encoded]:
+        """It stops as soon as they cannot fit, since each may take seconds."""
+        images: list[Encoded] = []
+        for source in sources:
+            encoder, image = self._image_encoder, _image_parts.decode(source, options.most_pixels)
+            images.append(encoder.encode(image, options.native.cache_salt))
+            if sum(x.tokens for x in images) > self.longest_prompt:
+                raise ContextError(
+                    f"the images have more than the {self.longest_prompt} tokens that fit"
+                )
+        return images
 
     def prompt_of(self, given: Any, options: Options, most_tokens: int | None = None) -> Prompt:
         is_chat, vocabulary = _holds_only(given, _is_message), self.settings.vocabulary
         if not is_chat and any(map(options.variables.get, ("tools", "documents"))):
             raise InputError("tools and documents go into a chat template; pass a list of messages")
-        ids = self.encode(given, options.variables, most_tokens)
+        ids, images = self.encode(given, options, most_tokens)
         if "source_language" in options.languages:
             ids = self.text.in_language(ids, options.languages["source_language"])
         if strays := [token for token in ids if not 0 <= token < vocabulary]:
@@ -118,7 +142,7 @@ class TextEngine:
         if is_open and self.has_tokenizer and not self.settings.start_tokens:
             detokeniser = self.text.detokeniser
             continues = detokeniser.decode(ids[-8:], detokeniser.special) != ""
-        return Prompt(ids, stop_tokens, continues)
+        return Prompt(ids, stop_tokens, continues, images)
 
     def submit(
         self, prompt: Prompt, options: Options, grammar: Grammar | None, choice: int
@@ -132,7 +156,7 @@ class TextEngine:
             stop_tokens += hidden.intersection(map(self.text.tokenizer.token_to_id, options.stop))
         options.native.stop_tokens = stop_tokens
         mask, check = (grammar.new_mask(), grammar.check) if grammar else (None, None)
-        request = self.native.submit(prompt.ids, options.native, choice, mask)
+        request = self.native.submit(prompt.ids, options.native, choice, mask, prompt.images)
         return ReplyStream(self.native, request, text, options, check)
 
     def _hidden_tokens(self, options: Options) -> set[int]:

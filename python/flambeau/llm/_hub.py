@@ -17,6 +17,9 @@ _BUT_GGUF = "unless you name a GGUF file: by its path, or as OWNER/MODEL/FILE.gg
 _OPTIONAL = [
     "generation_config.json",
     "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+    "chat_template.json",
     "hf_quant_config.json",
     "tokenizer_config.json",
     "special_tokens_map.json",

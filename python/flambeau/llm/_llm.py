@@ -131,7 +131,7 @@ class LLM:
 
     def encode(self, prompt: Any, **variables: Any) -> list[int]:
         """Returns a prompt's token ids. A chat template also gets `variables`, such as `tools`."""
-        return self.engine.encode(prompt, variables)
+        return self.engine.encode(prompt, Options({"chat_template_kwargs": variables}))[0]
 
     def statistics(self) -> dict[str, int]:
         """The KV cache's pages, the requests that run and wait, and counts of tokens so far."""

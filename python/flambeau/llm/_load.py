@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from contextvars import copy_context
 from pathlib import Path
 from typing import Any
 
@@ -59,10 +58,9 @@ def compile(
 
     @progress("compiling")
     def write(path: Path) -> None:
-        from flambeau.llm._convert import convert
+        from flambeau.llm._convert import Conversion
 
-        # Run in a copied context, or the ContextVar `running` would keep the last pass alive.
-        copy_context().run(convert, checkpoint, dtype, page_dtype, settings, texts, path)
+        Conversion(checkpoint, dtype, page_dtype, settings, texts).write(path)
 
     rounding = quantize, str(precision), settings.patterns, dtype, page_dtype, texts
     key = "llm", checkpoint.stamps(), targets, rounding

@@ -8,6 +8,7 @@ from typing import Any
 
 from flambeau import _runtime
 from flambeau._errors import InputError
+from flambeau.llm._image_parts import MOST_PIXELS
 
 _INTEGER, _NUMBER = (numbers.Integral, "an integer"), (numbers.Real, "a number")
 _TOKENS = (numbers.Integral | Collection, "a token id, or a list of them")
@@ -74,6 +75,7 @@ class Options:
         if unknown := [name for name in options if name not in _KINDS]:
             raise InputError(f"there is no option '{unknown[0]}'; there are {', '.join(_KINDS)}")
         self.native = defaults or _runtime.RequestOptions()
+        self.most_pixels = MOST_PIXELS
         self.languages: dict[str, str] = {}
         self.n: int | None = None
         self.stop: list[str] = []

@@ -36,8 +36,12 @@ def render(
     own_variables: dict[str, Any],
     variables: dict[str, Any],
     escape: Callable[[str], str],
+    in_parts: bool = False,
 ) -> str:
-    """`escape` is applied to each text in `variables` and in the non-assistant messages."""
+    """`escape` is applied to each text in `variables` and in the non-assistant messages.
+
+    A processor's template takes each message's content `in_parts`, which may be bare images.
+    """
     continued = variables.pop("continue_final_message", False)
     if continued and variables.get("add_generation_prompt"):
         raise InputError("continue_final_message cannot go with add_generation_prompt")
@@ -48,7 +52,7 @@ def render(
             isinstance(items, list) and all(type(x) is dict for x in items)
         ):
             raise InputError(f"expected {name} to be a list of dicts, such as JSON schemas")
-    chat = values["messages"] = [_message(each, escape) for each in _plain(messages, str)]
+    chat = values["messages"] = [_message(each, escape, in_parts) for each in _plain(messages, str)]
     uses_tools = values["tools"] is not None and "tool_use" in templates
     source = templates.get("tool_use" if uses_tools else "default")
     if source is None:
@@ -137,9 +141,11 @@ def _plain(data: Any, escape: Callable[[str], str]) -> Any:
     return rebuilt(data, 0)
 
 
-def _message(given: dict[str, Any], escape: Callable[[str], str]) -> dict[str, Any]:
+def _message(given: dict[str, Any], escape: Callable[[str], str], in_parts: bool) -> dict[str, Any]:
     message = {key: value for key, value in given.items() if value is not None}
-    _refuse_media(message)
+    _refuse_media(message, [{"type": "image"}] if in_parts else [])
+    if in_parts and isinstance(message.get("content"), str):
+        message["content"] = [{"type": "text", "text": message["content"]}]
     if message.get("role") != "assistant":
         message = _plain(message, escape)
     # Some templates read a model's reasoning as `thinking`, and others as `reasoning_content`.
@@ -149,10 +155,10 @@ def _message(given: dict[str, Any], escape: Callable[[str], str]) -> dict[str, A
     return message
 
 
-def _refuse_media(message: dict[str, Any]) -> None:
+def _refuse_media(message: dict[str, Any], allowed: list[Any]) -> None:
     """A template would write only a placeholder, and the model would answer without seeing it."""
     content = message.get("content")
-    parts = content if isinstance(content, list) else [content]
+    parts = [x for x in content if x not in allowed] if isinstance(content, list) else [content]
     if message.get("role") == "tool":  # Its result may be any JSON, such as {"files": [...]}.
         listed = (x for x in parts if isinstance(x, dict) and x is not content)
         parts = [{"type": x.get("type")} for x in listed]

@@ -33,6 +33,7 @@ class Text:
         self.templates: dict[str, str] = settings["templates"]
         self._variables: dict[str, Any] = settings["variables"]
         self._listed_control_tokens: list[str] | None = settings.get("control_tokens")
+        self._is_a_processors = settings.get("is_a_processors", False)
         self.detokeniser = Detokeniser(self.tokenizer, settings.get("cleans_up_spaces", False))
 
     def named_tokens(self, *names: str) -> set[int]:
@@ -72,16 +73,34 @@ class Text:
         return self._ids_of(text, add_special_tokens=True)
 
     def encode_chat(
-        self, messages: Any, variables: dict[str, Any], most_tokens: int | None = None
+        self,
+        messages: Any,
+        variables: dict[str, Any],
+        most_tokens: int | None = None,
+        images: tuple[str, list[str]] | None = None,
     ) -> list[int]:
+        """`images` has the template's placeholder for an image, and the text for each in turn."""
         given = dict(variables)
         for name in "tools", "documents":
             if given.get(name) and self.templates and not self.reads_variable(name):
                 raise InputError(f"the model's chat template has no place for {name}")
         sanitises = given.pop("sanitize_control_tokens", None) in (None, True)
         control = ControlTokens(()) if not sanitises else self._control_tokens
-        rendered = _template.render(self.templates, messages, self._variables, given, control.mark)
+        rendered = _template.render(
+            self.templates,
+            messages,
+            self._variables,
+            given,
+            control.mark,
+            in_parts=self._is_a_processors,
+        )
         pieces = control.split(rendered)
+        if images:
+            pieces[::2] = _expanded(pieces[::2], *images)
+        # Unlike a tokenizer, a processor starts a chat as it starts any text, unless the template has.
+        first = self._variables.get("bos_token", "")
+        if self._is_a_processors and self.encode("")[:1] == [self.tokenizer.token_to_id(first)]:
+            pieces[0] = first + pieces[0].removeprefix(first)
         self._check("".join(pieces), most_tokens)
         ids = self._ids_of(pieces[0])  # A template writes its own special tokens.
         for typed, following in zip(pieces[1::2], pieces[2::2], strict=True):
@@ -147,3 +166,12 @@ class Text:
             if len(self._ids_of(text[:length])) > enough:
                 raise ContextError(f"the prompt has more than the {most_tokens} tokens that fit")
             length *= 2
+
+
+def _expanded(pieces: list[str], placeholder: str, texts: list[str]) -> list[str]:
+    if (count := sum(piece.count(placeholder) for piece in pieces)) != len(texts):
+        raise InputError(
+            f"the chat has {len(texts)} images, but its text has {count} of {placeholder}"
+        )
+    following = iter(texts)
+    return [re.sub(re.escape(placeholder), lambda _: next(following), piece) for piece in pieces]

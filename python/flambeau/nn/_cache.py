@@ -62,6 +62,7 @@ class CacheStep:
         softcap: float | None = None,
         bias: Tensor | None = None,
         sinks: Tensor | None = None,
+        ahead: Tensor | None = None,
     ) -> Tensor:
         """Stores the keys and values, and attends causally. Store each layer's once.
 
@@ -71,7 +72,8 @@ class CacheStep:
         `softcap` bounds the scores by tanh. `bias`, of shape [heads, distances] or [tokens, heads or
         1, distances], is a relative position bias, whose last entry serves all greater distances.
         `sinks`, of shape [heads], are attention sinks: one extra score for each head, with a value
-        of zero.
+        of zero. `ahead`, int64 of shape [tokens], lets each token also see so many later ones of
+        this step, as within an image.
         """
         if key is not None and value is not None:
             self._append(layer, key, value, window or 0)
@@ -80,7 +82,7 @@ class CacheStep:
         extras = [x._native for x in (bias, sinks) if x is not None]
         rest = [self._pools[layer], *self._tables_of(layer), *extras]
         flags = True, bias is not None, sinks is not None, chunked
-        return self._attend(query, rest, scale, window or 0, softcap or 0, *flags)
+        return self._attend(query, rest, scale, window or 0, softcap or 0, *flags, ahead=ahead)
 
     def append(self, layer: int, key: Tensor, value: Tensor) -> None:
         """Stores keys and values without attending, to fill a source for cross-attention."""
@@ -109,8 +111,13 @@ class CacheStep:
         self._pools[layer] = self._step.append(builder_for("attention"), *operands)
 
     def _attend(
-        self, query: Tensor, rest: list[_compiler.Tensor], scale: float | None, *fields: Any
+        self,
+        query: Tensor,
+        rest: list[_compiler.Tensor],
+        scale: float | None,
+        *fields: Any,
+        ahead: Tensor | None = None,
     ) -> Tensor:
         scale = query.shape[-1] ** -0.5 if scale is None else scale
-        operands = [query._native, *rest]
-        return Tensor(self._step.attend(builder_for("attention"), operands, scale, *fields))
+        operands = [query._native, *rest], [] if ahead is None else [ahead._native]
+        return Tensor(self._step.attend(builder_for("attention"), *operands, scale, *fields))

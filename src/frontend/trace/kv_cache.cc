@@ -109,12 +109,17 @@ void CacheStepCalls::close(Builder& b, int64_t layer, const Value& pool) const {
   b.append(call_node<builtin::CloseLayer>({.step = begin_.step, .pool = pool, .layer = layer}));
 }
 
-Value CacheStepCalls::attend(Builder& b, const PagedAttention& op, Tensors in) const {
+Value CacheStepCalls::attend(Builder& b, const PagedAttention& op, Tensors in,
+                             const std::optional<Tensor>& ahead) const {
   using enum PagedAttention::Operand;
   const Tensor query = in.at(kQuery);
   require(query.rank() == 3 && query.size(2).as_int(),
           "expected queries of [tokens, heads, head_dim]");
-  if (op.window != 0) in.at(kTokens) = concat({in[kTokens], unsqueeze(positions(), 1)}, 1);
+  if (op.window != 0 || ahead) in.at(kTokens) = concat({in[kTokens], unsqueeze(positions(), 1)}, 1);
+  if (ahead) {
+    in[kTokens] =
+        concat({in[kTokens], unsqueeze(aten::with_shape(b, *ahead, positions().shape()), 1)}, 1);
+  }
   if (in.at(kPool).dtype() == DType::I8) {
     const Tensors parts = quantised_heads(b, "i16x2", Rotation::Fine, query);
     const int64_t mixed = mixed_count(Rotation::Fine, constant(parts[0].size(2)));

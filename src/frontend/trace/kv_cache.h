@@ -21,8 +21,9 @@ class CacheStepCalls {
                const Tensor& value, int64_t window, DType page_dtype) const;
 
   /// `in` has the float queries, the pool, its tables, and any bias and sinks. The result has the
-  /// queries' type.
-  Value attend(Builder& b, const PagedAttention& op, Tensors in) const;
+  /// queries' type. `ahead` says how many later tokens each one sees too.
+  Value attend(Builder& b, const PagedAttention& op, Tensors in,
+               const std::optional<Tensor>& ahead) const;
 
   /// [tokens, heads, length]: the product of each query with the first `length` keys of its
   /// sequence. Those after the query's own token are arbitrary. `in` is as for `attend`.

@@ -43,8 +43,9 @@ TensorType PagedAttention::infer(Operands& in) const {
     in.assume_type(kQueryScales, "scales", {DType::F32, without(query, 2)});
   }
   in.assume_type(kBlockTable, "block table", {DType::I64, in[kBlockTable].shape});
-  const bool has_third = in[kTokens].rank() == 2 && in[kTokens].shape[1].is(3);
-  in.assume_type(kTokens, "table of tokens", {DType::I64, {query[0], has_third ? 3 : 2}});
+  const int64_t columns = in[kTokens].rank() == 2 ? in[kTokens].shape[1].as_int().value_or(0) : 0;
+  in.assume_type(kTokens, "table of tokens",
+                 {DType::I64, {query[0], std::clamp<int64_t>(columns, 2, 4)}});
   in.assume_type(kQueryTiles, "table of query tiles", {DType::I64, {in[kQueryTiles].shape[0], 2}});
   if (has_bias) {
     const Shape& given = in[bias].shape;
@@ -102,7 +103,7 @@ Tensor PagedAttention::define(const Tensors& in) const {
       return score(in, i[0], i[1], position - key, x.product(i[0], i[1], key));
     };
     const auto over_keys = [&](Combiner combiner, const std::function<Expr(const Expr&)>& term) {
-      return reduce_over(combiner, {position + 1 - first},
+      return reduce_over(combiner, {position + x.ahead(i[0]) + 1 - first},
                          [&](const Index& k) { return term(first + k[0]); });
     };
     const Expr maximum = over_keys(Combiner::Max, score_of);
@@ -144,6 +145,11 @@ Expr PagedOperands::dropped(const Expr& token) const {
   if (in_[kTokens].size(1).is(2)) return 0;
   return below((in_[kTokens]({token, 2}) - in_[kTokens]({token, 1})) / kPageTokens, kMostPages) *
          kPageTokens;
+}
+
+Expr PagedOperands::ahead(const Expr& token) const {
+  if (!in_[kTokens].size(1).is(4)) return 0;
+  return below(in_[kTokens]({below(token, in_[kTokens].size(0)), 3}), in_[kTokens].size(0));
 }
 
 Expr PagedOperands::page(const Expr& sequence, const Expr& number) const {

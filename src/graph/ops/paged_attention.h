@@ -12,7 +12,9 @@ namespace flambeau {
 ///
 /// A token sees the keys up to and including its own position. With a sliding window, it sees only
 /// the last `window` of those. The table of tokens may then have a third column: each token's
-/// position in its sequence, which also counts the pages that have left the window.
+/// position in its sequence, which also counts the pages that have left the window. A fourth column
+/// lets each token also see so many later ones of the same step, as within an image. The last key
+/// that a token sees is never before that of an earlier token.
 struct PagedAttention {
   enum Operand : uint8_t { kQuery, kPool, kBlockTable, kTokens, kQueryTiles, kQueryScales };
 
@@ -88,6 +90,8 @@ class PagedOperands {
   Expr sequence(const Expr& token) const;
   /// How many tokens of its sequence have left the window, and are not counted by `position`.
   Expr dropped(const Expr& token) const;
+  /// How many keys after its own the token sees.
+  Expr ahead(const Expr& token) const;
   /// The index in the pool of page `number` of a sequence.
   Expr page(const Expr& sequence, const Expr& number) const;
   /// An element of the pool. `place` is the token's offset within its page. In an int8 pool, the

@@ -151,6 +151,7 @@ Expr Argsort::precedes(const Expr& a, const Expr& b) const {
 Range Argsort::wanted(const Tensors& in, const Index& row) const {
   const Expr& length = in[0].size(axis);
   if (in.size() == 1) return {0, length};
+  if (is_top_k) return {0, count};
   return {clamp(cast(DType::Index, in[1](inserted(row, axis, 0))), 0, length - count), count};
 }
 

@@ -48,7 +48,8 @@ struct Argsort {
   bool descending = false;
   Expr count = 0;
   /// If set, every starting rank is 0, and ties may come in any order. A CPU breaks them as
-  /// PyTorch's `topk` does.
+  /// PyTorch's `topk` does. That depends on the row's length, so the second operand then says how
+  /// many elements at the end of each row are only padding, which must sort last.
   bool is_top_k = false;
 
   static constexpr std::string_view name = "argsort";

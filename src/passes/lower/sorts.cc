@@ -31,12 +31,13 @@ Module lower_sorts(Module module) {
       return sort->descending ? !key_of(x) : key_of(x);
     }));
     const Value positions(TensorType{DType::I64, in_rows(node.output()).shape()});
+    const Value ranks =
+        b.emit(node.inputs.size() == 1 ? full(with(keys.shape(), last, 1), cast(DType::I64, 0))
+                                       : in_rows(node.inputs[1]));
     if (sort->is_top_k) {
-      b.append(call_node<builtin::TopK>({.keys = keys, .positions = positions}));
+      b.append(
+          call_node<builtin::TopK>({.keys = keys, .padding = {ranks}, .positions = positions}));
     } else {
-      const Value ranks =
-          b.emit(node.inputs.size() == 1 ? full(with(keys.shape(), last, 1), cast(DType::I64, 0))
-                                         : in_rows(node.inputs[1]));
       b.append(call_node<builtin::Sort>({.keys = keys, .ranks = ranks, .positions = positions}));
     }
     return Values{b.emit(move_axis(positions, last, sort->axis))};

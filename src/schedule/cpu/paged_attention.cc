@@ -116,6 +116,8 @@ class PagedWriter {
   Expr position_of(const Expr& row) const {
     return op_.position_in_tile(position_, row / x_.group());
   }
+  /// The position after the last key that the row sees.
+  Expr end_of(const Expr& row) const { return position_of(row) + x_.ahead(query_at(row)[0]) + 1; }
   Expr page(const Expr& number) const { return cast(DType::Index, pages_[number]); }
 
   void attend(const Expr& tokens) {
@@ -125,7 +127,7 @@ class PagedWriter {
     const Expr dropped = dropped_ = w_.let("dropped", x_.dropped(first_token_));
     const Expr begin =
         w_.let("begin", op_.first_key(position_, dropped) / kPageTokens * kPageTokens);
-    const Expr end = w_.let("end", op_.position_in_tile(position_, tokens - 1) + 1);
+    const Expr end = w_.let("end", end_of(rows_ - 1));
     const Expr first = is_split_ ? part_ : (begin + dropped) / kPagedKeys;
     const int64_t step = is_split_ ? SplitKv::kMostParts : 1;
     w_.loop("block", ceil_div(max(ceil_div(end + dropped, kPagedKeys) - first, 0), step),
@@ -280,7 +282,7 @@ class PagedWriter {
 
   /// The keys of the block that a row sees.
   Range seen_by(const Expr& row) {
-    const Expr end = w_.let("end", clamp(position_of(row) + 1 - first_key_, 0, keys_));
+    const Expr end = w_.let("end", clamp(end_of(row) - first_key_, 0, keys_));
     const Expr begin =
         w_.let("begin", clamp(op_.first_key(position_of(row), dropped_) - first_key_, 0, end));
     return {begin, end - begin};

@@ -59,12 +59,14 @@ void write_paged(const PagedAttention& op, const Tiling& tiling, bool is_split) 
         const auto head = [=](const Expr& q) {
           return key_head * x.group() + (first + q) % x.group();
         };
+        const auto last_key = [=](const Expr& token) {
+          return op.position_in_tile(first_position, token) + x.ahead(first_token + token);
+        };
         const auto page = [=](const Expr& k) { return x.page(sequence, k / kPageTokens); };
         return FlashAttention::Problem{
             .queries = queries,
             .first_key = op.first_key(first_position, dropped),
-            .end_key = w.let(
-                "end", select(queries > 0, op.position_in_tile(first_position, tokens - 1) + 1, 0)),
+            .end_key = w.let("end", select(queries > 0, last_key(tokens - 1) + 1, 0)),
             .query = [=](const Expr& q,
                          const Expr& d) { return x.query()({first_token + step(q), head(q), d}); },
             .key = [=](const Expr& k,
@@ -74,7 +76,7 @@ void write_paged(const PagedAttention& op, const Tiling& tiling, bool is_split) 
             .score =
                 [=, &in = tiling.in](const Expr& q, const Expr& k, const Expr& product) {
                   const Expr position = op.position_in_tile(first_position, step(q));
-                  return select(op.first_key(position, dropped) <= k && k <= position,
+                  return select(op.first_key(position, dropped) <= k && k <= last_key(step(q)),
                                 op.score(in, first_token + step(q), head(q), position - k, product),
                                 -INFINITY);
                 },

@@ -8,66 +8,88 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import json
 import traceback
 from collections.abc import Iterator, Sequence
+from contextvars import copy_context
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.export import Dim
 
-from flambeau import _api, _compiler, _export, nn
+from flambeau import _api, _compiler
 from flambeau._build import Settings, options
-from flambeau._errors import UnsupportedError
-from flambeau._runtime import Generation, Rotary
-from flambeau.llm._convert import speech, weights
-from flambeau.llm._convert.caches import Lowering
+from flambeau._errors import FormatError, UnsupportedError
+from flambeau.llm._convert import speech
 from flambeau.llm._convert.calibration import calibration_tokens
-from flambeau.llm._convert.check import Check
-from flambeau.llm._convert.checkpoint import first_line, library, load
-from flambeau.llm._convert.methods import Encode, Step
-from flambeau.llm._convert.passes import running
+from flambeau.llm._convert.checkpoint import first_line, has_images, library, load, load_processor
+from flambeau.llm._convert.exports import methods_of
 from flambeau.llm._convert.quantised import stored
 from flambeau.llm._convert.scratch import Scratch
 from flambeau.llm._convert.settings import generation_of, sampling_asset
-from flambeau.llm._convert.switch import switch_to_cache
 from flambeau.llm._hub import Checkpoint
 
 
-@torch.no_grad()
-def convert(
-    checkpoint: Checkpoint,
-    dtype: str | None,
-    page_dtype: str,
-    settings: Settings,
-    calibration: Sequence[Any] | None,
-    path: Path,
-) -> None:
-    """`calibration` has the texts to calibrate on. If it is empty, the model writes its own."""
-    with _quiet():
-        model, assets = load(checkpoint, dtype, Scratch(path.parent))
-        generation, routers = generation_of(model), _watch_routers(model)
-        assets["sampling.json"] = sampling_asset(model)
+@dataclasses.dataclass(frozen=True)
+class Conversion:
+    checkpoint: Checkpoint
+    dtype: str | None
+    page_dtype: str
+    settings: Settings
+    calibration: Sequence[Any] | None
+    """The texts to calibrate on. If it is empty, the model writes its own."""
+
+    @torch.no_grad()
+    def write(self, path: Path) -> None:
+        """A model whose images cannot be compiled still takes text, and keeps the reason."""
+        assets = {}
+        # Each attempt has its own context, or the ContextVar `running` would outlive it.
+        with _quiet():
+            if has_images(self.checkpoint):
+                try:
+                    return copy_context().run(
+                        self._write, path, load_processor(self.checkpoint), {}
+                    )
+                except (UnsupportedError, FormatError) as error:
+                    assets["images.json"] = json.dumps({"refusal": first_line(error)})
+            return copy_context().run(self._write, path, None, assets)
+
+    def _write(self, path: Path, processor: Any, other_assets: dict[str, str]) -> None:
+        model, assets = load(self.checkpoint, self.dtype, Scratch(path.parent), processor)
+        generation, kept, vision = generation_of(model), _watch_routers(model), None
+        assets |= {**other_assets, "sampling.json": sampling_asset(model)}
         with _refusing(model):
             if model.config.model_type == "whisper":
                 assets["speech.json"] = speech.speech_asset(model)
-            folder = checkpoint.base or checkpoint.folder
-            methods, check = _methods_of(model, folder, generation, page_dtype)
-    if settings.quantize:
-        settings = dataclasses.replace(settings, keep=[*settings.patterns, *sorted(routers)])
-    tokens = None if calibration is None else calibration_tokens(calibration, assets, generation)
-    _compiler.write_language_model(
-        methods, options(settings), generation, assets, path, tokens, settings.threads or 0
-    )
-    has_codes = any(isinstance(module, stored.StoredParts) for module in model.modules())
-    rounds = settings.quantize or has_codes or settings.precision != "highest"
-    if not rounds or not settings.target.startswith(
-        ("cuda", "opencl")
-    ):  # A GPU's rounding depends on the batch.
+            if processor is not None:
+                from flambeau.llm._convert.vision import Vision
+
+                vision = Vision(model, processor)
+                assets["images.json"] = vision.asset()
+            folder = self.checkpoint.base or self.checkpoint.folder
+            methods, check = methods_of(model, folder, generation, self.page_dtype, vision)
+        settings, tokens = self.settings, None
+        if vision and settings.quantize in ("int4", "w4a8"):  # No text could calibrate the tower.
+            kept |= vision.tower.parts
+        if settings.quantize:
+            settings = dataclasses.replace(settings, keep=[*settings.patterns, *sorted(kept)])
+        if self.calibration is not None:
+            tokens = calibration_tokens(self.calibration, assets, generation)
+        _compiler.write_language_model(
+            methods, options(settings), generation, assets, path, tokens, settings.threads or 0
+        )
+
+        has_codes = any(isinstance(module, stored.StoredParts) for module in model.modules())
+        rounds = settings.quantize or has_codes or settings.precision != "highest"
+        if rounds and settings.target.startswith(("cuda", "opencl")):
+            return  # A GPU's rounding depends on the batch, so nothing can be compared.
         compiled = _api.load(path, settings.threads, verify=False, mmap=True)
         with _refusing(model):
-            check.compiled(compiled, is_exact=not rounds and page_dtype == "float32")
+            check.compiled(compiled, is_exact=not rounds and self.page_dtype == "float32")
+            if vision:
+                vision.check_compiled(
+                    compiled, is_exact=not rounds and self.page_dtype == "float32"
+                )
 
 
 @contextlib.contextmanager
@@ -112,63 +134,3 @@ def _watch_routers(model: Any) -> set[str]:
             if isinstance(router := getattr(module, name, None), torch.nn.Module):
                 router.register_forward_pre_hook(lambda *_, full=f"{path}.{name}": names.add(full))
     return names
-
-
-def _methods_of(
-    model: Any, folder: Path, generation: Generation, page_dtype: str
-) -> tuple[list[_compiler.Module], Check]:
-    others, source = [], None
-    if model.config.model_type == "whisper":
-        spectrogram = speech.Spectrogram(folder, model)
-        generation.speech = speech.settings_of(model, spectrogram)
-        samples = spectrogram.example()
-        source = spectrogram(samples)
-        others.append(_imported("spectrogram", spectrogram, {"samples": samples}, None, {}))
-    elif model.config.is_encoder_decoder:
-        source = torch.arange(3, 12)
-    check = Check(model, source, generation)
-    generation.vocabulary = check.vocabulary
-    groups, biases = switch_to_cache(model, source, generation, page_dtype, check)
-    for group, layers in groups.items():
-        generation.add_cache_group(layers, *group)
-    weights.unwrap(model)
-
-    def over_cache(name: str, module: Any, examples: dict[str, Tensor], dynamic: Any) -> Any:
-        shapes = {key: {0: Dim.DYNAMIC} if key in dynamic else None for key in [*examples, "cache"]}
-        operators = {**Lowering(groups).operators(), **stored.OPERATORS}
-        method = _imported(name, module, {**examples, "cache": torch.tensor(0)}, shapes, operators)
-        method.declare_object("cache", nn.PagedCache.type_name)
-        return method
-
-    cache, sizes = torch.ops.flambeau, {"ids": 7, "sequences": 2, "counts": 2, "keep": 3}
-    if generation.rotary != Rotary.FIXED:
-        sizes["lengths"] = sizes["ids"]
-    if running.get().has_indexer:
-        sizes["span"] = 11
-    if source is not None:
-        sizes["sources"] = sizes["sequences"]
-        examples = {"source": source, "sequences": torch.zeros(1, dtype=torch.int64)}
-        dynamic = [] if generation.speech else ["source"]
-        others.insert(0, over_cache("encode", Encode(model, cache), examples, dynamic))
-    examples = {key: torch.zeros(size, dtype=torch.int64) for key, size in sizes.items()}
-    return [over_cache("main", Step(model, cache, biases), examples, sizes), *others], check
-
-
-def _imported(
-    name: str, module: Any, examples: dict[str, Tensor], dynamic: Any, operators: Any
-) -> _compiler.Module:
-    program = _export.exported(module, (), examples, dynamic)
-    _name_as_transformers_does(program)
-    method = _export.import_program(program, operators, [])
-    method.name = name
-    return method
-
-
-def _name_as_transformers_does(program: torch.export.ExportedProgram) -> None:
-    """Our methods hold the model as `model`, which is no part of the names that `keep` takes."""
-    for graph in program.graph_module.modules():
-        for node in graph.graph.nodes if isinstance(graph, torch.fx.GraphModule) else ():
-            node.meta["nn_module_stack"] = {
-                key: (path.removeprefix("model."), kind)
-                for key, (path, kind) in node.meta.get("nn_module_stack", {}).items()
-            }

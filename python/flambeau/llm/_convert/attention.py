@@ -156,7 +156,9 @@ def _attend(
     def attend(queries: Tensor) -> Any:
         queries = _by_token(queries.transpose(0, 1)[None], width)
         settings = layer, scale, mask.window, mask.is_chunked, softcap
-        result = now.cache.attend(now.positions, queries, *new, bias, s_aux, *settings)
+        result = now.cache.attend(
+            now.positions, queries, *new, bias, s_aux, now.ahead.get(bool(mask.window)), *settings
+        )
         return result[..., : value.shape[-1]]
 
     if getattr(module, "expand_kv", None) is _keep_latent:

@@ -28,7 +28,7 @@ class Group(NamedTuple):
 
 def _declare(schema: str, shape: int | Callable[..., Any]) -> None:
     """Declares an operator that only Flambeau runs. Its result is like the argument `shape`, or else
-    of floats, in the shape that this function gives."""
+    has the dtype of its second argument, and the shape that this function gives."""
 
     def fake(*args: Any) -> Any:
         if isinstance(shape, int):
@@ -44,12 +44,17 @@ _declare(
 )
 _declare(
     "attend(Tensor positions, Tensor query, Tensor? key, Tensor? value, Tensor? bias, "
-    "Tensor? sinks, int layer, float scale, int window, bool chunked, float softcap) -> Tensor",
+    "Tensor? sinks, Tensor? ahead, int layer, float scale, int window, bool chunked, "
+    "float softcap) -> Tensor",
     1,
 )
 _declare(
     "products(Tensor positions, Tensor query, Tensor key, Tensor span, int layer) -> Tensor",
     lambda _, query, _key, span, _layer: (*query.shape[:2], span.shape[0]),
+)
+_declare(
+    "top_k(Tensor scores, Tensor lengths, int count) -> Tensor",
+    lambda scores, _lengths, count: (scores.shape[0], count),
 )
 _declare(
     "history(Tensor positions, Tensor x, int layer, int count) -> Tensor",
@@ -83,6 +88,7 @@ class Lowering:
             "begin",
             "attend",
             "products",
+            "top_k",
             "history",
             "recur",
             "attend_to_source",
@@ -104,7 +110,7 @@ class Lowering:
         return self._step.positions
 
     def attend(self, _positions: Any, *operands: Any) -> nn.Tensor:
-        query, key, value, bias, sinks, layer, scale, window, chunked, softcap = operands
+        query, key, value, bias, sinks, ahead, layer, scale, window, chunked, softcap = operands
         return self._step.attention(
             layer,
             query,
@@ -116,6 +122,7 @@ class Lowering:
             softcap=softcap,
             bias=bias,
             sinks=sinks,
+            ahead=ahead,
         )
 
     def products(self, _positions: Any, query: Any, key: Any, span: Any, layer: int) -> nn.Tensor:
@@ -124,6 +131,14 @@ class Lowering:
         operands = [query._native, step._pools[layer], *step._tables_of(layer)]
         length = native_expr(span.shape[0])
         return nn.Tensor(step._step.products(builder_for("products"), operands, length))
+
+    @staticmethod
+    def top_k(scores: Any, lengths: Any, count: int) -> nn.Tensor:
+        """Breaks ties as PyTorch would in rows of these lengths."""
+        padding = (scores.shape[1] - lengths).unsqueeze(1)
+        return nn.Tensor(
+            _compiler.CacheStep.top_k(builder_for("top_k"), scores._native, padding._native, count)
+        )
 
     def history(self, _positions: Any, x: Any, layer: int, count: int) -> nn.Tensor:
         return nn.Tensor(self._step._step.history(*self._states_of(layer), x._native, count))

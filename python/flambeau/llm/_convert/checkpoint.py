@@ -50,8 +50,26 @@ def _reading(what: object) -> Iterator[None]:
         raise FormatError(f"cannot read {what}: {first_line(error)}") from error
 
 
-def load(checkpoint: Checkpoint, dtype: str | None, scratch: Scratch) -> tuple[Any, dict[str, str]]:
-    """Returns the model, and the assets that hold its tokenizer."""
+def has_images(checkpoint: Checkpoint) -> bool:
+    """Whether it has a vision tower, and a processor for it."""
+    folder = checkpoint.base or checkpoint.folder
+    if folder.is_file() or not any(folder.glob("*processor_config.json")):
+        return False
+    with _reading(folder / "config.json"):
+        config = library.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    return type(config) in library.AutoModelForImageTextToText._model_mapping
+
+
+def load_processor(checkpoint: Checkpoint) -> Any:
+    folder = checkpoint.base or checkpoint.folder
+    with _reading(f"the processor in {folder}"):
+        return library.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+
+
+def load(
+    checkpoint: Checkpoint, dtype: str | None, scratch: Scratch, processor: Any = None
+) -> tuple[Any, dict[str, str]]:
+    """Returns the model, and the assets that hold its tokenizer. With a processor, it takes images."""
     if checkpoint.folder.is_file():
         return _load_gguf(checkpoint.folder, dtype, scratch)
     folder = checkpoint.base or checkpoint.folder
@@ -59,7 +77,7 @@ def load(checkpoint: Checkpoint, dtype: str | None, scratch: Scratch) -> tuple[A
     with _reading(folder / "config.json"):
         config = library.AutoConfig.from_pretrained(folder, trust_remote_code=False)
         quantised = formats.take_settings(config, folder)
-    kind, config = _class_for(config)
+    kind, config = _class_for(config, with_images=processor is not None)
     tensors = {}
     for name in files:
         with _reading(folder / name):
@@ -80,7 +98,7 @@ def load(checkpoint: Checkpoint, dtype: str | None, scratch: Scratch) -> tuple[A
     names = "tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json"
     folders = [x for x in checkpoint if x and any((x / name).exists() for name in names)]
     tokenizer = _tokenizer_in(folders[0]) if folders else None
-    return model.eval().requires_grad_(False), _text_assets(tokenizer)
+    return model.eval().requires_grad_(False), _text_assets(tokenizer, processor)
 
 
 def _load_gguf(path: Path, dtype: str | None, scratch: Scratch) -> tuple[Any, dict[str, str]]:
@@ -185,13 +203,15 @@ def _some(names: list[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
-def _class_for(config: Any) -> tuple[Any, Any]:
+def _class_for(config: Any, with_images: bool = False) -> tuple[Any, Any]:
     """Returns the model's class, and the part of the configuration that the class takes."""
     auto = library.AutoModelForCausalLM
     if config.model_type == "whisper":
         auto = library.AutoModelForSpeechSeq2Seq
     elif config.is_encoder_decoder:
         auto = library.AutoModelForSeq2SeqLM
+    if with_images or type(config) not in auto._model_mapping:
+        auto = library.AutoModelForImageTextToText
     if type(config) not in auto._model_mapping:
         raise UnsupportedError(f"a {config.model_type} model does not generate text from text")
     kind = auto._model_mapping[type(config)]
@@ -213,16 +233,18 @@ def _tokenizer_in(folder: Path) -> Any:
         return library.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
-def _text_assets(tokenizer: Any) -> dict[str, str]:
+def _text_assets(tokenizer: Any, processor: Any = None) -> dict[str, str]:
     """The JSON of the `tokenizers` library, and what a chat template needs; or nothing."""
+    tokenizer = getattr(processor, "tokenizer", tokenizer)
     if not hasattr(tokenizer, "backend_tokenizer"):
         return {}
-    templates = tokenizer.chat_template or {}
+    templates = getattr(processor, "chat_template", None) or tokenizer.chat_template or {}
     is_bpe = type(tokenizer.backend_tokenizer.model).__name__ == "BPE"
     settings = {
         "templates": {"default": templates} if isinstance(templates, str) else templates,
         "variables": dict(tokenizer.special_tokens_map),
         "control_tokens": getattr(tokenizer, "chat_control_tokens", None),
+        "is_a_processors": processor is not None,
         "cleans_up_spaces": bool(tokenizer.clean_up_tokenization_spaces) and not is_bpe,
     }
     return {

@@ -37,23 +37,26 @@ class CachedKeys:
         return now.cache.products(now.positions, query[0], keys._new[0], now.span, layer)[None]
 
 
-def _highest(scores: Tensor, counts: Tensor, budget: int) -> Tensor:
-    """For each row, the places of the highest of its first `counts` scores, filled up with -1."""
-    is_unseen = torch.arange(scores.shape[-1]) >= counts[:, None]
-    scores = functional.pad(
-        scores.masked_fill(is_unseen, -torch.inf), (0, budget), value=-torch.inf
-    )
-    # Unlike topk, a stable sort breaks ties in the same way however long the rows are.
-    places = scores.argsort(dim=-1, descending=True, stable=True)[:, :budget]
-    return places.masked_fill(places >= counts[:, None], -1)
+def _highest(scores: Tensor, budget: int, group_size: int) -> Tensor:
+    """For each token, the places of its best whole groups of keys, filled up with -1.
+
+    A group's score stands at its last key. Ties are broken as when transformers decodes that token.
+    """
+    now = running.get()
+    counts = now.positions + 1
+    scores = functional.pad(scores, (0, (budget + 2) * group_size))[:, group_size - 1 :: group_size]
+    whole = (counts // group_size)[:, None]
+    scores = scores.masked_fill(torch.arange(scores.shape[-1]) >= whole, -torch.inf)
+    places: Tensor = now.cache.top_k(scores, (counts + group_size - 1) // group_size, budget)
+    return places.masked_fill(places >= whole, -1)
 
 
 def _select_tokens(scores: Tensor, _mask: Any, budget: int, **_: Any) -> Tensor:
-    return _highest(scores[0], running.get().positions + 1, budget)[None]
+    return _highest(scores[0], budget, 1)[None]
 
 
 def _make_groups(states: Tensor, _mask: Any, group_size: int, **_: Any) -> tuple[Tensor, None]:
-    """A group for every token, which is its last. `_select_groups` passes over those that overlap."""
+    """A group for every token, which is its last. `_highest` passes over those that overlap."""
     return history(states[0], group_size - 1)[None], None
 
 
@@ -62,10 +65,8 @@ def _select_groups(
 ) -> Tensor:
     """The tokens of the best whole groups, and then those after the last whole group."""
     counts, offsets = running.get().positions + 1, torch.arange(group_size)
-    is_whole = torch.arange(scores.shape[-1]) % group_size == group_size - 1
-    lasts = _highest(scores[0].masked_fill(~is_whole, -torch.inf), counts, budget // group_size)
-    lasts = lasts.masked_fill(lasts % group_size != group_size - 1, -1)
-    tokens = (lasts[..., None] - offsets).flatten(1)
+    groups = _highest(scores[0], budget // group_size, group_size)
+    tokens = (groups[..., None] * group_size + offsets).flatten(1)
     if include_tail:
         tail = (counts - counts % group_size)[:, None] + offsets
         tokens = torch.cat([tokens, tail.masked_fill(tail >= counts[:, None], -1)], 1)

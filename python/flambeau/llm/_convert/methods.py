@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -16,12 +16,22 @@ from transformers.modeling_outputs import BaseModelOutput
 from flambeau.llm._convert.passes import Pass, running
 from flambeau.llm._convert.weights import call_in_float32
 
+_COUNTING = "create_position_ids_from_input_ids"
+
 
 class _Method(torch.nn.Module):
-    def __init__(self, model: Any, cache: Any, biases: Sequence[Tensor] = ()) -> None:
-        """`cache` has the functions of caches.py."""
+    def __init__(
+        self,
+        model: Any,
+        cache: Any,
+        biases: Sequence[Tensor] = (),
+        has_axes: bool = False,
+        both_ways: Collection[bool] = (),
+    ) -> None:
+        """`cache` has the functions of caches.py. vision.py finds the last two arguments."""
         super().__init__()
         self.model, self._cache, self._biases = model, cache, biases
+        self._has_axes, self._both_ways = has_axes, both_ways
 
     def _encoder(self) -> set[torch.nn.Module]:
         has_encoder = self.model.config.is_encoder_decoder
@@ -39,6 +49,8 @@ class Step(_Method):
         lengths: Tensor | None = None,
         span: Tensor | None = None,
         sources: Tensor | None = None,
+        features: Tensor | None = None,
+        layout: Tensor | None = None,
         shifts: Tensor | None = None,
     ) -> Any:
         """`shifts` are added to the positions that the model sees, but not to those in the cache."""
@@ -46,13 +58,21 @@ class Step(_Method):
             self._cache.begin(ids, sequences, counts, sources, cache),
             self._encoder(),
         )
-        running.set(Pass(self._cache, positions, lengths, span, encoder, self._biases))
+        ahead = (
+            {}
+            if layout is None
+            else dict.fromkeys(self._both_ways, (layout[:, 0] - 1).clamp(min=0))
+        )
+        running.set(Pass(self._cache, positions, lengths, span, encoder, self._biases, ahead))
         positions = positions if shifts is None else positions + shifts
         prefix, arguments = "decoder_" if encoder else "", dict[str, Any](use_cache=False)
         arguments[f"{prefix}input_ids"] = ids[None]
         taken = inspect.signature(self.model.forward).parameters
-        if f"{prefix}position_ids" in taken:
-            arguments[f"{prefix}position_ids"] = positions[None]
+        counters = [x for x in self.model.modules() if x not in encoder and hasattr(x, _COUNTING)]
+        takes_positions = f"{prefix}position_ids" in taken and not counters
+        if takes_positions:
+            by_axis = layout[:, 1:].T if layout is not None and self._has_axes else positions
+            arguments[f"{prefix}position_ids"] = by_axis.unsqueeze(-2)
         if encoder:
             # A dummy. The keys and values that are computed from it are replaced by cached ones.
             unused: Any = torch.zeros(1, 2, self.model.get_encoder().config.hidden_size)
@@ -63,9 +83,10 @@ class Step(_Method):
             else:
                 head = self.model.get_output_embeddings()
                 hooks.enter_context(head.register_forward_pre_hook(lambda _, x: x[0][:, keep]))
-            if f"{prefix}position_ids" not in taken:
-                for hook in self._supply(positions, encoder):
-                    hooks.enter_context(hook)
+            for hook in () if takes_positions else self._supply(positions, encoder):
+                hooks.enter_context(hook)
+            for hook in () if features is None else self._merge(features, layout):
+                hooks.enter_context(hook)
             return call_in_float32(self.model, **arguments).logits[0]
 
     def _supply(self, positions: Tensor, encoder: set[torch.nn.Module]) -> Iterator[Any]:
@@ -81,8 +102,23 @@ class Step(_Method):
         for name, module in self.model.named_modules():
             if module not in encoder and name.endswith("embed_positions"):
                 yield module.register_forward_pre_hook(place, with_kwargs=True)
-                if hasattr(module, counting := "create_position_ids_from_input_ids"):
-                    yield mock.patch.object(module, counting, after_padding)
+            if module not in encoder and hasattr(module, _COUNTING):
+                yield mock.patch.object(module, _COUNTING, after_padding)
+
+    def _merge(self, features: Tensor, layout: Any) -> Iterator[Any]:
+        """An image's features replace its tokens' embeddings. Further ones are added after the first layers."""
+        decoder = self.model.get_decoder()
+
+        def merge(_module: Any, _args: Any, kwargs: dict[str, Any]) -> None:
+            texts = kwargs["inputs_embeds"]
+            first, *further = features.split(texts.shape[-1], -1)
+            kwargs["inputs_embeds"] = torch.where(layout[:, :1] > 0, first, texts)
+            if further:
+                kwargs["deepstack_visual_embeds"] = further
+
+        yield decoder.register_forward_pre_hook(merge, with_kwargs=True)
+        if hasattr(decoder, "_deepstack_process"):  # A text's features are zeros.
+            yield mock.patch.object(decoder, "_deepstack_process", lambda x, _, more: x + more)
 
 
 class Encode(_Method):

@@ -27,12 +27,16 @@ class Pass:
     encoder: Collection[torch.nn.Module] = ()
     biases: Sequence[Tensor] = ()
     """Each layer's table of relative position biases, if the model has them."""
+    ahead: Mapping[bool, Tensor] = field(default_factory=dict)
+    """How many later tokens each one sees, in the layers with a sliding window or without one."""
     layers: Iterator[int] = field(default_factory=itertools.count)
     """Numbers the cache's layers, in the order in which they are used."""
     stored: list[tuple[Tensor, Tensor, Any, int]] = field(default_factory=list)
     """The keys, values, mask and layer of each attention that has stored its own."""
     given_biases: list[Tensor] = field(default_factory=list)
     has_indexer: bool = False
+    has_windows: bool = False
+    """Whether a vision tower attends within windows of its image."""
 
 
 running: ContextVar[Pass] = ContextVar("pass")

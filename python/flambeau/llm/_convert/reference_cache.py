@@ -45,7 +45,7 @@ class ReferenceCache:
             self._held[own] = torch.cat([self._held.get(own, new[:0]), new[rows]])
 
     def attend(self, positions: Tensor, query: Tensor, key: Any, value: Any, *rest: Any) -> Tensor:
-        bias, sinks, layer, scale, window, is_chunked, softcap = rest
+        bias, sinks, ahead, layer, scale, window, is_chunked, softcap = rest
         if key is not None:
             kept = 0 if self.source else window  # A source shares the pages, and stays whole.
             self.groups[layer] = Group(key.shape[1], key.shape[2], kept, self._page_dtype)
@@ -58,7 +58,10 @@ class ReferenceCache:
                 table = bias[rows].transpose(0, 1) if bias.ndim == 3 else bias[:, None]
                 distances = (here - places).clamp(0, bias.shape[-1] - 1)
                 scores = scores + table.take_along_dim(distances[None], -1)
-            scores = scores.masked_fill(~sees(here, places, window, is_chunked), -torch.inf)
+            is_seen = sees(here, places, window, is_chunked)
+            if ahead is not None:
+                is_seen |= (here < places) & (places <= here + ahead[rows, None])
+            scores = scores.masked_fill(~is_seen, -torch.inf)
             if sinks is not None:
                 scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(here), 1)], -1)
             results.append(_weighted(scores.softmax(-1)[..., : len(held)], held))
@@ -69,6 +72,11 @@ class ReferenceCache:
         self._append(layer, key)
         results = [query[rows] @ self._held[own].T for own, rows in self._runs(layer)]
         return torch.cat([functional.pad(x, (0, len(span) - x.shape[-1])) for x in results])
+
+    @staticmethod
+    def top_k(scores: Tensor, lengths: Tensor, count: int) -> Tensor:
+        rows = zip(scores, lengths.clamp(min=count).tolist(), strict=True)
+        return torch.stack([row[:length].topk(count).indices for row, length in rows])
 
     def history(self, _: Tensor, x: Tensor, layer: int, count: int) -> Tensor:
         self.groups[layer] = Group(state_elements=count * x.shape[1])

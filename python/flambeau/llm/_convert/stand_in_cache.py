@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import transformers
@@ -14,6 +14,11 @@ from flambeau.llm._convert.passes import running
 
 
 class _StandIn:
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"it keeps something in transformers' cache that Flambeau lacks ({name})"
+        )
+
     @staticmethod
     def get_seq_length(*_: Any) -> Tensor:
         """Each token's position is then this plus its index among the new tokens, as layers expect."""
@@ -37,9 +42,11 @@ def supply(model: torch.nn.Module) -> None:
     """To each layer whose code asks the cache for its length, or keeps an indexer's keys in it."""
 
     def with_cache(module: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        names = inspect.signature(module.forward).parameters.keys() & {"cache", "past_key_values"}
-        others = {key: x for key, x in kwargs.items() if key not in ("cache", "past_key_values")}
-        return args, {**others, **dict.fromkeys(names, _StandIn())}
+        call = inspect.signature(module.forward).bind(*args, **kwargs)
+        call.arguments["cache" if "cache" in call.signature.parameters else "past_key_values"] = (
+            _StandIn()
+        )
+        return call.args, call.kwargs
 
     for module in model.modules():
         used = inspect.unwrap(type(module).forward).__code__.co_names

@@ -104,7 +104,7 @@ class RequestHandler:
             cache_salt=hashlib.sha256(owner.encode()).hexdigest(),
         )
         options.variables["sanitize_control_tokens"] = not settings.allow_control_tokens
-        options.native.caller = id(self)
+        options.native.caller, options.most_pixels = id(self), settings.max_image_pixels
         return options
 
     async def _compile_schema(self, schema: dict[str, Any]) -> None:

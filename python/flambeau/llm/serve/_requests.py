@@ -195,11 +195,22 @@ class _TextPart(_Strict):
     text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
+class _ImageUrl(_Strict):
+    url: str
+
+
+class _ImagePart(_Strict):
+    type: Literal["image_url"]
+    image_url: _ImageUrl
+
+
 class _Message(_Strict):
     model_config = ConfigDict(extra="allow")
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | _List[_TextPart] | None = None
+    content: str | _List[Annotated[_TextPart | _ImagePart, Field(discriminator="type")]] | None = (
+        None
+    )
     tool_calls: _List[dict[str, Any]] | None = None
 
     def for_template(self) -> dict[str, Any]:
@@ -209,7 +220,9 @@ class _Message(_Strict):
         message = self.model_dump()
         message["role"] = "system" if self.role == "developer" else self.role
         if isinstance(self.content, list):
-            message["content"] = "\n".join(part.text for part in self.content)
+            texts = [part.text for part in self.content if isinstance(part, _TextPart)]
+            if len(texts) == len(self.content):
+                message["content"] = "\n".join(texts)
         message["content"] = (
             message["content"] or message.pop("refusal", None) or message["content"]
         )

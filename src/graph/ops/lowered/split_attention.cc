@@ -72,7 +72,7 @@ Tensor SplitPagedAttention::define(const Tensors& in) const {
   return compute(
       shape_of_parts(x.query().shape(), x.most_pages() * kPageTokens), [&](const Index& i) {
         return partial_softmax(
-            i[2], x.position(i[0]) + 1, i[3], x.head_dim(),
+            i[2], x.position(i[0]) + x.ahead(i[0]) + 1, i[3], x.head_dim(),
             [&](const Expr& key) {
               return score(in, i[0], i[1], x.position(i[0]) - key, x.product(i[0], i[1], key));
             },
