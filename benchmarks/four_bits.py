@@ -136,9 +136,9 @@ def main() -> None:
     method = (
         f"The divergence is from float32, over {WINDOWS * (WINDOW - SKIPPED):,} tokens of the GPL. "
         "llama.cpp's files are made with an importance matrix, from 4,096 tokens of this manual. "
-        "They run in Flambeau with 16-bit activations, which leaves out llama.cpp's own rounding of "
-        "activations. The model's rows are no multiple of 256 long, so llama.cpp stores most of its "
-        "tensors in other types than the file's name says."
+        "They run in Flambeau with 16-bit activations, which leaves out llama.cpp's own rounding "
+        "of activations. The model's rows are no multiple of 256 long, so llama.cpp stores most of "
+        "its tensors in other types than the file's name says."
     )
     parts = [heading(THREADS), table(errors), method, table(speeds)]
     options.output.write_text("\n\n".join(parts) + "\n")

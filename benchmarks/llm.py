@@ -83,7 +83,8 @@ def sampling(rounds: int) -> str:
     return (
         f"With {clients} clients, SmolLM2's layers at int8 and a vocabulary of 150,000, a greedy "
         f"step takes {median(greedy) * 1e3:.0f} ms. At a temperature of 1 it takes "
-        f"{median(plain / greedy):.2f}x as long, and with a top_p of 0.9, {median(nucleus / greedy):.2f}x."
+        f"{median(plain / greedy):.2f}x as long, and with a top_p of 0.9, "
+        f"{median(nucleus / greedy):.2f}x."
     )
 
 
@@ -120,8 +121,8 @@ def main() -> None:
     ]
     method = (
         "The weights are random. 1B has the layers of Llama 3.2 1B, and 135M those of SmolLM2. "
-        f"Decoding is timed for {NEW} tokens after the prompt. Each figure is the median of {rounds} "
-        "rounds, and llama.cpp's is that of its fastest type in the round."
+        f"Decoding is timed for {NEW} tokens after the prompt. Each figure is the median of "
+        f"{rounds} rounds, and llama.cpp's is that of its fastest type in the round."
     )
     parts = [heading(THREADS), method, table(rows), sampling(rounds), windowed_memory()]
     options.output.write_text("\n\n".join(parts) + "\n")

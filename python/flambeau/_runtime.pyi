@@ -91,7 +91,14 @@ class Generation:
     source_positions: int
     speech: Speech | None
     def add_cache_group(
-        self, layers: list[int], kv_heads: int, head_dim: int, window: int, dtype: str, state_elements: int, /
+        self,
+        layers: list[int],
+        kv_heads: int,
+        head_dim: int,
+        window: int,
+        dtype: str,
+        state_elements: int,
+        /,
     ) -> None: ...
     def set_decoding(self, decoding: Decoding, /) -> None: ...
     @staticmethod

@@ -187,8 +187,9 @@ void Batcher::start(Job& job) {
   job.lease = cache_.open(PrefixCache::root(scaling, job.options.cache_salt),
                           decoder_.length_of(job.source));
   // A search that was preempted starts again, and makes the same choices.
-  if (job.options.searches_beams())
+  if (job.options.searches_beams()) {
     job.search = std::make_unique<BeamSearch>(job.options, job.tokens);
+  }
   if (decoder_.has_encoder()) {
     decoder_.encode(cache_.cache(), job.lease.source_sequence, job.source);
   }
@@ -209,8 +210,9 @@ void Batcher::add_row(Job& job, Plan& plan) {
   const int64_t reused = cache_.reuse_prefix(job.lease, job.keys());
   const int64_t first = cache_.length(job.lease), unread = job.size() - first;
   counts_.reused_tokens += reused;
-  if (job.size() == job.prompt_tokens)
+  if (job.size() == job.prompt_tokens) {
     job.reused_tokens = std::min(job.reused_tokens + reused, first);
+  }
   Decoder::Row row{job.lease.sequence, {}, 1, job.scaled_for, job.lease.source_sequence,
                    job.images.get()};
   Ints draft;

@@ -43,8 +43,9 @@ RequestOptions options_from(const FlambeauRequestOptions* callers, RequestOption
   set(options.presence_penalty, given.presence_penalty);
   set(options.frequency_penalty, given.frequency_penalty);
   set(options.decoding.num_beams, given.num_beams);
-  if (given.has_forced_bos_token != 0)
+  if (given.has_forced_bos_token != 0) {
     options.decoding.forced_bos_token_id = {given.forced_bos_token_id};
+  }
   set(options.max_batch, given.max_batch);
   set(options.prefill_chunk, given.prefill_chunk);
   const std::span biased = span_of(given.biased_tokens, given.bias_count, "biased_tokens");

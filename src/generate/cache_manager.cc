@@ -76,7 +76,7 @@ int64_t cache_bytes(const Decoder& decoder, int64_t page_bytes, int64_t state_by
 /// Divides the cache among the groups. Beside keys and values, recurrent states get at most half.
 /// If there are full-attention layers, sliding-window ones get at most a third of the rest, or what
 /// one sequence needs if that is more, so the others can hold a long context.
-CacheGroups groups_within(const Decoder& decoder, int64_t wanted_bytes) {
+CacheGroups groups_within(const Decoder& decoder, int64_t wanted) {
   CacheGroups groups = cache_groups_of(decoder.settings());
   const auto bytes_of = [&](const auto& holds) {
     return sum_over(groups, [&](const CacheGroup& x) { return holds(x) ? x.page_bytes() : 0; });
@@ -84,7 +84,7 @@ CacheGroups groups_within(const Decoder& decoder, int64_t wanted_bytes) {
   const int64_t state = bytes_of(std::mem_fn(&CacheGroup::holds_states)),
                 sliding = bytes_of([](const CacheGroup& group) { return group.window != 0; }),
                 full = page_bytes_of(groups) - state - sliding;
-  int64_t bytes = cache_bytes(decoder, full + sliding, state, wanted_bytes);
+  int64_t bytes = cache_bytes(decoder, full + sliding, state, wanted);
   int64_t states = state == 0 ? 0 : bytes / state;
   if (full + sliding > 0 && state > 0) {
     states = std::max<int64_t>(std::min(states / 2, std::max(kUsualStates, states / 16)), 2);
@@ -231,8 +231,9 @@ void CacheManager::plan_snapshots(const Lease& lease, int64_t count, int64_t pro
   Ints pages = sequence(length(lease) / kPageTokens, pages_for(length(lease) + count) - 1);
   std::erase_if(pages, [&](int64_t page) { return !wants_snapshot(lease, page, prompt_tokens); });
   for (BlockAllocator& allocator : allocators_) {
-    if (shares_prefixes_ && allocator.holds_states())
+    if (shares_prefixes_ && allocator.holds_states()) {
       allocator.set_snapshots(lease.sequence, pages);
+    }
   }
 }
 

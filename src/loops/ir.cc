@@ -184,7 +184,9 @@ const Expr& thread_count() {
 // A symbolic sum orders its terms by when each variable was created. This one is created before any
 // other, or the generated code would depend on what the process had compiled before.
 // NOLINTNEXTLINE(bugprone-throwing-static-initialization,cert-err58-cpp)
-[[maybe_unused]] static const Expr& oldest_symbol = thread_count();
+namespace {
+[[maybe_unused]] const Expr& oldest_symbol = thread_count();
+}  // namespace
 
 Exprs scratch_offsets(const Kernel& kernel) {
   Exprs offsets{0};

@@ -31,7 +31,7 @@ def main() -> None:
     parser.add_argument("--top-p", type=float)
     parser.add_argument("--seed", type=int)
     parser.add_argument("--num-beams", type=int)
-    parser.add_argument("--source-language", metavar="CODE", help="such as en or eng_Latn")
+    parser.add_argument("--source-language", metavar="CODE", help="such as eng_Latn")
     parser.add_argument("--target-language", metavar="CODE")
     given = parser.parse_intermixed_args()
     llm = open_model(given)

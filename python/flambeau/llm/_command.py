@@ -36,7 +36,7 @@ def parser_for(command: str, description: str | None) -> argparse.ArgumentParser
         action="append",
         metavar="FILE",
         type=Path,
-        help="a UTF-8 text to calibrate int4 or w4a8 on, in place of the model's own; it may be repeated",
+        help="a UTF-8 text to calibrate int4 or w4a8 on; it may be repeated",
     )
     calibration.add_argument(
         "--no-calibration",

@@ -83,7 +83,7 @@ class TextEngine:
             token = self.text.language_token(options.languages["target_language"])
             options.native.decoding.forced_bos_token_id = [token]
         if options.languages and not self.settings.start_tokens:
-            raise InputError("languages are for an encoder-decoder, such as M2M100 or NLLB")
+            raise InputError("languages are for an encoder-decoder, such as NLLB")
         return options
 
     @property

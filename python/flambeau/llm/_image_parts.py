@@ -1,4 +1,5 @@
-"""Finds the images in chat messages, and decodes them. Nothing is fetched, and no file is opened."""
+"""Finds the images in chat messages, and decodes them. Nothing is fetched, and no file is
+opened."""
 
 from __future__ import annotations
 
@@ -33,7 +34,7 @@ def without_images(messages: Sequence[Any]) -> tuple[list[Any], list[Any]]:
 
 def decode(source: Any, most_pixels: int) -> Any:
     """A PIL image or a data URL, as an upright PIL image in RGB."""
-    from PIL import Image, ImageOps
+    from PIL import Image, ImageOps, UnidentifiedImageError
 
     is_url = isinstance(source, str) and source.startswith("data:") and ";base64," in source[:200]
     if not is_url and not isinstance(source, Image.Image):
@@ -48,10 +49,11 @@ def decode(source: Any, most_pixels: int) -> Any:
             )
         if not 0 < source.width * source.height <= most_pixels:
             raise InputError(
-                f"an image may have from 1 to {most_pixels:,} pixels, not {source.width} x {source.height}"
+                f"an image may have from 1 to {most_pixels:,} pixels, "
+                f"not {source.width} x {source.height}"
             )
         return ImageOps.exif_transpose(source).convert("RGB")
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise InputError(f"an image is none of {', '.join(_FORMATS)}") from None
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise InputError(f"an image cannot be decoded: {error}") from None

@@ -1,7 +1,7 @@
 """Turns an image into the text that stands for it in a prompt, and the features of its tokens.
 
-The checkpoint's own processor prepares the pixels, and the compiled method `image` encodes them. That
-runs on the caller's thread, beside the engine's steps, so other replies go on meanwhile.
+The checkpoint's own processor prepares the pixels, and the compiled method `image` encodes them.
+That runs on the caller's thread, beside the engine's steps, so other replies go on meanwhile.
 """
 
 from __future__ import annotations
@@ -54,7 +54,8 @@ def inputs_of(arrays: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any
 
 
 def columns_of(arrays: dict[str, Any], settings: dict[str, Any], tokens: int) -> int:
-    """The width of the grid of tokens, for RoPE with several axes. A token may merge a square of patches."""
+    """The width of the grid of tokens, for RoPE with several axes. A token may merge a square of
+    patches."""
     if not settings["has_axes"]:
         return 0
     _, height, width = arrays["image_grid_thw"][0]
@@ -99,7 +100,8 @@ class ImageEncoder:
             )
 
     def encode(self, image: Any, salt: str) -> Encoded:
-        """Each turn of a chat brings its images again, so recent ones are remembered for their salt."""
+        """Each turn of a chat brings its images again, so recent ones are remembered for their
+        salt."""
         key = hashlib.sha256(repr((salt, image.size)).encode() + image.tobytes()).digest()
         encoded = self._recent.get(key)
         if encoded is None:

@@ -16,8 +16,8 @@ from flambeau.llm._control_tokens import ControlTokens
 from flambeau.llm._detokeniser import Detokeniser
 from flambeau.llm._options import ContextError
 
-# The tokens of M2M100, NLLB and mBART that name a language: __fr__, fra_Latn and fr_XX.
-_LANGUAGE = re.compile(r"__([a-z]{2,3})__|([a-z]{3}_[A-Z][a-z]{3}|[a-z]{2}_[A-Z]{2})")
+# The tokens of NLLB and mBART that name a language, such as fra_Latn and fr_XX.
+_LANGUAGE = re.compile("[a-z]{3}_[A-Z][a-z]{3}|[a-z]{2}_[A-Z]{2}")
 
 
 class Text:
@@ -44,8 +44,7 @@ class Text:
     @functools.cached_property
     def _languages(self) -> dict[str, int]:
         added = self.tokenizer.get_added_tokens_decoder().items()
-        matches = ((_LANGUAGE.fullmatch(each.content), token) for token, each in added)
-        return {match[1] or match[2]: token for match, token in matches if match}
+        return {each.content: token for token, each in added if _LANGUAGE.fullmatch(each.content)}
 
     def language_token(self, code: str) -> int:
         if code not in self._languages:
@@ -97,7 +96,8 @@ class Text:
         pieces = control.split(rendered)
         if images:
             pieces[::2] = _expanded(pieces[::2], *images)
-        # Unlike a tokenizer, a processor starts a chat as it starts any text, unless the template has.
+        # Unlike a tokenizer, a processor starts a chat as it starts any text, unless the template
+        # has.
         first = self._variables.get("bos_token", "")
         if self._is_a_processors and self.encode("")[:1] == [self.tokenizer.token_to_id(first)]:
             pieces[0] = first + pieces[0].removeprefix(first)

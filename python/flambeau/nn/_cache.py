@@ -17,8 +17,8 @@ class CacheStep:
     """Adds `counts[i]` tokens to `sequences[i]`. The `tokens` new tokens are concatenated.
 
     The sequences grow when the method returns. If it fails, they stay as they were. `dtype` is the
-    cache's, or maps each layer to its own. For cross-attention, `sources[i]` is the cached sequence that `sequences[i]` attends
-    to. `groups` maps each layer to its group, if the cache has several.
+    cache's, or maps each layer to its own. For cross-attention, `sources[i]` is the cached sequence
+    that `sequences[i]` attends to. `groups` maps each layer to its group, if the cache has several.
     """
 
     def __init__(
@@ -69,11 +69,11 @@ class CacheStep:
         Each tensor is [tokens, heads, head_dim]; with GQA, adjacent query heads share a KV head.
         Without keys and values, it attends to those that the layer already has. A token attends to
         `window` tokens, itself included; if `chunked`, to those in its own chunk of that length.
-        `softcap` bounds the scores by tanh. `bias`, of shape [heads, distances] or [tokens, heads or
-        1, distances], is a relative position bias, whose last entry serves all greater distances.
-        `sinks`, of shape [heads], are attention sinks: one extra score for each head, with a value
-        of zero. `ahead`, int64 of shape [tokens], lets each token also see so many later ones of
-        this step, as within an image.
+        `softcap` bounds the scores by tanh. `bias`, of shape [heads, distances] or [tokens, heads
+        or 1, distances], is a relative position bias, whose last entry serves all greater
+        distances. `sinks`, of shape [heads], are attention sinks: one extra score for each head,
+        with a value of zero. `ahead`, int64 of shape [tokens], lets each token also see so many
+        later ones of this step, as within an image.
         """
         if key is not None and value is not None:
             self._append(layer, key, value, window or 0)

@@ -59,8 +59,9 @@ class Quantiser {
     std::vector<QuantisableLayer> found;
     for (const Node& node : function.nodes) {
       for (const Function& region : node.regions) {
-        for (const QuantisableLayer& inner : layers(region))
+        for (const QuantisableLayer& inner : layers(region)) {
           found.emplace_back(inner).is_nested = true;
+        }
       }
       const std::optional<Value> weight = float_weight_of(node);
       if (weight && reason_to_leave(node, *weight).empty()) {
@@ -104,8 +105,9 @@ class Quantiser {
   }
 
   std::optional<Rounding> rounding_of(const Node& node) const {
-    if (plan_.chosen && plan_.chosen->contains(node.output()))
+    if (plan_.chosen && plan_.chosen->contains(node.output())) {
       return plan_.chosen->at(node.output());
+    }
     return plan_.formats ? std::optional(Rounding{*plan_.formats}) : std::nullopt;
   }
 

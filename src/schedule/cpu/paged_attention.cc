@@ -370,9 +370,10 @@ class PagedWriter {
     };
     product.b = [&](const Index& k, int64_t p, const Expr& lane) {
       const Expr first = first_column + p * kPanelWidth;
-      if (dot_)
+      if (dot_) {
         return step_in_word(kValue, page(k[0]), 4 * k[1], min(first, width_ - kPanelWidth) + lane,
                             k[2]);
+      }
       const Tensor row = compute({width_}, [&](const Index& d) {
         return x_.value(page(k[0] / kPageTokens), head_, k[0] % kPageTokens, d[0]);
       });

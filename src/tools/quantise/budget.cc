@@ -18,7 +18,7 @@ constexpr double kWorthTrying = 0.9;
 std::vector<FormatPair> formats_to_try(std::span<const Target> targets) {
   using enum Quantisation;
   const auto of = [&](Quantisation quantize) { return formats_for(quantize, targets); };
-  std::vector all{of(Int16), of(Int8), of(W8A8), of(Int4).storing("normal4"), of(W4A8)};
+  const std::vector all{of(Int16), of(Int8), of(W8A8), of(Int4).storing("normal4"), of(W4A8)};
   const NumberFormat* halves = &number_format("bf16x2");
   return targets[0].has_amx() ? inserted(all, 1, {halves, halves}) : all;
 }
@@ -129,8 +129,9 @@ Measured last_step_within(double aim, const std::vector<Selection>& steps,
     };
     const int64_t guess = std::ranges::find_if(steps, exceeds) - steps.begin() - 1;
     if (passing.step >= 0 &&
-        (builds >= kEnoughBuilds || guess <= passing.step || passing.error > kCloseEnough * aim))
+        (builds >= kEnoughBuilds || guess <= passing.step || passing.error > kCloseEnough * aim)) {
       break;
+    }
     const int64_t step =
         std::clamp(guess, passing.step + 1, builds < kEnoughBuilds ? failing - 1 : failing / 2);
     const double error = measure(steps[step]);

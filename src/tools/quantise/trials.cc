@@ -114,8 +114,9 @@ void Trials::calibrate(const std::vector<QuantisableLayer>& layers,
       b.append(node);
       const auto weight = node.outputs.empty() ? wanted.end() : wanted.find(node.output());
       if (weight == wanted.end() || states.contains(weight->second) ||
-          Layer::of(node).groups() != 1)
+          Layer::of(node).groups() != 1) {
         continue;
+      }
       const Value more = b.emit(activation_totals(Layer::of(node))), totals(more.type());
       results.push_back(b.emit(Tensor(more.shape(), totals.element() + more.element())));
       states.emplace(weight->second, add_state(module, totals, /*is_written=*/true));

@@ -57,6 +57,7 @@ def theirs(model, prompt, count, **options):
     return made[:, 1 if model.config.is_encoder_decoder else len(prompt) :].tolist()
 
 
+@pytest.mark.filterwarnings("ignore:Unfeasible length")
 @pytest.mark.parametrize("options", [{}, *({"num_beams": 1, **x} for x in GREEDY), *BEAMS])
 def test_the_checkpoints_settings_apply_unless_they_are_overridden(bart, options):
     prompts = random_ids(3, 40, 200, 17, 9, 25)

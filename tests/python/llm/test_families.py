@@ -1,6 +1,7 @@
 """Each family of models, against transformers."""
 
 import copy
+import re
 import runpy
 from itertools import islice
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch
 import transformers
 from support import GPU_TARGET, TARGET
 from support.language import DELTA, LATENT, SMOL, TINY, greedy, logits_of, random_ids, save_tiny
+from support.vision import CONFIGS
 
 EXAMPLE = Path(__file__).parents[3] / "examples" / "llama.py"
 MIXED = {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
@@ -26,13 +28,16 @@ DECODERS = {
     "gemma4_text": {"global_head_dim": 32, "num_global_key_value_heads": 1, **MIXED}
     | {"attention_k_eq_v": True, "hidden_size_per_layer_input": 0},
     "gpt2": {"n_positions": 64, "scale_attn_by_inverse_layer_idx": True},
+    # These two compute attention themselves: with ALiBi, and with a window in every other layer.
+    "bloom": {},
+    "gpt_neo": {"attention_types": [[["global", "local"], 1]], "window_size": 9},
     "mixtral": EXPERTS,
     "qwen3_moe": {"head_dim": 40, "moe_intermediate_size": 32, "mlp_only_layers": [0], **EXPERTS},
     "gpt_oss": {**EXPERTS, **MIXED},
     # Its last two layers attend to the keys of the first two.
     "gemma3n_text": {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "laurel_rank": 8}
     | {"layer_types": MIXED["layer_types"] * 2, "sliding_window": 9}
-    | {"vocab_size_per_layer_input": 300, "activation_sparsity_pattern": [0.9, 0, 0, 0]},
+    | {"vocab_size_per_layer_input": 300, "activation_sparsity_pattern": [0.9, 0.0] * 2},
     "llama4_text": {**EXPERTS, "intermediate_size_mlp": 96, "no_rope_layers": [1, 0]}
     | {"attention_chunk_size": 10, "floor_scale": 13},
     "deepseek_v3": {**LATENT, "first_k_dense_replace": 2},
@@ -66,10 +71,8 @@ ENCODER_DECODERS = {
     | {"max_position_embeddings": 300},
 }
 ENCODER_DECODERS["m2m_100"] = ENCODER_DECODERS["bart"]
-ENCODER_DECODERS["t5gemma"] = dict.fromkeys(
-    ("encoder", "decoder"),
-    {**TINY, **MIXED, "vocab_size": 999, "attn_logit_softcapping": 2.0, "bos_token_id": 2},
-)
+T5GEMMA = {**TINY, **MIXED, "vocab_size": 999, "attn_logit_softcapping": 2.0, "bos_token_id": 2}
+ENCODER_DECODERS["t5gemma"] = {"encoder": T5GEMMA, "decoder": dict(T5GEMMA)}
 
 
 @pytest.mark.parametrize("family", DECODERS)
@@ -150,8 +153,12 @@ def test_an_encoder_decoder_gives_transformers_tokens(family, tmp_path):
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("rwkv", {}, r"rwkv\.blocks\.0\.attention gives other results on the cache"),
-        ("bloom", {}, r"in transformer\.h\.0\.self_attention, it computes attention itself"),
+        (
+            "minimax",
+            {**EXPERTS, "layer_types": DELTA["layer_types"]},
+            r"layers\.0\.self_attn gives other results",
+        ),
+        ("doge", {}, r"in model\.layers\.0\.self_attn, it computes attention itself"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "causal"),
     ],
 )
@@ -160,6 +167,22 @@ def test_what_the_cache_cannot_honour_is_refused_in_a_line(family, changes, mess
     with pytest.raises(flambeau.UnsupportedError, match=message) as refusal:
         flambeau.llm.compile(tmp_path)
     assert "\n" not in str(refusal.value)
+
+
+def test_the_manual_lists_the_families_that_are_tested():
+    recurrent = runpy.run_path(Path(__file__).with_name("test_recurrent.py"))["FAMILIES"]
+    tested = {
+        *DECODERS,
+        *SCALED,
+        *ENCODER_DECODERS,
+        *recurrent,
+        *CONFIGS,
+        "qwen3_5_text",
+        "whisper",
+    }
+    manual = (EXAMPLE.parents[1] / "docs" / "llm.md").read_text()
+    table = manual.partition("| Kind | Tested families |")[2].partition("\n\n")[0]
+    assert set(re.findall("`(.+?)`", table)) == tested
 
 
 def test_the_example_gives_the_same_tokens(tiny):

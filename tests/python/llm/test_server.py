@@ -14,6 +14,7 @@ import pydantic
 import pytest
 from support.language import END
 from support.server import CHAT, ENDLESS, answer, is_idle, metrics_when, post, serving
+from support.vision import chat_about
 
 
 @pytest.fixture(scope="module")
@@ -164,10 +165,11 @@ BAD = [
             ({"messages": [{"role": "user"}]}, 400, "needs content"),
             ({"messages": [{"role": "user", "content": "x" * 8000}]}, 400, "room for 0 tokens"),
             (
-                {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
+                {"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]},
                 400,
-                "content.0.type",
+                "'input_audio'",
             ),
+            ({"messages": chat_about("data:image/png;base64,")}, 400, "only text is read"),
             (
                 {
                     "response_format": {

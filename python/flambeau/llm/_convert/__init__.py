@@ -1,7 +1,7 @@
 """Converts an ordinary transformers model to an artifact that uses the paged KV cache.
 
-The model is not rewritten: its attention and its recurrences are replaced by name. This package is the
-only part of `flambeau.llm` that needs torch.
+The model is not rewritten: its attention and its recurrences are replaced by name. This package is
+the only part of `flambeau.llm` that needs torch.
 """
 
 from __future__ import annotations
@@ -19,14 +19,14 @@ import torch
 
 from flambeau import _api, _compiler
 from flambeau._build import Settings, options
-from flambeau._errors import FormatError, UnsupportedError
+from flambeau._errors import Error, FormatError, UnsupportedError
 from flambeau.llm._convert import speech
 from flambeau.llm._convert.calibration import calibration_tokens
 from flambeau.llm._convert.checkpoint import first_line, has_images, library, load, load_processor
 from flambeau.llm._convert.exports import methods_of
 from flambeau.llm._convert.quantised import stored
 from flambeau.llm._convert.scratch import Scratch
-from flambeau.llm._convert.settings import generation_of, sampling_asset
+from flambeau.llm._convert.settings import generation_of, sampling_assets
 from flambeau.llm._hub import Checkpoint
 
 
@@ -57,7 +57,7 @@ class Conversion:
     def _write(self, path: Path, processor: Any, other_assets: dict[str, str]) -> None:
         model, assets = load(self.checkpoint, self.dtype, Scratch(path.parent), processor)
         generation, kept, vision = generation_of(model), _watch_routers(model), None
-        assets |= {**other_assets, "sampling.json": sampling_asset(model)}
+        assets |= other_assets | sampling_assets(model)
         with _refusing(model):
             if model.config.model_type == "whisper":
                 assets["speech.json"] = speech.speech_asset(model)
@@ -105,8 +105,11 @@ def _refusing(model: Any) -> Iterator[None]:
             frame.f_locals.get("self") for frame, _ in traceback.walk_tb(error.__traceback__)
         )
         where = [f"in {name}, " for caller in callers if (name := names.get(id(caller)))]
+        cause = first_line(error)
+        if not isinstance(error, Error | AttributeError):
+            cause = f"its code does not run on the cache: {cause}"
         raise UnsupportedError(
-            f"cannot put {type(model).__name__} on the paged cache: {''.join(where[-1:])}{first_line(error)}"
+            f"cannot put {type(model).__name__} on the paged cache: {''.join(where[-1:])}{cause}"
         ) from error
 
 

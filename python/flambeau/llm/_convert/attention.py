@@ -69,7 +69,7 @@ def _keep_latent(latent: Tensor, rotary: Tensor) -> tuple[Tensor, Tensor]:
     return torch.cat([latent, rotary], -1), latent
 
 
-def _over_latent(module: Any, query: Tensor, attend: Callable[[Tensor], Tensor]) -> Tensor:
+def _over_latent(module: Any, query: Tensor, attend: Callable[[Tensor], Tensor]) -> Any:
     """Applies the matrix to the queries and the results, so that all heads share the latent."""
     width = module.qk_nope_head_dim
     by_head = module.kv_b_proj.weight.unflatten(0, (query.shape[1], -1))

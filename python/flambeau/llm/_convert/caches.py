@@ -27,8 +27,8 @@ class Group(NamedTuple):
 
 
 def _declare(schema: str, shape: int | Callable[..., Any]) -> None:
-    """Declares an operator that only Flambeau runs. Its result is like the argument `shape`, or else
-    has the dtype of its second argument, and the shape that this function gives."""
+    """Declares an operator that only Flambeau runs. Its result is like the argument `shape`, or
+    else has the dtype of its second argument, and the shape that this function gives."""
 
     def fake(*args: Any) -> Any:
         if isinstance(shape, int):

@@ -1,12 +1,13 @@
 """Checks that a model gives its own logits on the cache: first in PyTorch, and then compiled.
 
-Two sequences are cut into steps, and some steps hold both. In PyTorch, the second also lies at a far
-position, which the compiled file could reach only by computing everything before it.
+Two sequences are cut into steps, and some steps hold both. In PyTorch, the second also lies at a
+far position, which the compiled file could reach only by computing everything before it.
 """
 
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -56,7 +57,9 @@ class Check:
         inputs = {"input_ids": ids[None]}
         if self._source is not None:
             inputs = {model.main_input_name: self._source[None], "decoder_input_ids": ids[None]}
-        if first:
+        elif (
+            first or "position_ids" in inspect.signature(model.forward).parameters
+        ):  # As in generate.
             inputs["position_ids"] = first + torch.arange(len(ids))[None]
         return model(**inputs, use_cache=False).logits[0]
 
@@ -77,7 +80,7 @@ class Check:
         return bool(error <= _TOLERANCE * theirs.abs().max())
 
     def in_pytorch(self, model: Any, cache: ReferenceCache, biases: Sequence[Tensor]) -> None:
-        def take(rows: Rows) -> Tensor:
+        def take(rows: Rows) -> Any:
             counts = torch.tensor([len(x) for x in rows.values()])
             lengths = torch.tensor([len(self._texts[x]) for x in rows]).repeat_interleave(counts)
             shifts = torch.tensor([x * self._far for x in rows]).repeat_interleave(counts)
@@ -144,7 +147,8 @@ def step_in_pytorch(step: Step, rows: Rows, lengths: Tensor, shifts: Tensor | No
 
 @contextlib.contextmanager
 def _recorded(model: Any) -> Iterator[dict[str, Tensor]]:
-    """Collects the result of each layer and its parts for the last token, in the order of running."""
+    """Collects the result of each layer and its parts for the last token, in the order of
+    running."""
     results: dict[str, Tensor] = {}
 
     def note(name: str, _module: Any, _args: Any, output: Any) -> None:

@@ -69,7 +69,8 @@ def load_processor(checkpoint: Checkpoint) -> Any:
 def load(
     checkpoint: Checkpoint, dtype: str | None, scratch: Scratch, processor: Any = None
 ) -> tuple[Any, dict[str, str]]:
-    """Returns the model, and the assets that hold its tokenizer. With a processor, it takes images."""
+    """Returns the model, and the assets that hold its tokenizer. With a processor, it takes
+    images."""
     if checkpoint.folder.is_file():
         return _load_gguf(checkpoint.folder, dtype, scratch)
     folder = checkpoint.base or checkpoint.folder
@@ -149,8 +150,8 @@ def _model_of(kind: Any, config: Any, weights: dict[str, torch.Tensor], source: 
         )
     _require_all_fit(report, source, "config.json" if source.is_dir() else "its metadata")
 
-    # GPTQ's packers give every layer a bias, which is zero if the model has none. Loading may rename
-    # it, but keeps its numbers and its layer's own name.
+    # GPTQ's packers give every layer a bias, which is zero if the model has none. Loading may
+    # rename it, but keeps its numbers and its layer's own name.
     def kept(name: str) -> tuple[str, ...]:
         return (*re.findall(r"\.\d+", name), *name.split(".")[-2:])
 

@@ -46,7 +46,7 @@ def methods_of(
     sizes = {"ids": 7, "sequences": 2, "counts": 2, "keep": 3}
     if generation.rotary != Rotary.FIXED:
         sizes["lengths"] = sizes["ids"]
-    if running.get().has_indexer:
+    if running.get().uses_span:
         sizes["span"] = 11
     if source is not None:
         sizes["sources"] = sizes["sequences"]
@@ -98,7 +98,8 @@ def _imported(
 
 
 def _name_as_transformers_does(program: torch.export.ExportedProgram, prefix: str) -> None:
-    """Our methods hold the model under `prefix`, which is no part of the names that `keep` takes."""
+    """Our methods hold the model under `prefix`, which is no part of the names that `keep`
+    takes."""
     for graph in program.graph_module.modules():
         for node in graph.graph.nodes if isinstance(graph, torch.fx.GraphModule) else ():
             node.meta["nn_module_stack"] = {

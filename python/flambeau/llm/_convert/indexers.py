@@ -1,7 +1,7 @@
 """Sparse attention, over the keys that an indexer picks for each query.
 
-The indexer's own code scores the keys. It keeps them in a cache, multiplies its queries with what that
-cache returns, and passes the scores to a named function. So those three are replaced here.
+The indexer's own code scores the keys. It keeps them in a cache, multiplies its queries with what
+that cache returns, and passes the scores to a named function. So those three are replaced here.
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ class CachedKeys:
         if function.__name__ != "matmul" or not isinstance(args[0], Tensor) or args[0].ndim != 4:
             raise UnsupportedError(f"its indexer applies {function.__name__} to its cached keys")
         (query, keys), now = args, running.get()
-        layer, now.has_indexer = next(now.layers), True
+        layer, now.uses_span = next(now.layers), True
         return now.cache.products(now.positions, query[0], keys._new[0], now.span, layer)[None]
 
 

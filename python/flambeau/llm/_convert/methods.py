@@ -53,7 +53,8 @@ class Step(_Method):
         layout: Tensor | None = None,
         shifts: Tensor | None = None,
     ) -> Any:
-        """`shifts` are added to the positions that the model sees, but not to those in the cache."""
+        """`shifts` are added to the positions that the model sees, but not to those in the
+        cache."""
         positions, encoder = (
             self._cache.begin(ids, sequences, counts, sources, cache),
             self._encoder(),
@@ -68,8 +69,7 @@ class Step(_Method):
         prefix, arguments = "decoder_" if encoder else "", dict[str, Any](use_cache=False)
         arguments[f"{prefix}input_ids"] = ids[None]
         taken = inspect.signature(self.model.forward).parameters
-        counters = [x for x in self.model.modules() if x not in encoder and hasattr(x, _COUNTING)]
-        takes_positions = f"{prefix}position_ids" in taken and not counters
+        takes_positions = f"{prefix}position_ids" in taken
         if takes_positions:
             by_axis = layout[:, 1:].T if layout is not None and self._has_axes else positions
             arguments[f"{prefix}position_ids"] = by_axis.unsqueeze(-2)
@@ -90,11 +90,13 @@ class Step(_Method):
             return call_in_float32(self.model, **arguments).logits[0]
 
     def _supply(self, positions: Tensor, encoder: set[torch.nn.Module]) -> Iterator[Any]:
-        """A model that takes no positions counts the tokens. Its tables get the positions instead."""
+        """A model that takes no positions counts the tokens. Its tables get the positions
+        instead."""
 
-        def place(_module: Any, _args: Any, kwargs: dict[str, Any]) -> None:
-            if kwargs.get("position_ids") is not None:
-                kwargs["position_ids"] = positions.expand_as(kwargs["position_ids"])
+        def place(module: Any, _args: Any, kwargs: dict[str, Any]) -> None:
+            if "position_ids" in inspect.signature(module.forward).parameters:
+                own = kwargs.get("position_ids")
+                kwargs["position_ids"] = positions if own is None else positions.expand_as(own)
 
         def after_padding(ids: Tensor, padding: int, *_: Any) -> Tensor:
             return (positions + 1) * (ids != padding) + padding
@@ -106,7 +108,8 @@ class Step(_Method):
                 yield mock.patch.object(module, _COUNTING, after_padding)
 
     def _merge(self, features: Tensor, layout: Any) -> Iterator[Any]:
-        """An image's features replace its tokens' embeddings. Further ones are added after the first layers."""
+        """An image's features replace its tokens' embeddings. Further ones are added after the
+        first layers."""
         decoder = self.model.get_decoder()
 
         def merge(_module: Any, _args: Any, kwargs: dict[str, Any]) -> None:

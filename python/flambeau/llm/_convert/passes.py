@@ -34,7 +34,7 @@ class Pass:
     stored: list[tuple[Tensor, Tensor, Any, int]] = field(default_factory=list)
     """The keys, values, mask and layer of each attention that has stored its own."""
     given_biases: list[Tensor] = field(default_factory=list)
-    has_indexer: bool = False
+    uses_span: bool = False
     has_windows: bool = False
     """Whether a vision tower attends within windows of its image."""
 

@@ -1,9 +1,9 @@
 """Stand-ins for transformers' causal convolutions, Mamba scans and delta rules.
 
-Each has the signature of the function that it replaces, and gives the same result for a batch of one.
+Each has the signature of the function that it replaces, and gives the same result for a batch of
+one.
 """
 
-# ruff: noqa: N803 - The arguments have transformers' names.
 from __future__ import annotations
 
 from typing import Any

@@ -50,7 +50,7 @@ def _decoding_of(given: Any, stop_tokens: list[int], vocabulary: int) -> Decodin
     for name, neutral in _NOT_IMPLEMENTED.items():
         if getattr(given, name, None) not in (None, neutral):
             raise UnsupportedError(
-                f"generation_config.json sets {name}, which Flambeau does not apply; remove it there"
+                f"generation_config.json sets {name}, which is not supported; remove it there"
             )
     chosen = {name: getattr(given, name, None) for name in DECODING}
     # As in transformers, a stop token is never a bad word, and an unknown token is passed over.
@@ -64,11 +64,12 @@ def _decoding_of(given: Any, stop_tokens: list[int], vocabulary: int) -> Decodin
         raise FormatError(f"generation_config.json: {error}") from None
 
 
-def sampling_asset(model: Any) -> str:
-    """JSON of the sampling options that the checkpoint recommends."""
+def sampling_assets(model: Any) -> dict[str, str]:
+    """JSON of the sampling options that the checkpoint recommends, if it samples."""
     given = model.generation_config
     if not given.do_sample:
-        return "{}"
+        return {}
     chosen = {name: getattr(given, name) for name in ("top_k", "top_p", "min_p")}
     temperature = 1 if given.temperature is None else given.temperature
-    return json.dumps({"temperature": temperature, **{k: x for k, x in chosen.items() if x}})
+    options = {"temperature": temperature, **{name: x for name, x in chosen.items() if x}}
+    return {"sampling.json": json.dumps(options)}

@@ -21,7 +21,8 @@ class _StandIn:
 
     @staticmethod
     def get_seq_length(*_: Any) -> Tensor:
-        """Each token's position is then this plus its index among the new tokens, as layers expect."""
+        """Each token's position is then this plus its index among the new tokens, as layers
+        expect."""
         positions = running.get().positions
         return positions - torch.arange(positions.shape[0])
 

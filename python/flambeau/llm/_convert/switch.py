@@ -9,7 +9,14 @@ from torch import Tensor
 
 from flambeau._errors import UnsupportedError
 from flambeau._runtime import Generation
-from flambeau.llm._convert import attention, indexers, recurrent, rotary, stand_in_cache
+from flambeau.llm._convert import (
+    attention,
+    indexers,
+    own_attention,
+    recurrent,
+    rotary,
+    stand_in_cache,
+)
 from flambeau.llm._convert.caches import Group
 from flambeau.llm._convert.check import Check, step_in_pytorch
 from flambeau.llm._convert.methods import Encode, Step
@@ -21,9 +28,12 @@ def switch_to_cache(
     model: Any, source: Tensor | None, generation: Generation, page_dtype: str, check: Check
 ) -> tuple[dict[Group, list[int]], list[Tensor]]:
     """Returns the layers of each of the cache's groups, and their relative position biases."""
+    if source is None and not model._can_set_attn_implementation():
+        own_attention.switch_on(model)
+    else:
+        stand_in_cache.supply(model)
     attention.switch_on(model)
     replace_functions(model, recurrent.REPLACEMENTS | indexers.REPLACEMENTS)
-    stand_in_cache.supply(model)
     if model._can_set_experts_implementation():
         model.set_experts_implementation("grouped_mm")
     rotary.scale_by_token(model, generation)
@@ -38,6 +48,11 @@ def switch_to_cache(
     groups: dict[Group, list[int]] = {}
     for layer, group in sorted(cache.groups.items(), key=lambda x: bool(x[1].state_elements)):
         groups.setdefault(group, []).append(layer)
+    # transformers' cache then drops old keys that its mask lets a prompt see, so it has no one
+    # answer.
+    window = 0 if getattr(config, "layer_types", None) else getattr(config, "sliding_window", None)
+    if window and source is None and not any(group.window for group in groups):
+        generation.positions = generation.context = min(window, generation.context or window)
     shapes = {x[:2] for x in groups} | {held.shape[2:] for held in cache.source}
     if cache.source and (len(shapes) > 1 or len(cache.source) != len(cache.groups)):
         raise UnsupportedError("its decoder's layers and its source have keys of different shapes")

@@ -1,7 +1,7 @@
 """A vision tower as the method `image`, for one image of any size.
 
-transformers gives a tower its image's sizes in a tensor, and reads them back as Python numbers, which
-an export would fix. Here they come from an input's shape, and stay symbolic.
+transformers gives a tower its image's sizes in a tensor, and reads them back as Python numbers,
+which an export would fix. Here they come from an input's shape, and stay symbolic.
 """
 
 from __future__ import annotations
@@ -41,15 +41,32 @@ class Sizes(np.ndarray[Any, Any]):
         return self
 
 
+def _unfold(x: Tensor, side: int) -> Tensor:
+    """`unfold` into squares that do not overlap. PyTorch's would assume more than one along each
+    side."""
+    columns, within = x.shape[3] // side, torch.arange(side**2)[:, None]
+    squares = torch.arange(x.shape[2] // side * columns)
+    rows, across = (
+        squares // columns * side + within // side,
+        squares % columns * side + within % side,
+    )
+    return x[:, :, rows, across].flatten(1, 2)
+
+
 class _KeepSizes(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is torch.as_tensor and isinstance(args[0], Sizes):
             return args[0]
-        return function(*args, **(kwargs or {}))
+        kwargs = kwargs or {}
+        side = args[1] if function is functional.unfold else None
+        if isinstance(side, int) and kwargs == {"dilation": 1, "padding": 0, "stride": side}:
+            return _unfold(args[0], side)
+        return function(*args, **kwargs)
 
 
 def features_in(outputs: Any) -> Tensor:
-    """A row for each token: its embedding, and then what is added after each of the first layers."""
+    """A row for each token: its embedding, and then what is added after each of the first
+    layers."""
     parts = outputs.pooler_output, *(getattr(outputs, "deepstack_features", None) or ())
     joined = (x if isinstance(x, Tensor) else torch.cat(list(x)) for x in parts)
     return torch.cat([x.flatten(0, -2) for x in joined], -1)

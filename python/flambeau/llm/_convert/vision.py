@@ -23,8 +23,9 @@ from flambeau.llm._convert.reference_cache import ReferenceCache
 from flambeau.llm._images import columns_of, inputs_of, prepare
 from flambeau.llm._llm import LLM
 
-# Heights and widths. The first is run, and is narrow so that it has few tiles. The last is exported.
-_EXAMPLES = (100, 390), (450, 300), (700, 900)
+# Heights and widths. The first is run, and is narrow so that it has few tiles. The last is
+# exported.
+_EXAMPLES = (100, 390), (450, 150), (700, 900)
 _TOLERANCE = 1e-3
 # In which layers an image's tokens may see one another, by whether a layer has a sliding window.
 _BOTH_WAYS: list[set[bool]] = [set(), {False, True}, {True}]

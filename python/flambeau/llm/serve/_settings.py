@@ -28,7 +28,8 @@ class Settings:
     def __post_init__(self) -> None:
         if min(self.max_batch, self.max_queue + 1, self.max_body_bytes, self.max_image_pixels) < 1:
             raise InputError(
-                "max_batch, max_body_bytes and max_image_pixels must be positive, and max_queue not negative"
+                "max_batch, max_body_bytes and max_image_pixels must be positive, "
+                "and max_queue not negative"
             )
         if isinstance(self.allow_origin, str) or isinstance(self.allow_host, str):
             raise InputError("expected allow_origin and allow_host to be lists of strings")

@@ -166,7 +166,8 @@ def _integers(
 
 
 def _block_length(length: int, count: int, declared: Iterable[Any]) -> int:
-    """How long each of `count` blocks is. The last may be short, so the config has the first say."""
+    """How long each of `count` blocks is. The last may be short, so the config has the first
+    say."""
     fitting = [x for x in declared if isinstance(x, int) and x > 0 and -(-length // x) == count]
     return length if count == 1 else 1 if count == length else (*fitting, -(-length // count))[0]
 
@@ -189,7 +190,7 @@ def _gptq(tensors: Tensors, settings: Config) -> Weights:
 
 
 def _awq(tensors: Tensors, settings: Config) -> Weights:
-    def unpack(words: Tensor) -> Tensor:
+    def unpack(words: Tensor) -> Any:
         """A word has the even ones of its eight rows, and then the odd ones."""
         codes = _unpack(words, 4, 8 * words.shape[1])
         return codes.unflatten(1, (-1, 2, 4)).mT.flatten(1).T
@@ -203,7 +204,8 @@ def _awq(tensors: Tensors, settings: Config) -> Weights:
 
 
 def _for_each_row(grid: Tensor, shape: torch.Size, heights: list[Any]) -> Tensor:
-    """Scales or zero points, for a tensor, for its rows or for blocks of rows, repeated for each."""
+    """Scales or zero points, for a tensor, for its rows or for blocks of rows, repeated for
+    each."""
     if grid.ndim < len(shape):
         is_by_row = grid.shape == shape[:-1]
         grid = grid[..., None] if is_by_row else grid.reshape(*shape[:-2], 1, 1)

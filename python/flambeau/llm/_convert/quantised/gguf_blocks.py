@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,8 +11,9 @@ from torch import Tensor
 from flambeau.llm._convert.quantised.stored import Layout, Stored, join_bytes, mxfp4_scales
 
 
-def _fields(data: Tensor, bits: int, run: int) -> Tensor:
-    """Each `run` bytes hold `run` codes in their lowest bits, the next `run` above those, and so on."""
+def _fields(data: Tensor, bits: int, run: int) -> Any:
+    """Each `run` bytes hold `run` codes in their lowest bits, the next `run` above those, and so
+    on."""
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8)[:, None]
     return (data.unflatten(-1, (-1, 1, run)) >> shifts & ((1 << bits) - 1)).flatten(-3)
 

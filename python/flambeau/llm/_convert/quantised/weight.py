@@ -26,7 +26,9 @@ class QuantisedWeight(Tensor):
     def __new__(cls, stored: Stored, is_transposed: bool, scratch: Scratch) -> QuantisedWeight:
         *matrices, rows, depth = stored.shape
         shape = [*matrices, depth, rows] if is_transposed else [*matrices, rows, depth]
-        self = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.float32, device="cpu")
+        self = Tensor._make_wrapper_subclass(
+            cls, shape, dtype=torch.float32, device=torch.device("cpu")
+        )
         self.stored, self.is_transposed, self.scratch = stored, is_transposed, scratch
         return self
 
@@ -107,7 +109,7 @@ class QuantisedWeight(Tensor):
         if not adds_axis and axis == first.ndim - 1:
             return None
 
-        def join(parts: list[Tensor]) -> Tensor:
+        def join(parts: list[Tensor]) -> Any:
             return first.scratch.join(torch.stack if adds_axis else torch.cat, parts, axis)
 
         places = None
