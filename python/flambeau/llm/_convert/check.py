@@ -57,9 +57,8 @@ class Check:
         inputs = {"input_ids": ids[None]}
         if self._source is not None:
             inputs = {model.main_input_name: self._source[None], "decoder_input_ids": ids[None]}
-        elif (
-            first or "position_ids" in inspect.signature(model.forward).parameters
-        ):  # As in generate.
+        # `generate` gives the positions too, which matters if a model would count them otherwise.
+        elif first or "position_ids" in inspect.signature(model.forward).parameters:
             inputs["position_ids"] = first + torch.arange(len(ids))[None]
         return model(**inputs, use_cache=False).logits[0]
 

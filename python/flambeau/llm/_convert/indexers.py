@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from flambeau._errors import UnsupportedError
-from flambeau.llm._convert.passes import running
+from flambeau.llm._convert.passes import files_of, running
 from flambeau.llm._convert.recurrent import history
 
 
@@ -81,6 +81,22 @@ def bias_for(indices: Tensor) -> Tensor:
     distances = (now.positions[:, None] - indices[0]).masked_fill(indices[0] < 0, unused)
     hidden = torch.full((distances.shape[0], unused + 1), -torch.inf)
     return hidden.scatter(1, distances, 0.0)[:, None]
+
+
+def check_selection(model: torch.nn.Module) -> None:
+    """A real budget is longer than the check of the logits, so the model's choice is tried here."""
+    tokens, budget = 22, 8
+    cases: dict[str, tuple[dict[str, int], range]] = {
+        "select_indexer_tokens": ({}, range(14, tokens)),
+        "select_compression_indices": ({"group_size": 4}, range(12, tokens)),
+    }
+    for functions in files_of(model):
+        for name in cases.keys() & functions.keys():
+            options, expected = cases[name]
+            rising = torch.arange(0.0, tokens, options.get("group_size", 1)).expand(1, tokens, -1)
+            picked = functions[name](rising, torch.arange(tokens + 1)[None], budget, **options)
+            if set(picked[0, -1].tolist()) - {-1} != set(expected):
+                raise UnsupportedError("its indexer picks keys in a way of its own")
 
 
 REPLACEMENTS: dict[str, Any] = {

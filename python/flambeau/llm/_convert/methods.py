@@ -55,15 +55,10 @@ class Step(_Method):
     ) -> Any:
         """`shifts` are added to the positions that the model sees, but not to those in the
         cache."""
-        positions, encoder = (
-            self._cache.begin(ids, sequences, counts, sources, cache),
-            self._encoder(),
-        )
-        ahead = (
-            {}
-            if layout is None
-            else dict.fromkeys(self._both_ways, (layout[:, 0] - 1).clamp(min=0))
-        )
+        positions = self._cache.begin(ids, sequences, counts, sources, cache)
+        encoder, ahead = self._encoder(), {}
+        if layout is not None:
+            ahead = dict.fromkeys(self._both_ways, (layout[:, 0] - 1).clamp(min=0))
         running.set(Pass(self._cache, positions, lengths, span, encoder, self._biases, ahead))
         positions = positions if shifts is None else positions + shifts
         prefix, arguments = "decoder_" if encoder else "", dict[str, Any](use_cache=False)

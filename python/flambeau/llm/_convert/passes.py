@@ -42,6 +42,11 @@ class Pass:
 running: ContextVar[Pass] = ContextVar("pass")
 
 
+def files_of(model: torch.nn.Module) -> list[dict[str, Any]]:
+    """The globals of each file that defines a part of the model."""
+    return [vars(sys.modules[name]) for name in {type(x).__module__ for x in model.modules()}]
+
+
 def replace_functions(
     model: torch.nn.Module, replacements: Mapping[str, Callable[..., Any]]
 ) -> None:
@@ -49,8 +54,7 @@ def replace_functions(
 
     That takes effect only within a pass, so the process's other models and threads are unaffected.
     """
-    for name in {type(module).__module__ for module in model.modules()}:
-        functions = vars(sys.modules[name])
+    for functions in files_of(model):
         for key in replacements.keys() & functions.keys():
             if not isinstance(functions[key], functools.partial):
                 functions[key] = functools.partial(_call, functions[key], replacements[key])

@@ -32,6 +32,7 @@ def switch_to_cache(
         own_attention.switch_on(model)
     else:
         stand_in_cache.supply(model)
+    indexers.check_selection(model)
     attention.switch_on(model)
     replace_functions(model, recurrent.REPLACEMENTS | indexers.REPLACEMENTS)
     if model._can_set_experts_implementation():
