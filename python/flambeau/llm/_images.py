@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from flambeau import _runtime
-from flambeau._errors import InputError
+from flambeau._errors import InputError, UnsupportedError
 from flambeau._model import Model
 
 _REMEMBERED_BYTES = 256 << 20
@@ -44,6 +44,8 @@ def prepare(processor: Any, image: Any) -> tuple[str, dict[str, Any]]:
         )
     except ValueError as error:
         raise InputError(f"the model cannot take an image of {image.size}: {error}") from None
+    if "text_replacement_offsets" not in made:
+        raise UnsupportedError("its processor does not say which text stands for an image")
     return made.pop("text_replacement_offsets")[0][0]["replacement"], dict(made)
 
 

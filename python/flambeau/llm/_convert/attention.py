@@ -45,8 +45,7 @@ def switch_on(model: Any) -> None:
             module.set_attn_implementation(_NAME)
         if _is_latent(module):
             module.expand_kv = _keep_latent
-    # The indices of sparse attention also reach `_attend`, and say all that this mask would.
-    replace_functions(model, {"build_attention_mask_from_topk": lambda *_, **__: Mask()})
+    replace_functions(model, _MASKS)
 
 
 def _make_mask(
@@ -166,5 +165,10 @@ def _attend(
     return attend(_by_token(query))[None], None
 
 
+# What these masks would say reaches `_attend` as `indices`, and as `Pass.ahead`.
+_MASKS: dict[str, Any] = {
+    "build_attention_mask_from_topk": lambda *_, **__: Mask(),
+    "blockwise_overlay": lambda _: lambda *_: torch.tensor(False),
+}
 transformers.AttentionInterface.register(_NAME, _attend)
 transformers.AttentionMaskInterface.register(_NAME, _make_mask)

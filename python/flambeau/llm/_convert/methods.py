@@ -91,13 +91,15 @@ class Step(_Method):
         def place(module: Any, _args: Any, kwargs: dict[str, Any]) -> None:
             if "position_ids" in inspect.signature(module.forward).parameters:
                 own = kwargs.get("position_ids")
-                kwargs["position_ids"] = positions if own is None else positions.expand_as(own)
+                usual = positions[None] if hasattr(module, "rotary_emb") else positions
+                kwargs["position_ids"] = usual if own is None else positions.expand_as(own)
 
         def after_padding(ids: Tensor, padding: int, *_: Any) -> Tensor:
             return (positions + 1) * (ids != padding) + padding
 
         for name, module in self.model.named_modules():
-            if module not in encoder and name.endswith("embed_positions"):
+            uses_positions = name.endswith("embed_positions") or hasattr(module, "rotary_emb")
+            if module not in encoder and uses_positions:
                 yield module.register_forward_pre_hook(place, with_kwargs=True)
             if module not in encoder and hasattr(module, _COUNTING):
                 yield mock.patch.object(module, _COUNTING, after_padding)

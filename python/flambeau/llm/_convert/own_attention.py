@@ -69,7 +69,7 @@ class _Finder(torch.overrides.TorchFunctionMode):
 
 def switch_on(model: Any) -> None:
     length = (getattr(model.config, "window_size", None) or 0) + 8
-    ids = torch.full((1, length), model.config.vocab_size - 1)
+    ids = torch.full((1, length), model.config.get_text_config().vocab_size - 1)
     with _Finder(None, 0) as biases:
         model(input_ids=ids, use_cache=False)
     with _Finder(None, _PROBE) as probed:

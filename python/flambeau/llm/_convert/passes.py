@@ -43,8 +43,9 @@ running: ContextVar[Pass] = ContextVar("pass")
 
 
 def files_of(model: torch.nn.Module) -> list[dict[str, Any]]:
-    """The globals of each file that defines a part of the model."""
-    return [vars(sys.modules[name]) for name in {type(x).__module__ for x in model.modules()}]
+    """The globals of each file that defines a part of the model, or its masks."""
+    names = {"transformers.masking_utils", *(type(x).__module__ for x in model.modules())}
+    return [vars(sys.modules[name]) for name in names]
 
 
 def replace_functions(

@@ -28,7 +28,8 @@ def switch_to_cache(
     model: Any, source: Tensor | None, generation: Generation, page_dtype: str, check: Check
 ) -> tuple[dict[Group, list[int]], list[Tensor]]:
     """Returns the layers of each of the cache's groups, and their relative position biases."""
-    if source is None and not model._can_set_attn_implementation():
+    decoder = model.get_decoder() if "text_config" in model.config.sub_configs else model
+    if source is None and not decoder._can_set_attn_implementation():
         own_attention.switch_on(model)
     else:
         stand_in_cache.supply(model)

@@ -14,6 +14,7 @@ import torch
 import transformers
 from torch import Tensor
 from torch.nn import functional
+from torch.utils import _pytree as pytree
 from transformers import masking_utils
 
 from flambeau.llm._convert.passes import Pass, replace_functions, running
@@ -23,7 +24,7 @@ _NAME = "flambeau_tower"
 
 
 class Sizes(np.ndarray[Any, Any]):
-    """An array of symbolic integers, with the few methods of a tensor that towers use on it."""
+    """An array of symbolic integers. Where a tower needs more of it, it becomes a tensor."""
 
     device: Any = "cpu"
 
@@ -39,6 +40,24 @@ class Sizes(np.ndarray[Any, Any]):
 
     def to(self, *_: Any, **__: Any) -> Sizes:
         return self
+
+    def as_tensor(self) -> Tensor:
+        numbers = [torch.full((), x, dtype=torch.int64) for x in self.flat]
+        return torch.stack(numbers).reshape(self.shape)
+
+    def __getitem__(self, index: Any) -> Any:
+        has_tensor = any(isinstance(x, Tensor) for x in pytree.tree_leaves(index))
+        return self.as_tensor()[index] if has_tensor else super().__getitem__(index)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.as_tensor(), name)
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = pytree.tree_map_only(cls, cls.as_tensor, (args, kwargs or {}))
+        return function(*args, **kwargs)
 
 
 def _unfold(x: Tensor, side: int) -> Tensor:

@@ -40,7 +40,9 @@ class Vision:
         taken = inspect.signature(model.base_model.get_image_features).parameters
         used = {name: np.asarray(x) for name, x in self._arrays[0].items() if name in taken}
         self._size_shapes = {
-            k: x.shape for k, x in used.items() if x.dtype.kind == "i" and x.size <= 3
+            name: x.shape
+            for name, x in used.items()
+            if x.dtype.kind == "i" and all(np.size(each[name]) <= 3 for each in self._arrays)
         }
         self._settings = {
             "processor": type(processor).__name__,

@@ -47,6 +47,9 @@ class MappedWeight(Tensor):
             return cls(scratch.copy(stored[0]), scratch)
         if name in ("cat", "stack") and is_uniform:
             return cls(scratch.join(func.overloadpacket, *stored, **kwargs), scratch)
+        if name == "zero_":  # The mapping is private, so the file keeps its values.
+            func(*stored)
+            return args[0]
         if name == "equal" and is_uniform:
             return func(*stored)
         if name in ("embedding", "index"):
