@@ -10,7 +10,7 @@ import llama_cpp
 import numpy as np
 import torch
 import transformers
-from llm import MODEL, THREADS, compare
+from llm import FOUR_BITS, MODEL, THREADS, compare
 from tables import heading, quieten, table
 
 LINEAR, FULL = "linear_attention", "full_attention"
@@ -32,6 +32,11 @@ def checkpoint(name: str) -> Path:
         config = transformers.AutoConfig.for_model(family, **sizes, tie_word_embeddings=True)
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
         model.save_pretrained(folder)
+        if family == "granitemoehybrid":  # llama.cpp knows its layers only by their older names.
+            text = (folder / "config.json").read_text()
+            (folder / "config.json").write_text(
+                text.replace(LINEAR, "mamba").replace(FULL, "attention")
+            )
         transformers.AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
     return folder
 
@@ -58,8 +63,10 @@ def main() -> None:
     quieten()
     llama_cpp.build()
     rows = [["Model and prompt", "Flambeau / llama.cpp", "Prefill, tokens/s", "Decode, tokens/s"]]
+    llama_cpp.converted(checkpoint("Qwen3.5-0.8B"), "--no-mtp")  # It has no layers that draft.
     for name in MODELS:
-        rows += compare(checkpoint(name), 256, ["w8a8"], ("Q8_0",), options.rounds)
+        for form, kinds in ("w8a8", ("Q8_0",)), ("w4a8", FOUR_BITS):
+            rows += compare(checkpoint(name), 256, [form], kinds, options.rounds)
     turns = [last_turn_over_first(checkpoint(name), options.rounds) for name in MODELS]
     text = (
         f"The weights are random, and each figure is the median of {options.rounds} rounds. In a "

@@ -43,15 +43,20 @@ def build() -> None:
     output_of("cmake", "--build", HOME / "out", "--target", *TOOLS)
 
 
+def converted(folder: Path, *flags: str) -> Path:
+    file = HOME / f"{folder.name}-BF16.gguf"
+    if not file.exists():
+        converter = sys.executable, SOURCE / "convert_hf_to_gguf.py"
+        output_of(*converter, folder, "--outtype", "bf16", "--outfile", file, *flags)
+    return file
+
+
 class Peer:
     """One model, in one of llama.cpp's types. `text` is for an importance matrix."""
 
     def __init__(self, folder: Path, kind: str, threads: int, text: Path | None = None) -> None:
-        whole, self.file = (HOME / f"{folder.name}-{each}.gguf" for each in ("BF16", kind))
+        whole, self.file = converted(folder), HOME / f"{folder.name}-{kind}.gguf"
         matrix = HOME / f"{folder.name}-importance.gguf"
-        if not whole.exists():
-            converter = SOURCE / "convert_hf_to_gguf.py"
-            output_of(sys.executable, converter, folder, "--outtype", "bf16", "--outfile", whole)
         if text and not matrix.exists():
             output_of(
                 HOME / "out/bin/llama-imatrix", "-m", whole, "-f", text, "-o", matrix, "--chunks", 8
