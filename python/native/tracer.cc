@@ -160,6 +160,10 @@ void bind_builder(nb::module_& module) {
                                        super_block, has_zeros, is_reordered};
              return weight.dequantise(b, parts);
            })
+      .def("ragged_attention",
+           [](Builder& b, const Tensors& in, double scale, bool causal) -> Tensor {
+             return b.emit(RaggedAttention{scale, causal}, in);
+           })
       .def("call", [](Builder& b, const std::string& function, const Tensors& operands,
                       Types results, std::vector<std::string> objects) {
         return tensors_of(

@@ -22,6 +22,7 @@
 #include "graph/ops/nms.h"
 #include "graph/ops/norms.h"
 #include "graph/ops/paged_attention.h"
+#include "graph/ops/ragged_attention.h"
 #include "graph/ops/recurrence.h"
 #include "graph/ops/reflections.h"
 #include "graph/ops/sequential.h"
@@ -31,8 +32,9 @@ namespace flambeau {
 using Op = std::variant<
     // High-level operators, which front ends emit. passes/quantise/ also emits Dequantise.
     Map, Copy, Softmax, LayerNorm, GroupNorm, ChannelAffine, Matmul, GroupedMatmul, Conv, Attention,
-    PagedAttention, Recurrence, Scan, TrueOffsets, Argsort, Scatter, Fft, Lu, Cholesky,
-    TriangularSolve, Qr, Tridiagonalise, Bidiagonalise, Reflect, Diagonalise, Nms, Dequantise,
+    RaggedAttention, PagedAttention, Recurrence, Scan, TrueOffsets, Argsort, Scatter, Fft, Lu,
+    Cholesky, TriangularSolve, Qr, Tridiagonalise, Bidiagonalise, Reflect, Diagonalise, Nms,
+    Dequantise,
     // Lowered ones, which only passes emit.
     Contraction, Pack, Quantise, DirectConv, WinogradWindows, WinogradProduct,
     CompactWinogradProduct, RoundedAttention, SplitAttention, SplitPagedAttention,

@@ -108,6 +108,14 @@ const std::vector<Program> kPrograms{
      {"[2, 3, 4, 8]", "[2, 9 * n, 2, 8]", "[2, 9 * n, 2, 5]", "[2, 4, 3, 9 * n]"},
      R"(%mask = map(%3) {shape = [2, 4, 3, 9 * n], body = select(i3 < 300 * i2, a0[i0, i1, i2, i3], -inf)}
         %y = attention(%0, %1, %2, %mask) {scale = 0.5})"},
+    {"RaggedAttention",
+     {"[n, 4, 10]", "[n, 2, 10]", "[n, 2, 7]", "[4, 9]"},
+     R"(%spans = map() {shape = [n, 2], body = i64((i0 / 37 + i1) * 37)}
+        %y = ragged_attention(%0, %1, %2, %spans, %3) {scale = 0.3})"},
+    {"CausalRaggedAttention",
+     {"[n, 2, 8]", "[n, 2, 8]", "[n, 2, 8]"},
+     R"(%spans = map() {shape = [n, 2], body = i64((i0 / 5 + i1) * 5)}
+        %y = ragged_attention(%0, %1, %2, %spans) {scale = 0.3, causal = true})"},
     {"MaskedAttention",
      {"[2, 19, 1, 8]", "[2, n, 1, 8]", "[2, n, 1, 8]", "[2, 1, 19, n]"},
      "%y = attention(%0, %1, %2, %3) {scale = 0.5}"},

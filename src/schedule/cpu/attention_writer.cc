@@ -39,6 +39,13 @@ void AttentionWriter::write(const Epilogue& epilogue) {
   });
 }
 
+void AttentionWriter::write_block(const Expr& head, const Expr& first_query, const Output& output) {
+  batch_ = part_ = 0;
+  head_ = head;
+  first_query_ = first_query;
+  attend(output);
+}
+
 Expr AttentionWriter::key_count() const {
   const Expr& all = in_[kKey].size(1);
   return op_.causal ? min(all, first_query_ + blocks_.queries) : all;

@@ -24,11 +24,14 @@ class AttentionWriter {
   AttentionWriter& operator=(const AttentionWriter&) = delete;
   virtual ~AttentionWriter() = default;
 
+  using Output = std::function<void(const Index& at, const Expr& value)>;
+
   void write(const Epilogue& epilogue);
+  /// Writes the work of one task in a batch of one, for a caller that makes its own tasks.
+  void write_block(const Expr& head, const Expr& first_query, const Output& output);
 
  protected:
   using enum Attention::Operand;
-  using Output = std::function<void(const Index& at, const Expr& value)>;
 
   const Expr& value_width() const { return in_[kValue].size(3); }
   // These are of the running task.

@@ -7,6 +7,7 @@
 // the microkernel's A, so they are read in place, with any strides.
 #include <cmath>
 
+#include "graph/ops/ragged_attention.h"
 #include "loops/vector_math.h"
 #include "schedule/cpu/attention_writer.h"
 #include "schedule/cpu/microkernel.h"
@@ -26,13 +27,13 @@ class FlashAttentionWriter : public AttentionWriter {
                              Tile::fitting(tiling, widened(tiling.in[kQuery].dtype()), kKeyBlock,
                                            tiling.in[kQuery].size(1), {})) {}
 
- private:
   FlashAttentionWriter(const Attention& op, const Tiling& tiling, bool is_split, const Tile& tile)
       : AttentionWriter(op, tiling, is_split, {tile.nr(), kKeyBlock, tile.mr}),
         dtype_(widened(in_[kQuery].dtype())),
         tile_(tile),
         width_(tile.nr()) {}
 
+ private:
   Expr number(double value) const { return cast(dtype_, value); }
 
   void for_queries(const Writer::LoopBody& body) { w_.vector_loop(width_, kPanelWidth, body); }
@@ -166,6 +167,32 @@ void write_tiled(const Attention& op, const Tiling& tiling) {
 
 void write_tiled(const SplitAttention& op, const Tiling& tiling) {
   FlashAttentionWriter(op, tiling, /*is_split=*/true).write(tiling.epilogue);
+}
+
+// A sequence's blocks of queries count from its own start, so its results do not depend on where it
+// lies. A task takes the blocks that begin among its tokens.
+void write_tiled(const RaggedAttention& op, const Tiling& tiling) {
+  constexpr int64_t kQueries = 2 * kPanelWidth;  // Many sequences are short.
+  Writer& w = tiling.w;
+  const Tile tile = Tile::fitting(tiling, DType::F32, kKeyBlock, kQueries, {});
+  const Tensor& queries = tiling.in[RaggedAttention::kQuery];
+  const Index task = w.tasks({ceil_div(queries.size(0), tile.nr()), queries.size(1)},
+                             element_count(queries.shape()) * tile.nr());
+  w.loop("token", min(queries.size(0) - task[0] * tile.nr(), tile.nr()), [&](const Expr& i) {
+    const Expr token = task[0] * tile.nr() + i;
+    const std::pair<Expr, Expr> own = RaggedAttention::sequence_of(tiling.in, token);
+    const Expr first = w.let("start", own.first);
+    w.branch(eq((token - first) % tile.nr(), 0), [&] {
+      const Tensors in =
+          RaggedAttention::dense_operands(tiling.in, first, w.let("length", max(own.second, 1)));
+      const Attention dense = op.dense();
+      FlashAttentionWriter(dense, {w, in, tiling.epilogue, tiling.target, tiling.knobs},
+                           /*is_split=*/false, tile)
+          .write_block(task[1], token - first, [&](const Index& at, const Expr& value) {
+            tiling.epilogue({first + at[1], at[2], at[3]}, value);
+          });
+    });
+  });
 }
 
 }  // namespace flambeau
