@@ -16,5 +16,6 @@ signal.signal(signal.SIGPIPE, signal.SIG_DFL)
 signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
 for package in packages:
     if os.path.isfile(program := os.path.join(package, "bin", "flambeau")):
+        os.environ.setdefault("FLAMBEAU_PYTHON", sys.executable)  # For language models.
         os.execv(program, sys.argv)
 sys.exit(f"flambeau: {sys.executable} does not find the package; install it again")

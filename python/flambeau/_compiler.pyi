@@ -69,7 +69,7 @@ def compile_measured(
 def write_language_model(
     methods: list[Module],
     options: Options,
-    generation: Generation,
+    generation: Generation | None,
     assets: dict[str, str],
     path: PathLike[str],
     calibration: tuple[list[list[int]], list[int]] | None,
@@ -120,6 +120,7 @@ class Builder:
     def item(self, scalar: Tensor, /) -> Expr: ...
     def assume(self, condition: Expr, message: str, /) -> None: ...
     def locate(self, op: str, module: str, location: str, /) -> None: ...
+    def ragged_attention(self, operands: list[Tensor], scale: float, causal: bool, /) -> Tensor: ...
     def print(self, text: str, shown: list[Tensor], /) -> None: ...
     def dequantise(
         self,

@@ -1,8 +1,11 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import Enum
 from os import PathLike
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 PAGE_TOKENS: int
 QUANTISATIONS: list[str]
@@ -109,6 +112,7 @@ class RequestOptions:
     logit_bias: dict[int, float]
     seed: int | None
     logprobs: int | None
+    prompt_logprobs: bool
     stop_tokens: list[int] | None
     caller: int
     cache_salt: str
@@ -122,7 +126,31 @@ class Token:
 class Request:
     has_output: bool
     has_finished: bool
+    def take_prompt_tokens(self) -> list[Token]: ...
     def take(self, most: int, /) -> tuple[list[Token], str | None, int]: ...
+
+class Segment:
+    start: float
+    end: float
+    tokens: list[int]
+    mean_logprob: float
+    no_speech_probability: float
+
+class Transcript:
+    tokens: list[int]
+    segments: list[Segment]
+    language: int | None
+
+class EncoderRequest:
+    has_finished: bool
+    def cancel(self) -> None: ...
+    def rows(self) -> NDArray[np.float32]: ...
+
+class Encoder:
+    def __init__(self, model: Model, packs: bool, /) -> None: ...
+    def submit(self, texts: Sequence[tuple[Any, ...]], /) -> EncoderRequest: ...
+    def step(self) -> bool: ...
+    def statistics(self) -> dict[str, int]: ...
 
 class Decoder:
     session: Session
@@ -150,8 +178,16 @@ class Engine:
     def cancel(self, request: Request, /) -> None: ...
     def statistics(self) -> dict[str, int]: ...
     def transcribe(
-        self, samples: Any, language: int | None, task: str, max_new_tokens: int | None, /
-    ) -> list[int]: ...
+        self,
+        samples: Any,
+        language: int | None,
+        task: str,
+        max_new_tokens: int | None,
+        timestamps: bool,
+        prompt: list[int],
+        watch: Callable[[], None],
+        /,
+    ) -> Transcript: ...
 
 def layout_of(model: Images, prompt: list[int], images: list[Image], /) -> list[list[int]]: ...
 def library_path() -> Path: ...

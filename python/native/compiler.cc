@@ -93,12 +93,14 @@ std::shared_ptr<const Model> compile_measured(const std::vector<Module*>& method
 /// Writes straight to the disk, so that the weights are never all in memory. `calibration` has the
 /// first two arguments of `language_samples`.
 void write_language_model(const std::vector<Module*>& methods, CompileOptions options,
-                          const stored::GenerationT& generation,
+                          const stored::GenerationT* generation,
                           std::map<std::string, std::string> assets,
                           const std::filesystem::path& path,
                           const std::optional<std::pair<std::vector<Ints>, Ints>>& calibration,
                           int threads) {
-  options.generation = std::make_shared<const stored::GenerationT>(generation);
+  if (generation != nullptr) {  // An encoder has none.
+    options.generation = std::make_shared<const stored::GenerationT>(*generation);
+  }
   options.assets = std::move(assets);
   OutputFile file(path);
   if (calibration) {
@@ -232,7 +234,7 @@ NB_MODULE(_compiler, module) {
   module.def("compile", compile_methods);
   module.def("compile_measured", compile_measured, nb::arg(), nb::arg(), nb::arg(),
              nb::arg().none(), nb::arg(), nb::arg());
-  module.def("write_language_model", write_language_model, nb::arg(), nb::arg(), nb::arg(),
+  module.def("write_language_model", write_language_model, nb::arg(), nb::arg(), nb::arg().none(),
              nb::arg(), nb::arg(), nb::arg().none(), nb::arg(),
              nb::call_guard<nb::gil_scoped_release>());
   module.def("compile_with_late_weights", compile_late);

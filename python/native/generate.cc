@@ -11,6 +11,7 @@
 
 #include <cmath>
 
+#include "generate/encoder.h"
 #include "generate/speech.h"
 
 namespace nb = nanobind;
@@ -143,6 +144,7 @@ void bind_requests(nb::module_& module) {
           })
       .def_rw("seed", &O::seed)
       .def_rw("logprobs", &O::logprobs)
+      .def_rw("prompt_logprobs", &O::prompt_logprobs)
       .def_rw("stop_tokens", &O::stop_tokens)
       .def_rw("max_batch", &O::max_batch)
       .def_rw("prefill_chunk", &O::prefill_chunk)
@@ -156,6 +158,7 @@ void bind_requests(nb::module_& module) {
   nb::class_<Request>(module, "Request")
       .def_prop_ro("has_output", &Request::has_output)
       .def_prop_ro("has_finished", &Request::has_finished)
+      .def("take_prompt_tokens", &Request::take_prompt_tokens)
       .def("take", [](Request& request, int64_t most) {
         constexpr std::array<const char*, 4> kReasons{nullptr, "stop", "length", "cancelled"};
         const Request::OutputDelta delta = request.take(most);
@@ -221,13 +224,61 @@ nb::ndarray<nb::numpy, float> take_step(
 
 using Samples = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
 
-Ints transcribe_array(Engine& engine, const Samples& samples, std::optional<int64_t> language,
-                      const std::string& task, std::optional<int64_t> max_new_tokens) {
+/// `watch` is called between steps, and may raise to stop the work.
+Transcript transcribe_array(Engine& engine, const Samples& samples, std::optional<int64_t> language,
+                            const std::string& task, std::optional<int64_t> max_new_tokens,
+                            bool timestamps, Ints prompt, const nb::callable& watch) {
   const SpeechTask chosen = task == "transcribe"  ? SpeechTask::Transcribe
                             : task == "translate" ? SpeechTask::Translate
                                                   : SpeechTask::Unstated;
+  const auto interrupt = [&] {
+    const nb::gil_scoped_acquire acquired;
+    watch();  // Python also handles any signal here.
+  };
+  const nb::gil_scoped_release released;
   return transcribe(engine, {samples.data(), samples.size()},
-                    {language, chosen, max_new_tokens, signal_checker()});
+                    {language, chosen, max_new_tokens, timestamps, std::move(prompt), interrupt});
+}
+
+void bind_speech(nb::module_& module) {
+  nb::class_<Segment>(module, "Segment")
+      .def_ro("start", &Segment::start)
+      .def_ro("end", &Segment::end)
+      .def_ro("tokens", &Segment::tokens)
+      .def_ro("mean_logprob", &Segment::mean_logprob)
+      .def_ro("no_speech_probability", &Segment::no_speech_probability);
+  nb::class_<Transcript>(module, "Transcript")
+      .def_ro("tokens", &Transcript::tokens)
+      .def_ro("segments", &Transcript::segments)
+      .def_ro("language", &Transcript::language);
+}
+
+void bind_encoder(nb::module_& module) {
+  using R = Encoder::Request;
+  nb::class_<R>(module, "EncoderRequest")
+      .def_prop_ro("has_finished", &R::has_finished)
+      .def("cancel", &R::cancel)
+      .def(
+          "rows",
+          [](const R& request) {
+            const std::span<const float> rows = request.rows();
+            const auto count = static_cast<size_t>(request.size());
+            return nb::ndarray<nb::numpy, float>(const_cast<float*>(rows.data()),
+                                                 {count, rows.size() / count});
+          },
+          nb::rv_policy::copy);
+  nb::class_<Encoder>(module, "Encoder")
+      .def(nb::init<std::shared_ptr<const Model>, bool>())
+      .def("submit",
+           [](Encoder& encoder, const std::vector<std::tuple<Ints, Ints, int64_t>>& texts) {
+             return encoder.submit(
+                 mapped(texts, [](const auto& x) { return std::make_from_tuple<EncoderText>(x); }));
+           })
+      .def("step", &Encoder::step, WithoutGil())
+      .def("statistics", [](const Encoder& encoder) -> std::map<std::string, int64_t> {
+        const Encoder::Statistics s = encoder.statistics();
+        return {{"waiting", s.waiting}, {"steps", s.steps}, {"prompt_tokens", s.tokens}};
+      });
 }
 
 }  // namespace
@@ -248,6 +299,8 @@ void bind_generation(nb::module_& module) {
   bind_settings(module);
   bind_requests(module);
   bind_images(module);
+  bind_speech(module);
+  bind_encoder(module);
   nb::class_<Decoder>(module, "Decoder")
       .def(nb::init<std::shared_ptr<const Model>>())
       .def_prop_ro("session", &Decoder::session)
@@ -267,7 +320,7 @@ void bind_generation(nb::module_& module) {
       .def("cancel", &Engine::cancel)
       .def("statistics", statistics_of)
       .def("transcribe", transcribe_array, nb::arg(), nb::arg().none(), nb::arg(), nb::arg().none(),
-           WithoutGil());
+           nb::arg(), nb::arg(), nb::arg());
 }
 
 }  // namespace flambeau

@@ -4,6 +4,7 @@
 
 #include "cli/inspect.h"
 #include "cli/measure.h"
+#include "cli/python.h"
 #include "cli/terminal.h"
 #include "cli/tune.h"
 #include "driver/methods.h"
@@ -82,7 +83,20 @@ std::string is_assignment(const std::string& text) {
   return text.find('=') == std::string::npos ? "expected NAME=VALUE" : "";
 }
 
-void add_compile(CLI::App& app) {
+/// Python reads these again. They are declared here for the help, and to refuse them otherwise.
+CLI::App& add_checkpoint_options(CLI::App& command) {
+  CLI::App& group = *command.add_option_group("For a language model or an encoder");
+  group.add_option("--revision")->description("A branch, a tag or a commit on the hub");
+  group.add_option("--cache-dtype")->description("The type of the KV cache");
+  group.add_option("--calibration")
+      ->description("A text file to calibrate int4 or w4a8 on; it may be repeated")
+      ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
+  group.add_flag("--no-calibration")->description("Compile sooner, and round less well");
+  return group;
+}
+
+/// `arguments` are the whole command's, after the program's name.
+void add_compile(CLI::App& app, std::span<char* const> arguments) {
   struct Options {
     std::vector<std::string> inputs;
     std::string output, stage, tuning;
@@ -95,12 +109,13 @@ void add_compile(CLI::App& app) {
       {"llvm", Stage::Llvm},         {"source", Stage::Source}, {"asm", Stage::Assembly}};
   static constexpr std::string_view kAfter = "after=";
   const auto options = std::make_shared<Options>();
-  CLI::App& command =
-      add_command(app, "compile", "Compile a .pt2 archive, or text IR, into a .flam file",
-                  "model.pt2 -o model.flam --target x86-64-v3,x86-64-v4");
+  CLI::App& command = add_command(
+      app, "compile", "Compile a .pt2 archive, a language model or text IR into a .flam file",
+      "model.pt2 -o model.flam --target x86-64-v3,x86-64-v4");
   command
       .add_option("model", options->inputs,
-                  "From torch.export.save; or several, each as METHOD=FILE")
+                  "A file from torch.export.save, or several, each as METHOD=FILE; or a language "
+                  "model or an encoder: a name on the Hugging Face hub, a folder or a GGUF file")
       ->required();
   command.add_option("-o,--output", options->output,
                      "The file to write; a listing goes to the terminal without it");
@@ -134,8 +149,15 @@ void add_compile(CLI::App& app) {
       ->excludes("--emit");
   command.add_flag("--reference", options->reference,
                    "Optimise nothing: slow, and useful to isolate a fault");
+  const CLI::App* for_checkpoints = &add_checkpoint_options(command);
   command.callback([=] {
     if (options->output.empty() && options->stage.empty()) throw CLI::RequiredError("--output");
+    if (options->inputs.size() == 1 && names_a_checkpoint(options->inputs[0])) {
+      hand_over_to_python(arguments);
+    }
+    if (for_checkpoints->count_all() != 0) {
+      throw CLI::ValidationError(options->inputs[0], "an option is only for a language model");
+    }
     CompileOptions compiler = compiler_options();
     compiler.reference = options->reference;
     if (!options->tuning.empty()) compiler.tuning = TuningRecords::read(options->tuning);
@@ -303,11 +325,18 @@ std::shared_ptr<MeasureOptions> add_measurement(CLI::App& command,
 }
 
 int run(int argc, char** argv) {
+  const std::span<char* const> arguments(argv + 1, std::max(argc - 1, 0));
+  const std::map<std::string, std::string> in_python{
+      {"chat", "Chat with a language model: a name on the Hugging Face hub, a folder or a file"},
+      {"serve", "Serve such models over HTTP, for chat, embeddings, reranking and speech"}};
+  if (!arguments.empty() && in_python.contains(arguments[0])) hand_over_to_python(arguments);
+
   CLI::App app("Flambeau compiles PyTorch models to native code, and runs them.", "flambeau");
   app.set_version_flag("--version", FLAMBEAU_VERSION);
   app.footer("Example:\n  flambeau compile model.pt2 -o model.flam");
   app.require_subcommand(1);
-  add_compile(app);
+  add_compile(app, arguments);
+  for (const auto& [name, purpose] : in_python) app.add_subcommand(name, purpose);
   add_run(app);
   add_measurement(add_command(app, "bench", "Measure latency, throughput, memory and load time",
                               "model.flam --shape x=8,128 --threads 2"),

@@ -1,5 +1,7 @@
 #include "generate/batcher.h"
 
+#include <cmath>
+
 #include "generate/speculation.h"
 
 namespace flambeau {
@@ -24,7 +26,8 @@ Job::Job(Prompt prompt, RequestOptions given)
       prompt_tokens(std::ssize(tokens)),
       sampler(options, tokens),
       rules(options, source.tokens, prompt_tokens),
-      scaled_for(prompt_tokens) {}
+      scaled_for(prompt_tokens),
+      unscored(options.prompt_logprobs ? prompt_tokens - 1 : 0) {}
 
 const Ints& Job::keys() {
   if (!images) return tokens;
@@ -98,7 +101,8 @@ Ints Batcher::sample_all(const Plan& plan, std::span<float> logits) const {
   std::vector<std::span<float>> own;
   Ints in_parallel, in_turn, taken(plan.members.size());
   for (const int64_t i : sequence(0, std::ssize(plan.members))) {
-    own.push_back(logits.first(plan.members[i].wanted * model_.vocabulary));
+    const int64_t rows = plan.members[i].scored + plan.members[i].wanted;
+    own.push_back(logits.first(rows * model_.vocabulary));
     logits = logits.subspan(own.back().size());
     if (own.back().empty()) continue;
     // A constraint is the caller's code, which need not be safe on several threads.
@@ -109,7 +113,9 @@ Ints Batcher::sample_all(const Plan& plan, std::span<float> logits) const {
     const int64_t before = std::ssize(job.tokens);
     on_behalf_of(job, [&] {
       try {
-        job.search ? search(job, own[i]) : sample(plan.members[i], own[i]);
+        const std::span<float> rest = score_prompt(plan.members[i], own[i]);
+        if (rest.empty() || job.request->has_finished()) return;
+        job.search ? search(job, rest) : sample(plan.members[i], rest);
       } catch (const NotFiniteError& error) {
         if (cache_groups_of(model_)[0].dtype != DType::F16) throw;
         throw Error(cat(error.what(), "; its keys or values may be too large for a float16 KV ",
@@ -143,7 +149,8 @@ EngineStatistics Batcher::statistics() {
 // The oldest request always makes progress, since each request fits in the cache alone.
 void Batcher::fit_in_cache() {
   const auto demand_now = [&](const Job& job) {
-    return demand_of(job, job.size() + std::min(job.tokens_to_come(), kCheapTokens) - 1);
+    return demand_of(job,
+                     job.size() + std::clamp<int64_t>(job.tokens_to_come(), 1, kCheapTokens) - 1);
   };
   const auto fits_with = [&](const std::vector<CacheManager::Demand>& further) {
     return cache_.holds_all(joined(mapped(running_, demand_now), further));
@@ -207,7 +214,7 @@ void Batcher::add_row(Job& job, Plan& plan) {
     job.scaled_for = job.size();
     start(job);
   }
-  const int64_t reused = cache_.reuse_prefix(job.lease, job.keys());
+  const int64_t reused = job.unscored > 0 ? 0 : cache_.reuse_prefix(job.lease, job.keys());
   const int64_t first = cache_.length(job.lease), unread = job.size() - first;
   counts_.reused_tokens += reused;
   if (job.size() == job.prompt_tokens) {
@@ -236,13 +243,18 @@ void Batcher::add_row(Job& job, Plan& plan) {
     }
     // If another prompt computes the same page in this step, wait and reuse that page.
     const std::optional<PrefixCache::Key> page = cache_.reusable_page(job.lease, job.keys());
-    if (page && !plan.begun.insert(*page).second) return;
+    if (page && !plan.begun.insert(*page).second && job.unscored == 0) return;
     row.tokens = part(job.tokens, first, first + count);
     row.wanted = count == unread ? 1 : 0;
     plan.prompt_tokens += count;
   }
   cache_.plan_snapshots(job.lease, std::ssize(row.tokens), job.prompt_tokens);
-  plan.members.push_back({&job, row.wanted, std::move(draft)});
+  // The logits after one token score the next.
+  const int64_t after =
+      std::max<int64_t>(job.prompt_tokens - 1 - first - std::ssize(row.tokens), 0);
+  const int64_t scored = std::max<int64_t>(job.unscored - after, 0);
+  plan.members.push_back({&job, row.wanted, std::move(draft), scored});
+  row.wanted += scored;
   plan.rows.push_back(std::move(row));
 }
 
@@ -257,6 +269,18 @@ void Batcher::add_beams(Job& job, Plan& plan) {
                          job.images.get()});
   }
   plan.members.push_back({&job, std::ssize(beams)});
+}
+
+std::span<float> Batcher::score_prompt(const Member& member, std::span<float> logits) const {
+  Job& job = *member.job;
+  for (int64_t i = 0; i < member.scored; ++i) {
+    const std::span<float> row = logits.subspan(i * model_.vocabulary, model_.vocabulary);
+    if (!std::isfinite(highest_of(row))) throw NotFiniteError();
+    const int64_t id = job.tokens[job.prompt_tokens - job.unscored--];
+    job.request->add_prompt_token(token_with(id, row, job.options.logprobs));
+  }
+  if (job.unscored == 0 && job.options.max_new_tokens == 0) job.request->end(Finish::Length);
+  return logits.subspan(member.scored * model_.vocabulary);
 }
 
 void Batcher::sample(const Member& member, std::span<float> logits) const {

@@ -3,8 +3,7 @@
 //   preempt   the newest request when they no longer fit. It is requeued, and later recomputed.
 //             A caller that runs many requests also gives way to one that runs fewer
 //   plan      one token and perhaps a draft for each reply, or a token for each beam, and a chunk
-//   of the prompt tokens that
-//             the prefix cache does not have (chunked prefill)
+//             of the prompt tokens that the prefix cache does not have (chunked prefill)
 //   step      the model once, for the whole batch
 //   sample    the rows in parallel: tokens while they match the draft. The rest is rolled back
 // A token's logits are bitwise identical in any batch, so none of this changes a reply.
@@ -49,6 +48,7 @@ struct Job {
   std::unique_ptr<BeamSearch> search;  ///< Null unless it has beams, and has started.
   int64_t scaled_for;                  ///< See Decoder::Row.
   int64_t reused_tokens = 0;
+  int64_t unscored;  ///< The last tokens of the prompt that still lack their log-probabilities.
   CacheManager::Lease lease;  ///< Valid while the job runs.
 };
 using Jobs = std::list<Job>;
@@ -71,11 +71,12 @@ class Batcher {
 
  private:
   /// A job's part in a step. Of its `wanted` rows of logits, all but the first check a draft,
-  /// unless the job has beams.
+  /// unless the job has beams. Before them come the rows that score the prompt's tokens.
   struct Member {
     Job* job;
     int64_t wanted;
     Ints draft = {};
+    int64_t scored = 0;
   };
   /// The rows planned for a step so far, and the tokens that they use.
   struct Plan {
@@ -93,6 +94,8 @@ class Batcher {
   static void add_beams(Job& job, Plan& plan);
   /// Returns how many tokens each member has added to its reply.
   Ints sample_all(const Plan& plan, std::span<float> logits) const;
+  /// Returns the rest of the logits.
+  std::span<float> score_prompt(const Member& member, std::span<float> logits) const;
   void sample(const Member& member, std::span<float> logits) const;
   static void search(Job& job, std::span<const float> logits);
   /// Brings the cache into line with the `taken` tokens that the step has added to a reply.

@@ -140,10 +140,11 @@ FlambeauStatus flambeau_engine_transcribe(FlambeauEngine* engine, const float* s
                                           DLManagedTensor** tokens) {
   return attempt([&] {
     DLManagedTensor*& result = *non_null(tokens, "tokens");
-    flambeau::Ints ids = flambeau::transcribe(
+    const flambeau::Transcript transcript = flambeau::transcribe(
         *non_null(engine, "engine")->engine, flambeau::span_of(samples, count, "samples"),
         {language < 0 ? std::nullopt : std::optional(language),
          translates != 0 ? flambeau::SpeechTask::Translate : flambeau::SpeechTask::Transcribe});
+    const flambeau::Ints& ids = transcript.tokens;
     flambeau::OutputTensor output{{}, flambeau::DType::I64, {std::ssize(ids)}};
     output.memory.reserve(output.view().bytes());
     std::ranges::copy(ids, static_cast<int64_t*>(output.memory.data()));

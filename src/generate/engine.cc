@@ -34,12 +34,16 @@ std::shared_ptr<Request> Engine::submit(Prompt prompt, const RequestOptions& opt
   Jobs arrival;
   Job& job = arrival.emplace_back(std::move(prompt), options);
   job.options.prefill_chunk = std::min(options.prefill_chunk, batcher_.cache().longest_chunk());
+  if (options.prompt_logprobs) {  // Each of its tokens then has a row of logits.
+    constexpr int64_t kMostScoredTokens = 128;
+    job.options.prefill_chunk = std::min(job.options.prefill_chunk, kMostScoredTokens);
+  }
   const std::vector<int>& stop_tokens = decoder().settings().stop_tokens;
   job.options.stop_tokens =
       options.stop_tokens.value_or(Ints(stop_tokens.begin(), stop_tokens.end()));
   check(job);
   const std::shared_ptr<Request> request = job.request;
-  if (options.max_new_tokens == 0) {
+  if (options.max_new_tokens == 0 && job.unscored == 0) {
     request->end(Finish::Length);
   } else {
     const std::scoped_lock lock(mutex_);
@@ -60,13 +64,17 @@ void Engine::check(const Job& job) const {
     if (token >= 0 && token < model.vocabulary) continue;
     throw InputError(cat("expected token ids from 0 to ", model.vocabulary - 1, ", got ", token));
   }
+  if (options.prompt_logprobs && (!options.logprobs || decoder().has_encoder())) {
+    throw InputError("prompt_logprobs needs logprobs, and a model that has no encoder");
+  }
   const int64_t source = decoder().length_of(job.source);
   if (model.source_positions != 0 && source > model.source_positions) {
     throw InputError(cat("the encoder has ", model.source_positions, " positions, too few for ",
                          source, " tokens"));
   }
   // The last token of a reply is never fed back to the model.
-  const int64_t most = job.size() + std::min(options.max_new_tokens, INT64_MAX / 4) - 1;
+  const int64_t most =
+      job.size() + std::clamp<int64_t>(options.max_new_tokens, 1, INT64_MAX / 4) - 1;
   if (model.positions != 0 && most > model.positions) {
     throw InputError(cat("the model has ", model.positions, " positions, too few for ", job.size(),
                          " + ", options.max_new_tokens, " tokens"));

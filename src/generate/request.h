@@ -3,6 +3,7 @@
 
 #include <exception>
 #include <mutex>
+#include <utility>
 
 #include "generate/decoder.h"
 #include "generate/sampler.h"
@@ -16,6 +17,8 @@ struct RequestOptions : Sampling {
   int64_t max_batch = 32;                          ///< It waits while this many others run.
   int64_t prefill_chunk = 512;  ///< A step's budget of prompt tokens, shared with other requests.
   bool speculate = true;
+  /// Gives each of the prompt's tokens but the first its log-probabilities too, as `logprobs` says.
+  bool prompt_logprobs = false;
   std::string cache_salt = {};
   /// Requests with the same nonzero value belong to one caller. Callers share the batch and the
   /// cache evenly, however many requests each has.
@@ -69,6 +72,15 @@ class Request {
     unread_.finish = finish;
     unread_.reused_tokens = reused_tokens;
   }
+  void add_prompt_token(Token token) {
+    const std::scoped_lock lock(mutex_);
+    prompt_.push_back(std::move(token));
+  }
+  /// For `prompt_logprobs`. They are all there once the request has any output.
+  std::vector<Token> take_prompt_tokens() {
+    const std::scoped_lock lock(mutex_);
+    return std::exchange(prompt_, {});
+  }
   void end(Finish finish, const std::exception_ptr& failure = nullptr) {
     const std::scoped_lock lock(mutex_);
     if (unread_.finish != Finish::NotYet) return;
@@ -79,6 +91,7 @@ class Request {
  private:
   mutable std::mutex mutex_;
   OutputDelta unread_;
+  std::vector<Token> prompt_;
   std::exception_ptr failure_;
 };
 

@@ -1,9 +1,12 @@
 #include "generate/speech.h"
 
 #include <cmath>
+#include <ranges>
 
 namespace flambeau {
 namespace {
+
+constexpr double kSampleRate = 16'000;
 
 /// The log-mel spectrogram of a whole recording. Short audio is padded with silence.
 class Spectrogram {
@@ -28,6 +31,13 @@ class Spectrogram {
   }
 
   int64_t frames() const { return length_ / speech_.hop; }
+
+  /// Whether the window's samples are all 40 decibels or more below full scale.
+  bool is_quiet(int64_t first) const {
+    const auto own = samples_ | std::views::drop(first * speech_.hop) |
+                     std::views::take(int64_t{speech_.frames} * speech_.hop);
+    return std::ranges::all_of(own, [](float x) { return std::abs(x) < 0.01F; });
+  }
 
   /// The encoder's input: clamped to 80 decibels below the peak, and scaled to about [-1, 1].
   std::vector<float> window(int64_t first) const {
@@ -62,30 +72,49 @@ class Spectrogram {
   float peak_ = -INFINITY;
 };
 
-/// Whisper's decoding rules for one window, as a Constraint.
+/// What decoding has found out about a window.
+struct Evidence {
+  double no_speech_probability = 0, total_logprob = 0;
+  int64_t tokens = 0;
+
+  double mean_logprob() const {
+    return total_logprob / static_cast<double>(std::max<int64_t>(tokens, 1));
+  }
+  /// The two thresholds are those of Whisper's authors. But Whisper is often sure of a word that it
+  /// has invented for a quiet window, so there its confidence does not count.
+  bool is_silent(bool is_quiet) const {
+    return no_speech_probability > 0.6 && (is_quiet || mean_logprob() < -1);
+  }
+};
+
+/// Whisper's greedy decoding rules for one window, as a Constraint.
 struct SpeechRules {
   const stored::SpeechT& speech;
   int64_t end_of_text;
   bool has_timestamps;
-  /// When the language is being detected: the prompt tokens to force after the language token.
-  std::optional<std::vector<int>> after_language;
+  /// The tokens that each of the reply's first places allows: the language, and then the task. They
+  /// are not in the prompt, because the logits of the first place tell whether there is speech.
+  std::vector<std::vector<int>> lead;
+  std::shared_ptr<Evidence> evidence = std::make_shared<Evidence>();
 
-  int64_t lead() const { return after_language ? 1 + std::ssize(*after_language) : 0; }
   bool is_timestamp(int64_t token) const {
     return speech.no_timestamps != 0 && token > speech.no_timestamps;
   }
 
   void operator()(const Ints& reply, std::span<float> logits) const {
-    if (after_language && std::ssize(reply) < lead()) {
-      if (reply.empty()) return allow_only(logits, speech.languages);
-      return allow_only(logits, {&(*after_language)[reply.size() - 1], 1});
+    if (reply.empty() && speech.no_timestamps != 0) {  // The token before it stands for no speech.
+      evidence->no_speech_probability =
+          std::exp(logits[speech.no_timestamps - 1] - log_sum_exp(logits));
     }
-    const Ints text = part(reply, lead());
+    if (reply.size() < lead.size()) return allow_only(logits, lead[reply.size()]);
+    const Ints text = part(reply, std::ssize(lead));
     for (const int token : speech.suppressed) logits[token] = -INFINITY;
     if (text.empty()) {
       for (const int token : speech.suppressed_at_start) logits[token] = -INFINITY;
     }
     if (has_timestamps) keep_timestamps_in_order(text, logits);
+    evidence->total_logprob += highest_of(logits) - log_sum_exp(logits);
+    ++evidence->tokens;
   }
 
   /// A segment is text between two timestamps, and time never goes back.
@@ -106,9 +135,9 @@ struct SpeechRules {
   }
 };
 
-/// The prompt tokens that follow the start token and the language token.
-std::vector<int> task_tokens(const stored::SpeechT& speech, const TranscriptionOptions& options,
-                             bool has_timestamps) {
+/// See SpeechRules::lead.
+std::vector<std::vector<int>> lead_for(const stored::SpeechT& speech,
+                                       const TranscriptionOptions& options, bool has_timestamps) {
   const bool translates = options.task == SpeechTask::Translate;
   if (speech.languages.empty() && translates) {
     throw InputError("this model knows one language, and cannot translate");
@@ -116,12 +145,16 @@ std::vector<int> task_tokens(const stored::SpeechT& speech, const TranscriptionO
   if (options.language && !contains(speech.languages, *options.language)) {
     throw InputError(cat("the token ", *options.language, " is none of the model's languages"));
   }
-  std::vector<int> tokens;
-  if (!speech.languages.empty() && options.task != SpeechTask::Unstated) {
-    tokens.push_back(translates ? speech.translate : speech.transcribe);
+  std::vector<std::vector<int>> lead;
+  if (!speech.languages.empty()) {
+    lead.push_back(options.language ? std::vector{static_cast<int>(*options.language)}
+                                    : speech.languages);
+    if (options.task != SpeechTask::Unstated) {
+      lead.push_back({translates ? speech.translate : speech.transcribe});
+    }
   }
-  if (!has_timestamps && speech.no_timestamps != 0) tokens.push_back(speech.no_timestamps);
-  return tokens;
+  if (!has_timestamps && speech.no_timestamps != 0) lead.push_back({speech.no_timestamps});
+  return lead;
 }
 
 Ints whole_reply(Engine& engine, Request& request, const std::function<void()>& interrupt) {
@@ -155,10 +188,32 @@ std::optional<int64_t> cut_broken_segment(Ints& text, const SpeechRules& rules) 
   return std::nullopt;
 }
 
+/// Cuts a window's text at its timestamps, which are `tick` seconds apart.
+std::vector<Segment> segments_of(const Ints& text, const SpeechRules& rules, double start,
+                                 double end, double tick) {
+  std::vector<Segment> segments;
+  double now = start;
+  bool is_open = false;
+  for (const int64_t token : text) {
+    if (rules.is_timestamp(token)) {
+      now =
+          std::min(start + static_cast<double>(token - rules.speech.no_timestamps - 1) * tick, end);
+      if (std::exchange(is_open, false)) segments.back().end = now;
+      continue;
+    }
+    if (!std::exchange(is_open, true)) {
+      const Evidence& window = *rules.evidence;
+      segments.push_back({now, end, {}, window.mean_logprob(), window.no_speech_probability});
+    }
+    segments.back().tokens.push_back(token);
+  }
+  return segments;
+}
+
 }  // namespace
 
-Ints transcribe(Engine& engine, std::span<const float> samples,
-                const TranscriptionOptions& options) {
+Transcript transcribe(Engine& engine, std::span<const float> samples,
+                      const TranscriptionOptions& options) {
   const stored::GenerationT& model = engine.decoder().settings();
   if (!model.speech) throw InputError("this model takes no speech");
   if (!std::ranges::all_of(samples, [](float x) { return std::isfinite(x); })) {
@@ -167,32 +222,46 @@ Ints transcribe(Engine& engine, std::span<const float> samples,
   if (options.max_new_tokens.value_or(0) < 0) throw InputError("max_new_tokens cannot be negative");
   const stored::SpeechT& speech = *model.speech;
   const Spectrogram audio(engine, samples);
-  const bool has_timestamps = audio.frames() > speech.frames && speech.no_timestamps != 0;
-  const std::vector<int> task = task_tokens(speech, options, has_timestamps);
-  std::optional<int64_t> language = options.language;
-  Ints transcript;
-  for (int64_t first = 0; first < audio.frames();) {
-    SpeechRules rules{speech, model.stop_tokens.at(0), has_timestamps, std::nullopt};
-    Prompt prompt{{model.start_tokens.at(0)}, {.spectrogram = audio.window(first)}};
-    if (!language && !speech.languages.empty()) {
-      rules.after_language = task;
-    } else {
-      if (language) prompt.tokens.push_back(*language);
-      prompt.tokens.insert(prompt.tokens.end(), task.begin(), task.end());
-    }
+  const bool has_timestamps =
+      (options.timestamps || audio.frames() > speech.frames) && speech.no_timestamps != 0;
+  std::vector<std::vector<int>> lead = lead_for(speech, options, has_timestamps);
+  const int64_t frames_in_tick = speech.frames / model.source_positions;
+  const auto seconds = [&](int64_t frames) {
+    return static_cast<double>(std::min(frames * speech.hop, std::ssize(samples))) / kSampleRate;
+  };
+  Transcript all{{}, {}, options.language};
+  // No segment is to start in the silence that pads short audio.
+  const int64_t end = options.timestamps ? std::ssize(samples) / speech.hop : audio.frames();
+  for (int64_t first = 0; first == 0 || first < end;) {
+    const SpeechRules rules{speech, model.stop_tokens.at(0), has_timestamps, lead};
+    Prompt prompt{joined(first == 0 ? options.prompt : Ints(), {model.start_tokens.at(0)}),
+                  {.spectrogram = audio.window(first)}};
     RequestOptions decoding;
-    const int64_t room = model.positions - std::ssize(prompt.tokens) - rules.lead();
-    decoding.max_new_tokens = rules.lead() + std::min(options.max_new_tokens.value_or(room), room);
+    const int64_t room = model.positions - std::ssize(prompt.tokens) - std::ssize(lead);
+    if (room < 1) throw InputError("the prompt leaves no room for the transcript");
+    decoding.max_new_tokens =
+        std::ssize(lead) + std::min(options.max_new_tokens.value_or(room), room);
     decoding.constraint = rules;
     const Ints reply =
         whole_reply(engine, *engine.submit(std::move(prompt), decoding), options.interrupt);
-    if (rules.after_language) language = reply.at(0);
-    Ints text = part(reply, rules.lead());
+    if (rules.evidence->is_silent(audio.is_quiet(first))) {
+      first += speech.frames;
+      continue;
+    }
+    if (!speech.languages.empty()) {  // The first window with speech decides the language.
+      all.language = reply.at(0);
+      lead[0] = {static_cast<int>(reply[0])};
+    }
+    Ints text = part(reply, std::ssize(lead));
     const std::optional<int64_t> time = cut_broken_segment(text, rules);
-    first += time ? *time * (speech.frames / model.source_positions) : speech.frames;
-    transcript = joined(std::move(transcript), text);
+    const double tick = static_cast<double>(frames_in_tick * speech.hop) / kSampleRate;
+    all.segments =
+        joined(std::move(all.segments),
+               segments_of(text, rules, seconds(first), seconds(first + speech.frames), tick));
+    all.tokens = joined(std::move(all.tokens), text);
+    first += time ? *time * frames_in_tick : speech.frames;
   }
-  return transcript;
+  return all;
 }
 
 }  // namespace flambeau

@@ -12,13 +12,29 @@ struct TranscriptionOptions {
   std::optional<int64_t> language = std::nullopt;  ///< A token. By default it is detected.
   SpeechTask task = SpeechTask::Transcribe;
   std::optional<int64_t> max_new_tokens = std::nullopt;  ///< For each window.
+  bool timestamps = false;  ///< Audio that is longer than one window always has them.
+  /// Text that the first window is to go on from, after the token that marks such a text.
+  Ints prompt = {};
   /// Is called between steps. It may throw to stop the work.
   std::function<void()> interrupt = {};
 };
 
+/// Some words, and when they were said, in seconds. The last two fields are of its window.
+struct Segment {
+  double start, end;
+  Ints tokens;
+  double mean_logprob, no_speech_probability;
+};
+
+struct Transcript {
+  Ints tokens;  ///< With any timestamps.
+  std::vector<Segment> segments;
+  std::optional<int64_t> language;
+};
+
 /// Audio that is longer than the encoder's window is decoded with timestamps, and each window
-/// starts where the last whole segment ended. The timestamps are among the tokens.
-Ints transcribe(Engine& engine, std::span<const float> samples,
-                const TranscriptionOptions& options);
+/// starts where the last whole segment ended. A window that the model finds silent is left out.
+Transcript transcribe(Engine& engine, std::span<const float> samples,
+                      const TranscriptionOptions& options);
 
 }  // namespace flambeau

@@ -1,7 +1,9 @@
-"""Compiles a transformers language model into one file, and generates with it. See docs/llm.md."""
+"""Compiles a transformers model of text or speech into one file, and runs it. See docs/llm.md."""
 
 from flambeau.llm._llm import LLM
 from flambeau.llm._load import compile, load
+from flambeau.llm._parsing.tools import ToolCall
 from flambeau.llm._reply import Logprob, Reply
+from flambeau.llm._speech import Segment
 
-__all__ = ["LLM", "Logprob", "Reply", "compile", "load"]
+__all__ = ["LLM", "Logprob", "Reply", "Segment", "ToolCall", "compile", "load"]

@@ -1,11 +1,11 @@
-"""What the two commands share: the arguments that choose a model, and the exit status."""
+"""What `flambeau chat`, `serve` and `compile` share. The native command calls `run`."""
 
 from __future__ import annotations
 
 import argparse
+import importlib
 import os
 import sys
-from collections.abc import Callable
 from pathlib import Path
 
 from flambeau._errors import Error, InputError
@@ -16,14 +16,19 @@ from flambeau.llm._load import CACHE_DTYPES, QUANTISATIONS, compile, load
 _OF_COMPILING = "quantize", "precision", "keep", "calibration", "cache_dtype", "target", "revision"
 
 
-def parser_for(command: str, description: str | None) -> argparse.ArgumentParser:
+def parser_for(
+    command: str, description: str | None, models: str | None = None
+) -> argparse.ArgumentParser:
+    """`models` is argparse's `nargs`."""
     parser = argparse.ArgumentParser(
-        f"python -m {command}",
+        f"flambeau {command}",
         description=description,
         formatter_class=argparse.RawTextHelpFormatter,
     )
     parser.add_argument(
-        "model", help="a name on the Hugging Face hub, a folder, a GGUF file, or a .flam file"
+        "model",
+        nargs=models,
+        help="a name on the Hugging Face hub, a folder, a GGUF file, or a .flam file",
     )
     parser.add_argument("--quantize", choices=QUANTISATIONS)
     parser.add_argument("--precision", help="highest, the default; high; or medium")
@@ -56,9 +61,9 @@ def parser_for(command: str, description: str | None) -> argparse.ArgumentParser
     return parser
 
 
-def open_model(given: argparse.Namespace) -> LLM:
+def open_model(model: str, given: argparse.Namespace) -> LLM:
     size = None if given.cache_gb is None else given.cache_gb * 1e9
-    path = Path(given.model)
+    path = Path(model)
     chosen = {
         name: value for name in _OF_COMPILING if (value := getattr(given, name)) not in (None, "")
     }
@@ -73,7 +78,7 @@ def open_model(given: argparse.Namespace) -> LLM:
         chosen["calibration"] = list(map(_text_of, given.calibration))
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    return compile(given.model, threads=given.threads, cache_bytes=size, **chosen)
+    return compile(model, threads=given.threads, cache_bytes=size, **chosen)
 
 
 def _text_of(file: Path) -> str:
@@ -83,10 +88,19 @@ def _text_of(file: Path) -> str:
         raise InputError(f"{file} is not UTF-8 text: {error}") from None
 
 
-def exit_status(main: Callable[[], None]) -> int:
+def _compile() -> None:
+    parser = parser_for("compile", None)
+    parser.add_argument("-o", "--output", required=True)
+    given = parser.parse_args()
+    open_model(given.model, given).save(given.output)
+
+
+def run(command: str) -> int:
+    """Returns the exit status."""
+    modules = {"chat": "flambeau.llm.__main__", "serve": "flambeau.llm.serve.__main__"}
     try:
-        main()
-    except (Error, OSError) as error:
+        _compile() if command == "compile" else importlib.import_module(modules[command]).main()
+    except (Error, OSError, ModuleNotFoundError) as error:
         print(f"flambeau: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:

@@ -21,13 +21,13 @@ class ControlTokens:
         texts = sorted(set(tokens))
         self._pattern = re.compile(_longest_of(texts) or "(?!)")
         self._starts = {x[:n] for x in texts if not x[0].isalnum() for n in range(1, len(x))}
-        self._longest = max(map(len, texts), default=0)
+        self.longest = max(map(len, texts), default=0)
 
     def mark(self, text: str) -> str:
         marked = self._pattern.sub(lambda found: found[0][0] + _MARK + found[0][1:], text)
         # A token may also begin at the end of one text, and go on in the next.
         trimmed = marked.rstrip()
-        end = trimmed[-self._longest :] if self._starts else ""
+        end = trimmed[-self.longest :] if self._starts else ""
         if any(end[n:] in self._starts for n in range(len(end))):
             return trimmed + _MARK + marked[len(trimmed) :]
         return marked
@@ -43,6 +43,10 @@ class ControlTokens:
                 pieces += [text[done : found.start()], found[0]]
                 done = found.end()
         return [*pieces, text[done:]]
+
+    def ends_in(self, text: str) -> list[int]:
+        """Where each control token in the text ends."""
+        return [found.end() for found in self._pattern.finditer(text)]
 
     def count(self, text: str) -> int:
         return len(self._pattern.findall(text))

@@ -6,7 +6,6 @@ import dataclasses
 import functools
 import json
 import numbers
-import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -14,12 +13,15 @@ from flambeau import _runtime
 from flambeau._errors import InputError
 from flambeau._model import Model
 from flambeau.llm import _image_parts
+from flambeau.llm._extras import needing
 from flambeau.llm._images import Encoded, ImageEncoder
 from flambeau.llm._options import ContextError, Options
+from flambeau.llm._processes import one_for_each_process
 from flambeau.llm._reply import ReplyStream
 
 if TYPE_CHECKING:
     from flambeau.llm._grammar import Grammar, Grammars
+    from flambeau.llm._parsing.format import ReplyFormat
     from flambeau.llm._text import Text
 
 
@@ -37,15 +39,12 @@ class TextEngine:
         assert settings is not None
         self.settings, self._model = settings, model._native
         self._methods = model
-        self._cache_bytes = check_cache_bytes(cache_bytes)
-        self._natives = {os.getpid(): _runtime.Engine(self._model, self._cache_bytes)}
+        make = functools.partial(_runtime.Engine, self._model, check_cache_bytes(cache_bytes))
+        self._native = one_for_each_process(make)
 
     @property
     def native(self) -> _runtime.Engine:
-        """A fork may cut off a step, so a child process has an engine of its own."""
-        if os.getpid() not in self._natives:
-            self._natives.setdefault(os.getpid(), _runtime.Engine(self._model, self._cache_bytes))
-        return self._natives[os.getpid()]
+        return self._native()
 
     @functools.cached_property
     def has_tokenizer(self) -> bool:
@@ -53,12 +52,7 @@ class TextEngine:
 
     @functools.cached_property
     def text(self) -> Text:
-        tokenizer, settings = map(self._model.asset, ("tokenizer.json", "text.json"))
-        if tokenizer is None or settings is None:
-            raise InputError("the model has no tokenizer; it works only in token ids")
-        from flambeau.llm._text import Text
-
-        return Text(tokenizer, settings)
+        return text_of(self._model)
 
     @functools.cached_property
     def end_tokens(self) -> list[int]:
@@ -69,7 +63,31 @@ class TextEngine:
     def grammars(self) -> Grammars:
         from flambeau.llm._grammar import Grammars
 
-        return Grammars(self.text.tokenizer, self.settings.vocabulary, self.end_tokens)
+        return Grammars(self.text, self.settings.vocabulary, self.end_tokens)
+
+    @functools.cached_property
+    def reply_format(self) -> ReplyFormat:
+        with needing("serve"):
+            from flambeau.llm._parsing.format import ReplyFormat
+
+        return ReplyFormat(self.text, self.end_tokens)
+
+    def grammar_task(self, options: Options) -> str | None:
+        """What `grammars.of` takes, if the options constrain the reply."""
+        tools, form = options.tools, self.reply_format if options.tools else None
+        if tools is None and options.constrains_calls:
+            raise InputError("tool_choice and parallel_tool_calls are for chat and stream_chat")
+        is_free = options.json_schema is None
+        if tools and form and tools.schemas:
+            if not self.text.reads_variable("tools"):
+                raise InputError("the model's chat template has no place for tools")
+            is_free = form.leaves_free(tools) and is_free
+            form.require_calls(is_free)
+        if is_free:
+            return None
+        from flambeau.llm._grammar import task_for
+
+        return task_for(options.json_schema, tools, form)
 
     @functools.cached_property
     def sampling(self) -> dict[str, Any]:
@@ -108,7 +126,8 @@ class TextEngine:
         if isinstance(prompt, str):
             return self.text.encode(prompt, most_tokens), []
         messages, sources = _image_parts.without_images(prompt)
-        images = self._encode_images(sources, options)
+        with needing("images"):
+            images = self._encode_images(sources, options)
         texts = (self._image_encoder.placeholder, [x.text for x in images]) if images else None
         ids = self.text.encode_chat(messages, options.variables, most_tokens, texts)
         return ids, [x.image for x in images]
@@ -129,6 +148,8 @@ class TextEngine:
         is_chat, vocabulary = _holds_only(given, _is_message), self.settings.vocabulary
         if not is_chat and any(map(options.variables.get, ("tools", "documents"))):
             raise InputError("tools and documents go into a chat template; pass a list of messages")
+        if options.tools and not is_chat:
+            raise InputError(f"expected a list of chat messages, got {given!r:.80}")
         ids, images = self.encode(given, options, most_tokens)
         if "source_language" in options.languages:
             ids = self.text.in_language(ids, options.languages["source_language"])
@@ -149,15 +170,33 @@ class TextEngine:
     ) -> ReplyStream:
         """Starts one reply. `choice` is its index among the replies to one prompt."""
         text, stop_tokens = None, [*prompt.stop_tokens, *(grammar.stop_tokens if grammar else ())]
+        parser, written, marks = None, list[int](), set[int]()
+        if options.tools:
+            form = self.reply_format
+            is_reasoning = form.opens_reasoning(prompt.ids, prompt.continues)
+            parser, marks = form.parser(options.tools, is_reasoning, prompt.continues), form.tokens
+            if is_reasoning:
+                written = self.text.encode_mark(form.sections.before_reasoning.strip())
+            stop_tokens += form.end_tokens if options.tools.schemas else ()
         if self.has_tokenizer or options.stop:
-            hidden = self._hidden_tokens(options)
+            hidden = self._hidden_tokens(options) - marks
             text = self.text.detokeniser.stream(prompt.continues, hidden)
             # A stop string that spells a hidden token would never be seen in the text.
             stop_tokens += hidden.intersection(map(self.text.tokenizer.token_to_id, options.stop))
         options.native.stop_tokens = stop_tokens
-        mask, check = (grammar.new_mask(), grammar.check) if grammar else (None, None)
+        if options.most_tokens is not None:
+            room = self.room_after(prompt, min(options.most_tokens, 1))
+            options.native.max_new_tokens = min(options.most_tokens, room)
+        mask, check = (grammar.new_mask(written), grammar.check) if grammar else (None, None)
         request = self.native.submit(prompt.ids, options.native, choice, mask, prompt.images)
-        return ReplyStream(self.native, request, text, options, check)
+        return ReplyStream(self.native, request, text, options, parser, check)
+
+    def room_after(self, prompt: Prompt, wanted: int) -> int:
+        """The most new tokens that fit. Raises a ContextError if they are fewer than `wanted`."""
+        count = len(prompt.ids)
+        if wanted > (room := self.native.room_after(count)):
+            raise ContextError(f"a prompt of {count} leaves room for {room} tokens, not {wanted}")
+        return room
 
     def _hidden_tokens(self, options: Options) -> set[int]:
         special = self.text.detokeniser.special
@@ -170,6 +209,16 @@ class TextEngine:
         return special & named.union(
             self.settings.start_tokens, options.native.decoding.forced_bos_token_id
         )
+
+
+def text_of(model: _runtime.Model) -> Text:
+    tokenizer, settings = map(model.asset, ("tokenizer.json", "text.json"))
+    if tokenizer is None or settings is None:
+        raise InputError("the model has no tokenizer; it works only in token ids")
+    with needing("serve"):
+        from flambeau.llm._text import Text
+
+    return Text(tokenizer, settings)
 
 
 def check_cache_bytes(size: Any) -> int:

@@ -1,4 +1,4 @@
-"""Constrains a reply to a JSON schema, through llguidance."""
+"""Constrains a reply to a JSON schema or to calls of its tools, through llguidance."""
 
 from __future__ import annotations
 
@@ -10,16 +10,22 @@ import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from flambeau._errors import InputError, UnsupportedError
+from flambeau._errors import InputError
 from flambeau.llm import _schema_process
+from flambeau.llm._extras import needing
+from flambeau.llm._parsing.lark import Lark
+from flambeau.llm._parsing.tools import Schema, Tools
 from flambeau.llm._schema_process import MOST_SECONDS
 
-try:
+if TYPE_CHECKING:
+    from flambeau.llm._parsing.format import ReplyFormat
+    from flambeau.llm._reply import Reply
+    from flambeau.llm._text import Text
+
+with needing("serve"):
     import llguidance
-except ImportError:
-    raise UnsupportedError("a JSON schema needs: pip install llguidance jsonschema") from None
 
 Mask = Callable[[int | None], bytes]
 """Takes a reply's last token, and returns a bit mask of the tokens that may follow."""
@@ -28,57 +34,66 @@ _MOST_SCHEMA_BYTES, _MOST_CACHED = 512 << 10, 32
 _CANNOT_FOLLOW = "the JSON schema cannot be followed"
 
 
-def schema_text(schema: Any) -> str:
+def task_for(schema: Schema | None, tools: Tools | None, form: ReplyFormat | None) -> str:
+    """What `Grammars.of` takes. With no format, the whole reply is a value of the schema."""
+    schemas = {"": schema, **(tools.schemas if tools else {})}
     try:
-        text = json.dumps(schema, separators=(",", ":"), allow_nan=False)
+        size = len(json.dumps(schemas, separators=(",", ":"), allow_nan=False))
+        if size > _MOST_SCHEMA_BYTES:
+            raise InputError(f"a JSON schema may have {_MOST_SCHEMA_BYTES} bytes, not {size}")
+        task = {"rules": ["start: json0"], "parts": [("", schema)], "is_exact": True}
+        if tools and form:
+            task = Lark(form).written(tools, schema)
+        return json.dumps({"schemas": schemas, **task})
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"expected a JSON schema: {error}") from None
-    if len(text) > _MOST_SCHEMA_BYTES:
-        raise InputError(f"a JSON schema may have {_MOST_SCHEMA_BYTES} bytes, not {len(text)}")
-    return text
 
 
 class Grammars:
     """Makes grammars over one model's tokens."""
 
-    def __init__(self, tokenizer: Any, vocabulary: int, stop_tokens: list[int]) -> None:
+    def __init__(self, text: Text, vocabulary: int, stop_tokens: list[int]) -> None:
         if not stop_tokens:
             raise InputError("the model has no stop token to end a JSON value with")
-        size = max(vocabulary, tokenizer.get_vocab_size())
+        size = max(vocabulary, text.tokenizer.get_vocab_size())
+        # As for the parser of replies, a control token is then never the same as its text.
+        described = json.loads(text.tokenizer.to_str())
+        for token in described["added_tokens"]:
+            token["special"] |= token["id"] in text.control_ids
         try:
-            self._tokenizer = llguidance.LLTokenizer(tokenizer.to_str(), size, stop_tokens)
+            self._tokenizer = llguidance.LLTokenizer(json.dumps(described), size, stop_tokens)
         except ValueError as error:
             raise InputError(f"llguidance cannot use the model's tokenizer: {error}") from None
         self._stop_tokens = stop_tokens
         self._cache: OrderedDict[str, Grammar | str] = OrderedDict()  # A string is an error.
         self._lock = threading.Lock()
 
-    def cached(self, schema: str) -> Grammar | None:
+    def cached(self, task: str) -> Grammar | None:
         with self._lock:
-            if schema not in self._cache:
+            if task not in self._cache:
                 return None
-            self._cache.move_to_end(schema)
-            made = self._cache[schema]
+            self._cache.move_to_end(task)
+            made = self._cache[task]
         if isinstance(made, str):
             raise _refusal(_CANNOT_FOLLOW, made)
         return made
 
-    def of(self, schema: str, seconds: float = MOST_SECONDS) -> Grammar:
+    def of(self, task: str, seconds: float = MOST_SECONDS) -> Grammar:
         """Compiles without blocking other threads. Raises TimeoutError if more time might help."""
-        while (grammar := self.cached(schema)) is None:
-            made = self._compile(schema, seconds)
+        while (grammar := self.cached(task)) is None:
+            made = self._compile(task, seconds)
             with self._lock:
-                self._cache[schema] = made
+                self._cache[task] = made
                 if len(self._cache) > _MOST_CACHED:
                     self._cache.popitem(last=False)
         return grammar
 
-    def _compile(self, schema: str, seconds: float) -> Grammar | str:
-        made = _in_another_process(f'{{"schema":{schema}}}', seconds)
+    def _compile(self, task: str, seconds: float) -> Grammar | str:
+        made = _in_another_process(task, seconds)
         if "error" in made:
             return str(made["error"])
         matcher = llguidance.LLMatcher(self._tokenizer, made["grammar"], log_level=0)
-        check = None if made["is_exact"] else functools.partial(_check_reply, schema)
+        check = None if made["is_exact"] else functools.partial(_check_reply, task)
         return matcher.get_error() or Grammar(matcher, self._stop_tokens, check)
 
 
@@ -87,14 +102,16 @@ class Grammar:
         self,
         matcher: llguidance.LLMatcher,
         stop_tokens: list[int],
-        check: Callable[[str, float], None] | None,
+        check: Callable[[Reply, float], None] | None,
     ) -> None:
         self._matcher = matcher
         self.stop_tokens = stop_tokens  # One of them follows the value.
         self.check = check  # Validates a whole reply, if the grammar is looser than the schema.
 
-    def new_mask(self) -> Mask:
+    def new_mask(self, written: list[int]) -> Mask:
+        """`written` has the reply's first tokens, if the prompt ends with them."""
         matcher, stop_tokens = self._matcher.deep_copy(), self.stop_tokens
+        matcher.consume_tokens(written)
 
         def mask(last: int | None) -> bytes:
             if last is not None:
@@ -110,8 +127,11 @@ class Grammar:
         return mask
 
 
-def _check_reply(schema: str, reply: str, seconds: float) -> None:
-    verdict = _in_another_process(f'{{"schema":{schema},"reply":{json.dumps(reply)}}}', seconds)
+def _check_reply(task: str, reply: Reply, seconds: float) -> None:
+    schemas = json.loads(task)["schemas"]
+    texts = [(x.name, json.dumps(x.arguments)) for x in reply.tool_calls] or [("", reply.text)]
+    pairs = [(schemas[name], text) for name, text in texts if schemas.get(name) is not None]
+    verdict = _in_another_process(json.dumps({"pairs": pairs}), seconds) if pairs else {}
     if "error" in verdict:
         raise _refusal("the model's reply does not keep to the JSON schema", verdict["error"])
 

@@ -9,9 +9,12 @@ from typing import NamedTuple
 
 from flambeau._disk_cache import stamp
 from flambeau._errors import Error, FormatError, InputError
+from flambeau.llm._extras import needing
 
 _CONFIG, _ADAPTER = "config.json", "adapter_config.json"
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
+MODULES = "modules.json"
+"""It lists the steps of a model of sentence-transformers."""
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _BUT_GGUF = "unless you name a GGUF file: by its path, or as OWNER/MODEL/FILE.gguf on the hub"
 _OPTIONAL = [
@@ -31,7 +34,10 @@ _OPTIONAL = [
     "spiece.model",
     "vocab.json",
     "merges.txt",
+    "vocab.txt",
+    MODULES,
 ]
+_BESIDE_MODULES = ["sentence_bert_config.json", "config_sentence_transformers.json"]
 
 
 class Checkpoint(NamedTuple):
@@ -46,6 +52,7 @@ class Checkpoint(NamedTuple):
         patterns, weights = ("*", "additional_chat_templates/*"), self.base or self.folder
         files = {file for folder in self if folder for x in patterns for file in folder.glob(x)}
         files.update(weights / name for name in weight_files(weights))
+        files.update(weights / name for name in _files_of_modules(weights))
         return [stamp(file) for file in sorted(files) if file.is_file() and file.suffix != ".flam"]
 
 
@@ -72,12 +79,37 @@ def weight_files(folder: Path) -> list[str]:
         )
     try:
         names = sorted(set(json.loads((folder / _INDEX).read_bytes())["weight_map"].values()))
-        strays = [x for x in map(PurePosixPath, names) if x.is_absolute() or ".." in x.parts]
+        _require_inside(folder / _INDEX, names)
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise FormatError(f"{folder / _INDEX} is no index of weights: {error}") from None
-    if strays:
-        raise FormatError(f"{folder / _INDEX} names a file outside its folder: {strays[0]}")
     return names
+
+
+def modules_in(folder: Path) -> list[tuple[str, str]]:
+    """The class and the subfolder of each of sentence-transformers' steps, if there are any."""
+    if not (folder / MODULES).exists():
+        return []
+    try:
+        steps = [(x["type"], x["path"]) for x in json.loads((folder / MODULES).read_bytes())]
+        _require_inside(folder / MODULES, [path for _, path in steps])
+        return [
+            (kind.rpartition(".")[2] if kind.startswith("sentence_transformers.") else kind, path)
+            for kind, path in steps
+        ]
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise FormatError(f"{folder / MODULES} is no list of modules: {error}") from None
+
+
+def _files_of_modules(folder: Path) -> list[str]:
+    """Those that it may have."""
+    steps = modules_in(folder)
+    own = [f"{path}/{name}" for _, path in steps if path for name in (_CONFIG, _WEIGHTS)]
+    return own + _BESIDE_MODULES if steps else []
+
+
+def _require_inside(index: Path, names: list[str]) -> None:
+    if strays := [x for x in map(PurePosixPath, names) if x.is_absolute() or ".." in x.parts]:
+        raise FormatError(f"{index} names a file outside its folder: {strays[0]}")
 
 
 def is_gguf(file: Path) -> bool:
@@ -95,6 +127,8 @@ def _fetch(name_or_folder: str | os.PathLike[str], revision: str | None) -> Path
             kind = "folder" if Path(name_or_folder).is_dir() else "file"
             raise InputError(f"{name_or_folder} is a {kind}, and has no revisions")
         return Path(name_or_folder).resolve()
+    with needing("llm"):
+        import huggingface_hub  # noqa: F401
     try:
         return _download(os.fspath(name_or_folder), revision)
     except Error:
@@ -129,13 +163,17 @@ def _download(name: str, revision: str | None) -> Path:
             ) from error
     commit = folder.name  # A snapshot's folder is named after its commit.
 
-    for file in [*_OPTIONAL, _CONFIG, _ADAPTER, _WEIGHTS, _INDEX]:
-        if try_to_load_from_cache(name, file, revision=commit) is None:  # It was never asked for.
-            try:
-                hf_hub_download(name, file, revision=commit)
-            except EntryNotFoundError as error:
-                if not _shows_absence(error):
-                    raise
+    def fetch_any(files: list[str]) -> None:
+        for file in files:
+            if try_to_load_from_cache(name, file, revision=commit) is None:  # Never asked for.
+                try:
+                    hf_hub_download(name, file, revision=commit)
+                except EntryNotFoundError as error:
+                    if not _shows_absence(error):
+                        raise
+
+    fetch_any([*_OPTIONAL, _CONFIG, _ADAPTER, _WEIGHTS, _INDEX])
+    fetch_any(_files_of_modules(folder))
     needed = [ADAPTER_WEIGHTS] if (folder / _ADAPTER).exists() else []
     for file in needed + (weight_files(folder) if (folder / _CONFIG).exists() else []):
         hf_hub_download(name, file, revision=commit)

@@ -1,22 +1,25 @@
-"""A compiled language model."""
+"""A compiled language model, encoder or model of speech."""
 
 from __future__ import annotations
 
-import json
+import functools
 import os
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from flambeau import _runtime
 from flambeau._errors import InputError
 from flambeau._model import Model
 from flambeau._objects import PagedCache, wrap
+from flambeau.llm._encoder import TextEncoder
 from flambeau.llm._engine import TextEngine, is_ids, is_prompt
 from flambeau.llm._options import Options
 from flambeau.llm._reply import Reply, ReplyStream, extend
+from flambeau.llm._speech import Transcriber, samples_of
 
 
 class LLM:
@@ -28,9 +31,34 @@ class LLM:
 
     def __init__(self, model: Model, cache_bytes: int | None = None) -> None:
         self._model, self._cache_bytes = model, cache_bytes
-        self.engine = TextEngine(model, cache_bytes)
-        self._settings = self.engine.settings
+        native, encoding = model._native, model._native.asset("encoder.json")
+        self._part = TextEncoder(native, encoding) if encoding else TextEngine(model, cache_bytes)
         self._idle_decoders: list[_runtime.Decoder] = []  # For `forward`, one for each thread.
+
+    @functools.cached_property
+    def tasks(self) -> tuple[str, ...]:
+        """What it can do: "generate", "transcribe", "embed", or "classify" and "score"."""
+        if isinstance(self._part, TextEncoder):
+            return ("classify", "score") if self._part.labels else ("embed",)
+        return ("transcribe",) if self._part.settings.speech else ("generate",)
+
+    def part_for(self, task: str) -> Any:
+        """The TextEngine or the TextEncoder."""
+        if task not in self.tasks:
+            lacks = "takes no speech" if task == "transcribe" else f"cannot {task}"
+            has = (
+                "takes speech" if "transcribe" in self.tasks else f"can {' and '.join(self.tasks)}"
+            )
+            raise InputError(f"this model {lacks}; it {has}")
+        return self._part
+
+    @property
+    def engine(self) -> TextEngine:
+        return self._part if isinstance(self._part, TextEngine) else self.part_for("generate")
+
+    @functools.cached_property
+    def transcriber(self) -> Transcriber:
+        return Transcriber(self.part_for("transcribe"), self._model._native)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LLM, (self._model, self._cache_bytes)
@@ -41,7 +69,13 @@ class LLM:
 
     @property
     def has_chat_template(self) -> bool:
-        return self.engine.has_tokenizer and "default" in self.engine.text.templates
+        has_text = "generate" in self.tasks and self.engine.has_tokenizer
+        return has_text and "default" in self.engine.text.templates
+
+    @property
+    def labels(self) -> list[str]:
+        """A classifier's, in the order of its probabilities."""
+        return list(self.part_for("classify").labels)
 
     def generate(self, prompts: Any, max_new_tokens: int = 64, **options: Any) -> Any:
         """The reply to a prompt, or a list of replies to a list of prompts.
@@ -51,14 +85,9 @@ class LLM:
         """
         if is_prompt(prompts):
             return self.generate([prompts], max_new_tokens, **options)[0]
-        prompts, chosen = (
-            _listed(prompts),
-            self.engine.options(max_new_tokens=max_new_tokens, **options),
-        )
-        streams = self._start(prompts, chosen)
-        replies = [Reply() for _ in streams]
-        for position, part in self._parts(streams):
-            extend(replies[position], part)
+        prompts = _listed(prompts)
+        chosen = self.engine.options(max_new_tokens=max_new_tokens, **options)
+        replies = self._whole(self._start(prompts, chosen))
         n, results = chosen.n or 1, []
         for position, prompt in enumerate(prompts):
             own: list[Any] = replies[position * n : (position + 1) * n]
@@ -90,52 +119,85 @@ class LLM:
 
         return items(self._start(prompts, chosen))
 
+    def chat(self, messages: Any, max_new_tokens: int | None = None, **options: Any) -> Reply:
+        """The reply, with its `reasoning` and its `tool_calls` apart from its `text`.
+
+        By default it may fill the rest of the context.
+        """
+        return self._whole(self._start_chat(messages, max_new_tokens, options))[0]
+
+    def stream_chat(
+        self, messages: Any, max_new_tokens: int | None = None, **options: Any
+    ) -> Iterator[Reply]:
+        """Yields the parts of what `chat` returns, as they are generated."""
+        return (
+            part for _, part in self._parts(self._start_chat(messages, max_new_tokens, options))
+        )
+
+    def embed(
+        self,
+        texts: Any,
+        *,
+        prompt_name: str | None = None,
+        prompt: str | None = None,
+        dimensions: int | None = None,
+        truncate: bool = True,
+    ) -> NDArray[np.float32]:
+        """A text's vector, or a row for each of a list of texts, as sentence-transformers gives.
+
+        `prompt` goes before each text. `prompt_name` picks one of the model's own, such as "query".
+        A text beyond the model's length is cut, or is an InputError if `truncate` is false.
+        """
+        encoder: TextEncoder = self.part_for("embed")
+        prompt = encoder.prompt_named(prompt_name) if prompt is None else prompt
+        rows = encoder.run(encoder.tokens_of(_each_of(texts), prompt, truncate))
+        return _like(texts, encoder.vectors(rows, dimensions))
+
+    def score(self, query: str, documents: Any, *, truncate: bool = True) -> NDArray[np.float32]:
+        """How well each document fits the query, as sentence-transformers' CrossEncoder says."""
+        encoder: TextEncoder = self.part_for("score")
+        rows = encoder.run(encoder.tokens_of_pairs(query, _each_of(documents), truncate))
+        return _like(documents, encoder.scores(rows))
+
+    def classify(self, texts: Any, *, truncate: bool = True) -> NDArray[np.float32]:
+        """The probability of each of `labels` for a text, or a row of them for each of a list."""
+        encoder: TextEncoder = self.part_for("classify")
+        rows = encoder.run(encoder.tokens_of(_each_of(texts), "", truncate))
+        return _like(texts, encoder.probabilities(rows))
+
     def transcribe(
         self,
-        samples: ArrayLike,
+        samples: Any,
         language: str | None = None,
         task: str | None = None,
         *,
+        timestamps: bool = False,
+        prompt: str | None = None,
         max_new_tokens: int | None = None,
         as_ids: bool = False,
     ) -> Any:
-        """Whisper's text for mono float samples at 16 kHz, of any length.
+        """Whisper's text for an audio file, or for mono float samples at 16 kHz, of any length.
 
         `language` is a code or a name, such as "fr" or "French", and is detected unless the model
-        names one. `task` is "transcribe", or "translate", into English. `max_new_tokens` is for
-        each 30 seconds.
+        names one. `task` is "transcribe", or "translate", into English. With `timestamps`, the
+        result is a list of `Segment`s. `prompt` is text that the recording goes on from.
+        `max_new_tokens` is for each 30 seconds.
         """
-        audio = np.asarray(samples)
-        if audio.ndim != 1 or audio.dtype.kind != "f":
-            raise InputError(
-                "expected one channel of float samples from -1 to 1, "
-                f"got {audio.dtype} {list(audio.shape)}"
-            )
-        if task not in (None, "transcribe", "translate"):
-            raise InputError(f"expected task to be 'transcribe' or 'translate', got {task!r}")
-        Options({"max_new_tokens": max_new_tokens})
-        if self._settings.speech is None:
-            raise InputError("this model takes no speech")
-        own = json.loads(self._model._native.asset("speech.json") or "")
-        name = str(language or own["language"] or "").lower()
-        if name and name not in (own["languages"] or ("en", "english")):
-            raise InputError(f"the model does not know the language {name!r}")
-        task = task or own["task"] or ("transcribe" if name else "")
-        audio = np.ascontiguousarray(audio, np.float32)
-        ids = self.engine.native.transcribe(audio, own["languages"].get(name), task, max_new_tokens)
+        whisper = self.transcriber
+        made = whisper(samples_of(samples), language, task, timestamps, prompt, max_new_tokens)
         if as_ids:
-            return ids
-        last_word = self._settings.speech.no_timestamps or self._settings.vocabulary
-        detokeniser = self.engine.text.detokeniser
-        return detokeniser.decode([x for x in ids if x < last_word], hidden=detokeniser.special)
+            return made.tokens
+        return whisper.segments_of(made) if timestamps else whisper.text_of(made.tokens)
 
     def encode(self, prompt: Any, **variables: Any) -> list[int]:
         """Returns a prompt's token ids. A chat template also gets `variables`, such as `tools`."""
+        if isinstance(self._part, TextEncoder):
+            return self._part.tokens_of([prompt], "", truncates=True)[0].ids
         return self.engine.encode(prompt, Options({"chat_template_kwargs": variables}))[0]
 
     def statistics(self) -> dict[str, int]:
         """The KV cache's pages, the requests that run and wait, and counts of tokens so far."""
-        return self.engine.native.statistics()
+        return self._part.native.statistics()
 
     def new_cache(self, pages: int, sequences: int = 16) -> PagedCache:
         """A KV cache for `forward`, in which you fork and roll back sequences yourself.
@@ -153,7 +215,7 @@ class LLM:
 
         With `every`, it returns the logits after every new token.
         """
-        if self._settings.start_tokens:
+        if self.engine.settings.start_tokens:
             raise InputError("forward is for decoders; an encoder-decoder only generates")
         rows = []
         for sequence, ids in tokens.items():
@@ -170,11 +232,8 @@ class LLM:
 
     def _start(self, prompts: list[Any], options: Options) -> list[ReplyStream]:
         """One stream for each reply. If any is refused, none is left running."""
-        engine, grammar = self.engine, None
-        if options.json_schema is not None:
-            from flambeau.llm._grammar import schema_text
-
-            grammar = engine.grammars.of(schema_text(options.json_schema))
+        engine, task = self.engine, self.engine.grammar_task(options)
+        grammar = engine.grammars.of(task) if task else None
         streams: list[ReplyStream] = []
         try:
             for prompt in [engine.prompt_of(each, options) for each in prompts]:
@@ -185,6 +244,20 @@ class LLM:
                 stream.cancel()
             raise
         return streams
+
+    def _start_chat(self, messages: Any, most: int | None, given: Any) -> list[ReplyStream]:
+        options = self.engine.options(max_new_tokens=most, **given)
+        if options.n is not None:
+            raise InputError("a chat has one reply; n is for generate and stream")
+        options.most_tokens = sys.maxsize if most is None else None
+        options.parse_replies()
+        return self._start([messages], options)
+
+    def _whole(self, streams: list[ReplyStream]) -> list[Reply]:
+        replies = [Reply() for _ in streams]
+        for position, part in self._parts(streams):
+            extend(replies[position], part)
+        return replies
 
     def _parts(self, streams: list[ReplyStream]) -> Iterator[tuple[int, Reply]]:
         """Runs the engine's steps, in turn with other threads, until these replies have ended."""
@@ -208,3 +281,12 @@ def _listed(prompts: Any) -> list[Any]:
     if not isinstance(prompts, Iterable) or isinstance(prompts, Mapping):
         raise InputError(f"expected a prompt or a list of them, got {prompts!r:.80}")
     return list(prompts)
+
+
+def _each_of(texts: Any) -> list[Any]:
+    return [texts] if isinstance(texts, str) or is_ids(texts) else _listed(texts)
+
+
+def _like(texts: Any, rows: NDArray[np.float32]) -> NDArray[np.float32]:
+    """One text has one row, and not a list of one."""
+    return rows[0] if isinstance(texts, str) or is_ids(texts) else rows

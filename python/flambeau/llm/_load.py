@@ -14,6 +14,7 @@ from flambeau._errors import FormatError, InputError, UnsupportedError
 from flambeau._progress import progress
 from flambeau.llm import _hub
 from flambeau.llm._engine import check_cache_bytes, is_ids, is_prompt
+from flambeau.llm._extras import needing
 from flambeau.llm._llm import LLM
 
 QUANTISATIONS = tuple(_runtime.QUANTISATIONS)
@@ -36,7 +37,7 @@ def compile(
     cache_bytes: int | None = None,
 ) -> LLM:
     """Compiles a model from the Hugging Face hub, a folder or a GGUF file, unless the disk cache
-    has it.
+    has it. The model may generate, transcribe, embed, rerank or classify.
 
     `quantize`, `precision` and `keep` are as for `flambeau.compile`. "int4" and "w4a8" are
     calibrated on text that the model writes, or on the prompts in `calibration`; False turns that
@@ -58,7 +59,8 @@ def compile(
 
     @progress("compiling")
     def write(path: Path) -> None:
-        from flambeau.llm._convert import Conversion
+        with needing("llm"):
+            from flambeau.llm._convert import Conversion
 
         Conversion(checkpoint, dtype, page_dtype, settings, texts).write(path)
 
@@ -81,7 +83,7 @@ def load(
     `flambeau.load`.
     """
     model = _api.load(path, threads, verify=verify, mmap=mmap)
-    if _runtime.Generation.of(model._native) is None:
+    if _runtime.Generation.of(model._native) is None and not model._native.asset("encoder.json"):
         raise FormatError(f"{path} holds no language model; flambeau.load reads it")
     return LLM(model, cache_bytes)
 

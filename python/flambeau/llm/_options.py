@@ -9,6 +9,7 @@ from typing import Any
 from flambeau import _runtime
 from flambeau._errors import InputError
 from flambeau.llm._image_parts import MOST_PIXELS
+from flambeau.llm._parsing.tools import Tools
 
 _INTEGER, _NUMBER = (numbers.Integral, "an integer"), (numbers.Real, "a number")
 _TOKENS = (numbers.Integral | Collection, "a token id, or a list of them")
@@ -46,6 +47,7 @@ _KINDS: dict[str, tuple[Any, str]] = {
     "logit_bias": (Mapping, "a mapping of token ids to numbers"),
     "seed": (numbers.Integral, "an integer that is not negative"),
     "logprobs": _INTEGER,
+    "prompt_logprobs": (bool, "True or False"),
     "stop_tokens": (Collection, "token ids; `stop` takes strings"),
     "max_batch": _INTEGER,
     "prefill_chunk": _INTEGER,
@@ -58,6 +60,8 @@ _KINDS: dict[str, tuple[Any, str]] = {
     "target_language": (str, "a language's code"),
     "json_schema": (Mapping, "a mapping"),
     "tools": (Collection, "a list"),
+    "tool_choice": (str | Mapping, '"auto", "none", "required" or one of the tools'),
+    "parallel_tool_calls": (bool, "True or False"),
     "documents": (Collection, "a list"),
     "chat_template_kwargs": (Mapping, "a mapping of names to values"),
 }
@@ -83,6 +87,12 @@ class Options:
         self.stop_tokens: list[int] | None = None
         self.json_schema: dict[str, Any] | None = None
         self.variables: dict[str, Any] = {}
+        self.most_tokens: int | None = None
+        """If set, a reply may have so many tokens, or as many as fit, whichever is less."""
+        self.tools: Tools | None = None
+        """It is set if the reply is to be taken apart, even if there are no tools."""
+        self._tool_choice: Any = None
+        self._are_parallel = True
         for name, value in options.items():
             kind, expected = _KINDS[name]
             try:
@@ -97,6 +107,18 @@ class Options:
             raise InputError("num_beams cannot go with a temperature or a json_schema")
         if options.get("min_length") is not None and options.get("min_new_tokens") is None:
             self._set("min_new_tokens", 0)  # The checkpoint's would take precedence.
+        if self._tool_choice == "none":
+            self.variables["tools"] = self._tool_choice = None
+
+    def parse_replies(self) -> None:
+        given = self.variables.get("tools")
+        if not isinstance(given, list | tuple | None):
+            raise InputError(f"expected tools to be a list, got {given!r:.80}")
+        self.tools = Tools(given, self._tool_choice, self._are_parallel)
+
+    @property
+    def constrains_calls(self) -> bool:
+        return self._tool_choice not in (None, "auto") or not self._are_parallel
 
     def _set(self, name: str, value: Any) -> bool:
         """Returns whether the value is valid."""
@@ -113,6 +135,10 @@ class Options:
                 self.json_schema = dict(value)
             case "tools" | "documents":
                 self.variables[name] = value
+            case "tool_choice":
+                self._tool_choice = value
+            case "parallel_tool_calls":
+                self._are_parallel = value
             case "chat_template_kwargs":
                 self.variables.update(**value)
             case "seed":

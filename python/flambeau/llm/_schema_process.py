@@ -1,7 +1,7 @@
 """A subprocess for the work on a JSON schema, which could use unbounded time, memory or stack.
 
-It reads {"schema": ...} and writes the grammar, or reads {"schema": ..., "reply": ...} and checks
-the reply. Its argument is the CPU time that it may take, in seconds. It imports nothing of
+It reads a task of _grammar.py and writes the grammar, or reads {"pairs": [[schema, text], ...]} and
+checks each text. Its argument is the CPU time that it may take, in seconds. It imports nothing of
 Flambeau, so that it starts quickly.
 """
 
@@ -37,12 +37,19 @@ def _start_clock() -> None:
     signal.setitimer(signal.ITIMER_PROF, float(sys.argv[1]))
 
 
-def _grammar_for(schema: Any) -> dict[str, Any]:
+def _grammar_for(
+    schemas: dict[str, Any], rules: list[str], parts: list[Any], is_exact: bool
+) -> dict[str, Any]:
+    """Each part is the name of one of the schemas, and that schema or a piece of it."""
     from llguidance import LLMatcher
 
     _start_clock()
-    loose: list[str] = []
-    grammar = LLMatcher.grammar_from_json_schema(json.dumps(_relaxed(schema, loose)), _STYLE)
+    loose: list[str] = [] if is_exact else ["the rules"]
+    for i, (name, part) in enumerate(parts):
+        shared = {key: x for key, x in schemas[name].items() if key in ("$defs", "definitions")}
+        schema = _relaxed(shared | part, loose) | {"x-guidance": _STYLE}
+        rules.append(f"json{i}: %json {json.dumps(schema)}")
+    grammar = LLMatcher.grammar_from_lark("\n".join(rules))
     has_failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
     if has_failed:
         return {"error": messages[0]}
@@ -79,21 +86,23 @@ def _has_long_integer(value: Any) -> bool:
     return isinstance(value, int) and abs(value) > _LARGEST_EXACT
 
 
-def _verdict_on(schema: Any, reply: str) -> dict[str, Any]:
+def _verdict_on(pairs: list[tuple[Any, str]]) -> dict[str, Any]:
     import jsonschema
     import referencing
 
     _start_clock()
-    kind = jsonschema.validators.validator_for(schema)
-    validator = kind(schema, registry=referencing.Registry())  # So it fetches no remote $ref.
-    error = jsonschema.exceptions.best_match(validator.iter_errors(json.loads(reply)))
-    return {"error": f"{error.validator} at {error.json_path}: {error.message}"} if error else {}
+    for schema, text in pairs:
+        kind = jsonschema.validators.validator_for(schema)
+        validator = kind(schema, registry=referencing.Registry())  # So it fetches no remote $ref.
+        if error := jsonschema.exceptions.best_match(validator.iter_errors(json.loads(text))):
+            return {"error": f"{error.validator} at {error.json_path}: {error.message}"}
+    return {}
 
 
 def _answer() -> None:
     try:
         task = json.load(sys.stdin)
-        answer = _verdict_on(**task) if "reply" in task else _grammar_for(**task)
+        answer = _verdict_on(**task) if "pairs" in task else _grammar_for(**task)
     except Exception as error:  # The two libraries' errors have no common base.
         answer = {"error": str(error) or type(error).__name__}
     json.dump(answer, sys.stdout)

@@ -143,6 +143,8 @@ def _plain(data: Any, escape: Callable[[str], str]) -> Any:
 
 def _message(given: dict[str, Any], escape: Callable[[str], str], in_parts: bool) -> dict[str, Any]:
     message = {key: value for key, value in given.items() if value is not None}
+    if message.get("tool_calls"):  # Clients leave out the content, which many templates join.
+        message.setdefault("content", "")
     _refuse_media(message, [{"type": "image"}] if in_parts else [])
     if in_parts and isinstance(message.get("content"), str):
         message["content"] = [{"type": "text", "text": message["content"]}]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import re
+from collections.abc import Callable
 from typing import Any
 
 import tokenizers
@@ -34,6 +35,7 @@ class Text:
         self._variables: dict[str, Any] = settings["variables"]
         self._listed_control_tokens: list[str] | None = settings.get("control_tokens")
         self._is_a_processors = settings.get("is_a_processors", False)
+        self.response_template: dict[str, Any] | None = settings.get("response_template")
         self.detokeniser = Detokeniser(self.tokenizer, settings.get("cleans_up_spaces", False))
 
     def named_tokens(self, *names: str) -> set[int]:
@@ -67,9 +69,27 @@ class Text:
     def reads_variable(self, name: str) -> bool:
         return any(name in _template.variables_of(source) for source in self.templates.values())
 
-    def encode(self, text: str, most_tokens: int | None = None) -> list[int]:
-        self._check(text, most_tokens)
-        return self._ids_of(text, add_special_tokens=True)
+    def encode(
+        self, text: str, most_tokens: int | None = None, is_framed: bool = True
+    ) -> list[int]:
+        """A text that `is_framed` gets the special tokens that the tokenizer puts around it."""
+        self.check(text, most_tokens)
+        return self._ids_of(text, add_special_tokens=is_framed)
+
+    def encode_mark(self, mark: str) -> list[int]:
+        return self._ids_in_the_middle(mark, self._ids_of)
+
+    def encode_as_typed(self, text: str) -> list[int]:
+        """No part of the text becomes an added token."""
+        self.check(text, None)
+        return self._ids_without_added_tokens(text)
+
+    def render(
+        self, messages: Any, variables: dict[str, Any], escape: Callable[[str], str] = str
+    ) -> str:
+        return _template.render(
+            self.templates, messages, self._variables, variables, escape, self._is_a_processors
+        )
 
     def encode_chat(
         self,
@@ -84,16 +104,8 @@ class Text:
             if given.get(name) and self.templates and not self.reads_variable(name):
                 raise InputError(f"the model's chat template has no place for {name}")
         sanitises = given.pop("sanitize_control_tokens", None) in (None, True)
-        control = ControlTokens(()) if not sanitises else self._control_tokens
-        rendered = _template.render(
-            self.templates,
-            messages,
-            self._variables,
-            given,
-            control.mark,
-            in_parts=self._is_a_processors,
-        )
-        pieces = control.split(rendered)
+        control = ControlTokens(()) if not sanitises else self.control_tokens
+        pieces = control.split(self.render(messages, given, control.mark))
         if images:
             pieces[::2] = _expanded(pieces[::2], *images)
         # Unlike a tokenizer, a processor starts a chat as it starts any text, unless the template
@@ -101,33 +113,36 @@ class Text:
         first = self._variables.get("bos_token", "")
         if self._is_a_processors and self.encode("")[:1] == [self.tokenizer.token_to_id(first)]:
             pieces[0] = first + pieces[0].removeprefix(first)
-        self._check("".join(pieces), most_tokens)
+        self.check("".join(pieces), most_tokens)
         ids = self._ids_of(pieces[0])  # A template writes its own special tokens.
         for typed, following in zip(pieces[1::2], pieces[2::2], strict=True):
             ids += self._spelled_out(typed) + self._ids_in_the_middle(following, self._ids_of)
         written = sum(map(control.count, pieces[::2]))
-        if sanitises and sum(token in self._control_ids for token in ids) > written:
+        if sanitises and sum(token in self.control_ids for token in ids) > written:
             raise InputError("a message holds text that the tokenizer turns into a control token")
         return ids
 
     @functools.cached_property
-    def _control_ids(self) -> dict[int, str]:
+    def literals(self) -> str:
+        return "\0".join(map(_template.literal_text_of, self.templates.values()))
+
+    @functools.cached_property
+    def control_ids(self) -> dict[int, str]:
         """As in transformers: the special tokens, and the added tokens that a template writes."""
         listed = self._listed_control_tokens
-        literals = "\0".join(map(_template.literal_text_of, self.templates.values()))
         unknown = self.named_tokens("unk_token")  # Any rare character may become this one.
         return {
             token: each.content
             for token, each in self.tokenizer.get_added_tokens_decoder().items()
             if token not in unknown
             and not each.content.isspace()
-            and (each.special or each.content in (literals if listed is None else listed))
+            and (each.special or each.content in (self.literals if listed is None else listed))
         }
 
     @functools.cached_property
-    def _control_tokens(self) -> ControlTokens:
+    def control_tokens(self) -> ControlTokens:
         unknown = map(self.tokenizer.id_to_token, self.named_tokens("unk_token"))
-        return ControlTokens([*self._control_ids.values(), *filter(None, unknown)])
+        return ControlTokens([*self.control_ids.values(), *filter(None, unknown)])
 
     def _spelled_out(self, token: str) -> list[int]:
         ids = self._ids_in_the_middle(token, self._ids_without_added_tokens)
@@ -152,7 +167,7 @@ class Text:
         (made,) = self.tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(made.ids)
 
-    def _check(self, text: str, most_tokens: int | None) -> None:
+    def check(self, text: str, most_tokens: int | None) -> None:
         """A text that is far too long is refused after only its start has been tokenised."""
         try:
             text.encode()

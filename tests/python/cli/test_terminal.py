@@ -66,8 +66,6 @@ def test_a_pipe_gets_no_progress(cli):
 
 def test_every_command_has_help_with_an_example(cli):
     commands = re.findall(r"^  (\w+)  ", cli("--help").partition("Subcommands")[2], re.MULTILINE)
-    assert len(commands) == 8
+    assert len(commands) == 10
     for command in commands:
         assert f"Example:\n  flambeau {command} " in cli(f"{command} --help")
-    llm = subprocess.check_output([sys.executable, "-m", "flambeau.llm", "--help"], text=True)
-    assert "python -m flambeau.llm HuggingFaceTB" in llm

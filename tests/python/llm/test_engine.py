@@ -294,3 +294,21 @@ def test_a_bad_option_is_an_input_error_that_names_it(tiny, name, value):
 def test_a_bad_prompt_is_an_input_error(tiny, prompt, message):
     with pytest.raises(flambeau.InputError, match=message):
         tiny.llm.generate(prompt)
+
+
+def test_a_prompts_logprobs_are_transformers_in_any_batch_and_after_preemption(tiny):
+    prompts, options = random_ids(300, 1, 150, 17), {"logprobs": 2, "prompt_logprobs": True}
+    tiny.llm.generate(prompts, 1)  # A cached prefix has no logits.
+    replies = tiny.llm.generate(prompts, 30, stop_tokens=[], **options)
+    for ids, reply in zip(prompts, replies, strict=True):
+        expected = (
+            tiny.model(torch.tensor([ids])).logits[0].log_softmax(-1)[range(len(ids) - 1), ids[1:]]
+        )
+        assert [x.token for x in reply.prompt_logprobs] == ids[1:]
+        ours = torch.tensor([x.logprob for x in reply.prompt_logprobs])
+        torch.testing.assert_close(ours, expected, rtol=0, atol=1e-3)
+        alone = tiny.llm.generate(ids, 0, prefill_chunk=7, **options)
+        assert (alone.tokens, alone.prompt_logprobs) == ([], reply.prompt_logprobs)
+    small = with_pages(tiny, 31)
+    assert small.generate(prompts, 30, stop_tokens=[], **options) == replies
+    assert small.statistics()["preemptions"] > 0

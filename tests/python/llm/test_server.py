@@ -86,14 +86,33 @@ def test_completions_take_texts_and_ids_and_end_for_a_reason(server, tiny):
     assert (logprobs.tokens, logprobs.text_offset) == (["z", "z"], [0, 1])
 
 
-def test_tools_and_parts_of_text_reach_the_template(server, tiny):
-    tools = [{"type": "function", "function": {"name": "look"}}]
+def test_parts_of_text_reach_the_template(server, tiny):
     messages = [{"role": "user", "content": [{"type": "text", "text": "hi"}]}]
     reply = server.client.chat.completions.create(
-        model="tiny", messages=messages, tools=tools, temperature=0, max_tokens=9
+        model="tiny", messages=messages, temperature=0, max_tokens=9
     )
-    assert reply.choices[0].message.content == tiny.llm.generate(CHAT, 9, tools=tools)
-    assert reply.usage.prompt_tokens == len(tiny.llm.encode(CHAT, tools=tools)) > 50
+    assert reply.choices[0].message.content == tiny.llm.generate(CHAT, 9)
+
+
+def test_a_prompt_is_echoed_with_its_logprobs(server, tiny):
+    ids = tiny.llm.encode("abc")
+    expected = tiny.llm.generate(ids, 1, logprobs=1, prompt_logprobs=True)
+    scores = [None, *(x.logprob for x in expected.prompt_logprobs + expected.logprobs)]
+    options = {"model": "tiny", "prompt": ids, "echo": True, "logprobs": 1, "temperature": 0}
+    for count in 0, 1:
+        (choice,) = server.client.completions.create(**options, max_tokens=count).choices
+        assert (choice.text[:3], choice.logprobs.tokens[:3]) == ("abc", ["a", "b", "c"])
+        assert choice.logprobs.token_logprobs == scores[: 3 + count]
+        chunks = server.client.completions.create(**options, max_tokens=count, stream=True)
+        assert [x.choices[0] for x in chunks] == [choice]
+
+
+def test_text_becomes_tokens_and_back(server, tiny):
+    tokens = answer(server, {"prompt": "é!"}, "/tokenize")[1]["tokens"]
+    assert tokens == tiny.llm.encode("é!")
+    assert answer(server, {"tokens": tokens}, "/detokenize")[1]["prompt"] == "é!"
+    assert answer(server, {"messages": CHAT}, "/tokenize")[1]["tokens"] == tiny.llm.encode(CHAT)
+    assert answer(server, {"tokens": [-1]}, "/detokenize")[0] == 400
 
 
 def test_a_reply_is_held_to_a_schema(server):
@@ -151,6 +170,8 @@ BAD = [
             ({"max_tokens": 10**30}, 400, "room for 7081 tokens"),
             ({"n": 9}, 400, "8 replies"),
             ({"tool_choice": "required"}, 400, "tool_choice"),
+            ({"tools": [{"function": {"name": "f"}}]}, 400, "calls cannot be read"),
+            ({"tools": [{"type": "web_search"}]}, 400, "must be a function"),
             ({"chat_template_kwargs": {"prompt": 1, "self": 2, "tools": 3}}, 400, "tools"),
             ({"functions": [{"name": "f"}]}, 400, "functions is not supported"),
             ({"min_tokens": 5}, 400, "min_tokens is not supported"),

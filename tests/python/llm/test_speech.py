@@ -4,14 +4,14 @@ import io
 import subprocess
 import wave
 
+import av
 import flambeau
 import numpy as np
 import pytest
 import transformers
+from flambeau.llm._speech import samples_of
 from support import TARGET
-from support.speech import (
-    save_tiny_whisper,
-)
+from support.speech import END, NO_TIMESTAMPS, save_tiny_whisper
 
 RATE = 16_000
 
@@ -51,6 +51,61 @@ def test_a_tiny_whisper_gives_transformers_tokens_for_audio_of_any_length(tmp_pa
     ):
         with pytest.raises(flambeau.InputError, match=message):
             bad()
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "rate"),
+    [
+        ("a.flac", "flac", 44_100),
+        ("a.mp3", "mp3", 22_050),
+        ("a.webm", "libopus", 48_000),
+        ("a.m4a", "aac", 8000),
+    ],
+)
+def test_a_file_of_any_common_format_becomes_the_same_samples(name, codec, rate, tmp_path):
+    def tone(rate):
+        return np.sin(np.arange(rate) * (2 * np.pi * 440 / rate), dtype=np.float32) / 2
+
+    with av.open(tmp_path / name, "w") as file:
+        stream = file.add_stream(codec, rate, layout="stereo")
+        frame = av.AudioFrame.from_ndarray(np.stack([tone(rate)] * 2), "fltp", "stereo")
+        frame.sample_rate = rate
+        file.mux([*stream.encode(frame), *stream.encode(None)])
+    samples = samples_of(tmp_path / name)
+    assert len(samples) == pytest.approx(RATE, rel=0.2)
+    spectrum = np.abs(np.fft.rfft(samples[RATE // 4 :][: RATE // 2])) / (RATE // 4)
+    assert (2 * spectrum.argmax(), spectrum.max()) == (440, pytest.approx(0.5, rel=0.1))
+
+
+def test_segments_have_transformers_times_and_tokens(whisper):
+    model, extractor = whisper.model
+    samples = np.random.default_rng(0).standard_normal(3 * RATE).astype(np.float32) / 4
+    features = extractor(
+        samples, sampling_rate=RATE, return_tensors="pt", truncation=False, padding="longest"
+    )
+    (theirs,) = model.generate(
+        features.input_features, return_timestamps=True, return_segments=True
+    )["segments"]
+    words = [[x for x in each["tokens"].tolist() if x < END] for each in theirs]
+    expected = [
+        (float(x["start"]), whisper.llm.transcriber.text_of(own))
+        for x, own in zip(theirs, words, strict=True)
+        if own
+    ]
+    ours = whisper.llm.transcribe(samples, timestamps=True)
+    assert [(x.start, x.text) for x in ours] == [
+        (pytest.approx(t, abs=0.11), text) for t, text in expected
+    ]
+    assert all(0 <= x.start <= x.end <= 3 for x in ours)
+
+
+def test_a_window_that_the_model_finds_silent_has_no_words(tmp_path):
+    model, _ = save_tiny_whisper(tmp_path)
+    # The token before the one for no timestamps means "no speech". Here it is always the likeliest.
+    model.model.decoder.layer_norm.weight[0], model.model.decoder.layer_norm.bias[0] = 0, 1
+    model.proj_out.weight[NO_TIMESTAMPS - 1, 0] = 30
+    model.save_pretrained(tmp_path)
+    assert flambeau.llm.compile(tmp_path).transcribe(np.zeros(3 * RATE), as_ids=True) == []
 
 
 def test_a_model_of_text_takes_no_speech(tiny):
@@ -93,3 +148,8 @@ def test_whisper_tiny_gives_transformers_tokens():
         assert llm.transcribe(samples, **options) == processor.decode(
             expected, skip_special_tokens=True
         )
+    hiss = np.random.default_rng(0).standard_normal(5 * RATE) / 1000
+    assert llm.transcribe(np.zeros(40 * RATE)) == llm.transcribe(hiss) == ""
+    assert "Zorblat" in llm.transcribe(
+        spoken("My name is Zorblat.", "en-us"), prompt="Zorblat is here."
+    )

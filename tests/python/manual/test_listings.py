@@ -10,6 +10,7 @@ import shutil
 import subprocess
 import sys
 import textwrap
+import wave
 from pathlib import Path
 
 import flambeau
@@ -18,7 +19,9 @@ import openai
 import pytest
 import safetensors.torch
 import torch
+from support.encoders import save_classifier, save_encoder
 from support.language import SMOL, byte_tokenizer, save_tiny
+from support.parrot import save_parrot
 from support.server import serving
 from support.speech import save_tiny_whisper
 from torch import nn
@@ -34,6 +37,8 @@ ELSEWHERE = {
     "x.cuda()": torch.cuda.is_available(),
     "--target cuda": bool(shutil.which("nvcc") or Path("/usr/local/cuda").exists()),
     "upstream flambeau": bool(shutil.which("nginx")),
+    "photograph": False,  # llm/test_images.py
+    ".gguf": False,  # llm/test_quantised_checkpoints.py
     "from ray import": False,  # installed/test_installed.py
     "find_package(Flambeau": False,  # Likewise.
     "CMAKE_PREFIX_PATH": False,  # Likewise.
@@ -72,6 +77,36 @@ class Network(nn.Module):
         return self.head(self.blocks(x).relu())
 
 
+def save_language_models(text):
+    """Tiny ones, in folders that have the names in the text. Returns the text's variables."""
+
+    def chatting(folder):
+        save_tiny(folder, "llama", vocab_size=3200, num_hidden_layers=1, max_position_embeddings=99)
+        byte_tokenizer().save_pretrained(folder)
+
+    def hearing(folder):
+        save_tiny_whisper(folder)
+        byte_tokenizer().save_pretrained(folder)
+
+    for name, save in {
+        SMOL: chatting,
+        "ibm-granite/granite-4.0-350m": save_parrot,
+        "openai/whisper-tiny": hearing,
+        "sentence-transformers/all-MiniLM-L6-v2": lambda x: save_encoder(x, "bert"),
+        "cross-encoder/ms-marco-MiniLM-L6-v2": lambda x: save_classifier(x, "bert", 1),
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english": lambda x: save_classifier(
+            x, "bert", 2
+        ),
+    }.items():
+        if name in text:
+            save(name)
+    with wave.open("talk.wav", "wb") as sound:
+        sound.setparams((1, 2, 8000, 0, "NONE", ""))
+        sound.writeframes(bytes(2000))
+    Path("notes.txt").write_text("Some notes.")
+    return {"name_or_folder": SMOL, "samples": np.zeros(999, np.float32)}
+
+
 def prepare(page):
     """Writes the files that the page takes for granted, and gives its variables."""
     module, x = Network().eval(), torch.randn(2, 128)
@@ -84,12 +119,7 @@ def prepare(page):
     safetensors.torch.save_file({"x": x}, "in.safetensors")
     names = {"flambeau": flambeau, "torch": torch, "openai": openai, "x": x, "program": program}
     names |= {"module": module, "model": model if "pipelines" in page else module}
-    if SMOL in (ROOT / page).read_text("utf-8"):
-        save_tiny(SMOL, "llama", vocab_size=3200, num_hidden_layers=1, max_position_embeddings=99)
-        save_tiny_whisper("openai/whisper-tiny")
-        for folder in SMOL, "openai/whisper-tiny":
-            byte_tokenizer().save_pretrained(folder)
-        names |= {"name_or_folder": SMOL, "samples": np.zeros(999, np.float32)}
+    names |= save_language_models((ROOT / page).read_text("utf-8"))
     if page == "docs/nn.md":
         layers = nn.ModuleDict({"hidden": nn.Linear(784, 256), "out": nn.Linear(256, 10)})
         safetensors.torch.save_file(layers.state_dict(), "weights.safetensors")
@@ -102,8 +132,8 @@ def run_shell(line, stack, addresses):
     words = [x for x in shlex.split(line, comments=True) if not re.match("[A-Z_]+=", x)]
     if words[0].startswith(("scripts/", ".ci/")):
         assert os.access(ROOT / words[0], os.X_OK)
-    elif "flambeau.llm.serve" in words:
-        addresses.append(stack.enter_context(serving(*words[3:], key=None)).port)
+    elif words[:2] == ["flambeau", "serve"]:
+        addresses.append(stack.enter_context(serving(*words[2:], key=None)).port)
     else:
         line = re.sub("^python", sys.executable, line).replace("--seconds 300", "--seconds 1")
         line = re.sub("^flambeau (bench|profile)", r"\g<0> --seconds 0.1", line)

@@ -4,7 +4,6 @@ import contextlib
 import json
 import os
 import subprocess
-import sys
 import time
 import urllib.request
 from http.client import HTTPConnection
@@ -23,7 +22,7 @@ ENDLESS = {"prompt": "x", "max_tokens": 7000, "logit_bias": {END: -100}}
 
 @contextlib.contextmanager
 def serving(file, *flags, key=KEY):
-    command = [sys.executable, "-m", "flambeau.llm.serve", file, "--port=0", "--threads=1", *flags]
+    command = ["flambeau", "serve", file, "--port=0", "--threads=1", *flags]
     environment = {**os.environ, "FLAMBEAU_API_KEY": key} if key else None
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
         try:
@@ -47,7 +46,12 @@ def post(server, body, route="chat/completions", headers=None):
     """Gives the connection, whose response is still to be read."""
     connection = HTTPConnection("127.0.0.1", server.port, timeout=60)
     data = json.dumps(body) if isinstance(body, dict) else body
-    connection.request("POST", f"/v1/{route}", data, {**AUTHORISED, **(headers or {})})
+    connection.request(
+        "POST",
+        route if route[0] == "/" else f"/v1/{route}",
+        data,
+        {**AUTHORISED, **(headers or {})},
+    )
     return contextlib.closing(connection)
 
 

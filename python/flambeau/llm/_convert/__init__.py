@@ -10,7 +10,7 @@ import contextlib
 import dataclasses
 import json
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import copy_context
 from pathlib import Path
 from typing import Any
@@ -19,10 +19,19 @@ import torch
 
 from flambeau import _api, _compiler
 from flambeau._build import Settings, options
-from flambeau._errors import Error, FormatError, UnsupportedError
+from flambeau._errors import Error, FormatError, InputError, UnsupportedError
+from flambeau._model import Model
 from flambeau.llm._convert import speech
 from flambeau.llm._convert.calibration import calibration_tokens
-from flambeau.llm._convert.checkpoint import first_line, has_images, library, load, load_processor
+from flambeau.llm._convert.checkpoint import (
+    encoder_class,
+    first_line,
+    has_images,
+    library,
+    load,
+    load_processor,
+)
+from flambeau.llm._convert.encoder import EncoderConversion
 from flambeau.llm._convert.exports import methods_of
 from flambeau.llm._convert.quantised import stored
 from flambeau.llm._convert.scratch import Scratch
@@ -41,10 +50,15 @@ class Conversion:
 
     @torch.no_grad()
     def write(self, path: Path) -> None:
-        """A model whose images cannot be compiled still takes text, and keeps the reason."""
+        """An encoder whose texts cannot share a step takes one at a time. A model whose images
+        cannot be compiled still takes text, and keeps the reason."""
         assets = {}
         # Each attempt has its own context, or the ContextVar `running` would outlive it.
         with _quiet():
+            if encoder_class(self.checkpoint):
+                with contextlib.suppress(UnsupportedError):
+                    return copy_context().run(self._write_encoder, path, packs=True)
+                return copy_context().run(self._write_encoder, path, packs=False)
             if has_images(self.checkpoint):
                 try:
                     return copy_context().run(
@@ -68,32 +82,61 @@ class Conversion:
                 assets["images.json"] = vision.asset()
             folder = self.checkpoint.base or self.checkpoint.folder
             methods, check = methods_of(model, folder, generation, self.page_dtype, vision)
-        settings, tokens = self.settings, None
-        if vision and settings.quantize in ("int4", "w4a8"):  # No text could calibrate the tower.
+        if vision and self.settings.quantize in ("int4", "w4a8"):  # No text could calibrate it.
             kept |= vision.tower.parts
-        if settings.quantize:
-            settings = dataclasses.replace(settings, keep=[*settings.patterns, *sorted(kept)])
+        tokens = None
         if self.calibration is not None:
             tokens = calibration_tokens(self.calibration, assets, generation)
         _compiler.write_language_model(
-            methods, options(settings), generation, assets, path, tokens, settings.threads or 0
+            methods,
+            self._options(kept),
+            generation,
+            assets,
+            path,
+            tokens,
+            self.settings.threads or 0,
         )
+        with _refusing(model):
+            self._check(path, model, [check.compiled, *([vision.check_compiled] if vision else [])])
 
+    def _write_encoder(self, path: Path, packs: bool) -> None:
+        if self.calibration:
+            raise InputError("an encoder is not calibrated; leave out the texts for calibration")
+        model, assets = load(self.checkpoint, self.dtype, Scratch(path.parent))
+        kept, failure = _watch_routers(model), "cannot compile {} as an encoder"
+        with _refusing(model, failure):
+            conversion = EncoderConversion(
+                model, self.checkpoint.base or self.checkpoint.folder, assets
+            )
+            if packs:
+                conversion.pack()
+            method = conversion.method()
+        assets["encoder.json"] = json.dumps(conversion.settings)
+        _compiler.write_language_model([method], self._options(kept), None, assets, path, None, 0)
+        with _refusing(model, failure):
+            self._check(path, model, [conversion.check_compiled])
+
+    def _options(self, kept: set[str]) -> _compiler.Options:
+        """`kept` has more modules that are not to be quantised."""
+        settings = self.settings
+        if settings.quantize:
+            settings = dataclasses.replace(settings, keep=[*settings.patterns, *sorted(kept)])
+        return options(settings)
+
+    def _check(self, path: Path, model: Any, checks: list[Callable[[Model, bool], None]]) -> None:
+        """Each check gets the compiled model, and whether that should be exact."""
+        settings = self.settings
         has_codes = any(isinstance(module, stored.StoredParts) for module in model.modules())
         rounds = settings.quantize or has_codes or settings.precision != "highest"
         if rounds and settings.target.startswith(("cuda", "opencl")):
             return  # A GPU's rounding depends on the batch, so nothing can be compared.
         compiled = _api.load(path, settings.threads, verify=False, mmap=True)
-        with _refusing(model):
-            check.compiled(compiled, is_exact=not rounds and self.page_dtype == "float32")
-            if vision:
-                vision.check_compiled(
-                    compiled, is_exact=not rounds and self.page_dtype == "float32"
-                )
+        for check in checks:
+            check(compiled, not rounds and self.page_dtype == "float32")
 
 
 @contextlib.contextmanager
-def _refusing(model: Any) -> Iterator[None]:
+def _refusing(model: Any, failure: str = "cannot put {} on the paged cache") -> Iterator[None]:
     """Turns a failure into a refusal, which names the layer that was running."""
     try:
         yield
@@ -107,9 +150,9 @@ def _refusing(model: Any) -> Iterator[None]:
         where = [f"in {name}, " for caller in callers if (name := names.get(id(caller)))]
         cause = first_line(error)
         if not isinstance(error, Error | AttributeError):
-            cause = f"its code does not run on the cache: {cause}"
+            cause = f"its code fails there: {cause}"
         raise UnsupportedError(
-            f"cannot put {type(model).__name__} on the paged cache: {''.join(where[-1:])}{cause}"
+            f"{failure.format(type(model).__name__)}: {''.join(where[-1:])}{cause}"
         ) from error
 
 

@@ -48,7 +48,7 @@ def switch_on(model: Any) -> None:
     replace_functions(model, _MASKS)
 
 
-def _make_mask(
+def make_mask(
     mask_function: Callable[..., Tensor],
     local_size: int | None = None,
     config: Any = None,
@@ -171,4 +171,4 @@ _MASKS: dict[str, Any] = {
     "blockwise_overlay": lambda _: lambda *_: torch.tensor(False),
 }
 transformers.AttentionInterface.register(_NAME, _attend)
-transformers.AttentionMaskInterface.register(_NAME, _make_mask)
+transformers.AttentionMaskInterface.register(_NAME, make_mask)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import importlib.util
+import inspect
 import json
 import re
 import tempfile
@@ -21,14 +22,14 @@ from flambeau.llm._convert.quantised import formats
 from flambeau.llm._convert.quantised.weight import QuantisedWeight
 from flambeau.llm._convert.scratch import Scratch
 from flambeau.llm._convert.weights import MappedWeight
-from flambeau.llm._hub import ADAPTER_WEIGHTS, Checkpoint, weight_files
+from flambeau.llm._hub import ADAPTER_WEIGHTS, Checkpoint, modules_in, weight_files
 
 library: Any = transformers  # Its annotations do not cover these calls.
 
 # Heads for other tasks, and vision and audio towers, which text does not pass through.
 _OTHER_PART = re.compile(
-    r"(model\.)?(\w+_head|score|classifier|pooler|mtp|connector|visual|multi_modal_projector"
-    r"|(embed_)?(vision|audio)\w*)(?=\.)"
+    r"(\w+\.)?(\w+_head|score|classifier|pooler|mtp|connector|visual|multi_modal_projector"
+    r"|(embed_)?(vision|audio)\w*)(?=\.)|(head|cls|decoder|vocab_\w+)(?=\.)"
 )
 # Older versions of transformers saved these masks and tables, which a model makes for itself.
 _STORED_BUFFER = re.compile(
@@ -41,7 +42,7 @@ def first_line(error: Exception) -> str:
 
 
 @contextlib.contextmanager
-def _reading(what: object) -> Iterator[None]:
+def reading(what: object) -> Iterator[None]:
     try:
         yield
     except Error:
@@ -50,19 +51,48 @@ def _reading(what: object) -> Iterator[None]:
         raise FormatError(f"cannot read {what}: {first_line(error)}") from error
 
 
+def _config_in(folder: Path) -> Any:
+    with reading(folder / "config.json"):
+        return library.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
 def has_images(checkpoint: Checkpoint) -> bool:
     """Whether it has a vision tower, and a processor for it."""
     folder = checkpoint.base or checkpoint.folder
     if folder.is_file() or not any(folder.glob("*processor_config.json")):
         return False
-    with _reading(folder / "config.json"):
-        config = library.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    return type(config) in library.AutoModelForImageTextToText._model_mapping
+    return type(_config_in(folder)) in library.AutoModelForImageTextToText._model_mapping
+
+
+def encoder_class(checkpoint: Checkpoint) -> Any:
+    """The class of an embedding model, a reranker or a classifier. None if the model generates."""
+    folder = checkpoint.base or checkpoint.folder
+    if folder.is_file():
+        return None
+    weight_files(folder)  # A folder without weights gets that message first.
+    config, auto = _config_in(folder), library.AutoModel
+    name = (config.architectures or [""])[0]
+    is_masked = type(config) in library.AutoModelForMaskedLM._model_mapping
+    is_encoder = is_masked and not (
+        config.is_encoder_decoder or getattr(config, "is_decoder", False)
+    )
+    if name.endswith("ForSequenceClassification"):
+        auto = library.AutoModelForSequenceClassification
+    elif not modules_in(folder) and not (
+        is_encoder and re.search("(?<!LMHead)Model$|MaskedLM$|PreTraining$", name)
+    ):
+        return None
+    elif config.is_encoder_decoder or name.endswith("EncoderModel"):
+        auto = library.AutoModelForTextEncoding
+    if type(config) not in auto._model_mapping:
+        raise UnsupportedError(f"a {config.model_type} model does not encode text")
+    kind = auto._model_mapping[type(config)]
+    return kind[0] if isinstance(kind, tuple) else kind
 
 
 def load_processor(checkpoint: Checkpoint) -> Any:
     folder = checkpoint.base or checkpoint.folder
-    with _reading(f"the processor in {folder}"):
+    with reading(f"the processor in {folder}"):
         return library.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
 
 
@@ -75,28 +105,29 @@ def load(
         return _load_gguf(checkpoint.folder, dtype, scratch)
     folder = checkpoint.base or checkpoint.folder
     files = weight_files(folder)
-    with _reading(folder / "config.json"):
-        config = library.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    config = _config_in(folder)
+    with reading(folder / "config.json"):
         quantised = formats.take_settings(config, folder)
-    kind, config = _class_for(config, with_images=processor is not None)
+    if not (kind := encoder_class(checkpoint)):
+        kind, config = _class_for(config, with_images=processor is not None)
     tensors = {}
     for name in files:
-        with _reading(folder / name):
+        with reading(folder / name):
             tensors.update(safetensors.torch.load_file(folder / name))
     if quantised:
-        with _reading(f"the {quantised['quant_method']} weights in {folder}"):
+        with reading(f"the {quantised['quant_method']} weights in {folder}"):
             layers = {type(x).__name__ for x in _without_weights(kind, config).modules()}
             tensors = formats.read_weights(tensors, quantised, scratch, "Conv1D" in layers)
     model = _model_of(
         kind, config, {key: _mapped(x, dtype, scratch) for key, x in tensors.items()}, folder
     )
     if (folder / "generation_config.json").exists():
-        with _reading(f"the model in {folder}"):
+        with reading(f"the model in {folder}"):
             model.generation_config = library.GenerationConfig.from_pretrained(folder)
     if checkpoint.base or any(folder.glob("adapter_model.*")):
         _add_adapter(model, checkpoint.folder)
     # An adapter that has no tokenizer takes its base model's.
-    names = "tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json"
+    names = "tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt"
     folders = [x for x in checkpoint if x and any((x / name).exists() for name in names)]
     tokenizer = _tokenizer_in(folders[0]) if folders else None
     return model.eval().requires_grad_(False), _text_assets(tokenizer, processor)
@@ -110,7 +141,7 @@ def _load_gguf(path: Path, dtype: str | None, scratch: Scratch) -> tuple[Any, di
     from flambeau.llm._convert.quantised import gguf_metadata, gguf_tensors
 
     # transformers would also read the files that lie beside it, so it gets a folder of its own.
-    with _reading(path), tempfile.TemporaryDirectory(dir=scratch.folder) as folder:
+    with reading(path), tempfile.TemporaryDirectory(dir=scratch.folder) as folder:
         reader, link = GGUFReader(path, "c"), Path(folder, "model.gguf")
         metadata = gguf_metadata.Metadata(reader, path)
         link.symlink_to(path)
@@ -137,7 +168,9 @@ def _without_weights(kind: Any, config: Any) -> Any:
 
 
 def _model_of(kind: Any, config: Any, weights: dict[str, torch.Tensor], source: Path) -> Any:
-    with _reading(f"the model in {source}"):
+    # A bare encoder's own pooler is not used, and many checkpoints lack it.
+    has_pooler = "add_pooling_layer" in inspect.signature(kind.__init__).parameters
+    with reading(f"the model in {source}"):
         model, report = kind.from_pretrained(
             None,
             config=config,
@@ -147,6 +180,7 @@ def _model_of(kind: Any, config: Any, weights: dict[str, torch.Tensor], source: 
             experts_implementation="eager",
             ignore_mismatched_sizes=True,
             output_loading_info=True,
+            **({"add_pooling_layer": False} if has_pooler else {}),
         )
     _require_all_fit(report, source, "config.json" if source.is_dir() else "its metadata")
 
@@ -164,7 +198,7 @@ def _model_of(kind: Any, config: Any, weights: dict[str, torch.Tensor], source: 
 def _add_adapter(model: Any, folder: Path) -> None:
     if not library.utils.is_peft_available():
         raise UnsupportedError(f"the adapter in {folder} needs peft: pip install peft")
-    with _reading(f"the adapter in {folder}"):
+    with reading(f"the adapter in {folder}"):
         stored = safetensors.torch.load_file(folder / ADAPTER_WEIGHTS)
         # peft saves DoRA's magnitudes under a shorter name than transformers looks for.
         weights = {
@@ -230,7 +264,7 @@ def _mapped(x: torch.Tensor, dtype: str | None, scratch: Scratch) -> torch.Tenso
 
 
 def _tokenizer_in(folder: Path) -> Any:
-    with _reading(f"the tokenizer in {folder}"):
+    with reading(f"the tokenizer in {folder}"):
         return library.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
 
 
@@ -245,6 +279,10 @@ def _text_assets(tokenizer: Any, processor: Any = None) -> dict[str, str]:
         "templates": {"default": templates} if isinstance(templates, str) else templates,
         "variables": dict(tokenizer.special_tokens_map),
         "control_tokens": getattr(tokenizer, "chat_control_tokens", None),
+        "response_template": getattr(tokenizer, "response_template", None),
+        "has_types": "token_type_ids" in tokenizer.model_input_names,
+        "most_tokens": tokenizer.model_max_length,
+        "truncates_start": tokenizer.truncation_side == "left",
         "is_a_processors": processor is not None,
         "cleans_up_spaces": bool(tokenizer.clean_up_tokenization_spaces) and not is_bpe,
     }

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
+import transformers
 from torch import Tensor
 from torch.export import Dim
 
@@ -34,7 +35,7 @@ def methods_of(
         generation.speech = speech.settings_of(model, spectrogram)
         samples = spectrogram.example()
         source = spectrogram(samples)
-        others.append(_imported("spectrogram", spectrogram, {"samples": samples}, None, {}))
+        others.append(imported("spectrogram", spectrogram, {"samples": samples}, None, {}))
     elif model.config.is_encoder_decoder:
         source = torch.arange(3, 12)
     check = Check(model, source, generation)
@@ -62,7 +63,7 @@ def methods_of(
     if vision:
         inputs, axes = vision.example()
         arguments = {"inputs": inputs}, {"inputs": axes}, stored.OPERATORS
-        others.append(_imported("image", vision.tower, *arguments))
+        others.append(imported("image", vision.tower, *arguments))
     if source is not None:
         given = {"source": source, "sequences": torch.zeros(1, dtype=torch.int64)}
         dynamic = [] if generation.speech else ["source"]
@@ -82,16 +83,18 @@ def _over_cache(
 ) -> _compiler.Module:
     shapes = {key: {0: Dim.DYNAMIC} if key in dynamic else None for key in [*examples, "cache"]}
     operators = {**Lowering(groups).operators(), **stored.OPERATORS}
-    method = _imported(name, module, {**examples, "cache": torch.tensor(0)}, shapes, operators)
+    method = imported(name, module, {**examples, "cache": torch.tensor(0)}, shapes, operators)
     method.declare_object("cache", nn.PagedCache.type_name)
     return method
 
 
-def _imported(
+def imported(
     name: str, module: Any, examples: dict[str, Any], dynamic: Any, operators: Any
 ) -> _compiler.Module:
     program = _export.exported(module, (), examples, dynamic)
-    _name_as_transformers_does(program, "model.model." if name == "image" else "model.")
+    parts = module.named_modules()
+    path = next((path for path, x in parts if isinstance(x, transformers.PreTrainedModel)), "")
+    _name_as_transformers_does(program, f"{path}.")
     method = _export.import_program(program, operators, [])
     method.name = name
     return method

@@ -16,7 +16,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from flambeau.llm._convert.passes import Pass, running
 from flambeau.llm._convert.weights import call_in_float32
 
-_COUNTING = "create_position_ids_from_input_ids"
+COUNTING = "create_position_ids_from_input_ids"
 
 
 class _Method(torch.nn.Module):
@@ -101,8 +101,8 @@ class Step(_Method):
             uses_positions = name.endswith("embed_positions") or hasattr(module, "rotary_emb")
             if module not in encoder and uses_positions:
                 yield module.register_forward_pre_hook(place, with_kwargs=True)
-            if module not in encoder and hasattr(module, _COUNTING):
-                yield mock.patch.object(module, _COUNTING, after_padding)
+            if module not in encoder and hasattr(module, COUNTING):
+                yield mock.patch.object(module, COUNTING, after_padding)
 
     def _merge(self, features: Tensor, layout: Any) -> Iterator[Any]:
         """An image's features replace its tokens' embeddings. Further ones are added after the

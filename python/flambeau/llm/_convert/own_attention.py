@@ -48,7 +48,7 @@ class _Finder(torch.overrides.TorchFunctionMode):
         name, args, kwargs = getattr(function, "__name__", ""), list(args), dict(kwargs or {})
         if name == "softmax" and self._factors:
             self._has_weights = True
-            self.scores.append(args[0].flatten(0, -3)[:, -1])
+            self.scores.append(args[0].flatten(0, -3)[:, [0, -1]])
         elif name in _PRODUCTS:
             places = [
                 (kwargs, x) if x in kwargs else (args, i - 2) for i, x in enumerate(_PRODUCTS[name])
@@ -68,33 +68,42 @@ class _Finder(torch.overrides.TorchFunctionMode):
 
 
 def switch_on(model: Any) -> None:
+    """Puts a decoder's attention on the cache."""
     length = (getattr(model.config, "window_size", None) or 0) + 8
+    replace(model, length, lambda bias, scale: functools.partial(_attend, _measured(bias, scale)))
+
+
+def replace(
+    model: Any, length: int, layer_for: Callable[[Tensor, float], Callable[..., Tensor]]
+) -> None:
+    """`layer_for` gets a layer's bias for the first and the last of `length` tokens, of [heads, 2,
+    keys], and its scale. It returns what attends there, as _Finder describes."""
     ids = torch.full((1, length), model.config.get_text_config().vocab_size - 1)
     with _Finder(None, 0) as biases:
         model(input_ids=ids, use_cache=False)
     with _Finder(None, _PROBE) as probed:
         model(input_ids=ids, use_cache=False)
-    layers, forward = list(map(_measured, biases.scores, probed.scores)), model.forward
+    pairs, forward = zip(biases.scores, probed.scores, strict=True), model.forward
+    layers = [layer_for(bias, float((x - bias)[0, -1, -1]) / _PROBE) for bias, x in pairs]
 
     @functools.wraps(forward)
-    def on_cache(*args: Any, **kwargs: Any) -> Any:
+    def replaced(*args: Any, **kwargs: Any) -> Any:
         following = iter(layers)
-        with _Finder(lambda *operands: _attend(next(following), *operands)):
+        with _Finder(lambda *operands: next(following)(*operands)):
             return forward(*args, **kwargs)
 
     if layers:
-        model.forward = on_cache
+        model.forward = replaced
 
 
-def _measured(bias: Tensor, probed: Tensor) -> _Scores:
-    """From the last token's scores, of [heads, keys], with products of zero and of `_PROBE`."""
+def _measured(biases: Tensor, scale: float) -> _Scores:
+    bias = biases[:, -1]
     seen = int((bias[0] > -_PROBE).sum())
     by_distance = bias[:, -seen:].flip(-1) - bias[:, -1:]
     slopes = by_distance[:, -1:] / max(seen - 1, 1)
     if not torch.allclose(by_distance, slopes * torch.arange(seen), atol=1e-4):
         raise UnsupportedError("it adds a bias of its own to its attention's scores")
-    scale, window = float(probed[0, -1] - bias[0, -1]) / _PROBE, seen % bias.shape[-1]
-    return _Scores(scale, window, slopes if slopes.any() else None)
+    return _Scores(scale, seen % bias.shape[-1], slopes if slopes.any() else None)
 
 
 def _attend(scores: _Scores, query: Tensor, key: Tensor, value: Tensor) -> Any:

@@ -35,6 +35,8 @@ class Pass:
     """The keys, values, mask and layer of each attention that has stored its own."""
     given_biases: list[Tensor] = field(default_factory=list)
     uses_span: bool = False
+    spans: Tensor | None = None
+    """An encoder's input, which src/generate/encoder.h describes."""
     has_windows: bool = False
     """Whether a vision tower attends within windows of its image."""
 

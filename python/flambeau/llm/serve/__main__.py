@@ -1,6 +1,7 @@
-"""Serves a language model by OpenAI's API.
+"""Serves models for chat, embeddings, reranking and speech, by OpenAI's API, on one port.
 
-example: python -m flambeau.llm.serve HuggingFaceTB/SmolLM2-135M-Instruct --quantize int8
+Example:
+  flambeau serve HuggingFaceTB/SmolLM2-135M-Instruct sentence-transformers/all-MiniLM-L6-v2
 """
 
 from __future__ import annotations
@@ -14,13 +15,17 @@ import sys
 from typing import Any
 
 from flambeau._errors import InputError
-from flambeau.llm._command import exit_status, open_model, parser_for
-from flambeau.llm.serve import _connections, create_app
+from flambeau.llm._command import open_model, parser_for, run
+from flambeau.llm._extras import needing
+from flambeau.llm.serve import create_app
 from flambeau.llm.serve._settings import Settings, Timeouts
+
+with needing("serve"):
+    from flambeau.llm.serve import _connections
 
 
 def main() -> None:
-    parser = parser_for("flambeau.llm.serve", __doc__)
+    parser = parser_for("serve", __doc__, models="+")
     parser.add_argument("--host", default="127.0.0.1", help="by default, loopback alone")
     parser.add_argument("--port", type=int, default=8000, help="0 takes any that is free")
     parser.add_argument(
@@ -28,16 +33,21 @@ def main() -> None:
         default=os.environ.get("FLAMBEAU_API_KEY"),
         help="by default $FLAMBEAU_API_KEY, which other users of the machine cannot see",
     )
-    parser.add_argument("--name", help="what clients call the model; by default, as it is given")
+    parser.add_argument(
+        "--name", action="append", help="what clients call each model in turn; by default, as given"
+    )
     for field in dataclasses.fields(Settings) + dataclasses.fields(Timeouts):
         _add_flag(parser, field)
-    given = parser.parse_args()
+    given = parser.parse_intermixed_args()
+    names = given.name or given.model
+    if len(names) != len(given.model) or len(set(names)) != len(names):
+        parser.error("each model needs a name of its own: give --name once for each, or not at all")
     given.allow_host.append(given.host)
     # Report a wrong setting or a port in use before the model is compiled.
     settings, timeouts = _from_flags(Settings, given), _from_flags(Timeouts, given)
     with _bound(given.host, given.port) as listener:
-        name = given.name or given.model
-        app = create_app(open_model(given), name, api_key=given.api_key, **vars(settings))
+        models = {name: open_model(x, given) for name, x in zip(names, given.model, strict=True)}
+        app = create_app(models, api_key=given.api_key, **vars(settings))
         # uvicorn lets replies finish and then raises the signal again, which is no failure.
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
         listener.listen()
@@ -58,9 +68,8 @@ def _add_flag(parser: argparse.ArgumentParser, field: dataclasses.Field[Any]) ->
         )
     else:
         default = field.default
-        parser.add_argument(
-            flag, type=type(default), default=default, help=f"{meaning} ({default})"
-        )
+        meaning = meaning if default is None else f"{meaning} ({default})"
+        parser.add_argument(flag, type=type(default or 0), default=default, help=meaning)
 
 
 def _from_flags(kind: Any, given: argparse.Namespace) -> Any:
@@ -79,4 +88,4 @@ def _bound(host: str, port: int) -> socket.socket:
 
 
 if __name__ == "__main__":
-    sys.exit(exit_status(main))
+    sys.exit(run("serve"))

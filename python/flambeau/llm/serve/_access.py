@@ -18,8 +18,9 @@ _PRIVATE_DOMAINS = ".localhost", ".local", ".internal"  # No one can register a 
 
 
 def bearer_token(headers: Headers) -> str:
+    """Anthropic's clients send theirs in a header of its own."""
     scheme, _, token = headers.get("authorization", "").partition(" ")
-    return token.strip() if scheme.lower() == "bearer" else ""
+    return token.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", "")
 
 
 class Access:
@@ -39,17 +40,24 @@ class Access:
         app: ASGIApp = self._with_cors
         if self._key is None and not self._is_own(host):
             message = f"this server has no key, and {host!r:.80} is not in --allow-host"
-            app = ApiError(403, message, "foreign_host").response()
-        elif origin and {origin, "*"}.isdisjoint(self._origins):
+            app = ApiError(403, message, "foreign_host").response(scope["path"])
+        elif origin and not self._allows(origin, host):
             message = f"the web page {origin!r:.80} is not in --allow-origin"
-            app = ApiError(403, message, "foreign_origin").response()
+            app = ApiError(403, message, "foreign_origin").response(scope["path"])
         await app(scope, receive, send)
+
+    def _allows(self, origin: str, host: str) -> bool:
+        """The server's own page is always allowed."""
+        is_own = origin in (f"http://{host}", f"https://{host}")
+        return is_own or not {origin, "*"}.isdisjoint(self._origins)
 
     async def _authorise(self, scope: Scope, receive: Receive, send: Send) -> None:
         given, app = bearer_token(Headers(scope=scope)).encode("latin-1"), self._app
-        is_open = scope["path"].removeprefix(scope.get("root_path", "")) == "/health"
+        is_open = scope["path"].removeprefix(scope.get("root_path", "")) in ("/", "/health")
         if self._key and not is_open and not secrets.compare_digest(given, self._key.encode()):
-            app = ApiError(401, "the API key is missing or wrong", "invalid_api_key").response()
+            app = ApiError(401, "the API key is missing or wrong", "invalid_api_key").response(
+                scope["path"]
+            )
         await app(scope, receive, send)
 
     def _is_own(self, host: str) -> bool:

@@ -7,14 +7,13 @@ from starlette.requests import Request
 from flambeau.llm.serve._errors import ApiError
 
 _SMALL_BYTES = 64 << 10  # A body of up to this size is never dropped.
-_MOST_LARGE_BODIES = 64
 
 
 class Bodies:
     """When too many large bodies are unfinished, the oldest is dropped to make room."""
 
-    def __init__(self, most_bytes: int) -> None:
-        self._most_bytes = most_bytes
+    def __init__(self, most_bytes: int, most_large: int) -> None:
+        self._most_bytes, self._most_large = most_bytes, most_large
         self._large: dict[int, bytearray] = {}  # Keyed by `id`, the oldest first.
 
     async def read(self, request: Request) -> bytearray:
@@ -39,6 +38,6 @@ class Bodies:
             raise ApiError(413, message, "request_too_large")
 
     def _add(self, data: bytearray) -> None:
-        if len(self._large) == _MOST_LARGE_BODIES:
+        if len(self._large) == self._most_large:
             self._large.pop(next(iter(self._large))).clear()
         self._large[id(data)] = data

@@ -1,81 +1,92 @@
-"""Replies, as OpenAI's objects."""
+"""Replies, as the objects of OpenAI's completions and chat completions."""
 
 from __future__ import annotations
 
-import time
-import uuid
+from collections import Counter
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from flambeau.llm._engine import Prompt
-from flambeau.llm._reply import Logprob, Reply, ReplyStream
-
-if TYPE_CHECKING:
-    from flambeau.llm._detokeniser import Detokeniser
-
-Json = dict[str, Any]
+from flambeau.llm._reply import Logprob, Reply
+from flambeau.llm.serve._form import Form, Json, Progress, arguments_of
 
 
-class Completion:
+class Completion(Form):
     """The answer of /v1/completions."""
 
     _PREFIX, _WHOLE, _CHUNK = "cmpl", "text_completion", "text_completion"
 
-    def __init__(
-        self, model: str, detokeniser: Detokeniser, echoes: list[str], streams_usage: bool
-    ) -> None:
-        """`echoes` has the text that starts each choice."""
+    def __init__(self, body: Any, progress: Progress) -> None:
+        super().__init__(body, progress)
         self._head = {
-            "id": f"{self._PREFIX}-{uuid.uuid4().hex}",
-            "created": int(time.time()),
-            "model": model,
+            "id": f"{self._PREFIX}-{progress.id}",
+            "created": progress.created,
+            "model": progress.model,
         }
-        self._detokeniser, self._echoes, self._streams_usage = detokeniser, echoes, streams_usage
-        self._offsets = [0] * len(echoes)
+        self._detokeniser = progress.engine.text.detokeniser
+        self._offsets, self._begun = Counter[int](), set[int]()
 
-    def whole(self, replies: list[Reply], usage: Json) -> Json:
-        choices = [
-            self._choice(i, reply, self._whole_text(self._echoes[i] + reply.text))
-            for i, reply in enumerate(replies)
-        ]
-        return {**self._head, "object": self._WHOLE, "choices": choices, "usage": usage}
+    def whole(self, replies: list[Reply]) -> Json:
+        choices = [self._choice(i, x, is_whole=True) for i, x in enumerate(replies)]
+        return {**self._head, "object": self._WHOLE, "choices": choices, "usage": self._usage()}
 
-    def first_chunks(self) -> Iterator[Json]:
-        return (self.chunk(i, Reply(echo)) for i, echo in enumerate(self._echoes) if echo)
+    def first_events(self) -> list[Json]:
+        return []
 
-    def chunk(self, index: int, part: Reply) -> Json:
-        return self._chunk_of([self._choice(index, part, self._next_text(part.text))])
+    def events(self, index: int, part: Reply) -> Iterator[Json]:
+        if part.text or part.reasoning or part.tool_calls or part.finish_reason or part.logprobs:
+            yield self._chunk_of([self._choice(index, part, is_whole=False)])
 
-    def last_chunks(self, usage: Json) -> list[Json]:
-        return [{**self._chunk_of([]), "usage": usage}] if self._streams_usage else []
+    def last_events(self) -> list[Json]:
+        return [{**self._chunk_of([]), "usage": self._usage()}] * self._body.includes_usage
 
     def _chunk_of(self, choices: list[Json]) -> Json:
-        usage = {"usage": None} if self._streams_usage else {}
+        usage = {"usage": None} if self._body.includes_usage else {}
         return {**self._head, "object": self._CHUNK, "choices": choices, **usage}
 
-    def _choice(self, index: int, reply: Reply, text: Json) -> Json:
-        logprobs = self._logprobs(index, reply.logprobs) if reply.logprobs else None
-        return {"index": index, **text, "logprobs": logprobs, "finish_reason": reply.finish_reason}
+    def _usage(self) -> Json:
+        prompt, new = self._progress.prompt_tokens, self._progress.new_tokens
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": new,
+            "total_tokens": prompt + new,
+            "prompt_tokens_details": {"cached_tokens": self._progress.cached_tokens},
+        }
 
-    def _whole_text(self, text: str) -> Json:
-        return {"text": text}
-
-    def _next_text(self, text: str) -> Json:
-        return {"text": text}
+    def _choice(self, index: int, reply: Reply, is_whole: bool) -> Json:
+        text, entries = reply.text, list[Any](reply.logprobs)
+        if self._body.echo and index not in self._begun:
+            self._begun.add(index)
+            which = index // (self._body.n or 1)
+            given, ids = self._body.prompts()[which], self._progress.prompts[which].ids
+            text = (given if isinstance(given, str) else self._detokeniser.decode(ids)) + text
+            if self._body.logprobs is not None:  # Nothing predicts the first token.
+                entries[:0] = [(ids[0], None, None), *reply.prompt_logprobs]
+        logprobs = self._logprobs(index, entries) if entries else None
+        return {
+            "index": index,
+            "text": text,
+            "logprobs": logprobs,
+            "finish_reason": reply.finish_reason,
+        }
 
     def _logprobs(self, index: int, entries: list[Logprob]) -> Json:
         text_of = self._detokeniser.text_of
-        tokens, offsets = [text_of(entry.token) for entry in entries], []
+        tokens, offsets = [text_of(entry[0]) for entry in entries], []
         for token in tokens:
             offsets.append(self._offsets[index])
             self._offsets[index] += len(token)
         return {
             "tokens": tokens,
-            "token_logprobs": [_finite(entry.logprob) for entry in entries],
+            "token_logprobs": [x and _finite(x) for _, x, _ in entries],
             # If two tokens have the same text, the more likely one wins.
             "top_logprobs": [
-                {text_of(token): _finite(x) for token, x in [entry[:2], *reversed(entry.likeliest)]}
-                for entry in entries
+                None
+                if likeliest is None
+                else {
+                    text_of(token): _finite(x)
+                    for token, x in [(own, logprob), *reversed(likeliest)]
+                }
+                for own, logprob, likeliest in entries
             ],
             "text_offset": offsets,
         }
@@ -84,15 +95,40 @@ class Completion:
 class ChatCompletion(Completion):
     _PREFIX, _WHOLE, _CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def first_chunks(self) -> Iterator[Json]:
-        start = {"delta": {"role": "assistant", "content": ""}}
-        return (self._chunk_of([self._choice(i, Reply(), start)]) for i in range(len(self._echoes)))
+    def __init__(self, body: Any, progress: Progress) -> None:
+        super().__init__(body, progress)
+        self._calls = Counter[int]()  # How many each reply has sent.
 
-    def _whole_text(self, text: str) -> Json:
-        return {"message": {"role": "assistant", "content": text, "refusal": None}}
+    def first_events(self) -> list[Json]:
+        start = {
+            "delta": {"role": "assistant", "content": ""},
+            "logprobs": None,
+            "finish_reason": None,
+        }
+        return [self._chunk_of([{"index": i, **start}]) for i in range(self._body.n or 1)]
 
-    def _next_text(self, text: str) -> Json:
-        return {"delta": {"content": text} if text else {}}
+    def _choice(self, index: int, reply: Reply, is_whole: bool) -> Json:
+        calls: list[Json] = [
+            {
+                "id": x.id,
+                "type": "function",
+                "function": {"name": x.name, "arguments": arguments_of(x)},
+            }
+            for x in reply.tool_calls
+        ]
+        for call in () if is_whole else calls:
+            call["index"] = self._calls[index]
+            self._calls[index] += 1
+        # Clients know the reasoning by one name or the other.
+        fields = {"content": reply.text, "tool_calls": calls, "reasoning": reply.reasoning}
+        fields = {k: x for k, x in (fields | {"reasoning_content": reply.reasoning}).items() if x}
+        empty = {"role": "assistant", "content": None if calls else "", "refusal": None}
+        return {
+            "index": index,
+            **({"message": empty | fields} if is_whole else {"delta": fields}),
+            "logprobs": self._logprobs(index, reply.logprobs) if reply.logprobs else None,
+            "finish_reason": reply.finish_reason,
+        }
 
     def _logprobs(self, index: int, entries: list[Logprob]) -> Json:
         def described(token: int, logprob: float) -> Json:
@@ -105,18 +141,6 @@ class ChatCompletion(Completion):
             for token, logprob, likeliest in entries
         ]
         return {"content": content, "refusal": None}
-
-
-def usage_of(prompts: list[Prompt], streams: list[ReplyStream]) -> Json:
-    """A prompt counts once, however many replies it has."""
-    prompt, new = sum(len(x.ids) for x in prompts), sum(x.new_tokens for x in streams)
-    firsts = streams[:: len(streams) // len(prompts)]
-    return {
-        "prompt_tokens": prompt,
-        "completion_tokens": new,
-        "total_tokens": prompt + new,
-        "prompt_tokens_details": {"cached_tokens": sum(x.reused_tokens for x in firsts)},
-    }
 
 
 def _finite(logprob: float) -> float:

@@ -1,29 +1,30 @@
-"""Runs the engine's steps on a thread, and wakes the coroutines whose replies have new output."""
+"""Runs a model's steps on a thread, and wakes the coroutines whose requests have new output."""
 
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 from flambeau import _runtime
-from flambeau.llm.serve._replies import Replies
 
 
 class Driver:
     """Everything here but `_take_steps` runs on the event loop."""
 
-    def __init__(self, engine: _runtime.Engine) -> None:
+    def __init__(self, engine: _runtime.Engine | _runtime.Encoder) -> None:
         self._engine = engine
         self._thread = ThreadPoolExecutor(1, "flambeau-engine")
-        self._waiting: dict[asyncio.Future[None], Replies] = {}
+        self._waiting: dict[asyncio.Future[None], Callable[[], bool]] = {}
         self._is_driving = False
 
-    async def wait_for_output(self, replies: Replies) -> None:
+    async def wait(self, has_output: Callable[[], bool]) -> None:
+        """It may return before there is any output."""
         self._drive()
-        if replies.has_output:
+        if has_output():
             return await asyncio.sleep(0)  # Yield, so that a backlog does not starve others.
         woken = asyncio.get_running_loop().create_future()
-        self._waiting[woken] = replies
+        self._waiting[woken] = has_output
         try:
             await woken
         finally:
@@ -39,8 +40,8 @@ class Driver:
             loop.call_soon_threadsafe(self._wake)
 
     def _wake(self) -> None:
-        for woken, replies in self._waiting.items():
-            if not woken.done() and replies.has_output:
+        for woken, has_output in self._waiting.items():
+            if not woken.done() and has_output():
                 woken.set_result(None)
 
     def _end(self, steps: asyncio.Future[None]) -> None:

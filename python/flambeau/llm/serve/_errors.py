@@ -45,9 +45,11 @@ class ApiError(Exception):
             500, str(error) if isinstance(error, Error) else "the server failed; see its log"
         )
 
-    def response(self) -> Response:
+    def response(self, path: str) -> Response:
+        """`path` is the request's. Anthropic's errors have one more field than OpenAI's."""
         headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
-        return json_response(self.body, self.status, headers.get(self.status))
+        body = {"type": "error", **self.body} if "/v1/messages" in path else self.body
+        return json_response(body, self.status, headers.get(self.status))
 
     @property
     def body(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""What /metrics shows."""
+"""What /metrics shows. Each figure is the sum over the server's models."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, Pro
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from flambeau.llm._engine import TextEngine
+from flambeau.llm._llm import LLM
 
 _GAUGES = {
     "pages": "Pages of the KV cache, of 16 tokens each.",
@@ -29,8 +29,8 @@ _COUNTERS = {
 
 
 class Metrics(Collector):
-    def __init__(self, engine: TextEngine) -> None:
-        self._engine, self.registry = engine, CollectorRegistry()
+    def __init__(self, models: list[LLM]) -> None:
+        self._models, self.registry = models, CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
         self.requests = Counter(
@@ -49,7 +49,7 @@ class Metrics(Collector):
         )
 
     def collect(self) -> Iterator[Metric]:
-        now = self._engine.native.statistics()
+        each = [model.statistics() for model in self._models]
         for family, meanings in (GaugeMetricFamily, _GAUGES), (CounterMetricFamily, _COUNTERS):
             for name, meaning in meanings.items():
-                yield family(f"flambeau_{name}", meaning, now[name])
+                yield family(f"flambeau_{name}", meaning, sum(x.get(name, 0) for x in each))

@@ -39,6 +39,10 @@ class Replies:
                 del self._unfinished[position]
         return parts
 
-    def cancel(self) -> None:
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: object) -> None:
+        """However the request ends, its pages are freed."""
         for stream in self._unfinished.values():
             stream.cancel()

@@ -1,67 +1,34 @@
-"""The bodies of requests, and what each asks of the model."""
+"""The bodies of completions and chats, and what each asks of the model.
+
+The other protocols are translated into a ChatBody.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import json
-from typing import Annotated, Any, Literal, TypeVar
+import sys
+from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field
+from pydantic import AliasChoices, ConfigDict, Field
 
 from flambeau.llm._engine import TextEngine
 from flambeau.llm.serve._errors import ApiError
+from flambeau.llm.serve._fields import Addressed, Closed, Count, Items, Strict
 
-_Item = TypeVar("_Item")
-# Stop at the first invalid item, since an error for each could take gigabytes.
-_List = Annotated[list[_Item], Field(fail_fast=True)]
 _Stop = Annotated[str, Field(min_length=1, max_length=256)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Likeliest = Annotated[int, Field(ge=0, le=20)]
-_Count = Annotated[int, Field(ge=1)]
-
-# Fields of OpenAI's API and of other servers that cannot change an answer.
-_HARMLESS = {
-    *("metadata", "store", "service_tier", "prompt_cache_retention", "prediction", "request_id"),
-    *("parallel_tool_calls", "priority", "cache_prompt", "id_slot", "keep_alive"),
-}
-# Fields that are not implemented, each with the value at which it does nothing.
-_NEUTRAL: dict[str, Any] = {
-    **dict.fromkeys(("best_of", "length_penalty", "typical_p", "tfs_z", "repeat_penalty"), 1),
-    **dict.fromkeys(("min_tokens", "mirostat", "top_a", "dry_multiplier", "xtc_probability"), 0),
-    **dict.fromkeys(("echo", "use_beam_search", "include_stop_str_in_output"), False),
-    "function_call": "none",
-    "modalities": ["text"],
-    "verbosity": "medium",
-}
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(strict=True, allow_inf_nan=False)
-
-
-class _Closed(_Strict):
-    """A field that is not known might change the answer, so it is refused."""
-
-    model_config = ConfigDict(extra="allow")
-
-    def refuse_unknown_fields(self, prefix: str = "") -> None:
-        for name, value in (self.model_extra or {}).items():
-            if name not in _HARMLESS and value not in (None, "", [], {}, _NEUTRAL.get(name)):
-                field = f"{prefix}{name:.80}"
-                raise ApiError(400, f"{field} is not supported", "unsupported_parameter", field)
-        for name in type(self).model_fields:
-            if isinstance(part := getattr(self, name), _Closed):
-                part.refuse_unknown_fields(f"{prefix}{name}.")
-
-
-class _Schema(_Closed):
+class _Schema(Closed):
     name: str | None = None
     description: str | None = None
     strict: bool | None = None
     definition: dict[str, Any] | None = Field(None, alias="schema")
 
 
-class _Format(_Closed):
+class _Format(Closed):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: _Schema | None = None
     definition: dict[str, Any] | None = Field(None, alias="schema")  # As llama-server has it.
@@ -75,15 +42,14 @@ class _Format(_Closed):
         return {"type": "object"} if definition is None else definition
 
 
-class _StreamOptions(_Strict):
+class _StreamOptions(Strict):
     include_usage: bool | None = None
 
 
-class Body(_Closed):
+class Body(Addressed):
     """What both routes take."""
 
-    model: str | None = None
-    max_tokens: _Count | None = None
+    max_tokens: Count | None = None
     temperature: float | None = None
     top_p: Annotated[float, Field(ge=0)] | None = None
     top_k: int | None = None
@@ -93,9 +59,9 @@ class Body(_Closed):
     frequency_penalty: _Penalty | None = None
     logit_bias: dict[str, Any] | None = None
     seed: int | None = None
-    stop: _Stop | Annotated[_List[_Stop], Field(max_length=16)] | None = None
-    stop_token_ids: Annotated[_List[int], Field(max_length=256)] | None = None
-    n: _Count | None = None
+    stop: _Stop | Annotated[Items[_Stop], Field(max_length=16)] | None = None
+    stop_token_ids: Annotated[Items[int], Field(max_length=256)] | None = None
+    n: Count | None = None
     response_format: _Format | None = None
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
@@ -120,6 +86,10 @@ class Body(_Closed):
 
     def wanted_tokens(self) -> int | None:
         return self.max_tokens
+
+    def usual_tokens(self) -> int:
+        """The most in a reply if none are wanted, as for OpenAI."""
+        return 16
 
     def options(self, engine: TextEngine) -> dict[str, Any]:
         """The request's options, as `LLM.generate` takes them."""
@@ -172,7 +142,8 @@ class Body(_Closed):
 
 
 class CompletionBody(Body):
-    prompt: str | _List[str] | _List[int] | _List[_List[int]]
+    prompt: str | Items[str] | Items[int] | Items[Items[int]]
+    max_tokens: Annotated[int, Field(ge=0)] | None = None  # With 0, it only scores the prompt.
     logprobs: _Likeliest | None = None
     echo: bool | None = None
 
@@ -183,35 +154,34 @@ class CompletionBody(Body):
         return [self.prompt] if is_single else list(self.prompt)
 
     def options(self, engine: TextEngine) -> dict[str, Any]:
-        if self.echo and self.logprobs is not None:
-            raise ApiError(
-                400, "there are no logprobs for a prompt, so none with echo", param="echo"
-            )
-        return {**super().options(engine), "logprobs": self.logprobs}
+        if self.max_tokens == 0 and not self.echo:
+            raise ApiError(400, "max_tokens may be 0 only with echo", param="max_tokens")
+        scores = bool(self.echo) and self.logprobs is not None
+        return {**super().options(engine), "logprobs": self.logprobs, "prompt_logprobs": scores}
 
 
-class _TextPart(_Strict):
+class _TextPart(Strict):
     type: Literal["text", "refusal"]
     text: str = Field(validation_alias=AliasChoices("text", "refusal"))
 
 
-class _ImageUrl(_Strict):
+class _ImageUrl(Strict):
     url: str
 
 
-class _ImagePart(_Strict):
+class _ImagePart(Strict):
     type: Literal["image_url"]
     image_url: _ImageUrl
 
 
-class _Message(_Strict):
+class _Message(Strict):
     model_config = ConfigDict(extra="allow")
 
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
-    content: str | _List[Annotated[_TextPart | _ImagePart, Field(discriminator="type")]] | None = (
+    content: str | Items[Annotated[_TextPart | _ImagePart, Field(discriminator="type")]] | None = (
         None
     )
-    tool_calls: _List[dict[str, Any]] | None = None
+    tool_calls: Items[dict[str, Any]] | None = None
 
     def for_template(self) -> dict[str, Any]:
         """Templates expect the role "system", plain text, and parsed tool-call arguments."""
@@ -233,13 +203,14 @@ class _Message(_Strict):
 
 
 class ChatBody(Body):
-    messages: Annotated[_List[_Message], Field(min_length=1, max_length=10_000)]
-    max_completion_tokens: _Count | None = None
+    messages: Annotated[Items[_Message], Field(min_length=1, max_length=10_000)]
+    max_completion_tokens: Count | None = None
     logprobs: bool | None = None
     top_logprobs: _Likeliest | None = None
-    tools: _List[dict[str, Any]] | None = None
-    tool_choice: Literal["auto", "none"] | None = None
-    documents: _List[dict[str, Any]] | None = None
+    tools: Items[dict[str, Any]] | None = None
+    tool_choice: Literal["auto", "none", "required"] | dict[str, Any] | None = None
+    parallel_tool_calls: bool | None = None
+    documents: Items[dict[str, Any]] | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     reasoning_effort: str | None = None
     add_generation_prompt: bool | None = None
@@ -251,6 +222,9 @@ class ChatBody(Body):
     def wanted_tokens(self) -> int | None:
         return self.max_completion_tokens or self.max_tokens
 
+    def usual_tokens(self) -> int:
+        return sys.maxsize
+
     def options(self, engine: TextEngine) -> dict[str, Any]:
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", param="top_logprobs")
@@ -258,6 +232,8 @@ class ChatBody(Body):
             **super().options(engine),
             "logprobs": self.top_logprobs or 0 if self.logprobs else None,
             "chat_template_kwargs": self._variables(engine),
+            "tool_choice": self.tool_choice,
+            "parallel_tool_calls": self.parallel_tool_calls,
         }
 
     def _variables(self, engine: TextEngine) -> dict[str, Any]:
@@ -269,6 +245,8 @@ class ChatBody(Body):
             if getattr(self, name) is not None:
                 variables[name] = getattr(self, name)
         tools = None if self.tool_choice == "none" else self.tools
+        if kinds := [x["type"] for x in tools or () if x.get("type", "function") != "function"]:
+            raise ApiError(400, f"a tool must be a function, not {kinds[0]!r:.80}", param="tools")
         wanted = {
             "tools": tools,
             "documents": self.documents,

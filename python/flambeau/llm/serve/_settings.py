@@ -17,7 +17,11 @@ def _setting(default: Any, meaning: str) -> Any:
 class Settings:
     max_batch: int = _setting(32, "the replies that run together")
     max_queue: int = _setting(128, "the replies that may wait beyond those; more get 429")
-    max_body_bytes: int = _setting(2 << 20, "a larger request gets 413")
+    max_body_bytes: int | None = _setting(
+        None, "a larger request gets 413; by default 2 MiB, or 25 MiB for audio"
+    )
+    max_texts: int = _setting(2048, "a request to embed, rerank or classify more gets 400")
+    max_audio_seconds: int = _setting(3600, "a longer recording gets 400")
     max_image_pixels: int = _setting(25_000_000, "a larger image gets 400")
     allow_origin: Sequence[str] = _setting(
         (), "a web page that may call, such as https://a.example"
@@ -26,11 +30,10 @@ class Settings:
     allow_control_tokens: bool = _setting(False, "let a message's text become control tokens")
 
     def __post_init__(self) -> None:
-        if min(self.max_batch, self.max_queue + 1, self.max_body_bytes, self.max_image_pixels) < 1:
-            raise InputError(
-                "max_batch, max_body_bytes and max_image_pixels must be positive, "
-                "and max_queue not negative"
-            )
+        for name, value in vars(self).items():
+            least = 0 if name == "max_queue" else 1
+            if name.startswith("max_") and value is not None and value < least:
+                raise InputError(f"{name} must be {'positive' if least else 'zero or more'}")
         if isinstance(self.allow_origin, str) or isinstance(self.allow_host, str):
             raise InputError("expected allow_origin and allow_host to be lists of strings")
 
