@@ -83,7 +83,7 @@ class _Rows(torch.nn.Module):
 
     def _positions(self, ids: Tensor, firsts: Tensor) -> Tensor:
         if not self.skipped_positions:
-            return torch.arange(ids.shape[0]) - firsts
+            return (torch.arange(ids.shape[0]) - firsts).clamp(min=0)  # For invented inputs.
         counts = (ids != self.skipped_positions - 1).long()
         totals = counts.cumsum(0)
         return (totals - (totals - counts)[firsts]) * counts + self.skipped_positions - 1

@@ -31,7 +31,7 @@ def _four_bits(x: Tensor) -> list[Tensor]:
 
 
 def _five_bits(x: Tensor) -> Tensor:
-    return _fields(x[..., 4:], 4, 16) | _fields(x[..., :4], 1, 1) << 4
+    return torch.bitwise_or(_fields(x[..., 4:], 4, 16), _fields(x[..., :4], 1, 1) << 4)
 
 
 def _with_minimum(codes: Tensor, x: Tensor) -> list[Tensor]:
