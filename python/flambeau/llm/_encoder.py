@@ -6,19 +6,16 @@ import functools
 import itertools
 import json
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from flambeau import _runtime
 from flambeau._errors import InputError
-from flambeau.llm._engine import is_ids, text_of
+from flambeau.llm._engine import is_ids
 from flambeau.llm._options import ContextError
-from flambeau.llm._processes import one_for_each_process
-
-if TYPE_CHECKING:
-    from flambeau.llm._text import Text
+from flambeau.llm._runner import Runner
 
 Rows = NDArray[np.float32]
 
@@ -31,27 +28,14 @@ class Tokens(NamedTuple):
     unpooled: int
 
 
-class TextEncoder:
+class TextEncoder(Runner[_runtime.Encoder]):
     def __init__(self, model: _runtime.Model, settings: bytes) -> None:
         """_convert/encoder.py writes the settings."""
-        self._model, self._settings = model, json.loads(settings)
+        self._settings = json.loads(settings)
         self.labels: list[str] = self._settings["labels"]
         """A classifier's or a reranker's. An embedding model has none."""
         self.most_tokens: int = self._settings["most_tokens"]
-        make = functools.partial(_runtime.Encoder, model, self._settings["packs"])
-        self._native = one_for_each_process(make)
-
-    @property
-    def native(self) -> _runtime.Encoder:
-        return self._native()
-
-    @functools.cached_property
-    def has_tokenizer(self) -> bool:
-        return self._model.asset("text.json") is not None
-
-    @functools.cached_property
-    def text(self) -> Text:
-        return text_of(self._model)
+        super().__init__(model, functools.partial(_runtime.Encoder, model, self._settings["packs"]))
 
     def prompt_named(self, name: str | None) -> str:
         prompts = self._settings["prompts"]

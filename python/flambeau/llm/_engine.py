@@ -16,13 +16,12 @@ from flambeau.llm import _image_parts
 from flambeau.llm._extras import needing
 from flambeau.llm._images import Encoded, ImageEncoder
 from flambeau.llm._options import ContextError, Options
-from flambeau.llm._processes import one_for_each_process
 from flambeau.llm._reply import ReplyStream
+from flambeau.llm._runner import Runner
 
 if TYPE_CHECKING:
     from flambeau.llm._grammar import Grammar, Grammars
     from flambeau.llm._parsing.format import ReplyFormat
-    from flambeau.llm._text import Text
 
 
 class Prompt(NamedTuple):
@@ -33,26 +32,13 @@ class Prompt(NamedTuple):
     images: list[_runtime.Image]
 
 
-class TextEngine:
+class TextEngine(Runner[_runtime.Engine]):
     def __init__(self, model: Model, cache_bytes: int | None) -> None:
         settings = _runtime.Generation.of(model._native)
         assert settings is not None
-        self.settings, self._model = settings, model._native
-        self._methods = model
-        make = functools.partial(_runtime.Engine, self._model, check_cache_bytes(cache_bytes))
-        self._native = one_for_each_process(make)
-
-    @property
-    def native(self) -> _runtime.Engine:
-        return self._native()
-
-    @functools.cached_property
-    def has_tokenizer(self) -> bool:
-        return self._model.asset("text.json") is not None
-
-    @functools.cached_property
-    def text(self) -> Text:
-        return text_of(self._model)
+        self.settings, self._methods = settings, model
+        size = check_cache_bytes(cache_bytes)
+        super().__init__(model._native, functools.partial(_runtime.Engine, model._native, size))
 
     @functools.cached_property
     def end_tokens(self) -> list[int]:
@@ -209,16 +195,6 @@ class TextEngine:
         return special & named.union(
             self.settings.start_tokens, options.native.decoding.forced_bos_token_id
         )
-
-
-def text_of(model: _runtime.Model) -> Text:
-    tokenizer, settings = map(model.asset, ("tokenizer.json", "text.json"))
-    if tokenizer is None or settings is None:
-        raise InputError("the model has no tokenizer; it works only in token ids")
-    with needing("serve"):
-        from flambeau.llm._text import Text
-
-    return Text(tokenizer, settings)
 
 
 def check_cache_bytes(size: Any) -> int:

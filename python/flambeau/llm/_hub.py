@@ -35,6 +35,7 @@ _OPTIONAL = [
     "vocab.json",
     "merges.txt",
     "vocab.txt",
+    "sentencepiece.bpe.model",
     MODULES,
 ]
 _BESIDE_MODULES = ["sentence_bert_config.json", "config_sentence_transformers.json"]

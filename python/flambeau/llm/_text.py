@@ -17,8 +17,8 @@ from flambeau.llm._control_tokens import ControlTokens
 from flambeau.llm._detokeniser import Detokeniser
 from flambeau.llm._options import ContextError
 
-# The tokens of NLLB and mBART that name a language, such as fra_Latn and fr_XX.
-_LANGUAGE = re.compile("[a-z]{3}_[A-Z][a-z]{3}|[a-z]{2}_[A-Z]{2}")
+# The tokens of NLLB, mBART and M2M100 that name a language, such as fra_Latn, fr_XX and __fr__.
+_LANGUAGE = re.compile("[a-z]{3}_[A-Z][a-z]{3}|[a-z]{2}_[A-Z]{2}|__[a-z]{2,3}__")
 
 
 class Text:
@@ -46,7 +46,11 @@ class Text:
     @functools.cached_property
     def _languages(self) -> dict[str, int]:
         added = self.tokenizer.get_added_tokens_decoder().items()
-        return {each.content: token for token, each in added if _LANGUAGE.fullmatch(each.content)}
+        return {
+            each.content.strip("_"): token
+            for token, each in added
+            if _LANGUAGE.fullmatch(each.content)
+        }
 
     def language_token(self, code: str) -> int:
         if code not in self._languages:

@@ -3,10 +3,12 @@
 import copy
 import json
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import flambeau
 import pytest
+import sentencepiece
 import torch
 import transformers
 from support.language import END, byte_tokenizer, random_ids
@@ -126,6 +128,32 @@ def test_a_translation_has_the_tokens_of_its_languages(bart):
     reply = bart.llm.generate("Guten Tag", 12, logprobs=0, **languages)
     assert [reply.tokens] == theirs(bart.model, prompt, 12, forced_bos_token_id=258)
     assert "fra_Latn" not in reply.text
+
+
+def test_m2m100s_own_tokenizer_and_languages_are_read(tmp_path):
+    lines = Path(__file__).read_text().splitlines()
+    spm = {"model_type": "bpe", "vocab_size": 190, "minloglevel": 2}
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(lines), model_prefix=tmp_path / "own", **spm
+    )
+    pieces = [x.split("\t")[0] for x in (tmp_path / "own.vocab").read_text().splitlines()[3:]]
+    names = ["<s>", "<pad>", "</s>", "<unk>", *sorted(pieces)]
+    (tmp_path / "own.json").write_text(json.dumps({x: i for i, x in enumerate(names)}))
+    tokenizer = transformers.M2M100Tokenizer(
+        tmp_path / "own.json", str(tmp_path / "own.model"), "de"
+    )
+    sizes = {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32}
+    config = transformers.M2M100Config(vocab_size=300, d_model=32, init_std=0.3, **sizes)
+    model = transformers.M2M100ForConditionalGeneration(config).eval()
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    llm = flambeau.llm.compile(tmp_path)
+    assert list(map(llm.encode, lines)) == list(map(tokenizer.encode, lines))
+    tokenizer.src_lang, french = "ru", tokenizer.get_lang_id("fr")
+    reply = llm.generate("the tokens", 9, source_language="ru", target_language="fr", logprobs=0)
+    assert [reply.tokens] == theirs(
+        model, tokenizer.encode("the tokens"), 9, forced_bos_token_id=french
+    )
 
 
 def test_a_checkpoint_recommends_its_sampling_and_is_refused_for_an_unknown_rule(tiny, tmp_path):

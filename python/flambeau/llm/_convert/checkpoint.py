@@ -6,7 +6,6 @@ import contextlib
 import copy
 import importlib.util
 import inspect
-import json
 import re
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -21,6 +20,7 @@ from flambeau._errors import Error, FormatError, UnsupportedError
 from flambeau.llm._convert.quantised import formats
 from flambeau.llm._convert.quantised.weight import QuantisedWeight
 from flambeau.llm._convert.scratch import Scratch
+from flambeau.llm._convert.tokenizer import text_assets
 from flambeau.llm._convert.weights import MappedWeight
 from flambeau.llm._hub import ADAPTER_WEIGHTS, Checkpoint, modules_in, weight_files
 
@@ -130,7 +130,7 @@ def load(
     names = "tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt"
     folders = [x for x in checkpoint if x and any((x / name).exists() for name in names)]
     tokenizer = _tokenizer_in(folders[0]) if folders else None
-    return model.eval().requires_grad_(False), _text_assets(tokenizer, processor)
+    return model.eval().requires_grad_(False), text_assets(tokenizer, processor)
 
 
 def _load_gguf(path: Path, dtype: str | None, scratch: Scratch) -> tuple[Any, dict[str, str]]:
@@ -159,7 +159,7 @@ def _load_gguf(path: Path, dtype: str | None, scratch: Scratch) -> tuple[Any, di
             tokenizer = library.AutoTokenizer.from_pretrained(folder, gguf_file=link.name)
             metadata.complete_tokenizer(tokenizer)
         model.generation_config.eos_token_id = metadata.stop_tokens(tokenizer)
-    return model.eval().requires_grad_(False), _text_assets(tokenizer)
+    return model.eval().requires_grad_(False), text_assets(tokenizer)
 
 
 def _without_weights(kind: Any, config: Any) -> Any:
@@ -266,27 +266,3 @@ def _mapped(x: torch.Tensor, dtype: str | None, scratch: Scratch) -> torch.Tenso
 def _tokenizer_in(folder: Path) -> Any:
     with reading(f"the tokenizer in {folder}"):
         return library.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-
-
-def _text_assets(tokenizer: Any, processor: Any = None) -> dict[str, str]:
-    """The JSON of the `tokenizers` library, and what a chat template needs; or nothing."""
-    tokenizer = getattr(processor, "tokenizer", tokenizer)
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        return {}
-    templates = getattr(processor, "chat_template", None) or tokenizer.chat_template or {}
-    is_bpe = type(tokenizer.backend_tokenizer.model).__name__ == "BPE"
-    settings = {
-        "templates": {"default": templates} if isinstance(templates, str) else templates,
-        "variables": dict(tokenizer.special_tokens_map),
-        "control_tokens": getattr(tokenizer, "chat_control_tokens", None),
-        "response_template": getattr(tokenizer, "response_template", None),
-        "has_types": "token_type_ids" in tokenizer.model_input_names,
-        "most_tokens": tokenizer.model_max_length,
-        "truncates_start": tokenizer.truncation_side == "left",
-        "is_a_processors": processor is not None,
-        "cleans_up_spaces": bool(tokenizer.clean_up_tokenization_spaces) and not is_bpe,
-    }
-    return {
-        "tokenizer.json": tokenizer.backend_tokenizer.to_str(),
-        "text.json": json.dumps(settings),
-    }

@@ -7,7 +7,7 @@ import functools
 import hashlib
 import json
 from collections.abc import AsyncIterator, Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeVar
 
 from flambeau.llm._engine import Prompt, TextEngine
 from flambeau.llm._options import Options
@@ -23,6 +23,7 @@ from flambeau.llm.serve._requests import Body, ChatBody, CompletionBody
 if TYPE_CHECKING:
     from flambeau.llm._grammar import Grammar
 
+T = TypeVar("T")
 Deltas = AsyncIterator[list[tuple[int, Reply]]]
 
 _MOST_LOGPROBS = 1 << 18  # In an answer that is not streamed, and so is held in memory.
@@ -55,8 +56,7 @@ class Generation:
             raise ApiError(400, message, param="n")
         await self._compile_grammar()
         with self._service.admit(replies), replies:
-            # On a thread, since a long text would hold up the other replies.
-            await asyncio.to_thread(self._prepare, given)
+            await self._on_a_thread(functools.partial(self._prepare, given))
             form = form_for(
                 Progress(self._served.name, self._engine, self._prompts, replies.streams)
             )
@@ -67,7 +67,13 @@ class Generation:
         """Of the first prompt. Nothing is generated."""
         with self._service.admit():
             encode = functools.partial(self._engine.encode, self._body.prompts()[0], self._options)
-            return (await asyncio.to_thread(encode))[0]
+            return (await self._on_a_thread(encode))[0]
+
+    async def _on_a_thread(self, encode: Callable[[], T]) -> T:
+        """A long text or an image would otherwise hold up the other replies."""
+        has_images = isinstance(self._body, ChatBody) and self._body.has_images
+        threads = self._service.image_threads if has_images else None
+        return await asyncio.get_running_loop().run_in_executor(threads, encode)
 
     def _options_of(self, body: Body) -> Options:
         settings = self._service.settings

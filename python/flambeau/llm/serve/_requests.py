@@ -216,6 +216,11 @@ class ChatBody(Body):
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
 
+    @property
+    def has_images(self) -> bool:
+        lists = (x.content for x in self.messages if isinstance(x.content, list))
+        return any(isinstance(part, _ImagePart) for parts in lists for part in parts)
+
     def prompts(self) -> list[Any]:
         return [[message.for_template() for message in self.messages]]
 

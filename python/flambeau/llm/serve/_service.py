@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import PurePath
 from typing import Any, NamedTuple, Protocol
 
@@ -53,6 +54,8 @@ class Service:
         self.bodies = Bodies(settings.max_body_bytes or 2 << 20, most_large=64)
         self.audio_bodies = Bodies(settings.max_body_bytes or 25 << 20, most_large=8)
         self.schema_lanes = SchemaLanes(settings.max_replies)
+        self.image_threads = ThreadPoolExecutor(2, "flambeau-images")
+        """An image may take seconds to encode, which must not hold up prompts that have none."""
         self._created = int(time.time())
 
     def model_for(self, name: str | None, task: str | None) -> Served:
