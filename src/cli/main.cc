@@ -149,10 +149,15 @@ void add_compile(CLI::App& app, std::span<char* const> arguments) {
       ->excludes("--emit");
   command.add_flag("--reference", options->reference,
                    "Optimise nothing: slow, and useful to isolate a fault");
-  const CLI::App* for_checkpoints = &add_checkpoint_options(command);
+  const CLI::App *own = &command, *for_checkpoints = &add_checkpoint_options(command);
   command.callback([=] {
     if (options->output.empty() && options->stage.empty()) throw CLI::RequiredError("--output");
     if (options->inputs.size() == 1 && names_a_checkpoint(options->inputs[0])) {
+      for (const char* name : {"--emit", "--max-error", "--inputs", "--input", "--prefer",
+                               "--reference", "--tuning"}) {
+        if (own->count(name) != 0)
+          throw CLI::ValidationError(name, "it is only for a .pt2 archive");
+      }
       hand_over_to_python(arguments);
     }
     if (for_checkpoints->count_all() != 0) {

@@ -234,7 +234,7 @@ Transcript transcribe(Engine& engine, std::span<const float> samples,
   const int64_t end = options.timestamps ? std::ssize(samples) / speech.hop : audio.frames();
   for (int64_t first = 0; first == 0 || first < end;) {
     const SpeechRules rules{speech, model.stop_tokens.at(0), has_timestamps, lead};
-    Prompt prompt{joined(first == 0 ? options.prompt : Ints(), {model.start_tokens.at(0)}),
+    Prompt prompt{joined(all.tokens.empty() ? options.prompt : Ints(), {model.start_tokens.at(0)}),
                   {.spectrogram = audio.window(first)}};
     RequestOptions decoding;
     const int64_t room = model.positions - std::ssize(prompt.tokens) - std::ssize(lead);

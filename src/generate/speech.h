@@ -13,7 +13,7 @@ struct TranscriptionOptions {
   SpeechTask task = SpeechTask::Transcribe;
   std::optional<int64_t> max_new_tokens = std::nullopt;  ///< For each window.
   bool timestamps = false;  ///< Audio that is longer than one window always has them.
-  /// Text that the first window is to go on from, after the token that marks such a text.
+  /// What the first words are to go on from: the token that marks such a text, and then the text.
   Ints prompt = {};
   /// Is called between steps. It may throw to stop the work.
   std::function<void()> interrupt = {};

@@ -37,7 +37,9 @@ def main() -> None:
     parser = parser_for("chat", __doc__)
     parser.add_argument("prompt", nargs="?", help="any piped input is added to it")
     parser.add_argument("--system", metavar="TEXT", help="the system prompt")
-    parser.add_argument("--save", metavar="FILE", help="write the .flam file, and do not chat")
+    parser.add_argument(
+        "--save", metavar="FILE", help="write the .flam file; with no prompt, do nothing else"
+    )
     parser.add_argument("--raw", action="store_true", help="do not apply the chat template")
     parser.add_argument(
         "--max-new-tokens",

@@ -37,15 +37,22 @@ class TextEncoder(Runner[_runtime.Encoder]):
         self.most_tokens: int = self._settings["most_tokens"]
         super().__init__(model, functools.partial(_runtime.Encoder, model, self._settings["packs"]))
 
-    def prompt_named(self, name: str | None) -> str:
+    def prompt_named(self, name: str | None) -> str | None:
         prompts = self._settings["prompts"]
         if name is not None and name not in prompts:
             known = ", ".join(prompts) or "none"
             raise InputError(f"the model has no prompt named {name!r:.80}; it has {known}")
-        return str(prompts.get(name or self._settings["default_prompt"]) or "")
+        return None if name is None else str(prompts[name] or "")
 
-    def tokens_of(self, texts: Sequence[Any], prompt: str, truncates: bool) -> list[Tokens]:
-        """Each is a text, or its token ids."""
+    @property
+    def _default_prompt(self) -> str:
+        return self.prompt_named(self._settings["default_prompt"]) or ""
+
+    def tokens_of(self, texts: Sequence[Any], prompt: str | None, truncates: bool) -> list[Tokens]:
+        """Each is a text, or its final token ids. With no `prompt`, a text gets the default one."""
+        if prompt and any(map(is_ids, texts)):
+            raise InputError("a prompt goes before a text, and not before token ids")
+        prompt = self._default_prompt if prompt is None else prompt
         strings = [prompt + _as_text(x) for x in texts if isinstance(x, str) or not is_ids(x)]
         encoded, unpooled = iter(self._ids_of(strings, truncates) if strings else ()), 0
         if prompt and not self._settings["pools_prompt"]:
@@ -61,7 +68,7 @@ class TextEncoder(Runner[_runtime.Encoder]):
     def tokens_of_pairs(
         self, query: str, documents: Sequence[str], truncates: bool
     ) -> list[Tokens]:
-        texts = [self.prompt_named(None) + _as_text(query), *map(_as_text, documents)]
+        texts = [self._default_prompt + _as_text(query), *map(_as_text, documents)]
         first, *seconds = self._ids_of(texts, truncates)
         return [self._framed([first, each], truncates) for each in seconds]
 
@@ -95,7 +102,6 @@ class TextEncoder(Runner[_runtime.Encoder]):
         return rows[:, len(self.labels) :]
 
     def _ids_of(self, texts: list[str], truncates: bool) -> list[list[int]]:
-        texts = [x.lower() for x in texts] if self._settings["lowers_case"] else texts
         for text in texts:
             self.text.check(text, None if truncates else self.most_tokens)
         encoded = self.text.tokenizer.encode_batch_fast(texts, add_special_tokens=False)

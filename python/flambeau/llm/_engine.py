@@ -63,11 +63,8 @@ class TextEngine(Runner[_runtime.Engine]):
         tools, form = options.tools, self.reply_format if options.tools else None
         if tools is None and options.constrains_calls:
             raise InputError("tool_choice and parallel_tool_calls are for chat and stream_chat")
-        is_free = options.json_schema is None
+        is_free = options.json_schema is None and not (tools and tools.need_grammar)
         if tools and form and tools.schemas:
-            if not self.text.reads_variable("tools"):
-                raise InputError("the model's chat template has no place for tools")
-            is_free = form.leaves_free(tools) and is_free
             form.require_calls(is_free)
         if is_free:
             return None

@@ -41,7 +41,7 @@ def task_for(schema: Schema | None, tools: Tools | None, form: ReplyFormat | Non
         size = len(json.dumps(schemas, separators=(",", ":"), allow_nan=False))
         if size > _MOST_SCHEMA_BYTES:
             raise InputError(f"a JSON schema may have {_MOST_SCHEMA_BYTES} bytes, not {size}")
-        task = {"rules": ["start: json0"], "parts": [("", schema)], "is_exact": True}
+        task = {"rules": ["start: json0"], "parts": [("", schema, False)], "is_exact": True}
         if tools and form:
             task = Lark(form).written(tools, schema)
         return json.dumps({"schemas": schemas, **task})

@@ -38,7 +38,11 @@ _OPTIONAL = [
     "sentencepiece.bpe.model",
     MODULES,
 ]
-_BESIDE_MODULES = ["sentence_bert_config.json", "config_sentence_transformers.json"]
+TRANSFORMER_CONFIGS = [
+    f"sentence_{name}_config.json"
+    for name in ("bert", "roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+]
+"""The settings of sentence-transformers' first step. Older models have the later names."""
 
 
 class Checkpoint(NamedTuple):
@@ -105,7 +109,7 @@ def _files_of_modules(folder: Path) -> list[str]:
     """Those that it may have."""
     steps = modules_in(folder)
     own = [f"{path}/{name}" for _, path in steps if path for name in (_CONFIG, _WEIGHTS)]
-    return own + _BESIDE_MODULES if steps else []
+    return [*own, *TRANSFORMER_CONFIGS, "config_sentence_transformers.json"] if steps else []
 
 
 def _require_inside(index: Path, names: list[str]) -> None:

@@ -21,6 +21,7 @@ _STACK_BYTES = 2 << 20  # A quarter of a usual stack, so what passes here is saf
 _LARGEST_EXACT = 2**53  # llguidance holds a number as a float64.
 _BOUNDS = "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"
 _MAPS_OF_SCHEMAS = "properties", "patternProperties", "$defs", "definitions", "dependentSchemas"
+_REFERENCE = '"$ref": "#'
 _DATA = "const", "enum", "default", "examples"
 _IRREGULAR = re.compile(r"\(\?<?[=!]|\\[1-9bB]")  # A look-around, a back-reference or a boundary.
 _STYLE: Any = {
@@ -40,15 +41,19 @@ def _start_clock() -> None:
 def _grammar_for(
     schemas: dict[str, Any], rules: list[str], parts: list[Any], is_exact: bool
 ) -> dict[str, Any]:
-    """Each part is the name of one of the schemas, and that schema or a piece of it."""
+    """A part has the name of one of the schemas, that schema or a piece of it, and which it is."""
     from llguidance import LLMatcher
 
     _start_clock()
     loose: list[str] = [] if is_exact else ["the rules"]
-    for i, (name, part) in enumerate(parts):
-        shared = {key: x for key, x in schemas[name].items() if key in ("$defs", "definitions")}
-        schema = _relaxed(shared | part, loose) | {"x-guidance": _STYLE}
-        rules.append(f"json{i}: %json {json.dumps(schema)}")
+    for i, (name, part, is_piece) in enumerate(parts):
+        text = json.dumps(_relaxed(part, loose) | {"x-guidance": _STYLE})
+        if is_piece and _REFERENCE in text:  # Its references are to the whole schema.
+            whole = {"$defs": {"whole": _relaxed(schemas[name], loose)}}
+            text = json.dumps(json.loads(text) | whole).replace(
+                _REFERENCE, _REFERENCE + "/$defs/whole"
+            )
+        rules.append(f"json{i}: %json {text}")
     grammar = LLMatcher.grammar_from_lark("\n".join(rules))
     has_failed, messages = LLMatcher.validate_grammar_with_warnings(grammar)
     if has_failed:

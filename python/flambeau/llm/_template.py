@@ -25,7 +25,7 @@ from flambeau._errors import InputError, UnsupportedError
 
 _SAFE_JINJA = 3, 1, 6
 _END_OF_MESSAGE = "\U000f0000 "  # A private-use character, and a space that reveals any trimming.
-_REASONING_FIELDS = "reasoning_content", "thinking", "reasoning"
+REASONING_FIELDS = "reasoning_content", "thinking", "reasoning"
 _MEDIA = re.compile("(input_)?(image|video|audio|file)(s|_url|_embeds|_pil)?")
 _DEEPEST_NESTING, _MOST_VALUES = 100, 100_000
 
@@ -62,8 +62,23 @@ def render(
     if continued:
         _mark_end(chat[-1], continued if isinstance(continued, str) else "content")
     with _running_template():
-        text = _compiled(source).render(values)
+        try:
+            text = _compiled(source).render(values)
+        except Exception:
+            _make_plainer(chat, values["tools"] or ())
+            text = _compiled(source).render(values)
     return _up_to_the_mark(text) if continued else text
+
+
+def _make_plainer(chat: list[Any], tools: Any) -> None:
+    """Some templates fail on a tool with no description, or on both text and reasoning before a
+    call, though their own model writes that."""
+    for tool in tools:
+        tool.get("function", tool).setdefault("description", "")
+    for message in chat:
+        if message.get("tool_calls") and message.get("reasoning_content") and message["content"]:
+            joined = f"{message['reasoning_content']}\n{message['content']}"
+            message.update(dict.fromkeys(REASONING_FIELDS, joined), content="")
 
 
 @functools.lru_cache
@@ -90,8 +105,8 @@ def _mark_end(message: dict[str, Any], field: str) -> None:
     """Marks the end of the field that the reply is to continue."""
     value = message.get(field)
     places = [(message, field)]
-    if field in _REASONING_FIELDS:
-        places = [(message, name) for name in _REASONING_FIELDS if message.get(name) == value]
+    if field in REASONING_FIELDS:
+        places = [(message, name) for name in REASONING_FIELDS if message.get(name) == value]
     if isinstance(value, list):
         places = [(part, "text") for part in value if isinstance(part, dict) and "text" in part]
         places = places[-1:]
@@ -151,7 +166,7 @@ def _message(given: dict[str, Any], escape: Callable[[str], str], in_parts: bool
     if message.get("role") != "assistant":
         message = _plain(message, escape)
     # Some templates read a model's reasoning as `thinking`, and others as `reasoning_content`.
-    for name in _REASONING_FIELDS:
+    for name in REASONING_FIELDS:
         if name in message:
             return {"thinking": message[name], **message, "reasoning_content": message[name]}
     return message

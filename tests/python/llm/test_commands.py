@@ -31,7 +31,7 @@ def test_compile_takes_a_folder(embedder, cli, monkeypatch):
     cli(f"compile {embedder.folder} -o m.flam")
     assert flambeau.llm.load("m.flam").embed("a").tolist() == embedder.llm.embed("a").tolist()
     assert "cannot generate; it can embed" in cli("chat m.flam Hello", 1)
-    assert "unrecognized arguments: --reference" in cli(
+    assert "--reference: it is only for" in cli(
         f"compile {embedder.folder} -o m.flam --reference", 2
     )
     assert "only for a language model" in cli("compile m.pt2 -o m.flam --revision main", 2)

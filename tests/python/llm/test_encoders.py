@@ -49,6 +49,16 @@ def test_prompts_and_further_layers_come_from_the_files(embedder):
     assert np.array_equal(pickle.loads(pickle.dumps(llm)).embed("a"), llm.embed("a"))
 
 
+def test_older_files_and_a_shorter_vector_are_obeyed(tmp_path):
+    save_embedder(tmp_path, "bert", truncate_dim=8)
+    (tmp_path / "sentence_bert_config.json").unlink()
+    (tmp_path / "sentence_roberta_config.json").write_text(
+        '{"max_seq_length": 9, "do_lower_case": true}'
+    )
+    theirs = SentenceTransformer(str(tmp_path), device="cpu").encode(TEXTS)
+    assert_close(flambeau.llm.compile(tmp_path).embed(TEXTS), theirs)
+
+
 def test_threads_share_steps_and_get_the_same_bits(embedder):
     batches = [[" ".join("abc"[n % 3] * n) for n in range(first, 90, 7)] for first in range(7)]
     expected = [np.stack([embedder.llm.embed(x) for x in batch]) for batch in batches]
@@ -65,6 +75,7 @@ def test_bad_input_is_named(embedder, tiny):
         (lambda: llm.embed([5, 6]), "another tokenizer's"),
         (lambda: llm.embed([0, 99, 2]), "no token 99"),
         (lambda: llm.embed("a", prompt_name="other"), "no prompt named 'other'"),
+        (lambda: llm.embed([0, 5, 2], prompt="a"), "not before token ids"),
         (lambda: llm.embed("a", dimensions=13), "from 1 to 12"),
         (lambda: llm.generate("a"), "cannot generate; it can embed"),
         (lambda: llm.score("a", ["b"]), "cannot score"),
@@ -111,6 +122,7 @@ def test_a_plain_encoder_is_pooled_by_its_mean_and_may_be_quantised(tmp_path):
     [
         ("modules.json", lambda x: [*x, {"type": "my.Own", "path": "own"}], "module my.Own"),
         ("modules.json", lambda x: [*x, {"type": "x", "path": "../y"}], "outside its folder"),
+        ("2_Dense/config.json", lambda x: x | {"module_output_name": "scores"}, "works on scores"),
         ("1_Pooling/config.json", lambda x: x | {"pooling_mode": "median"}, "pools by median"),
         ("2_Dense/config.json", lambda x: x | {"activation_function": "os.abort"}, "os.abort"),
     ],

@@ -102,6 +102,7 @@ def test_a_turn_is_read_as_its_template_wrote_it_however_it_is_cut(kind, has_tok
         ("json", '<call>{"name": oops}</call>', ("", '<call>{"name": oops}</call>', [])),
         ("json", " Write <think> or </think>.", ("", " Write <think> or </think>.", [])),
         ("json", '<think><call>{"name": "f"}</call>', ('<call>{"name": "f"}</call>', "", [])),
+        ("quoted", "<|use>call:f{a:{b c:1}}<use|>", ("", "", [("f", {"a": {"b c": 1}})])),
         ("bare", '{"name": "Ada", "age": 36}', ("", '{"name": "Ada", "age": 36}', [])),
         (
             "bare",
@@ -246,6 +247,46 @@ def test_strict_tools_leave_the_reasoning_and_the_answer_free(kind, has_tokens):
     assert not takes("", "", [("weather", {"zip": "750"})])
     assert not takes("", "", [("other", {})])
     assert kind in SINGLE or not takes("", "", [good, good])
+
+
+@pytest.mark.parametrize("kind", ["tags", "quoted", "python"])
+def test_a_schema_may_refer_to_itself(kind):
+    own = {"a": {"type": "string", "pattern": "1/2", "minLength": 4}}
+    own["b"] = {"type": "array", "items": {"$ref": "#"}}
+    node = {"type": "object", "properties": own, "required": ["a"]}
+    tools = [{"name": "f", "parameters": {"$ref": "#/$defs/node", "$defs": {"node": node}}}]
+    (form, text), (grammar, end) = (
+        format_of(kind),
+        grammar_for(kind, True, Tools(tools, "required", True)),
+    )
+    for inner, fits in ("1/23", True), (5, False):
+        calls = [("f", {"a": "01/2", "b": [{"a": inner}]})]
+        ids, mask = (
+            [*text.encode(turn(text, "", "", calls).removesuffix("<|wait|>")), end],
+            grammar.new_mask([]),
+        )
+        assert fits == all(
+            x in allowed(mask, last) for last, x in zip([None, *ids], ids, strict=False)
+        )
+    assert parsed(form, text, turn(text, "", "", [("f", {"a": "12"})]), tools=tools)[2] == [
+        ("f", {"a": "12"})
+    ]
+
+
+def test_a_small_schema_that_would_make_a_huge_grammar_is_refused():
+    properties = {f"p{i}": {"$ref": "#/$defs/a"} for i in range(5000)}
+    schema = {"properties": properties, "$defs": {"a": {"enum": list(map(str, range(20_000)))}}}
+    with pytest.raises(flambeau.InputError, match="too large a grammar"):
+        grammar_for("tags", True, Tools([{"name": "f", "parameters": schema}], "required", True))
+
+
+def test_a_chat_is_made_plainer_for_a_template_that_needs_that():
+    template = (
+        "{{ '//' + tools[0].function.description }}{% set m = messages[0] %}"
+        "{{ raise_exception('not both') if m.content and m.thinking else m.thinking }}"
+    )
+    message = {"role": "assistant", "content": "b", "reasoning": "a", "tool_calls": [{}]}
+    assert text_for(tokenizer_for(template)).render([message], {"tools": TOOLS}) == "//a\nb"
 
 
 def test_chat_gives_a_reply_in_parts(parrot):

@@ -71,7 +71,11 @@ def test_a_file_of_any_common_format_becomes_the_same_samples(name, codec, rate,
         frame = av.AudioFrame.from_ndarray(np.stack([tone(rate)] * 2), "fltp", "stereo")
         frame.sample_rate = rate
         file.mux([*stream.encode(frame), *stream.encode(None)])
-    samples = samples_of(tmp_path / name)
+    samples, data = samples_of(tmp_path / name), (tmp_path / name).read_bytes()
+    if codec == "mp3":  # Two files that were joined.
+        assert len(samples_of(data + data + bytes(999))) == pytest.approx(2 * RATE, rel=0.1)
+    if codec == "flac":  # A recording that was cut short.
+        assert RATE / 4 < len(samples_of(data[: len(data) * 4 // 5])) < RATE
     assert len(samples) == pytest.approx(RATE, rel=0.2)
     spectrum = np.abs(np.fft.rfft(samples[RATE // 4 :][: RATE // 2])) / (RATE // 4)
     assert (2 * spectrum.argmax(), spectrum.max()) == (440, pytest.approx(0.5, rel=0.1))

@@ -28,9 +28,11 @@ library: Any = transformers  # Its annotations do not cover these calls.
 
 # Heads for other tasks, and vision and audio towers, which text does not pass through.
 _OTHER_PART = re.compile(
-    r"(\w+\.)?(\w+_head|score|classifier|pooler|mtp|connector|visual|multi_modal_projector"
-    r"|(embed_)?(vision|audio)\w*)(?=\.)|(head|cls|decoder|vocab_\w+)(?=\.)"
+    r"(model\.)?(\w+_head|score|classifier|pooler|mtp|connector|visual|multi_modal_projector"
+    r"|(embed_)?(vision|audio)\w*)(?=\.)"
 )
+# What an encoder was pretrained with.
+_PRETRAINING_PART = re.compile(r"(\w+\.pooler|head|cls|decoder|vocab_\w+)(?=\.)")
 # Older versions of transformers saved these masks and tables, which a model makes for itself.
 _STORED_BUFFER = re.compile(
     r"\.((attn|attention)\.(masked_)?bias|causal_mask|inv_freq|position_ids|_float_tensor|version)$"
@@ -79,7 +81,7 @@ def encoder_class(checkpoint: Checkpoint) -> Any:
     if name.endswith("ForSequenceClassification"):
         auto = library.AutoModelForSequenceClassification
     elif not modules_in(folder) and not (
-        is_encoder and re.search("(?<!LMHead)Model$|MaskedLM$|PreTraining$", name)
+        is_encoder and re.search("(?<!LMHead)Model$|MaskedLM$|PreTraining$|^$", name)
     ):
         return None
     elif config.is_encoder_decoder or name.endswith("EncoderModel"):
@@ -225,7 +227,9 @@ def _require_all_used(model: Any, unused: Iterable[str], folder: Path) -> None:
     modules = dict(model.named_modules())
 
     def is_harmless(name: str) -> bool:
-        part = _OTHER_PART.match(name)
+        part = _OTHER_PART.match(name) or (
+            not model.can_generate() and _PRETRAINING_PART.match(name)
+        )
         return bool(part and part[0] not in modules) or bool(_STORED_BUFFER.search(name))
 
     if names := sorted(name for name in unused if not is_harmless(name)):

@@ -22,6 +22,7 @@ from flambeau.llm._convert.methods import COUNTING
 from flambeau.llm._convert.passes import Pass, files_of, running
 from flambeau.llm._convert.quantised import stored
 from flambeau.llm._convert.sentence_modules import SentenceModules, activation_named
+from flambeau.llm._convert.tokenizer import lowering_case
 
 _TOLERANCE = 1e-3
 _LENGTHS = 150, 3, 37  # Of the texts that are checked.
@@ -54,7 +55,7 @@ class _Rows(torch.nn.Module):
         super().__init__()
         self.model, self.layers, self.pooling = model, modules.layers, modules.pooling
         self.classifies = type(model).__name__.endswith("ForSequenceClassification")
-        self.packs = False
+        self.packs, self._width = False, modules.of_model.get("truncate_dim")
         self._base = [model.base_model if self.classifies else model]  # It is no second child.
         self._taken = inspect.signature(self._base[0].forward).parameters
         self._has_types = has_types and "token_type_ids" in self._taken
@@ -79,7 +80,9 @@ class _Rows(torch.nn.Module):
         padding = self.model.config.get_text_config().pad_token_id
         given = states, ids, owners, spans, pooled, -1 if padding is None else padding
         rows = torch.cat([_pooled(mode, *given) for mode in self.pooling], 1)
-        return self._logits(rows[:, None]) if self.classifies else self.layers(rows)
+        return (
+            self._logits(rows[:, None]) if self.classifies else self.layers(rows)[:, : self._width]
+        )
 
     def _positions(self, ids: Tensor, firsts: Tensor) -> Tensor:
         if not self.skipped_positions:
@@ -138,9 +141,11 @@ def _inputs_for(texts: list[Tensor]) -> dict[str, Tensor]:
 
 class EncoderConversion:
     def __init__(self, model: Any, folder: Path, assets: dict[str, str]) -> None:
-        """Runs the model as it is, on one text at a time."""
+        """Runs the model as it is, on one text at a time. It may change the tokenizer's asset."""
         modules, config = SentenceModules(folder), model.config.get_text_config()
         tokenizer = json.loads(assets.get("text.json", "{}"))
+        if tokenizer and modules.of_transformer.get("do_lower_case"):
+            assets["tokenizer.json"] = lowering_case(assets["tokenizer.json"])
         self._rows = rows = _Rows(model, modules, tokenizer.get("has_types", False))
         labels = [
             str(model.config.id2label[i]) for i in range(model.config.num_labels)
@@ -162,7 +167,6 @@ class EncoderConversion:
             "vocabulary": config.vocab_size,
             "most_tokens": most,
             "truncates_start": tokenizer.get("truncates_start", False),
-            "lowers_case": bool(modules.of_transformer.get("do_lower_case")),
             "prompts": modules.of_model.get("prompts") or {},
             "default_prompt": modules.of_model.get("default_prompt_name"),
             "pools_prompt": modules.pools_prompt,

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from flambeau._errors import UnsupportedError
 from flambeau.llm._convert.checkpoint import reading
-from flambeau.llm._hub import modules_in
+from flambeau.llm._hub import TRANSFORMER_CONFIGS, modules_in, weight_files
 
 # Each mode of pooling, and the flag that older files have for it, in the order of their results.
 _FLAGS = {
@@ -23,11 +23,13 @@ _FLAGS = {
     "weightedmean": "weightedmean_tokens",
     "lasttoken": "lasttoken",
 }
+_POOLED = "sentence_embedding"
 # Settings of the first module that are not implemented, each with the values that change nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "transformer_task": ("feature-extraction", "sequence-classification"),
     "module_output_name": ("token_embeddings", "scores"),
     **dict.fromkeys(("processing_kwargs", "query_expansion", "model_args", "config_args"), ()),
+    **dict.fromkeys(("tokenizer_args", "processor_kwargs", "model_kwargs", "config_kwargs"), ()),
 }
 
 
@@ -58,12 +60,14 @@ class SentenceModules:
         self.pooling, self.pools_prompt = ["mean"], True
         self.layers = nn.Sequential()
         """They follow the pooling."""
-        self.of_transformer = _json_in(folder / "sentence_bert_config.json")
+        self.of_transformer: dict[str, Any] = next(
+            filter(None, (_json_in(folder / x) for x in TRANSFORMER_CONFIGS)), {}
+        )
         self.of_model = _json_in(folder / "config_sentence_transformers.json")
         for name, neutral in _NEUTRAL.items():
             if (value := self.of_transformer.get(name)) and value not in neutral:
                 raise UnsupportedError(
-                    f"sentence_bert_config.json sets {name}, which is not supported"
+                    f"its transformer module sets {name}, which is not supported"
                 )
         if "message" in (self.of_transformer.get("modality_config") or ()):
             raise UnsupportedError("its texts go through a chat template, which is not supported")
@@ -91,6 +95,10 @@ class SentenceModules:
                 f"its module {kind} is not supported there; after the transformer and a Pooling, "
                 "there may be Dense, LayerNorm and Normalize"
             )
+        if names := {config.get(f"module_{x}_name") for x in ("input", "output")} - {None, _POOLED}:
+            raise UnsupportedError(
+                f"its module {kind} works on {names.pop()}, which is not supported"
+            )
         if kind == "Pooling":
             if not config:
                 raise ValueError("it has no config.json")
@@ -103,7 +111,7 @@ class SentenceModules:
         elif kind == "Normalize":
             self.layers.append(_Normalise())
         elif kind != "Dropout":
-            weights = safetensors.torch.load_file(folder / "model.safetensors")
+            weights = safetensors.torch.load_file(folder / weight_files(folder)[0])
             layer = _Dense(config) if kind == "Dense" else nn.LayerNorm(len(weights["norm.bias"]))
             layer.load_state_dict({name.removeprefix("norm."): x for name, x in weights.items()})
             self.layers.append(layer.requires_grad_(False))

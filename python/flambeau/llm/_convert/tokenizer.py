@@ -37,6 +37,13 @@ def text_assets(tokenizer: Any, processor: Any = None) -> dict[str, str]:
     }
 
 
+def lowering_case(tokenizer_json: str) -> str:
+    tokenizer: Any = Tokenizer.from_str(tokenizer_json)
+    steps = [normalizers.Lowercase(), tokenizer.normalizer]
+    tokenizer.normalizer = normalizers.Sequence([x for x in steps if x is not None])
+    return str(tokenizer.to_str())
+
+
 def _from_sentencepiece(tokenizer: Any) -> Any:
     """For one that runs SentencePiece's BPE itself, as M2M100's does. None if that fails."""
     if not hasattr(tokenizer, "sp_model"):

@@ -8,7 +8,7 @@ import regex
 
 from flambeau.llm._parsing.marks import Marks
 from flambeau.llm._parsing.syntax import Arguments, Calls
-from flambeau.llm._parsing.tools import ToolCall, Tools, new_call, properties_of
+from flambeau.llm._parsing.tools import ToolCall, Tools, new_call, properties_of, top_of
 from flambeau.llm._parsing.values import Cursor, as_declared
 
 
@@ -34,16 +34,17 @@ class CallReader:
             last = last[last.index("}") + 1 :]
         self._first, self._after_name = pattern(syntax.opening), pattern(syntax.after_name)
         self._between, self._last = "(?!)" if between is None else pattern(between), pattern(last)
-        self.starts_a_reply = syntax.has_headers or not self._first
+        self.starts_a_reply = syntax.has_headers or syntax.is_bare
         """Whether calls come only at the start of a reply, or of a section."""
         if syntax.has_headers:
             opener, *_, closer = map(regex.escape, marks.words(syntax.after_name))
             self._first = rf"(?:{opener}\s*\w+\s*)?{self._first}"
             self._after_name = rf".{{0,80}}?{closer}"
-        self._is_bare = not self._first
-        if self._is_bare:  # A token such as <|python_tag|> may come first, though no template says.
+        if (
+            syntax.is_bare
+        ):  # A token such as <|python_tag|> may come first, though no template says.
             self._first, self._between = r"(?:<\|\w+\|>\s*)?", r"[,;]?\s*(?=\{)"
-        self.opening = self._first + (r"\{" if self._is_bare else "")
+        self.opening = self._first + (r"\{" if syntax.is_bare else "")
         """A pattern for the start of the calls."""
 
     def read(self, text: str, tools: Tools, is_whole: bool) -> tuple[list[ToolCall], str]:
@@ -77,7 +78,7 @@ class CallReader:
             else:
                 arguments = cursor.value()
             call = call_of({"name": name, "arguments": arguments})
-        if self._is_bare and call.name not in tools.schemas:
+        if self._syntax.is_bare and call.name not in tools.schemas:
             raise ValueError("it is an answer in JSON")
         return call
 
@@ -90,7 +91,7 @@ class CallReader:
             pattern(x) + _own_space(x, x.rstrip())
             for x in (layout.before_text, layout.before_other)
         ]
-        keys = _one_of(properties_of(schema), r"""[^<>(){}\n=:,"]+?""")
+        keys = _one_of(properties_of(top_of(schema)), r"""[^<>(){}\n=:,"]+?""")
         start = rf"(?:{pattern(layout.separator)})?\s*{pattern(layout.before_key)}\s*"
         start += rf"({keys})\s*(?:{'|'.join(openers)})"
         closer = _own_space(layout.after_value, layout.after_value.lstrip())

@@ -26,7 +26,7 @@ _PROMPT_END = 32  # In tokens. No mark is longer.
 
 class ReplyFormat:
     def __init__(self, text: Text, end_tokens: list[int]) -> None:
-        self._text = text
+        self._text, self._usual_ends = text, end_tokens
         self.marks = Marks({name: token for token, name in text.control_ids.items()})
         ends = [name for token in end_tokens if (name := text.tokenizer.id_to_token(token))]
         trial = probe.Probe(text.render, self.marks, ends, text.reads_variable("tools"))
@@ -103,11 +103,6 @@ class ReplyFormat:
         name = self.calls.end_token if self.calls else ""
         return [self.marks.control_tokens[name]] if name else []
 
-    def leaves_free(self, tools: Tools) -> bool:
-        """Whether a reply keeps to these tools without a grammar."""
-        is_single = self.calls is not None and self.calls.between is None
-        return not (tools.is_forced or tools.are_strict) and (tools.are_parallel or is_single)
-
     def require_calls(self, is_free: bool) -> None:
         if not self._readers:
             raise InputError(
@@ -122,7 +117,8 @@ class ReplyFormat:
 
     def opens_reasoning(self, prompt: list[int], continues: bool) -> bool:
         """Whether the prompt leaves the model in the middle of its reasoning."""
-        end = self._text.detokeniser.verbatim(prompt if continues else prompt[-_PROMPT_END:])
+        turn = max((i for i, token in enumerate(prompt) if token in self._usual_ends), default=0)
+        end = self._text.detokeniser.verbatim(prompt[turn:] if continues else prompt[-_PROMPT_END:])
         starts = [x.end() for pattern in self._openings for x in pattern.finditer(end)]
         rest = end[max(starts) :] if starts else None
         if rest is None or not continues:

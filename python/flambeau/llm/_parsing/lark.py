@@ -8,20 +8,23 @@ from __future__ import annotations
 import itertools
 import json
 import re
+import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from flambeau._errors import InputError
 from flambeau.llm._parsing.marks import ID, INDEX, NAME
 from flambeau.llm._parsing.syntax import Arguments, Calls
-from flambeau.llm._parsing.tools import Schema, Tools, branches_of, properties_of
+from flambeau.llm._parsing.tools import Schema, Tools, branches_of, properties_of, top_of
 
 if TYPE_CHECKING:
     from flambeau.llm._parsing.format import ReplyFormat
 
 _TEXT, _SPACE = "/(?s:.*)/", r"/[ \n]{1,4}/?"  # With free space, a model might write nothing else.
 _NO_BRACE = r"/\s*[^\s{](?s:.*)/"
+_MOST_CHARACTERS, _MOST_SECONDS = 4 << 20, 1
 _WILDCARDS = {ID: "/[A-Za-z0-9]{9}/", INDEX: "/[0-9]{1,3}/"}
-_REGULAR = re.compile(r"\^((?:(?!\(\?|\\[1-9bB])[^/$\n])*)\$")
+_REGULAR = re.compile(r"(\^?)((?:(?!\(\?<?[=!]|\\[1-9bB])[^$\n])*)(\$?)")
 _ANY = [{"type": x} for x in ("string", "number", "boolean", "null", "array", "object")]
 
 
@@ -29,8 +32,9 @@ class Lark:
     def __init__(self, form: ReplyFormat) -> None:
         self._marks, self._sections, self._syntax = form.marks, form.sections, form.calls
         self._rules: list[str] = []
-        self._parts: list[tuple[str, Schema]] = []  # Each JSON rule's tool, if any, and schema.
+        self._parts: list[tuple[str, Schema, bool]] = []  # The arguments of each `_json`.
         self._is_exact = True
+        self._size, self._deadline = 0, time.thread_time() + _MOST_SECONDS
         self._quoted: dict[tuple[str, int], tuple[str, Any]] = {}  # By tool, and `id` of a schema.
 
     def written(self, tools: Tools, schema: Schema | None) -> dict[str, Any]:
@@ -44,8 +48,7 @@ class Lark:
         if schema is not None and not tools.is_forced:
             choices.append(f"{before} {self._json('', schema)} {after}")
         elif not tools.is_forced:
-            is_bare = calls and not calls.opening.strip()  # Then a brace would begin a call.
-            choices.append(f"{before} {_NO_BRACE if is_bare else _TEXT} {after}")
+            choices.append(f"{before} {_NO_BRACE if calls and calls.is_bare else _TEXT} {after}")
         reasoning = ""
         if sections.before_reasoning:
             thought = self._until(_TEXT, sections.after_reasoning)
@@ -57,12 +60,20 @@ class Lark:
             self._rules.append('%llguidance {"no_forcing": true}')
         return {"rules": self._rules, "parts": self._parts, "is_exact": self._is_exact}
 
+    def _count(self, text: str) -> None:
+        """A small schema can make a huge grammar, since each reference is written out."""
+        self._size += len(text)
+        if self._size > _MOST_CHARACTERS or time.thread_time() > self._deadline:
+            raise InputError("the tools' schemas make too large a grammar")
+
     def _rule(self, body: str, options: str = "") -> str:
+        self._count(body)
         self._rules.append(f"rule{len(self._rules)}{options}: {body}")
         return f"rule{len(self._rules) - 1}"
 
-    def _json(self, tool: str, schema: Schema) -> str:
-        self._parts.append((tool, schema))
+    def _json(self, tool: str, schema: Schema, is_piece: bool = False) -> str:
+        self._count(json.dumps(schema))
+        self._parts.append((tool, schema, is_piece))
         return f"json{len(self._parts) - 1}"
 
     def _mark(self, mark: str, name: str = "") -> str:
@@ -81,8 +92,8 @@ class Lark:
         word = self._marks.words(mark)[0]
         before, _, after = mark.partition(word)
         if word in self._marks.control_tokens:
-            lexeme = self._rule(f"({text}) {_literal(before)}", "[max_tokens=1000000000]")
-            return f"{lexeme} {self._mark(word + after)}"
+            self._rules.append(f"TEXT{len(self._rules)}: ({text}) {_literal(before)}")
+            return f"TEXT{len(self._rules) - 1} {self._mark(word + after)}"
         return f"{self._rule(f'({text}) {_literal(before + word)}', '[lazy]')} {self._mark(after)}"
 
     def _calls(self, tools: Tools, calls: Calls, lead: bool) -> str:
@@ -98,7 +109,7 @@ class Lark:
             opener, field, *rest = self._marks.atoms(calls.after_name)
             other = f"{self._mark(f'{opener}{field} {calls.first}')} {call(''.join(rest))}"
             first = _any([f"{_SPACE} {self._mark(calls.first)} {usual}", other])
-        elif lead and calls.opening.strip():
+        elif lead and not calls.is_bare:
             first = f"{self._until(_TEXT, calls.first)} {usual}"
         else:
             first = f"{self._mark(calls.first)} {usual}"
@@ -126,7 +137,7 @@ class Lark:
             values = (self._value(layout, tool, x, schema) for x in branches_of(own, schema))
             return f"{self._mark(layout.before_key)} {_literal(key)} {_any(values)}"
 
-        return self._members(branches_of(schema, schema)[0], argument, layout)
+        return self._members(top_of(schema), argument, layout)
 
     def _members(self, schema: Schema, member: Any, layout: Arguments) -> str:
         """An object's properties in their order. Those that are optional may be missing."""
@@ -147,7 +158,7 @@ class Lark:
         if len(layout.quote) > 1:
             return f"{before} {self._in_own_quotes(layout, tool, branch, root)} {after}"
         if layout.quote or branch.get("type") not in ("string", None):
-            return f"{before} {self._json(tool, branch)} {after}"
+            return f"{before} {self._json(tool, branch, is_piece=True)} {after}"
         return f"{self._mark(layout.before_text)} {self._string(branch, layout.after_value)}"
 
     def _string(self, branch: Schema, closing: str) -> str:
@@ -155,8 +166,15 @@ class Lark:
             return f"{_literal(branch['const'])} {self._mark(closing)}"
         least, most = _bounds(branch, "Length")
         text = f"/(?s:.{{{least},{most}}})/"
-        if found := _REGULAR.fullmatch(str(branch.get("pattern"))):
-            text += f" & /{found[1]}/"
+        if found := _REGULAR.fullmatch(
+            str(branch.get("pattern", "$$"))
+        ):  # Others are only checked.
+            before, after = ("" if anchor else "(?s:.*)" for anchor in (found[1], found[3]))
+            inner = re.sub(r"(\\.)|/", lambda x: x[1] or "\\/", found[2])
+            text += f" & /{before}(?:{inner}){after}/"
+        if least or found:  # The closing mark must not count towards the string.
+            word = _literal(self._marks.words(closing)[0])
+            text += f" & ~({_TEXT} {word} {_TEXT})"
         return self._until(text, closing)
 
     def _in_own_quotes(self, layout: Arguments, tool: str, branch: Schema, root: Schema) -> str:
@@ -177,6 +195,8 @@ class Lark:
             return _any(map(nested, _ANY))
         if kind == "string":
             return f"{self._mark(layout.quote)} {self._string(branch, layout.quote)}"
+        if kind == "array" and isinstance(items := branch.get("prefixItems"), list):
+            return '"[" ' + ' "," '.join(map(nested, items)) + ' "]"'
         if kind == "array":
             return f'"[" {_listed(nested(branch.get("items")), *_bounds(branch, "Items"))} "]"'
         if kind == "object" and properties_of(branch):
@@ -186,9 +206,9 @@ class Lark:
             return f'"{{" {members} "}}"'
         if kind == "object":
             others = branch.get("additionalProperties")
-            member = rf"/\w{{1,64}}/ {colon} {nested(others)}"
+            member = rf"/[\w.\-]([\w.\- ]{{0,62}}[\w.\-])?/ {colon} {nested(others)}"
             return f'"{{" {_listed(member, 0, 0 if others is False else "")} "}}"'
-        return self._json(tool, branch)
+        return self._json(tool, branch, is_piece=True)
 
 
 def _literal(text: str) -> str:

@@ -56,7 +56,7 @@ def transitions_for(sections: Sequence[Sections], readers: Sequence[Reader]) -> 
             answer += [(each.after_reasoning, State.START)]
     start[:0] = [(x.opening, State.CALLS) for x in readers]
     answer += [(x.opening, State.CALLS) for x in readers if not x.starts_a_reply]
-    # The spaces before a mark go with it. A search skips those that follow another.
+    # The spaces before a mark go with it. A match starts only at the first of them, to save time.
     return {
         state: [(regex.compile(rf"(?s)(?<!\s)\s*(?:{x})"), then) for x, then in pairs if x]
         for state, pairs in (

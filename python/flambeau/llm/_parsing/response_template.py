@@ -12,6 +12,7 @@ from flambeau.llm._parsing.calls import call_of
 from flambeau.llm._parsing.syntax import Calls, Sections
 from flambeau.llm._parsing.tools import ToolCall, Tools
 from flambeau.llm._parsing.values import Cursor, as_declared, whole_value
+from flambeau.llm._template import REASONING_FIELDS
 
 
 class _Unquoted(str):
@@ -23,8 +24,7 @@ class ResponseTemplate:
 
     def __init__(self, template: dict[str, Any]) -> None:
         fields = template["fields"]
-        names = "reasoning_content", "thinking", "reasoning"
-        reasoning: Any = next((fields[name] for name in names if name in fields), {})
+        reasoning: Any = next((fields[name] for name in REASONING_FIELDS if name in fields), {})
         self._sections = [
             (x, side) for x in (reasoning, fields.get("content", {})) for side in ("open", "close")
         ]

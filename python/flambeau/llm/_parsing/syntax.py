@@ -58,5 +58,10 @@ class Calls:
 
     @property
     def opening(self) -> str:
-        """What comes before the first call. With none, only a reply's start can be a call."""
+        """What comes before the first call."""
         return self.first[: self.first.rindex("{")] if self.keys else self.first
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether no mark opens the calls. Then only a reply's start can be a call."""
+        return not self.opening.strip()

@@ -40,7 +40,6 @@ class Tools:
             if not isinstance(self.schemas[name], dict):
                 raise InputError(f"the parameters of the tool {name!r:.80} are no JSON schema")
         self.are_parallel, self.is_forced = are_parallel, choice not in (None, "auto")
-        self.are_strict = any(function.get("strict") for function in functions)
         if choice not in (None, "auto", "required"):
             named = choice.get("function", choice) if isinstance(choice, Mapping) else None
             name = named.get("name") if isinstance(named, Mapping) else None
@@ -52,6 +51,8 @@ class Tools:
             self.schemas, self.are_parallel = {name: self.schemas[name]}, False
         if self.is_forced and not self.schemas:
             raise InputError("tool_choice asks for a call, but there are no tools")
+        is_strict = any(function.get("strict") for function in functions)
+        self.need_grammar = bool(self.schemas) and (self.is_forced or is_strict or not are_parallel)
 
 
 def type_of(value: Any) -> str:
@@ -62,6 +63,11 @@ def type_of(value: Any) -> str:
 def properties_of(schema: Schema) -> dict[str, Any]:
     properties = schema.get("properties")
     return properties if isinstance(properties, dict) else {}
+
+
+def top_of(schema: Schema) -> Schema:
+    """A tool's schema may be only a reference to the one that has its arguments."""
+    return next(iter(branches_of(schema, schema)), {})
 
 
 def branches_of(schema: Any, root: Schema) -> list[Schema]:

@@ -14,12 +14,12 @@ from typing import Any
 
 import regex
 
-from flambeau.llm._parsing.tools import Schema, branches_of, properties_of, type_of
+from flambeau.llm._parsing.tools import Schema, branches_of, properties_of, top_of, type_of
 
 _DEEPEST = 100
 _SPACE = regex.compile(r"\s*")
 _NUMBER = regex.compile(r"-?[0-9]+(\.[0-9]+)?([eE][-+]?[0-9]+)?")
-_WORD = regex.compile(r"[^\s:,{}\[\]()<]+")
+_BARE_KEY = regex.compile(r"[^:,{}\[\]<\n]+?(?=\s*:)")
 _STRING = regex.compile(r""""(?:[^"\\]++|\\.)*+"|'(?:[^'\\]++|\\.)*+'""", regex.DOTALL)
 _CONSTANTS = {
     "true": True,
@@ -90,7 +90,7 @@ class Cursor:
 
     def _key(self, after: str) -> str:
         key = self._string()
-        key = self.need(_WORD)[0] if key is None else key
+        key = self.need(_BARE_KEY)[0] if key is None else key
         self.need(after)
         return str(key)
 
@@ -121,7 +121,7 @@ def whole_value(text: str, quotes: tuple[str, str] | None = None) -> Any:
 
 def as_declared(text: str, key: str, schema: Schema) -> Any:
     """An argument that was written without quotes, in the type that its tool gives it."""
-    types = {x.get("type") for x in branches_of(properties_of(schema).get(key), schema)}
+    types = {x.get("type") for x in branches_of(properties_of(top_of(schema)).get(key), schema)}
     try:
         value = whole_value(text)
     except ValueError:

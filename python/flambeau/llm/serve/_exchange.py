@@ -16,10 +16,10 @@ from starlette.types import Receive, Scope, Send
 from flambeau.llm.serve._bodies import Bodies
 from flambeau.llm.serve._errors import ApiError
 from flambeau.llm.serve._fields import Closed
+from flambeau.llm.serve._form import Json
 from flambeau.llm.serve._service import Service
 
 AnyBody = TypeVar("AnyBody", bound=Closed)
-Json = dict[str, Any]
 
 _CLIENT_LEFT = 499
 

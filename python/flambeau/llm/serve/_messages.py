@@ -47,6 +47,12 @@ class _Result(Strict):
     type: Literal["tool_result"]
     tool_use_id: str
     content: str | Items[Annotated[_Text | _Image, Field(discriminator="type")]] = ""
+    is_error: bool | None = None
+
+    def as_chat(self) -> Json:
+        """A chat has no field that marks a failure."""
+        content = [{"type": "text", "text": "Error:"}] * bool(self.is_error) + _parts(self.content)
+        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": content}
 
 
 _Block = Annotated[_Text | _Image | _Thinking | _Call | _Result, Field(discriminator="type")]
@@ -59,25 +65,25 @@ class _Message(Strict):
     def as_chat(self) -> list[Json]:
         """A tool's result is a block here, and a message of its own in a chat."""
         blocks = [] if isinstance(self.content, str) else self.content
-        results = [
-            {"role": "tool", "tool_call_id": x.tool_use_id, "content": _parts(x.content)}
-            for x in blocks
-            if isinstance(x, _Result)
-        ]
+        results = [x.as_chat() for x in blocks if isinstance(x, _Result)]
         calls = [
             {"id": x.id, "type": "function", "function": {"name": x.name, "arguments": x.input}}
             for x in blocks
             if isinstance(x, _Call)
         ]
         reasoning = "\n".join(x.thinking for x in blocks if isinstance(x, _Thinking))
-        own = {"role": self.role, "content": _parts(self.content), "tool_calls": calls or None}
+        own: Json = {
+            "role": self.role,
+            "content": _parts(self.content),
+            "tool_calls": calls or None,
+        }
         own["reasoning_content"] = reasoning or None
         return results if results and not own["content"] else [*results, own]
 
 
-def _parts(content: Any) -> Any:
+def _parts(content: Any) -> list[Json]:
     if isinstance(content, str):
-        return content
+        return [{"type": "text", "text": content}]
     return [
         {"type": "text", "text": x.text}
         if isinstance(x, _Text)
@@ -131,15 +137,19 @@ class _Body(Addressed):
     top_p: float | None = None
     top_k: int | None = None
     tools: Items[_Tool] | None = None
-    tool_choice: _ToolChoice = _ToolChoice(type="auto")
+    tool_choice: _ToolChoice | None = None
     thinking: _ThinkingOptions | None = None
-    output_config: _Output = _Output()
+    output_config: _Output | None = None
     metadata: _Owner | None = None
     stream: bool | None = None
 
     def as_chat(self) -> ChatBody:
         system = [{"role": "system", "content": _parts(self.system)}] if self.system else []
-        choice, wanted = self.tool_choice, self.output_config.format
+        choice, output = (
+            self.tool_choice or _ToolChoice(type="auto"),
+            self.output_config or _Output(),
+        )
+        wanted = output.format
         choices = {"any": "required", "tool": {"name": choice.name}}
         tools = (
             x.model_dump(exclude={"type"}, exclude_none=True, by_alias=True)
@@ -155,7 +165,7 @@ class _Body(Addressed):
             "chat_template_kwargs": self.thinking
             and {"enable_thinking": self.thinking.type != "disabled"},
             "response_format": wanted and {"type": "json_schema", "schema": wanted.definition},
-            "reasoning_effort": self.output_config.effort,
+            "reasoning_effort": output.effort,
             "user": self.metadata and self.metadata.user_id,
         }
         alike = {"model", "max_tokens", "temperature", "top_p", "top_k", "stream"}

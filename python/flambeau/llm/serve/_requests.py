@@ -196,9 +196,10 @@ class _Message(Strict):
         message["content"] = (
             message["content"] or message.pop("refusal", None) or message["content"]
         )
+        message["tool_calls"] = message["tool_calls"] or None
         for call in message["tool_calls"] or ():
             with contextlib.suppress(KeyError, TypeError, ValueError, RecursionError):
-                call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+                call["function"]["arguments"] = json.loads(call["function"]["arguments"] or "{}")
         return message
 
 

@@ -104,13 +104,15 @@ class _Body(Addressed):
         """An assistant's reasoning, text and calls are items of their own here, but one message."""
         messages: list[Json] = []
         if self.instructions:
-            messages.append({"role": "system", "content": self.instructions})
+            messages.append({"role": "system", "content": _parts(self.instructions)})
         if isinstance(self.input, str):
             return [*messages, {"role": "user", "content": self.input}]
         for item in self.input:
             if isinstance(item, _Result):
                 content = _parts(item.output)
                 messages.append({"role": "tool", "tool_call_id": item.call_id, "content": content})
+            elif isinstance(item, _Message) and item.role in _SYSTEM and _has_only_system(messages):
+                messages[0]["content"] += _parts(item.content)  # Most templates take only one.
             elif isinstance(item, _Message) and item.role != "assistant":
                 messages.append({"role": item.role, "content": _parts(item.content)})
             else:
@@ -118,6 +120,13 @@ class _Body(Addressed):
                     messages.append({"role": "assistant", "content": []})
                 _add_to(messages[-1], item)
         return messages
+
+
+_SYSTEM = "system", "developer"
+
+
+def _has_only_system(messages: list[Json]) -> bool:
+    return len(messages) == 1 and messages[0]["role"] in _SYSTEM
 
 
 def _nested(flat: Json, kind: str) -> Any:
