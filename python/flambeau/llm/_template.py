@@ -71,12 +71,14 @@ def render(
 
 
 def _make_plainer(chat: list[Any], tools: Any) -> None:
-    """Some templates fail on a tool with no description, or on both text and reasoning before a
-    call, though their own model writes that."""
+    """Some templates fail on a tool with no description, on an empty list of calls, or on both text
+    and reasoning before a call, though their own model writes that."""
     for tool in tools:
         tool.get("function", tool).setdefault("description", "")
     for message in chat:
-        if message.get("tool_calls") and message.get("reasoning_content") and message["content"]:
+        if not message.get("tool_calls"):
+            message.pop("tool_calls", None)
+        elif message.get("reasoning_content") and message["content"]:
             joined = f"{message['reasoning_content']}\n{message['content']}"
             message.update(dict.fromkeys(REASONING_FIELDS, joined), content="")
 

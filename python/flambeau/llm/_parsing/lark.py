@@ -31,6 +31,7 @@ _ANY = [{"type": x} for x in ("string", "number", "boolean", "null", "array", "o
 class Lark:
     def __init__(self, form: ReplyFormat) -> None:
         self._marks, self._sections, self._syntax = form.marks, form.sections, form.calls
+        self._other_tokens = sorted(set(form.marks.control_tokens.values()) - form.tokens)
         self._rules: list[str] = []
         self._parts: list[tuple[str, Schema, bool]] = []  # The arguments of each `_json`.
         self._is_exact = True
@@ -100,14 +101,20 @@ class Lark:
         """With `lead`, some text may come before the calls."""
         arguments = {name: self._arguments(calls, name, x) for name, x in tools.schemas.items()}
 
-        def call(after_name: str) -> str:
-            each = (f"{_literal(x)} {self._mark(after_name, x)} {arguments[x]}" for x in arguments)
+        def call(after_name: str, field: str = "") -> str:
+            each = (
+                f"{_literal(x)} {field} {self._mark(after_name, x)} {arguments[x]}"
+                for x in arguments
+            )
             return self._rule(_any(each))
 
         usual = call(calls.after_name)
         if calls.has_headers:  # Its first field may come before the name, too.
             opener, field, *rest = self._marks.atoms(calls.after_name)
-            other = f"{self._mark(f'{opener}{field} {calls.first}')} {call(''.join(rest))}"
+            # A token that the template lacks may then open the next field, as <|constrain|> does.
+            token = f"<[{','.join(map(str, self._other_tokens))}]>?" if self._other_tokens else ""
+            other = self._mark(f"{opener}{field} {calls.first}")
+            other += " " + call("".join(rest).lstrip(), f'" " {token}')
             first = _any([f"{_SPACE} {self._mark(calls.first)} {usual}", other])
         elif lead and not calls.is_bare:
             first = f"{self._until(_TEXT, calls.first)} {usual}"
