@@ -92,7 +92,9 @@ def stamp(file: Path) -> tuple[object, ...]:
 def _build() -> list[tuple[str, int]]:
     """Checksums of all that affects the compiler's output: libraries, modules and Python source."""
     package, libraries = Path(_runtime.__file__).parent, _runtime.library_path().parent
-    files = [*libraries.glob("libflambeau*.so*"), *package.glob("*.so"), *package.rglob("*.py")]
+    files = [*libraries.glob("libflambeau*.so*"), *package.glob("*.so"), *package.glob("*.py")]
+    for folder in package.glob("*/"):  # In a build for development, these are links.
+        files += folder.rglob("*.py")
     return [(str(file), _runtime.checksum(file)) for file in sorted(files)]
 
 
