@@ -1,7 +1,7 @@
-"""Flambeau compiles PyTorch models to native code.
+"""Flambeau compiles PyTorch and ONNX models to native code.
 
-The names in `__all__` are the public API, with those of `flambeau.nn` and `flambeau.llm`. A module
-whose name starts with `_` is internal.
+The names in `__all__` are the public API, with those of `flambeau.nn`, `flambeau.llm` and
+`flambeau.onnx`. A module whose name starts with `_` is internal.
 """
 
 import importlib
@@ -30,6 +30,6 @@ __all__ = [
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name not in ("nn", "llm"):
+    if name not in ("nn", "llm", "onnx"):
         raise AttributeError(f"module 'flambeau' has no attribute '{name}'")
     return importlib.import_module(f"flambeau.{name}")

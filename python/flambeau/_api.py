@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+import operator
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
@@ -39,8 +40,9 @@ def compile(
     samples: Iterable[Any] | Mapping[str, Iterable[Any]] | None = None,
     prefer: str = "speed",
     operators: Mapping[str, Callable[..., Any]] | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
 ) -> Model:
-    """Compiles a `.pt2` or text IR file, an `ExportedProgram`, or a module.
+    """Compiles a `.pt2`, ONNX or text IR file, an `ExportedProgram`, or a module.
 
     A mapping of names to files or programs gives one model with those methods. A module is
     first exported with `example_args`, `kwargs` and `dynamic_shapes`, which mean what
@@ -49,7 +51,8 @@ def compile(
     "int16", "int8", "int4", "w8a8" or "w4a8", and `keep` has patterns such as "encoder.*.output"
     for the modules that it is to leave alone. `prefer="size"` makes a smaller file, with slower 3x3
     convolutions. `operators` defines custom operators, by names such as "mylib::op", as functions
-    written in `flambeau.nn`.
+    written in `flambeau.nn`. `shapes` has the usual shapes of an ONNX model's inputs, by name. The
+    code is tuned for them, and other sizes still run.
 
     With `max_error`, each layer gets the fastest format that keeps every output's relative error
     within that bound on `samples`. These are real inputs, each a tuple of arguments or a dict
@@ -64,6 +67,9 @@ def compile(
     max_error = None if max_error is None else float(max_error)
 
     def read(source: object) -> _compiler.Module:
+        is_file = isinstance(source, str | os.PathLike)
+        if shapes is not None and not (is_file and _compiler.is_onnx_model(source)):
+            raise InputError("shapes is for an ONNX model; an export has examples of its own")
         if not isinstance(source, str | os.PathLike):
             from flambeau import _export
 
@@ -73,7 +79,7 @@ def compile(
             raise InputError("a file is exported already, and takes no example arguments")
         if operators:
             raise InputError("a file lacks the schemas of custom operators; pass the program")
-        return _compiler.read_module(source)
+        return _compiler.read_module(source, _checked_shapes(shapes or {}))
 
     if not isinstance(model, Mapping):
         return build([read(model)], settings, files, calls, max_error)
@@ -81,6 +87,13 @@ def compile(
         raise InputError('name each method: compile({"encode": program, "step": other})')
     methods = _compiler.as_methods([(name, read(source)) for name, source in model.items()])
     return build(methods, settings, files, calls, max_error)
+
+
+def _checked_shapes(shapes: Any) -> dict[str, list[int]]:
+    try:
+        return {str(name): list(map(operator.index, shape)) for name, shape in shapes.items()}
+    except (AttributeError, TypeError):
+        raise InputError(f'expected shapes such as {{"x": (1, 128)}}, got {shapes!r}') from None
 
 
 def _calls(

@@ -1,5 +1,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from os import PathLike
+from pathlib import Path
 from typing import Any, TypeAlias
 
 from flambeau._runtime import Generation, Model, Session
@@ -20,6 +21,9 @@ class Options:
 
 class Module:
     name: str
+    def verify(
+        self, options: Options, inputs: Callable[[], list[Any]], tolerance: float | None, /
+    ) -> Difference | None: ...
     def declare_object(self, input: str, type: str, /) -> None: ...
     def fingerprint(self) -> str: ...
     def measure_quantisation(
@@ -53,7 +57,32 @@ class Difference:
     is_in_converter: bool
     message: str
 
-def read_module(path: str | PathLike[str], /) -> Module: ...
+class OnnxPort:
+    name: str
+    element: str
+    dtype: str
+    shape: list[int | str | None] | None
+
+class OnnxModel:
+    inputs: list[OnnxPort]
+    outputs: list[OnnxPort]
+    graph_name: str
+    graph_description: str
+    producer: str
+    domain: str
+    description: str
+    version: int
+    metadata: dict[str, str]
+    external_files: list[Path]
+    @staticmethod
+    def read(path: str | PathLike[str], /) -> OnnxModel: ...
+    @staticmethod
+    def parse(data: bytes, /) -> OnnxModel: ...
+    def to_module(self, examples: Mapping[str, Sequence[int]], /) -> Module | None:
+        """None if it needs examples, and has none."""
+
+def is_onnx_model(path: Any, /) -> bool: ...
+def read_module(path: str | PathLike[str], examples: Mapping[str, Sequence[int]], /) -> Module: ...
 def require_method_name(name: str, /) -> None: ...
 def as_methods(programs: list[tuple[str, Module]], /) -> list[Module]: ...
 def compile(methods: list[Module], options: Options, threads: int, /) -> Model: ...

@@ -28,6 +28,13 @@ def cached_model(key: object, write: Callable[[Path], None], threads: int | None
     return _api.load(path, threads, verify=False, mmap=True)
 
 
+def cached_or_built(key: object, build: Callable[[], Model], threads: int | None) -> Model:
+    """The same, but it also serves a process that has nowhere to write."""
+    with contextlib.suppress(OSError):
+        return cached_model(key, lambda path: build().save(path), threads)
+    return build()
+
+
 def cached_folder(key: object, fill: Callable[[Path], None]) -> Path:
     """The folder for this key and this build of Flambeau. Calls `fill` unless it is intact."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "flambeau")

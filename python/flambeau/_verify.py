@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
 
 from flambeau._build import Settings, options
 from flambeau._errors import InputError
@@ -14,6 +17,8 @@ from flambeau._progress import progress
 if TYPE_CHECKING:
     import torch
     from torch.export import ExportedProgram
+
+    from flambeau import _compiler
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,7 @@ class QuantisationReport:
 
 @progress("verifying")
 def verify(
-    model: ExportedProgram | torch.nn.Module,
+    model: ExportedProgram | torch.nn.Module | str | os.PathLike[str],
     args: tuple[Any, ...] = (),
     kwargs: dict[str, Any] | None = None,
     dynamic_shapes: Any = None,
@@ -67,7 +72,13 @@ def verify(
     fraction of each tensor's largest magnitude: by default 0.001, or 0.05 if the program or
     `precision` uses low-precision types. With `quantize`, it returns a report of the error that
     quantising adds, and of where it arises.
+
+    For the path of an ONNX model, the values are held against those of the reference schedule.
     """
+    settings = Settings(target, precision, quantize=quantize, keep=keep)
+    if isinstance(model, str | os.PathLike):
+        return _verify_onnx(model, args, kwargs or {}, settings, tolerance)
+
     import torch
 
     from flambeau import _export, _intermediates
@@ -85,11 +96,40 @@ def verify(
     converters = _export.converters(operators or {}, files)
     if operators:
         parsed.to_module(converters)  # Only tracing the operators reveals their C files.
-    how = options(Settings(target, precision, quantize=quantize, keep=keep), list(files))
+    how = options(settings, list(files))
     if quantize:
-        report = parsed.to_module(converters).measure_quantisation(how, call.arrays)
-        return QuantisationReport(dict(report.outputs), dict(report.layers), report.message)
-    found = parsed.verify(converters, how, call.arrays, call.intermediates(), tolerance)
+        return _report(parsed.to_module(converters).measure_quantisation(how, call.arrays))
+    return _difference(parsed.verify(converters, how, call.arrays, call.intermediates(), tolerance))
+
+
+def _verify_onnx(
+    path: str | os.PathLike[str],
+    args: Any,
+    kwargs: dict[str, Any],
+    settings: Settings,
+    tolerance: float | None,
+) -> Difference | QuantisationReport | None:
+    from flambeau import _compiler
+
+    if not _compiler.is_onnx_model(path):
+        raise InputError(f"expected an ExportedProgram, an nn.Module or an ONNX file, got {path}")
+    names = [port.name for port in _compiler.OnnxModel.read(path).inputs]
+    args = args if isinstance(args, tuple | list) else (args,)
+    if len(args) > len(names) or kwargs.keys() != set(names[len(args) :]):
+        raise InputError(f"expected the inputs {names}")
+    arrays = [np.asarray(x) for x in (*args, *(kwargs[name] for name in names[len(args) :]))]
+    shapes = {name: x.shape for name, x in zip(names, arrays, strict=True)}
+    module, how = _compiler.read_module(path, shapes), options(settings)
+    if settings.quantize:
+        return _report(module.measure_quantisation(how, arrays.copy))
+    return _difference(module.verify(how, arrays.copy, tolerance))
+
+
+def _report(report: _compiler.QuantisationReport) -> QuantisationReport:
+    return QuantisationReport(dict(report.outputs), dict(report.layers), report.message)
+
+
+def _difference(found: _compiler.Difference | None) -> Difference | None:
     if found is None:
         return None
     operator, module, location, source = found.origin

@@ -33,7 +33,7 @@ foreach(part runtime compiler)
 endforeach()
 target_sources(_runtime PRIVATE generate.cc)
 target_link_libraries(_runtime PRIVATE ${CMAKE_DL_LIBS})
-target_sources(_compiler PRIVATE tracer.cc)
+target_sources(_compiler PRIVATE onnx.cc tracer.cc)
 install(FILES ${nanobind_ROOT}/../../nanobind-${nanobind_VERSION}.dist-info/licenses/LICENSE
   DESTINATION share/licenses RENAME nanobind OPTIONAL)
 

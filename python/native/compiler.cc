@@ -13,6 +13,7 @@
 #include "frontend/pt2/import.h"
 #include "frontend/trace/kv_cache.h"
 #include "frontend/trace/tracing.h"
+#include "onnx.h"
 #include "tools/profile/ideal_cores.h"
 #include "tools/quantise/budget.h"
 #include "tools/quantise/calibrate.h"
@@ -203,6 +204,13 @@ NB_MODULE(_compiler, module) {
       .def_rw("name", &Module::name)
       .def("declare_object", declare_object)
       .def("fingerprint", fingerprint)
+      .def(
+          "verify",
+          [](const Module& program, const CompileOptions& options, const nb::callable& inputs,
+             std::optional<double> tolerance) {
+            return first_difference(program, {options, workload_of(inputs), tolerance});
+          },
+          nb::arg(), nb::arg(), nb::arg().none())
       .def("measure_quantisation",
            [](const Module& program, const CompileOptions& options, const nb::callable& inputs) {
              return measure_quantisation(program, {options, workload_of(inputs)});
@@ -228,6 +236,7 @@ NB_MODULE(_compiler, module) {
         return sums;
       });
   bind_findings(module);
+  module.def("is_onnx_model", is_onnx_model);
   module.def("read_module", read_module, nb::call_guard<nb::gil_scoped_release>());
   module.def("require_method_name", require_method_name);
   module.def("as_methods", as_methods);
@@ -240,5 +249,6 @@ NB_MODULE(_compiler, module) {
   module.def("compile_with_late_weights", compile_late);
   module.def("looks_learned", [](const HostArray& x) { return looks_learned(bytes_of(x)); });
   module.def("is_supported", is_supported);
+  bind_onnx(module);
   bind_tracer(module);
 }

@@ -3,7 +3,10 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <map>
 #include <numeric>
+#include <stdexcept>
+#include <string>
 #include <type_traits>
 #include <vector>
 
@@ -12,6 +15,8 @@
 namespace flambeau {
 
 using Ints = std::vector<int64_t>;
+/// The shapes of some inputs, by name.
+using Shapes = std::map<std::string, Ints>;
 
 template <class... Cases>
 struct Overloaded : Cases... {
@@ -43,15 +48,23 @@ std::vector<T> joined(std::vector<T> first, const std::vector<T>& second) {
   return first;
 }
 
+/// A malformed program can ask for an axis that its tensor lacks, so these helpers check.
+inline void require_within(int64_t begin, int64_t end, size_t size) {
+  if (begin < 0 || begin > end || std::cmp_greater(end, size)) {
+    throw std::out_of_range("an axis or an item is out of range");
+  }
+}
+
 /// Items [begin, end).
 template <class T>
 std::vector<T> part(const std::vector<T>& items, int64_t begin, int64_t end) {
+  require_within(begin, end, items.size());
   return {items.begin() + begin, items.begin() + end};
 }
 
 template <class T>
 std::vector<T> part(const std::vector<T>& items, int64_t begin) {
-  return {items.begin() + begin, items.end()};
+  return part(items, begin, std::ssize(items));
 }
 
 template <class T>
@@ -62,12 +75,14 @@ std::vector<T> with(std::vector<T> items, int64_t position, std::type_identity_t
 
 template <class T>
 std::vector<T> without(std::vector<T> items, int64_t position) {
+  require_within(position, position + 1, items.size());
   items.erase(items.begin() + position);
   return items;
 }
 
 template <class T>
 std::vector<T> inserted(std::vector<T> items, int64_t position, std::type_identity_t<T> item) {
+  require_within(position, position, items.size());
   items.insert(items.begin() + position, std::move(item));
   return items;
 }

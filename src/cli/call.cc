@@ -50,9 +50,9 @@ OutputTensor invent(DType dtype, const Ints& shape) {
 
 }  // namespace
 
-Shapes read_shapes(const CallOptions& options) {
+Shapes parse_shapes(const std::vector<std::string>& given) {
   Shapes shapes;
-  for (const std::string& text : options.shapes) {
+  for (const std::string& text : given) {
     const std::string name = text.substr(0, text.find('=')),
                       sizes = text.substr(name.size() + 1) + "]";
     try {
@@ -106,7 +106,7 @@ CallInputs::CallInputs(const Model& model, const CallOptions& options)
     return cat(port->name()->str(), ": ", describe(*port));
   });
   StoredTensors given = read_inputs(options);
-  Shapes shapes = read_shapes(options), known = shapes;
+  Shapes shapes = parse_shapes(options.shapes), known = shapes;
   for (const auto& [name, tensor] : given) known[name] = tensor.shape;
   const std::vector<Ints> sizes =
       shapes_of_inputs(*std::unique_ptr<stored::FunctionT>(function.UnPack()), known);

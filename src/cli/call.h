@@ -20,7 +20,8 @@ struct CallOptions {
   std::vector<std::string> shapes;
 };
 
-Shapes read_shapes(const CallOptions& options);
+/// Each is "name=2,128".
+Shapes parse_shapes(const std::vector<std::string>& given);
 Workload workload_of(const CallOptions& options);
 
 struct SampleOptions {

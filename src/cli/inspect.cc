@@ -6,9 +6,7 @@
 
 #include "base/resources.h"
 #include "cli/terminal.h"
-#include "frontend/pt2/archive.h"
-#include "frontend/pt2/import.h"
-#include "frontend/pt2/obstacles.h"
+#include "frontend/obstacles.h"
 #include "generate/decoder.h"
 #include "runtime/vm/bytecode.h"
 #include "tools/inspect/dry_run.h"
@@ -32,17 +30,17 @@ Bytes compiled(Module module, CompileOptions options) {
   return file.map();
 }
 
-Subject open_subject(const std::string& path, const CompileOptions& options) {
-  const Bytes file = map_file(path);
+Subject open_subject(const CallOptions& call, const CompileOptions& options) {
+  const Bytes file = map_file(call.model);
   if (looks_like_artifact(file.view)) return {file};
   Subject refused;
   try {
-    return {compiled(read_module(path), options)};
+    return {compiled(read_module(call.model, parse_shapes(call.shapes)), options)};
   } catch (const Obstructed& error) {
     refused.obstacles = error.obstacles;
   }
   try {
-    refused.artifact = compiled(import_signature(pt2::read_archive(file)), options);
+    refused.artifact = compiled(read_signature(call.model, parse_shapes(call.shapes)), options);
   } catch (const UnsupportedError&) {
     return refused;  // An input is itself an obstacle.
   }
@@ -126,7 +124,7 @@ Json generation_json(const stored::GenerationT& model) {
 
 Json report_on(const stored::ArtifactT& header, bool is_whole, const CallOptions& options) {
   const stored::VariantT& variant = likely_variant(header);
-  const Shapes shapes = read_shapes(options);
+  const Shapes shapes = parse_shapes(options.shapes);
   require_inputs_exist(variant, shapes);
   std::map<uint64_t, int64_t> distinct;
   for (const stored::Extent& weight : header.weights) distinct[weight.offset()] = weight.size();
@@ -259,7 +257,7 @@ void print(const Json& report) {
 
 void inspect(const CallOptions& call, const CompileOptions& compiler,
              const InspectOptions& options) {
-  const Subject subject = open_subject(call.model, compiler);
+  const Subject subject = open_subject(call, compiler);
   if (!options.graph.empty() && !subject.obstacles.empty()) throw Obstructed(subject.obstacles);
   Json report = Json::object();
   if (!subject.artifact.view.empty()) {

@@ -9,6 +9,7 @@
 #include "cli/tune.h"
 #include "driver/methods.h"
 #include "driver/pipeline.h"
+#include "frontend/onnx/import.h"
 #include "frontend/pt2/import.h"
 #include "tools/quantise/budget.h"
 #include "tools/quantise/calibrate.h"
@@ -59,11 +60,15 @@ void require_distinct(const std::string& model, const std::string& output) {
 }
 
 /// `given` is either one file, or a list of METHOD=FILE.
-std::vector<Module> read_programs(const std::vector<std::string>& given,
-                                  const std::string& output) {
+std::vector<Module> read_programs(const std::vector<std::string>& given, const std::string& output,
+                                  const Shapes& examples) {
   const auto read = [&](const std::string& path) {
     require_distinct(path, output);
-    return read_module(path);
+    if (!examples.empty() && !is_onnx_model(path)) {
+      throw CLI::ValidationError("--shape",
+                                 "it is for an ONNX model; an export has examples of its own");
+    }
+    return read_module(path, examples);
   };
   std::error_code ignored;
   if (given.size() == 1 &&
@@ -98,7 +103,7 @@ CLI::App& add_checkpoint_options(CLI::App& command) {
 /// `arguments` are the whole command's, after the program's name.
 void add_compile(CLI::App& app, std::span<char* const> arguments) {
   struct Options {
-    std::vector<std::string> inputs;
+    std::vector<std::string> inputs, shapes;
     std::string output, stage, tuning;
     bool reference = false;
     std::optional<double> max_error;
@@ -110,16 +115,23 @@ void add_compile(CLI::App& app, std::span<char* const> arguments) {
   static constexpr std::string_view kAfter = "after=";
   const auto options = std::make_shared<Options>();
   CLI::App& command = add_command(
-      app, "compile", "Compile a .pt2 archive, a language model or text IR into a .flam file",
+      app, "compile",
+      "Compile a .pt2 archive, an ONNX model, a language model or text IR into a .flam file",
       "model.pt2 -o model.flam --target x86-64-v3,x86-64-v4");
   command
       .add_option("model", options->inputs,
-                  "A file from torch.export.save, or several, each as METHOD=FILE; or a language "
+                  "An ONNX model or a file from torch.export.save, or several, each as "
+                  "METHOD=FILE; or a language "
                   "model or an encoder: a name on the Hugging Face hub, a folder or a GGUF file")
       ->required();
   command.add_option("-o,--output", options->output,
                      "The file to write; a listing goes to the terminal without it");
   const auto compiler_options = add_compiler_options(command);
+  command
+      .add_option("--shape", options->shapes,
+                  "The usual shape of an ONNX model's input, as NAME=1,128. Other sizes still run")
+      ->check(is_assignment)
+      ->allow_extra_args(false);
   command.add_option("--tuning", options->tuning, "Records that `flambeau tune` wrote");
   command
       .add_option("--emit", options->stage,
@@ -154,9 +166,9 @@ void add_compile(CLI::App& app, std::span<char* const> arguments) {
     if (options->output.empty() && options->stage.empty()) throw CLI::RequiredError("--output");
     if (options->inputs.size() == 1 && names_a_checkpoint(options->inputs[0])) {
       for (const char* name : {"--emit", "--max-error", "--inputs", "--input", "--prefer",
-                               "--reference", "--tuning"}) {
+                               "--reference", "--tuning", "--shape"}) {
         if (own->count(name) != 0)
-          throw CLI::ValidationError(name, "it is only for a .pt2 archive");
+          throw CLI::ValidationError(name, "it is only for a .pt2 archive or an ONNX model");
       }
       hand_over_to_python(arguments);
     }
@@ -164,16 +176,18 @@ void add_compile(CLI::App& app, std::span<char* const> arguments) {
       throw CLI::ValidationError(options->inputs[0], "an option is only for a language model");
     }
     CompileOptions compiler = compiler_options();
+    const Shapes examples = parse_shapes(options->shapes);
     compiler.reference = options->reference;
     if (!options->tuning.empty()) compiler.tuning = TuningRecords::read(options->tuning);
     if (!options->stage.empty()) {
       const std::string text =
-          join(read_programs(options->inputs, options->output), "\n", [&](const Module& module) {
-            if (kStages.contains(options->stage)) {
-              return listing(module, compiler, kStages.at(options->stage));
-            }
-            return print(optimise(module, compiler, options->stage.substr(kAfter.size())));
-          });
+          join(read_programs(options->inputs, options->output, examples), "\n",
+               [&](const Module& module) {
+                 if (kStages.contains(options->stage)) {
+                   return listing(module, compiler, kStages.at(options->stage));
+                 }
+                 return print(optimise(module, compiler, options->stage.substr(kAfter.size())));
+               });
       if (!options->output.empty()) return write_file(options->output, text);
       std::cout << text;
       return;
@@ -181,7 +195,7 @@ void add_compile(CLI::App& app, std::span<char* const> arguments) {
     ProgressBar bar;
     compiler.progress = bar.reporter();
     compiler.progress("reading");
-    std::vector<Module> modules = read_programs(options->inputs, options->output);
+    std::vector<Module> modules = read_programs(options->inputs, options->output, examples);
     OutputFile file(options->output);
     if (options->max_error) {
       compile_within(*options->max_error, std::move(modules), compiler,
@@ -248,7 +262,7 @@ void add_tune(CLI::App& app) {
       add_command(app, "tune", "Search for faster kernels, and keep records that compile can use",
                   "model.pt2 -o model.tuning --seconds 300");
   const auto options = std::make_shared<TuneOptions>();
-  const auto call = add_call_options(command, "From torch.export.save");
+  const auto call = add_call_options(command, "An ONNX model, or a file from torch.export.save");
   allow_invented_inputs(command, *call);
   const auto compiler_options = add_compiler_options(command);
   command
@@ -266,7 +280,9 @@ void add_inspect(CLI::App& app) {
                                   "model.flam --shape x=8,128 --graph model.dot");
   const auto call = std::make_shared<CallOptions>();
   const auto options = std::make_shared<InspectOptions>();
-  command.add_option("model", call->model, "A .flam file, or a .pt2 archive to try compiling")
+  command
+      .add_option("model", call->model,
+                  "A .flam file, or a .pt2 archive or an ONNX model to try compiling")
       ->required();
   allow_invented_inputs(command, *call);
   add_threads(command, *call);
@@ -286,7 +302,7 @@ void add_verify(CLI::App& app) {
                                   "Find the first value that differs from the reference "
                                   "schedule's, or show what --quantize costs",
                                   "model.pt2 --input x=x.npy");
-  const auto call = add_call_options(command, "From torch.export.save");
+  const auto call = add_call_options(command, "An ONNX model, or a file from torch.export.save");
   allow_invented_inputs(command, *call);
   const auto compiler_options = add_compiler_options(command);
   const auto tolerance = std::make_shared<std::optional<double>>();
@@ -298,7 +314,7 @@ void add_verify(CLI::App& app) {
       ->check(CLI::NonNegativeNumber);
   command.callback([=] {
     Verification how{compiler_options(), workload_of(*call), *tolerance, call->threads};
-    const Module module = read_module(call->model);
+    const Module module = read_module(call->model, parse_shapes(call->shapes));
     const auto with_bar = [&](const auto& work) {
       ProgressBar bar;
       how.options.progress = bar.reporter();
@@ -336,7 +352,8 @@ int run(int argc, char** argv) {
       {"serve", "Serve such models over HTTP, for chat, embeddings, reranking and speech"}};
   if (!arguments.empty() && in_python.contains(arguments[0])) hand_over_to_python(arguments);
 
-  CLI::App app("Flambeau compiles PyTorch models to native code, and runs them.", "flambeau");
+  CLI::App app("Flambeau compiles PyTorch and ONNX models to native code, and runs them.",
+               "flambeau");
   app.set_version_flag("--version", FLAMBEAU_VERSION);
   app.footer("Example:\n  flambeau compile model.pt2 -o model.flam");
   app.require_subcommand(1);
@@ -359,7 +376,7 @@ int run(int argc, char** argv) {
   add_verify(app);
   add_tune(app);
   add_command(app, "ops", "List the operators that have converters", "| grep conv").callback([] {
-    std::cout << join(supported_operators(), "\n") << '\n';
+    std::cout << join(joined(supported_operators(), onnx::supported_operators()), "\n") << '\n';
   });
   try {
     app.parse(argc, argv);

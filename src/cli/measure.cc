@@ -36,7 +36,7 @@ class Measured {
     }
     if (!options.method.empty()) model->find_function(options.method);
     step_ = std::make_unique<RepeatedStep>(std::move(model), options.method == "encode",
-                                           read_shapes(options));
+                                           parse_shapes(options.shapes));
   }
 
   Session& session() { return call_ ? call_->session() : step_->session(); }

@@ -1,14 +1,10 @@
 // The shapes of the inputs that a command makes up.
 #pragma once
 
-#include <map>
-
 #include "abi/container.h"
 #include "base/containers.h"
 
 namespace flambeau {
-
-using Shapes = std::map<std::string, Ints>;
 
 /// Returns a shape for each input. A dynamic size that appears in a `known` shape has that value in
 /// the other inputs too. Any other size is as in the export's example.

@@ -26,8 +26,8 @@ void tune(const CallOptions& call, const CompileOptions& compiler, const TuneOpt
   {
     ProgressBar bar;
     bar.show("compiling", 0);
-    tune(read_module(call.model), compiler, call.threads, workload_of(call), records,
-         [&](const TuningStatus& status) {
+    tune(read_module(call.model, parse_shapes(call.shapes)), compiler, call.threads,
+         workload_of(call), records, [&](const TuningStatus& status) {
            records.write(options.records);
            last = status;
            const double spent = std::chrono::duration<double>(Clock::now() - start).count();

@@ -4,6 +4,7 @@
 #include "codegen/native.h"
 #include "driver/artifact_writer.h"
 #include "driver/methods.h"
+#include "frontend/onnx/import.h"
 #include "frontend/pt2/archive.h"
 #include "frontend/pt2/import.h"
 #include "passes/passes.h"
@@ -22,14 +23,27 @@ Scheduler scheduler_for(const Target& target, const CompileOptions& options) {
 
 }  // namespace
 
-Module read_module(const std::filesystem::path& path) {
+bool is_onnx_model(const std::filesystem::path& path) {
+  return onnx::is_model(map_file(path).view, path);
+}
+
+Module read_module(const std::filesystem::path& path, const Shapes& examples) {
   const Bytes file = map_file(path);
   try {
     if (looks_like_text_ir(file.view)) return parse_module(file.view);
+    if (onnx::is_model(file.view, path))
+      return onnx::import_model(onnx::parse_model(file, path), examples);
     return import_program(pt2::read_archive(file));
   } catch (const FormatError& error) {
     throw FormatError(cat(path.string(), ": ", error.what()));
   }
+}
+
+Module read_signature(const std::filesystem::path& path, const Shapes& examples) {
+  const Bytes file = map_file(path);
+  return onnx::is_model(file.view, path)
+             ? onnx::import_signature(onnx::parse_model(file, path), examples)
+             : import_signature(pt2::read_archive(file));
 }
 
 Module fuse_initialiser(Module initialiser) {

@@ -14,8 +14,12 @@ struct QuantisePlan;
 
 enum class Stage : uint8_t { Imported, Graph, Loops, Llvm, Source, Assembly };
 
-/// Reads a .pt2 archive or a file of text IR.
-Module read_module(const std::filesystem::path& path);
+bool is_onnx_model(const std::filesystem::path& path);
+/// Reads a .pt2 archive, an ONNX model or a file of text IR. `examples` has likely shapes for an
+/// ONNX model's inputs. The other kinds have examples of their own.
+Module read_module(const std::filesystem::path& path, const Shapes& examples = {});
+/// A module with the inputs of a .pt2 archive or an ONNX model, which computes nothing.
+Module read_signature(const std::filesystem::path& path, const Shapes& examples = {});
 
 /// Runs the passes, which turn any module into one of kernel launches. If `last` names a pass, it
 /// stops after the last run of that pass.

@@ -103,14 +103,55 @@ bool Builder::is_asserted(const Expr& condition) const {
 }
 
 Expr Builder::item(const Tensor& scalar, Interval range) {
-  const bool real = is_float(scalar.dtype());
-  const Expr element = cast(real ? DType::F64 : DType::I64, scalar(Index(scalar.rank())));
+  const DType wide = is_float(scalar.dtype()) ? DType::F64 : DType::I64;
+  const Expr element = cast(wide, scalar(Index(scalar.rank())));
+  return known_ ? follow(known_->evaluate(*this, element), range) : read(element, range);
+}
+
+Expr Builder::read(const Expr& element, Interval range, std::optional<int64_t> hint) {
+  const bool real = is_float(element.type());
   // A constant needs no kernel.
   Expr direct = real ? element : cast(DType::Index, element);
   if (direct.kind() == Kind::Const) return direct;
-  Expr bound = real ? variable("f", DType::F64) : symbol("u", range);
+  Expr bound = real ? variable("f", DType::F64) : symbol("u", range, hint);
   emit_all(Item{bound}, {Tensor({}, element)});
   return bound;
+}
+
+Expr Builder::follow(const Expr& element, Interval range) {
+  if (const std::optional<Expr> index = KnownNumbers::index_of(element)) return *index;
+  if (is_float(element.type()))
+    return KnownNumbers::reads_data(element) ? read_once(element, {}) : element;
+  // Arithmetic on numbers from the data stays visible, so that sizes which share them can be
+  // compared.
+  const Exprs loads = nodes_of(element, Kind::Load);
+  const auto with_symbols = [&](const std::function<Expr(const Expr&)>& symbol_for) {
+    const auto number = [&](const Expr& load) { return cast(load.type(), symbol_for(load)); };
+    return KnownNumbers::index_of(
+        known_->evaluate(*this, substitute(element, loads, mapped(loads, number))));
+  };
+  const auto is_one_integer = [](const Expr& load) {
+    return load.type() == DType::I64 &&
+           std::ranges::all_of(part(load.args(), 1),
+                               [](const Expr& i) { return i.as_int().has_value(); });
+  };
+  if (range != Interval() || !std::ranges::all_of(loads, is_one_integer) ||
+      !with_symbols([](const Expr&) { return symbol("trial", {}); })) {
+    return read_once(element, range);
+  }
+  return with_symbols([&](const Expr& load) { return read_once(load, {}); }).value_or(0);
+}
+
+Expr Builder::read_once(const Expr& element, Interval range) {
+  for (const Builder* b = this; b != nullptr; b = b->parent_) {
+    if (const auto found = b->items_.find(element); found != b->items_.end()) return found->second;
+  }
+  ExprMap examples;
+  for (const Expr& size : free_variables(element)) {
+    if (size.type() == DType::Index) examples.emplace(size, guess(size));
+  }
+  const std::optional<int64_t> hint = substitute(element, examples).as_int();
+  return items_.emplace(element, read(element, range, hint)).first->second;
 }
 
 std::vector<Node> Builder::take_nodes(int64_t count) {

@@ -4,7 +4,7 @@
 #include <deque>
 #include <functional>
 
-#include "graph/ir.h"
+#include "graph/known_numbers.h"
 
 namespace flambeau {
 
@@ -12,7 +12,11 @@ class Builder {
  public:
   Builder() = default;
   /// For a region of the function that `parent` is building.
-  explicit Builder(const Builder* parent) : parent_(parent), origin_(parent->origin_) {}
+  explicit Builder(const Builder* parent)
+      : parent_(parent), origin_(parent->origin_), known_(parent->known_) {}
+  /// For a program that computes its sizes as tensors. `item` then reads from the data only what
+  /// does not follow from constants and sizes, and reads each such number once.
+  explicit Builder(std::shared_ptr<KnownNumbers> known) : known_(std::move(known)) {}
 
   /// Error messages use `name` to say which input a value was computed from.
   Value parameter(const TensorType& type, const std::string& name = {});
@@ -51,9 +55,14 @@ class Builder {
  private:
   std::vector<std::string> names_behind(const Values& values) const;
   bool is_asserted(const Expr& condition) const;
+  Expr read(const Expr& element, Interval range, std::optional<int64_t> hint = {});
+  Expr follow(const Expr& element, Interval range);
+  Expr read_once(const Expr& element, Interval range);
 
   const Builder* parent_ = nullptr;
   std::shared_ptr<const Origin> origin_;
+  std::shared_ptr<KnownNumbers> known_;
+  ExprMap items_;  ///< With `known_`: the symbol of each number that has been read.
   Values params_;
   ByValue<std::vector<std::string>> inputs_behind_;  ///< Of the values that have any.
   std::deque<Node> nodes_;  // Growing it moves no node, so producers_ stays valid.

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import weakref
 from typing import Any
@@ -11,7 +10,7 @@ import torch
 
 from flambeau import _compiler, _export, _runtime
 from flambeau._build import Settings, options, thread_count
-from flambeau._disk_cache import cached_model
+from flambeau._disk_cache import cached_or_built
 from flambeau._dynamo import aliases, wrapper
 from flambeau._errors import UnsupportedError
 from flambeau._model import Model, call_with_capsules
@@ -112,14 +111,16 @@ def _stamp(x: torch.Tensor) -> tuple[int, int, Any]:
 def _compile(
     module: _compiler.Module, weights: dict[str, bool], settings: Settings, is_kept: bool
 ) -> Model:
-    def compile_anew() -> _runtime.Model:
+    def compile_anew() -> Model:
         threads = thread_count(settings.threads)
-        return _compiler.compile_with_late_weights(module, weights, options(settings), threads)
+        native = _compiler.compile_with_late_weights(module, weights, options(settings), threads)
+        return Model(native, settings.threads)
 
-    if is_kept:
-        targets = _runtime.resolve_targets(settings.target)
-        numbers = settings.precision, settings.quantize
-        key = "torch.compile", module.fingerprint(), weights, targets, numbers
-        with contextlib.suppress(OSError):  # A service may have nowhere to write.
-            return cached_model(key, lambda path: compile_anew().save(path), settings.threads)
-    return Model(compile_anew(), settings.threads)
+    if not is_kept:
+        return compile_anew()
+    targets, numbers = (
+        _runtime.resolve_targets(settings.target),
+        (settings.precision, settings.quantize),
+    )
+    key = "torch.compile", module.fingerprint(), weights, targets, numbers
+    return cached_or_built(key, compile_anew, settings.threads)

@@ -52,8 +52,8 @@ std::optional<Conversion> find_conversion(std::string_view op) {
   return Conversion{view->convert, Aliasing::Never, false};
 }
 
-Results convert_as(std::string_view name, Builder& b, NamedArgs values) {
-  Args args("default", std::move(values));
+Results convert_as(std::string_view name, Builder& b, NamedArgs values, int64_t result_count) {
+  Args args("default", std::move(values), result_count);
   Results results = table().find(name)->second.convert(b, args);
   args.require_all_read();
   return results;

@@ -61,7 +61,7 @@ std::optional<Conversion> find_conversion(std::string_view op);
 std::vector<std::string> supported_operators();
 
 /// For a converter that is built on another.
-Results convert_as(std::string_view name, Builder& b, NamedArgs values);
+Results convert_as(std::string_view name, Builder& b, NamedArgs values, int64_t result_count = 1);
 /// Like `convert_as`, with the caller's own arguments overridden by `changes`.
 Results convert_with(std::string_view name, Builder& b, Args& args, NamedArgs changes);
 

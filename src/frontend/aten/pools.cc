@@ -11,7 +11,7 @@ struct Sweep {
   Expr count;
   Unary first, taps;
   int64_t step = 1;
-  int64_t padding = 0;
+  Expr before = 0, after = 0;  ///< The padding.
 };
 
 using Sweeps = std::vector<Sweep>;
@@ -21,18 +21,27 @@ Sweeps sliding(Builder& b, Args& args, const Shape& space) {
   const int64_t axes = std::ssize(space);
   const Ints window = args.per_axis("kernel_size", axes),
              strides = args.per_axis("stride", axes, window);
-  const Ints padding = args.per_axis("padding", axes, {0}),
-             dilations = args.per_axis("dilation", axes, {1});
+  const Ints dilations = args.per_axis("dilation", axes, {1});
+  // PyTorch pads both ends alike. ONNX gives `padding_after` too.
+  const bool is_uneven = args.has("padding_after");
+  const Ints even = is_uneven ? Ints() : args.per_axis("padding", axes, {0});
+  const Exprs before = is_uneven ? args.numbers("padding") : Exprs(even.begin(), even.end());
+  const Exprs after = is_uneven ? args.numbers("padding_after") : before;
   return mapped(sequence(0, axes), [&](int64_t d) {
-    const int64_t stride = strides[d], margin = padding[d], taps = window[d];
-    const Expr room = space[d] + 2 * margin - (taps - 1) * dilations[d] - 1;
+    const int64_t stride = strides[d], taps = window[d];
+    const Expr& margin = before.at(d);
+    const Expr room = space[d] + margin + after.at(d) - (taps - 1) * dilations[d] - 1;
     // Rounding up may add a window, if it starts inside the data.
     const Expr count = args.flag("ceil_mode")
                            ? min(ceil_div(room, stride), (space[d] + margin - 1) / stride) + 1
                            : room / stride + 1;
     b.assume(count > 0 && space[d] > 0, "the window is larger than the data");
-    return Sweep{count, [=](const Expr& i) { return i * stride - margin; },
-                 [=](const Expr&) { return taps; }, dilations[d], margin};
+    return Sweep{count,
+                 [=](const Expr& i) { return i * stride - margin; },
+                 [=](const Expr&) { return taps; },
+                 dilations[d],
+                 margin,
+                 after[d]};
   });
 }
 
@@ -80,10 +89,14 @@ class Pool {
       const Expr total = over_window(Combiner::Sum, i, 0, widen(x_));
       Expr count = 1;
       for (size_t d = 0; d < sweeps_.size(); ++d) {
-        const Expr first = sweeps_[d].first(i[leading_ + d]),
-                   margin = counts_padding ? sweeps_[d].padding : 0;
-        count = count * (min(first + sweeps_[d].taps(i[leading_ + d]), space_[d] + margin) -
-                         max(first, -margin));
+        const Sweep& sweep = sweeps_[d];
+        const auto taps_before = [&](const Expr& edge) {
+          return ceil_div(edge - sweep.first(i[leading_ + d]), sweep.step);
+        };
+        count = count * (counts_padding ? min(sweep.taps(i[leading_ + d]),
+                                              taps_before(space_[d] + sweep.after))
+                                        : min(sweep.taps(i[leading_ + d]), taps_before(space_[d])) -
+                                              max(taps_before(0), 0));
       }
       const Expr n = as(total, divisor.value_or(count));
       return cast(x_.dtype(), is_float(total.type())

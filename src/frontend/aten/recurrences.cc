@@ -3,65 +3,12 @@
 
 #include "frontend/aten/families.h"
 #include "frontend/aten/products.h"
-#include "frontend/aten/support/iteration.h"
 #include "frontend/aten/support/noise.h"
 #include "frontend/aten/support/promotion.h"
-#include "frontend/aten/support/scalars.h"
+#include "frontend/aten/support/recurrent.h"
 
 namespace flambeau::aten {
 namespace {
-
-/// Returns the next states, with the output first, from the projections of the input and of the
-/// previous output.
-using Cell = std::function<Tensors(Builder& b, const Tensor& input, const Tensor& hidden,
-                                   const Tensors& states)>;
-
-Expr gate(const Tensor& gates, int64_t number, int64_t count) {
-  const Expr width = gates.size(1) / count;
-  return slice(gates, 1, number * width, width).element();
-}
-
-Tensors lstm_cell(Builder& b, const Tensor& input, const Tensor& hidden, const Tensors& states) {
-  const auto both = [&](int64_t number) {
-    return gate(input, number, 4) + gate(hidden, number, 4);
-  };
-  const Tensor& old = states.at(1);
-  const Tensor memory = b.emit(
-      Tensor(old.shape(), sigmoid(both(1)) * old.element() + sigmoid(both(0)) * tanh(both(2))));
-  return {{old.shape(), sigmoid(both(3)) * tanh(memory.element())}, memory};
-}
-
-Tensors gru_cell(Builder& /*b*/, const Tensor& input, const Tensor& hidden, const Tensors& states) {
-  const auto both = [&](int64_t number) {
-    return sigmoid(gate(input, number, 3) + gate(hidden, number, 3));
-  };
-  const Expr candidate = tanh(gate(input, 2, 3) + both(0) * gate(hidden, 2, 3));
-  return {{states[0].shape(), (states[0].element() - candidate) * both(1) + candidate}};
-}
-
-Cell plain_cell(const Unary& activation) {
-  return [=](Builder&, const Tensor& input, const Tensor& hidden, const Tensors&) {
-    return Tensors{{input.shape(), activation(input.element() + hidden.element())}};
-  };
-}
-
-struct Weights {
-  Tensor input, hidden;
-  std::optional<Tensor> input_bias, hidden_bias, projection;
-};
-
-Tensors advance(Builder& b, const Cell& cell, const Weights& weights, const Tensor& projected,
-                const Tensors& states) {
-  const DType dtype = states[0].dtype();
-  const Tensor hidden = b.emit(linear(b, states[0], weights.hidden, weights.hidden_bias));
-  const Expr& batch = hidden.size(0);
-  Tensors next = cell(b, with_shape(b, projected, hidden.shape()), hidden,
-                      mapped(states, [&](const Tensor& state) {
-                        return widen(with_shape(b, state, {batch, state.size(1)}));
-                      }));
-  if (weights.projection) next[0] = linear(b, cast(dtype, next[0]), *weights.projection);
-  return mapped(next, [&](const Tensor& state) -> Tensor { return b.emit(cast(dtype, state)); });
-}
 
 Tensors states_of(Args& args) {
   return args.is_tensor("hx") ? Tensors{args.tensor("hx")} : args.tensors("hx");
@@ -82,33 +29,12 @@ Convert from_gates(const Cell& cell, const char* state) {
 
 Convert one_step(const Cell& cell) {
   return [=](Builder& b, Args& args) {
-    const Weights weights{args.tensor("w_ih"), args.tensor("w_hh"), args.optional_tensor("b_ih"),
-                          args.optional_tensor("b_hh")};
+    const RecurrentWeights weights{args.tensor("w_ih"), args.tensor("w_hh"),
+                                   args.optional_tensor("b_ih"), args.optional_tensor("b_hh")};
     return advance(b, cell, weights,
                    linear(b, args.tensor("input"), weights.input, weights.input_bias),
                    states_of(args));
   };
-}
-
-/// Returns the final states, and then every output. The input is projected once, outside the loop.
-/// With `batch_sizes`, only the first `batch_sizes[step]` sequences take each step, and the others
-/// keep their states.
-Tensors run_layer(Builder& b, const Cell& cell, const Weights& weights, const Tensor& x,
-                  const Tensors& initial, const std::optional<Tensor>& batch_sizes, bool reversed) {
-  const Tensor projected = b.emit(linear(b, x, weights.input, weights.input_bias));
-  return scan_loop(
-      b, x.size(0), initial,
-      [&](Builder& body, const Expr& step, const Tensors& states) {
-        Tensors next = advance(body, cell, weights, pick(projected, 0, step), states);
-        for (size_t k = 0; batch_sizes && k < next.size(); ++k) {
-          const Tensor moved = with_shape(body, next[k], states[k].shape());
-          next[k] = compute(moved.shape(), [&](const Index& i) {
-            return select(cast(DType::I64, i[0]) < (*batch_sizes)({step}), moved(i), states[k](i));
-          });
-        }
-        return joined(next, {next[0]});
-      },
-      reversed);
 }
 
 Convert layers(const Cell& cell) {
@@ -125,24 +51,29 @@ Convert layers(const Cell& cell) {
     const int64_t each = std::ssize(parameters) / runs;
     Tensor x = transpose(args.tensor("input"), 0, batch_first ? 1 : 0);
     b.assume(x.size(0) > 0, "expected a sequence of at least one step");
-    std::optional<Tensor> batch_sizes = args.optional_tensor("batch_sizes");
-    if (batch_sizes) batch_sizes = with_shape(b, *batch_sizes, {x.size(0)});
+    Binary takes_step;
+    if (args.has("batch_sizes")) {  // At each step, only so many of the first sequences go on.
+      const Tensor sizes = with_shape(b, args.tensor("batch_sizes"), {x.size(0)});
+      takes_step = [=](const Expr& step, const Expr& row) {
+        return cast(DType::I64, row) < sizes({step});
+      };
+    }
     Tensors outputs;
     std::vector<Tensors> last(initial.size());
     for (int64_t run = 0; run < runs; ++run) {
       const auto parameter = [&](bool exists, int64_t k) {
         return exists ? std::optional(parameters.at(run * each + k)) : std::nullopt;
       };
-      const Weights weights{parameters[run * each], parameters[run * each + 1],
-                            parameter(biased, 2), parameter(biased, 3),
-                            parameter(each % 2 == 1, each - 1)};
+      const RecurrentWeights weights{parameters[run * each], parameters[run * each + 1],
+                                     parameter(biased, 2), parameter(biased, 3),
+                                     parameter(each % 2 == 1, each - 1)};
       const Tensors results = run_layer(
           b, cell, weights, x,
           mapped(initial,
                  [&](const Tensor& state) {
                    return pick(with_shape(b, state, {runs, x.size(1), state.size(2)}), 0, run);
                  }),
-          batch_sizes, run % directions == 1);
+          takes_step, run % directions == 1);
       for (size_t k = 0; k < last.size(); ++k) last[k].push_back(results[k]);
       outputs.push_back(results.back());
       if (std::ssize(outputs) < directions) continue;
@@ -163,15 +94,15 @@ Results layers_of_kind(Builder& b, Args& args) {
 
 Converters recurrences() {
   return {
-      {"lstm", layers(lstm_cell)},
-      {"gru", layers(gru_cell)},
+      {"lstm", layers(lstm_cell())},
+      {"gru", layers(gru_cell())},
       {"rnn_tanh", layers(plain_cell(tanh))},
       {"rnn_relu", layers(plain_cell(relu))},
       {"flambeau.recurrent_layers", layers_of_kind},
-      {"lstm_cell", one_step(lstm_cell)},
-      {"gru_cell", one_step(gru_cell)},
-      {"_thnn_fused_lstm_cell", from_gates(lstm_cell, "cx")},
-      {"_thnn_fused_gru_cell", from_gates(gru_cell, "hx")},
+      {"lstm_cell", one_step(lstm_cell())},
+      {"gru_cell", one_step(gru_cell())},
+      {"_thnn_fused_lstm_cell", from_gates(lstm_cell(), "cx")},
+      {"_thnn_fused_gru_cell", from_gates(gru_cell(), "hx")},
       {"rnn_tanh_cell", one_step(plain_cell(tanh))},
       {"rnn_relu_cell", one_step(plain_cell(relu))},
   };

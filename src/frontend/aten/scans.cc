@@ -37,7 +37,7 @@ Convert running_extreme(Combiner combiner) {
 Results running_log_sum_exp(Builder& b, Args& args) {
   const Tensor x = args.tensor("self");
   const int64_t axis = args.axis("dim", x.rank());
-  if (x.rank() == 0) return x;
+  if (x.rank() == 0 || x.size(axis).is(0)) return x;
   const Tensor start = full(without(x.shape(), axis), cast(DType::F64, -INFINITY));
   const Tensors results = scan_loop(
       b, x.size(axis), {start}, [&](Builder& body, const Expr& step, const Tensors& total) {

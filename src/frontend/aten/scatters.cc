@@ -93,7 +93,8 @@ Results index_put(Builder& b, Args& args) {
                     x(i));
     });
   }
-  return put(b, x, advanced_index(b, iota(x.shape()), indices), values, summing_if(accumulate));
+  return put_reducing(b, x, advanced_index(b, iota(x.shape()), indices), values,
+                      args.text("reduce", accumulate ? "sum" : ""), /*include_self=*/true);
 }
 
 Results masked_index_put(Builder& b, Args& args) {

@@ -79,19 +79,14 @@ Bindings cond(GraphImporter& importer, const pt2::Node& node) {
   Builder& b = importer.builder();
   const Binding predicate = importer.bindings_of(argument(node, 0)).at(0);
   const Tensor flag = cast(DType::Bool, as_tensor(b, predicate));
-  Branch branch{std::holds_alternative<Arg>(predicate) ? flag.element() : ne(b.item(flag), 0)};
+  const Expr condition =
+      std::holds_alternative<Arg>(predicate) ? flag.element() : ne(b.item(flag), 0);
   const Captured operands(importer, argument(node, 3));
   const std::vector<Function> sides = mapped(sequence(1, 3), [&](int64_t position) {
     Builder side(&b);
     return side.finish(operands.run(importer, argument(node, position), side));
   });
-  for (size_t i = 0; i < std::min(sides[0].results.size(), sides[1].results.size()); ++i) {
-    const Shape &ours = sides[0].results[i].shape(), &theirs = sides[1].results[i].shape();
-    for (size_t axis = 0; axis < std::min(ours.size(), theirs.size()); ++axis) {
-      if (ours[axis] != theirs[axis]) branch.sizes.push_back(symbol("u"));
-    }
-  }
-  return as_bindings(b, tensors_of(b.emit_all(branch, {}, sides)));
+  return as_bindings(b, tensors_of(aten::emit_branch(b, condition, sides)));
 }
 
 // (test, body, [carried], [operands])

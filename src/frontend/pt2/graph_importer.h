@@ -5,8 +5,8 @@
 
 #include "frontend/aten/converter.h"
 #include "frontend/aten/support/batching.h"
+#include "frontend/obstacles.h"
 #include "frontend/pt2/aliases.h"
-#include "frontend/pt2/obstacles.h"
 #include "frontend/pt2/symbols.h"
 #include "graph/probe.h"
 

@@ -99,6 +99,7 @@ Interval bounds_of_element(const Builder& b, const Weights& weights, const Expr&
                                                      : bounds_of_element(b, weights, e.arg(0));
     return any.lo <= inner.lo && inner.hi <= any.hi ? inner : any;
   }
+  if (e.kind() == Kind::And && e.arg(1)->range.lo >= 0) return {0, e.arg(1)->range.hi};
   if (e.kind() != Kind::Load) return any;
   if (const Constant* stored = weights.stored(Value(e.arg(0)))) return range_of(*stored);
   const std::optional<Expr> inner = inlined(b, e);

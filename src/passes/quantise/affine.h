@@ -26,7 +26,7 @@ struct Affine {
 Expr through_views(const Builder& b, const Expr& e);
 
 /// Bounds on the elements of a tensor of integers, from the data of the constants that it views, or
-/// from the clamp that makes it.
+/// from the clamp or the mask that makes it.
 Interval bounds_of(const Builder& b, const Weights& weights, const Tensor& x);
 
 /// `x - amount`, cast to `type`.

@@ -118,6 +118,7 @@ def prepare(page):
     np.save("x.npy", x.numpy())
     safetensors.torch.save_file({"x": x}, "in.safetensors")
     names = {"flambeau": flambeau, "torch": torch, "openai": openai, "x": x, "program": program}
+    names |= {"y": torch.randn_like(x), "z": torch.randn_like(x)}
     names |= {"module": module, "model": model if "pipelines" in page else module}
     names |= save_language_models((ROOT / page).read_text("utf-8"))
     if page == "docs/nn.md":

@@ -2,6 +2,17 @@
 
 namespace flambeau::aten {
 
+Values emit_branch(Builder& b, const Expr& condition, const std::vector<Function>& sides) {
+  Branch branch{condition};
+  for (size_t i = 0; i < std::min(sides[0].results.size(), sides[1].results.size()); ++i) {
+    const Shape &ours = sides[0].results[i].shape(), &theirs = sides[1].results[i].shape();
+    for (size_t axis = 0; axis < std::min(ours.size(), theirs.size()); ++axis) {
+      if (ours[axis] != theirs[axis]) branch.sizes.push_back(symbol("u"));
+    }
+  }
+  return b.emit_all(branch, {}, sides);
+}
+
 Tensors scan_loop(Builder& b, const Expr& count, const Tensors& initial, const Step& step,
                   bool reversed) {
   const Loop loop{symbol("step"), count};
@@ -17,7 +28,15 @@ Tensors scan_loop(Builder& b, const Expr& count, const Tensors& initial, const S
       next[i] = with_shape(body, next[i], initial[i].shape());
       continue;
     }
-    const Tensor row = next[i];
+    // Every row must have the shape of the first.
+    const Shape shape = mapped(
+        next[i].shape(), [&](const Expr& size) { return substitute(size, {{loop.step, 0}}); });
+    if (std::ranges::any_of(shape,
+                            [&](const Expr& size) { return size->newest > loop.step->newest; })) {
+      refuse({"a loop that collects values of one shape",
+              "a size that depends on the data of each step"});
+    }
+    const Tensor row = with_shape(body, next[i], shape);
     const Value rows = body.parameter({row.dtype(), joined({count}, row.shape())});
     start.push_back(full(rows.shape(), cast(row.dtype(), 0)));
     next[i] = body.emit(Scatter{.parallel_axes = every_axis(row)},

@@ -1,4 +1,4 @@
-#include "frontend/pt2/obstacles.h"
+#include "frontend/obstacles.h"
 
 #include "base/containers.h"
 

@@ -1,0 +1,12 @@
+// Finds the norms that an exporter has taken apart, as all did before opset 17.
+#pragma once
+
+#include "graph/ir.h"
+
+namespace flambeau::onnx {
+
+/// Replaces `(x - mean(x)) / sqrt(variance + epsilon)`, and the same without the mean, with a
+/// LayerNorm. That is one kernel where the pieces are four, and its scale and shift fuse into it.
+Function find_norms(const Function& function);
+
+}  // namespace flambeau::onnx
