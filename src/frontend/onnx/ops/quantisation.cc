@@ -268,10 +268,12 @@ Tensor dequantised(Builder& b, const Tensor& q, const Tensor& scale, const Maybe
 }
 
 Tensors quantise_by_range(Builder& b, const Tensor& x) {
+  // The last axis goes first, which reads memory in order whatever layout `x` is given.
   const auto extreme = [&](Combiner combiner) {
-    return combine(combiner,
-                   b.emit(reshape(reduce(combiner, widen(x), aten::every_axis(x)), {})).element(),
-                   cast(widened(x.dtype()), 0));
+    const Tensor all = aten::at_least(1, widen(x)),
+                 lines = b.emit(reduce(combiner, all, {all.rank() - 1}));
+    const Tensor found = b.emit(reshape(reduce(combiner, lines, aten::every_axis(all)), {}));
+    return combine(combiner, found.element(), cast(all.dtype(), 0));
   };
   const Expr low = extreme(Combiner::Min), high = extreme(Combiner::Max);
   const Tensor scale = b.emit(Tensor({}, select(eq(low, high), 1, (high - low) / 255)));

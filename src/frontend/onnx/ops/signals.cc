@@ -1,4 +1,6 @@
 // Fourier transforms and their windows. A complex tensor has a last axis of two here.
+#include <cfloat>
+
 #include "frontend/onnx/ops/families.h"
 
 namespace flambeau::onnx {
@@ -29,8 +31,10 @@ Outputs fourier_transform(Operation& op) {
                               {{"self", x}, {"n", length}, {"dim", axis}}));
 }
 
-// In float64, so that a bin which nearly cancels does not become exactly zero. Exporters write a
-// phase as atan(imaginary / real), which would then be NaN.
+// Exporters write a phase as atan(imaginary / real), plus pi if the imaginary part is above zero
+// and else minus pi. That needs two things of a bin. One that nearly cancels must not become 0 / 0,
+// so the transform is in float64. And a real one must lean upwards, so that a negative number has
+// the phase +pi that the model was trained with.
 Outputs short_time_transform(Operation& op) {
   const Tensor given = op.tensor(0).rank() == 2 ? op.tensor(0) : signal_of(op, 3, 3);
   const Tensor x = cast(aten::widest(given.dtype()), given);
@@ -44,7 +48,10 @@ Outputs short_time_transform(Operation& op) {
                                           {"window", window},
                                           {"onesided", op.flag("onesided", true)},
                                           {"return_complex", true}});
-  return in_parts(op, aten::transposed(spectra));
+  const auto leaning_up = [](const Expr& z) {
+    return complex(real(z), select(eq(imag(z), 0), double{FLT_MIN}, imag(z)));
+  };
+  return in_parts(op, transform(aten::transposed(spectra), leaning_up));
 }
 
 Tensor window(Operation& op, const char* name, const GivenArgs& more = {}) {
