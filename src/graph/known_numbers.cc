@@ -45,12 +45,12 @@ bool is_small(const Shape& shape) {
 std::optional<Expr> KnownNumbers::index_of(const Expr& e) {
   if (e.type() != DType::I64 && e.type() != DType::I32) return std::nullopt;
   if (const std::optional<int64_t> value = e.as_int()) return *value;
-  const bool is_size = e.kind() == Kind::Cast && e.arg(0).type() == DType::Index;
   const auto is_plain = [](const Expr& x) {
     return x.type() == DType::Index || x.type() == DType::Bool;
   };
-  if (!is_size || !std::ranges::all_of(nodes_of(e.arg(0)), is_plain)) return std::nullopt;
-  return e.arg(0);
+  if (e.kind() != Kind::Cast || reads_data(e) || !std::ranges::all_of(nodes_of(e.arg(0)), is_plain))
+    return std::nullopt;
+  return e.arg(0).type() == DType::Bool ? select(e.arg(0), 1, 0) : e.arg(0);
 }
 
 Expr KnownNumbers::evaluate(const Builder& b, const Expr& e, int depth) {

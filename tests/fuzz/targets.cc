@@ -1,5 +1,6 @@
 #include "targets.h"
 
+#include "frontend/onnx/import.h"
 #include "frontend/pt2/import.h"
 #include "frontend/pt2/python.h"
 #include "io/tensor_files.h"
@@ -16,6 +17,8 @@ void program(std::string_view json) {
                    [](const std::string&) { return Bytes::own(std::string(1024, '\0')); });
   import_program(parsed);
 }
+
+void onnx_model(std::string_view file) { verify(onnx::import_model(onnx::parse_model({file}))); }
 
 /// A size as sympy writes it, or else a guard.
 void sizes(std::string_view text) {
@@ -69,9 +72,13 @@ void header(std::string_view input) {
 
 bool feed(std::string_view parser, std::string_view input) {
   static const std::map<std::string_view, void (*)(std::string_view)> kParsers{
-      {"program", program}, {"sizes", sizes},
-      {"npy", npy},         {"safetensors", safetensors},
-      {"header", header},   {"ir", [](std::string_view text) { parse_module(text); }}};
+      {"program", program},
+      {"onnx", onnx_model},
+      {"sizes", sizes},
+      {"npy", npy},
+      {"safetensors", safetensors},
+      {"header", header},
+      {"ir", [](std::string_view text) { parse_module(text); }}};
   try {
     kParsers.at(parser)(input);
     return true;

@@ -1,7 +1,7 @@
 #include "frontend/onnx/operation.h"
 
 #include "frontend/aten/support/shapes.h"
-#include "graph/settings.h"
+#include "frontend/onnx/import.h"
 
 namespace flambeau::onnx {
 
@@ -35,9 +35,11 @@ Shape checked_shape(Builder& b, const Exprs& sizes) {
 }
 
 Tensor Operation::as(std::string_view op, const Tensors& inputs) {
-  const Convert* convert = find_converter(op, opset());
+  const int64_t version = integer("opset", kNewestOpset);
+  const Convert* convert = find_converter(op, version);
   require(convert != nullptr, "there is no converter for ", op);
   Operation other(b, scope_, node_, Outputs(inputs).items, attributes_);
+  other.opset_ = version;
   Tensor result = (*convert)(other).items.at(0).tensor();
   read_.merge(other.read_);
   return result;

@@ -59,12 +59,13 @@ class Operation {
       : b(builder),
         scope_(scope),
         node_(node),
+        opset_(scope.opset(node)),
         inputs_(std::move(inputs)),
         attributes_(std::move(attributes)) {}
 
   Builder& b;
 
-  int64_t opset() const { return scope_.opset(node_); }
+  int64_t opset() const { return opset_; }
   int64_t input_count() const { return std::ssize(inputs_); }
   int64_t output_count() const { return std::ssize(node_.outputs); }
   /// Whether anything reads that output.
@@ -76,6 +77,7 @@ class Operation {
     return aten_result(b, name, args);
   }
   /// Calls the converter of another ONNX operator with these inputs and this node's attributes.
+  /// If those have `opset`, it is that operator's.
   Tensor as(std::string_view op, const Tensors& inputs);
 
   // Inputs.
@@ -151,6 +153,7 @@ class Operation {
 
   const Scope& scope_;
   const GraphNode& node_;
+  int64_t opset_;
   Bindings inputs_;
   Attributes attributes_;
   std::set<std::string, std::less<>> read_;
