@@ -21,6 +21,7 @@ import safetensors.torch
 import torch
 from support.encoders import save_classifier, save_encoder
 from support.language import SMOL, byte_tokenizer, save_tiny
+from support.onnx_graphs import parsed, randn
 from support.parrot import save_parrot
 from support.server import serving
 from support.speech import save_tiny_whisper
@@ -121,6 +122,9 @@ def prepare(page):
     names |= {"y": torch.randn_like(x), "z": torch.randn_like(x)}
     names |= {"module": module, "model": model if "pipelines" in page else module}
     names |= save_language_models((ROOT / page).read_text("utf-8"))
+    if "model.onnx" in (ROOT / page).read_text("utf-8"):
+        graph = "f (float[n, 128] x) => (float[n, 128] y) { y = MatMul(x, w) }"
+        Path("model.onnx").write_bytes(parsed(graph, w=randn(128, 128)).SerializeToString())
     if page == "docs/nn.md":
         layers = nn.ModuleDict({"hidden": nn.Linear(784, 256), "out": nn.Linear(256, 10)})
         safetensors.torch.save_file(layers.state_dict(), "weights.safetensors")
