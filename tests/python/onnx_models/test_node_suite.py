@@ -48,7 +48,8 @@ def answer(case, fed, is_dynamic):
     del model.graph.input[fed:]
     for port in model.graph.input if is_dynamic else ():
         for size in port.type.tensor_type.shape.dim:
-            size.Clear()
+            if size.dim_value != 0:  # A model that works only on empty inputs must declare them.
+                size.Clear()
     return session(model).run(None, feeds)
 
 

@@ -128,3 +128,9 @@ def test_a_negative_bin_has_pytorchs_phase_and_a_flat_signal_has_one_at_all():
     assert (spectra[..., 0, 1] > 0).all()
     assert spectra.any(-1).all()
     np.testing.assert_allclose(spectra[0, :, 0], [[-0.3, 0]] * 5, atol=1e-7)
+
+
+def test_a_grouped_convolution_whose_number_of_filters_is_dynamic():
+    graph = """f (float[1, 4, n] x, float[filters, 2, taps] w) => (float[1, filters, m] y) {
+        y = Conv<group = 2>(x, w) }"""
+    agree(parsed(graph), {"x": randn(1, 4, 9), "w": randn(6, 2, 3)})
