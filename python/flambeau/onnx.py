@@ -259,7 +259,7 @@ class InferenceSession:
         shapes: dict[str, Any] = {
             port.name: [sizes.get(size) if isinstance(size, str) else size for size in port.shape]
             for port in self._source.model.inputs
-            if any(size in sizes for size in port.shape or ())
+            if port.shape and any(size in sizes for size in port.shape)
         }
         return {name: shape for name, shape in shapes.items() if None not in shape}
 

@@ -90,6 +90,14 @@ int64_t guess(const Expr& index, int64_t otherwise) {
   return value.as_int().value_or(otherwise);
 }
 
+Expr with_guesses(const Expr& e) {
+  ExprMap guesses;
+  for (const Expr& size : free_variables(e)) {
+    if (size.type() == DType::Index) guesses.emplace(size, guess(size));
+  }
+  return substitute(e, guesses);
+}
+
 int64_t constant(const Expr& index) {
   invariant(index.as_int().has_value());
   return index->value;

@@ -30,6 +30,8 @@ Expr rewrite(const Expr& e, const std::function<Expr(const Expr&)>& change);
 /// Estimates an index, for heuristics only. Each symbol counts as its hint, any other variable as
 /// `otherwise`, and every load as zero.
 int64_t guess(const Expr& index, int64_t otherwise = 64);
+/// `e` with each index variable replaced by its guess.
+Expr with_guesses(const Expr& e);
 
 /// The value of an index that the caller knows to be a constant.
 int64_t constant(const Expr& index);

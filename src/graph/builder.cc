@@ -120,8 +120,9 @@ Expr Builder::read(const Expr& element, Interval range, std::optional<int64_t> h
 
 Expr Builder::follow(const Expr& element, Interval range) {
   if (const std::optional<Expr> index = KnownNumbers::index_of(element)) return *index;
-  if (is_float(element.type()))
+  if (is_float(element.type())) {
     return KnownNumbers::reads_data(element) ? read_once(element, {}) : element;
+  }
   // Arithmetic on numbers from the data stays visible, so that sizes which share them can be
   // compared.
   const Exprs loads = nodes_of(element, Kind::Load);
@@ -146,11 +147,7 @@ Expr Builder::read_once(const Expr& element, Interval range) {
   for (const Builder* b = this; b != nullptr; b = b->parent_) {
     if (const auto found = b->items_.find(element); found != b->items_.end()) return found->second;
   }
-  ExprMap examples;
-  for (const Expr& size : free_variables(element)) {
-    if (size.type() == DType::Index) examples.emplace(size, guess(size));
-  }
-  const std::optional<int64_t> hint = substitute(element, examples).as_int();
+  const std::optional<int64_t> hint = with_guesses(element).as_int();
   return items_.emplace(element, read(element, range, hint)).first->second;
 }
 

@@ -48,8 +48,10 @@ std::optional<Expr> KnownNumbers::index_of(const Expr& e) {
   const auto is_plain = [](const Expr& x) {
     return x.type() == DType::Index || x.type() == DType::Bool;
   };
-  if (e.kind() != Kind::Cast || reads_data(e) || !std::ranges::all_of(nodes_of(e.arg(0)), is_plain))
+  if (e.kind() != Kind::Cast || reads_data(e) ||
+      !std::ranges::all_of(nodes_of(e.arg(0)), is_plain)) {
     return std::nullopt;
+  }
   return e.arg(0).type() == DType::Bool ? select(e.arg(0), 1, 0) : e.arg(0);
 }
 

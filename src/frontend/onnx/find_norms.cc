@@ -26,10 +26,12 @@ class NormMatcher {
       const std::optional<Value> offsets = read_in_place(e.arg(side), y.shape());
       const Expr other = formula(e.arg(1 - side));
       const bool is_inverse = other.kind() == Kind::Div && other.arg(0).as_real() == 1;
-      if (!offsets || offsets->shape() != y.shape() || is_inverse != (e.kind() == Kind::Mul))
+      if (!offsets || offsets->shape() != y.shape() || is_inverse != (e.kind() == Kind::Mul)) {
         continue;
-      if (auto found = over_deviation(*offsets, is_inverse ? formula(other.arg(1)) : other))
+      }
+      if (auto found = over_deviation(*offsets, is_inverse ? formula(other.arg(1)) : other)) {
         return found;
+      }
     }
     return std::nullopt;
   }
@@ -51,8 +53,9 @@ class NormMatcher {
   std::optional<Mean> mean_behind(const Expr& read, const Shape& shape) const {
     const Expr e = formula(read);
     const Exprs sums = nodes_of(e, Kind::Reduce), loads = nodes_of(e, Kind::Load);
-    if (sums.size() != 1 || loads.size() != 1 || Value(loads[0].arg(0)).shape() != shape)
+    if (sums.size() != 1 || loads.size() != 1 || Value(loads[0].arg(0)).shape() != shape) {
       return std::nullopt;
+    }
     Mean found{Value(loads[0].arg(0)), {}};
     for (int64_t axis = 0; axis < std::ssize(shape); ++axis) {
       if (contains(counters_of(sums[0]), loads[0].arg(1 + axis))) found.axes.push_back(axis);
@@ -61,8 +64,9 @@ class NormMatcher {
     const Expr expected = mean(found.of, found.axes)(coordinates(shape));
     const Exprs theirs = nodes_of(expected, Kind::Reduce);
     if (theirs.size() != 1 ||
-        extents_of(counters_of(theirs[0])) != extents_of(counters_of(sums[0])))
+        extents_of(counters_of(theirs[0])) != extents_of(counters_of(sums[0]))) {
       return std::nullopt;
+    }
     const Expr body = substitute(theirs[0].arg(0), counters_of(theirs[0]), counters_of(sums[0]));
     const bool is_same = body == sums[0].arg(0) && combiner_of(sums[0]) == Combiner::Sum &&
                          substitute(expected, {{theirs[0], sums[0]}}) == e;
@@ -78,8 +82,9 @@ class NormMatcher {
     const std::optional<Mean> variance =
         epsilon ? mean_behind(sum.arg(0), offsets.shape()) : std::nullopt;
     if (!variance || !epsilon ||
-        formula(variance->of.element()) != offsets.element() * offsets.element())
+        formula(variance->of.element()) != offsets.element() * offsets.element()) {
       return std::nullopt;
+    }
     // Over the pixels of an image, the pieces read memory in order, whatever its layout.
     if (variance->axes.size() != 1) return std::nullopt;
     const Expr difference = formula(offsets.element());

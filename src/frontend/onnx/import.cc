@@ -103,11 +103,13 @@ class InputSizes {
 
 /// What is wrong with the declaration of an input or an output, if anything is.
 std::string unsuited(const Port& port) {
-  if (port.kind != "tensor")
+  if (port.kind != "tensor") {
     return cat("is ", port.kind.empty() ? "of no declared type" : "of the kind '" + port.kind + "'",
                "; only tensors are supported");
-  if (!port.element.dtype())
+  }
+  if (!port.element.dtype()) {
     return cat("has elements of type ", port.element.name(), ", which is not supported");
+  }
   return "";
 }
 
@@ -146,15 +148,14 @@ void check_output(const Port& port, const Binding& binding, Context& context) {
 
 /// Refuses examples that every call would refuse, before any time goes into compiling.
 void require_accepted(const Function& main) {
-  ExprMap examples;
-  for (const Expr& size : mentioned_symbols({Fused(), main.params}))
-    examples.emplace(size, guess(size));
-  const auto at_examples = [&](const Expr& e) { return substitute(e, examples); };
   for (const Node& node : main.nodes) {
     const auto* assertion = node.as<Assert>();
-    if (assertion == nullptr || !refuted(at_examples(assertion->condition))) continue;
+    if (assertion == nullptr || !follows_from_sizes(assertion->condition) ||
+        !refuted(with_guesses(assertion->condition))) {
+      continue;
+    }
     throw InputError(
-        describe(*node.origin, fill_in(assertion->text(), mapped(assertion->shown, at_examples))));
+        describe(*node.origin, fill_in(assertion->text(), mapped(assertion->shown, with_guesses))));
   }
 }
 

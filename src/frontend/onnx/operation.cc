@@ -11,12 +11,17 @@ Tensors aten_results(Builder& b, std::string_view name, const GivenArgs& args, i
   return convert_as(name, b, std::move(values), count).tensors();
 }
 
-const Tensors& alike(const Tensors& tensors) {
+Tensors alike(Tensors tensors) {
   for (const Tensor& x : tensors) {
     require(x.dtype() == tensors[0].dtype(), "expected inputs of one type, got ",
             long_name(tensors[0].dtype()), " and ", long_name(x.dtype()));
   }
   return tensors;
+}
+
+bool follows_from_sizes(const Expr& number) {
+  const auto is_an_inputs = [](const Expr& size) { return !size->label.empty(); };
+  return std::ranges::all_of(free_variables(number), is_an_inputs);
 }
 
 int64_t checked_axis(int64_t axis, int64_t rank) {
@@ -95,17 +100,14 @@ double Operation::real(int64_t position) {
 
 int64_t Operation::fixed(const Expr& number) const {
   if (const std::optional<int64_t> value = number.as_int()) return *value;
-  const auto has_example = [](const Expr& size) { return !size->label.empty(); };
-  if (is_float(number.type()) || !std::ranges::all_of(free_variables(number), has_example)) {
+  if (is_float(number.type()) || !follows_from_sizes(number)) {
     refuse({"an axis, a count or a flag that is known when compiling", "one that depends on data",
             "store it in the model as a constant"});
   }
   if (!scope_.context().has_examples) {
     throw DependsOnSizes(describe({"a fixed number", cat(number), std::string(kGiveShapes)}));
   }
-  ExprMap examples;
-  for (const Expr& size : free_variables(number)) examples.emplace(size, guess(size));
-  const Expr example = substitute(number, examples);
+  const Expr example = with_guesses(number);
   b.assume(eq(number, example),
            cat("the model was compiled for sizes where ", number, " is ", example));
   return flambeau::constant(cast(DType::Index, example));
@@ -212,12 +214,14 @@ void Operation::require_default(std::string_view name, int64_t usual) {
 std::vector<std::string> Operation::unread() const {
   std::vector<std::string> reasons;
   for (const auto& [name, attribute] : attributes_) {
-    if (!read_.contains(name))
+    if (!read_.contains(name)) {
       reasons.push_back(cat("its attribute '", name, "' is not supported"));
+    }
   }
   for (int64_t i = 0; i < input_count(); ++i) {
-    if (has(i) && !read_inputs_.contains(i))
+    if (has(i) && !read_inputs_.contains(i)) {
       reasons.push_back(cat("its input ", i, " is not supported"));
+    }
   }
   return reasons;
 }

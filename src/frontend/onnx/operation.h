@@ -161,7 +161,9 @@ class Operation {
 };
 
 /// Checks that the tensors have one dtype, since ONNX promotes nothing.
-const Tensors& alike(const Tensors& tensors);
+Tensors alike(Tensors tensors);
+/// Whether `number` depends on nothing but the sizes of the model's inputs.
+bool follows_from_sizes(const Expr& number);
 /// A non-negative axis.
 int64_t checked_axis(int64_t axis, int64_t rank);
 /// Checks on each call that no size is negative.

@@ -8,8 +8,9 @@ namespace flambeau::onnx {
 namespace {
 
 std::string why_unknown(const GraphNode& node) {
-  if (node.domain == "ai.onnx.ml")
+  if (node.domain == "ai.onnx.ml") {
     return "classical machine learning (ai.onnx.ml) is not supported";
+  }
   if (node.domain.ends_with("training")) return "training is not supported";
   if (node.domain == "com.microsoft.nchwc") {
     return "ONNX Runtime wrote it for one processor's layout; use the file from before it was "
@@ -230,8 +231,9 @@ Binding Scope::find(const std::string& name) const {
   if (name.empty()) return {};
   const auto found = names_.find(name);
   if (found == names_.end()) {
-    if (outer_ == nullptr)
+    if (outer_ == nullptr) {
       throw FormatError(cat("the graph uses '", name, "', which nothing defines"));
+    }
     return outer_->find(name);
   }
   const auto* stored = std::get_if<const StoredTensor*>(&found->second);

@@ -8,7 +8,8 @@ Im2col::Im2col(Conv conv, const Shape& data, const Shape& weight)
     : conv_(std::move(conv)),
       window_(part(weight, 2)),
       pixels_(without(conv_.result_shape(data, weight), 1)),
-      filters_(weight[0] / conv_.groups) {}
+      channels_(weight[0]),
+      filters_(channels_ / conv_.groups) {}
 
 Tensor Im2col::padded(const Tensor& image, const Expr& fill) const {
   const Exprs margin = joined(joined({0}, Exprs(conv_.padding.begin(), conv_.padding.end())), {0});
@@ -41,7 +42,7 @@ Tensor Im2col::columns(const Tensor& weight) const {
 }
 
 Tensor Im2col::image(Builder& b, const Value& products) const {
-  return reshape(b.emit(transpose(products, 0, 1)), joined(pixels_, {conv_.groups * filters_}));
+  return reshape(b.emit(transpose(products, 0, 1)), joined(pixels_, {channels_}));
 }
 
 Value with_channels_second(Builder& b, const Tensor& image, const Values& bias) {

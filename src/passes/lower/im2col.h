@@ -39,7 +39,7 @@ class Im2col {
  private:
   Conv conv_;
   Shape window_, pixels_;
-  Expr filters_;
+  Expr channels_, filters_;
 };
 
 /// From a channels-last image to a convolution's result.

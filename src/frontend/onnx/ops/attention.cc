@@ -137,8 +137,9 @@ Outputs standard_attention(Operation& op) {
                 right = is_causal ? 0 : given_right;
   h.is_causal = is_causal && h.past.is(0) && !op.has(6) && !is_staged;
   if (left >= 0) h.mask([&](const Index& i) { return position(i) - i[3] <= left; });
-  if (right >= 0 && !h.is_causal)
+  if (right >= 0 && !h.is_causal) {
     h.mask([&](const Index& i) { return i[3] - position(i) <= right; });
+  }
   const int64_t stage = op.integer("qk_matmul_output_mode", 0);
   require(0 <= stage && stage <= 3, "qk_matmul_output_mode is ", stage);
   const Tensors made = is_staged ? h.in_stages(cap) : Tensors(5, h.result());
@@ -282,9 +283,10 @@ Outputs linear_attention(Operation& op) {
       b, op.optional(3).value_or(full(shape, cast(op.tensor(0).dtype(), 0))), shape);
   std::optional<Tensor> decay, rate;
   if (rule <= 1) decay = aten::broadcast_to(b, cast(keys.dtype(), by_head(4, heads)), keys.shape());
-  if (rule % 2 == 0)
+  if (rule % 2 == 0) {
     rate = aten::broadcast_to(
         b, cast(keys.dtype(), by_head(5, op.fixed(op.tensor(5, 3, 3).size(2)))), values.shape());
+  }
   const double factor = op.real("scale", 0);
   const Expr scale =
       cast(keys.dtype(), factor != 0 ? factor : 1 / sqrt(cast(DType::F64, shape[2])));

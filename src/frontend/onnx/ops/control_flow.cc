@@ -35,8 +35,9 @@ Outputs branch(Operation& op) {
         return side.finish(only_tensors(op.run(name, side, {})));
       });
   // A rank is fixed, so if the sides differ in one, so must the condition be.
-  if (!std::ranges::equal(sides[0].results, sides[1].results, {}, &Value::rank, &Value::rank))
+  if (!std::ranges::equal(sides[0].results, sides[1].results, {}, &Value::rank, &Value::rank)) {
     return taken();
+  }
   return tensors_of(aten::emit_branch(op.b, ne(flag, 0), sides));
 }
 
@@ -55,8 +56,9 @@ class LoopImporter {
     const auto is_tensor = [](const Binding& each) {
       return std::holds_alternative<Tensor>(each.value);
     };
-    if (!std::ranges::all_of(start_, is_tensor))
+    if (!std::ranges::all_of(start_, is_tensor)) {
       return unrolled("a sequence whose length depends on data");
+    }
     Tensors start = only_tensors(start_);
     // A trial of the body shows whether the loop can end early, which values it only passes on, and
     // whether its shapes change.
@@ -132,8 +134,9 @@ class LoopImporter {
     const Tensors given = parameters(body, start);
     const Tensors made = step(body, loop.step, joined({full({}, true)}, part(given, 2)));
     Tensors next{flag_of(body, made[0]), full({}, cast(DType::I64, loop.step + 1))};
-    for (size_t i = 1; i < state.size(); ++i)
+    for (size_t i = 1; i < state.size(); ++i) {
       next.push_back(aten::with_shape(body, made[i], state[i].shape()));
+    }
     Function region = body.finish(next);
     if (only_counts) keep_only_condition(region);
     return tensors_of(op_.b.emit_all(loop, start, {region}));
@@ -164,15 +167,15 @@ class LoopImporter {
     for (int64_t k = 0;; ++k) {
       const Expr goes_on =
           k < limit_ && (op_.has(1) ? ne(op_.b.item(flag_of(op_.b, state[0].tensor())), 0) : true);
-      const auto is_input = [](const Expr& size) { return !size->label.empty(); };
-      if (k > kMostUnrolled || !std::ranges::all_of(free_variables(goes_on), is_input)) {
+      if (k > kMostUnrolled || !follows_from_sizes(goes_on)) {
         refuse({cat("a loop of a fixed number of steps, at most ", kMostUnrolled),
                 cat("another, with ", why)});
       }
       if (op_.fixed(goes_on) == 0) break;
       const Bindings next = step(op_.b, k, state);
-      for (size_t i = 0; i < collected.size(); ++i)
+      for (size_t i = 0; i < collected.size(); ++i) {
         collected[i].push_back(next.at(state.size() + i).tensor());
+      }
       state = part(next, 0, std::ssize(state));
     }
     for (const Tensors& rows : collected) {
@@ -215,8 +218,9 @@ Outputs scan(Operation& op) {
             mapped(inputs, [&](const Tensor& x) -> Tensor { return body.emit(pick(x, 0, step)); });
         return only_tensors(op.run("body", body, Outputs(joined(state, rows)).items));
       });
-  for (int64_t i = carried; i < std::ssize(results); ++i)
+  for (int64_t i = carried; i < std::ssize(results); ++i) {
     results[i] = arranged(results[i], "output", i - carried);
+  }
   return results;
 }
 

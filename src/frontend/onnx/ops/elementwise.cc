@@ -47,8 +47,9 @@ Convert unary(const char* name, const RealAttributes& attributes = {}) {
   return [=](Operation& op) {
     const Tensor x = op.tensor(0);
     GivenArgs args{{"self", x}};
-    for (const auto& [ours, theirs, usual] : attributes)
+    for (const auto& [ours, theirs, usual] : attributes) {
       args.emplace_back(theirs, op.real(ours, usual));
+    }
     const Tensor y = op.aten(name, args);
     return y.dtype() == DType::Bool ? y : cast(x.dtype(), y);
   };

@@ -103,8 +103,9 @@ Tensor for_each_channel(Operation& op, int64_t input, const Tensor& x) {
 Outputs batch_norm(Operation& op) {
   op.ignore("momentum");
   op.require_default("spatial", 1);
-  if (op.flag("training_mode") || op.wants(1) || op.wants(2))
+  if (op.flag("training_mode") || op.wants(1) || op.wants(2)) {
     refuse({"a model for inference", "one for training"});
+  }
   const Tensor x = op.tensor(0, 2);
   GivenArgs args{{"input", x}, {"eps", op.real("epsilon", 1e-5F)}};
   for (int64_t input = 0; const char* name : {"weight", "bias", "running_mean", "running_var"}) {

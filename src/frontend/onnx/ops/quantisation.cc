@@ -10,28 +10,33 @@ using MaybeTensor = std::optional<Tensor>;
 
 Tensor centred(Builder& b, const Tensor& q, const MaybeTensor& zero, DType dtype = DType::I32) {
   if (!zero) return cast(dtype, q);
-  return Tensor(q.shape(), cast(dtype, q.element()) -
-                               aten::broadcast_to(b, cast(dtype, *zero), q.shape()).element());
+  return {q.shape(), cast(dtype, q.element()) -
+                         aten::broadcast_to(b, cast(dtype, *zero), q.shape()).element()};
 }
 
 /// A scale or a zero point of one element, or of one for each position along `axis` of `x`.
+Tensor along_axis(const Tensor& given, const Tensor& x, int64_t axis) {
+  if (given.rank() > 1) return given;
+  return element_count(given.shape()).is(1)
+             ? reshape(given, {})
+             : aten::along(given, checked_axis(axis, x.rank()), x.rank());
+}
 MaybeTensor along_axis(const MaybeTensor& given, const Tensor& x, int64_t axis) {
-  if (!given || given->rank() > 1) return given;
-  return element_count(given->shape()).is(1)
-             ? reshape(*given, {})
-             : aten::along(*given, checked_axis(axis, x.rank()), x.rank());
+  return given ? along_axis(*given, x, axis) : given;
 }
 
 /// The same by the node's attributes, which may also give one for each block along the axis.
-MaybeTensor spread_over(Operation& op, const MaybeTensor& given, const Tensor& x, int64_t axis) {
+Tensor spread_over(Operation& op, const Tensor& given, const Tensor& x, int64_t axis) {
   const int64_t block = op.integer("block_size", 0);
-  if (!given || block <= 0 || element_count(given->shape()).is(1))
-    return given && element_count(given->shape()).is(1) ? reshape(*given, {})
-                                                        : along_axis(given, x, axis);
+  if (element_count(given.shape()).is(1)) return reshape(given, {});
+  if (block <= 0) return along_axis(given, x, axis);
   axis = checked_axis(axis, x.rank());
   const Tensor each = aten::with_shape(
-      op.b, *given, with(x.shape(), axis, ceil_div(x.size(axis), std::min(block, kElements.most))));
+      op.b, given, with(x.shape(), axis, ceil_div(x.size(axis), std::min(block, kElements.most))));
   return compute(x.shape(), [&](const Index& i) { return each(with(i, axis, i[axis] / block)); });
+}
+MaybeTensor spread_over(Operation& op, const MaybeTensor& given, const Tensor& x, int64_t axis) {
+  return given ? spread_over(op, *given, x, axis) : given;
 }
 
 /// Rounds `steps`, adds the zero point, and clamps to the range of `bits` bits.
@@ -40,10 +45,11 @@ Tensor saturated(Builder& b, const Tensor& steps, const MaybeTensor& zero, DType
   const Expr offset =
       zero ? aten::broadcast_to(b, cast(steps.dtype(), *zero), steps.shape()).element()
            : cast(steps.dtype(), 0);
-  if (is_float(dtype))
+  if (is_float(dtype)) {
     return transform(steps, [&](const Expr& e) {
       return cast(dtype, clamp(e + offset, lowest_value(dtype), highest_value(dtype)));
     });
+  }
   const double levels = std::ldexp(1, static_cast<int>(bits)),
                least = is_unsigned(dtype) ? 0 : -levels / 2;
   return transform(steps, [&](const Expr& e) {
@@ -69,7 +75,7 @@ Outputs quantise(Operation& op) {
   if (dtype == DType::Bool) refuse({"a supported type of integers", stored.name()});
   if (!op.flag("saturate", true) && is_float(dtype)) refuse({"saturate=1", "saturate=0"});
   const Tensor steps = in_steps(
-      op.b, x, *spread_over(op, cast(op.dtype("precision", scale.dtype()), scale), x, axis));
+      op.b, x, spread_over(op, cast(op.dtype("precision", scale.dtype()), scale), x, axis));
   return saturated(op.b, steps, spread_over(op, op.optional(2), x, axis), dtype,
                    stored.code != 0 ? stored.bits() : 8 * size_of(dtype));
 }
@@ -78,7 +84,7 @@ Outputs dequantise(Operation& op) {
   const Tensor q = op.tensor(0), scale = op.tensor(1);
   const int64_t axis = op.integer("axis", 1);
   return cast(op.dtype("output_dtype", scale.dtype()),
-              dequantised(op.b, q, *spread_over(op, widen(scale), q, axis),
+              dequantised(op.b, q, spread_over(op, widen(scale), q, axis),
                           spread_over(op, op.optional(2), q, axis)));
 }
 
@@ -110,8 +116,9 @@ Tensor requantised(Operation& op, const Tensor& steps, int64_t zero_input, DType
 Tensor scaled_sums(Operation& op, const Tensor& sums, const Tensor& scale,
                    const Tensor& other_scale, const MaybeTensor& result_scale) {
   Tensor factor = times(op, widen(scale), widen(other_scale));
-  if (result_scale)
+  if (result_scale) {
     factor = op.b.emit(op.aten("div", {{"self", factor}, {"other", widen(*result_scale)}}));
+  }
   return times(op, cast(DType::F32, sums), factor);
 }
 
@@ -120,8 +127,8 @@ Outputs linear_product(Operation& op) {
                sums = integer_product(op.b, left, op.optional(2), right, op.optional(5));
   return requantised(
       op,
-      scaled_sums(op, sums, *along_axis(op.tensor(1), left, -2),
-                  *along_axis(op.tensor(4), sums, -1), along_axis(op.tensor(6), sums, -2)),
+      scaled_sums(op, sums, along_axis(op.tensor(1), left, -2), along_axis(op.tensor(4), sums, -1),
+                  along_axis(op.tensor(6), sums, -2)),
       7, left.dtype());
 }
 
@@ -143,7 +150,7 @@ Outputs linear_convolution(Operation& op) {
                products = integer_convolution(op, x, op.optional(2), op.tensor(3), op.optional(5));
   const Tensor sums = plus(op, products, along_axis(op.optional(8), products, 1));
   return requantised(
-      op, scaled_sums(op, sums, op.tensor(1), *along_axis(op.tensor(4), sums, 1), op.tensor(6)), 7,
+      op, scaled_sums(op, sums, op.tensor(1), along_axis(op.tensor(4), sums, 1), op.tensor(6)), 7,
       x.dtype());
 }
 
@@ -154,7 +161,7 @@ Tensor between_grids(Operation& op, const char* name, const Ints& operands, int6
                      const Tensors& leading = {}) {
   const Tensors floats = mapped(operands, [&](int64_t first) -> Tensor {
     const Tensor q = op.tensor(first);
-    return op.b.emit(dequantised(op.b, q, *along_axis(op.tensor(first + 1), q, 1),
+    return op.b.emit(dequantised(op.b, q, along_axis(op.tensor(first + 1), q, 1),
                                  along_axis(op.optional(first + 2), q, 1)));
   });
   const bool is_channels_last = op.flag("channels_last") && floats.at(0).rank() > 2;
@@ -162,7 +169,7 @@ Tensor between_grids(Operation& op, const char* name, const Ints& operands, int6
   const Tensor y = is_channels_last
                        ? move_axis(op.as(name, {move_axis(floats[0], last, 1)}), 1, last)
                        : op.as(name, joined(leading, floats));
-  return requantised(op, in_steps(op.b, op.b.emit(y), *along_axis(op.tensor(grid), y, 1)), grid + 1,
+  return requantised(op, in_steps(op.b, op.b.emit(y), along_axis(op.tensor(grid), y, 1)), grid + 1,
                      op.tensor(operands[0]).dtype());
 }
 
@@ -245,10 +252,11 @@ Outputs gather_from_blocks(Operation& op) {
                 : data.tensor();
   const int64_t axis = op.integer("quantize_axis", 1), rows = op.axis("gather_axis", q.rank(), 0);
   MaybeTensor zeros = op.optional(3);
-  if (is_packed)
+  if (is_packed) {
     zeros = zeros ? unpacked_codes(op.b, aten::at_least(1, *zeros), bits, scales.size(last))
                   : full({}, cast(DType::U8, 1 << (bits - 1)));
-  const Tensor table = dequantised(op.b, q, *spread_over(op, widen(scales), q, axis),
+  }
+  const Tensor table = dequantised(op.b, q, spread_over(op, widen(scales), q, axis),
                                    spread_over(op, zeros, q, axis));
   return cast(scales.dtype(),
               aten::take_along(table, rows,
@@ -287,8 +295,8 @@ Tensor quantised_product(Builder& b, const Tensor& left, const Tensor& left_scal
                          const Tensor& right_scale, const MaybeTensor& right_zero) {
   const Tensor sums = integer_product(b, left, left_zero, right, right_zero);
   const Tensor scale = b.emit(aten_result(b, "mul",
-                                          {{"self", widen(*along_axis(left_scale, left, -2))},
-                                           {"other", widen(*along_axis(right_scale, sums, -1))}}));
+                                          {{"self", widen(along_axis(left_scale, left, -2))},
+                                           {"other", widen(along_axis(right_scale, sums, -1))}}));
   return b.emit(dequantised(b, sums, scale, std::nullopt));
 }
 

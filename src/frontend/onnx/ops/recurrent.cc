@@ -26,11 +26,13 @@ class RecurrentLayer {
         batch_axis_(op.flag("layout") ? 0 : 1),
         x_(b_.emit(move_axis(op.tensor(0, 3, 3), batch_axis_, 1))),
         width_(op.tensor(2, 3, 3).size(kind == CellKind::QuantisedLstm ? 1 : 2)) {
-    if (op.has("hidden_size"))
+    if (op.has("hidden_size")) {
       b_.assume(eq(width_, op.integer("hidden_size")), "hidden_size does not fit the weights");
-    if (op.has(4))
+    }
+    if (op.has(4)) {
       lengths_ = aten::checked_positions(b_, aten::with_shape(b_, op.tensor(4), {x_.size(1)}),
                                          x_.size(0) + 1);
+    }
   }
 
   Tensors results() {
@@ -80,15 +82,17 @@ class RecurrentLayer {
   Tensor in_gate_order(const Tensor& x) {
     return compute(x.shape(), [&](const Index& i) {
       Expr gate = 0;
-      for (size_t k = 0; k < gates_.size(); ++k)
+      for (size_t k = 0; k < gates_.size(); ++k) {
         gate = select(eq(i[0] / width_, k), gates_[k], gate);
+      }
       return x(with(i, 0, gate * width_ + i[0] % width_));
     });
   }
 
   Tensor matrix(int64_t input, int64_t d, const Expr& depth) {
-    if (kind_ != CellKind::QuantisedLstm)
+    if (kind_ != CellKind::QuantisedLstm) {
       return b_.emit(in_gate_order(of_direction(op_.tensor(input), d, {rows(), depth})));
+    }
     const auto for_each_row = [&](int64_t position) {
       const Tensor all = aten::view_as(b_, op_.tensor(position), {directions(), -1});
       return unsqueeze(in_gate_order(aten::broadcast_to(b_, pick(all, 0, d), {rows()})), 1);

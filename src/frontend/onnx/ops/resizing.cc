@@ -121,13 +121,15 @@ class Resizer {
     });
     const int64_t policy =
         op_.choice("keep_aspect_ratio_policy", {"stretch", "not_larger", "not_smaller"});
-    if (policy != 0 && has_sizes)
+    if (policy != 0 && has_sizes) {
       keep_aspect_ratio(all, policy == 1 ? Combiner::Min : Combiner::Max);
+    }
     if (has_region) {
       const Tensor region =
           aten::view_as(op_.b, cast(DType::F32, op_.tensor(1)), {2, std::ssize(axes)});
-      for (size_t k = 0; k < all.size(); ++k)
+      for (size_t k = 0; k < all.size(); ++k) {
         std::tie(all[k].begin, all[k].end) = std::pair(region({0, k}), region({1, k}));
+      }
     }
     return all;
   }
@@ -154,8 +156,9 @@ class Resizer {
     const bool is_centred = mapping_ <= kPyTorch && rounding_ <= kHalfUp;
     const bool from_corner = mapping_ == kAsymmetric && (is_old_ || rounding_ == kDown);
     const Expr times = cast(DType::Index, r.scale);
-    if ((is_centred || from_corner) && proved(eq(single(times), r.scale)) && proved(times > 0))
+    if ((is_centred || from_corner) && proved(eq(single(times), r.scale)) && proved(times > 0)) {
       return i / times;
+    }
     const Expr at = r.source(mapping_, i);
     if (is_old_) return aten::as_index(select(r.scale < 1, ceil(at), floor(at)));
     return aten::as_index(
@@ -177,8 +180,9 @@ class Resizer {
         narrowing.as_real() == 1 ? Expr(radius) : radius * ceil_div(r.from, max(r.to, 1)) + 1;
     const auto total = [&](const aten::Unary& term) {
       const auto tap = [&](const Expr& k) { return term(floor(at) + single(k + 1 - reach)); };
-      if (!reach.is(radius))
+      if (!reach.is(radius)) {
         return reduce_over(Combiner::Sum, {2 * reach}, [&](const Index& k) { return tap(k[0]); });
+      }
       Expr sum = tap(0);
       for (int64_t k = 1; k < 2 * radius; ++k) sum = sum + tap(k);
       return sum;

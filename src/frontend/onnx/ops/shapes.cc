@@ -46,8 +46,9 @@ Outputs reshape_to(Operation& op) {
   require_countable(known);
   const Expr left = element_count(x.shape()) / element_count(known);
   for (Expr& size : sizes) {
-    if (size.is(-1))
+    if (size.is(-1)) {
       op.b.assume(element_count(known) > 0, "a size of -1 beside one of 0 is ambiguous");
+    }
     const Exprs symbols = free_variables(size);
     if (!contains(sizes, Expr(-1)) && size->range.lo == Interval::kMin &&
         std::ranges::any_of(symbols, is_unbounded)) {
@@ -72,8 +73,7 @@ Outputs squeeze_axes(Operation& op) {
     // The rank is fixed, so a size that is dynamic is taken not to be 1 unless its example is.
     for (const int64_t axis : aten::every_axis(x)) {
       const Expr is_one = eq(x.size(axis), 1);
-      const auto is_input = [](const Expr& size) { return !size->label.empty(); };
-      if (std::ranges::all_of(free_variables(is_one), is_input) && op.fixed(is_one) != 0) {
+      if (follows_from_sizes(is_one) && op.fixed(is_one) != 0) {
         axes.push_back(axis);
       } else {
         op.b.assume(!is_one,
@@ -81,8 +81,9 @@ Outputs squeeze_axes(Operation& op) {
       }
     }
   }
-  for (const int64_t axis : axes)
+  for (const int64_t axis : axes) {
     op.b.assume(eq(x.size(axis), 1), "expected to squeeze a size of 1", {x.size(axis)}, "{}");
+  }
   return squeeze(x, axes);
 }
 
@@ -182,8 +183,9 @@ Outputs pad_axes(Operation& op) {
   for (size_t k = 0; k < pads.size(); ++k) {
     amounts[2 * (x.rank() - 1 - axes[k % axes.size()]) + k / axes.size()] = pads[k];
   }
-  while (!amounts.empty() && amounts.back().is(0) && amounts.end()[-2].is(0))
+  while (!amounts.empty() && amounts.back().is(0) && amounts.end()[-2].is(0)) {
     amounts.resize(amounts.size() - 2);
+  }
   return op.aten("pad",
                  {{"self", x},
                   {"pad", amounts},

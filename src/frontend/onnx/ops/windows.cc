@@ -68,8 +68,9 @@ struct Geometry {
     Ints given = op.integers(name, Ints(each * axes(), least));
     require(std::ssize(given) == each * axes(), "expected ", each * axes(), " values for '", name,
             "', got ", given.size());
-    for (const int64_t value : given)
+    for (const int64_t value : given) {
       require(least <= value && value < 1 << 30, "'", name, "' has ", value);
+    }
     return given;
   }
 };
@@ -77,9 +78,10 @@ struct Geometry {
 Geometry of_filter(Operation& op, const Tensor& weight) {
   require(weight.rank() >= 3, "expected a weight of rank 3 or more, got ", weight.rank());
   const Shape window = part(weight.shape(), 2);
-  if (op.has("kernel_shape"))
+  if (op.has("kernel_shape")) {
     aten::with_shape(op.b, iota(window),
                      checked_shape(op.b, op.numbers("kernel_shape", op.input_count())));
+  }
   return {op, window};
 }
 
@@ -128,8 +130,9 @@ Outputs transposed_convolution(Operation& op) {
                                      {"dilation", g.dilations},
                                      {"output_padding", extra},
                                      {"groups", groups}});
-  for (int64_t d = 0; d < g.axes(); ++d)
+  for (int64_t d = 0; d < g.axes(); ++d) {
     y = slice(y, 2 + d, g.before[d], y.size(2 + d) - g.before[d] - g.after[d]);
+  }
   checked_shape(op.b, y.shape());
   return y;
 }
@@ -256,8 +259,9 @@ Outputs max_unpool(Operation& op) {
   const Tensor x = op.tensor(0);
   const Geometry g = of_pool(op).over(x);
   Shape shape = x.shape();
-  for (int64_t d = 0; d < g.axes(); ++d)
+  for (int64_t d = 0; d < g.axes(); ++d) {
     shape[2 + d] = (shape[2 + d] - 1) * g.strides[d] + g.window[d] - g.before[d] - g.after[d];
+  }
   const Tensor zeros =
       full(checked_shape(op.b, op.has(2) ? op.numbers(2) : shape), cast(x.dtype(), 0));
   return op.aten("put", {{"self", zeros}, {"index", op.tensor(1)}, {"source", x}});
