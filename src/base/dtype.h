@@ -1,9 +1,11 @@
 // Element types.
 #pragma once
 
+#include <concepts>
 #include <cstdint>
 #include <iosfwd>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -58,5 +60,6 @@ std::string_view long_name(DType t);
 std::string_view short_name(DType t);
 std::optional<DType> parse_dtype(std::string_view name);
 std::ostream& operator<<(std::ostream& out, DType t);
+void append_text(std::string& out, std::same_as<DType> auto t) { out += short_name(t); }
 
 }  // namespace flambeau

@@ -6,8 +6,11 @@
 #include <algorithm>
 #include <array>
 #include <climits>
-#include <fstream>
+#include <cstdio>
+#include <memory>
+#include <span>
 
+#include "base/containers.h"
 #include "base/text.h"
 
 namespace flambeau {
@@ -19,12 +22,26 @@ int allowed_processors() {
   return is_known ? CPU_COUNT_S(sizeof(mask), mask.data()) : 1;
 }
 
+/// Empty if there is no such file. The kernel's files do not know their own size.
+std::string text_in(const std::filesystem::path& path) {
+  const std::unique_ptr<FILE, int (*)(FILE*)> file(std::fopen(path.c_str(), "re"), std::fclose);
+  std::string text;
+  for (int c = 0; file && (c = std::fgetc(file.get())) != EOF;) text += static_cast<char>(c);
+  return text;
+}
+
+/// The number at that position in the file, or zero if there is none.
+int64_t number_in(const std::filesystem::path& path, size_t position = 0) {
+  const std::vector<std::string> words = split_text(text_in(path), ' ');
+  return position < words.size() ? std::strtoll(words[position].c_str(), nullptr, 10) : 0;
+}
+
 /// Without a quota, version 2 of cgroups says "max" and version 1 says -1.
 int64_t quota_in(const std::filesystem::path& group) {
-  int64_t quota = 0, period = 0;
-  if (!(std::ifstream(group / "cpu.max") >> quota >> period)) {
-    std::ifstream(group / "cpu.cfs_quota_us") >> quota;
-    std::ifstream(group / "cpu.cfs_period_us") >> period;
+  int64_t quota = number_in(group / "cpu.max"), period = number_in(group / "cpu.max", 1);
+  if (quota == 0) {
+    quota = number_in(group / "cpu.cfs_quota_us");
+    period = number_in(group / "cpu.cfs_period_us");
   }
   return quota > 0 && period > 0 ? (quota + period - 1) / period : INT_MAX;
 }
@@ -33,7 +50,7 @@ int64_t quota_in(const std::filesystem::path& group) {
 int64_t memory_limit_in(const std::filesystem::path& group) {
   int64_t least = INT64_MAX;
   for (const char* name : {"memory.max", "memory.high", "memory.limit_in_bytes"}) {
-    if (int64_t bytes = 0; std::ifstream(group / name) >> bytes) least = std::min(least, bytes);
+    if (const int64_t bytes = number_in(group / name); bytes > 0) least = std::min(least, bytes);
   }
   return least;
 }
@@ -43,15 +60,12 @@ int64_t memory_limit_in(const std::filesystem::path& group) {
 int64_t tightest_limit(const std::filesystem::path& root, const std::string& controller,
                        int64_t (*limit_in)(const std::filesystem::path&)) {
   int64_t least = INT64_MAX;
-  std::ifstream lines(root / "proc/self/cgroup");
-  for (std::string number, controllers, path; std::getline(lines, number, ':') &&
-                                              std::getline(lines, controllers, ':') &&
-                                              std::getline(lines, path);) {
-    const bool is_version_1 = !controllers.empty();
-    if (is_version_1 &&
-        cat(",", controllers, ",").find(cat(",", controller, ",")) == std::string::npos) {
-      continue;
-    }
+  for (const std::string& line : split_text(text_in(root / "proc/self/cgroup"), '\n')) {
+    const std::vector<std::string> fields = split_text(line, ':');
+    if (fields.size() < 3) continue;
+    const std::string path = join(std::span(fields).subspan(2), ":");
+    const bool is_version_1 = !fields[1].empty();
+    if (is_version_1 && !contains(split_text(fields[1], ','), controller)) continue;
     std::filesystem::path group = root / "sys/fs/cgroup" / (is_version_1 ? controller : "");
     least = std::min(least, limit_in(group));
     for (const std::filesystem::path& child : std::filesystem::path(path).relative_path()) {
@@ -75,8 +89,8 @@ int usable_processors() { return std::min(allowed_processors(), cgroup_quota());
 
 int64_t usable_memory() {
   const int64_t page = sysconf(_SC_PAGESIZE);
-  int64_t all_pages = 0, resident_pages = 0, file_pages = 0;
-  std::ifstream("/proc/self/statm") >> all_pages >> resident_pages >> file_pages;
+  const int64_t resident_pages = number_in("/proc/self/statm", 1),
+                file_pages = number_in("/proc/self/statm", 2);
   const int64_t limit = std::min(sysconf(_SC_PHYS_PAGES) * page, cgroup_memory_limit());
   return limit - (resident_pages - file_pages) * page;
 }

@@ -148,8 +148,7 @@ const DotInstruction* Target::find_dot(DotTypes types) const {
 
 std::vector<Target> parse_targets(std::string_view list) {
   std::vector<std::string> names;
-  std::istringstream items(cat(list, ","));
-  for (std::string name; std::getline(items, name, ',');) names = joined(names, resolve(name));
+  for (const std::string& name : split_text(list, ',')) names = joined(names, resolve(name));
   std::vector<Target> targets = known_targets();
   std::erase_if(targets, [&](const Target& target) { return !contains(names, target.name); });
   if (targets.size() > 1 && targets.back().is_gpu()) {

@@ -14,8 +14,7 @@ Precision parse_precision(const std::string& policy) {
       {"highest", Level::Highest}, {"high", Level::High}, {"medium", Level::Medium}};
   if (levels.contains(policy)) return {levels.at(policy), levels.at(policy), policy};
   Precision precision{.policy = policy};
-  std::istringstream items(policy + ",");
-  for (std::string item; std::getline(items, item, ',');) {
+  for (const std::string& item : split_text(policy, ',')) {
     const std::string kind = item.substr(0, item.find('=')),
                       level = item.substr(item.find('=') + 1);
     if ((kind != "matmul" && kind != "conv") || !levels.contains(level)) {

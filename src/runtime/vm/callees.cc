@@ -89,6 +89,13 @@ Ints integers_of(const TensorView& x) {
   return {first, first + x.count()};
 }
 
+/// As `cat` gives it, without a stream.
+std::string real_text(double x) {
+  std::array<char, 16> text{};
+  std::snprintf(text.data(), text.size(), "%g", x);
+  return text.data();
+}
+
 void print(const builtin::Print<InCall>& call, CallFrame& /*frame*/) {
   constexpr int64_t kMostShown = 32;
   const auto show = [&](const TensorView* tensor) {
@@ -96,7 +103,7 @@ void print(const builtin::Print<InCall>& call, CallFrame& /*frame*/) {
     const std::string elements =
         join(sequence(0, std::min(x.count(), kMostShown)), ", ", [&](int64_t i) {
           return x.dtype == DType::I64 ? cat(static_cast<const int64_t*>(x.data)[i])
-                                       : cat(static_cast<const double*>(x.data)[i]);
+                                       : real_text(static_cast<const double*>(x.data)[i]);
         });
     return x.shape.empty() ? elements : cat("[", elements, x.count() > kMostShown ? ", ...]" : "]");
   };
