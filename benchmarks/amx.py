@@ -7,7 +7,7 @@ from typing import Any
 from engines import with_flambeau, with_openvino
 from quantised import PEERS, THREADS, parse_options, raced
 from race import speed_over
-from tables import heading, quieten, table
+from tables import quieten, table, write_page
 
 ENGINES: dict[str, Any] = {
     "float32": with_flambeau,
@@ -25,7 +25,7 @@ RIVALS = {
 
 
 def main() -> None:
-    options = parse_options(__doc__, 31, "docs/results/amx.md")
+    options = parse_options(__doc__, 31, "amx")
     quieten()
     times, ratios = [], {}
     for model in options.models:
@@ -37,15 +37,16 @@ def main() -> None:
             for ours, rivals in RIVALS.values()
         ]
         print(*times[-1], *(f"{ratio:.2f}x" for ratio in ratios[model]), sep=" | ", flush=True)
-    ratios["Geometric mean"] = list(map(geometric_mean, zip(*ratios.values(), strict=True)))
+    columns = list(zip(*ratios.values(), strict=True))
+    ratios["Geometric mean"] = list(map(geometric_mean, columns))
+    ratios["Median"] = list(map(median, columns))
     rows = ([name, *(f"{ratio:.2f}x" for ratio in row)] for name, row in ratios.items())
     parts = [
-        heading(THREADS),
         table([["Model", *RIVALS], *rows]),
         "Each cell below has the milliseconds of a call, and the relative error.",
         table([["Model", *ENGINES], *times]),
     ]
-    options.output.write_text("\n\n".join(parts) + "\n")
+    write_page(options.output, THREADS, parts)
 
 
 if __name__ == "__main__":

@@ -3,14 +3,13 @@ and races the result against int16."""
 
 import time
 from functools import partial
-from statistics import geometric_mean
 
 import flambeau
 import torch
 from engines import Call, Inputs
 from quantised import ENGINES, MODELS, THREADS, measured, parse_options, passages, photographs
 from race import race, speed_over
-from tables import heading, quieten, table
+from tables import averages, quieten, table, write_page
 
 MAX_ERROR, SAMPLES = 0.01, 4
 
@@ -36,7 +35,7 @@ def within_budget(model: str) -> tuple[Call, list[str]]:
 
 
 def main() -> None:
-    options = parse_options(__doc__, 15, "docs/results/budget.md")
+    options = parse_options(__doc__, 15, "budget")
     quieten()
     rows, speeds = [], []
     for model in options.models:
@@ -49,11 +48,9 @@ def main() -> None:
         rows.append([model, f"{speeds[-1]:.2f}x", *findings["budget"]])
         print(*rows[-1], sep=" | ", flush=True)
     head = ["Model", "Over int16", "Error on the samples", "On other inputs", "Seconds to compile"]
-    mean = ["Geometric mean", f"{geometric_mean(speeds):.2f}x", "", "", ""]
     method = f"`max_error={MAX_ERROR}`. Each error is the largest of {SAMPLES} calls."
-    options.output.write_text(
-        "\n\n".join([heading(THREADS), method, table([head, *rows, mean])]) + "\n"
-    )
+    summary = f"The speed over `int16` is {averages(speeds)}."
+    write_page(options.output, THREADS, [method, table([head, *rows]), summary])
 
 
 if __name__ == "__main__":

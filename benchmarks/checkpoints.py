@@ -3,7 +3,6 @@
 The times include calibrating. It needs 9 GB of disk in build/.
 """
 
-import argparse
 import os
 import re
 import subprocess
@@ -14,7 +13,7 @@ from pathlib import Path
 
 import torch
 import transformers
-from tables import heading, quieten, table
+from tables import parser_for, quieten, table, write_page
 
 SHAPE = {
     "vocab_size": 128_256,
@@ -67,9 +66,8 @@ def measure(layers: int) -> list[str]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__, "checkpoints")
     parser.add_argument("--layers", type=int, nargs="+", default=[4, 12])
-    parser.add_argument("--output", type=Path, default=Path("docs/results/checkpoints.md"))
     options = parser.parse_args()
     quieten()
     transformers.logging.disable_progress_bar()
@@ -77,7 +75,7 @@ def main() -> None:
     for layers in options.layers:
         rows.append(measure(layers))
         print(*rows[-1], sep=" | ", flush=True)
-    options.output.write_text(f"{heading(os.cpu_count())}\n\n{table(rows)}\n")
+    write_page(options.output, os.cpu_count(), [table(rows)])
 
 
 if __name__ == "__main__":

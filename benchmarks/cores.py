@@ -1,6 +1,5 @@
 """Models the speed-up on many cores, and measures the throughput of many callers on these."""
 
-import argparse
 import re
 import subprocess
 import tempfile
@@ -16,7 +15,7 @@ import torch
 from figures import THREADS, seconds_of
 from flambeau import _compiler
 from models import MODELS
-from tables import heading, quieten, table
+from tables import parser_for, quieten, table, write_page
 
 DECODER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CALLERS = (2, 8, 32)
@@ -95,9 +94,8 @@ def shares_of_best(path: Path, inputs: list[object]) -> list[float]:
 
 @torch.no_grad()
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__, "cores")
     parser.add_argument("--cores", type=int, default=16)
-    parser.add_argument("--output", type=Path, default=Path("docs/results/cores.md"))
     options = parser.parse_args()
     quieten()
     speed_ups = {}
@@ -112,9 +110,7 @@ def main() -> None:
     speed_ups["SmolLM2-135M, a token after 2,000"] = decoder_speed_ups(2000, 1, options.cores)
     rows = [[f"Modelled speed-up on {options.cores} cores", "Over its tasks", "Over one thread"]]
     rows += [[name, *(f"{x:.1f}x" for x in ratios)] for name, ratios in speed_ups.items()]
-    text = f"{heading(THREADS)}\n\n{table(rows)}\n\n{table(shares)}\n"
-    print(text)
-    options.output.write_text(text)
+    write_page(options.output, THREADS, [table(rows), table(shares)])
 
 
 if __name__ == "__main__":

@@ -1,7 +1,6 @@
 """Embeds texts of mixed lengths beside ONNX Runtime and sentence-transformers, and then through the
 server beside llama-server. All servers listen on loopback alone."""
 
-import argparse
 import contextlib
 import functools
 import json
@@ -9,7 +8,6 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 from http.client import HTTPConnection
-from pathlib import Path
 from statistics import median
 
 import flambeau
@@ -23,7 +21,7 @@ from engines import Call
 from llm import TEXT, THREADS
 from race import race, speed_over
 from servers import Server, serving
-from tables import heading, quieten, table
+from tables import parser_for, quieten, table, write_page
 
 MODEL, ONNX = "sentence-transformers/all-MiniLM-L6-v2", "Xenova/all-MiniLM-L6-v2"
 COUNT, CLIENTS, BATCHES = 256, 16, (1, 4, 8, 16, 32)
@@ -118,9 +116,8 @@ def through_servers(rounds: int) -> dict[str, list[float]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__, "embeddings")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--output", type=Path, default=Path("docs/results/embeddings.md"))
     options = parser.parse_args()
     quieten()
     llama_cpp.build()
@@ -145,7 +142,7 @@ def main() -> None:
         f"{share:.0%} of the rate of `embed`. The last row is against that. The clients share the "
         "server's cores."
     )
-    options.output.write_text("\n\n".join([heading(THREADS), table(rows), text]) + "\n")
+    write_page(options.output, THREADS, [table(rows), text])
 
 
 if __name__ == "__main__":

@@ -37,9 +37,19 @@ def with_inductor(module: torch.nn.Module, inputs: Inputs, _threads: int) -> Cal
         return partial(torch._inductor.aoti_load_package(file.name), *inputs)
 
 
+def with_torch_compile(module: torch.nn.Module, inputs: Inputs, _threads: int) -> Call:
+    return partial(torch.compile(module), *inputs)
+
+
 def with_onnxruntime(
-    module: torch.nn.Module, inputs: Inputs, threads: int, *, int8: bool = False
+    module: torch.nn.Module,
+    inputs: Inputs,
+    threads: int,
+    *,
+    int8: bool = False,
+    plain: bool = False,
 ) -> Call:
+    """With `plain`, it does not try its transformer optimiser."""
     import onnxruntime
 
     graph = torch.onnx.export(module, inputs, verbose=False).model_proto
@@ -52,8 +62,9 @@ def with_onnxruntime(
 
     if int8:
         return call_of(quantised_onnx(graph, feed, is_transformer(module)))
-    forms = [graph, optimised_onnx(graph, module)] if is_transformer(module) else [graph]
-    calls = [call_of(form.SerializeToString()) for form in forms]
+    if plain or not is_transformer(module):
+        return call_of(graph.SerializeToString())
+    calls = [call_of(form.SerializeToString()) for form in (graph, optimised_onnx(graph, module))]
     seconds = [[timeit.timeit(call, number=1) for call in calls] for _ in range(9)]
     return calls[int(torch.tensor(seconds).median(0).values.argmin())]
 
@@ -101,7 +112,7 @@ def with_openvino(
     int8: bool = False,
     bfloat16: bool = False,
 ) -> Call:
-    """With `int8` or `bfloat16`, it keeps its default, which is bfloat16 where there is AMX."""
+    """With `int8` or `bfloat16`, it keeps its default, which is bfloat16 where the CPU has it."""
     openvino = import_openvino()
     graph = openvino.convert_model(torch.export.export(module, inputs))
     arrays = [x.numpy() for x in inputs]
@@ -128,4 +139,11 @@ ENGINES = {
     "inductor": with_inductor,
     "onnxruntime": with_onnxruntime,
     "openvino": with_openvino,
+}
+# The same peers, as they run when nobody sets an option.
+DEFAULTS = {
+    "eager": with_eager,
+    "inductor": with_torch_compile,
+    "onnxruntime": partial(with_onnxruntime, plain=True),
+    "openvino": partial(with_openvino, bfloat16=True),
 }

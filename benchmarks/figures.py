@@ -1,6 +1,5 @@
 """Measures what is promised beside speed: dynamic sizes, GEMM, compiling, memory and exact bits."""
 
-import argparse
 import re
 import subprocess
 import sys
@@ -17,7 +16,7 @@ import torch
 import transformers
 from limits import Limits
 from models import MODELS, language
-from tables import heading, quieten, table
+from tables import parser_for, quieten, table, write_page
 from torch import nn
 from torch.export import Dim
 
@@ -146,16 +145,15 @@ FIGURES = {
 
 @torch.no_grad()
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__, "figures")
     parser.add_argument("--only", nargs="+", choices=FIGURES, default=list(FIGURES))
-    parser.add_argument("--output", type=Path, default=Path("docs/results/figures.md"))
     options = parser.parse_args()
     quieten()
-    parts = [heading(THREADS)]
+    parts = []
     for name in options.only:
         parts.append(table(list(FIGURES[name]())))
         print(parts[-1], flush=True)
-    options.output.write_text("\n\n".join(parts) + "\n")
+    write_page(options.output, THREADS, parts)
 
 
 if __name__ == "__main__":

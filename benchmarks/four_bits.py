@@ -1,7 +1,6 @@
 """Measures what each quantised form costs a pretrained model, beside llama.cpp's usual files. Then
 times decoding from checkpoints that are published quantised, beside our own forms."""
 
-import argparse
 import json
 import shutil
 import tempfile
@@ -15,7 +14,7 @@ import torch
 import transformers
 from flambeau.llm import LLM
 from llm import LARGE, TEXT, THREADS, checkpoint, tokens_per_second
-from tables import heading, quieten, table
+from tables import parser_for, quieten, table, write_page
 
 MODELS = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 WINDOWS, WINDOW, SKIPPED = 4, 384, 128
@@ -121,9 +120,8 @@ def decoding(rounds: int) -> list[list[str]]:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__, "four-bits")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--output", type=Path, default=Path("docs/results/four-bits.md"))
     options = parser.parse_args()
     quieten()
     llama_cpp.build()
@@ -140,8 +138,8 @@ def main() -> None:
         "of activations. The model's rows are no multiple of 256 long, so llama.cpp stores most of "
         "its tensors in other types than the file's name says."
     )
-    parts = [heading(THREADS), table(errors), method, table(speeds)]
-    options.output.write_text("\n\n".join(parts) + "\n")
+    parts = [table(errors), method, table(speeds)]
+    write_page(options.output, THREADS, parts)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """Races models with recurrent layers against llama.cpp, and times the turns of a chat."""
 
-import argparse
 import time
 from pathlib import Path
 from statistics import median
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 import transformers
 from llm import FOUR_BITS, MODEL, THREADS, compare
-from tables import heading, quieten, table
+from tables import parser_for, quieten, table, write_page
 
 LINEAR, FULL = "linear_attention", "full_attention"
 QWEN = {"hidden_size": 1024, "intermediate_size": 3584, "num_hidden_layers": 24, "head_dim": 256}
@@ -56,9 +55,8 @@ def last_turn_over_first(folder: Path, rounds: int) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__, "hybrids")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--output", type=Path, default=Path("docs/results/hybrids.md"))
     options = parser.parse_args()
     quieten()
     llama_cpp.build()
@@ -73,7 +71,7 @@ def main() -> None:
         f"chat whose turns have {TURN} tokens, the time to the first token of turn {TURNS}, over "
         f"that of the first turn, is {' and '.join(turns)}."
     )
-    options.output.write_text("\n\n".join([heading(THREADS), table(rows), text]) + "\n")
+    write_page(options.output, THREADS, [table(rows), text])
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 A network's total hides a slow layer. This sweep looks for one.
 """
 
-import argparse
 import copy
 import importlib
 import random
@@ -11,8 +10,6 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
-from statistics import geometric_mean
 
 import flambeau
 import timm
@@ -21,7 +18,7 @@ import torchvision
 import transformers
 from engines import ENGINES, Call, import_openvino
 from race import race, speed_over
-from tables import heading, quieten, table
+from tables import averages, parser_for, quieten, table, write_page
 from torch import nn
 
 THREADS, SLOW = 2, 0.7
@@ -115,12 +112,11 @@ def build(layer: Layer, engine: str) -> tuple[Call, None]:
 
 @torch.no_grad()
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__, "layers")
     parser.add_argument("--count", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--only", type=int, nargs="+", help="layers by their printed numbers")
-    parser.add_argument("--output", type=Path, default=Path("docs/results/layers.md"))
     options = parser.parse_args()
     quieten()
     torch.set_num_threads(1)  # Each engine is a fork of this process.
@@ -136,12 +132,11 @@ def main() -> None:
         print(f"{number} {speed:.2f}x {1000 * min(ours):.3f} ms {layer}", flush=True)
     slow = sorted((name for name in speeds if speeds[name] < SLOW), key=speeds.__getitem__)
     parts = [
-        heading(THREADS),
-        f"Over {len(speeds)} layers, Flambeau is {geometric_mean(speeds.values()):.2f}x as fast as "
-        "the faster of ONNX Runtime and OpenVINO, as a geometric mean.",
+        f"Over {len(speeds)} layers, Flambeau's speed over the faster of ONNX Runtime and "
+        f"OpenVINO is {averages(speeds.values())}.",
         table([[f"Under {SLOW}x", "Speed"], *([name, f"{speeds[name]:.2f}x"] for name in slow)]),
     ]
-    options.output.write_text("\n\n".join(parts) + "\n")
+    write_page(options.output, THREADS, parts)
 
 
 def load_peers() -> None:

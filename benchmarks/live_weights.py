@@ -1,20 +1,17 @@
 """Measures what torch.compile's live weights cost, against frozen ones and eager PyTorch."""
 
-import argparse
 from functools import partial
-from pathlib import Path
 
 import torch
 from figures import THREADS, time_ratio
 from models import MODELS
-from tables import heading, quieten, table
+from tables import parser_for, quieten, table, write_page
 
 
 @torch.no_grad()
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__, "torch-compile")
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
-    parser.add_argument("--output", type=Path, default=Path("docs/results/torch-compile.md"))
     options = parser.parse_args()
     quieten()
     torch.set_num_threads(THREADS)
@@ -30,7 +27,7 @@ def main() -> None:
         ratios = time_ratio(live, frozen), time_ratio(live, partial(module, *inputs))
         rows.append([name, *(f"{ratio:.2f}" for ratio in ratios)])
         print(*rows[-1], flush=True)
-    options.output.write_text(f"{heading(THREADS)}\n\n{table(rows)}\n")
+    write_page(options.output, THREADS, [table(rows)])
 
 
 if __name__ == "__main__":

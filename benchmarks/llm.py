@@ -1,6 +1,5 @@
 """Races language models against llama.cpp, in turns; then times sampling, and watches memory."""
 
-import argparse
 import resource
 import tempfile
 import time
@@ -13,7 +12,7 @@ import numpy as np
 import torch
 import transformers
 from flambeau.llm import LLM
-from tables import heading, quieten, table
+from tables import parser_for, quieten, table, write_page
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TEXT = Path("/usr/share/common-licenses/GPL-3")
@@ -106,9 +105,8 @@ def windowed_memory() -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__, "llm")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--output", type=Path, default=Path("docs/results/llm.md"))
     options = parser.parse_args()
     quieten()
     llama_cpp.build()
@@ -124,8 +122,8 @@ def main() -> None:
         f"Decoding is timed for {NEW} tokens after the prompt. Each figure is the median of "
         f"{rounds} rounds, and llama.cpp's is that of its fastest type in the round."
     )
-    parts = [heading(THREADS), method, table(rows), sampling(rounds), windowed_memory()]
-    options.output.write_text("\n\n".join(parts) + "\n")
+    parts = [method, table(rows), sampling(rounds), windowed_memory()]
+    write_page(options.output, THREADS, parts)
 
 
 if __name__ == "__main__":

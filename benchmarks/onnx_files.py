@@ -1,13 +1,12 @@
 """Runs published ONNX files through `flambeau.onnx` and through ONNX Runtime."""
 
-import argparse
 import functools
 import json
 import os
 import tempfile
 import time
 from pathlib import Path
-from statistics import geometric_mean, median
+from statistics import median
 from types import ModuleType
 
 import flambeau.onnx
@@ -18,7 +17,7 @@ from engines import Call
 from huggingface_hub import hf_hub_download as download
 from llm import TEXT, THREADS
 from race import race, speed_over
-from tables import heading, quieten, table
+from tables import averages, parser_for, quieten, table, write_page
 
 MINILM, KOKORO = "Xenova/all-MiniLM-L6-v2", "onnx-community/Kokoro-82M-v1.0-ONNX"
 PIPER, VOICE = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
@@ -65,9 +64,8 @@ def build(engine: ModuleType, path: str, feeds: dict) -> tuple[Call, tuple[float
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__, "onnx")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--output", type=Path, default=Path("docs/results/onnx.md"))
     options = parser.parse_args()
     quieten()
     onnxruntime.disable_telemetry_events()
@@ -86,11 +84,11 @@ def main() -> None:
         shown = f"{distance:.0e}" if is_comparable else ""
         rows.append([name, f"{seconds:.1f}", *times, f"{speeds[-1]:.2f}x", shown])
     text = (
-        f"The geometric mean is {geometric_mean(speeds):.2f}x, and the median "
-        f"{median(speeds):.2f}x. The distance is between the two outputs, relative to their norm. "
+        f"The speed is {averages(speeds)}. "
+        "The distance is between the two outputs, relative to their norm. "
         "Kokoro's waveform [depends on rounding](../onnx.md#where-answers-differ), so it has none."
     )
-    options.output.write_text("\n\n".join([heading(THREADS), table(rows), text]) + "\n")
+    write_page(options.output, THREADS, [table(rows), text])
 
 
 if __name__ == "__main__":

@@ -1,16 +1,14 @@
 """Times each operator of PyTorch's own tests beside eager PyTorch, on enlarged samples."""
 
-import argparse
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
-from statistics import geometric_mean, median
+from statistics import median
 from typing import Any
 
 import flambeau
 import torch
-from tables import heading, quieten, table
+from tables import averages, parser_for, quieten, table, write_page
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils import _pytree as pytree
 
@@ -98,9 +96,8 @@ def speed_of(op: Any) -> float | None:
 
 @torch.no_grad()
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__, "operators")
     parser.add_argument("--only", nargs="+", default=[], help="operators by their full names")
-    parser.add_argument("--output", type=Path, default=Path("docs/results/operators.md"))
     options = parser.parse_args()
     quieten()
     torch.set_num_threads(THREADS)
@@ -114,12 +111,11 @@ def main() -> None:
             print(f"{op.full_name}: {speed:.2f}x", flush=True)
     slow = sorted((name for name in speeds if speeds[name] < SLOW), key=speeds.__getitem__)
     parts = [
-        heading(THREADS),
-        f"Over {len(speeds)} operators, on about {ELEMENTS:,} elements, Flambeau is "
-        f"{geometric_mean(speeds.values()):.2f}x as fast as eager PyTorch, as a geometric mean.",
+        f"Over {len(speeds)} operators, on about {ELEMENTS:,} elements, Flambeau's speed over "
+        f"eager PyTorch is {averages(speeds.values())}.",
         table([[f"Under {SLOW}x", "Speed"], *([f"`{n}`", f"{speeds[n]:.2f}x"] for n in slow)]),
     ]
-    options.output.write_text("\n\n".join(parts) + "\n")
+    write_page(options.output, THREADS, parts)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,9 @@
 """Times what stands around a network beside eager PyTorch, and experts beside reading them."""
 
-import argparse
 import itertools
 import statistics
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import flambeau
@@ -17,7 +15,7 @@ import transformers
 from engines import Call
 from limits import Limits
 from race import race, speed_over
-from tables import heading, quieten, table
+from tables import parser_for, quieten, table, write_page
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeSparseMoeBlock
 
 THREADS = 2
@@ -123,9 +121,8 @@ def milliseconds(turns: list[float]) -> str:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__, "pipelines")
     parser.add_argument("--rounds", type=int, default=21)
-    parser.add_argument("--output", type=Path, default=Path("docs/results/pipelines.md"))
     options = parser.parse_args()
     quieten()
     rows = [["", "Flambeau, ms", "Eager, ms", "Speed"]]
@@ -135,14 +132,12 @@ def main() -> None:
         rows.append([name, *map(milliseconds, (ours, theirs)), f"{speed_over(ours, theirs):.2f}x"])
     ours, limit = race({"flambeau": experts, "reads": reading}, THREADS, options.rounds)[0].values()
     parts = [
-        heading(THREADS),
         table(rows),
         f"One token through Qwen3's layer of {EXPERTS} experts of {WIDTH:,} by {EXPERT_WIDTH}, "
         f"with {CHOSEN} chosen, takes {milliseconds(ours)} ms in float32, routing and all. That is "
         f"{speed_over(limit, ours):.2f}x the time of a loop that only reads the bytes of {CHOSEN}.",
     ]
-    options.output.write_text("\n\n".join(parts) + "\n")
-    print(options.output.read_text())
+    write_page(options.output, THREADS, parts)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
 import argparse
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -18,7 +18,7 @@ from matplotlib.figure import Figure
 from models import Pretrained, Workload
 from race import race, speed_over
 from sklearn.datasets import load_sample_images
-from tables import heading, quieten, table
+from tables import parser_for, quieten, table, write_page
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
@@ -102,13 +102,13 @@ class Result:
         return [self.model, f"{milliseconds:.3g}", *cells, f"{self.over_peers():.2f}x"]
 
 
-def summary(results: list[Result]) -> list[str]:
-    def cell(engine: str) -> str:
-        speed = geometric_mean(r.speed(engine) for r in results)
-        return f"{speed:.2f}x, {max(r.errors[engine] for r in results):.1e}"
-
-    over_peers = f"{geometric_mean(r.over_peers() for r in results):.2f}x"
-    return ["Geometric mean, and largest error", "", *map(cell, [*FORMS, *PEERS]), over_peers]
+def summary(results: list[Result]) -> Iterator[list[str]]:
+    engines = [*FORMS, *PEERS]
+    for name, average in ("Geometric mean", geometric_mean), ("Median", median):
+        speeds = (f"{average([r.speed(engine) for r in results]):.2f}x" for engine in engines)
+        yield [name, "", *speeds, f"{average([r.over_peers() for r in results]):.2f}x"]
+    errors = (f"{max(r.errors[engine] for r in results):.1e}" for engine in engines)
+    yield ["Largest error", "", *errors, ""]
 
 
 def draw(results: list[Result], path: Path) -> None:
@@ -156,11 +156,10 @@ def pt2e_rows(rounds: int) -> list[list[str]]:
     return [head, *rows]
 
 
-def parse_options(description: str, rounds: int, output: str) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=description)
+def parse_options(description: str, rounds: int, page: str) -> argparse.Namespace:
+    parser = parser_for(description, page)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--rounds", type=int, default=rounds)
-    parser.add_argument("--output", type=Path, default=Path(output))
     return parser.parse_args()
 
 
@@ -170,7 +169,7 @@ def raced(model: str, engines: dict[str, Any], rounds: int) -> Result:
 
 
 def main() -> None:
-    options = parse_options(__doc__, 15, "docs/results/quantised.md")
+    options = parse_options(__doc__, 15, "quantised")
     quieten()
     results = []
     for model in options.models:
@@ -180,13 +179,12 @@ def main() -> None:
     draw(results, chart)
     head = ["Model", "float32, ms", *FORMS, *PEERS, "w8a8 over the faster peer"]
     parts = [
-        heading(THREADS),
         "Each cell has the speed over Flambeau's float32, and the relative error.",
-        table([head, *(result.row() for result in results), summary(results)]),
+        table([head, *(result.row() for result in results), *summary(results)]),
         f"![Speed against error, with a mark for each model]({chart.name})",
         table(pt2e_rows(options.rounds)),
     ]
-    options.output.write_text("\n\n".join(parts) + "\n")
+    write_page(options.output, THREADS, parts)
 
 
 if __name__ == "__main__":

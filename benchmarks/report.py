@@ -2,45 +2,68 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import geometric_mean, median
+from statistics import median
 
 from matplotlib.figure import Figure
 from race import speed_over
-from tables import heading, table
+from tables import averages, table, write_page
+
+AT_DEFAULTS = ", default"
+TOLERANCE = 1e-4
 
 
 @dataclass
 class Result:
     model: str
     turns: dict[str, list[float]]
-    """For each engine that gave the right answer, its seconds in each round."""
+    """For each engine that runs the model, its seconds in each round."""
+    errors: dict[str, float]
 
-    def speedup(self) -> float:
-        """Over the fastest peer."""
-        peers = (times for engine, times in self.turns.items() if engine != "flambeau")
-        ratios = (speed_over(self.turns["flambeau"], theirs) for theirs in peers)
-        return min(ratios, default=float("nan"))
+    def __post_init__(self) -> None:
+        if not self.is_right("flambeau"):
+            raise SystemExit(f"Flambeau gives no right answer for {self.model}")
 
-    def row(self, engines: list[str]) -> list[str]:
-        times = [
-            f"{median(self.turns[e]) * 1e3:.3g}" if e in self.turns else "fails" for e in engines
-        ]
-        return [self.model, *times, f"{self.speedup():.2f}x"]
+    def is_right(self, engine: str) -> bool:
+        return engine in self.errors and self.errors[engine] <= TOLERANCE
+
+    def speedup(self, peers: list[str]) -> float:
+        """Over the fastest of them that gives the right answer."""
+        rivals = (self.turns[peer] for peer in peers if self.is_right(peer))
+        return min((speed_over(self.turns["flambeau"], x) for x in rivals), default=float("nan"))
+
+    def cell(self, engine: str) -> str:
+        if engine not in self.turns:
+            return "fails"
+        error = "" if self.is_right(engine) else f", with an error of {self.errors[engine]:.0e}"
+        return f"{median(self.turns[engine]) * 1e3:.3g}{error}"
+
+    def row(self, peers: list[str]) -> list[str]:
+        return [self.model, *map(self.cell, ["flambeau", *peers]), f"{self.speedup(peers):.2f}x"]
 
 
-def write_report(path: Path, results: list[Result], engines: list[str], threads: int) -> None:
-    """The chart goes beside the table."""
-    head = ["Model", *(f"{engine}, ms" for engine in engines), "Against the fastest peer"]
-    chart = path.with_suffix(".png")
-    ratios = [result.speedup() for result in results]
-    parts = [
-        heading(threads),
-        table([head, *(result.row(engines) for result in results)]),
-        f"The geometric mean is {geometric_mean(ratios):.2f}x, and the least {min(ratios):.2f}x.",
-        f"![Flambeau's speed over the fastest peer, for each model]({chart.name})",
+def section(results: list[Result], peers: list[str]) -> list[str]:
+    names = (f"{engine.removesuffix(AT_DEFAULTS)}, ms" for engine in ("flambeau", *peers))
+    ratios = [result.speedup(peers) for result in results]
+    return [
+        table([["Model", *names, "Over the fastest peer"], *(x.row(peers) for x in results)]),
+        f"That is {averages(ratios)}. The least is {min(ratios):.2f}x.",
     ]
-    path.write_text("\n\n".join(parts) + "\n")
 
+
+def write_report(path: Path, results: list[Result], peers: list[str], threads: int) -> None:
+    """The chart goes beside the page."""
+    chart = path.with_suffix(".png")
+    parts = [
+        "## The peers at their best",
+        *section(results, peers),
+        f"![Flambeau's speed over the fastest peer, for each model]({chart.name})",
+        "## The peers at their defaults",
+        f"An engine whose error is over {TOLERANCE:.0e} does not count as the fastest.",
+        *section(results, [peer + AT_DEFAULTS for peer in peers]),
+    ]
+    write_page(path, threads, parts)
+
+    ratios = [result.speedup(peers) for result in results]
     figure = Figure(figsize=(7, 0.3 * len(results) + 1), layout="constrained")
     axes = figure.subplots()
     bars = axes.barh([r.model for r in results], ratios, color="#d9622b")

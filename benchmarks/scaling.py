@@ -1,6 +1,5 @@
 """Times compiling graphs of awkward shapes at n and 10n operators. It should take 10x, no more."""
 
-import argparse
 import subprocess
 import tempfile
 import time
@@ -8,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from tables import heading, quieten, table
+from tables import parser_for, quieten, table, write_page
 from torch import Tensor, nn
 
 Shape = Callable[[int, Tensor, Tensor], object]
@@ -110,9 +109,8 @@ def compile_seconds(function: Shape, n: int) -> float:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__, "scaling")
     parser.add_argument("-n", type=int, default=100, help="the smaller number of steps")
-    parser.add_argument("--output", type=Path, default=Path("docs/results/scaling.md"))
     options = parser.parse_args()
     quieten()
     rows = [["Graph", f"{options.n} steps, s", f"{10 * options.n} steps, s", "Ratio"]]
@@ -120,8 +118,7 @@ def main() -> None:
         small, large = (compile_seconds(function, n) for n in (options.n, 10 * options.n))
         rows.append([name, f"{small:.2f}", f"{large:.2f}", f"{large / small:.1f}"])
         print(*rows[-1], flush=True)
-    text = f"{heading(2)}\n\n{table(rows)}\n"
-    options.output.write_text(text)
+    write_page(options.output, 2, [table(rows)])
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """Runs Whisper and Flan-T5 beside CTranslate2 in turns, greedily and at the same widths."""
 
-import argparse
 import io
 import subprocess
 import tempfile
@@ -15,7 +14,7 @@ import flambeau
 import numpy as np
 import transformers
 from figures import THREADS, seconds_of
-from tables import heading, quieten, table
+from tables import parser_for, quieten, table, write_page
 
 RATE = 16_000
 WHISPER, T5 = "openai/whisper-tiny", "google/flan-t5-small"
@@ -100,9 +99,8 @@ def compare(name: str, quantize: str | None, width: str, rounds: int) -> list[st
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__, "seq2seq")
     parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--output", type=Path, default=Path("docs/results/seq2seq.md"))
     options = parser.parse_args()
     quieten()
     rows = [["Flambeau / CTranslate2", "ms", "Speed-up", "Tokens", "MB"]]
@@ -110,7 +108,7 @@ def main() -> None:
         for quantize, width in WIDTHS:
             rows.append(compare(name, quantize, width, options.rounds))
             print(*rows[-1], sep=" | ", flush=True)
-    options.output.write_text(f"{heading(THREADS)}\n\n{table(rows)}\n")
+    write_page(options.output, THREADS, [table(rows)])
 
 
 if __name__ == "__main__":

@@ -1,20 +1,18 @@
 """Runs SmolLM2 at int8 through the server: many clients beside llama-server, later turns of a chat,
 and speculation. All servers listen on loopback alone."""
 
-import argparse
 import contextlib
 import random
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from statistics import median
 
 import flambeau
 import llama_cpp
 from llm import MODEL, TEXT, THREADS
 from servers import Server, serving
-from tables import heading, quieten, table
+from tables import parser_for, quieten, table, write_page
 
 CLIENTS, NEW, TURN_TOKENS = 8, 128, 300
 WORDS = TEXT.read_text().split()
@@ -102,9 +100,8 @@ def speculation(
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__, "serving")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--output", type=Path, default=Path("docs/results/serving.md"))
     options = parser.parse_args()
     quieten()
     random.seed(0)
@@ -125,8 +122,7 @@ def main() -> None:
         rows.append(speculation(server, "Repeating a passage", [copying], rounds, **continuing))
         stories = [[said(f"Write a story about {topic}.")] for topic in TOPICS]
         rows.append(speculation(server, "Free prose", stories, 2, temperature=0.8, seed=1))
-    print(table(rows), flush=True)
-    options.output.write_text(f"{heading(THREADS)}\n\n{table(rows)}\n")
+    write_page(options.output, THREADS, [table(rows)])
 
 
 if __name__ == "__main__":

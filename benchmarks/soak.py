@@ -3,7 +3,6 @@
 Good clients must get every answer, while others leave, stall, stay silent or send invalid requests.
 """
 
-import argparse
 import collections
 import contextlib
 import json
@@ -15,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from servers import Server, serving
-from tables import heading
+from tables import parser_for, write_page
 
 PAUSE_SECONDS = 0.05  # Between one client's requests. It bounds the load.
 ENDLESS = {"prompt": "a", "max_tokens": 200, "ignore_eos": True, "stream": True}
@@ -65,11 +64,10 @@ def stalled(server: Server, draw: random.Random) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = parser_for(__doc__, "soak")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--cache-gb", default="0.05")
     parser.add_argument("--minutes", type=float, default=20)
-    parser.add_argument("--output", type=Path, default=Path("docs/results/soak.md"))
     options = parser.parse_args()
     command = sys.executable, "-m", "flambeau.llm.serve", options.model, "--threads", 1
     clients = [*[good] * 4, invalid, leaving, slow_schema, *[stalled] * 3]
@@ -102,8 +100,7 @@ def main() -> None:
         f"was answered. After each fifth of the time, the server's anonymous memory was "
         f"{', '.join(sizes)} MB."
     )
-    print(report)
-    options.output.write_text(f"{heading(1)}\n\n{report}\n")
+    write_page(options.output, 1, [report])
 
 
 if __name__ == "__main__":
