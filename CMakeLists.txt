@@ -1,10 +1,12 @@
 cmake_minimum_required(VERSION 3.25)
-project(Flambeau VERSION 0.1.0 LANGUAGES C CXX)
+project(Flambeau VERSION 0.2.0 LANGUAGES C CXX)
 
 option(FLAMBEAU_COMPILER "Build the compiler and the command, which need LLVM, as well as the runtime" ON)
 option(FLAMBEAU_TESTS "Build the C++ tests" OFF)
 option(FLAMBEAU_PYTHON "Build the Python modules" OFF)
 option(CMAKE_UNITY_BUILD "Compile each folder as one unit, which is much faster" ${PROJECT_IS_TOP_LEVEL})
+include(CMakeDependentOption)
+cmake_dependent_option(FLAMBEAU_SEALED "Give the runtime a private copy of the C++ library" OFF "NOT FLAMBEAU_COMPILER" OFF)
 set(FLAMBEAU_OLD_LIBRARIES "" CACHE PATH "For the wheels: a folder with an old libstdc++ and libgcc_s to link")
 
 set(CMAKE_CXX_STANDARD 20)

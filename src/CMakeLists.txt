@@ -21,9 +21,22 @@ add_custom_command(
 # The runtime links nothing but the C and C++ libraries.
 sources_in(runtime_sources base abi runtime generate)
 add_library(runtime_objects OBJECT ${runtime_sources} ${generated}/artifact_generated.h)
-add_library(flambeau_runtime SHARED $<TARGET_OBJECTS:runtime_objects>)
-add_library(flambeau_runtime_static STATIC $<TARGET_OBJECTS:runtime_objects>)
-set_target_properties(flambeau_runtime PROPERTIES EXPORT_NAME runtime)
+set(runtime $<TARGET_OBJECTS:runtime_objects>)
+if(FLAMBEAU_SEALED)
+  include(${PROJECT_SOURCE_DIR}/cmake/Sealed.cmake)
+  seal(runtime runtime_objects)
+endif()
+add_library(flambeau_runtime SHARED ${runtime})
+add_library(flambeau_runtime_static STATIC ${runtime})
+if(FLAMBEAU_SEALED)
+  set_target_properties(flambeau_runtime flambeau_runtime_static PROPERTIES LINKER_LANGUAGE C)
+  target_link_libraries(flambeau_runtime PRIVATE m -Wl,--gc-sections,--no-undefined)
+endif()
+target_compile_definitions(runtime_objects PRIVATE FLAMBEAU_VERSION="${PROJECT_VERSION}")
+# So that a static program keeps only what it uses.
+target_compile_options(runtime_objects PRIVATE -ffunction-sections -fdata-sections)
+# The number changes only if a program that was linked to an earlier release would break.
+set_target_properties(flambeau_runtime PROPERTIES EXPORT_NAME runtime SOVERSION 0)
 set_target_properties(flambeau_runtime_static PROPERTIES
   EXPORT_NAME runtime_static OUTPUT_NAME flambeau_runtime)
 set_target_properties(runtime_objects PROPERTIES UNITY_BUILD_MODE GROUP)
@@ -62,7 +75,6 @@ target_link_options(flambeau_compiler PRIVATE
 sources_in(cli_sources cli)
 add_executable(flambeau ${cli_sources})
 target_link_libraries(flambeau PRIVATE flambeau_compiler CLI11::CLI11 nlohmann_json::nlohmann_json)
-target_compile_definitions(flambeau PRIVATE FLAMBEAU_VERSION="${PROJECT_VERSION}")
 # A wheel's launcher names its own Python, and a build for development knows the one that it is for.
 if(Python_EXECUTABLE AND NOT SKBUILD)
   set(default_python ${Python_EXECUTABLE})

@@ -18,7 +18,9 @@ typedef enum {
   FLAMBEAU_ERROR = 1,             /* The system failed, as when memory runs out. */
   FLAMBEAU_UNSUPPORTED_ERROR = 2, /* This machine cannot run the model. */
   FLAMBEAU_INPUT_ERROR = 3,       /* An argument of the call is invalid. */
-  FLAMBEAU_FORMAT_ERROR = 4       /* A file is missing, damaged or of the wrong kind. */
+  FLAMBEAU_FORMAT_ERROR = 4,      /* A file is missing, damaged or of the wrong kind. */
+  FLAMBEAU_CANCELLED_ERROR = 5,   /* The call's cancellation was triggered. */
+  FLAMBEAU_TIMEOUT_ERROR = 6      /* The call ran past its deadline. */
 } FlambeauStatus;
 
 /* Immutable: any number of threads may share one. */
@@ -26,6 +28,33 @@ typedef struct FlambeauModel FlambeauModel;
 /* Working memory and state. Any number of threads may share one. Their calls run concurrently, or
    one at a time if the model has state or draws random numbers. */
 typedef struct FlambeauSession FlambeauSession;
+
+/* Stops the calls that were given it. Any thread may trigger it. */
+typedef struct FlambeauCancellation FlambeauCancellation;
+/* A model inside the program. The header from `flambeau compile --emit object` declares one. */
+typedef struct FlambeauEmbeddedModel FlambeauEmbeddedModel;
+
+/* One size of a tensor. It is fixed if `least` equals `most`. INT64_MAX stands for no bound. */
+typedef struct {
+  const char* text; /* Such as "768", "batch" or "2 * batch". Sizes with the same text are equal. */
+  int64_t least, most;
+} FlambeauSize;
+
+/* An input or an output. */
+typedef struct {
+  const char* name;
+  const char* object; /* The type of an opaque object, or null for a tensor. */
+  DLDataType dtype;
+  size_t rank;
+  const FlambeauSize* sizes;
+  int is_written; /* Whether a call writes to this input. */
+} FlambeauPort;
+
+typedef struct {
+  const char* name;
+  size_t input_count, output_count;
+  const FlambeauPort *inputs, *outputs;
+} FlambeauMethod;
 
 /* An input of a method: the object if that is not null, and otherwise the tensor. */
 typedef struct {
@@ -57,26 +86,59 @@ typedef struct {
   int mmap;
 } FlambeauLoadOptions;
 
+/* Start from {.size = sizeof options}: any other field that is zero has its default. A call that is
+   stopped ends between two kernels, or between the slices of a long one. */
+typedef struct {
+  size_t size;
+  const char* method; /* By default, the first. */
+  const FlambeauCancellation* cancellation;
+  /* From the start of the call, including any wait for the session. A negative one has passed. */
+  double timeout_seconds;
+} FlambeauCallOptions;
+
 /* NOLINTEND(modernize-use-using, performance-enum-size) */
+
+/* The library's version, such as "0.2.0". */
+const char* flambeau_version(void);
 
 /* The message of this thread's last failure. It is valid until the thread's next failure. */
 const char* flambeau_last_error(void);
 
-/* With 0 threads, uses as many as the process can keep busy. The file holds native code: load only
+/* Every function that takes FlambeauLoadOptions also takes null.
+   With 0 threads, uses as many as the process can keep busy. The file holds native code: load only
    what you would trust as a shared library. The whole file is read and checked for damage, and is
    not needed afterwards. */
 FlambeauStatus flambeau_model_load(const char* path, int threads, FlambeauModel** model);
 FlambeauStatus flambeau_model_load_with(const char* path, const FlambeauLoadOptions* options,
                                         FlambeauModel** model);
+/* Loads the bytes of a .flam file, which are copied. With `mmap` they are used in place: they must
+   then be aligned to 64 bytes, and outlive the model and all that is made from it. */
+FlambeauStatus flambeau_model_load_memory(const void* data, size_t size,
+                                          const FlambeauLoadOptions* options,
+                                          FlambeauModel** model);
+/* Uses the code and the weights where they are in the program. It opens no file. */
+FlambeauStatus flambeau_model_load_embedded(const FlambeauEmbeddedModel* embedded,
+                                            const FlambeauLoadOptions* options,
+                                            FlambeauModel** model);
 /* Verifies the weights' checksums, as loading does unless `no_verify` is set. */
 FlambeauStatus flambeau_model_verify(const FlambeauModel* model);
 /* Bytes that are stored with the model, such as "tokenizer.json". They are valid as long as the
    model is, and are not null-terminated. */
 FlambeauStatus flambeau_model_asset(const FlambeauModel* model, const char* name, const char** data,
                                     size_t* size);
+/* Valid as long as the model is. Null if there is no such position. */
+const char* flambeau_model_asset_name(const FlambeauModel* model, size_t position);
 /* The model's sessions stay valid. Null is allowed. */
 void flambeau_model_free(FlambeauModel* model);
 
+size_t flambeau_model_method_count(const FlambeauModel* model);
+/* Valid as long as the model is. Null if there is no such position. */
+const FlambeauMethod* flambeau_model_method(const FlambeauModel* model, size_t position);
+/* The method of that name, or the first if `name` is null. */
+FlambeauStatus flambeau_model_find_method(const FlambeauModel* model, const char* name,
+                                          const FlambeauMethod** method);
+
+/* These four describe the first method. */
 size_t flambeau_model_input_count(const FlambeauModel* model);
 size_t flambeau_model_output_count(const FlambeauModel* model);
 /* Valid as long as the model is. Null if there is no such position. */
@@ -88,6 +150,9 @@ FlambeauStatus flambeau_session_create(const FlambeauModel* model, FlambeauSessi
 void flambeau_session_free(FlambeauSession* session);
 /* Restores the model's initial state, and restarts the random numbers from the seed. */
 FlambeauStatus flambeau_session_reset(FlambeauSession* session);
+/* Gives the working memory back to the system, and keeps the state. Calls that are running keep
+   theirs. The next call is slower. */
+FlambeauStatus flambeau_session_trim(FlambeauSession* session);
 /* Fixes the random numbers of the calls that follow. Without a seed they differ on every run. */
 FlambeauStatus flambeau_session_seed(FlambeauSession* session, uint64_t seed);
 /* For a model compiled for cuda: later calls run on this stream instead of the default one. The
@@ -117,6 +182,29 @@ FlambeauStatus flambeau_session_run_into(FlambeauSession* session, const DLTenso
 FlambeauStatus flambeau_session_call(FlambeauSession* session, const char* method,
                                      const FlambeauArgument* inputs, size_t input_count,
                                      FlambeauResult* outputs, size_t output_count);
+
+/* The same two, with options, which may be null. */
+FlambeauStatus flambeau_session_call_with(FlambeauSession* session,
+                                          const FlambeauCallOptions* options,
+                                          const FlambeauArgument* inputs, size_t input_count,
+                                          FlambeauResult* outputs, size_t output_count);
+FlambeauStatus flambeau_session_run_into_with(FlambeauSession* session,
+                                              const FlambeauCallOptions* options,
+                                              const DLTensor* inputs, size_t input_count,
+                                              const DLTensor* outputs, size_t output_count);
+
+/* The shapes that a call with these inputs would give. It runs nothing, and reads no input's data,
+   which may be null. Each of `shapes` has room for its output's rank. A null `method` is the first.
+   It gives FLAMBEAU_UNSUPPORTED_ERROR if a size is known only when the model runs. */
+FlambeauStatus flambeau_session_output_shapes(FlambeauSession* session, const char* method,
+                                              const DLTensor* inputs, size_t input_count,
+                                              int64_t* const* shapes, size_t output_count);
+
+FlambeauStatus flambeau_cancellation_create(FlambeauCancellation** cancellation);
+/* It stays triggered, so it also stops later calls. A signal handler may call this. */
+void flambeau_cancellation_trigger(FlambeauCancellation* cancellation);
+/* No call may still be using it. Null is allowed. */
+void flambeau_cancellation_free(FlambeauCancellation* cancellation);
 
 /* An object that you make yourself must be retained before its first use. Null is allowed. */
 void flambeau_object_retain(FlambeauObject* object);

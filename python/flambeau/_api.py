@@ -5,12 +5,13 @@ from __future__ import annotations
 import numbers
 import operator
 import os
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from flambeau import _runtime
-from flambeau._build import Settings, build, thread_count
+from flambeau._build import Settings, build, options, thread_count
 from flambeau._errors import InputError
 from flambeau._model import Model
 from flambeau._progress import progress
@@ -41,18 +42,20 @@ def compile(
     prefer: str = "speed",
     operators: Mapping[str, Callable[..., Any]] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
+    assets: Mapping[str, bytes] | None = None,
 ) -> Model:
     """Compiles a `.pt2`, ONNX or text IR file, an `ExportedProgram`, or a module.
 
     A mapping of names to files or programs gives one model with those methods. A module is
-    first exported with `example_args`, `kwargs` and `dynamic_shapes`, which mean what
-    they do to `torch.export.export`. `target` is "host", "aarch64", "cuda", "opencl", or a list
+    first exported with `example_args`, `kwargs` and `dynamic_shapes`, which mean what they do to
+    `torch.export.export`. `target` is "host", "aarch64", "cuda", "opencl", or a list
     such as "x86-64-v3,x86-64-v4". `tuning` names a file that `flambeau tune` wrote. `quantize` is
     "int16", "int8", "int4", "w8a8" or "w4a8", and `keep` has patterns such as "encoder.*.output"
     for the modules that it is to leave alone. `prefer="size"` makes a smaller file, with slower 3x3
     convolutions. `operators` defines custom operators, by names such as "mylib::op", as functions
     written in `flambeau.nn`. `shapes` has the usual shapes of an ONNX model's inputs, by name. The
-    code is tuned for them, and other sizes still run.
+    code is tuned for them, and other sizes still run. `assets` are files to store with the
+    model, such as its labels.
 
     With `max_error`, each layer gets the fastest format that keeps every output's relative error
     within that bound on `samples`. These are real inputs, each a tuple of arguments or a dict
@@ -61,7 +64,7 @@ def compile(
     """
     from flambeau import _compiler
 
-    settings = Settings(target, precision, threads, tuning, quantize, keep, prefer)
+    settings = Settings(target, precision, threads, tuning, quantize, keep, prefer, assets)
     files: list[Path] = []
     calls = _calls(model, example_args, kwargs, samples, max_error)
     max_error = None if max_error is None else float(max_error)
@@ -82,11 +85,15 @@ def compile(
         return _compiler.read_module(source, _checked_shapes(shapes or {}))
 
     if not isinstance(model, Mapping):
-        return build([read(model)], settings, files, calls, max_error)
-    if not model or not all(isinstance(name, str) for name in model):
+        methods = [read(model)]
+    elif not model or not all(isinstance(name, str) for name in model):
         raise InputError('name each method: compile({"encode": program, "step": other})')
-    methods = _compiler.as_methods([(name, read(source)) for name, source in model.items()])
-    return build(methods, settings, files, calls, max_error)
+    else:
+        methods = _compiler.as_methods([(name, read(source)) for name, source in model.items()])
+    compiled = build(methods, settings, files, calls, max_error)
+    if note := options(Settings(prefer=prefer)).note_on_growth(compiled._native):
+        warnings.warn(note, stacklevel=3)
+    return compiled
 
 
 def _checked_shapes(shapes: Any) -> dict[str, list[int]]:

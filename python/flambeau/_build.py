@@ -7,7 +7,7 @@ import shlex
 import subprocess
 import tempfile
 import warnings
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -33,6 +33,7 @@ class Settings:
     quantize: str | None = None
     keep: str | Sequence[str] | None = None
     prefer: str = "speed"
+    assets: Mapping[str, bytes] | None = None
 
     def __post_init__(self) -> None:
         thread_count(self.threads)
@@ -44,6 +45,12 @@ class Settings:
             isinstance(pattern, str) for pattern in self.keep or ()
         ):
             raise InputError(f"expected keep to be patterns of module names, got {self.keep!r}")
+        assets = {} if self.assets is None else self.assets
+        if not isinstance(assets, Mapping) or not all(
+            isinstance(name, str) and "\0" not in name and isinstance(data, bytes)
+            for name, data in assets.items()
+        ):
+            raise InputError('expected assets to be bytes by name, such as {"labels.txt": b"cat"}')
 
     @property
     def patterns(self) -> list[str]:
@@ -88,6 +95,7 @@ def options(settings: Settings, files: Iterable[Path] = ()) -> _compiler.Options
             keep=settings.patterns,
             prefer=str(settings.prefer),
             objects=objects,
+            assets=dict(settings.assets or {}),
         )
 
 

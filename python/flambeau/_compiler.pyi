@@ -17,7 +17,9 @@ class Options:
         keep: list[str],
         prefer: str,
         objects: Sequence[PathLike[str]],
+        assets: Mapping[str, bytes],
     ) -> None: ...
+    def note_on_growth(self, model: Model, /) -> str: ...
 
 class Module:
     name: str

@@ -170,6 +170,13 @@ class Model(_Methods):
         if self._shared:
             self._shared_session().reset()
 
+    def asset(self, name: str) -> bytes:
+        """Bytes that were stored with the model."""
+        data = self._native.asset(name)
+        if data is None:
+            raise InputError(f"the model has no asset {name!r}")
+        return data
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the `.flam` file. It holds the exported state, not the current one."""
         self._native.save(path)

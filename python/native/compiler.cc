@@ -35,7 +35,10 @@ CompileOptions make_options(const std::string& target, const std::string& precis
                             const std::optional<std::filesystem::path>& tuning,
                             const std::string& quantize, const std::vector<std::string>& keep,
                             const std::string& prefer,
-                            const std::vector<std::filesystem::path>& objects) {
+                            const std::vector<std::filesystem::path>& objects,
+                            const std::map<std::string, nb::bytes>& assets) {
+  std::map<std::string, std::string> stored;
+  for (const auto& [name, data] : assets) stored.try_emplace(name, data.c_str(), data.size());
   return {
       .targets = parse_targets(target),
       .precision = parse_precision(precision),
@@ -44,7 +47,8 @@ CompileOptions make_options(const std::string& target, const std::string& precis
       .keep = keep,
       .prefer = parse_prefer(prefer),
       .objects = mapped(objects, [](const auto& path) { return std::string(map_file(path).view); }),
-      .progress = {report_progress}};
+      .progress = {report_progress},
+      .assets = std::move(stored)};
 }
 
 std::vector<Module> taken(const std::vector<Module*>& methods) {
@@ -199,7 +203,10 @@ NB_MODULE(_compiler, module) {
   nb::class_<CompileOptions>(module, "Options")
       .def(nb::new_(&make_options), nb::arg("target"), nb::arg("precision"),
            nb::arg("tuning").none(), nb::arg("quantize"), nb::arg("keep"), nb::arg("prefer"),
-           nb::arg("objects"));
+           nb::arg("objects"), nb::arg("assets"))
+      .def("note_on_growth", [](const CompileOptions& options, const Model& model) {
+        return note_on_growth(model.file(), options);
+      });
   nb::class_<Module>(module, "Module")
       .def_rw("name", &Module::name)
       .def("declare_object", declare_object)

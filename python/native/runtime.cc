@@ -108,9 +108,8 @@ std::vector<FunctionInfo> functions_of(const Model& model) {
 nb::bytes to_bytes(std::string_view data) { return nb::bytes(data.data(), data.size()); }
 
 std::shared_ptr<const Model> from_bytes(const nb::bytes& data, int threads) {
-  OutputFile file;  // For its alignment, and its huge pages.
-  file.append({data.c_str(), data.size()});
-  auto model = std::make_shared<const Model>(file.take(), threads);
+  auto model =
+      std::make_shared<const Model>(Bytes::aligned_copy({data.c_str(), data.size()}), threads);
   model->verify_weights();
   return model;
 }

@@ -56,7 +56,7 @@ bool has_aligned_vectors(const stored::Artifact& header) {
   };
   const auto ports_are = [&](const auto* ports) {
     return std::all_of(ports->begin(), ports->end(), [&](const stored::Port* port) {
-      return is_aligned(port->example()) && is_aligned(port->order());
+      return is_aligned(port->example()) && is_aligned(port->order()) && is_aligned(port->bounds());
     });
   };
   bool all = is_aligned(header.weights());

@@ -161,6 +161,12 @@ Bytes map_file(const std::filesystem::path& path) {
   return map_descriptor(file.descriptor(), file.size());
 }
 
+Bytes Bytes::aligned_copy(std::string_view data) {
+  Bytes copy = map_descriptor(-1, data.size());
+  data.copy(const_cast<char*>(copy.view.data()), data.size());
+  return copy;
+}
+
 Bytes read_file(const std::filesystem::path& path, size_t most) {
   const InputFile file(path);
   Bytes bytes = map_descriptor(-1, std::min(file.size(), most));

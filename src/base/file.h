@@ -17,6 +17,8 @@ struct Bytes {
   bool is_mapped = false;
 
   static Bytes own(std::string data);
+  /// A copy that starts on a page, in huge pages where they are available.
+  static Bytes aligned_copy(std::string_view data);
   /// Throws a FormatError if the range is out of bounds.
   Bytes slice(size_t offset, size_t size) const;
   /// Drops a mapping's resident pages. They are faulted in again when they are next read.

@@ -71,7 +71,8 @@ bool request_amx() {
 IsaExtensions host_extensions() {
   IsaExtensions found = kNeon;
   if ((getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0) found |= kDotProd;
-  if ((getauxval(AT_HWCAP2) & HWCAP2_I8MM) != 0) found |= kI8mm;
+  constexpr uint64_t kHasI8mm = 1 << 13;  // HWCAP2_I8MM, which old headers lack.
+  if ((getauxval(AT_HWCAP2) & kHasI8mm) != 0) found |= kI8mm;
   return found;
 }
 

@@ -2,212 +2,21 @@
 #include <CLI/CLI.hpp>
 #include <iostream>
 
+#include "cli/compile.h"
 #include "cli/inspect.h"
 #include "cli/measure.h"
+#include "cli/options.h"
 #include "cli/python.h"
 #include "cli/terminal.h"
 #include "cli/tune.h"
-#include "driver/methods.h"
 #include "driver/pipeline.h"
+#include "flambeau/flambeau.h"
 #include "frontend/onnx/import.h"
 #include "frontend/pt2/import.h"
-#include "tools/quantise/budget.h"
-#include "tools/quantise/calibrate.h"
 #include "tools/quantise/sensitivity.h"
 
 namespace flambeau {
 namespace {
-
-CLI::App& add_command(CLI::App& app, const std::string& name, const std::string& purpose,
-                      const std::string& example) {
-  return *app.add_subcommand(name, purpose)
-              ->footer(cat("Example:\n  flambeau ", name, " ", example));
-}
-
-/// Returns a function that gives the options, once the command line has been parsed.
-std::function<CompileOptions()> add_compiler_options(CLI::App& command) {
-  struct Given {
-    std::string target = "host", quantize, prefer = "speed", precision = "highest";
-    std::vector<std::string> keep;
-  };
-  const auto options = std::make_shared<Given>();
-  command.add_option("--target", options->target,
-                     "host, aarch64, cuda, opencl, or a list such as x86-64-v3,x86-64-v4");
-  command.add_option(
-      "--quantize", options->quantize,
-      cat("Multiply integers, which changes the results a little: ", join(kQuantisationNames)));
-  command
-      .add_option("--keep", options->keep,
-                  "A pattern such as 'encoder.*.output', for modules that are not to be quantised")
-      ->allow_extra_args(false);
-  command.add_option("--prefer", options->prefer,
-                     "speed, or size: a smaller file, with slower 3x3 convolutions");
-  command.add_option("--precision", options->precision,
-                     "highest, high, medium, or a list such as matmul=high,conv=highest");
-  return [=] {
-    return CompileOptions{.targets = parse_targets(options->target),
-                          .precision = parse_precision(options->precision),
-                          .quantize = parse_quantisation(options->quantize),
-                          .keep = options->keep,
-                          .prefer = parse_prefer(options->prefer)};
-  };
-}
-
-void require_distinct(const std::string& model, const std::string& output) {
-  std::error_code ignored;
-  require(!std::filesystem::equivalent(model, output, ignored),
-          "the output would replace the model itself");
-}
-
-/// `given` is either one file, or a list of METHOD=FILE.
-std::vector<Module> read_programs(const std::vector<std::string>& given, const std::string& output,
-                                  const Shapes& examples) {
-  const auto read = [&](const std::string& path) {
-    require_distinct(path, output);
-    if (!examples.empty() && !is_onnx_model(path)) {
-      throw CLI::ValidationError("--shape",
-                                 "it is for an ONNX model; an export has examples of its own");
-    }
-    return read_module(path, examples);
-  };
-  std::error_code ignored;
-  if (given.size() == 1 &&
-      (given[0].find('=') == std::string::npos || std::filesystem::exists(given[0], ignored))) {
-    return mapped(given, read);
-  }
-  return as_methods(mapped(given, [&](const std::string& text) {
-    const size_t sign = text.find('=');
-    if (sign == std::string::npos) {
-      throw CLI::ValidationError(text, "expected METHOD=FILE for each of several programs");
-    }
-    return std::pair(text.substr(0, sign), read(text.substr(sign + 1)));
-  }));
-}
-
-std::string is_assignment(const std::string& text) {
-  return text.find('=') == std::string::npos ? "expected NAME=VALUE" : "";
-}
-
-/// Python reads these again. They are declared here for the help, and to refuse them otherwise.
-CLI::App& add_checkpoint_options(CLI::App& command) {
-  CLI::App& group = *command.add_option_group("For a language model or an encoder");
-  group.add_option("--revision")->description("A branch, a tag or a commit on the hub");
-  group.add_option("--cache-dtype")->description("The type of the KV cache");
-  group.add_option("--calibration")
-      ->description("A text file to calibrate int4 or w4a8 on; it may be repeated")
-      ->multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
-  group.add_flag("--no-calibration")->description("Compile sooner, and round less well");
-  return group;
-}
-
-/// `arguments` are the whole command's, after the program's name.
-void add_compile(CLI::App& app, std::span<char* const> arguments) {
-  struct Options {
-    std::vector<std::string> inputs, shapes;
-    std::string output, stage, tuning;
-    bool reference = false;
-    std::optional<double> max_error;
-    SampleOptions samples;
-  };
-  static const std::map<std::string, Stage> kStages{
-      {"imported", Stage::Imported}, {"graph", Stage::Graph},   {"loops", Stage::Loops},
-      {"llvm", Stage::Llvm},         {"source", Stage::Source}, {"asm", Stage::Assembly}};
-  static constexpr std::string_view kAfter = "after=";
-  const auto options = std::make_shared<Options>();
-  CLI::App& command = add_command(
-      app, "compile",
-      "Compile a .pt2 archive, an ONNX model, a language model or text IR into a .flam file",
-      "model.pt2 -o model.flam --target x86-64-v3,x86-64-v4");
-  command
-      .add_option("model", options->inputs,
-                  "An ONNX model or a file from torch.export.save, or several, each as "
-                  "METHOD=FILE; or a language "
-                  "model or an encoder: a name on the Hugging Face hub, a folder or a GGUF file")
-      ->required();
-  command.add_option("-o,--output", options->output,
-                     "The file to write; a listing goes to the terminal without it");
-  const auto compiler_options = add_compiler_options(command);
-  command
-      .add_option("--shape", options->shapes,
-                  "The usual shape of an ONNX model's input, as NAME=1,128. Other sizes still run")
-      ->check(is_assignment)
-      ->allow_extra_args(false);
-  command.add_option("--tuning", options->tuning, "Records that `flambeau tune` wrote");
-  command
-      .add_option("--emit", options->stage,
-                  "Write a listing instead: of a stage, or of the graph after a pass")
-      ->check(CLI::IsMember(kStages) | CLI::Validator(
-                                           [](const std::string& text) {
-                                             return text.starts_with(kAfter)
-                                                        ? ""
-                                                        : "expected after= and the name of a pass";
-                                           },
-                                           "after=PASS"));
-  command
-      .add_option("--max-error", options->max_error,
-                  "Give each layer the fastest format that keeps the samples' outputs this close")
-      ->excludes("--emit");
-  command
-      .add_option("--inputs,--samples", options->samples.files,
-                  "A sample for --max-error, int4 or w4a8, as a safetensors or .npz file; or as "
-                  "METHOD=FILE. It may be repeated")
-      ->allow_extra_args(false)
-      ->excludes("--emit");
-  command
-      .add_option("--input", options->samples.named_inputs,
-                  "One input of a sample, as NAME=FILE.npy")
-      ->check(is_assignment)
-      ->allow_extra_args(false)
-      ->excludes("--emit");
-  command.add_flag("--reference", options->reference,
-                   "Optimise nothing: slow, and useful to isolate a fault");
-  const CLI::App *own = &command, *for_checkpoints = &add_checkpoint_options(command);
-  command.callback([=] {
-    if (options->output.empty() && options->stage.empty()) throw CLI::RequiredError("--output");
-    if (options->inputs.size() == 1 && names_a_checkpoint(options->inputs[0])) {
-      for (const char* name : {"--emit", "--max-error", "--inputs", "--input", "--prefer",
-                               "--reference", "--tuning", "--shape"}) {
-        if (own->count(name) != 0)
-          throw CLI::ValidationError(name, "it is only for a .pt2 archive or an ONNX model");
-      }
-      hand_over_to_python(arguments);
-    }
-    if (for_checkpoints->count_all() != 0) {
-      throw CLI::ValidationError(options->inputs[0], "an option is only for a language model");
-    }
-    CompileOptions compiler = compiler_options();
-    const Shapes examples = parse_shapes(options->shapes);
-    compiler.reference = options->reference;
-    if (!options->tuning.empty()) compiler.tuning = TuningRecords::read(options->tuning);
-    if (!options->stage.empty()) {
-      const std::string text =
-          join(read_programs(options->inputs, options->output, examples), "\n",
-               [&](const Module& module) {
-                 if (kStages.contains(options->stage)) {
-                   return listing(module, compiler, kStages.at(options->stage));
-                 }
-                 return print(optimise(module, compiler, options->stage.substr(kAfter.size())));
-               });
-      if (!options->output.empty()) return write_file(options->output, text);
-      std::cout << text;
-      return;
-    }
-    ProgressBar bar;
-    compiler.progress = bar.reporter();
-    compiler.progress("reading");
-    std::vector<Module> modules = read_programs(options->inputs, options->output, examples);
-    OutputFile file(options->output);
-    if (options->max_error) {
-      compile_within(*options->max_error, std::move(modules), compiler,
-                     read_samples(options->samples), file);
-    } else if (!options->samples.empty()) {
-      compile_calibrated(std::move(modules), compiler, read_samples(options->samples), file);
-    } else {
-      compile(std::move(modules), compiler, file);
-    }
-    file.commit();
-  });
-}
 
 void add_threads(CLI::App& command, CallOptions& call) {
   command
@@ -354,7 +163,7 @@ int run(int argc, char** argv) {
 
   CLI::App app("Flambeau compiles PyTorch and ONNX models to native code, and runs them.",
                "flambeau");
-  app.set_version_flag("--version", FLAMBEAU_VERSION);
+  app.set_version_flag("--version", flambeau_version());
   app.footer("Example:\n  flambeau compile model.pt2 -o model.flam");
   app.require_subcommand(1);
   add_compile(app, arguments);

@@ -16,7 +16,10 @@ std::string compile_kernels(std::span<const Kernel> kernels, const Target& targe
                             const std::vector<std::string>& others = {},
                             const Progress& progress = {});
 
-/// The same code, for people to read.
+/// Assembles text in the syntax of the GNU assembler into an object file.
+std::string assemble_text(const std::string& text, const Target& target);
+
+/// The same code as `compile_kernels` makes, for people to read.
 std::string llvm_listing(std::span<const Kernel> kernels, const Target& target);
 std::string assembly_listing(std::span<const Kernel> kernels, const Target& target);
 

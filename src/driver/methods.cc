@@ -53,7 +53,8 @@ void share_state(const Holder& holder, const Constant& initial) {
 }  // namespace
 
 void require_method_name(const std::string& name) {
-  constexpr auto kTaken = std::to_array<std::string_view>({"main", "reset", "save", "session"});
+  constexpr auto kTaken =
+      std::to_array<std::string_view>({"asset", "main", "reset", "save", "session"});
   if (name.empty()) throw InputError("a method needs a name");
   if (name.starts_with('_') || contains(kTaken, name)) {
     throw InputError(

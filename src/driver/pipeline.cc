@@ -31,8 +31,9 @@ Module read_module(const std::filesystem::path& path, const Shapes& examples) {
   const Bytes file = map_file(path);
   try {
     if (looks_like_text_ir(file.view)) return parse_module(file.view);
-    if (onnx::is_model(file.view, path))
+    if (onnx::is_model(file.view, path)) {
       return onnx::import_model(onnx::parse_model(file, path), examples);
+    }
     return import_program(pt2::read_archive(file));
   } catch (const FormatError& error) {
     throw FormatError(cat(path.string(), ": ", error.what()));
@@ -93,6 +94,25 @@ void write_artifact(std::span<const Module> modules, const CompileOptions& optio
   if (options.generation) writer.set_generation(*options.generation);
   if (options.error) writer.set_error({options.error->allowed, options.error->measured});
   writer.finish();
+}
+
+std::string note_on_growth(const Bytes& artifact, const CompileOptions& options) {
+  constexpr double kMostGrowth = 2, kSmallFile = 16e6;
+  const stored::Artifact& header = read_header(artifact);
+  const auto size = static_cast<double>(artifact.view.size());
+  const double growth = size / static_cast<double>(header.source_bytes());
+  const auto& kernels = *header.variants()->Get(0)->kernels();
+  const auto is_winograd = [](const auto* name) {
+    return name->string_view().starts_with("winograd");
+  };
+  if (options.prefer == Prefer::Size || size < kSmallFile || growth <= kMostGrowth ||
+      std::none_of(kernels.begin(), kernels.end(), is_winograd)) {
+    return "";
+  }
+  return cat(
+      "the file has ", std::lround(size / 1e6), " MB, or ", std::round(10 * growth) / 10,
+      " times the weights, since it holds transformed filters for speed; for a smaller and a "
+      "little slower one, use --prefer size, or prefer=\"size\" in Python");
 }
 
 std::string listing(Module module, const CompileOptions& options, Stage stage) {

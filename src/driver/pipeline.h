@@ -46,6 +46,10 @@ void compile(std::vector<Module> modules, const CompileOptions& options, OutputF
 void link_methods(std::span<Module> modules, const CompileOptions& options);
 void compile_linked(std::vector<Module> modules, const CompileOptions& options, OutputFile& file);
 
+/// What to tell the user if the artifact is far larger than the model's weights, and `Prefer::Size`
+/// would shrink it. Otherwise empty.
+std::string note_on_growth(const Bytes& artifact, const CompileOptions& options);
+
 /// The program as it stands at a stage, for the first target.
 std::string listing(Module module, const CompileOptions& options, Stage stage);
 

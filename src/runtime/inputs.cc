@@ -11,6 +11,14 @@ namespace {
 constexpr uint8_t kDlpackBool = 6;
 constexpr std::array<uint8_t, 4> kDlpackFloat8{10, 12, 11, 13};
 
+void check_rank(const PortRef& where, const TensorView& given) {
+  const stored::Port& port = where.port;
+  if (given.shape.size() != port.sizes()->size()) {
+    reject(where, cat("expected rank ", port.sizes()->size(), ", as in ", port.shape()->str(),
+                      ", got rank ", given.shape.size(), ", [", join(given.shape), "]"));
+  }
+}
+
 void check_type(const PortRef& where, const TensorView& given, Backend backend) {
   const stored::Port& port = where.port;
   if (given.on_device && backend != Backend::Cuda) {
@@ -27,22 +35,23 @@ void check_type(const PortRef& where, const TensorView& given, Backend backend) 
            cat("expected dtype ", long_name(dtype), ", got ", long_name(given.dtype),
                given.dtype == DType::F64 ? ", which is NumPy's default; convert it first" : ""));
   }
-  if (given.shape.size() != port.sizes()->size()) {
-    reject(where, cat("expected rank ", port.sizes()->size(), ", as in ", port.shape()->str(),
-                      ", got rank ", given.shape.size(), ", [", join(given.shape), "]"));
-  }
+  check_rank(where, given);
   const int64_t bytes = checked_bytes(dtype, given.shape);
   if (given.data == nullptr && bytes != 0) reject(where, "its data is null");
 }
 
-void check_types(std::string_view role, const Ports& ports, std::span<const TensorView> given,
-                 Backend backend) {
+void check_count(std::string_view role, const Ports& ports, std::span<const TensorView> given) {
   if (given.size() != ports.size()) {
     throw InputError(
         cat("expected ", ports.size(), " ", role, "s (",
             join(ports, ", ", [](const stored::Port* port) { return port->name()->str(); }),
             "), got ", given.size()));
   }
+}
+
+void check_types(std::string_view role, const Ports& ports, std::span<const TensorView> given,
+                 Backend backend) {
+  check_count(role, ports, given);
   for (size_t i = 0; i < given.size(); ++i) check_type({*ports[i], role}, given[i], backend);
 }
 
@@ -74,6 +83,14 @@ void check_inputs(const stored::Function& function, std::span<const TensorView> 
   check_types("input", ports, inputs, backend);
   for (size_t i = 0; i < inputs.size(); ++i) {
     if (ports[i]->written()) check_writable({*ports[i]}, inputs[i], ports, inputs);
+  }
+}
+
+void check_shapes(const stored::Function& function, std::span<const TensorView> inputs) {
+  check_count("input", *function.inputs(), inputs);
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    check_rank({*function.inputs()->Get(i)}, inputs[i]);
+    checked_bytes(inputs[i].dtype, inputs[i].shape);
   }
 }
 

@@ -26,7 +26,10 @@ struct PortRef {
 void check_inputs(const stored::Function& function, std::span<const TensorView> inputs,
                   Backend backend);
 
-/// The same checks, for the tensors that will receive the results.
+/// Only the checks of the count and the ranks.
+void check_shapes(const stored::Function& function, std::span<const TensorView> inputs);
+
+/// The same checks as for the inputs, for the tensors that will receive the results.
 void check_outputs(const stored::Function& function, std::span<const TensorView> inputs,
                    std::span<const TensorView> outputs, Backend backend);
 

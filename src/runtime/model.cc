@@ -6,6 +6,7 @@
 #include "base/resources.h"
 #include "base/target.h"
 #include "runtime/devices/executor.h"
+#include "runtime/devices/library.h"
 
 namespace flambeau {
 namespace {
@@ -60,11 +61,16 @@ int choose_threads(int wanted) {
 }  // namespace
 
 Resident::Resident(const Bytes& file, const stored::Artifact& header,
-                   const stored::Variant& variant)
+                   const stored::Variant& variant, const FlambeauEmbeddedModel* embedded)
     : device_(device_for(header, variant)) {
   require_float64_for_ports(variant, device_);
   const std::string_view library = locate(file, *variant.library());
-  if (device_.is_host() || !library.empty()) library_ = host_device().load({&library, 1});
+  if (embedded != nullptr) {
+    library_ = std::make_unique<LinkedKernels>(std::span(embedded->kernels, embedded->kernel_count),
+                                               variant.target()->string_view());
+  } else if (device_.is_host() || !library.empty()) {
+    library_ = host_device().load({&library, 1});
+  }
   if (!device_.is_host()) {
     if (variant.images() == nullptr || variant.images()->size() == 0) {
       throw FormatError("the model has no code");
@@ -100,15 +106,16 @@ void Resident::place(std::string_view weight) {
   weights_.push_back(memory.data());
 }
 
-Model::Model(Bytes file, int threads)
+Model::Model(Bytes file, int threads, const FlambeauEmbeddedModel* embedded)
     : file_(std::move(file)),
       header_(read_header(file_)),
       variant_(choose_variant(header_)),
-      threads_(choose_threads(threads)) {}
+      threads_(choose_threads(threads)),
+      embedded_(embedded) {}
 
 const Resident& Model::resident() const {
   const std::scoped_lock lock(mutex_);
-  if (!resident_) resident_ = std::make_unique<Resident>(file_, header_, variant_);
+  if (!resident_) resident_ = std::make_unique<Resident>(file_, header_, variant_, embedded_);
   return *resident_;
 }
 
@@ -132,14 +139,18 @@ std::shared_ptr<const Model> Model::load(const std::filesystem::path& path,
   const Bytes lead = read_file(path, kLeadBytes);
   try {
     check_lead(lead);  // Before a large file of another kind is read whole.
-    auto model = std::make_shared<const Model>(options.mmap ? map_file(path) : read_file(path),
-                                               options.threads);
-    if (options.verify) model->verify_weights();
-    model->resident();
-    return model;
+    return load(options.mmap ? map_file(path) : read_file(path), options);
   } catch (const FormatError& error) {
     throw FormatError(cat(path.string(), ": ", error.what()));
   }
+}
+
+std::shared_ptr<const Model> Model::load(Bytes file, const LoadOptions& options,
+                                         const FlambeauEmbeddedModel* embedded) {
+  auto model = std::make_shared<const Model>(std::move(file), options.threads, embedded);
+  if (options.verify) model->verify_weights();
+  model->resident();
+  return model;
 }
 
 bool draws_random_numbers(const stored::Function& function) {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "abi/container.h"
+#include "abi/embedded.h"
 #include "runtime/vm/callees.h"
 
 namespace flambeau {
@@ -16,8 +17,10 @@ namespace flambeau {
 /// A model's code and weights, on the device that runs it.
 class Resident {
  public:
-  /// Throws an UnsupportedError if this machine cannot run the variant.
-  Resident(const Bytes& file, const stored::Artifact& header, const stored::Variant& variant);
+  /// Throws an UnsupportedError if this machine cannot run the variant. A CPU's code is that of
+  /// `embedded` if that is not null, and otherwise the file's.
+  Resident(const Bytes& file, const stored::Artifact& header, const stored::Variant& variant,
+           const FlambeauEmbeddedModel* embedded);
   Resident(const Resident&) = delete;
   Resident& operator=(const Resident&) = delete;
   ~Resident();
@@ -52,10 +55,12 @@ class Model {
  public:
   /// Zero threads means as many as the process can keep busy. A model needs no device until it
   /// runs, so one for another machine can be compiled and saved.
-  Model(Bytes file, int threads);
-  /// Also loads the code and the weights onto the device.
+  Model(Bytes file, int threads, const FlambeauEmbeddedModel* embedded = nullptr);
+  /// These also load the code and the weights onto the device.
   static std::shared_ptr<const Model> load(const std::filesystem::path& path,
                                            const LoadOptions& options);
+  static std::shared_ptr<const Model> load(Bytes file, const LoadOptions& options,
+                                           const FlambeauEmbeddedModel* embedded = nullptr);
 
   void verify_weights() const { flambeau::verify_weights(file_, header_); }
 
@@ -78,6 +83,7 @@ class Model {
   const stored::Artifact& header_;
   const stored::Variant& variant_;
   int threads_;
+  const FlambeauEmbeddedModel* embedded_;
   mutable std::mutex mutex_;
   mutable std::unique_ptr<const Resident> resident_;
 };

@@ -1,5 +1,8 @@
 #include "support.h"
 
+#include "artifact_bytes.h"
+#include "driver/methods.h"
+
 namespace flambeau {
 
 std::shared_ptr<const Model> compile_text(std::string_view text, const CompileOptions& options,
@@ -25,3 +28,13 @@ std::vector<float> floats_of(const OutputTensor& tensor) {
 }
 
 }  // namespace flambeau
+
+std::string artifact_bytes(const std::vector<std::pair<std::string, std::string>>& methods) {
+  using namespace flambeau;
+  const auto parsed = [](const auto& x) { return std::pair(x.first, parse_module(x.second)); };
+  CompileOptions options;
+  options.assets = {{"labels", "cat\ndog\n"}};
+  OutputFile file;
+  compile(as_methods(mapped(methods, parsed)), options, file);
+  return std::string(file.map().view);
+}

@@ -89,6 +89,8 @@ class Unit {
     return text;
   }
 
+  void add_assembly(const std::string& text) { module_.appendModuleInlineAsm(text); }
+
   std::string generate(llvm::CodeGenFileType type) {
     invariant(!machine_->addPassesToEmitFile(back_end_, stream_, nullptr, type));
     back_end_.run(module_);
@@ -142,10 +144,12 @@ class Unit {
       LLVMInitializeX86Target();
       LLVMInitializeX86TargetMC();
       LLVMInitializeX86AsmPrinter();
+      LLVMInitializeX86AsmParser();
       LLVMInitializeAArch64TargetInfo();
       LLVMInitializeAArch64Target();
       LLVMInitializeAArch64TargetMC();
       LLVMInitializeAArch64AsmPrinter();
+      LLVMInitializeAArch64AsmParser();
       // Turns off the machine combiner, which reassociates chains of integer additions, and so
       // spills the microkernel's sums.
       llvm::cl::getRegisteredOptions().lookup("x86-machine-combiner")->addOccurrence(0, "", "0");
@@ -230,6 +234,13 @@ std::string compile_kernels(std::span<const Kernel> kernels, const Target& targe
   }
   for (std::future<void>& helper : helpers) helper.get();
   return link(joined(std::move(objects), others));
+}
+
+std::string assemble_text(const std::string& text, const Target& target) {
+  return Unit::compile({}, target, [&](Unit& unit) {
+    unit.add_assembly(text);
+    return unit.generate(llvm::CodeGenFileType::ObjectFile);
+  });
 }
 
 std::string llvm_listing(std::span<const Kernel> kernels, const Target& target) {

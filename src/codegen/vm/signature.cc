@@ -96,6 +96,9 @@ std::unique_ptr<stored::PortT> make_port(const std::string& name, const Value& v
   port->name = name;
   port->dtype = static_cast<uint8_t>(value.dtype());
   port->shape = cat("[", join(value.shape()), "]");
+  for (const Expr& size : value.shape()) {
+    port->bounds.insert(port->bounds.end(), {std::max<int64_t>(size->range.lo, 0), size->range.hi});
+  }
   port->slot = slot;
   port->sizes = std::move(size_registers);
   return port;

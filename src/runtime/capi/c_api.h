@@ -6,13 +6,21 @@
 
 #include "base/error.h"
 #include "flambeau/flambeau.h"
-#include "runtime/model.h"
+#include "runtime/capi/signatures.h"
 
 struct FlambeauModel {
   std::shared_ptr<const flambeau::Model> model;
+  flambeau::Signatures signatures{*model};
 };
 
 namespace flambeau {
+
+/// A call was cancelled, or has timed out.
+struct Stopped : Error {
+  Stopped(FlambeauStatus why, const std::string& message) : Error(message), status(why) {}
+
+  FlambeauStatus status;
+};
 
 /// Converts an exception to a status, and saves its message for flambeau_last_error.
 FlambeauStatus status_of(const std::exception& error);
@@ -37,6 +45,11 @@ T* non_null(T* pointer, std::string_view name) {
 template <class T>
 std::span<T> span_of(T* items, size_t count, std::string_view name) {
   return {count == 0 ? items : non_null(items, name), count};
+}
+
+/// The position of a method, or of the first if `name` is null.
+inline int method_position(const Model& model, const char* name) {
+  return name == nullptr ? 0 : model.find_function(name);
 }
 
 /// Copies a caller's options struct, whose first field is its own size. A struct from an earlier

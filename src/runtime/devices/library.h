@@ -1,6 +1,9 @@
-// Native code, loaded from memory.
+// Native code: a shared object in memory, or kernels that are linked into the program.
 #pragma once
 
+#include <map>
+
+#include "abi/embedded.h"
 #include "abi/kernel.h"
 #include "runtime/devices/device.h"
 
@@ -19,6 +22,17 @@ class Library : public Program {
   void* address_of(const char* name) const;
 
   std::shared_ptr<void> handle_;
+};
+
+class LinkedKernels : public Program {
+ public:
+  /// Those of `kernels` that are for `target`.
+  LinkedKernels(std::span<const EmbeddedKernel> kernels, std::string_view target);
+
+  void* find(const char* name) override;
+
+ private:
+  std::map<std::string_view, void*> addresses_;
 };
 
 /// For KernelArguments.

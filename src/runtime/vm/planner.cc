@@ -176,10 +176,7 @@ Planner::List Planner::add(const stored::Function& function, CommandList list, u
   list.id = ++last_id_;
   const auto bytes = static_cast<int64_t>(sizeof list + list.commands.size() * sizeof(Command) +
                                           list.registers.size() * sizeof(int64_t));
-  if (kept_bytes_ + bytes > kMostKeptBytes) {
-    lists_.clear();
-    kept_bytes_ = 0;
-  }
+  if (kept_bytes_ + bytes > kMostKeptBytes) forget();
   kept_bytes_ += bytes;
   return lists_[key_] = std::make_shared<const CommandList>(std::move(list));
 }

@@ -83,6 +83,11 @@ class Planner {
   /// The list that follows another, given the values that it awaits.
   List after(int function, const CommandList& list, const Ints& values, uint32_t stop);
 
+  void forget() {
+    lists_.clear();
+    kept_bytes_ = 0;
+  }
+
  private:
   /// Continues planning from the state in `list`, and caches the result under `key_`.
   List add(const stored::Function& function, CommandList list, uint32_t stop);

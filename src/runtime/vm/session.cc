@@ -131,6 +131,30 @@ void Session::run_into(std::span<const TensorView> inputs, std::span<const Tenso
   }
 }
 
+std::vector<Ints> Session::output_shapes(std::span<const TensorView> inputs, int function) {
+  const stored::Function& called = model_->function(function);
+  check_shapes(called, inputs);
+  const uint32_t sized =
+      called.outputs_sized_at() < 0 ? called.code()->size() : called.outputs_sized_at();
+  Planner::List list = planner_.first(function, inputs, sized);
+  while (list->exit == CommandList::Exit::Full) list = planner_.after(function, *list, {}, sized);
+  if (list->exit == CommandList::Exit::Failed) fail(*list);
+  if (list->exit != CommandList::Exit::Stop) {
+    throw UnsupportedError("the size of an output is known only when the model runs");
+  }
+  return mapped(*called.outputs(),
+                [&](const stored::Port* port) { return list->values_of(*port->sizes()); });
+}
+
+void Session::trim() {
+  const stored::Artifact& header = model_->header();
+  for (Slot& slot : std::span(slots_).subspan(header.weights()->size() + header.states()->size())) {
+    slot = {};
+  }
+  scratch_ = {};
+  planner_.forget();
+}
+
 void Session::begin(const stored::Function& function, std::span<const TensorView> inputs) {
   require_whole_state();
   check_inputs(function, inputs, device_->backend());

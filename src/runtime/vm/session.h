@@ -38,6 +38,11 @@ class Session {
   /// strides.
   void run_into(std::span<const TensorView> inputs, std::span<const TensorView> outputs,
                 int function = 0);
+  /// The shapes that a call would give. It reads no input's data. Throws an UnsupportedError if one
+  /// is known only when the model runs.
+  std::vector<Ints> output_shapes(std::span<const TensorView> inputs, int function = 0);
+  /// Frees the working memory and the plans, and keeps the state.
+  void trim();
   /// Restores the initial state, and restarts the random numbers from the seed.
   void reset();
   /// A call that fails does not advance the stream.

@@ -13,8 +13,11 @@ class SharedSession {
  public:
   explicit SharedSession(std::shared_ptr<const Model> model);
 
-  /// Gives `action` a session that no other thread is using.
-  void use(const std::function<void(Session&)>& action);
+  /// Gives `action` a session that no other thread is using. `interrupt` may throw to stop the
+  /// wait for one, or the calls that `action` makes.
+  void use(const std::function<void(Session&)>& action, const Session::Interrupt& interrupt = {});
+  /// Frees the working memory that no call is using.
+  void trim();
   /// As Session::set_stream, for the calls of all threads.
   void set_stream(void* stream);
 

@@ -32,7 +32,7 @@ def test_python_and_c_give_the_expected_values(tmp_path):
     artifact, program = tmp_path / "m.flam", tmp_path / "run"
     assert output_of(sys.executable, HERE / "build_and_run.py", artifact) == EXPECTED
 
-    runtime = re.findall(r"/\S+/libflambeau_runtime\.so", Path("/proc/self/maps").read_text())[0]
+    runtime = re.findall(r"/\S+/libflambeau_runtime\.so\S*", Path("/proc/self/maps").read_text())[0]
     include = Path(flambeau.__file__).with_name("include")
     search = f"-Wl,-rpath,{Path(runtime).parent}"
     output_of("cc", f"-I{include}", HERE / "run.c", runtime, search, "-o", program)

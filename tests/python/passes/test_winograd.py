@@ -5,6 +5,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from support import TARGET, Function, check, compiled, export
+from support.programs import shell
 from torch import inf, nan, nn, randn
 
 
@@ -99,3 +100,12 @@ def test_preferring_size_stores_each_filter_once(cli, channels):
     assert_as_close_as_a_direct_sum(model, conv, x)
     x[..., 3, 4] = 1e9
     assert_as_close_as_a_direct_sum(model, conv, x)
+
+
+def test_compiling_says_when_a_large_file_has_grown(cli):
+    program = export(nn.Conv2d(384, 384, 3, padding=1), randn(1, 384, 32, 32))
+    torch.export.save(program, "m.pt2")
+    assert "--prefer size" in shell("flambeau compile m.pt2 -o m.flam 2>&1")
+    assert shell("flambeau compile m.pt2 -o m.flam --prefer size 2>&1") == ""
+    with pytest.warns(UserWarning, match='times the weights.*prefer="size"'):
+        flambeau.compile(program)

@@ -1,0 +1,15 @@
+# Joins the runtime's objects and a private copy of the C++ library into one object, whose only
+# global symbols are the C API's. The libraries that are made from it then suit any compiler and any
+# libstdc++. That is safe because no exception or C++ type passes through the C API.
+function(seal result objects)
+  set(sealed ${CMAKE_CURRENT_BINARY_DIR}/flambeau_runtime.o)
+  add_custom_command(OUTPUT ${sealed}
+    # Without its groups, the linker cannot replace our copy of an inline function with the user's.
+    COMMAND ${CMAKE_CXX_COMPILER} -r -nostdlib -Wl,--force-group-allocation -o ${sealed}
+            $<TARGET_OBJECTS:${objects}> -l:libstdc++.a -lgcc
+    COMMAND ${CMAKE_OBJCOPY} --strip-debug --wildcard --weaken-symbol=_Z* ${sealed}  # A "unique" symbol cannot become local.
+    COMMAND ${CMAKE_OBJCOPY} --wildcard --keep-global-symbol=flambeau_* ${sealed}
+    DEPENDS ${objects} $<TARGET_OBJECTS:${objects}>
+    COMMAND_EXPAND_LISTS VERBATIM)
+  set(${result} ${sealed} PARENT_SCOPE)
+endfunction()
