@@ -9,7 +9,6 @@ import shlex
 import shutil
 import subprocess
 import sys
-import textwrap
 import wave
 from pathlib import Path
 
@@ -21,17 +20,18 @@ import safetensors.torch
 import torch
 from support.encoders import save_classifier, save_encoder
 from support.language import SMOL, byte_tokenizer, save_tiny
+from support.listings import ROOT, listings_of
 from support.onnx_graphs import parsed, randn
 from support.parrot import save_parrot
+from support.programs import shell
 from support.server import serving
 from support.speech import save_tiny_whisper
 from torch import nn
 
-ROOT = Path(__file__).parents[3]
 PAGES = [
     "README.md",
     "CONTRIBUTING.md",
-    *(f"docs/{x.name}" for x in sorted(ROOT.glob("docs/*.md"))),
+    *(f"docs/{x.name}" for x in sorted(ROOT.glob("docs/*.md")) if x.stem != "tutorial"),
 ]
 # These need a program or a device that the test machine may lack, or are one of CI's own steps.
 ELSEWHERE = {
@@ -41,7 +41,6 @@ ELSEWHERE = {
     "photograph": False,  # llm/test_images.py
     ".gguf": False,  # llm/test_quantised_checkpoints.py
     "from ray import": False,  # installed/test_installed.py
-    "find_package(Flambeau": False,  # Likewise.
     "CMAKE_PREFIX_PATH": False,  # Likewise.
     "build/aarch64": False,  # scripts/check-aarch64
     "flambeau-gpu.run": False,  # scripts/check-wheel
@@ -105,6 +104,7 @@ def save_language_models(text):
         sound.setparams((1, 2, 8000, 0, "NONE", ""))
         sound.writeframes(bytes(2000))
     Path("notes.txt").write_text("Some notes.")
+    Path("labels.txt").write_text("cat\ndog\n")
     return {"name_or_folder": SMOL, "samples": np.zeros(999, np.float32)}
 
 
@@ -117,7 +117,8 @@ def prepare(page):
     model = flambeau.compile(program)
     model.save("model.flam")
     np.save("x.npy", x.numpy())
-    safetensors.torch.save_file({"x": x}, "in.safetensors")
+    for name in "in", "a", "b":
+        safetensors.torch.save_file({"x": torch.randn_like(x)}, f"{name}.safetensors")
     names = {"flambeau": flambeau, "torch": torch, "openai": openai, "x": x, "program": program}
     names |= {"y": torch.randn_like(x), "z": torch.randn_like(x)}
     names |= {"module": module, "model": model if "pipelines" in page else module}
@@ -162,6 +163,9 @@ def check_cpp(listings):
     for text in listings:
         if "namespace flambeau" in text:
             unit += text.replace("#pragma once", "")
+        elif "<flambeau/flambeau.hpp>" in text:
+            Path("users.cc").write_text(text)
+            shell(f"c++ -std=c++17 -fsyntax-only -I{ROOT}/include users.cc")
         elif text.startswith("struct"):
             unit += f"namespace flambeau::example {{ {text} }}\n"
         else:
@@ -171,11 +175,6 @@ def check_cpp(listings):
     folders = ROOT / "src", ROOT / "include", commands.with_name("src") / "generated"
     command = [compiler, "-std=c++20", "-fsyntax-only", *(f"-I{x}" for x in folders), "-xc++", "-"]
     subprocess.run(command, input=unit, text=True, check=True)
-
-
-def listings_of(page):
-    found = re.findall(r"^ *```(\w+)\n(.*?)^ *```", (ROOT / page).read_text("utf-8"), re.S | re.M)
-    return [(language, textwrap.dedent(text)) for language, text in found]
 
 
 def can_run(text):
