@@ -100,10 +100,43 @@ class NormMatcher {
   const Builder& b_;
 };
 
+/// The operand, if `node` does nothing but reshape it.
+std::optional<Value> reshaped_by(const Node* node) {
+  if (node == nullptr || !node->is<Map>() || node->inputs.size() != 1) return std::nullopt;
+  const Value& x = node->inputs[0];
+  const Shape& shape = node->output().shape();
+  const bool is_reshape = element_count(x.shape()) == element_count(shape) &&
+                          formula_of(*node).element() == reshape(x, shape).element();
+  return is_reshape ? std::optional(x) : std::nullopt;
+}
+
+/// Finds an instance norm between two reshapes, of which the first makes each group one channel.
+std::optional<Value> group_norm_behind(Builder& b, const Node& node) {
+  const std::optional<Value> normal = reshaped_by(&node);
+  const Node* norm = normal ? b.producer(*normal) : nullptr;
+  const auto* op = norm != nullptr ? norm->as<GroupNorm>() : nullptr;
+  if (op == nullptr) return std::nullopt;
+  const Value grouped = norm->inputs[Norm::kData];
+  const std::optional<Value> x = reshaped_by(b.producer(grouped));
+  if (!x || x->rank() < 3 || x->shape() != node.output().shape() || x->size(0) != grouped.size(0) ||
+      grouped.size(1) != op->groups) {
+    return std::nullopt;
+  }
+  const int64_t channels = x->size(1).as_int().value_or(0), members = channels / op->groups;
+  if (channels == 0 || channels % op->groups != 0) return std::nullopt;
+  const GroupNorm whole{op->groups, 1, sequence(2, x->rank()), op->epsilon};
+  const Tensors affine = mapped(part(norm->inputs, 1), [&](const Value& for_group) -> Tensor {
+    const auto for_channel = [&](const Index& i) { return for_group({i[0] / members}); };
+    return b.emit(Copy(), {compute({channels}, for_channel)});
+  });
+  return b.emit(whole, joined(Tensors{*x}, affine));
+}
+
 }  // namespace
 
 Function find_norms(const Function& function) {
   return rewrite(function, [](Builder& b, const Node& node) -> std::optional<Values> {
+    if (const std::optional<Value> y = group_norm_behind(b, node)) return Values{*y};
     if (!node.is<Map>() || node.inputs.size() != 2) return std::nullopt;
     const auto found = NormMatcher(b).match(formula_of(node));
     return found ? std::optional(Values{b.emit(found->first, {found->second})}) : std::nullopt;

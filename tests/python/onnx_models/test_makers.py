@@ -90,6 +90,22 @@ def test_norms_and_attention_in_pieces_are_found_again(cli):
     assert not [x for x in listing.split("fused(") if "erf(" in x and "contraction(" not in x]
 
 
+@pytest.mark.parametrize(
+    ("channels", "middle", "is_found"),
+    [(6, [0, 3, -1], True), (4, [0, 3, -1], False), (6, [-1, 3, 6], False)],
+)
+def test_a_group_norm_in_pieces_is_found_again(cli, channels, middle, is_found):
+    text = f"""f (float[n, {channels}, h, 3] x) => (float[n, {channels}, h, 3] y) {{
+      grouped = Reshape(x, middle)
+      normal = InstanceNormalization(grouped, scale, shift)
+      shape = Shape(x)
+      y = Reshape(normal, shape) }}"""
+    model = parsed(text, middle=np.int64(middle), scale=randn(3), shift=randn(3))
+    onnx.save(model, "m.onnx")
+    agree("m.onnx", {"x": randn(1, channels, 1, 3)}, {"x": randn(2, channels, 30, 3)})
+    assert ("axes = [2, 3]" in cli("compile m.onnx --emit imported")) == is_found
+
+
 def test_a_norm_whose_pieces_differ_is_left_alone():
     text = """f (float[3, 3] x) => (float[3, 3] y) {
       m = ReduceMean<axes = [0]>(x)
