@@ -31,10 +31,14 @@ __all__ = [
     "RunOptions",
     "SessionOptions",
     "disable_telemetry_events",
+    "get_all_providers",
     "get_available_providers",
     "get_device",
     "set_default_logger_severity",
+    "set_default_logger_verbosity",
 ]
+__version__ = "1.32.0"
+"""The release of ONNX Runtime that this follows, for programs that check it."""
 
 _CPU = "CPUExecutionProvider"
 _MOST_VARIANTS = 16
@@ -44,6 +48,12 @@ _HARMLESS_ENTRIES = (
     *("session.force_spinning_stop", "session.use_env_allocators", "session.disable_prepacking"),
     *("session.use_device_allocator", "memory.", "mlas."),
 )
+
+
+def _require_harmless(key: str, value: str) -> None:
+    is_default = value == ("ONNX" if key == "session.load_model_format" else "0")
+    if not key.startswith(_HARMLESS_ENTRIES) and not is_default:
+        raise UnsupportedError(f"the option '{key}' is not supported")
 
 
 class GraphOptimizationLevel(enum.IntEnum):
@@ -89,15 +99,14 @@ class SessionOptions:
     _sizes: dict[str, int] = field(default_factory=dict)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
-        if not key.startswith(_HARMLESS_ENTRIES) and value != "0":
-            raise UnsupportedError(f"the session option '{key}' is not supported")
+        _require_harmless(key, value)
         self._entries[key] = value
 
     def get_session_config_entry(self, key: str) -> str:
         return self._entries[key]
 
     def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
-        """The code is tuned for that size. Others still run."""
+        """The code is tuned for each input whose sizes are all given. Other sizes still run."""
         self._sizes[name] = size
 
     def register_custom_ops_library(self, path: str) -> NoReturn:
@@ -115,6 +124,9 @@ class RunOptions:
     log_verbosity_level: int = 0
     logid: str = ""
     only_execute_path_to_fetches: bool = False
+
+    def add_run_config_entry(self, key: str, value: str) -> None:
+        _require_harmless(key, value)
 
 
 @dataclass(frozen=True)
@@ -139,12 +151,18 @@ def get_available_providers() -> list[str]:
     return [_CPU]
 
 
+get_all_providers = get_available_providers
+
+
 def get_device() -> str:
     return "CPU"
 
 
 def set_default_logger_severity(severity: int) -> None:
     """Flambeau logs nothing."""
+
+
+set_default_logger_verbosity = set_default_logger_severity
 
 
 def disable_telemetry_events() -> None:
@@ -164,11 +182,13 @@ class InferenceSession:
         sess_options: SessionOptions | None = None,
         providers: Sequence[str | tuple[str, Mapping[str, Any]]] | None = None,
         provider_options: Sequence[Mapping[str, Any]] | None = None,
+        *,
+        disabled_optimizers: Sequence[str] | None = None,
     ) -> None:
         if not isinstance(sess_options, SessionOptions | None):
             raise InputError(f"expected flambeau.onnx.SessionOptions, got {type(sess_options)}")
         self._options = options = sess_options or SessionOptions()
-        self._threads = options.intra_op_num_threads or None
+        self._threads = options.intra_op_num_threads if options.intra_op_num_threads > 0 else None
         self.set_providers(providers, provider_options)
         for name in ("enable_profiling", "optimized_model_filepath"):
             if getattr(options, name):
@@ -231,6 +251,11 @@ class InferenceSession:
         names = [each if isinstance(each, str) else each[0] for each in providers or ()]
         if others := [name for name in names if name != _CPU]:
             warnings.warn(f"{others} is not available; running on the CPU", stacklevel=2)
+
+    def disable_fallback(self) -> None:
+        """There is no other provider to fall back on."""
+
+    enable_fallback = disable_fallback
 
     def _array(self, name: str, value: Any) -> np.ndarray[Any, Any]:
         """A list takes the input's dtype. An array must have it already."""

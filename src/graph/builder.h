@@ -36,6 +36,10 @@ class Builder {
               const std::string& got = {});
   /// A new symbol for the one element of `scalar`, which the caller knows to lie in `range`.
   Expr item(const Tensor& scalar, Interval range = {});
+  /// Tells `item` that `size` is not negative. A region may not run, so it proves nothing.
+  void note_size(const Expr& size) {
+    if (known_ && parent_ == nullptr) known_->add_size(size);
+  }
 
   int64_t node_count() const { return std::ssize(nodes_); }
   /// Removes and returns all nodes after the first `count`.

@@ -104,7 +104,7 @@ int64_t Operation::fixed(const Expr& number) const {
     refuse({"an axis, a count or a flag that is known when compiling", "one that depends on data",
             "store it in the model as a constant"});
   }
-  if (!scope_.context().has_examples) {
+  if (!has_examples()) {
     throw DependsOnSizes(describe({"a fixed number", cat(number), std::string(kGiveShapes)}));
   }
   const Expr example = with_guesses(number);
@@ -116,7 +116,7 @@ int64_t Operation::fixed(const Expr& number) const {
 Tensor Operation::inlined(const Tensor& x) const {
   if (!element_count(x.shape()).is(1)) return x;
   const Expr element = scope_.context().known->evaluate(b, x(Index(x.rank())));
-  return KnownNumbers::reads_data(element) ? x : full(x.shape(), element);
+  return element.kind() == Kind::Const ? full(x.shape(), element) : x;
 }
 
 template <class T>
@@ -190,13 +190,13 @@ Bindings Operation::run(std::string_view name, Builder& into, const Bindings& in
   return results;
 }
 
-Exprs Operation::numbers(std::string_view name, int64_t position) {
-  if (has(position)) return numbers(position);
+Exprs Operation::numbers(std::string_view name, std::optional<int64_t> position) {
+  if (position && has(*position)) return numbers(*position);
   const Ints given = integers(name);
   return {given.begin(), given.end()};
 }
 
-Ints Operation::axes(std::string_view name, int64_t position, int64_t rank) {
+Ints Operation::axes(std::string_view name, std::optional<int64_t> position, int64_t rank) {
   Ints axes;
   for (const Expr& given : numbers(name, position)) {
     const int64_t axis = checked_axis(fixed(given), rank);

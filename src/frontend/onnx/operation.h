@@ -104,9 +104,9 @@ class Operation {
   /// The value of a number that must be known when compiling. If it follows from the sizes of the
   /// inputs, it is fixed at their examples, and each call checks it.
   int64_t fixed(const Expr& number) const;
-  /// `x` as a literal if it has one element, which does not depend on data.
+  /// `x` as a literal if it has one element, which is a constant.
   Tensor inlined(const Tensor& x) const;
-  void note_size(const Expr& size) const { scope_.context().known->add_size(size); }
+  bool has_examples() const { return scope_.context().has_examples; }
 
   // Attributes.
 
@@ -132,11 +132,15 @@ class Operation {
   /// Imports the graph of that attribute into `into`.
   Bindings run(std::string_view name, Builder& into, const Bindings& inputs);
 
-  /// A list that older opsets have as an attribute, and newer ones as an input.
-  Exprs numbers(std::string_view name, int64_t position);
+  /// A list that is an attribute. With a `position`, newer opsets have it as that input instead.
+  Exprs numbers(std::string_view name, std::optional<int64_t> position = std::nullopt);
   /// Such a list of axes, each made non-negative. None may be repeated.
-  Ints axes(std::string_view name, int64_t position, int64_t rank);
+  Ints axes(std::string_view name, std::optional<int64_t> position, int64_t rank);
 
+  /// Gives an attribute this value if the node has none, for `as`.
+  void set_default(const std::string& name, int64_t value) {
+    attributes_.try_emplace(name, Attribute{value});
+  }
   /// Refuses any value but `usual`, which is also the default.
   void require_default(std::string_view name, int64_t usual = 0);
   /// Marks as read the attributes that cannot change the result.

@@ -134,3 +134,27 @@ def test_a_grouped_convolution_whose_number_of_filters_is_dynamic():
     graph = """f (float[1, 4, n] x, float[filters, 2, taps] w) => (float[1, filters, m] y) {
         y = Conv<group = 2>(x, w) }"""
     agree(parsed(graph), {"x": randn(1, 4, 9), "w": randn(6, 2, 3)})
+
+
+def test_a_computed_size_may_be_zero_or_minus_one():
+    text = """f (float[n, m] x, float[k] u) => (float[?, ?] y) {
+      k = Shape(u)
+      rows = Sub(k, two)
+      shape = Concat<axis = 0>(rows, two)
+      y = Reshape(x, shape) }"""
+    agree(parsed(text, two=[2]), *({"x": randn(3, 2), "u": randn(k)} for k in (5, 2, 1)))
+
+
+def test_a_one_in_a_fed_shape_keeps_the_inputs_size():
+    model = parsed("f (float[n, 1] x, int64[2] shape) => (float[?, ?] y) { y = Expand(x, shape) }")
+    agree(model, *({"x": randn(n, 1), "shape": np.int64([m, 4])} for n in (3, 1) for m in (3, 1)))
+
+
+def test_int32_arithmetic_on_a_size_wraps():
+    text = """f (float[n] x) => (int64[1] y) {
+      n = Shape(x)
+      small = Cast<to = 6>(n)
+      product = Mul(small, big)
+      wide = Cast<to = 7>(product)
+      y = Add(wide, wide) }"""
+    agree(parsed(text, big=np.int32([2**30])), {"x": randn(3)})

@@ -102,12 +102,16 @@ def test_options():
     options.intra_op_num_threads, options.enable_cpu_mem_arena = 1, False
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.add_session_config_entry("session.intra_op.allow_spinning", "1")
+    options.add_session_config_entry("session.load_model_format", "ONNX")
     options.add_free_dimension_override_by_name("n", 3)
     providers = [("CUDAExecutionProvider", {"device_id": 0}), "CPUExecutionProvider"]
     with pytest.warns(UserWarning, match="CUDAExecutionProvider"):
         ours = ort.InferenceSession(layer().SerializeToString(), options, providers=providers)
     assert ours.get_providers() == ["CPUExecutionProvider"]
-    assert ours.run(["count"], FEED, ort.RunOptions()) == [3]
+    ours.disable_fallback()
+    run_options = ort.RunOptions()
+    run_options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+    assert ours.run(["count"], FEED, run_options) == [3]
     for refused in (
         lambda: options.add_session_config_entry("session.set_denormal_as_zero", "1"),
         lambda: options.register_custom_ops_library("ops.so"),

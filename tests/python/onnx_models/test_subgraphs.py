@@ -122,3 +122,16 @@ def test_recurrent_layers_over_sequences_of_different_lengths(kind, gates, attri
     weights = {"w": randn(2, rows, 5), "r": randn(2, rows, 4), "b": randn(2, 2 * rows)}
     model = parsed(text, **weights, h=randn(2, 3, 4), p=randn(2, 12))
     agree(model, {"x": randn(6, 3, 5), "n": np.int32([6, 2, 0])}, tolerance=1e-4)
+
+
+def test_a_size_in_a_branch_proves_nothing_outside_it():
+    text = """f (float[n] x) => (int64[1] y, int64[1] z) {
+      n = Shape(x)
+      rest = Sub(n, five)
+      has_rest = Greater(n, five)
+      y = If(has_rest) <
+        then_branch = t () => (int64[1] a) { zeros = ConstantOfShape(rest) a = Shape(zeros) },
+        else_branch = e () => (int64[1] b) { b = Identity(n) }>
+      is_short = Less(rest, zero)
+      z = Where(is_short, zero, rest) }"""
+    agree(parsed(text, five=[5], zero=[0]), {"x": randn(2)}, {"x": randn(8)})

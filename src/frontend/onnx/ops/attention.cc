@@ -112,8 +112,8 @@ Outputs standard_attention(Operation& op) {
   if (op.has(3)) {
     // Keys beyond a short mask are hidden.
     const Tensor given = aten::at_least(4, op.tensor(3, 0, 4));
-    const bool is_short =
-        op.opset() >= 24 && guess(given.size(3)) < guess(h.key.size(2)) && !given.size(3).is(1);
+    const bool is_short = op.opset() >= 24 && guess(given.size(3)) != guess(h.key.size(2));
+    if (is_short) b.assume(given.size(3) <= h.key.size(2), "the mask is longer than the keys");
     const Tensor mask =
         !is_short ? given : compute(with(given.shape(), 3, h.key.size(2)), [&](const Index& i) {
           return read_or(given, i, given.dtype() == DType::Bool ? Expr(false) : -INFINITY);
@@ -149,7 +149,8 @@ Outputs standard_attention(Operation& op) {
 
 /// ONNX Runtime's masks: the length of each sequence, its end and then its start, or a flag for
 /// each key or for each score. A hidden key gets a finite penalty.
-Tensor attend_with_padding(Operation& op, Heads& h, int64_t mask_input, int64_t bias_input) {
+Tensor attend_with_padding(Operation& op, Heads& h, int64_t mask_input,
+                           const std::optional<Tensor>& bias) {
   const double penalty = op.real("mask_filter_value", -10000);
   const Expr &batch = h.query.size(0), &keys = h.key.size(2);
   if (op.has(mask_input)) {
@@ -169,20 +170,23 @@ Tensor attend_with_padding(Operation& op, Heads& h, int64_t mask_input, int64_t 
       h.mask([&](const Index& i) { return flags(without(i, 1)) > 0; }, penalty);
     }
   }
-  if (op.has(bias_input)) h.add(op.tensor(bias_input));
+  if (bias) h.add(*bias);
   const bool is_causal = op.flag("unidirectional");
-  h.is_causal = is_causal && h.past.is(0);
-  if (is_causal && !h.is_causal) h.mask([&](const Index& i) { return i[3] <= i[2] + h.past; });
+  const Expr& queries = h.query.size(2);
+  h.is_causal = is_causal && h.past.is(0) && keys == queries;
+  if (is_causal && !h.is_causal) {  // The last query sees every key, however many there are.
+    h.mask([&](const Index& i) { return i[3] <= i[2] + h.past || eq(i[2], queries - 1); });
+  }
   return merge_heads(h.result());
 }
 
 /// Self-attention over a projection that holds the queries, the keys and the values.
 Outputs attend_to_projection(Operation& op, const Tensor& projection, int64_t mask_input,
-                             int64_t past_input, int64_t bias_input) {
+                             int64_t past_input, const std::optional<Tensor>& bias) {
   op.require_default("do_rotary");
   op.require_default("past_present_share_buffer");
   op.ignore("rotary_embedding_dim");
-  const Exprs listed = op.numbers("qkv_hidden_sizes", op.input_count());
+  const Exprs listed = op.numbers("qkv_hidden_sizes");
   const Exprs widths = listed.empty() ? Exprs(3, projection.size(2) / 3) : listed;
   require(widths.size() == 3, "expected three sizes in qkv_hidden_sizes");
   const Tensors parts = mapped(
@@ -193,20 +197,20 @@ Outputs attend_to_projection(Operation& op, const Tensor& projection, int64_t ma
     return op.aten("select", {{"self", op.tensor(past_input, 5, 5)}, {"dim", 0}, {"index", which}});
   };
   Heads h(op, parts[0], parts[1], parts[2], earlier(0), earlier(1));
-  const Tensor y = attend_with_padding(op, h, mask_input, bias_input);
+  const Tensor y = attend_with_padding(op, h, mask_input, bias);
   return op.wants(1) ? Tensors{y, aten::stack(op.b, {h.key, h.value}, 0)} : Tensors{y};
 }
 
 Outputs project_and_attend(Operation& op) {
   const Tensor product =
       op.aten("matmul", {{"self", op.tensor(0, 3, 3)}, {"other", op.tensor(1, 2, 2)}});
-  return attend_to_projection(op, plus(op, product, op.optional(2)), 3, 4, 5);
+  return attend_to_projection(op, plus(op, product, op.optional(2)), 3, 4, op.optional(5));
 }
 
 Outputs project_integers_and_attend(Operation& op) {
   const Tensor product = quantised_product(op.b, op.tensor(0, 3, 3), op.tensor(3), op.optional(6),
                                            op.tensor(1, 2, 2), op.tensor(4), op.optional(7));
-  return attend_to_projection(op, plus(op, product, op.tensor(2)), 5, 8, op.input_count());
+  return attend_to_projection(op, plus(op, product, op.tensor(2)), 5, 8, std::nullopt);
 }
 
 Outputs multi_head_attention(Operation& op) {
@@ -225,7 +229,7 @@ Outputs multi_head_attention(Operation& op) {
     return split_heads(op.b, x, op.integer("num_heads"));
   });
   Heads h(op, parts[0], parts[1], parts[2], op.optional(6), op.optional(7));
-  return Tensors{attend_with_padding(op, h, 4, 5), h.key, h.value};
+  return Tensors{attend_with_padding(op, h, 4, op.optional(5)), h.key, h.value};
 }
 
 /// Turns each pair of the first features. `cosines` and `sines` are [batch, position, pairs].

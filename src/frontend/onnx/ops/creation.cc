@@ -68,7 +68,7 @@ Outputs one_hot(Operation& op) {
 Tensor to_draw(Operation& op) {
   op.ignore("seed");  // ONNX leaves the generator open, and a session has a seed of its own.
   const std::optional<Tensor> like = op.optional(0);
-  return full(like ? like->shape() : checked_shape(op.b, op.numbers("shape", 1)),
+  return full(like ? like->shape() : checked_shape(op.b, op.numbers("shape")),
               cast(op.dtype("dtype", like ? like->dtype() : DType::F32), 0));
 }
 

@@ -78,7 +78,9 @@ Outputs divide(Operation& op) {
 
 Outputs power(Operation& op) {
   const Tensor x = op.tensor(0), y = op.inlined(op.tensor(1));
-  const DType working = is_float(x.dtype())   ? widened(x.dtype())
+  // As a float32, a large integer might change from odd to even.
+  const bool fits = is_float(y.dtype()) || std::abs(y.element().as_real().value_or(1e9)) < 1e7;
+  const DType working = is_float(x.dtype())   ? (fits ? widened(x.dtype()) : DType::F64)
                         : is_float(y.dtype()) ? DType::F64
                                               : x.dtype();
   const Tensor base = aten::at_least(y.rank(), cast(working, x));
@@ -101,7 +103,7 @@ Outputs clip(Operation& op) {
 }
 
 Outputs where(Operation& op) {
-  const Tensors in = with_literals(op, alike({op.tensor(1), op.tensor(2)}));
+  const Tensors in = alike({op.tensor(1), op.tensor(2)});
   return op.aten("where", {{"condition", op.inlined(op.tensor(0))},
                            {"self", op.inlined(in[0])},
                            {"other", op.inlined(in[1])}});

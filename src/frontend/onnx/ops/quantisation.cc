@@ -104,8 +104,7 @@ Tensor integer_convolution(Operation& op, const Tensor& x, const MaybeTensor& ze
                   [&](const Tensor& padded) { return centred(op.b, padded, one); });
 }
 
-/// Quantises to the grid of the two inputs from `grid` on. Without a zero point, the type is
-/// `usual`.
+/// Rounds `steps`, and adds the zero point that `zero_input` has. Without one, the type is `usual`.
 Tensor requantised(Operation& op, const Tensor& steps, int64_t zero_input, DType usual) {
   const DType dtype = op.has(zero_input) ? op.tensor(zero_input).dtype() : usual;
   return saturated(op.b, steps, along_axis(op.optional(zero_input), steps, -2), dtype,
@@ -327,7 +326,8 @@ Converters quantisation() {
       {"ms.QLinearLeakyRelu", quantised("LeakyRelu", 1)},
       {"ms.QLinearAveragePool", quantised("AveragePool", 1)},
       {"ms.QLinearGlobalAveragePool", quantised("GlobalAveragePool", 1)},
-      {"ms.QLinearSoftmax", [](O op) { return between_grids(op, "Softmax", {0}, 3); }},
+      {"ms.QLinearSoftmax",
+       [](O op) { return op.set_default("axis", -1), between_grids(op, "Softmax", {0}, 3); }},
       {"ms.QLinearWhere",
        [](O op) { return between_grids(op, "Where", {1, 4}, 7, {op.tensor(0)}); }},
       {"ms.QLinearConcat", quantised_concat},

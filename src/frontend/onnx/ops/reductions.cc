@@ -29,6 +29,12 @@ Convert combining(Combiner combiner, const aten::Unary& before = std::identity()
 
 Tensor as_floats(const Tensor& x) { return is_float(x.dtype()) ? x : cast(DType::F64, x); }
 
+/// ONNX leaves the mean of no elements open, and ONNX Runtime gives zero.
+Tensor mean_or_zero(Operation& /*op*/, const Tensor& x, const Ints& axes) {
+  const Expr is_empty = eq(element_count(picked(x.shape(), axes)), 0);
+  return transform(mean(as_floats(x), axes), [&](const Expr& e) { return select(is_empty, 0, e); });
+}
+
 Tensor log_sum_exp(Operation& op, const Tensor& x, const Ints& axes) {
   return axes.empty()
              ? x
@@ -97,7 +103,7 @@ Converters reductions() {
       {"ReduceMin", combining(Min)},
       {"ReduceL1", combining(Sum, abs)},
       {"ReduceSumSquare", combining(Sum, aten::square)},
-      {"ReduceMean", reducing([](O, T x, A axes) { return mean(as_floats(x), axes); })},
+      {"ReduceMean", reducing(mean_or_zero)},
       {"ReduceL2",
        reducing([](O, T x, A axes) { return aten::vector_norm(as_floats(x), axes, 2); })},
       {"ReduceLogSum",

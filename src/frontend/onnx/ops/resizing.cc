@@ -99,7 +99,7 @@ class Resizer {
 
   std::vector<ResizedAxis> resized_axes(const Tensor& x) {
     const Ints axes =
-        op_.has("axes") ? op_.axes("axes", op_.input_count(), x.rank()) : aten::every_axis(x);
+        op_.has("axes") ? op_.axes("axes", std::nullopt, x.rank()) : aten::every_axis(x);
     const bool has_region = !is_old_ && has_elements(1) && mapping_ == kCrop;
     const bool has_scales = is_old_ || has_elements(2), has_sizes = !is_old_ && has_elements(3);
     require(has_scales != has_sizes, "expected either scales or sizes");

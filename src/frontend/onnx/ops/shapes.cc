@@ -5,7 +5,7 @@ namespace flambeau::onnx {
 namespace {
 
 Tensor size_tensor(Operation& op, const Expr& size) {
-  op.note_size(size);
+  op.b.note_size(size);
   return full({}, cast(DType::I64, size));
 }
 
@@ -32,6 +32,10 @@ Outputs reshape_to(Operation& op) {
   for (int64_t axis = 0; copies && axis < std::ssize(sizes); ++axis) {
     Expr& size = sizes[axis];
     const Expr own = axis < x.rank() ? x.size(axis) : 0;
+    if (op.has_examples() && follows_from_sizes(size) &&
+        (guess(size) < 0 || (guess(size) == 0 && guess(own) != 0))) {
+      size = op.fixed(size);
+    }
     if (size.is(0) || is_unbounded(size)) {
       size = select(eq(size, 0), own, size);
     } else {
@@ -104,8 +108,14 @@ Outputs transpose_by(Operation& op) {
 
 Outputs expand_to(Operation& op) {
   const Tensor x = op.inlined(op.tensor(0));
-  return aten::broadcast_to(
-      op.b, x, aten::broadcast_shape(op.b, {checked_shape(op.b, op.numbers(1)), x.shape()}));
+  Exprs sizes = op.numbers(1);
+  for (int64_t k = 1; k <= std::min(x.rank(), std::ssize(sizes)); ++k) {
+    Expr& size = sizes.end()[-k];
+    const Expr& own = x.size(x.rank() - k);
+    if (is_unbounded(size) && !own.is(1)) size = select(eq(size, 1), own, size);
+  }
+  return aten::broadcast_to(op.b, x,
+                            aten::broadcast_shape(op.b, {checked_shape(op.b, sizes), x.shape()}));
 }
 
 Outputs concatenate(Operation& op) {
@@ -196,7 +206,7 @@ Outputs pad_axes(Operation& op) {
 Outputs crop_or_pad(Operation& op) {
   const Tensor x = op.tensor(0);
   const Shape sizes = checked_shape(op.b, op.numbers(1));
-  const Ints axes = op.has("axes") ? op.axes("axes", 2, x.rank()) : aten::every_axis(x);
+  const Ints axes = op.has("axes") ? op.axes("axes", std::nullopt, x.rank()) : aten::every_axis(x);
   require(axes.size() == sizes.size(), "expected a size for each axis");
   return compute(with(x.shape(), axes, sizes), [&](Index i) {
     for (size_t k = 0; k < axes.size(); ++k) {

@@ -79,8 +79,7 @@ Geometry of_filter(Operation& op, const Tensor& weight) {
   require(weight.rank() >= 3, "expected a weight of rank 3 or more, got ", weight.rank());
   const Shape window = part(weight.shape(), 2);
   if (op.has("kernel_shape")) {
-    aten::with_shape(op.b, iota(window),
-                     checked_shape(op.b, op.numbers("kernel_shape", op.input_count())));
+    aten::with_shape(op.b, iota(window), checked_shape(op.b, op.numbers("kernel_shape")));
   }
   return {op, window};
 }
