@@ -5,7 +5,8 @@ include(${CMAKE_CURRENT_LIST_DIR}/FlambeauTargets.cmake)
 #
 # Compiles a .pt2 archive or an ONNX model as part of the build, and links it into <target> with the
 # static runtime. A .flam file is linked as it is.
-# The header "<name>.h" declares it as <name>_flam. The name is by default the file's.
+# The header "<name>.h" declares it as <name>_flam, with an underscore for each character that C does not allow.
+# The name is by default the file's.
 # OPTIONS go to `flambeau compile`, which runs in the current source folder. DEPENDS lists further files
 # that it reads. The variable FLAMBEAU_EXECUTABLE names the command, if that is not on the path.
 function(flambeau_add_model target file)
@@ -22,6 +23,9 @@ function(flambeau_add_model target file)
     get_filename_component(model_NAME ${file} NAME_WLE)
   endif()
 
+  if(model_OPTIONS MATCHES "(^|;)--target")
+    message(FATAL_ERROR "Give flambeau_add_model its processors after TARGETS, and not in OPTIONS.")
+  endif()
   # A program is seldom run where it is built, so the default is not this machine's processor.
   set(processors ${model_TARGETS})
   if(NOT processors AND CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
@@ -30,7 +34,7 @@ function(flambeau_add_model target file)
     set(processors x86-64-v3 x86-64-v4)
   endif()
   list(JOIN processors , processors)
-  if(NOT model_OPTIONS MATCHES "(^|;)--target" AND (model_TARGETS OR NOT file MATCHES "\\.flam$"))
+  if(model_TARGETS OR NOT file MATCHES "\\.flam$")
     list(APPEND model_OPTIONS --target ${processors})
   endif()
 
@@ -44,7 +48,8 @@ function(flambeau_add_model target file)
     COMMENT "Compiling the model ${model_NAME}"
     VERBATIM)
   target_sources(${target} PRIVATE ${made})
-  target_include_directories(${target} PRIVATE ${folder})
+  # With -I, a model named "time" or "features" would hide the system's header of that name.
+  target_compile_options(${target} PRIVATE -iquote${folder})
   # Unlike target_link_libraries, this suits a target that uses either of that command's signatures.
   set_property(TARGET ${target} APPEND PROPERTY LINK_LIBRARIES Flambeau::runtime_static)
   set_property(TARGET ${target} APPEND PROPERTY INTERFACE_LINK_LIBRARIES $<LINK_ONLY:Flambeau::runtime_static>)

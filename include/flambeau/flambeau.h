@@ -36,7 +36,7 @@ typedef struct FlambeauEmbeddedModel FlambeauEmbeddedModel;
 
 /* One size of a tensor. It is fixed if `least` equals `most`. INT64_MAX stands for no bound. */
 typedef struct {
-  const char* text; /* Such as "768", "batch" or "2 * batch". Sizes with the same text are equal. */
+  const char* text; /* For display, such as "768", "batch" or "2 * batch". */
   int64_t least, most;
 } FlambeauSize;
 
@@ -183,7 +183,7 @@ FlambeauStatus flambeau_session_call(FlambeauSession* session, const char* metho
                                      const FlambeauArgument* inputs, size_t input_count,
                                      FlambeauResult* outputs, size_t output_count);
 
-/* The same two, with options, which may be null. */
+/* As flambeau_session_call and flambeau_session_run_into, with options, which may be null. */
 FlambeauStatus flambeau_session_call_with(FlambeauSession* session,
                                           const FlambeauCallOptions* options,
                                           const FlambeauArgument* inputs, size_t input_count,

@@ -70,11 +70,11 @@ constexpr DLDataType dtype_of() {
 /// A row-major tensor in memory that you own, or an opaque object. It copies no data.
 class View {
  public:
-  /// Of a vector, an array or a span, which must have exactly that many elements.
+  /// Of a vector, an array or a span, which must have exactly that many elements. A temporary one
+  /// is moved into the view.
   template <class Span, class T = std::remove_pointer_t<decltype(std::data(std::declval<Span&>()))>>
   View(Span&& span, std::vector<int64_t> shape)
-      : data_(const_cast<std::remove_cv_t<T>*>(std::data(span))),
-        dtype_(dtype_of<std::remove_cv_t<T>>()),
+      : dtype_(dtype_of<std::remove_cv_t<T>>()),
         shape_(std::move(shape)),
         is_const_(std::is_const_v<T>) {
     double count = 1;  // It cannot overflow.
@@ -83,12 +83,19 @@ class View {
       throw Error(FLAMBEAU_INPUT_ERROR,
                   "the shape does not fit the " + std::to_string(std::size(span)) + " elements");
     }
+    if constexpr (std::is_lvalue_reference_v<Span>) {
+      data_ = std::data(span);
+    } else {
+      const auto own = std::make_shared<Span>(std::forward<Span>(span));
+      data_ = std::data(*own);
+      temporary_ = own;
+    }
   }
   View(const Object& object) : object_(object.get()) {}  // NOLINT(google-explicit-constructor)
 
   /// Valid while this view lives.
   DLTensor tensor() const {
-    return {data_,
+    return {const_cast<void*>(data_),
             {kDLCPU, 0},
             static_cast<int>(shape_.size()),
             dtype_,
@@ -100,7 +107,8 @@ class View {
   bool is_const() const { return is_const_; }
 
  private:
-  void* data_ = nullptr;
+  const void* data_ = nullptr;
+  std::shared_ptr<const void> temporary_;
   DLDataType dtype_ = dtype_of<int64_t>();
   std::vector<int64_t> shape_;
   FlambeauObject* object_ = nullptr;

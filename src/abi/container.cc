@@ -13,7 +13,6 @@ namespace flambeau {
 namespace {
 
 constexpr std::string_view kMagic = "FLAMBEAU";
-constexpr size_t kAlignment = 64;
 static_assert(kLeadBytes == kMagic.size() + sizeof(kFormatVersion));
 constexpr size_t kTrailerBytes = sizeof(stored::Extent) + kMagic.size();
 
@@ -95,7 +94,7 @@ stored::Extent ContainerWriter::add(std::string_view data) {
   const XXH128_hash_t hash = XXH3_128bits(data.data(), data.size());
   const auto [entry, is_new] = written_.try_emplace({data.size(), hash.low64, hash.high64});
   if (!is_new) return entry->second;
-  const size_t offset = round_up(file_.size(), kAlignment);
+  const size_t offset = round_up(file_.size(), kFileAlignment);
   file_.append(std::string(offset - file_.size(), '\0'));
   file_.append(data);
   return entry->second = {offset, data.size(), checksum(data)};
@@ -128,7 +127,7 @@ const stored::Artifact& read_header(const Bytes& file) {
   }
   const auto place = read_at<stored::Extent>(file, file.view.size() - kTrailerBytes);
   const std::string_view bytes = read_checked(file, place);
-  if (place.offset() % kAlignment != 0 || !is_well_formed(bytes)) {
+  if (place.offset() % kFileAlignment != 0 || !is_well_formed(bytes)) {
     throw FormatError("the file's header is malformed; compile it again");
   }
   const stored::Artifact& header = *stored::GetArtifact(bytes.data());

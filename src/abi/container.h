@@ -12,6 +12,8 @@ namespace flambeau {
 inline constexpr uint32_t kFormatVersion = 3;
 /// The magic word and the version, with which a file starts.
 inline constexpr size_t kLeadBytes = 12;
+/// Each part of a file starts at a multiple of this, and so must a file that is used in place.
+inline constexpr size_t kFileAlignment = 64;
 
 uint64_t checksum(std::string_view data);
 

@@ -38,10 +38,10 @@ std::function<CompileOptions()> add_compiler_options(CLI::App& command) {
   };
 }
 
-void require_distinct(const std::string& model, const std::string& output) {
+void require_distinct(const std::string& input, const std::string& output) {
   std::error_code ignored;
-  require(!std::filesystem::equivalent(model, output, ignored),
-          "the output would replace the model itself");
+  require(!std::filesystem::equivalent(input, output, ignored), "the output would replace ", input,
+          ", which is an input");
 }
 
 std::string is_assignment(const std::string& text) {

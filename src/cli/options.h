@@ -17,6 +17,6 @@ std::function<CompileOptions()> add_compiler_options(CLI::App& command);
 std::string is_assignment(const std::string& text);
 
 /// Throws if writing `output` would replace `model`.
-void require_distinct(const std::string& model, const std::string& output);
+void require_distinct(const std::string& input, const std::string& output);
 
 }  // namespace flambeau

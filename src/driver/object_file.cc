@@ -81,9 +81,9 @@ std::string assembly_of(const Bytes& artifact, const std::string& symbol, Output
     }
   }
   return cat(".section .text.", symbol, ",\"ax\"\n", code.str(), ".section .rodata.", symbol,
-             ",\"a\"\n.balign 64\n.Lfile: ", include, "0,", data_bytes, "\n", names.str(),
-             ".section .data.rel.ro.", symbol, ",\"aw\"\n.balign 8\n.Lkernels:\n", table.str(),
-             ".globl ", symbol, "\n.type ", symbol, ",%object\n.size ", symbol, ",",
+             ",\"a\"\n.balign ", kFileAlignment, "\n.Lfile: ", include, "0,", data_bytes, "\n",
+             names.str(), ".section .data.rel.ro.", symbol, ",\"aw\"\n.balign 8\n.Lkernels:\n",
+             table.str(), ".globl ", symbol, "\n.type ", symbol, ",%object\n.size ", symbol, ",",
              sizeof(FlambeauEmbeddedModel), "\n", symbol, ": .quad ", kEmbeddedVersion, ",.Lfile,",
              data_bytes, ",.Lkernels,", kernels, "\n");
 }

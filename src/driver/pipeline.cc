@@ -99,7 +99,9 @@ void write_artifact(std::span<const Module> modules, const CompileOptions& optio
 std::string note_on_growth(const Bytes& artifact, const CompileOptions& options) {
   constexpr double kMostGrowth = 2, kSmallFile = 16e6;
   const stored::Artifact& header = read_header(artifact);
-  const auto size = static_cast<double>(artifact.view.size());
+  double size = 0;
+  for (const stored::Extent* weight : *header.weights())
+    size += static_cast<double>(weight->size());
   const double growth = size / static_cast<double>(header.source_bytes());
   const auto& kernels = *header.variants()->Get(0)->kernels();
   const auto is_winograd = [](const auto* name) {
@@ -109,10 +111,10 @@ std::string note_on_growth(const Bytes& artifact, const CompileOptions& options)
       std::none_of(kernels.begin(), kernels.end(), is_winograd)) {
     return "";
   }
-  return cat(
-      "the file has ", std::lround(size / 1e6), " MB, or ", std::round(10 * growth) / 10,
-      " times the weights, since it holds transformed filters for speed; for a smaller and a "
-      "little slower one, use --prefer size, or prefer=\"size\" in Python");
+  return cat("the stored weights take ", std::lround(size / 1e6), " MB, or ",
+             std::round(10 * growth) / 10,
+             " times the model's own, since filters are transformed for speed; for a smaller and a "
+             "little slower file, use --prefer size, or prefer=\"size\" in Python");
 }
 
 std::string listing(Module module, const CompileOptions& options, Stage stage) {

@@ -17,8 +17,8 @@ add_library(users_code OBJECT ../../examples/embed/embed.c ../../examples/embed/
             ../python/nn/without_torch/run.c ../python/nn/without_torch/tally.c)
 target_link_libraries(users_code PRIVATE flambeau_runtime)
 set_target_properties(users_code PROPERTIES UNITY_BUILD OFF)
-foreach(model resnet first second)  # In place of the headers that `--emit object` writes.
+foreach(model resnet first features)  # In place of the headers that `--emit object` writes.
   file(CONFIGURE OUTPUT models/${model}.h
        CONTENT "#include <flambeau/flambeau.h>\nextern const FlambeauEmbeddedModel ${model}_flam;\n")
 endforeach()
-target_include_directories(users_code PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/models)
+target_compile_options(users_code PRIVATE -iquote${CMAKE_CURRENT_BINARY_DIR}/models)

@@ -159,6 +159,12 @@ TEST(PublicApi, TrimmingKeepsTheStateAndEarlierResults) {
   EXPECT_EQ(y[3], 14);
 }
 
+TEST(PublicApi, AViewKeepsATemporary) {
+  const flambeau::api::Views inputs{{"x", {std::vector<float>{1, 2, 3, 4}, {2, 2}}},
+                                    {"shift", {std::array{int64_t{10}}, {}}}};
+  EXPECT_THAT(Session(loaded()).call(inputs).get<float>()[0], 11);
+}
+
 TEST(PublicApi, LoadsFromMemory) {
   std::string copy = " " + file();
   const Model copied = Model::from_memory(&copy[1], file().size());

@@ -20,11 +20,10 @@ FlambeauStatus load_by(
 }
 
 Bytes bytes_for(std::string_view file, bool in_place) {
-  constexpr uintptr_t kAlignment = 64;
   check_lead({file});  // Before much of another kind is copied.
   if (!in_place) return Bytes::aligned_copy(file);
-  if (reinterpret_cast<uintptr_t>(file.data()) % kAlignment != 0) {
-    throw InputError(cat("with `mmap`, the data must be aligned to ", kAlignment, " bytes"));
+  if (reinterpret_cast<uintptr_t>(file.data()) % kFileAlignment != 0) {
+    throw InputError(cat("with `mmap`, the data must be aligned to ", kFileAlignment, " bytes"));
   }
   return {file};
 }

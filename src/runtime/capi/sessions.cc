@@ -108,10 +108,14 @@ FlambeauStatus with_options(FlambeauSession* session, const FlambeauCallOptions*
   return attempt([&] {
     const FlambeauCallOptions options =
         given == nullptr ? FlambeauCallOptions() : whole_options(given);
-    non_null(session, "session")
-        ->shared.use(
-            [&](Session& own) { action(own, method_position(own.model(), options.method)); },
-            interrupt_for(options));
+    const auto call = [&](Session& own) {
+      try {
+        action(own, method_position(own.model(), options.method));
+      } catch (const Stopped& stopped) {
+        throw Stopped(stopped.status, own.with_advice(stopped.what()));
+      }
+    };
+    non_null(session, "session")->shared.use(call, interrupt_for(options));
   });
 }
 

@@ -6,6 +6,14 @@
 #include "runtime/inputs.h"
 
 namespace flambeau {
+namespace {
+
+/// An old file does not say, so its whole function must run.
+uint32_t where_outputs_are_sized(const stored::Function& function) {
+  return function.outputs_sized_at() < 0 ? function.code()->size() : function.outputs_sized_at();
+}
+
+}  // namespace
 
 Session::Session(std::shared_ptr<const Model> model)
     : model_(std::move(model)),
@@ -104,7 +112,7 @@ void Session::run_into(std::span<const TensorView> inputs, std::span<const Tenso
   check_outputs(called, inputs, outputs, device_->backend());
   begin(called, inputs);
   const uint32_t end = called.code()->size();
-  const uint32_t sized = called.outputs_sized_at() < 0 ? end : called.outputs_sized_at();
+  const uint32_t sized = where_outputs_are_sized(called);
   const Planner::List start = replay(function, planner_.first(function, inputs, sized), sized);
   const auto& ports = *called.outputs();
   for (size_t i = 0; i < ports.size(); ++i) {
@@ -134,13 +142,14 @@ void Session::run_into(std::span<const TensorView> inputs, std::span<const Tenso
 std::vector<Ints> Session::output_shapes(std::span<const TensorView> inputs, int function) {
   const stored::Function& called = model_->function(function);
   check_shapes(called, inputs);
-  const uint32_t sized =
-      called.outputs_sized_at() < 0 ? called.code()->size() : called.outputs_sized_at();
+  const uint32_t sized = where_outputs_are_sized(called);
   Planner::List list = planner_.first(function, inputs, sized);
   while (list->exit == CommandList::Exit::Full) list = planner_.after(function, *list, {}, sized);
   if (list->exit == CommandList::Exit::Failed) fail(*list);
   if (list->exit != CommandList::Exit::Stop) {
-    throw UnsupportedError("the size of an output is known only when the model runs");
+    throw UnsupportedError(called.outputs_sized_at() < 0
+                               ? "this file is too old to give its outputs' sizes; compile it again"
+                               : "the size of an output is known only when the model runs");
   }
   return mapped(*called.outputs(),
                 [&](const stored::Port* port) { return list->values_of(*port->sizes()); });
@@ -152,7 +161,9 @@ void Session::trim() {
     slot = {};
   }
   scratch_ = {};
+  recorder_ = {};
   planner_.forget();
+  device_->drain();
 }
 
 void Session::begin(const stored::Function& function, std::span<const TensorView> inputs) {

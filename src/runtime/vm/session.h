@@ -55,6 +55,8 @@ class Session {
   void set_stream(void* stream);
 
   const Model& model() const { return *model_; }
+  /// Appends the advice to call reset(), if the state needs it.
+  std::string with_advice(const std::string& text) const;
 
   /// Called after each launch, with its timing.
   using Observer = std::function<void(const LaunchRecord&)>;
@@ -131,8 +133,6 @@ class Session {
   /// What a port holds now.
   TensorView view_of(const stored::Port& port, Ints shape);
   void set_object(const stored::Port& port, ObjectRef object);
-  /// Appends the advice to call reset(), if the state needs it.
-  std::string with_advice(const std::string& text) const;
   [[noreturn]] void fail(const CommandList& list) const;
 
   std::shared_ptr<const Model> model_;

@@ -78,7 +78,7 @@ def test_files_become_methods_with_equal_weights_stored_once(cli):
 
     assert "METHOD=FILE" in cli("compile encode.pt2 read.pt2 -o m.flam", status=2)
     assert "twice" in cli("compile a=encode.pt2 a=read.pt2 -o m.flam", status=1)
-    assert "replace the model" in cli("compile a=encode.pt2 b=read.pt2 -o read.pt2", status=1)
+    assert "replace read.pt2" in cli("compile a=encode.pt2 b=read.pt2 -o read.pt2", status=1)
     Path("read.pt2").rename("lr=0.1.pt2")
     cli("compile lr=0.1.pt2 -o m.flam")
 

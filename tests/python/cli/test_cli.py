@@ -162,7 +162,7 @@ def test_a_failed_compile_leaves_the_old_output(cli, layer):
     Path("bad.ir").write_text('constant "w" %w: f32[2] main { return (%w) }')
     before = {path: path.read_bytes() for path in Path().iterdir()}
     assert "has no data" in cli("compile bad.ir -o m.flam", status=1)
-    assert "replace the model" in cli("compile m.pt2 -o m.pt2", status=1)
+    assert "replace m.pt2" in cli("compile m.pt2 -o m.pt2", status=1)
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
 
 

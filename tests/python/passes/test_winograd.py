@@ -105,7 +105,9 @@ def test_preferring_size_stores_each_filter_once(cli, channels):
 def test_compiling_says_when_a_large_file_has_grown(cli):
     program = export(nn.Conv2d(384, 384, 3, padding=1), randn(1, 384, 32, 32))
     torch.export.save(program, "m.pt2")
-    assert "--prefer size" in shell("flambeau compile m.pt2 -o m.flam 2>&1")
+    assert "--prefer size" in shell("flambeau compile m.pt2 -o first.flam 2>&1")
     assert shell("flambeau compile m.pt2 -o m.flam --prefer size 2>&1") == ""
-    with pytest.warns(UserWarning, match='times the weights.*prefer="size"'):
+    torch.export.save(export(nn.Conv2d(64, 64, 3), randn(1, 64, 32, 32)), "small.pt2")
+    assert shell("flambeau compile small.pt2 -o n.flam --asset first.flam 2>&1") == ""
+    with pytest.warns(UserWarning, match='transformed for speed.*prefer="size"'):
         flambeau.compile(program)

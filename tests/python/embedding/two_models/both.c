@@ -1,8 +1,8 @@
 /* Prints what each of two models inside the program gives for 300 rows of 64 ones. */
 #include <stdio.h>
 
+#include "features.h"
 #include "first.h"
-#include "second.h"
 
 enum { kRows = 300, kWidth = 64 };
 
@@ -32,4 +32,4 @@ static int print_last_row(const FlambeauEmbeddedModel* embedded) {
   return 0;
 }
 
-int main(void) { return print_last_row(&first_flam) || print_last_row(&second_flam); }
+int main(void) { return print_last_row(&first_flam) || print_last_row(&features_flam); }
