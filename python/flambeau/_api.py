@@ -148,6 +148,10 @@ def decompose(program: ExportedProgram) -> ExportedProgram:
     Weights that torchao has wrapped become plain tensors. `compile` does all this itself. Call it
     before `torch.export.save` to use the command line.
     """
+    from torch.export import ExportedProgram
+
     from flambeau import _export
 
+    if not isinstance(program, ExportedProgram):
+        raise InputError(f"expected an ExportedProgram, got {type(program).__name__}")
     return _export.decompose(program)[0]

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 PAGE_TOKENS: int
 QUANTISATIONS: list[str]
+FOUR_BITS: list[str]
 
 class Function:
     name: str

@@ -67,7 +67,6 @@ void bind_settings(nb::module_& module) {
       .value("AT_ONCE", stored::EarlyStopping::AtOnce)
       .value("NEVER", stored::EarlyStopping::Never);
   nb::class_<D>(module, "Decoding")
-      .def(nb::init<>())
       .def_rw("repetition_penalty", &D::repetition_penalty)
       .def_rw("no_repeat_ngram_size", &D::no_repeat_ngram_size)
       .def_rw("encoder_no_repeat_ngram_size", &D::encoder_no_repeat_ngram_size)
@@ -282,18 +281,6 @@ void bind_encoder(nb::module_& module) {
 }
 
 }  // namespace
-
-// Taking the GIL may block, so signals are checked only at intervals.
-std::function<void()> signal_checker() {
-  using Clock = std::chrono::steady_clock;
-  static constexpr std::chrono::milliseconds kInterval{200};
-  return [due = Clock::now() + kInterval]() mutable {
-    if (Clock::now() < due) return;
-    const nb::gil_scoped_acquire acquired;
-    if (PyErr_CheckSignals() != 0) throw nb::python_error();
-    due = Clock::now() + kInterval;
-  };
-}
 
 void bind_generation(nb::module_& module) {
   bind_settings(module);

@@ -42,6 +42,18 @@ nb::object to_capsule(OutputTensor output) {
   }));
 }
 
+/// Lets Ctrl-C stop a call. Taking the GIL may block, so signals are checked only at intervals.
+std::function<void()> signal_checker() {
+  using Clock = std::chrono::steady_clock;
+  static constexpr std::chrono::milliseconds kInterval{200};
+  return [due = Clock::now() + kInterval]() mutable {
+    if (Clock::now() < due) return;
+    const nb::gil_scoped_acquire acquired;
+    if (PyErr_CheckSignals() != 0) throw nb::python_error();
+    due = Clock::now() + kInterval;
+  };
+}
+
 nb::list run(Session& session, int function, const nb::list& arrays, bool as_numpy) {
   const Arguments inputs(session.model().function(function), arrays);
   session.set_interrupt(signal_checker());
@@ -155,8 +167,13 @@ NB_MODULE(_runtime, module) {
   nb::set_leak_warnings(false);  // PyTorch keeps what it has traced or compiled until the very end.
   nb::register_exception_translator(translate_errors);
   bind_objects(module);
-  module.attr("QUANTISATIONS") =
-      std::vector<std::string>(kQuantisationNames.begin(), kQuantisationNames.end());
+  std::vector<std::string> names, with_four_bits;
+  for (const std::string_view name : kQuantisationNames) {
+    if (has_four_bits(static_cast<Quantisation>(names.size()))) with_four_bits.emplace_back(name);
+    names.emplace_back(name);
+  }
+  module.attr("QUANTISATIONS") = names;
+  module.attr("FOUR_BITS") = with_four_bits;
   module.def("library_path", library_path);
   module.def(
       "checksum", [](const std::filesystem::path& path) { return checksum(map_file(path).view); },

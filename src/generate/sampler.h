@@ -71,7 +71,6 @@ class Sampler {
 
   /// Modifies the logits. Throws a NotFiniteError if the model has overflowed.
   Token pick(std::span<float> logits, const Adjustment& rules = {});
-  int64_t count() const { return std::ssize(reply_); }
 
   // These are the first and the last part of `pick`, for a caller that chooses the token itself.
   /// Returns whether any option changes the logits.

@@ -53,7 +53,7 @@ class TextEncoder(Runner[_runtime.Encoder]):
         if prompt and any(map(is_ids, texts)):
             raise InputError("a prompt goes before a text, and not before token ids")
         prompt = self._default_prompt if prompt is None else prompt
-        strings = [prompt + _as_text(x) for x in texts if isinstance(x, str) or not is_ids(x)]
+        strings = [prompt + _as_text(x) for x in texts if not is_ids(x)]
         encoded, unpooled = iter(self._ids_of(strings, truncates) if strings else ()), 0
         if prompt and not self._settings["pools_prompt"]:
             ids = self._framed(self._ids_of([prompt], True), True).ids

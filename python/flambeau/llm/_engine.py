@@ -208,7 +208,8 @@ def is_prompt(value: Any) -> bool:
 
 def is_ids(value: Any) -> bool:
     items = value.tolist() if hasattr(value, "tolist") else value
-    return _holds_only(items, lambda item: isinstance(item, numbers.Integral))
+    is_bytes = isinstance(value, bytes | bytearray)
+    return not is_bytes and _holds_only(items, lambda item: isinstance(item, numbers.Integral))
 
 
 def _is_message(value: Any) -> bool:

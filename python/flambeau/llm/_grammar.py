@@ -16,7 +16,8 @@ from flambeau._errors import InputError
 from flambeau.llm import _schema_process
 from flambeau.llm._extras import needing
 from flambeau.llm._parsing.lark import Lark
-from flambeau.llm._parsing.tools import Schema, Tools
+from flambeau.llm._parsing.schemas import Schema
+from flambeau.llm._parsing.tools import Tools
 from flambeau.llm._schema_process import MOST_SECONDS
 
 if TYPE_CHECKING:

@@ -17,6 +17,11 @@ MODULES = "modules.json"
 """It lists the steps of a model of sentence-transformers."""
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _BUT_GGUF = "unless you name a GGUF file: by its path, or as OWNER/MODEL/FILE.gguf on the hub"
+VOCABULARIES = [
+    *("tokenizer.json", "vocab.json", "vocab.txt"),
+    *("tokenizer.model", "spiece.model", "sentencepiece.bpe.model"),
+]
+"""A folder with a tokenizer has one of these."""
 _OPTIONAL = [
     "generation_config.json",
     "preprocessor_config.json",
@@ -29,13 +34,8 @@ _OPTIONAL = [
     "added_tokens.json",
     "chat_template.jinja",
     "additional_chat_templates/tool_use.jinja",
-    "tokenizer.json",
-    "tokenizer.model",
-    "spiece.model",
-    "vocab.json",
     "merges.txt",
-    "vocab.txt",
-    "sentencepiece.bpe.model",
+    *VOCABULARIES,
     MODULES,
 ]
 TRANSFORMER_CONFIGS = [
@@ -51,10 +51,15 @@ class Checkpoint(NamedTuple):
     base: Path | None
     """The base model, if the checkpoint is a LoRA adapter."""
 
+    @property
+    def model_folder(self) -> Path:
+        """Where the model's configuration and weights are."""
+        return self.base or self.folder
+
     def stamps(self) -> list[object]:
         if self.folder.is_file():
             return [stamp(self.folder)]
-        patterns, weights = ("*", "additional_chat_templates/*"), self.base or self.folder
+        patterns, weights = ("*", "additional_chat_templates/*"), self.model_folder
         files = {file for folder in self if folder for x in patterns for file in folder.glob(x)}
         files.update(weights / name for name in weight_files(weights))
         files.update(weights / name for name in _files_of_modules(weights))

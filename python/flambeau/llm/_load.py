@@ -90,7 +90,7 @@ def load(
 
 def _calibration_texts(given: Any, quantize: str | None) -> list[Any] | None:
     """An empty list stands for the model's own text, and None for no calibration."""
-    is_calibrated = quantize in ("int4", "w4a8")
+    is_calibrated = quantize in _runtime.FOUR_BITS
     if given is False or (given is None and not is_calibrated):
         return None
     if not is_calibrated:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from flambeau import _runtime
-from flambeau.llm._parsing.tools import ToolCall
+from flambeau.llm._parsing.tools import ToolCall, call_entry
 from flambeau.llm._schema_process import MOST_SECONDS
 
 if TYPE_CHECKING:
@@ -44,10 +44,7 @@ class Reply:
     @property
     def message(self) -> dict[str, Any]:
         """The reply as a message, for the next turn of a chat."""
-        calls = [
-            {"id": x.id, "type": "function", "function": {"name": x.name, "arguments": x.arguments}}
-            for x in self.tool_calls
-        ]
+        calls = [call_entry(*x) for x in self.tool_calls]
         others = {"reasoning_content": self.reasoning, "tool_calls": calls}
         return {"role": "assistant", "content": self.text} | {k: x for k, x in others.items() if x}
 

@@ -23,7 +23,7 @@ _BOUNDS = "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"
 _MAPS_OF_SCHEMAS = "properties", "patternProperties", "$defs", "definitions", "dependentSchemas"
 _REFERENCE = '"$ref": "#'
 _DATA = "const", "enum", "default", "examples"
-_IRREGULAR = re.compile(r"\(\?<?[=!]|\\[1-9bB]")  # A look-around, a back-reference or a boundary.
+IRREGULAR = re.compile(r"\(\?<?[=!]|\\[1-9bB]")  # A look-around, a back-reference or a boundary.
 _STYLE: Any = {
     "whitespace_flexible": False,  # Free white space would let a model write nothing else.
     "item_separator": ", ",
@@ -70,7 +70,7 @@ def _relaxed(schema: Any, loose: list[str]) -> Any:
         return schema
     kept = {}
     for key, value in schema.items():
-        if (key == "pattern" and _IRREGULAR.search(str(value))) or (
+        if (key == "pattern" and IRREGULAR.search(str(value))) or (
             key in _BOUNDS and _has_long_integer(value)
         ):
             loose.append(key)

@@ -66,7 +66,7 @@ class Transcriber:
         """`watch` is called between steps, and may raise to stop the work."""
         if task not in (None, "transcribe", "translate"):
             raise InputError(f"expected task to be 'transcribe' or 'translate', got {task!r}")
-        Options({"max_new_tokens": max_new_tokens})
+        Options({"max_new_tokens": max_new_tokens})  # This checks the value.
         name, languages = (
             str(language or self._own["language"] or "").lower(),
             self._own["languages"],

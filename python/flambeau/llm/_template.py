@@ -1,29 +1,21 @@
-"""Renders chat templates, with the variables and functions that transformers gives them.
+"""Renders a chat, with the variables that transformers gives a template.
 
-A template is untrusted code, so it runs in Jinja's sandbox and is given only plain data.
+A template is untrusted code, so it is given only plain data.
 """
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-import functools
 import itertools
-import json
 import re
-from collections.abc import Callable, Iterator, Mapping
-from datetime import datetime
-from types import SimpleNamespace
-from typing import Any, ClassVar, NoReturn
+from collections.abc import Callable, Mapping
+from typing import Any
 
-import jinja2
-import jinja2.ext
 import numpy as np
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from flambeau._errors import InputError, UnsupportedError
+from flambeau._errors import InputError
+from flambeau.llm import _sandbox
 
-_SAFE_JINJA = 3, 1, 6
 _END_OF_MESSAGE = "\U000f0000 "  # A private-use character, and a space that reveals any trimming.
 REASONING_FIELDS = "reasoning_content", "thinking", "reasoning"
 _MEDIA = re.compile("(input_)?(image|video|audio|file)(s|_url|_embeds|_pil)?")
@@ -57,16 +49,13 @@ def render(
     source = templates.get("tool_use" if uses_tools else "default")
     if source is None:
         raise InputError("the model has no chat template; give it plain text")
-    if tuple(int(x) for x in jinja2.__version__.split(".")[:3] if x.isdigit()) < _SAFE_JINJA:
-        raise UnsupportedError("templates can escape this Jinja's sandbox; install jinja2>=3.1.6")
     if continued:
         _mark_end(chat[-1], continued if isinstance(continued, str) else "content")
-    with _running_template():
-        try:
-            text = _compiled(source).render(values)
-        except Exception:
-            _make_plainer(chat, values["tools"] or ())
-            text = _compiled(source).render(values)
+    try:
+        text = _sandbox.render(source, values)
+    except InputError:
+        _make_plainer(chat, values["tools"] or ())
+        text = _sandbox.render(source, values)
     return _up_to_the_mark(text) if continued else text
 
 
@@ -74,33 +63,14 @@ def _make_plainer(chat: list[Any], tools: Any) -> None:
     """Some templates fail on a tool with no description, on an empty list of calls, or on both text
     and reasoning before a call, though their own model writes that."""
     for tool in tools:
-        tool.get("function", tool).setdefault("description", "")
+        if isinstance(function := tool.get("function", tool), dict):
+            function.setdefault("description", "")
     for message in chat:
         if not message.get("tool_calls"):
             message.pop("tool_calls", None)
         elif message.get("reasoning_content") and message["content"]:
             joined = f"{message['reasoning_content']}\n{message['content']}"
             message.update(dict.fromkeys(REASONING_FIELDS, joined), content="")
-
-
-@functools.lru_cache
-def variables_of(source: str) -> set[str]:
-    return {node.name for node in _parsed(source).find_all(jinja2.nodes.Name)}
-
-
-def literal_text_of(source: str) -> str:
-    """The literal strings that a template writes or compares with, joined by NULs."""
-    tree = _parsed(source)
-    texts = [node.data for node in tree.find_all(jinja2.nodes.TemplateData)]
-    return "\0".join([*texts, *(str(node.value) for node in tree.find_all(jinja2.nodes.Const))])
-
-
-@contextlib.contextmanager
-def _running_template() -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # A template's expressions raise what Python's do.
-        raise InputError(f"the chat template fails: {error}") from None
 
 
 def _mark_end(message: dict[str, Any], field: str) -> None:
@@ -185,69 +155,3 @@ def _refuse_media(message: dict[str, Any], allowed: list[Any]) -> None:
         for name in [part.get("type"), *(key for key, value in part.items() if value)]:
             if _MEDIA.fullmatch(str(name)):
                 raise InputError(f"a message has a part of the kind '{name}'; only text is read")
-
-
-class _GenerationTag(jinja2.ext.Extension):
-    """`{% generation %}` marks the assistant's turns for training, and changes no text."""
-
-    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
-
-    def parse(self, parser: jinja2.parser.Parser) -> jinja2.nodes.Node:
-        next(parser.stream)
-        return jinja2.nodes.Scope(
-            parser.parse_statements(("name:endgeneration",), drop_needle=True)
-        )
-
-
-class _Namespace(jinja2.utils.Namespace):
-    """Refuses names that start with an underscore, which could override Python's own."""
-
-    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
-        super().__init__()
-        for name, value in dict(*args, **kwargs).items():
-            self[name] = value
-
-    def __setitem__(self, name: str, value: Any) -> None:
-        if str(name).startswith("_"):
-            raise jinja2.exceptions.SecurityError(f"a namespace cannot hold {name!r}")
-        jinja2.utils.Namespace.__setitem__(self, name, value)
-
-
-class _Dict(SimpleNamespace):
-    """Makes dicts without exposing the `dict` class, whose methods could mutate them."""
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> dict[Any, Any]:
-        return dict(*args, **kwargs)
-
-
-def _raise(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
-
-
-def _parsed(source: str) -> jinja2.nodes.Template:
-    with _running_template():
-        return _environment().parse(source)
-
-
-@functools.lru_cache
-def _compiled(source: str) -> jinja2.Template:
-    return _environment().from_string(source)
-
-
-@functools.cache
-def _environment() -> jinja2.Environment:
-    jinja = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
-    )
-    jinja.filters["tojson"] = (
-        lambda x, ensure_ascii=False, indent=None, separators=None, sort_keys=False: json.dumps(
-            x, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-        )
-    )
-    jinja.globals.update(
-        raise_exception=_raise,
-        strftime_now=lambda form: datetime.now().strftime(form),
-        dict=_Dict(fromkeys=lambda *args: dict.fromkeys(*args)),
-        namespace=_Namespace,
-    )
-    return jinja

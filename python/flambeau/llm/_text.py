@@ -12,7 +12,7 @@ import tokenizers
 from tokenizers import Tokenizer
 
 from flambeau._errors import InputError, UnsupportedError
-from flambeau.llm import _template
+from flambeau.llm import _sandbox, _template
 from flambeau.llm._control_tokens import ControlTokens
 from flambeau.llm._detokeniser import Detokeniser
 from flambeau.llm._options import ContextError
@@ -71,7 +71,7 @@ class Text:
         return [token, *ids[ids[0] in known or ids[0] in unknown :]]
 
     def reads_variable(self, name: str) -> bool:
-        return any(name in _template.variables_of(source) for source in self.templates.values())
+        return any(name in _sandbox.variables_of(source) for source in self.templates.values())
 
     def encode(
         self, text: str, most_tokens: int | None = None, is_framed: bool = True
@@ -128,7 +128,7 @@ class Text:
 
     @functools.cached_property
     def literals(self) -> str:
-        return "\0".join(map(_template.literal_text_of, self.templates.values()))
+        return "\0".join(map(_sandbox.literal_text_of, self.templates.values()))
 
     @functools.cached_property
     def control_ids(self) -> dict[int, str]:

@@ -23,7 +23,7 @@ def compile(module: Module, methods: Mapping[str, Mapping[str, Spec]], **options
     """Compiles each of the named methods, for the arguments that its specs describe.
 
     They share one set of weights and state. `options` are those of `flambeau.compile`: `target`,
-    `precision`, `threads`, `tuning`, `quantize`, `keep` and `prefer`.
+    `precision`, `threads`, `tuning`, `quantize`, `keep`, `prefer` and `assets`.
     """
     settings = Settings(**options)
     if not methods:

@@ -33,11 +33,10 @@ Module round_layers(Module module, QuantisePlan plan, const ByValue<Rounding>& r
 
 /// Where methods share a weight, each of its layers gets the first method's value for it. They are
 /// then rounded alike, and the file stores the weight once.
-std::vector<QuantisableLayer> layers_of_all(std::span<const Module> modules,
-                                            const QuantisePlan& plan) {
+LayerSet layers_of_all(std::span<const Module> modules, const QuantisePlan& plan) {
   using Addresses = std::vector<const char*>;
   std::map<std::pair<Addresses, int64_t>, Value> first;
-  std::vector<QuantisableLayer> all;
+  LayerSet all;
   for (const Module& module : modules) {
     const Weights weights(module);
     std::map<Addresses, Values> made_from;  // Several weights may be slices of one constant.
@@ -100,8 +99,7 @@ Trials::Trials(std::vector<Module> modules, const CompileOptions& options, Sampl
   layers_ = layers_of_all(modules_, plan_);
 }
 
-void Trials::calibrate(const std::vector<QuantisableLayer>& layers,
-                       std::optional<Quantisation> stand_in) {
+void Trials::calibrate(const LayerSet& layers, std::optional<Quantisation> stand_in) {
   ByValue<Value> wanted, states;  // The weight of each layer's result, and each weight's state.
   for (const QuantisableLayer& layer : layers) wanted.emplace(layer.node.output(), layer.weight);
   std::vector<Module> counting = modules_;

@@ -4,12 +4,13 @@
 #include "driver/pipeline.h"
 #include "passes/passes.h"
 #include "tools/quantise/samples.h"
+#include "tools/quantise/search.h"
 
 namespace flambeau {
 
 /// Some layers, and the formats to round them to.
 struct Rounded {
-  std::vector<QuantisableLayer> layers;
+  LayerSet layers;
   FormatPair formats;
 };
 
@@ -20,11 +21,11 @@ class Trials {
          const ModulePatterns& apart);
 
   const QuantisePlan& plan() const { return plan_; }
-  const std::vector<QuantisableLayer>& layers() const { return layers_; }
+  const LayerSet& layers() const { return layers_; }
 
   /// Measures the size of each input channel of these layers. From then on, their rounding is
   /// weighted by it. `stand_in` is the quantisation of the model that is measured.
-  void calibrate(const std::vector<QuantisableLayer>& layers, std::optional<Quantisation> stand_in);
+  void calibrate(const LayerSet& layers, std::optional<Quantisation> stand_in);
   /// For each entry, the error of the worst output if only its layers are rounded as it says. All
   /// other layers are quantised as `stand_in`.
   std::vector<double> errors_alone(const std::vector<Rounded>& entries,
@@ -44,7 +45,7 @@ class Trials {
   CompileOptions options_;
   Samples samples_;
   QuantisePlan plan_;
-  std::vector<QuantisableLayer> layers_;
+  LayerSet layers_;
   ByValue<Value> totals_;  ///< Of each calibrated weight's activations.
 };
 

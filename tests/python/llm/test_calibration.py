@@ -77,7 +77,8 @@ def test_texts_of_ones_own(uneven, tmp_path):
     [
         ("int8", ["a"], "is for quantize='int4'"),
         ("int4", [], "texts, chats or lists of ids"),
-        ("int4", [b"a", 3.5], "texts, chats or lists of ids"),
+        ("int4", [3.5], "texts, chats or lists of ids"),
+        ("int4", b"a", "texts, chats or lists of ids"),
         ("int4", [""], "are empty"),
         ("int4", [[1, 257]], "the token 257"),
     ],

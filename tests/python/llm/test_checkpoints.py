@@ -321,3 +321,10 @@ def test_the_disk_cache_evicts_the_least_recently_used_and_nothing_else(tmp_path
 def test_a_target_that_cannot_run_here_is_refused_before_compiling(tmp_path):
     with pytest.raises(flambeau.UnsupportedError, match="cannot run aarch64"):
         flambeau.llm.compile(tmp_path / "absent", target="aarch64")
+
+
+def test_compiling_leaves_progress_bars_on(tmp_path):
+    save_tiny(tmp_path, "llama", num_hidden_layers=1)
+    transformers.logging.enable_progress_bar()
+    flambeau.llm.compile(tmp_path)
+    assert transformers.logging.is_progress_bar_enabled()

@@ -130,12 +130,26 @@ def test_a_translation_has_the_tokens_of_its_languages(bart):
     assert "fra_Latn" not in reply.text
 
 
-def test_m2m100s_own_tokenizer_and_languages_are_read(tmp_path):
+def train_sentencepiece(prefix):
     lines = Path(__file__).read_text().splitlines()
     spm = {"model_type": "bpe", "vocab_size": 190, "minloglevel": 2}
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(lines), model_prefix=tmp_path / "own", **spm
+        sentence_iterator=iter(lines), model_prefix=prefix, **spm
     )
+    return lines
+
+
+def test_mbarts_tokenizer_is_read_from_its_sentencepiece_file_alone(tmp_path):
+    train_sentencepiece(tmp_path / "sentencepiece.bpe")
+    sizes = {"encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32}
+    config = transformers.MBartConfig(vocab_size=300, d_model=32, decoder_start_token_id=2, **sizes)
+    transformers.MBartForConditionalGeneration(config).save_pretrained(tmp_path)
+    expected = transformers.AutoTokenizer.from_pretrained(tmp_path).encode("the tokens")
+    assert flambeau.llm.compile(tmp_path).encode("the tokens") == expected
+
+
+def test_m2m100s_own_tokenizer_and_languages_are_read(tmp_path):
+    lines = train_sentencepiece(tmp_path / "own")
     pieces = [x.split("\t")[0] for x in (tmp_path / "own.vocab").read_text().splitlines()[3:]]
     names = ["<s>", "<pad>", "</s>", "<unk>", *sorted(pieces)]
     (tmp_path / "own.json").write_text(json.dumps({x: i for i, x in enumerate(names)}))

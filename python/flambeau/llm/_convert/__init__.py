@@ -17,22 +17,17 @@ from typing import Any
 
 import torch
 
-from flambeau import _api, _compiler
+from flambeau import _api, _compiler, _runtime
 from flambeau._build import Settings, options
 from flambeau._errors import Error, FormatError, InputError, UnsupportedError
 from flambeau._model import Model
 from flambeau.llm._convert import speech
+from flambeau.llm._convert.architecture import encoder_class, has_images
 from flambeau.llm._convert.calibration import calibration_tokens
-from flambeau.llm._convert.checkpoint import (
-    encoder_class,
-    first_line,
-    has_images,
-    library,
-    load,
-    load_processor,
-)
+from flambeau.llm._convert.checkpoint import load, load_processor
 from flambeau.llm._convert.encoder import EncoderConversion
 from flambeau.llm._convert.exports import methods_of
+from flambeau.llm._convert.library import first_line, library
 from flambeau.llm._convert.quantised import stored
 from flambeau.llm._convert.scratch import Scratch
 from flambeau.llm._convert.settings import generation_of, sampling_assets
@@ -73,16 +68,16 @@ class Conversion:
         generation, kept, vision = generation_of(model), _watch_routers(model), None
         assets |= other_assets | sampling_assets(model)
         with _refusing(model):
-            if model.config.model_type == "whisper":
-                assets["speech.json"] = speech.speech_asset(model)
             if processor is not None:
                 from flambeau.llm._convert.vision import Vision
 
                 vision = Vision(model, processor)
                 assets["images.json"] = vision.asset()
-            folder = self.checkpoint.base or self.checkpoint.folder
+            folder = self.checkpoint.model_folder
             methods, check = methods_of(model, folder, generation, self.page_dtype, vision)
-        if vision and self.settings.quantize in ("int4", "w4a8"):  # No text could calibrate it.
+            if generation.speech:
+                assets["speech.json"] = speech.speech_asset(model)
+        if vision and self.settings.quantize in _runtime.FOUR_BITS:  # No text could calibrate it.
             kept |= vision.tower.parts
         tokens = None
         if self.calibration is not None:
@@ -105,9 +100,7 @@ class Conversion:
         model, assets = load(self.checkpoint, self.dtype, Scratch(path.parent))
         kept, failure = _watch_routers(model), "cannot compile {} as an encoder"
         with _refusing(model, failure):
-            conversion = EncoderConversion(
-                model, self.checkpoint.base or self.checkpoint.folder, assets
-            )
+            conversion = EncoderConversion(model, self.checkpoint.model_folder, assets)
             if packs:
                 conversion.pack()
             method = conversion.method()
@@ -159,13 +152,15 @@ def _refusing(model: Any, failure: str = "cannot put {} on the paged cache") -> 
 @contextlib.contextmanager
 def _quiet() -> Iterator[None]:
     """What transformers would warn of is either harmless here, or becomes an error of ours."""
-    level = library.logging.get_verbosity()
+    level, had_bars = library.logging.get_verbosity(), library.logging.is_progress_bar_enabled()
     library.logging.disable_progress_bar()
     library.logging.set_verbosity_error()
     try:
         yield
     finally:
         library.logging.set_verbosity(level)
+        if had_bars:
+            library.logging.enable_progress_bar()
 
 
 def _watch_routers(model: Any) -> set[str]:

@@ -22,10 +22,15 @@ from flambeau.llm._convert.attention import Mask
 from flambeau.llm._convert.methods import Step
 from flambeau.llm._convert.passes import running
 from flambeau.llm._convert.reference_cache import ReferenceCache, sees
+from flambeau.llm._convert.rotary import LENGTH_DEPENDENT
 
 _SHORTEST, _LONGEST, _FARTHEST, _TOLERANCE = 12, 160, 2**17, 1e-3
 Rows = dict[int, Tensor]
 """A step's new tokens, by sequence."""
+
+
+def agree(ours: Tensor, theirs: Tensor) -> bool:
+    return bool((ours - theirs).abs().max() <= _TOLERANCE * theirs.abs().max())
 
 
 class Check:
@@ -44,9 +49,7 @@ class Check:
         self._has_experts = any(hasattr(module, "experts") for module in model.modules())
         # RoPE that changes with the length has a check of its own.
         kinds = {str(getattr(module, "rope_type", "")) for module in model.modules()}
-        can_move = (
-            source is None and not generation.positions and not kinds & {"dynamic", "longrope"}
-        )
+        can_move = source is None and not generation.positions and not kinds & LENGTH_DEPENDENT
         self._far = max(min(generation.context, _FARTHEST) - length, 0) if can_move else 0
         self._expected = [self._own_logits(model, self._texts[0], 0)]
         with _recorded(model) as self._by_layer:

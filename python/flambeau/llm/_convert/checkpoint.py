@@ -2,29 +2,27 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import importlib.util
 import inspect
 import re
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
-import transformers
 
-from flambeau._errors import Error, FormatError, UnsupportedError
+from flambeau._errors import FormatError, UnsupportedError
+from flambeau.llm._convert.architecture import config_in, encoder_class, generator_class
+from flambeau.llm._convert.library import library, reading
 from flambeau.llm._convert.quantised import formats
 from flambeau.llm._convert.quantised.weight import QuantisedWeight
 from flambeau.llm._convert.scratch import Scratch
 from flambeau.llm._convert.tokenizer import text_assets
 from flambeau.llm._convert.weights import MappedWeight
-from flambeau.llm._hub import ADAPTER_WEIGHTS, Checkpoint, modules_in, weight_files
-
-library: Any = transformers  # Its annotations do not cover these calls.
+from flambeau.llm._hub import ADAPTER_WEIGHTS, VOCABULARIES, Checkpoint, weight_files
 
 # Heads for other tasks, and vision and audio towers, which text does not pass through.
 _OTHER_PART = re.compile(
@@ -39,61 +37,8 @@ _STORED_BUFFER = re.compile(
 )
 
 
-def first_line(error: Exception) -> str:
-    return str(error).strip().partition("\n")[0] or type(error).__name__
-
-
-@contextlib.contextmanager
-def reading(what: object) -> Iterator[None]:
-    try:
-        yield
-    except Error:
-        raise
-    except Exception as error:  # Those of transformers and safetensors have no common base.
-        raise FormatError(f"cannot read {what}: {first_line(error)}") from error
-
-
-def _config_in(folder: Path) -> Any:
-    with reading(folder / "config.json"):
-        return library.AutoConfig.from_pretrained(folder, trust_remote_code=False)
-
-
-def has_images(checkpoint: Checkpoint) -> bool:
-    """Whether it has a vision tower, and a processor for it."""
-    folder = checkpoint.base or checkpoint.folder
-    if folder.is_file() or not any(folder.glob("*processor_config.json")):
-        return False
-    return type(_config_in(folder)) in library.AutoModelForImageTextToText._model_mapping
-
-
-def encoder_class(checkpoint: Checkpoint) -> Any:
-    """The class of an embedding model, a reranker or a classifier. None if the model generates."""
-    folder = checkpoint.base or checkpoint.folder
-    if folder.is_file():
-        return None
-    weight_files(folder)  # A folder without weights gets that message first.
-    config, auto = _config_in(folder), library.AutoModel
-    name = (config.architectures or [""])[0]
-    is_masked = type(config) in library.AutoModelForMaskedLM._model_mapping
-    is_encoder = is_masked and not (
-        config.is_encoder_decoder or getattr(config, "is_decoder", False)
-    )
-    if name.endswith("ForSequenceClassification"):
-        auto = library.AutoModelForSequenceClassification
-    elif not modules_in(folder) and not (
-        is_encoder and re.search("(?<!LMHead)Model$|MaskedLM$|PreTraining$|^$", name)
-    ):
-        return None
-    elif config.is_encoder_decoder or name.endswith("EncoderModel"):
-        auto = library.AutoModelForTextEncoding
-    if type(config) not in auto._model_mapping:
-        raise UnsupportedError(f"a {config.model_type} model does not encode text")
-    kind = auto._model_mapping[type(config)]
-    return kind[0] if isinstance(kind, tuple) else kind
-
-
 def load_processor(checkpoint: Checkpoint) -> Any:
-    folder = checkpoint.base or checkpoint.folder
+    folder = checkpoint.model_folder
     with reading(f"the processor in {folder}"):
         return library.AutoProcessor.from_pretrained(folder, trust_remote_code=False)
 
@@ -105,13 +50,13 @@ def load(
     images."""
     if checkpoint.folder.is_file():
         return _load_gguf(checkpoint.folder, dtype, scratch)
-    folder = checkpoint.base or checkpoint.folder
+    folder = checkpoint.model_folder
     files = weight_files(folder)
-    config = _config_in(folder)
+    config = config_in(folder)
     with reading(folder / "config.json"):
         quantised = formats.take_settings(config, folder)
     if not (kind := encoder_class(checkpoint)):
-        kind, config = _class_for(config, with_images=processor is not None)
+        kind, config = generator_class(config, with_images=processor is not None)
     tensors = {}
     for name in files:
         with reading(folder / name):
@@ -129,8 +74,7 @@ def load(
     if checkpoint.base or any(folder.glob("adapter_model.*")):
         _add_adapter(model, checkpoint.folder)
     # An adapter that has no tokenizer takes its base model's.
-    names = "tokenizer.json", "tokenizer.model", "spiece.model", "vocab.json", "vocab.txt"
-    folders = [x for x in checkpoint if x and any((x / name).exists() for name in names)]
+    folders = [x for x in checkpoint if x and any((x / name).exists() for name in VOCABULARIES)]
     tokenizer = _tokenizer_in(folders[0]) if folders else None
     return model.eval().requires_grad_(False), text_assets(tokenizer, processor)
 
@@ -149,7 +93,7 @@ def _load_gguf(path: Path, dtype: str | None, scratch: Scratch) -> tuple[Any, di
         link.symlink_to(path)
         config = library.AutoConfig.from_pretrained(folder, gguf_file=link.name)
         metadata.complete_config(config)
-        kind, config = _class_for(config)
+        kind, config = generator_class(config)
         empty = _without_weights(kind, config)
         tensors = gguf_tensors.read_weights(reader, metadata.architecture, empty, scratch)
         model = _model_of(
@@ -240,22 +184,6 @@ def _require_all_used(model: Any, unused: Iterable[str], folder: Path) -> None:
 
 def _some(names: list[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
-
-
-def _class_for(config: Any, with_images: bool = False) -> tuple[Any, Any]:
-    """Returns the model's class, and the part of the configuration that the class takes."""
-    auto = library.AutoModelForCausalLM
-    if config.model_type == "whisper":
-        auto = library.AutoModelForSpeechSeq2Seq
-    elif config.is_encoder_decoder:
-        auto = library.AutoModelForSeq2SeqLM
-    if with_images or type(config) not in auto._model_mapping:
-        auto = library.AutoModelForImageTextToText
-    if type(config) not in auto._model_mapping:
-        raise UnsupportedError(f"a {config.model_type} model does not generate text from text")
-    kind = auto._model_mapping[type(config)]
-    is_text_alone = kind.config_class is config.sub_configs.get("text_config")
-    return kind, config.get_text_config() if is_text_alone else config
 
 
 def _mapped(x: torch.Tensor, dtype: str | None, scratch: Scratch) -> torch.Tensor:

@@ -17,6 +17,7 @@ from flambeau import _compiler, _runtime
 from flambeau._errors import UnsupportedError
 from flambeau._model import Model
 from flambeau.llm._convert import ragged, weights
+from flambeau.llm._convert.check import agree
 from flambeau.llm._convert.exports import imported
 from flambeau.llm._convert.methods import COUNTING
 from flambeau.llm._convert.passes import Pass, files_of, running
@@ -24,7 +25,6 @@ from flambeau.llm._convert.quantised import stored
 from flambeau.llm._convert.sentence_modules import SentenceModules, activation_named
 from flambeau.llm._convert.tokenizer import lowering_case
 
-_TOLERANCE = 1e-3
 _LENGTHS = 150, 3, 37  # Of the texts that are checked.
 _UNLIMITED = 2**17  # For a model that states no length.
 _HOW_CLASSIFIERS_POOL = "cls", "last_but_padding", "mean"
@@ -183,7 +183,7 @@ class EncoderConversion:
         choices = [[x] for x in _HOW_CLASSIFIERS_POOL] if rows.classifies else [rows.pooling]
         for choice in choices:
             rows.pooling = choice
-            if _agree(self._main(**inputs), self._expected):
+            if agree(self._main(**inputs), self._expected):
                 return
         raise UnsupportedError("it gives other results for texts that lie end to end")
 
@@ -205,14 +205,10 @@ class EncoderConversion:
             return torch.from_numpy(request.rows())
 
         alone = torch.cat([rows_of([x]) for x in self._texts])
-        if not _agree(rows_of(self._texts), alone):
+        if not agree(rows_of(self._texts), alone):
             raise UnsupportedError("its compiled results depend on what else is in the step")
-        if is_exact and not _agree(alone, self._expected):
+        if is_exact and not agree(alone, self._expected):
             raise UnsupportedError("its compiled results differ from those of transformers")
-
-
-def _agree(ours: Tensor, theirs: Tensor) -> bool:
-    return bool((ours - theirs).abs().max() <= _TOLERANCE * theirs.abs().max())
 
 
 def _activation_of(config: Any, modules: SentenceModules) -> torch.nn.Module:

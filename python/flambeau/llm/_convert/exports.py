@@ -14,6 +14,7 @@ from torch.export import Dim
 from flambeau import _compiler, _export, nn
 from flambeau._runtime import Generation, Rotary
 from flambeau.llm._convert import speech, tower, weights
+from flambeau.llm._convert.architecture import takes_speech
 from flambeau.llm._convert.caches import Group, Lowering
 from flambeau.llm._convert.check import Check
 from flambeau.llm._convert.methods import Encode, Step
@@ -30,7 +31,7 @@ def methods_of(
 ) -> tuple[list[_compiler.Module], Check]:
     """Also completes `generation`."""
     others, source = [], None
-    if model.config.model_type == "whisper":
+    if takes_speech(model.config):
         spectrogram = speech.Spectrogram(folder, model)
         generation.speech = speech.settings_of(model, spectrogram)
         samples = spectrogram.example()

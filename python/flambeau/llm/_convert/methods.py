@@ -20,6 +20,17 @@ COUNTING = "create_position_ids_from_input_ids"
 
 
 class _Method(torch.nn.Module):
+    def __init__(self, model: Any, cache: Any) -> None:
+        """`cache` has the functions of caches.py."""
+        super().__init__()
+        self.model, self._cache = model, cache
+
+    def _encoder(self) -> set[torch.nn.Module]:
+        has_encoder = self.model.config.is_encoder_decoder
+        return set(self.model.get_encoder().modules()) if has_encoder else set()
+
+
+class Step(_Method):
     def __init__(
         self,
         model: Any,
@@ -28,17 +39,10 @@ class _Method(torch.nn.Module):
         has_axes: bool = False,
         both_ways: Collection[bool] = (),
     ) -> None:
-        """`cache` has the functions of caches.py. vision.py finds the last two arguments."""
-        super().__init__()
-        self.model, self._cache, self._biases = model, cache, biases
-        self._has_axes, self._both_ways = has_axes, both_ways
+        """vision.py finds the last two arguments."""
+        super().__init__(model, cache)
+        self._biases, self._has_axes, self._both_ways = biases, has_axes, both_ways
 
-    def _encoder(self) -> set[torch.nn.Module]:
-        has_encoder = self.model.config.is_encoder_decoder
-        return set(self.model.get_encoder().modules()) if has_encoder else set()
-
-
-class Step(_Method):
     def forward(
         self,
         ids: Tensor,

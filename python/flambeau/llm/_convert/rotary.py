@@ -19,6 +19,8 @@ from flambeau._errors import UnsupportedError
 from flambeau._runtime import Generation, Rotary
 from flambeau.llm._convert.passes import running
 
+LENGTH_DEPENDENT = {"dynamic", "longrope"}
+
 
 def scaled_context(rope: dict[str, Any], longest: int) -> int:
     """The context that RoPE's scaling gives a model whose configuration states `longest`."""
@@ -32,9 +34,9 @@ def scaled_context(rope: dict[str, Any], longest: int) -> int:
 def scale_by_token(model: Any, generation: Generation) -> None:
     for module in model.modules():
         kind = getattr(module, "rope_type", None)
-        if isinstance(kind, dict) and {"dynamic", "longrope"} & set(kind.values()):
+        if isinstance(kind, dict) and LENGTH_DEPENDENT & set(kind.values()):
             raise UnsupportedError("its rotary embedding changes with the length in some layers")
-        if kind not in ("dynamic", "longrope"):
+        if str(kind) not in LENGTH_DEPENDENT:
             continue
         config = module.config
         if kind == "dynamic":

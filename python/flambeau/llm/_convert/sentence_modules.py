@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from flambeau._errors import UnsupportedError
-from flambeau.llm._convert.checkpoint import reading
+from flambeau.llm._convert.library import reading
 from flambeau.llm._hub import TRANSFORMER_CONFIGS, modules_in, weight_files
 
 # Each mode of pooling, and the flag that older files have for it, in the order of their results.

@@ -8,6 +8,7 @@ from typing import Any
 from flambeau._errors import FormatError, InputError, UnsupportedError
 from flambeau._runtime import Decoding, Generation
 from flambeau.llm._convert import rotary
+from flambeau.llm._convert.architecture import takes_speech
 from flambeau.llm._options import DECODING, Options
 
 # Settings that would change a greedy reply, each with the value at which it does nothing.
@@ -41,7 +42,7 @@ def generation_of(model: Any) -> Generation:
         generation.start_tokens = tokens
         generation.context = longest or getattr(config, "n_positions", 512)
         generation.source_positions = getattr(config, "max_source_positions", generation.positions)
-    if model.config.model_type != "whisper":  # Its decoding has rules of its own.
+    if not takes_speech(model.config):  # Its decoding has rules of its own.
         generation.set_decoding(_decoding_of(given, generation.stop_tokens, config.vocab_size))
     return generation
 

@@ -13,6 +13,7 @@ from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from flambeau._errors import UnsupportedError
 from flambeau._runtime import Speech
+from flambeau.llm._speech import SAMPLE_RATE
 
 
 class Spectrogram(torch.nn.Module):
@@ -27,7 +28,7 @@ class Spectrogram(torch.nn.Module):
             extractor = kind.from_pretrained(folder)
         else:
             extractor = kind(feature_size=model.config.num_mel_bins)
-        if extractor.dither or extractor.sampling_rate != 16_000:
+        if extractor.dither or extractor.sampling_rate != SAMPLE_RATE:
             raise UnsupportedError("its audio is dithered, or not at 16 kHz")
         self.frame_samples, self.hop = extractor.n_fft, extractor.hop_length
         self.frames = 2 * model.config.max_source_positions

@@ -18,6 +18,7 @@ from flambeau import _runtime
 from flambeau._errors import UnsupportedError
 from flambeau._model import Model
 from flambeau.llm._convert import tower
+from flambeau.llm._convert.check import agree
 from flambeau.llm._convert.methods import Step
 from flambeau.llm._convert.reference_cache import ReferenceCache
 from flambeau.llm._images import columns_of, inputs_of, prepare
@@ -26,7 +27,6 @@ from flambeau.llm._llm import LLM
 # Heights and widths. The first is run, and is narrow so that it has few tiles. The last is
 # exported.
 _EXAMPLES = (100, 390), (450, 150), (700, 900)
-_TOLERANCE = 1e-3
 # In which layers an image's tokens may see one another, by whether a layer has a sliding window.
 _BOTH_WAYS: list[set[bool]] = [set(), {False, True}, {True}]
 
@@ -104,7 +104,7 @@ class Vision:
         }
         for self.both_ways in _BOTH_WAYS:
             step = Step(model, ReferenceCache("float32"), **self.step_options())
-            if _agree(step(ids, count * 0, count, keep, None, **given), self._expected):
+            if agree(step(ids, count * 0, count, keep, None, **given), self._expected):
                 self.images.both_ways = bool(self.both_ways)
                 return
         raise UnsupportedError("it gives other logits for an image on the cache than by itself")
@@ -114,12 +114,8 @@ class Vision:
         options = {"logprobs": self._expected.shape[-1], "num_beams": 1}
         (made,) = llm.generate(self._chat, 1, **options).logprobs
         ours = torch.tensor(sorted(made.likeliest))[:, 1] + self._expected[-1].logsumexp(0)
-        if is_exact and not _agree(ours, self._expected[-1]):
+        if is_exact and not agree(ours, self._expected[-1]):
             raise UnsupportedError("its compiled logits for an image differ from transformers'")
-
-
-def _agree(ours: Tensor, theirs: Tensor) -> bool:
-    return bool((ours - theirs).abs().max() <= _TOLERANCE * theirs.abs().max())
 
 
 def _files_of(processor: Any) -> dict[str, str]:

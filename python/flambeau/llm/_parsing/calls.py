@@ -7,8 +7,9 @@ from typing import Any
 import regex
 
 from flambeau.llm._parsing.marks import Marks
+from flambeau.llm._parsing.schemas import properties_of, top_of
 from flambeau.llm._parsing.syntax import Arguments, Calls
-from flambeau.llm._parsing.tools import ToolCall, Tools, new_call, properties_of, top_of
+from flambeau.llm._parsing.tools import ToolCall, Tools, new_call
 from flambeau.llm._parsing.values import Cursor, as_declared
 
 

@@ -14,8 +14,10 @@ from typing import TYPE_CHECKING, Any
 
 from flambeau._errors import InputError
 from flambeau.llm._parsing.marks import ID, INDEX, NAME
+from flambeau.llm._parsing.schemas import Schema, branches_of, properties_of, top_of
 from flambeau.llm._parsing.syntax import Arguments, Calls
-from flambeau.llm._parsing.tools import Schema, Tools, branches_of, properties_of, top_of
+from flambeau.llm._parsing.tools import Tools
+from flambeau.llm._schema_process import IRREGULAR
 
 if TYPE_CHECKING:
     from flambeau.llm._parsing.format import ReplyFormat
@@ -24,7 +26,7 @@ _TEXT, _SPACE = "/(?s:.*)/", r"/[ \n]{1,4}/?"  # With free space, a model might 
 _NO_BRACE = r"/\s*[^\s{](?s:.*)/"
 _MOST_CHARACTERS, _MOST_SECONDS = 4 << 20, 1
 _WILDCARDS = {ID: "/[A-Za-z0-9]{9}/", INDEX: "/[0-9]{1,3}/"}
-_REGULAR = re.compile(r"(\^?)((?:(?!\(\?<?[=!]|\\[1-9bB])[^$\n])*)(\$?)")
+_REGULAR = re.compile(rf"(\^?)((?:(?!{IRREGULAR.pattern})[^$\n])*)(\$?)")
 _ANY = [{"type": x} for x in ("string", "number", "boolean", "null", "array", "object")]
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from flambeau._errors import InputError
 from flambeau.llm._parsing.marks import ID, INDEX, NAME, Marks
 from flambeau.llm._parsing.syntax import Arguments, Calls, Sections
+from flambeau.llm._parsing.tools import call_entry
 
 Render = Callable[[list[Any], dict[str, Any]], str]
 """Takes messages and a template's variables."""
@@ -173,10 +174,7 @@ class Probe:
 
 
 def _turn(answer: str, reasoning: str = "", *arguments: Any) -> dict[str, Any]:
-    calls = [
-        {"id": _IDS[i], "type": "function", "function": {"name": NAMES[i], "arguments": x}}
-        for i, x in enumerate(arguments)
-    ]
+    calls = [call_entry(_IDS[i], NAMES[i], x) for i, x in enumerate(arguments)]
     given = {"reasoning_content": reasoning or None, "tool_calls": calls or None}
     return {"role": "assistant", "content": answer, **given}
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import regex
 
-from flambeau.llm._parsing.tools import Schema, branches_of, properties_of, top_of, type_of
+from flambeau.llm._parsing.schemas import Schema, branches_of, properties_of, top_of, type_of
 
 _DEEPEST = 100
 _SPACE = regex.compile(r"\s*")
@@ -60,7 +60,7 @@ class Cursor:
         if self.take(r"\["):
             return list(self._items(r"\]", lambda: self.value(depth + 1)))
         if self.take(r"\{"):
-            return dict(self._items(r"\}", lambda: (self._key(":"), self.value(depth + 1))))
+            return dict(self._items(r"\}", lambda: (self._key(), self.value(depth + 1))))
         if (text := self._string()) is not None:
             return text
         if found := self.take(_NUMBER):
@@ -88,10 +88,10 @@ class Cursor:
             self.need(f",|(?={end})")
         return items
 
-    def _key(self, after: str) -> str:
+    def _key(self) -> str:
         key = self._string()
         key = self.need(_BARE_KEY)[0] if key is None else key
-        self.need(after)
+        self.need(":")
         return str(key)
 
     def _string(self) -> str | None:

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
+from flambeau.llm._parsing.tools import call_entry
 from flambeau.llm._reply import Logprob, Reply
 from flambeau.llm.serve._form import Form, Json, Progress, arguments_of
 
@@ -108,14 +109,7 @@ class ChatCompletion(Completion):
         return [self._chunk_of([{"index": i, **start}]) for i in range(self._body.n or 1)]
 
     def _choice(self, index: int, reply: Reply, is_whole: bool) -> Json:
-        calls: list[Json] = [
-            {
-                "id": x.id,
-                "type": "function",
-                "function": {"name": x.name, "arguments": arguments_of(x)},
-            }
-            for x in reply.tool_calls
-        ]
+        calls = [call_entry(x.id, x.name, arguments_of(x)) for x in reply.tool_calls]
         for call in () if is_whole else calls:
             call["index"] = self._calls[index]
             self._calls[index] += 1

@@ -12,7 +12,7 @@ import numpy as np
 from flambeau.llm._encoder import Rows, TextEncoder, Tokens
 from flambeau.llm.serve._errors import ApiError, json_response
 from flambeau.llm.serve._exchange import Exchange
-from flambeau.llm.serve._fields import Addressed, Count, Items, Strict
+from flambeau.llm.serve._fields import Addressed, Count, Inputs, Items, Strict, each_of
 from flambeau.llm.serve._form import Json
 
 _SMALL_BYTES = 4096  # A smaller request takes less time than handing it to a thread would.
@@ -29,12 +29,11 @@ class _Body(Addressed):
 
 
 class _Inputs(_Body):
-    input: str | Items[str] | Items[int] | Items[Items[int]]
+    input: Inputs
 
     @property
     def texts(self) -> list[Any]:
-        is_single = isinstance(self.input, str) or (self.input and isinstance(self.input[0], int))
-        return [self.input] if is_single else list(self.input)
+        return each_of(self.input)
 
 
 class _Embedding(_Inputs):

@@ -54,3 +54,12 @@ class Addressed(Closed):
     """A body that may name one of the server's models."""
 
     model: str | None = None
+
+
+Inputs = str | Items[str] | Items[int] | Items[Items[int]]
+"""One text or several. Each is a string or token ids."""
+
+
+def each_of(inputs: Inputs) -> list[Any]:
+    is_single = isinstance(inputs, str) or (inputs and isinstance(inputs[0], int))
+    return [inputs] if is_single else list(inputs)

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from flambeau.llm._parsing.tools import call_entry
 from flambeau.llm.serve._errors import json_response
 from flambeau.llm.serve._exchange import Exchange
 from flambeau.llm.serve._fields import Addressed, Closed, Count, Items, Strict
@@ -66,11 +67,7 @@ class _Message(Strict):
         """A tool's result is a block here, and a message of its own in a chat."""
         blocks = [] if isinstance(self.content, str) else self.content
         results = [x.as_chat() for x in blocks if isinstance(x, _Result)]
-        calls = [
-            {"id": x.id, "type": "function", "function": {"name": x.name, "arguments": x.input}}
-            for x in blocks
-            if isinstance(x, _Call)
-        ]
+        calls = [call_entry(x.id, x.name, x.input) for x in blocks if isinstance(x, _Call)]
         reasoning = "\n".join(x.thinking for x in blocks if isinstance(x, _Thinking))
         own: Json = {
             "role": self.role,

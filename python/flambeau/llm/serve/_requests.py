@@ -14,7 +14,7 @@ from pydantic import AliasChoices, ConfigDict, Field
 
 from flambeau.llm._engine import TextEngine
 from flambeau.llm.serve._errors import ApiError
-from flambeau.llm.serve._fields import Addressed, Closed, Count, Items, Strict
+from flambeau.llm.serve._fields import Addressed, Closed, Count, Inputs, Items, Strict, each_of
 
 _Stop = Annotated[str, Field(min_length=1, max_length=256)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
@@ -142,7 +142,7 @@ class Body(Addressed):
 
 
 class CompletionBody(Body):
-    prompt: str | Items[str] | Items[int] | Items[Items[int]]
+    prompt: Inputs
     max_tokens: Annotated[int, Field(ge=0)] | None = None  # With 0, it only scores the prompt.
     logprobs: _Likeliest | None = None
     echo: bool | None = None
@@ -150,8 +150,7 @@ class CompletionBody(Body):
     def prompts(self) -> list[Any]:
         if self.prompt == []:
             raise ApiError(400, "the prompt is empty", param="prompt")
-        is_single = isinstance(self.prompt, str) or isinstance(self.prompt[0], int)
-        return [self.prompt] if is_single else list(self.prompt)
+        return each_of(self.prompt)
 
     def options(self, engine: TextEngine) -> dict[str, Any]:
         if self.max_tokens == 0 and not self.echo:

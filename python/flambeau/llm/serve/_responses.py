@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from flambeau.llm._parsing.tools import call_entry
 from flambeau.llm.serve._exchange import Exchange
 from flambeau.llm.serve._fields import Addressed, Closed, Count, Items, Strict
 from flambeau.llm.serve._form import Block, BlockForm, Json, Progress
@@ -150,8 +151,7 @@ def _add_to(message: Json, item: _Message | _Reasoning | _Call) -> None:
     elif isinstance(item, _Reasoning):
         message["reasoning_content"] = "\n".join(x.text for x in item.content or item.summary or ())
     else:
-        function = {"name": item.name, "arguments": item.arguments}
-        call = {"id": item.call_id, "type": "function", "function": function}
+        call = call_entry(item.call_id, item.name, item.arguments)
         message.setdefault("tool_calls", []).append(call)
 
 

@@ -1,4 +1,4 @@
-"""What an operator may set. Each field is a flag of the command, and an argument of create_app."""
+"""What an operator may set. Each field is a flag of the command."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ def _setting(default: Any, meaning: str) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
+    """These are also the arguments of create_app."""
+
     max_batch: int = _setting(32, "the replies that run together")
     max_queue: int = _setting(128, "the replies that may wait beyond those; more get 429")
     max_body_bytes: int | None = _setting(
