@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <flambeau/flambeau.hpp>
+#include <string>
 
 #include "resnet.h"
 
@@ -23,7 +24,8 @@ int main() try {
   for (const float* x = chances.begin(); x != best; ++x) {
     labels.remove_prefix(labels.find('\n') + 1);
   }
-  std::printf("%.0f%% %.*s\n", 100 * *best, static_cast<int>(labels.find('\n')), labels.data());
+  const std::string label(labels.substr(0, labels.find('\n')));
+  std::printf("%.0f%% %s\n", 100 * *best, label.c_str());
   return 0;
 } catch (const std::exception& error) {
   std::puts(error.what());

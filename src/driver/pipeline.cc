@@ -100,8 +100,9 @@ std::string note_on_growth(const Bytes& artifact, const CompileOptions& options)
   constexpr double kMostGrowth = 2, kSmallFile = 16e6;
   const stored::Artifact& header = read_header(artifact);
   double size = 0;
-  for (const stored::Extent* weight : *header.weights())
+  for (const stored::Extent* weight : *header.weights()) {
     size += static_cast<double>(weight->size());
+  }
   const double growth = size / static_cast<double>(header.source_bytes());
   const auto& kernels = *header.variants()->Get(0)->kernels();
   const auto is_winograd = [](const auto* name) {
