@@ -16,7 +16,7 @@ struct Geometry {
         strides(per_axis(op, "strides", 1, 1)),
         dilations(per_axis(op, "dilations", 1, 1)),
         auto_pad(op.text("auto_pad").empty()
-                     ? kExplicit
+                     ? int64_t{kExplicit}
                      : op.choice("auto_pad", {"NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"})) {
     const Ints pads = per_axis(op, "pads", 0, 2);
     before.assign(pads.begin(), pads.begin() + axes());
