@@ -16,6 +16,7 @@ from flambeau import _rewrite
 from support import TARGET, assert_same, export
 from torch.testing._internal import common_utils
 from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal.opinfo import core as opinfo
 from torch.utils import _pytree as pytree
 
 SEED = os.environ.get("FLAMBEAU_TEST_SEED", "0")
@@ -155,7 +156,10 @@ CASES = [
 def test_agrees_with_pytorch(op, number, monkeypatch):
     monkeypatch.setattr(_rewrite, "decompose", lambda program, operators: program)
     # For each list of samples, it would search the stack for a test of PyTorch's own, slowly.
-    monkeypatch.setattr(common_utils, "extract_test_fn", lambda: None)
+    for module in opinfo, common_utils:
+        monkeypatch.setattr(module, "extract_test_fn", lambda: None)
+    # For each sample, it would seed every kind of GPU too, and record the stack for each.
+    monkeypatch.setattr(torch, "manual_seed", torch.default_generator.manual_seed)
     for label, make, dynamic in draws(op, random.Random(f"{op.full_name} {number} {SEED}"), number):
         try:
             call, inputs = make()
