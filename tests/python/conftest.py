@@ -10,6 +10,8 @@ from torch import nn
 if TARGET == "aarch64":
     emulated.install()
 
+gc.set_threshold(50_000)  # Importing and exporting make many objects, and few are garbage.
+
 
 def pytest_collection_finish():
     gc.freeze()  # What the imports made would slow every later collection.

@@ -1,5 +1,6 @@
 """Four-bit weights that are calibrated, and the KV caches of quantised models."""
 
+import functools
 import json
 import subprocess
 import sys
@@ -32,11 +33,15 @@ def uneven(tmp_path_factory):
     return folder, model
 
 
+@functools.cache
+def compiled(folder, quantize, **options):
+    return flambeau.llm.compile(folder, quantize, threads=2, **options)
+
+
 @pytest.mark.parametrize("quantize", ["int4", "w4a8"])
 def test_calibration_lowers_the_error(uneven, quantize, cli):
     folder, model = uneven
-    llm = flambeau.llm.compile(folder, quantize)
-    plain = flambeau.llm.compile(folder, quantize, calibration=False)
+    llm, plain = compiled(folder, quantize), compiled(folder, quantize, calibration=False)
     assert error_of(llm, model) < 2 / 3 * error_of(plain, model)
     llm.save("m.flam")
     formats = json.loads(cli("inspect m.flam --json"))["formats"]
@@ -44,9 +49,9 @@ def test_calibration_lowers_the_error(uneven, quantize, cli):
 
 
 def test_the_file_is_the_same_each_time(uneven, tmp_path, monkeypatch):
-    for threads in 1, 2:
-        monkeypatch.setenv("FLAMBEAU_CACHE", str(tmp_path / f"cache-{threads}"))
-        flambeau.llm.compile(uneven[0], "w4a8", threads=threads).save(tmp_path / f"{threads}.flam")
+    compiled(uneven[0], "w4a8").save(tmp_path / "2.flam")
+    monkeypatch.setenv("FLAMBEAU_CACHE", str(tmp_path / "another cache"))
+    flambeau.llm.compile(uneven[0], "w4a8", threads=1).save(tmp_path / "1.flam")
     assert (tmp_path / "1.flam").read_bytes() == (tmp_path / "2.flam").read_bytes()
 
 
@@ -54,7 +59,7 @@ def test_texts_of_ones_own(uneven, tmp_path):
     folder, model = uneven
     text = "The quick brown fox jumps over the lazy dog, 0123456789. " * 12
     llm = flambeau.llm.compile(folder, "int4", calibration=[text, ""], cache_dtype="int8")
-    plain = flambeau.llm.compile(folder, "int4", calibration=False)
+    plain = compiled(folder, "int4", calibration=False)
     assert error_of(llm, model) < 2 / 3 * error_of(plain, model)
     llm.save(tmp_path / "ours.flam")
     (tmp_path / "text").write_text(text, "utf-8-sig")
