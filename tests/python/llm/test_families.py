@@ -75,6 +75,7 @@ T5GEMMA = {**TINY, **MIXED, "vocab_size": 999, "attn_logit_softcapping": 2.0, "b
 ENCODER_DECODERS["t5gemma"] = {"encoder": T5GEMMA, "decoder": dict(T5GEMMA)}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("family", DECODERS)
 def test_logits_match_past_the_window(family, tmp_path):
     model = save_tiny(tmp_path, family, **DECODERS[family])

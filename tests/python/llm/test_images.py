@@ -58,6 +58,7 @@ def assert_like_transformers(llm, model, processor, is_exact=True):
         assert replies == llm.generate(chats, 5, **EXACT)  # From the cached prefixes.
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("family", sorted(CONFIGS.keys() - {"qwen3_vl"}))
 def test_a_family_gives_transformers_logits(family, tmp_path):
     model, processor = save_tiny_vision(tmp_path, family)

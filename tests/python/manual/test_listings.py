@@ -181,6 +181,7 @@ def can_run(text):
     return all(is_here for mark, is_here in ELSEWHERE.items() if mark in text)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("page", list(filter(listings_of, PAGES)))
 def test_the_listings_work(page, cli, monkeypatch):
     names, ports, cpp = prepare(page), [8000], []

@@ -146,7 +146,9 @@ def numbers_of_draws(op):
 
 
 CASES = [
-    pytest.param(op, number, id=f"{op.full_name}-{number}")
+    pytest.param(
+        op, number, id=f"{op.full_name}-{number}", marks=[pytest.mark.sweep] * bool(number)
+    )
     for op in OPERATORS
     for number in numbers_of_draws(op)
 ]

@@ -6,7 +6,7 @@ from random_programs.check import Campaign, shrink
 from random_programs.generate import Generator
 
 
-@pytest.mark.parametrize("first", [0, 1])
+@pytest.mark.parametrize("first", [0, pytest.param(1, marks=pytest.mark.sweep)])
 def test_random_programs_agree_and_reach_every_generator(first):
     campaign = Campaign()
     reports = [text for seed in range(first, 200, 2) if (text := campaign.report(seed))]

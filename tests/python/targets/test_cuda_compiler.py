@@ -31,6 +31,7 @@ def _nvrtc():
         pytest.skip(f"CUDA code is not compiled here: {error}")
 
 
+@pytest.mark.sweep
 @pytest.mark.usefixtures("_nvrtc")
 @pytest.mark.parametrize("name", ALL_PROGRAMS)
 def test_cuda_kernels_compile_without_spills(cli, name):
