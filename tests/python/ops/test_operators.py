@@ -72,6 +72,8 @@ def has_one_answer(op, sample):
         return is_sorted and sample.input.unique().numel() == sample.input.numel()
     if op.name.endswith("multi_head_attention_forward"):
         return not (sample.kwargs.get("training") and sample.args[9])
+    if op.name.endswith("polygamma") and sample.args == (1,):  # At a pole, rounding decides.
+        return not (sample.input == sample.input.double().round().clamp(max=0)).any()
     return not sample.kwargs.get("dropout_p")
 
 
@@ -132,7 +134,8 @@ def draws(op, chooser, number):
         forms[alias.name] = lambda: function_of(alias.op, sample)
     if op.inplace_variant and not sample.broadcasts_input and op.name not in RESHAPES_IN_PLACE:
         forms["in place"] = lambda: function_of(op.inplace_variant, sample)
-    if op.supports_out:
+    # Over one axis, PyTorch's ihfft2 and ihfftn leave `out` unwritten.
+    if op.supports_out and op.name not in ("fft.ihfft2", "fft.ihfftn"):
         forms["out"] = lambda: with_out(op, sample)
     form, dynamic = chooser.choice(list(forms)), chooser.random() < 0.3
     for name, is_dynamic in dict.fromkeys([(form, dynamic), (form, False), ("plain", False)]):

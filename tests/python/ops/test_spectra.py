@@ -26,6 +26,16 @@ def test_one_build_serves_every_length(example):
         assert error_of(model, fft.rfft, randn(shape)) < 1e-6
 
 
+@pytest.mark.parametrize("transform", [fft.ihfft2, fft.ihfftn])
+@pytest.mark.parametrize("dim", [(0,), (0, 1)])
+def test_an_inverse_hermitian_transform_writes_to_out(transform, dim):
+    x = randn(5, 6)
+    expected = transform(x, dim=dim)
+    out = torch.zeros_like(expected)
+    compiled(lambda x, out: transform(x, dim=dim, out=out), x, out)(x, out)
+    torch.testing.assert_close(out, expected)
+
+
 def test_a_million_points_take_n_log_n():
     x = randn(1_000_003)
     assert error_of(compiled(fft.rfft, x), fft.rfft, x) < 1e-6
