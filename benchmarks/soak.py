@@ -9,8 +9,9 @@ import json
 import random
 import socket
 import sys
+import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from pathlib import Path
 
 from servers import Server, serving
@@ -71,11 +72,11 @@ def main() -> None:
     options = parser.parse_args()
     command = sys.executable, "-m", "flambeau.llm.serve", options.model, "--threads", 1
     clients = [*[good] * 4, invalid, leaving, slow_schema, *[stalled] * 3]
-    counts, end = collections.Counter[str](), time.monotonic() + 60 * options.minutes
+    counts, ended = collections.Counter[str](), threading.Event()
 
     def repeat(seed: int) -> None:
         draw, client = random.Random(seed), clients[seed]
-        while time.monotonic() < end:
+        while not ended.is_set():
             with (
                 contextlib.suppress(ConnectionError)
                 if client is stalled
@@ -89,11 +90,15 @@ def main() -> None:
         serving(*command, "--cache-gb", options.cache_gb) as server,
         ThreadPoolExecutor(len(clients)) as pool,
     ):
-        runs, sizes = pool.map(repeat, range(len(clients))), []
-        for _ in range(5):
-            time.sleep(12 * options.minutes)
-            sizes.append(f"{server.megabytes():.1f}")
-        list(runs)
+        runs, sizes = [pool.submit(repeat, seed) for seed in range(len(clients))], []
+        try:
+            for _ in range(5):
+                wait(runs, 12 * options.minutes, FIRST_EXCEPTION)
+                sizes.append(f"{server.megabytes():.1f}")
+        finally:
+            ended.set()
+        for run in runs:
+            run.result()
     report = (
         f"{options.minutes:g} minutes of {Path(options.model).name}. The requests were: "
         f"{', '.join(f'{count:,} {name}' for name, count in counts.most_common())}. Every good one "
