@@ -126,6 +126,10 @@ std::optional<DType> Args::dtype(const std::string& name) {
   return has(name) ? std::optional(get<DType>(name, "a supported dtype")) : std::nullopt;
 }
 
+DType Args::result_dtype(DType usual) {
+  return dtype().value_or(dtype("out_dtype").value_or(usual));
+}
+
 int64_t Args::axis(const std::string& name, int64_t rank, std::optional<int64_t> fallback) {
   return wrap_axis(integer(name, fallback), rank);
 }

@@ -86,6 +86,8 @@ class Args {
   Ints per_axis(const std::string& name, int64_t count, const Ints& fallback = {});
   std::string text(const std::string& name, const std::string& fallback = {});
   std::optional<DType> dtype(const std::string& name = "dtype");
+  /// For an operator that computes in its result's dtype: `dtype`, or else that of `out`.
+  DType result_dtype(DType usual);
 
   /// A non-negative axis. A tensor of rank zero accepts the axis 0.
   int64_t axis(const std::string& name, int64_t rank,

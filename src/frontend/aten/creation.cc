@@ -15,9 +15,9 @@ Convert filled(std::optional<int> fixed) {
     const Shape shape = like && !args.has("size") ? like->shape() : args.numbers("size");
     for (const Expr& size : shape) b.assume(size >= 0, "expected a size", {size}, "{}");
     args.ignore("stride", "physical_layout");
-    const DType dtype = args.dtype().value_or(like            ? like->dtype()
-                                              : args.has("s") ? DType::F32
-                                                              : result_type({value}));
+    const DType dtype = args.result_dtype(like            ? like->dtype()
+                                          : args.has("s") ? DType::F32
+                                                          : result_type({value}));
     return full(shape, cast(dtype, view_as(b, value.tensor, {}).element()));
   };
 }
@@ -30,7 +30,7 @@ Expr real_count(Builder& b, const Expr& count) {
 Results arange(Builder& b, Args& args) {
   const Exprs given{args.number("start", 0), args.number("end"), args.number("step", 1)};
   const bool whole = std::ranges::none_of(given, [](const Expr& e) { return is_float(e.type()); });
-  const DType dtype = args.dtype().value_or(whole ? DType::I64 : DType::F32);
+  const DType dtype = args.result_dtype(whole ? DType::I64 : DType::F32);
   const Exprs in =
       mapped(given, [&](const Expr& e) { return cast(whole ? DType::Index : DType::F64, e); });
   const Expr &start = in[0], &end = in[1], &step = in[2];
@@ -59,7 +59,7 @@ Tensor evenly_spaced(Args& args, DType held_as, DType working) {
 
 DType spaced_dtype(Args& args) {
   const DType ends = result_type({args.operand("start"), args.operand("end")});
-  return args.dtype().value_or(is_complex(ends) ? DType::C64 : DType::F32);
+  return args.result_dtype(is_complex(ends) ? DType::C64 : DType::F32);
 }
 
 Results linspace(Builder& /*b*/, Args& args) {
@@ -78,7 +78,7 @@ Results logspace(Builder& /*b*/, Args& args) {
 Results eye(Builder& /*b*/, Args& args) {
   const Expr rows = args.number("n");
   return compute({rows, args.number("m", rows)}, [&](const Index& i) {
-    return cast(args.dtype().value_or(DType::F32), eq(i[0], i[1]));
+    return cast(args.result_dtype(DType::F32), eq(i[0], i[1]));
   });
 }
 
@@ -87,7 +87,7 @@ Convert triangle_indices(const Binary& keeps) {
     const Tensor mask = compute({args.number("row"), args.number("col")}, [&](const Index& i) {
       return keeps(i[1] - i[0], args.number("offset", 0));
     });
-    return cast(args.dtype().value_or(DType::I64), stack(b, true_coordinates(b, mask), 0));
+    return cast(args.result_dtype(DType::I64), stack(b, true_coordinates(b, mask), 0));
   };
 }
 

@@ -18,8 +18,7 @@ Convert sampled(const Sampler& sampler, DType usual = DType::F32) {
     const std::optional<Tensor> like = args.optional_tensor("self");
     const Shape shape = like ? like->shape() : args.numbers("size");
     for (const Expr& size : shape) b.assume(size >= 0, "expected a size", {size}, "{}");
-    const DType dtype =
-        args.dtype().value_or(args.dtype("out_dtype").value_or(like ? like->dtype() : usual));
+    const DType dtype = args.result_dtype(like ? like->dtype() : usual);
     return cast(dtype, sampler(b, args, Noise(b, shape), dtype));
   };
 }
@@ -111,7 +110,7 @@ Tensor cauchy(Builder& /*b*/, Args& args, const Noise& noise, DType dtype) {
 Results permutation(Builder& b, Args& args) {
   const Expr n = args.number("n");
   b.assume(n >= 0, "expected a size", {n}, "{}");
-  return cast(args.dtype().value_or(args.dtype("out_dtype").value_or(DType::I64)),
+  return cast(args.result_dtype(DType::I64),
               b.emit(Argsort(), {cast(DType::I64, Noise(b, {n}).bits())}));
 }
 

@@ -102,11 +102,11 @@ Convert moments(bool root, bool with_mean) {
   return [=](Builder&, Args& args) {
     const Tensor x = args.tensor("self");
     const double correction = args.real("correction", args.flag("unbiased", true) ? 1 : 0);
-    Tensors results{
-        over_axes(args, x, real_type(x.dtype()), [&](const Tensor& t, const Ints& axes) {
-          return transform(variance(t, axes, correction),
-                           [&](const Expr& e) { return root ? sqrt(e) : e; });
-        })};
+    const DType dtype = args.result_dtype(real_type(x.dtype()));
+    Tensors results{over_axes(args, x, dtype, [&](const Tensor& t, const Ints& axes) {
+      return transform(variance(t, axes, correction),
+                       [&](const Expr& e) { return root ? sqrt(e) : e; });
+    })};
     if (with_mean) results.push_back(over_axes(args, x, x.dtype(), mean));
     return results;
   };
@@ -114,7 +114,7 @@ Convert moments(bool root, bool with_mean) {
 
 Results log_sum_exp(Builder& /*b*/, Args& args) {
   const Tensor given = args.tensor("self");
-  const DType dtype = floating(given.dtype());
+  const DType dtype = args.result_dtype(floating(given.dtype()));
   return over_axes(args, cast(widened(dtype), given), dtype, [](const Tensor& x, const Ints& axes) {
     const Tensor peak = transform(reduce(Combiner::Max, transform(x, real), axes),
                                   [](const Expr& e) { return select(is_inf(e), 0, e); });

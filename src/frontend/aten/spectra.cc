@@ -110,7 +110,7 @@ Convert shift_spectrum(int64_t sign) {
 Convert frequencies(bool is_one_sided) {
   return [=](Builder&, Args& args) {
     const Expr n = args.number("n");
-    const DType dtype = args.dtype().value_or(DType::F32);
+    const DType dtype = args.result_dtype(DType::F32);
     const Expr step = cast(widened(dtype), 1 / (cast(DType::F64, n) * args.real("d", 1)));
     return compute({is_one_sided ? n / 2 + 1 : n}, [&](const Index& i) {
       return cast(dtype, as(step, select(is_one_sided || 2 * i[0] < n, i[0], i[0] - n)) * step);

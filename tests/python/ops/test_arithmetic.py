@@ -90,6 +90,30 @@ def test_a_lone_power_does_not_round_its_exponent():
     check(lambda: torch.logspace(4.3, 5, 1, dtype=torch.bfloat16), ())
 
 
+@pytest.mark.parametrize("dtype", [torch.int16, torch.bfloat16, torch.float64])
+def test_out_gives_the_dtype_to_compute_in(dtype):
+    def fill(a, b, c, d, e):
+        torch.logspace(4.3, 2, 4, 5.0, out=a)
+        torch.linspace(0.7, 4.9, 4, out=b)
+        torch.full([4], 1000.1, out=c)
+        torch.arange(1, 8, 2, out=d)
+        if dtype == torch.float64:
+            torch.fft.fftfreq(4, 0.3, out=e)
+
+    ours, theirs = ([torch.zeros(4, dtype=dtype) for _ in range(5)] for _ in range(2))
+    compiled(fill, *ours)(*ours)
+    fill(*theirs)
+    torch.testing.assert_close(ours, theirs, rtol=1e-14, atol=0)
+
+
+@pytest.mark.parametrize("reduction", [torch.std, torch.var, torch.logsumexp])
+def test_a_wide_out_keeps_the_digits_of_a_reduction(reduction):
+    x = torch.randn(4, 9).bfloat16()
+    out = torch.zeros(4)
+    compiled(lambda x, out: reduction(x, 1, out=out), x, out)(x, out)
+    torch.testing.assert_close(out, reduction(x.float(), 1))
+
+
 @pytest.mark.parametrize("name", ["i0", "i0e", "i1", "i1e", "erfcx", "ndtri", "log_ndtr", "entr"])
 def test_special_functions_far_from_zero(name):
     sizes = [0, 1e-300, 1e-20, 0.009, 0.3, 0.995, 1, 24.9, 25.1, 300, 1e10, torch.inf, torch.nan]

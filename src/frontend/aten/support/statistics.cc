@@ -29,9 +29,7 @@ Tensor vector_norm(const Tensor& x, const Ints& axes, double p) {
 
 Tensor accumulated(Args& args) {
   const Tensor x = args.tensor("self");
-  const DType usual =
-      args.dtype("out_dtype").value_or(is_whole(x.dtype()) ? DType::I64 : x.dtype());
-  return converted(args.dtype().value_or(usual), x);
+  return converted(args.result_dtype(is_whole(x.dtype()) ? DType::I64 : x.dtype()), x);
 }
 
 Tensor keep_or_drop(Args& args, const Tensor& reduced, const Ints& axes) {
