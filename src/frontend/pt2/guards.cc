@@ -26,6 +26,16 @@ struct Subtree {
   }
 };
 
+/// PyTorch guards a sum against overflow with `a <= INT64_MAX - b`, which could itself overflow
+/// when it is simplified. A bound of 2^62 is stricter, and is still beyond any real size.
+std::string with_room(std::string guard) {
+  const std::string bound = cat("<= ", Interval::kMax, " + ");
+  if (const size_t at = guard.find(bound); at != std::string::npos) {
+    guard.replace(at, bound.size(), cat("<= ", int64_t{1} << 62, " + "));
+  }
+  return guard;
+}
+
 /// Reads references such as `L['x'][0].size()[1]`.
 class GuardReader {
  public:
@@ -38,8 +48,8 @@ class GuardReader {
     shown_.clear();
     // A guard that Flambeau added ends with a Python comment, which is its error message.
     const size_t comment = guard.rfind("  # ");
-    const Expr holds =
-        pt2::parse_python(guard.substr(0, comment), [&](const std::string& name, Lexer& lexer) {
+    const Expr holds = pt2::parse_python(
+        with_room(guard.substr(0, comment)), [&](const std::string& name, Lexer& lexer) {
           if (name != "L") lexer.fail(cat("unknown name ", name));
           const UserInput& input = read_input(lexer);
           return input.meta == nullptr ? read_number(input, lexer) : read_property(input, lexer);

@@ -112,3 +112,9 @@ def test_a_half_convolution_rounds_once_and_counts_exactly(dtype, arguments):
         weight.copy_(torch.randint_like(weight, -1, 2))
     x = torch.randint_like(x, -1, 2)
     assert torch.equal(compiled(layer, x)(x), layer(x))
+
+
+def test_same_padding_for_a_filter_of_dynamic_size():
+    """The export then has a guard that the padding does not overflow."""
+    calls = [(torch.randn(2, 3, 19), torch.randn(5, 3, taps)) for taps in (4, 6)]
+    check(lambda x, w: F.conv1d(x, w, padding="same", dilation=3), *calls, dynamic=True)
