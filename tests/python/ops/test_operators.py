@@ -86,10 +86,12 @@ def dtypes_of(op):
     return op.supported_dtypes("cpu") - refused
 
 
-def in_float32(call, inputs):
-    """A composite operator on half types rounds once, where eager may round at each step."""
-    wide = tuple(x.float() if x.dtype in HALVES else x.clone() for x in inputs)
-    return call(*wide), wide
+def wider_dtypes(op):
+    """Those in which Flambeau computes. It then rounds once, where eager may round at each step."""
+    wider = dict.fromkeys(HALVES, torch.float32)
+    if op.name == "matrix_exp":
+        wider |= {torch.float32: torch.float64, torch.complex64: torch.complex128}
+    return wider
 
 
 def function_of(form, sample):
@@ -165,7 +167,9 @@ def test_agrees_with_pytorch(op, number, monkeypatch):
         monkeypatch.setattr(module, "extract_test_fn", lambda: None)
     # For each sample, it would seed every kind of GPU too, and record the stack for each.
     monkeypatch.setattr(torch, "manual_seed", torch.default_generator.manual_seed)
-    for label, make, dynamic in draws(op, random.Random(f"{op.full_name} {number} {SEED}"), number):
+    chooser = random.Random(f"{op.full_name} {number} {SEED}")
+    # If PyTorch cannot export a sample in any form, another is drawn.
+    for label, make, dynamic in (x for _ in range(4) for x in draws(op, chooser, number)):
         try:
             call, inputs = make()
             theirs = copy.deepcopy(inputs)
@@ -179,9 +183,13 @@ def test_agrees_with_pytorch(op, number, monkeypatch):
         try:
             assert_same((actual, ours), (expected, theirs))
         except AssertionError:
-            if not any(x.dtype in HALVES for x in inputs):
+            wider = wider_dtypes(op)
+            if not any(x.dtype in wider for x in inputs):
                 raise
-            pairs = map(pytree.tree_leaves, (in_float32(call, inputs), (expected, theirs)))
-            assert_same((actual, ours), [x.to(y.dtype) for x, y in zip(*pairs, strict=True)])
+            wide = tuple(x.to(wider.get(x.dtype, x.dtype), copy=True) for x in inputs)
+            pairs = zip(
+                *map(pytree.tree_leaves, ((call(*wide), wide), (expected, theirs))), strict=True
+            )
+            assert_same((actual, ours), [x if x is None else x.to(y.dtype) for x, y in pairs])
         return
     raise last_error
