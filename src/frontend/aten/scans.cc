@@ -74,18 +74,35 @@ Results diff(Builder& b, Args& args) {
   return x;
 }
 
+/// The trapezoidal rule for steps of one: the sum, less half of each end.
+Tensor area_under(const Tensor& y, int64_t axis) {
+  const Tensor wide = widen(y), total = sum(cast(floating(y.dtype()), y), {axis});
+  return compute(total.shape(), [&](const Index& i) {
+    const Expr ends =
+        read_or(wide, with(i, axis, 0), 0) + read_or(wide, with(i, axis, y.size(axis) - 1), 0);
+    return total(i) - as(total(i), ends) / 2;
+  });
+}
+
+/// The steps are PyTorch's, so that small integers wrap around in the same places.
 Convert trapezoid(bool cumulative) {
   return [=](Builder& b, Args& args) {
     const Tensor y = args.tensor("y");
     const int64_t axis = args.axis("dim", y.rank(), -1);
+    const auto product = [](const Exprs& e) { return e[0] * e[1]; };
     Operand widths(args.number("dx", 1));
-    if (const std::optional<Tensor> x = args.optional_tensor("x")) {
+    const std::optional<Tensor> x = args.optional_tensor("x");
+    if (x) {
       widths =
           steps_of(b, x->rank() == 1 ? along(*x, axis, y.rank()) : at_least(y.rank(), *x), axis);
+    } else if (!cumulative) {
+      const Tensor area = b.emit(squeeze(area_under(y, axis), {axis}));
+      return cast(floating(y.dtype()), elementwise(b, {area, widths}, area.dtype(), product));
     }
     const Tensor heights = of_neighbours(b, y, axis, std::plus());
     const Tensor areas =
-        elementwise(b, {heights, widths}, Floating, [](const Exprs& e) { return e[0] * e[1] / 2; });
+        elementwise(b, {elementwise(b, {heights, widths}, x ? Common : Floating, product)},
+                    Floating, [](const Exprs& e) { return e[0] / 2; });
     return cumulative ? running(b, Combiner::Sum, areas, axis)
                       : cast(areas.dtype(), squeeze(sum(areas, {axis}), {axis}));
   };

@@ -81,3 +81,15 @@ def test_scans_along_each_axis(dtype):
 
     calls = [torch.randn(shape).mul(9).to(dtype) for shape in [(3, 50, 301), (2, 7, 1), (2, 1, 5)]]
     check(scans, *calls, dynamic=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int8, torch.float32, torch.complex64])
+def test_trapezoids_of_small_integers_wrap_around_as_in_pytorch(dtype):
+    def areas(y, x):
+        rules = torch.trapezoid, torch.cumulative_trapezoid
+        return [f(y, **step) for f in rules for step in ({}, {"dx": 3}, {"x": x})]
+
+    y, x = torch.tensor([[[100, 120, 3], [90, 1, 80]], [[5, 2, 127], [1, 2, 3]]]).to(dtype)
+    check(areas, (y, x))
+    for length in 0, 1:
+        check(torch.trapezoid, y[:, :length] * 1.0)
