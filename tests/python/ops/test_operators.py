@@ -56,7 +56,7 @@ DTYPES = [  # The first draw takes from the first, and so on.
 HALVES = DTYPES[2]
 NOT_COMPLEX = ("gradient", "logcumsumexp", "rms_norm", "triplet_margin", "item", "chalf")
 RESHAPES_IN_PLACE = {"squeeze", "unsqueeze", "t", "transpose", "as_strided"}
-BREAKS_TIES_FREELY = {"topk", "kthvalue", "median", "nanmedian", "mode"}
+BREAKS_TIES_FREELY = {"sort", "argsort", "topk", "kthvalue", "median", "nanmedian", "mode"}
 OPERATORS = [
     op
     for op in op_db
@@ -67,7 +67,7 @@ OPERATORS = [
 
 
 def has_one_answer(op, sample):
-    if op.name in BREAKS_TIES_FREELY:
+    if op.name in BREAKS_TIES_FREELY and not sample.kwargs.get("stable"):
         is_sorted = sample.args[3:] != (False,)
         return is_sorted and sample.input.unique().numel() == sample.input.numel()
     if op.name.endswith("multi_head_attention_forward"):
