@@ -45,7 +45,8 @@ Results sum_to_size(Builder& b, Args& args) {
   const Tensor x = args.tensor("self");
   const Shape shape = args.numbers("size"),
               padded = joined(Shape(x.rank() - std::ssize(shape), 1), shape);
-  if (shape == x.shape()) return accumulated(args);
+  // PyTorch widens an integer only if it sums, and it always sums to an empty shape.
+  if (shape == x.shape()) return shape.empty() ? accumulated(args) : x;
   Ints axes = every_axis(x);
   std::erase_if(axes, [&](int64_t axis) { return !padded[axis].is(1); });
   return view_as(b, cast(accumulated(args).dtype(), sum(accumulated(args), axes)), shape);

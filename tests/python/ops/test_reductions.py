@@ -93,3 +93,10 @@ def test_trapezoids_of_small_integers_wrap_around_as_in_pytorch(dtype):
     check(areas, (y, x))
     for length in 0, 1:
         check(torch.trapezoid, y[:, :length] * 1.0)
+
+
+def test_sum_to_size_widens_integers_only_if_it_sums():
+    def sums(x):
+        return x.sum_to_size(5, 1), x.sum_to_size(1, 1), x[0, 0].sum_to_size(())
+
+    check(sums, torch.ones(5, 1, dtype=torch.int32))
