@@ -15,7 +15,7 @@ import numpy as np
 import torch
 import transformers
 from limits import Limits
-from models import MODELS, language
+from models import HELD_OUT, MODELS, language
 from tables import parser_for, quieten, table, write_page
 from torch import nn
 from torch.export import Dim
@@ -61,6 +61,11 @@ def cost_of(*command: object) -> tuple[float, float]:
     report = subprocess.run(timed, check=True, capture_output=True, text=True).stderr
     seconds, kilobytes = report.split()[-2:]
     return float(seconds), int(kilobytes) * 1.024e-3
+
+
+def load_milliseconds(file: Path) -> float:
+    report = subprocess.check_output(["flambeau", "bench", file, "--seconds", "0"], text=True)
+    return float(re.findall(r"load +(\S+)", report)[0])
 
 
 def dynamic_sizes() -> Rows:
@@ -113,14 +118,25 @@ def footprints() -> Rows:
             torch.onnx.export(program, f=onnx, verbose=False)
             np.savez(npz, *(x.numpy() for x in inputs))
             seconds, peak = cost_of("flambeau", "compile", pt2, "-o", flam)
-            bench = subprocess.check_output(
-                ["flambeau", "bench", flam, "--seconds", "0"], text=True
-            )
+            load = min(load_milliseconds(flam) for _ in range(5))
             ours, theirs = (cost_of(sys.executable, "-c", RUN, f, npz)[1] for f in (flam, onnx))
         weights = sum(weight.nbytes for weight in module.parameters()) / 1e6
-        load = float(re.findall(r"load +(\S+)", bench)[0])
         row = f"{weights:.0f} {seconds:.1f} {peak:.0f} {load:.1f} {ours:.0f} {theirs:.0f}"
         yield [name, *row.split()]
+
+
+def small_files() -> Rows:
+    yield ["Model", "File, MB", 'With `prefer="size"`, MB', "Its speed, over the default's"]
+    for name in ("resnet18", "resnet50"):
+        module, inputs = (MODELS | HELD_OUT)[name]()
+        calls, sizes = [], []
+        for prefer in ("speed", "size"):
+            model = flambeau.compile(module.eval(), inputs, threads=THREADS, prefer=prefer)
+            calls.append(partial(model, *inputs))
+            with tempfile.NamedTemporaryFile() as file:
+                model.save(file.name)
+                sizes.append(f"{Path(file.name).stat().st_size / 1e6:.0f}")
+        yield [name, *sizes, f"{time_ratio(*calls, rounds=101):.2f}x"]
 
 
 def exact_bits() -> Rows:
@@ -139,7 +155,8 @@ def exact_bits() -> Rows:
 
 
 FIGURES = {
-    figure.__name__: figure for figure in (dynamic_sizes, gemm, depth, footprints, exact_bits)
+    figure.__name__: figure
+    for figure in (dynamic_sizes, gemm, depth, footprints, small_files, exact_bits)
 }
 
 
