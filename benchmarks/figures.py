@@ -16,7 +16,7 @@ import torch
 import transformers
 from limits import Limits
 from models import HELD_OUT, MODELS, language
-from tables import parser_for, quieten, table, write_page
+from tables import file_bytes, parser_for, quieten, table, write_page
 from torch import nn
 from torch.export import Dim
 
@@ -133,9 +133,7 @@ def small_files() -> Rows:
         for prefer in ("speed", "size"):
             model = flambeau.compile(module.eval(), inputs, threads=THREADS, prefer=prefer)
             calls.append(partial(model, *inputs))
-            with tempfile.NamedTemporaryFile() as file:
-                model.save(file.name)
-                sizes.append(f"{Path(file.name).stat().st_size / 1e6:.0f}")
+            sizes.append(f"{file_bytes(model) / 1e6:.0f}")
         yield [name, *sizes, f"{time_ratio(*calls, rounds=101):.2f}x"]
 
 

@@ -3,7 +3,6 @@ times decoding from checkpoints that are published quantised, beside our own for
 
 import json
 import shutil
-import tempfile
 from pathlib import Path
 from statistics import median
 
@@ -14,7 +13,7 @@ import torch
 import transformers
 from flambeau.llm import LLM
 from llm import LARGE, TEXT, THREADS, checkpoint, tokens_per_second
-from tables import parser_for, quieten, table, write_page
+from tables import file_bytes, parser_for, quieten, table, write_page
 
 MODELS = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 WINDOWS, WINDOW, SKIPPED = 4, 384, 128
@@ -24,12 +23,6 @@ FORMS = [
     {"quantize": "w4a8", "cache_dtype": "int8"},
     {"quantize": "int8"},
 ]
-
-
-def file_bytes(llm: LLM) -> int:
-    with tempfile.TemporaryDirectory() as folder:
-        llm.save(f"{folder}/model.flam")
-        return Path(folder, "model.flam").stat().st_size
 
 
 @torch.no_grad()

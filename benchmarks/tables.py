@@ -3,10 +3,12 @@
 import argparse
 import logging
 import re
+import tempfile
 import warnings
 from collections.abc import Collection
 from pathlib import Path
 from statistics import geometric_mean, median
+from typing import Any
 
 
 def quieten() -> None:
@@ -29,6 +31,13 @@ def write_page(path: Path, threads: int, paragraphs: list[str]) -> None:
     heading = f"Written by `benchmarks/run` on {processor}, with {vectors}. Threads: {threads}."
     path.write_text("\n\n".join([heading, *paragraphs]) + "\n")
     print(path.read_text())
+
+
+def file_bytes(model: Any) -> int:
+    """The size of a compiled model, or of a language model, once it is saved."""
+    with tempfile.TemporaryDirectory() as folder:
+        model.save(f"{folder}/model.flam")
+        return Path(folder, "model.flam").stat().st_size
 
 
 def averages(ratios: Collection[float]) -> str:
